@@ -1,0 +1,1 @@
+"""One module per library, each run in a process of its own, and the code that starts them."""

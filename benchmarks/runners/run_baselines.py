@@ -1,0 +1,58 @@
+"""Stable-Baselines3 and SBX, which share an interface.
+
+No setting removes these differences: SBX's TD3 moves its targets on every update, not every
+second one, and its actor's loss runs both critics. PPO's learning rate is constant here.
+"""
+
+import importlib
+
+from workloads import EXPLORATION_NOISE, LEARNING_RATE, REPLAY_CAPACITY
+
+from .protocol import Job, serve, steady_rate
+
+MODULES = {"sb3": "stable_baselines3", "sbx": "sbx"}
+
+
+def measure(job: Job) -> float:
+    import gymnasium
+    import numpy as np
+    import torch
+    from stable_baselines3.common.logger import Logger
+    from stable_baselines3.common.noise import NormalActionNoise
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    if job.library == "sbx":
+        # SBX only passes batches through PyTorch, whose idle threads would spin against XLA's.
+        torch.set_num_threads(1)
+
+    workload = job.workload
+    env = DummyVecEnv([lambda: gymnasium.make(workload.task.env_id)] * workload.envs)
+    # What is not set here has the published value by default in both libraries.
+    settings: dict[str, object]
+    if workload.algorithm == "ppo":
+        env = VecNormalize(env)
+        settings = {"n_steps": workload.rollout, "n_epochs": workload.epochs}
+    else:
+        settings = {"learning_starts": workload.warmup, "buffer_size": REPLAY_CAPACITY}
+    if workload.algorithm == "td3":
+        zeros = np.zeros(workload.task.action_size)
+        settings["action_noise"] = NormalActionNoise(zeros, zeros + EXPLORATION_NOISE)
+
+    algorithm = getattr(importlib.import_module(MODULES[job.library]), workload.algorithm.upper())
+    model = algorithm(
+        "MlpPolicy",
+        env,
+        learning_rate=LEARNING_RATE,
+        batch_size=workload.batch_size,
+        policy_kwargs={"net_arch": list(workload.hidden)},
+        device="cpu",
+        seed=0,
+        **settings,
+    )
+    # Without a logger of its own, every call of `learn` creates a log folder.
+    model.set_logger(Logger(folder=None, output_formats=[]))
+    return steady_rate(lambda: model.learn(workload.chunk, reset_num_timesteps=False), workload)
+
+
+if __name__ == "__main__":
+    serve(measure, "stable-baselines3", "sbx-rl", "torch", "jax", "gymnasium")

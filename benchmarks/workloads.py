@@ -1,0 +1,94 @@
+"""The settings that every library is timed at, and the arithmetic those settings need."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+# The published settings, which trimtab's `paper` preset has and the peers are given.
+LEARNING_RATE = 3e-4
+REPLAY_CAPACITY = 1_000_000
+EXPLORATION_NOISE = 0.1
+POLICY_DELAY = 2
+TAU = 0.005
+MAX_GRADIENT_NORM = 0.5
+
+# Far shorter than published: the random steps are not timed and only have to fill a batch.
+WARMUP = 400
+
+
+@dataclass(frozen=True)
+class Task:
+    """An environment, and the peers that can train on it."""
+
+    env_id: str
+    observation_size: int
+    action_size: int
+    peers: tuple[str, ...]
+    on_device: bool = False
+
+
+HALF_CHEETAH = Task("HalfCheetah-v5", 17, 6, ("sb3", "sbx", "rltools"))
+PENDULUM = Task("Pendulum-v1", 3, 1, ("sb3", "sbx", "rltools"))
+JAX_PENDULUM = Task("trimtab/Pendulum-v0", 3, 1, ("rejax",), on_device=True)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One training job. TD3 and SAC update once a step; `rollout` and `epochs` are PPO's."""
+
+    algorithm: Literal["td3", "sac", "ppo"]
+    task: Task
+    hidden: tuple[int, ...]
+    batch_size: int
+    # Steps between two readings of the clock. It spans whole rollouts, blocks and policy delays,
+    # so that every chunk holds the same work.
+    chunk: int
+    envs: int = 1
+    rollout: int = 1
+    epochs: int = 1
+
+    @property
+    def warmup(self) -> int:
+        return 0 if self.algorithm == "ppo" else WARMUP
+
+    @property
+    def untimed_steps(self) -> int:
+        """The warm-up, and the first chunk of learning, in which the update is compiled."""
+        return self.warmup + self.chunk
+
+    @property
+    def flops_per_step(self) -> float:
+        """The matrix products of learning, for one environment step.
+
+        A backward pass costs two forward passes, or one where only the input needs a gradient.
+        """
+        observation, action = self.task.observation_size, self.task.action_size
+        if self.algorithm == "ppo":
+            policy, value = self._forward(observation, action), self._forward(observation, 1)
+            return self.epochs * 3 * (policy + value)
+        critic = self._forward(observation + action, 1)
+        if self.algorithm == "sac":
+            actor = self._forward(observation, 2 * action)
+            actor_update = 3.0 * actor + 2 * (2 * critic)
+        else:
+            actor = self._forward(observation, action)
+            actor_update = (3 * actor + 2 * critic) / POLICY_DELAY
+        targets, critic_update = actor + 2 * critic, 2 * (3 * critic)
+        return self.batch_size * (targets + critic_update + actor_update)
+
+    def _forward(self, inputs: int, outputs: int) -> int:
+        return sum(2 * m * n for m, n in pairwise((inputs, *self.hidden, outputs)))
+
+
+WORKLOADS = {
+    "standard": Workload("td3", HALF_CHEETAH, (256, 256), batch_size=256, chunk=100),
+    "small": Workload("td3", PENDULUM, (64, 64), batch_size=256, chunk=200),
+    "sac": Workload("sac", HALF_CHEETAH, (256, 256), batch_size=256, chunk=100),
+    "ppo": Workload(
+        "ppo", HALF_CHEETAH, (64, 64), batch_size=64, chunk=2048, rollout=2048, epochs=10
+    ),
+    "device-td3": Workload("td3", JAX_PENDULUM, (64, 64), batch_size=256, chunk=400),
+    "device-ppo": Workload(
+        "ppo", JAX_PENDULUM, (64, 64), batch_size=256, chunk=16_384, envs=64, rollout=32, epochs=4
+    ),
+}
