@@ -1,0 +1,1 @@
+"""Acting, recording and learning as pure functions of one seed's state."""

@@ -1,0 +1,127 @@
+"""`train`, `resume` and `eval`. Each takes its arguments and returns what `--json` prints."""
+
+import csv
+import io
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trimtab.cli import flags
+from trimtab.core.errors import UsageError
+from trimtab.learners import LEARNERS
+from trimtab.store.files import write_atomically
+from trimtab.store.folder import RunFolder, read_config
+from trimtab.training.config import Config, algorithm_in, find_learner
+from trimtab.training.evaluation import Evaluation
+from trimtab.training.run import Run, execute, stored_config
+from trimtab.training.schema import Schema, schema_of
+
+Result = dict[str, Any]
+
+
+def train(words: Sequence[str]) -> Result:
+    parser = _parser(
+        "train",
+        "ALGORITHM ENV [--out FOLDER] [--config FILE] [settings]",
+        "Train a policy. Repeating the command continues the run. The settings below are one "
+        "algorithm's, with their defaults in brackets; for another, run: trimtab train ppo --help",
+    )
+    parser.add_argument("algorithm", nargs="?", help=f"{', '.join(LEARNERS)}, or file.py:name")
+    parser.add_argument("environment", nargs="?", metavar="env", help="as --env, below")
+    parser.add_argument("--out", metavar="FOLDER", help="the run folder [a new one under runs/]")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="settings in TOML; flags win")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    schema = _schema_for(words)
+    flags.add_settings(parser, schema)
+    arguments, settings = flags.parse(parser, schema, words)
+    named = {"algorithm": arguments.algorithm, "env": arguments.environment, "out": arguments.out}
+    keywords = {name: value for name, value in named.items() if value is not None} | settings
+    return _train(Config.gather(arguments.config, keywords), arguments.quiet, resuming=False)
+
+
+def resume(words: Sequence[str]) -> Result:
+    parser = _parser(
+        "resume",
+        "FOLDER [--steps N] [settings]",
+        "Continue a run from its checkpoint. --steps or --episodes gives the new total. "
+        "A setting that is left out stays as it was.",
+    )
+    parser.add_argument("folder", type=Path, help="the run folder")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    folder = Path(words[0]).expanduser() if words and not words[0].startswith("-") else None
+    schema = schema_of(
+        find_learner(RunFolder(folder).config().get("algorithm") if folder else "td3")
+    )
+    flags.add_settings(parser, schema, only_adjustable=True)
+    arguments, settings = flags.parse(parser, schema, words)
+    return _train(stored_config(arguments.folder, settings), arguments.quiet, resuming=True)
+
+
+def evaluate(words: Sequence[str]) -> Result:
+    parser = _parser("eval", "FOLDER [options]", "Play fresh episodes with no exploration noise.")
+    parser.add_argument("folder", type=Path, help="the run folder")
+    parser.add_argument("--episodes", default=20, metavar="N", help="how many [20]")
+    parser.add_argument("--seed", default=0, metavar="N", help="which episodes [0]")
+    parser.add_argument("--best", action="store_true", help="the best policy, not the latest")
+    parser.add_argument("--env", help="another environment with the same spaces")
+    parser.add_argument(
+        "--env-kwargs", nargs="+", action=flags.KeyValues, metavar="KEY=VALUE", help="its arguments"
+    )
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="write a row for each episode")
+    arguments = parser.parse_args(words)
+    if arguments.csv and arguments.csv.exists() and arguments.csv.stat().st_size:
+        raise UsageError(f"{arguments.csv} exists, and would be overwritten. Choose another name.")
+    options = {name: getattr(arguments, name) for name in ("seed", "best", "env", "env_kwargs")}
+    runs = Run(arguments.folder).seeds
+    parts = {run.path.name: run.evaluate(arguments.episodes, **options) for run in runs}
+    evaluation = Evaluation.joined(list(parts.values()))
+    if arguments.csv:
+        _write_episodes(arguments.csv, evaluation)
+    result: Result = {"mean": evaluation.mean, "std": evaluation.std}
+    result |= {"returns": evaluation.returns, "lengths": evaluation.lengths}
+    result |= {"capped": sum(evaluation.capped)}
+    if evaluation.success_rate is not None:
+        result["success_rate"] = evaluation.success_rate
+    if len(parts) > 1:
+        result["seeds"] = {name: part.mean for name, part in parts.items()}
+        print("\n".join(f"{name}: {part}" for name, part in parts.items()))
+    print(evaluation)
+    return result
+
+
+def _parser(command: str, usage: str, description: str) -> flags.Parser:
+    parser = flags.Parser(
+        prog=f"trimtab {command}", usage=f"%(prog)s {usage}", description=description
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    return parser
+
+
+def _schema_for(words: Sequence[str]) -> Schema:
+    """The flags depend on the algorithm, so it is found before they are parsed."""
+    if words and not words[0].startswith("-"):
+        return schema_of(find_learner(algorithm_in({"algorithm": words[0]}, Path.cwd())))
+    for word in words:
+        if word.lower() in LEARNERS:
+            return schema_of(LEARNERS[word.lower()])
+    scout = flags.Parser(prog="trimtab train", add_help=False)
+    scout.add_argument("--config", type=Path)
+    file = scout.parse_known_args(words)[0].config
+    return schema_of(find_learner(algorithm_in(read_config(file), file.parent) if file else "td3"))
+
+
+def _train(config: Config, quiet: bool, resuming: bool) -> Result:
+    run = execute(config, None, quiet, resuming, time.perf_counter())
+    return {"out": str(run.path), **run.record}
+
+
+def _write_episodes(path: Path, evaluation: Evaluation) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["episode", "seed", "return", "length", "success", "capped"])
+    successes = ["" if success is None else int(success) for success in evaluation.successes]
+    columns = evaluation.seeds, evaluation.returns, evaluation.lengths, successes
+    rows = zip(*columns, map(int, evaluation.capped), strict=True)
+    writer.writerows([number, *row] for number, row in enumerate(rows))
+    write_atomically(path, text.getvalue().encode())

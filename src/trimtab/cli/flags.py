@@ -1,0 +1,117 @@
+"""Flags made from an algorithm's settings."""
+
+import argparse
+import ast
+import re
+import typing
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
+
+from trimtab.core.errors import UsageError
+from trimtab.nets.network import Network
+from trimtab.training import values
+from trimtab.training.schema import Entry, Schema, plain_name
+
+_SETTING = "setting:"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        # Before Python 3.14, argparse takes -1e3 for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+class KeyValues(argparse.Action):
+    """Collects KEY=VALUE pairs. A value is read as a number, a list or a flag where it is one."""
+
+    def __call__(self, parser: Any, namespace: Any, pairs: Any, flag: str | None = None) -> None:
+        table = dict(getattr(namespace, self.dest, None) or {})
+        for pair in pairs:
+            key, equals, text = pair.partition("=")
+            if not equals:
+                parser.error(f"{flag} takes KEY=VALUE, got {pair!r}")
+            try:
+                table[key] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+            except (ValueError, SyntaxError):
+                table[key] = text
+        setattr(namespace, self.dest, table)
+
+
+def add_settings(parser: Parser, schema: Schema, only_adjustable: bool = False) -> None:
+    """`only_adjustable` hides the others from the help. They get a better error than "unknown"."""
+    groups: dict[type, Any] = {}
+    spelled_out = {full for members in schema.shorthands.values() for full in members}
+    for name in [*schema.entries, *schema.shorthands]:
+        entry = schema.entry(name)
+        if entry.part not in groups:
+            groups[entry.part] = parser.add_argument_group(_title(entry.part))
+        hidden = name in spelled_out or (only_adjustable and not entry.rules.adjustable)
+        text = argparse.SUPPRESS if hidden else _help(name, entry, schema).replace("%", "%%")
+        flag = name.replace("_", "-")
+        common = {"dest": _SETTING + name, "default": argparse.SUPPRESS}
+        groups[entry.part].add_argument(f"--{flag}", help=text, **common, **_shape(entry))
+        if entry.kind is bool:
+            parser.add_argument(
+                f"--no-{flag}", action="store_false", help=argparse.SUPPRESS, **common
+            )
+
+
+def parse(parser: Parser, schema: Schema, words: Sequence[str]) -> tuple[Any, dict[str, Any]]:
+    """The command's own arguments, and the settings that were given."""
+    arguments, unknown = parser.parse_known_args([_respelled(word) for word in words])
+    for word in unknown:
+        if word.startswith("--"):
+            raise schema.unknown(plain_name(word[2:].partition("=")[0]))
+    if unknown:
+        parser.error(f"Unexpected argument {unknown[0]!r}")
+    given = {
+        name.removeprefix(_SETTING): value[0] if value == ["none"] else value
+        for name, value in vars(arguments).items()
+        if name.startswith(_SETTING)
+    }
+    return arguments, given
+
+
+def _respelled(word: str) -> str:
+    """--batch_size is --batch-size."""
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _shape(entry: Entry) -> dict[str, Any]:
+    kind = values.alternatives(entry.kind)[-1]
+    origin = typing.get_origin(kind)
+    if origin is dict:
+        return {"nargs": "+", "action": KeyValues, "metavar": "KEY=VALUE"}
+    if kind is bool:
+        return {"nargs": "?", "const": True, "metavar": "true|false"}
+    if typing.get_origin(entry.kind) is Literal:
+        return {"metavar": "|".join(typing.get_args(kind))}
+    item = typing.get_args(kind)[0] if origin is tuple else kind
+    metavar = "N" if item is int else "X" if item is float or origin is Literal else "NAME"
+    return {"metavar": metavar, "nargs": "*" if origin is tuple else None}
+
+
+def _title(part: type) -> str:
+    if part is Network:
+        return "networks (--hidden sets every network, --critic.hidden one, and so on)"
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part.__name__).lower()
+
+
+def _help(name: str, entry: Entry, schema: Schema) -> str:
+    shown = {preset: _shown(value) for preset, value in schema.by_preset(name).items()}
+    if len(set(shown.values())) == 1:
+        return f"{entry.rules.help} [{next(iter(shown.values()))}]"
+    return f"{entry.rules.help} [{'; '.join(f'{k}: {v}' for k, v in shown.items())}]"
+
+
+def _shown(value: Any) -> str:
+    if callable(value):
+        return "by the job"
+    if isinstance(value, tuple | dict):
+        return " ".join(map(str, value)) or "none"
+    return str(value).lower()

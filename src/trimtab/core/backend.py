@@ -1,0 +1,42 @@
+"""JAX and Optax, imported on first use.
+
+A part's settings live beside its arithmetic, and `--help`, `load_policy` and the worker processes
+must read the first without paying a second for JAX.
+"""
+
+import os
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["jax", "jnp", "optax"]
+
+
+@cache
+def _load(name: str) -> ModuleType:
+    from trimtab.core.cores import allocated_cores
+
+    # XLA reads these when it starts. Left alone, it takes most of a GPU's memory, and starts a
+    # thread for each core of the machine even where a container may use two.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("PJRT_NPROC", str(allocated_cores()))
+    return import_module(name)
+
+
+class _LazyModule:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):  # Tools that inspect a module must not trigger the import.
+            raise AttributeError(attribute)
+        return getattr(_load(self._name), attribute)
+
+
+if TYPE_CHECKING:
+    import jax
+    import jax.numpy as jnp
+    import optax
+else:
+    jax, jnp, optax = _LazyModule("jax"), _LazyModule("jax.numpy"), _LazyModule("optax")

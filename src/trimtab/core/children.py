@@ -1,0 +1,117 @@
+"""Child processes that exchange messages with this one over pipes.
+
+Unlike `multiprocessing`, this does not import the user's main script again. So a script needs no
+main guard, a notebook's classes travel by value, and a child imports JAX only if it asks to.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import IO, Any
+
+import cloudpickle
+import psutil
+
+GRACE_SECONDS = 3.0
+
+
+class Closed:
+    """The message that says that the other side has gone."""
+
+
+class Channel:
+    def __init__(
+        self, source: IO[bytes], sink: IO[bytes], deliver: Callable[[Any], None] | None = None
+    ) -> None:
+        self._sink = sink
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._deliver = deliver or self._inbox.put
+        # A thread is the only way to wait on a pipe with a timeout on every system.
+        self.listener = threading.Thread(target=self._listen, args=(source,), daemon=True)
+        self.listener.start()
+
+    def send(self, message: Any) -> None:
+        with contextlib.suppress(OSError):  # The receiving side reports the death.
+            pickle.dump(message, self._sink)
+            self._sink.flush()
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """The next message, or `Closed`. Raises `queue.Empty` after the timeout."""
+        return self._inbox.get(timeout=timeout)
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._sink.close()
+
+    def _listen(self, source: IO[bytes]) -> None:
+        with source, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+            while True:
+                self._deliver(pickle.load(source))
+        self._deliver(Closed)
+
+
+class Child:
+    """Runs `work(channel)` in a new interpreter. It ends soon after this process does."""
+
+    def __init__(
+        self,
+        work: Callable[[Channel], None],
+        environment: Mapping[str, str] | None = None,
+        deliver: Callable[[Any], None] | None = None,
+    ) -> None:
+        payload = cloudpickle.dumps(work)
+        start = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", start, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, **(environment or {})},
+            start_new_session=True,  # Ctrl-C is the parent's to handle.
+        )
+        assert self.process.stdout is not None and self.process.stdin is not None
+        self.channel = Channel(self.process.stdout, self.process.stdin, deliver)
+        self.channel.send(payload)
+
+    def cause_of_death(self) -> str:
+        self.stop()
+        code = self.process.returncode
+        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+
+    def stop(self, patience: float = GRACE_SECONDS) -> None:
+        """Lets the child finish, then kills what is left of it and of its own children."""
+        family: list[psutil.Process] = []
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = psutil.Process(self.process.pid).children(recursive=True)
+        self.channel.hang_up()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(patience)
+        for member in family:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        self.process.kill()
+        self.process.wait()
+
+
+def serve() -> None:
+    """The child's side."""
+    for name in ("SIGTERM", "SIGUSR1"):  # Schedulers signal a whole job, and the parent must save.
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: None)
+    channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+    os.dup2(2, 1)  # What the user's code prints must not reach the pipe.
+
+    def leave_with_parent() -> None:
+        channel.listener.join()
+        time.sleep(GRACE_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+    pickle.loads(channel.receive())(channel)

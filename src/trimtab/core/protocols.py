@@ -1,0 +1,139 @@
+"""What a learner, a replay and an explorer must do.
+
+Each is a frozen dataclass with pure methods. Its fields are its settings, and all that changes is
+a tree of arrays that it is handed and hands back.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from trimtab.core.fields import setting
+from trimtab.core.types import Array, Batch, Clock, Metrics, Spec, Transition, Tree, Weights
+
+Presets = Mapping[str, Mapping[str, Any]]
+"""Settings by preset. A value may be a function of the `Job`."""
+
+
+class Layer(Protocol):
+    """One step of a network. All layers of a network keep their weights in one flat dict."""
+
+    def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
+        """The layer's first weights, and the size of its output."""
+
+    def __call__(self, weights: Weights, x: Array) -> Array:
+        """[..., inputs] -> [..., outputs]"""
+
+
+def forward(layers: Sequence[Layer], weights: Weights, x: Array) -> Array:
+    for layer in layers:
+        x = layer(weights, x)
+    return x
+
+
+@dataclass(frozen=True)
+class Learner(ABC):
+    """An algorithm's networks and update. It knows no environment, loop or file."""
+
+    spec: Spec
+    discount: float = setting(0.99, "What a reward one step later is worth.", least=0, most=1)
+
+    presets: ClassVar[Presets] = {}
+    metrics: ClassVar[tuple[str, ...]]
+    """The keys of the metrics that `update` returns."""
+    on_policy: ClassVar[bool] = False
+    """Whether it learns from the latest rollout alone, and explores only by its own sampling."""
+
+    @abstractmethod
+    def init(self, rng: np.random.Generator) -> Tree:
+        """The first state, as NumPy arrays: initializing them in JAX would cost a compilation."""
+
+    @property
+    @abstractmethod
+    def policy(self) -> Sequence[Layer]:
+        """The layers that lead from a normalized observation to the noise-free action."""
+
+    @abstractmethod
+    def weights(self, state: Tree) -> Weights:
+        """The weights that `policy` and `propose` read."""
+
+    @abstractmethod
+    def update(
+        self, state: Tree, batch: Batch, key: Array, clock: Clock
+    ) -> tuple[Tree, Array, Metrics]:
+        """One gradient step. Returns the new state, the TD errors [B] and scalar metrics."""
+
+    def propose(self, weights: Weights, observation: Array, noise: Array) -> Array:
+        """The action [E, A] to take in training, given standard normal noise [E, A].
+
+        It runs on NumPy arrays as well as on JAX's.
+        """
+        return forward(self.policy, weights, observation)
+
+    def annotate(self, state: Tree, block: Transition) -> tuple[Tree, Tree]:
+        """The new state, and extras [T, E, ...] that batches will carry for these rows."""
+        return state, ()
+
+
+class Replay(Protocol):
+    """Keeps rows, and says how often and on which of them to learn."""
+
+    @property
+    def block(self) -> int:
+        """T: steps of each environment between calls to learn."""
+
+    @property
+    def ticks(self) -> int:
+        """Steps of each environment that it holds, a multiple of `block`."""
+
+    def updates_between(self, before: int, after: int) -> int:
+        """The updates earned by a block that took the run from one step count to the other."""
+
+    def draw(self, rows: Transition, key: Array, clock: Clock) -> Array:
+        """Row numbers [U, B] for as many updates as a block can earn."""
+
+    def read(self, rows: Transition, drawn: Array) -> Batch:
+        """The batch for one row of `draw`, its observations still raw."""
+
+
+class Explorer:
+    """Changes what the learner proposes: its weights once a block, or its action at each step.
+
+    Explorers are applied in turn, so they combine. Each hook does nothing unless overridden.
+    """
+
+    def init(self, weights: Weights, rng: np.random.Generator) -> Tree:
+        return ()
+
+    def adapt(
+        self,
+        state: Tree,
+        weights: Weights,
+        actions: Callable[[Weights], Array],
+        block: Transition,
+        key: Array,
+        clock: Clock,
+    ) -> Tree:
+        """The state after a block. `actions` gives a policy's actions on a batch from replay."""
+        return state
+
+    def plan(self, state: Tree, weights: Weights, key: Array, clock: Clock) -> tuple[Weights, Tree]:
+        """The weights to act with in the coming block, and its random numbers [T, E, ...]."""
+        return weights, ()
+
+    def start(self) -> Tree:
+        """What `act` carries from step to step, before the first."""
+        return ()
+
+    def act(
+        self, action: Array, carry: Tree, draws: Tree, t: Array, position: Array
+    ) -> tuple[Array, Tree]:
+        """The changed action [E, A] at step t of the block. It runs on NumPy arrays too."""
+        return action, carry
+
+    def gauges(self, state: Tree) -> Metrics:
+        """Scalars to log."""
+        return {}

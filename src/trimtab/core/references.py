@@ -1,0 +1,101 @@
+"""Finds the user's code from its name, and a name for the user's code."""
+
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trimtab.core.errors import UsageError
+from trimtab.core.fields import Reference
+
+_PYTHON_ONLY = "<python "
+
+
+def load(reference: Reference) -> Any:
+    """The object that `file.py:name` or `module:name` stands for. Objects pass through."""
+    if not isinstance(reference, str):
+        return reference
+    if reference.startswith(_PYTHON_ONLY):
+        raise UsageError(
+            f"This run was given {reference} as an object, which no file can name. "
+            "Pass it again from Python, or name an environment with --env when evaluating."
+        )
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
+        raise UsageError(f"Expected file.py:name or module:name, got {reference!r}.")
+    module = _import(source)
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        own = [key for key, value in vars(module).items() if _defined_in(value, module)]
+        raise UsageError(f"{source} has no {name!r}. It defines: {', '.join(own)}.") from None
+
+
+def name_of(reference: Reference) -> str:
+    """A name that `load` takes or, where there is none, one that it refuses with the reason."""
+    if isinstance(reference, str):
+        return reference
+    name = getattr(reference, "__qualname__", None)
+    if name is None:
+        kind = getattr(getattr(reference, "spec", None), "id", type(reference).__name__)
+        return f"{_PYTHON_ONLY}{kind} instance>"
+    module = sys.modules.get(reference.__module__)
+    if module is None or module.__name__ == "__main__" or getattr(module, name, 0) is not reference:
+        return f"{_PYTHON_ONLY}{name}>"
+    file = getattr(module, "__file__", None)
+    # A lone file is importable only from its own folder, whereas its path works from anywhere.
+    return f"{file}:{name}" if file and not module.__package__ else f"{module.__name__}:{name}"
+
+
+def anchored(reference: Reference, folder: Path) -> Reference:
+    """Makes the path in `file.py:name` absolute, if the file is found from that folder."""
+    if not isinstance(reference, str):
+        return reference
+    source, _, name = reference.rpartition(":")
+    path = folder / os.path.expanduser(source)
+    return f"{path.resolve()}:{name}" if source.endswith(".py") and path.is_file() else reference
+
+
+def blame(error: BaseException) -> str:
+    """An exception from the user's code in one line, with the place where it was raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if len(frames) > 1 else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _defined_in(value: Any, module: ModuleType) -> bool:
+    return getattr(value, "__module__", None) == module.__name__
+
+
+def _import(source: str) -> ModuleType:
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).is_file():
+        raise UsageError(f"There is no file {source}.")
+    folder = str(Path(source).resolve().parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)  # For the modules beside it.
+    try:
+        return _import_file(Path(source).resolve()) if is_file else importlib.import_module(source)
+    except Exception as error:
+        raise UsageError(f"Importing {source} raised {blame(error)}.") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    # The digest keeps apart files of one name, and lets a notebook see an edit.
+    name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

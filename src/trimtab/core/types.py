@@ -1,0 +1,96 @@
+"""The data that passes between parts.
+
+Shapes use T for the steps in a block, E for environments, B for the rows of a batch, D for the
+size of a flat observation and A for the size of an action.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+Array: TypeAlias = Any
+"""A NumPy or a JAX array. Code that acts runs on both."""
+
+Tree: TypeAlias = Any
+"""Arrays nested in dicts and named tuples."""
+
+Weights: TypeAlias = dict[str, Array]
+Metrics: TypeAlias = dict[str, Array]
+
+
+def namespace(array: Array) -> Any:
+    """`numpy` or `jax.numpy`, whichever the array belongs to."""
+    return array.__array_namespace__()
+
+
+def clip(array: Array, limit: float) -> Array:
+    """Clips to ±limit. On the small arrays of one step this is thrice as fast as `numpy.clip`."""
+    xp = namespace(array)
+    return xp.minimum(xp.maximum(array, -limit), limit)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The sizes that parts are built for."""
+
+    observations: int
+    actions: int
+    envs: int = 1
+    gaps: bool = False
+    """Whether some rows are not transitions; see `Transition.position`."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a preset may depend on. The task's name is left out on purpose."""
+
+    observations: int
+    actions: int
+    steps: int
+    envs: int
+    device_loop: bool
+
+
+class Transition(NamedTuple):
+    """Rows of experience, with leading axes [T, E] in a block."""
+
+    observation: Array
+    """[..., D] as the environment gave it, not normalized."""
+    action: Array
+    """[..., A] in [-1, 1] units."""
+    reward: Array
+    next_observation: Array
+    """[..., D] the true successor, also at an episode's end."""
+    terminated: Array
+    """Nothing follows, so the next state is worth 0."""
+    truncated: Array
+    """The episode was cut short, and the next state keeps its value."""
+    position: Array
+    """Steps since the episode began, or -1 for a gap: a step that an environment spent resetting.
+
+    A row continues the one before it exactly when its position is above 0.
+    """
+    extras: Tree = ()
+    """What `Learner.annotate` adds."""
+
+
+class Batch(NamedTuple):
+    """What one update learns from, with leading axis [B]. Observations are normalized."""
+
+    observation: Array
+    action: Array
+    reward: Array
+    next_observation: Array
+    discount: Array
+    """What the next state's value counts for: 0 after a termination."""
+    extras: Tree = ()
+
+
+class Clock(NamedTuple):
+    """Where a run stands. It is the same for all seeds, so it stays outside their `vmap`."""
+
+    tick: Array
+    """Steps that each environment had taken when the block began."""
+    update: Array
+    """Updates made so far."""
+    progress: Array
+    """The share of the schedules' horizon that had passed when the block began, at most 1."""

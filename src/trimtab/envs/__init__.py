@@ -1,0 +1,1 @@
+"""Everything between a user's simulator and the loop. Importing it never imports JAX."""

@@ -1,0 +1,176 @@
+"""Environments written in JAX, which run inside the compiled loop."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.errors import RunError, TrimtabError, UsageError
+from trimtab.core.randomness import as_key
+from trimtab.core.references import blame
+from trimtab.core.types import Array, Tree
+from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome
+
+
+class DeviceEnv(ABC):
+    """One environment as two pure JAX functions. trimtab batches, limits and resets it."""
+
+    observation_space: Any
+    action_space: Any
+    max_episode_steps: int | None = None
+    reward_threshold: float | None = None
+
+    @abstractmethod
+    def reset(self, key: Array) -> tuple[Tree, Any]:
+        """Returns (state, observation)."""
+
+    @abstractmethod
+    def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, Any, Array, Array, Any]:
+        """Returns (state, observation, reward, terminated, info)."""
+
+
+class Episode(NamedTuple):
+    state: Tree
+    key: Array
+    """The data of a JAX key."""
+    elapsed: Array
+
+
+def select(chosen: Array, new: Tree, old: Tree) -> Tree:
+    """`new` for the environments that are chosen [E], and `old` for the rest."""
+
+    def pick(new: Array, old: Array) -> Array:
+        if old.shape[:1] != chosen.shape:  # Warp keeps scratch space that all environments share.
+            return old
+        return jnp.where(chosen.reshape(chosen.shape + (1,) * (old.ndim - 1)), new, old)
+
+    return jax.tree.map(pick, new, old)
+
+
+@dataclass(frozen=True)
+class DeviceBatch:
+    """Pure functions over E environments, in flat observations and [-1, 1] actions."""
+
+    env: DeviceEnv
+    description: Description
+    time_limit: int | None
+
+    def reset(self, keys: Array) -> tuple[Episode, Array]:
+        """Key data [E, 2] -> new episodes and their first frames [E, F]."""
+        result: tuple[Episode, Array] = self._traced("reset", self._reset, keys)
+        return result
+
+    def step(self, episodes: Episode, actions: Array) -> tuple[Episode, Outcome]:
+        result: tuple[Episode, Outcome] = self._traced("step", self._step, episodes, actions)
+        return result
+
+    def _traced(self, name: str, function: Any, *arguments: Any) -> Any:
+        try:
+            return jax.vmap(function)(*arguments)
+        except Exception as error:
+            cause = error if isinstance(error, TrimtabError) else blame(error)
+            raise UsageError(f"{name}() of the device environment failed: {cause}") from error
+
+    def _reset(self, data: Array) -> tuple[Episode, Array]:
+        state, observation = self.env.reset(jax.random.fold_in(as_key(data), 0))
+        return Episode(_firm(state), data, jnp.zeros((), jnp.int32)), self._encode(observation)
+
+    def _step(self, episode: Episode, unit: Array) -> tuple[Episode, Outcome]:
+        action = self.description.interface.bounds.decode(unit)
+
+        def repeat(_: Array, before: tuple[Episode, Outcome]) -> Tree:
+            episode, outcome = self._physical_step(before[0], action)
+            after = episode, outcome._replace(reward=before[1].reward + outcome.reward)
+            ended = before[1].terminated | before[1].truncated
+            return jax.tree.map(lambda old, new: jnp.where(ended, old, new), before, after)
+
+        result = self._physical_step(episode, action)
+        if (repeats := self.description.interface.action_repeat) > 1:
+            result = jax.lax.fori_loop(1, repeats, repeat, result)
+        return result
+
+    def _physical_step(self, episode: Episode, action: Array) -> tuple[Episode, Outcome]:
+        elapsed = episode.elapsed + 1
+        key = jax.random.fold_in(as_key(episode.key), elapsed)
+        state, observation, reward, terminated, info = self.env.step(episode.state, action, key)
+        state = _firm(state)
+        if (kept := _layout(episode.state)) != (changed := _layout(state)):
+            raise UsageError(f"the state must keep its form, but went from {kept} to {changed}")
+        info = info or {}
+        success = next((key for key in SUCCESS_KEYS if key in info), "")
+        numbers = [info.get(key, np.nan) for key in (success, *self.description.info_keys)]
+        outcome = Outcome(
+            self._encode(observation),
+            _scalar(reward, np.float32),
+            _scalar(terminated, bool),
+            _scalar(self.time_limit is not None and elapsed >= self.time_limit, bool),
+            jnp.stack([_scalar(number, np.float32) for number in numbers]),
+        )
+        return Episode(state, episode.key, elapsed), outcome
+
+    def _encode(self, observation: Any) -> Array:
+        parts = []
+        for field in self.description.interface.fields:
+            value = jnp.asarray(field.find(observation))
+            if value.squeeze().shape != tuple(length for length in field.shape if length != 1):
+                raise UsageError(f"{field.name} should have shape {field.shape}, got {value.shape}")
+            parts.append(field.one_hot(value.ravel()) if field.choices else value.ravel())
+        return jnp.concatenate(parts, dtype=np.float32)
+
+
+class DeviceSimulators:
+    """A `DeviceBatch` stepped from the host, for evaluation and for the host loop."""
+
+    independent = True
+    gaps = False
+
+    def __init__(self, batch: DeviceBatch, count: int) -> None:
+        self.batch = batch
+        self.description = batch.description
+        self.count = count
+        self._episodes: Tree = None
+        self._reset = jax.jit(batch.reset)
+        self._step = jax.jit(batch.step)
+        self._select = jax.jit(select)
+
+    def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
+        keys = np.zeros((self.count, 2), np.uint32)
+        keys[indices, 0] = seeds
+        episodes, frames = self._reset(keys)
+        if self._episodes is not None and len(indices) < self.count:
+            episodes = self._select(np.isin(range(self.count), indices), episodes, self._episodes)
+        self._episodes = episodes
+        return np.asarray(frames)[indices]
+
+    def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
+        episodes, outcome = self._step(self._episodes, actions)
+        running = np.ones(self.count, bool) if running is None else running
+        if not running.all():
+            episodes = self._select(running, episodes, self._episodes)
+        self._episodes = episodes
+        on_host = Outcome(*map(np.asarray, outcome))
+        for name, values in ("observation", on_host.frame), ("reward", on_host.reward[:, None]):
+            for index in np.flatnonzero(running & ~np.isfinite(values).all(1)):
+                raise RunError(f"step() of environment {index}: {name} is not finite")
+        return on_host
+
+    def close(self) -> None:
+        self._episodes = None
+
+
+def _scalar(value: Any, dtype: type) -> Array:
+    return jnp.asarray(value).reshape(()).astype(dtype)
+
+
+def _firm(state: Tree) -> Tree:
+    """Python numbers as arrays of a settled type, so that each step has the same signature."""
+    return jax.tree.map(
+        lambda leaf: jnp.array(leaf, leaf.dtype) if jax.typeof(leaf).weak_type else leaf,
+        jax.tree.map(jnp.asarray, state),
+    )
+
+
+def _layout(state: Tree) -> list[str]:
+    return [f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(state)]

@@ -1,0 +1,50 @@
+"""The running totals of E episodes, kept alike on the host and on the device."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.core.types import Array, namespace
+from trimtab.envs.simulators import Description, Outcome
+
+RETURN, LENGTH, SECONDS, SUCCESS = range(4)
+"""Columns of a table of finished episodes."""
+
+
+def episode_columns(description: Description) -> list[str]:
+    means = [f"info.{key}" for key in description.info_keys]
+    finals = [f"{name}.final" for name in means]
+    return ["return", "length", "episode_seconds", "success_rate", *finals, *means]
+
+
+class Totals(NamedTuple):
+    reward: Array
+    info: Array
+    """[E, K] sums of the numbers chosen from `info`."""
+    info_steps: Array
+    """[E, K] the steps at which each was there."""
+
+    @classmethod
+    def zeros(cls, count: int, description: Description, dtype: type) -> "Totals":
+        shape = (count, len(description.info_keys))
+        return cls(np.zeros(count, dtype), np.zeros(shape, dtype), np.zeros(shape, dtype))
+
+    def after(self, outcome: Outcome) -> "Totals":
+        reward = self.reward + outcome.reward
+        if not self.info.size:
+            return Totals(reward, self.info, self.info_steps)
+        xp, numbers = namespace(reward), outcome.info[:, 1:]
+        present = ~xp.isnan(numbers)
+        return Totals(reward, self.info + xp.where(present, numbers, 0), self.info_steps + present)
+
+    def table(self, outcome: Outcome, length: Array, seconds: Array) -> Array:
+        """[E, columns] as if every episode had ended with this outcome. NaN marks the unknown."""
+        xp = namespace(self.reward)
+        means = self.info / xp.where(self.info_steps > 0, self.info_steps, np.nan)
+        own = xp.stack([self.reward, length, seconds], axis=1)
+        return xp.concatenate([own, outcome.info, means], axis=1)
+
+    def without(self, ended: Array) -> "Totals":
+        xp = namespace(self.reward)
+        info, steps = (xp.where(ended[:, None], 0, sums) for sums in (self.info, self.info_steps))
+        return Totals(xp.where(ended, 0, self.reward), info, steps)

@@ -1,0 +1,52 @@
+"""MuJoCo Playground's tasks as device environments."""
+
+import contextlib
+import difflib
+import sys
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from trimtab.core.backend import jax
+from trimtab.core.errors import UsageError
+from trimtab.core.types import Array, Tree
+from trimtab.envs.device import DeviceEnv
+
+
+class PlaygroundEnv(DeviceEnv):
+    """The bare task: Playground's training wrapper loses final observations and repeats starts."""
+
+    def __init__(self, name: str, **overrides: Any) -> None:
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                from mujoco_playground import registry
+        except ImportError as error:
+            raise UsageError(f"playground/{name} needs the playground extra ({error}).") from None
+        if name not in registry.ALL_ENVS:
+            nearest = difflib.get_close_matches(name, registry.ALL_ENVS, 1, 0)[0]
+            raise UsageError(f"Playground has no task {name!r}. Did you mean {nearest}?")
+        config = registry.get_default_config(name)
+        on_gpu = jax.numpy.zeros(()).device.platform == "gpu"
+        overrides = {"impl": "warp" if on_gpu else "jax", **overrides}
+        self._task = registry.load(name, config, overrides)
+        self.max_episode_steps = int(overrides.get("episode_length", config.episode_length))
+        observation = jax.eval_shape(self.reset, jax.random.key(0))[1]
+        self.observation_space = spaces.Box(-np.inf, np.inf, observation.shape)
+        self.action_space = spaces.Box(-1, 1, (self._task.action_size,))
+
+    def reset(self, key: Array) -> tuple[Tree, Array]:
+        # Tasks keep the key in their state, and expect the default kind.
+        state = self._task.reset(jax.random.bits(key, (2,)))
+        return state, _sensors(state)
+
+    def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, Array, Array, Array, Any]:
+        # Tasks write into these dicts, which must not change the state that was passed in.
+        state = state.replace(info=dict(state.info), metrics=dict(state.metrics))
+        state = self._task.step(state, action)
+        return state, _sensors(state), state.reward, state.done > 0, state.metrics
+
+
+def _sensors(state: Tree) -> Array:
+    """What a robot could measure, without the privileged state that some tasks add."""
+    return state.obs["state"] if isinstance(state.obs, dict) else state.obs

@@ -1,0 +1,60 @@
+"""What the loops need from a set of simulators, wherever these run."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from trimtab.core.interface import Interface
+
+SUCCESS_KEYS = ("is_success", "success")
+
+
+@dataclass(frozen=True)
+class Description:
+    """What is known of an environment before it runs."""
+
+    interface: Interface
+    limit: int | None
+    """The most decisions in an episode, if that is known."""
+    reward_threshold: float | None
+    info_keys: tuple[str, ...]
+
+
+class Outcome(NamedTuple):
+    """One step of each of E simulators. The arrays may be reused by the next step."""
+
+    frame: np.ndarray
+    """[E, F] the true next observation, flat and not stacked."""
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    info: np.ndarray
+    """[E, 1 + K] success, then the numbers chosen from `info`. NaN where absent."""
+
+    @classmethod
+    def empty(cls, count: int, description: Description) -> "Outcome":
+        return cls(
+            np.zeros((count, description.interface.frame_size), np.float32),
+            np.zeros(count),
+            np.zeros(count, bool),
+            np.zeros(count, bool),
+            np.full((count, 1 + len(description.info_keys)), np.nan),
+        )
+
+
+class Simulators(Protocol):
+    description: Description
+    count: int
+    independent: bool
+    """Whether each can be seeded and stepped alone, which replaying an episode needs."""
+    gaps: bool
+    """Whether `reset` may leave its work to the next step."""
+
+    def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray | None:
+        """The first frames [len(indices), F], or None if the next step will bring them."""
+
+    def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
+        """Applies actions [E, A] in [-1, 1] units. Only rows that are `running` mean anything."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,111 @@
+"""A Gymnasium `VectorEnv` or an EnvPool pool, in any autoreset mode."""
+
+import copy
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import TransformObservation
+
+from trimtab.core.errors import RunError
+from trimtab.envs.local import LARGEST_REWARD, explain
+from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome
+
+
+class VectorSimulators:
+    independent = False
+
+    def __init__(self, env: Any, description: Description, owned: bool) -> None:
+        self.description = description
+        self.count = int(env.num_envs)
+        self._env = env
+        self._owned = owned
+        # Vector environments of one kind may share their metadata, so the attribute comes first.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self.gaps = self._mode is AutoresetMode.NEXT_STEP and self.count > 1
+        self._frames = np.zeros((self.count, description.interface.frame_size), np.float32)
+        self._ended = np.zeros(self.count, bool)
+        # In this mode `final_obs` is not copied, so an array that is reused shows the reset state.
+        self._unguarded: list[Any] = []
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            self._unguarded = env.unwrapped.envs
+            env.unwrapped.envs = [
+                TransformObservation(part, copy.deepcopy, None) for part in self._unguarded
+            ]
+
+    def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray | None:
+        try:
+            if len(indices) == self.count:
+                self._reset(seeds[0])
+            elif self._mode is AutoresetMode.DISABLED:
+                self._reset(seeds[0], options={"reset_mask": np.isin(range(self.count), indices)})
+            elif self._mode is AutoresetMode.NEXT_STEP:
+                return None
+        except Exception as error:
+            raise explain(error, "the vector environment", "reset") from error
+        return self._frames[indices]
+
+    def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
+        try:
+            if self._mode is AutoresetMode.DISABLED and self._ended.any():
+                self._reset(None, options={"reset_mask": self._ended.copy()})
+            return self._step(actions)
+        except Exception as error:
+            raise explain(error, "the vector environment", "step") from error
+
+    def close(self) -> None:
+        if self._unguarded:
+            self._env.unwrapped.envs = self._unguarded
+        if self._owned:
+            self._env.close()
+
+    def _reset(self, seed: int | None, **arguments: Any) -> None:
+        if not hasattr(self._env.unwrapped, "all_env_ids"):  # EnvPool is seeded when it is made.
+            arguments["seed"] = seed
+        observation, _ = self._env.reset(**arguments)
+        self._frames = self.description.interface.encode(observation, (self.count,))
+        self._ended[:] = False
+
+    def _step(self, actions: np.ndarray) -> Outcome:
+        interface, before = self.description.interface, self._frames
+        observation, reward, terminated, truncated, info = self._env.step(
+            interface.bounds.decode(actions)
+        )
+        self._frames = interface.encode(observation, (self.count,))
+        outcome = Outcome(
+            self._frames.copy(),
+            np.asarray(reward, float).reshape(self.count),
+            np.asarray(terminated, bool).reshape(self.count),
+            np.asarray(truncated, bool).reshape(self.count),
+            self._numbers(info),
+        )
+        for index in np.flatnonzero(~(abs(outcome.reward) <= LARGEST_REWARD)):
+            raise RunError(f"reward of environment {index} is {outcome.reward[index]}")
+        self._ended = outcome.terminated | outcome.truncated
+        if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
+            for index in np.flatnonzero(self._ended):
+                outcome.frame[index] = interface.encode(info["final_obs"][index])
+            outcome.info[self._ended] = self._numbers(info.get("final_info", {}))[self._ended]
+            self._warn_of_reuse(outcome, before)
+        return outcome
+
+    def _warn_of_reuse(self, outcome: Outcome, before: np.ndarray) -> None:
+        jumped_to_start = (outcome.frame == self._frames).all(1) & (outcome.frame != before).any(1)
+        if not self._unguarded and (outcome.truncated & jumped_to_start).any():
+            warnings.warn(
+                "An episode's final observation equals the next one's first. If your environment "
+                "reuses one array, return a copy: same-step autoreset has overwritten it.",
+                stacklevel=1,
+            )
+
+    def _numbers(self, info: dict[str, Any]) -> np.ndarray:
+        success = next((key for key in SUCCESS_KEYS if key in info), "")
+        columns = [
+            np.where(info.get(f"_{key}", True), info.get(key, np.nan), np.nan)
+            for key in (success, *self.description.info_keys)
+        ]
+        return np.stack([np.broadcast_to(column, self.count) for column in columns], 1).astype(
+            float
+        )

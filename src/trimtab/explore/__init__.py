@@ -1,0 +1,1 @@
+"""Ways to act differently from the policy while training."""

@@ -1,0 +1,9 @@
+"""The algorithms, one to a file."""
+
+from trimtab.core.protocols import Learner
+from trimtab.learners.naf import NAF
+from trimtab.learners.ppo import PPO
+from trimtab.learners.sac import SAC
+from trimtab.learners.td3 import DDPG, TD3
+
+LEARNERS: dict[str, type[Learner]] = {"td3": TD3, "ddpg": DDPG, "sac": SAC, "naf": NAF, "ppo": PPO}

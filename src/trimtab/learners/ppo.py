@@ -1,0 +1,168 @@
+"""Proximal policy optimization (Schulman et al. 2017) with generalized advantage estimation."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.fields import setting
+from trimtab.core.protocols import Layer, Learner, Presets, forward
+from trimtab.core.types import Array, Batch, Clock, Metrics, Transition, Weights, clip, namespace
+from trimtab.learners.equations import gaussian_log_density
+from trimtab.nets.layers import init_layers
+from trimtab.nets.moments import Moments
+from trimtab.nets.network import Network, Trainable
+
+NORMALIZED_REWARD_LIMIT = 10.0
+
+_PAPER: dict[str, Any] = {
+    "steps": 1_000_000,
+    "hidden": (64, 64),
+    "activation": "tanh",
+    "initializer": "orthogonal",
+    "actor.output_scale": 0.01,
+    "critic.output_scale": 1.0,
+    "rate_schedule": "linear",
+    "adam_epsilon": 1e-5,
+    "max_grad_norm": 0.5,
+    "normalize_observations": True,
+    "block": lambda job: max(2048 // job.envs, 16),
+}
+_FAST: dict[str, Any] = {
+    **_PAPER,
+    "steps": 500_000,
+    "envs": lambda job: 64 if job.device_loop else 8,
+    "batch_size": lambda job: max(256, 2 * job.envs),
+    "learning_rate": 1e-3,
+    "final_rate": 0.1,
+}
+
+
+class State(NamedTuple):
+    actor: Trainable
+    critic: Trainable
+    discounted_return: Array
+    """[E] of each episode so far. Rewards are divided by its deviation."""
+    return_moments: Moments
+
+
+class Extras(NamedTuple):
+    log_density: Array
+    advantage: Array
+    value_target: Array
+
+
+@dataclass(frozen=True)
+class PPO(Learner):
+    actor: Network = Network()
+    critic: Network = Network()
+    gae_lambda: float = setting(0.95, "How far advantages look ahead.", least=0, most=1)
+    clip_range: float = setting(0.2, "How far the probability ratio may leave 1.", above=0)
+    entropy_bonus: float = setting(0.0, "The weight of the policy's entropy.", least=0)
+    initial_std: float = setting(1.0, "The policy's first deviation, in [-1, 1] units.", above=0)
+    normalize_rewards: bool = setting(True, "Divide rewards by the deviation of the return.")
+
+    on_policy = True
+    metrics = ("critic_loss", "actor_loss", "entropy", "kl", "clip_fraction")
+    presets: ClassVar[Presets] = {"paper": _PAPER, "fast": _FAST}
+
+    @cached_property
+    def policy(self) -> tuple[Layer, ...]:
+        return (*self.actor.layers, self.actor.head("action", self.spec.actions))
+
+    def value(self, weights: Weights, observation: Array) -> Array:
+        """[..., D] -> [...]"""
+        return forward(self._value_layers, weights, observation)[..., 0]
+
+    @cached_property
+    def _value_layers(self) -> tuple[Layer, ...]:
+        return (*self.critic.layers, self.critic.head("value", 1))
+
+    def init(self, rng: np.random.Generator) -> State:
+        actor = init_layers(self.policy, rng, self.spec.observations)
+        actor["log_std"] = np.full(self.spec.actions, np.log(self.initial_std), np.float32)
+        critic = init_layers(self._value_layers, rng, self.spec.observations)
+        return State(
+            self.actor.trainable(actor),
+            self.critic.trainable(critic),
+            np.zeros(self.spec.envs, np.float32),
+            Moments.empty(()),
+        )
+
+    def weights(self, state: State) -> Weights:
+        return state.actor.weights
+
+    def propose(self, weights: Weights, observation: Array, noise: Array) -> Array:
+        mean = forward(self.policy, weights, observation)
+        return mean + namespace(noise).exp(weights["log_std"]) * noise
+
+    def annotate(self, state: State, block: Transition) -> tuple[State, Extras]:
+        # No weight has changed since the rollout began, so these are the densities it acted with.
+        log_density = self._log_density(state.actor.weights, block.observation, block.action)
+        reward = block.reward
+        if self.normalize_rewards:
+            state, reward = self._normalize(state, block)
+        value = self.value(state.critic.weights, block.observation)
+        next_value = self.value(state.critic.weights, block.next_observation)
+        delta = reward + self.discount * jnp.where(block.terminated, 0, next_value) - value
+        continues = jnp.roll(block.position, -1, axis=0) > 0
+        decay = self.discount * self.gae_lambda * continues
+        advantage = _discounted_sums(jnp.zeros_like(delta[0]), delta, decay, reverse=True)
+        return state, Extras(log_density, advantage, advantage + value)
+
+    def update(
+        self, state: State, batch: Batch, key: Array, clock: Clock
+    ) -> tuple[State, Array, Metrics]:
+        old_log_density, advantage, value_target = batch.extras
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+
+        def actor_loss(weights: Weights) -> tuple[Array, Metrics]:
+            log_ratio = self._log_density(weights, batch.observation, batch.action)
+            log_ratio -= old_log_density
+            ratio = jnp.exp(log_ratio)
+            clipped = 1 + clip(ratio - 1, self.clip_range)
+            loss = -jnp.minimum(ratio * advantage, clipped * advantage).mean()
+            entropy = -gaussian_log_density(1.0, weights["log_std"])  # E[z²] is 1.
+            return loss - self.entropy_bonus * entropy, {
+                "actor_loss": loss,
+                "entropy": entropy,
+                "kl": (ratio - 1 - log_ratio).mean(),
+                "clip_fraction": (abs(ratio - 1) > self.clip_range).mean(),
+            }
+
+        def critic_loss(weights: Weights) -> tuple[Array, Array]:
+            errors = self.value(weights, batch.observation) - value_target
+            return (errors**2).mean(), errors
+
+        actor_gradient, metrics = jax.grad(actor_loss, has_aux=True)(state.actor.weights)
+        (loss, errors), critic_gradient = jax.value_and_grad(critic_loss, has_aux=True)(
+            state.critic.weights
+        )
+        state = state._replace(
+            actor=self.actor.descend(state.actor, actor_gradient, clock.progress),
+            critic=self.critic.descend(state.critic, critic_gradient, clock.progress),
+        )
+        return state, abs(errors), {"critic_loss": loss, **metrics}
+
+    def _log_density(self, weights: Weights, observation: Array, action: Array) -> Array:
+        mean, log_std = forward(self.policy, weights, observation), weights["log_std"]
+        return gaussian_log_density((action - mean) * jnp.exp(-log_std), log_std)
+
+    def _normalize(self, state: State, block: Transition) -> tuple[State, Array]:
+        decay = self.discount * (block.position > 0)
+        returns = _discounted_sums(state.discounted_return, block.reward, decay)
+        moments = state.return_moments.merge(returns, block.position >= 0)
+        reward = clip(block.reward / jnp.sqrt(moments.variance + 1e-16), NORMALIZED_REWARD_LIMIT)
+        return state._replace(discounted_return=returns[-1], return_moments=moments), reward
+
+
+def _discounted_sums(start: Array, terms: Array, decay: Array, reverse: bool = False) -> Array:
+    """sum[t] = terms[t] + decay[t]·(the sum before), along the first axis of [T, E]."""
+
+    def add(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = row[0] + row[1] * total
+        return total, total
+
+    return jax.lax.scan(add, start, (terms, decay), reverse=reverse)[1]

@@ -1,0 +1,133 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp, optax
+from trimtab.core.fields import setting
+from trimtab.core.protocols import Layer, Learner, Presets, forward
+from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, namespace
+from trimtab.learners.equations import gaussian_log_density, td_loss, td_target
+from trimtab.learners.presets import OFF_POLICY_FAST, OFF_POLICY_PAPER
+from trimtab.nets.critic import Critics
+from trimtab.nets.layers import Activation, Dense, init_layers
+from trimtab.nets.network import Network, Trainable
+
+LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class State(NamedTuple):
+    actor: Trainable
+    critics: Trainable
+    target_critics: Tree
+    log_temperature: Trainable
+
+
+@dataclass(frozen=True)
+class SAC(Learner):
+    actor: Network = Network()
+    critic: Network = Network()
+    critics: int = setting(2, "Critics; the smallest of their values is the target.", least=1)
+    tau: float = setting(0.005, "How far a target moves toward its network.", above=0, most=1)
+    temperature: float = setting(1.0, "The first weight of the entropy bonus.", above=0)
+    temperature_rate: float = setting(3e-4, "Its learning rate; 0 holds it fixed.", least=0)
+    target_entropy: float = setting(-1.0, "The entropy to keep, for each action dimension.")
+
+    metrics = ("critic_loss", "actor_loss", "q", "entropy", "temperature")
+    presets: ClassVar[Presets] = {
+        "paper": {**OFF_POLICY_PAPER, "warmup": 10_000, "noise.kind": "none"},
+        "fast": {**OFF_POLICY_FAST, "noise.kind": "none", "temperature_rate": 1e-3},
+    }
+
+    @cached_property
+    def heads(self) -> tuple[Dense, Dense]:
+        actions = self.spec.actions
+        return self.actor.head("action", actions), self.actor.head("log_std", actions)
+
+    @cached_property
+    def policy(self) -> tuple[Layer, ...]:
+        return (*self.actor.layers, self.heads[0], Activation("tanh"))
+
+    @cached_property
+    def q(self) -> Critics:
+        return Critics.build(self.critic, self.critics)
+
+    @cached_property
+    def thermostat(self) -> Network:
+        return Network(learning_rate=self.temperature_rate)
+
+    def init(self, rng: np.random.Generator) -> State:
+        actor = init_layers(self.actor.layers, rng, self.spec.observations, self.heads)
+        critics = self.q.init(rng, self.spec)
+        return State(
+            self.actor.trainable(actor),
+            self.critic.trainable(critics),
+            target_critics=critics,
+            log_temperature=self.thermostat.trainable(np.float32(math.log(self.temperature))),
+        )
+
+    def weights(self, state: State) -> Weights:
+        return state.actor.weights
+
+    def propose(self, weights: Weights, observation: Array, noise: Array) -> Array:
+        return namespace(noise).tanh(self._unsquashed(weights, observation, noise)[0])
+
+    def update(
+        self, state: State, batch: Batch, key: Array, clock: Clock
+    ) -> tuple[State, Array, Metrics]:
+        next_noise, noise = jax.random.normal(key, (2, *batch.action.shape))
+        temperature = jnp.exp(state.log_temperature.weights)
+        next_action, next_log_pi = self.sample(
+            state.actor.weights, batch.next_observation, next_noise
+        )
+        next_q = self.q(state.target_critics, batch.next_observation, next_action).min(0)
+        target = td_target(batch, next_q - temperature * next_log_pi)
+
+        def critic_loss(weights: Tree) -> tuple[Array, tuple[Array, Array]]:
+            values = self.q(weights, batch.observation, batch.action)
+            loss, errors = td_loss(values, target, batch)
+            return loss, (errors, values.mean())
+
+        (loss, (errors, q)), gradient = jax.value_and_grad(critic_loss, has_aux=True)(
+            state.critics.weights
+        )
+        critics = self.critic.descend(state.critics, gradient, clock.progress)
+
+        def actor_loss(weights: Weights) -> tuple[Array, Array]:
+            action, log_pi = self.sample(weights, batch.observation, noise)
+            value = self.q(critics.weights, batch.observation, action).min(0)
+            return (temperature * log_pi - value).mean(), -log_pi.mean()
+
+        (policy_loss, entropy), gradient = jax.value_and_grad(actor_loss, has_aux=True)(
+            state.actor.weights
+        )
+        # The gradient of -log α·(log π + target entropy) with respect to log α.
+        surplus = entropy - self.target_entropy * self.spec.actions
+        state = State(
+            self.actor.descend(state.actor, gradient, clock.progress),
+            critics,
+            optax.incremental_update(critics.weights, state.target_critics, self.tau),
+            self.thermostat.descend(state.log_temperature, surplus, clock.progress),
+        )
+        values = (loss, policy_loss, q, entropy, temperature)
+        return state, errors, dict(zip(self.metrics, values, strict=True))
+
+    def sample(self, weights: Weights, observation: Array, noise: Array) -> tuple[Array, Array]:
+        """Actions [B, A] and their log-densities [B]."""
+        u, log_std = self._unsquashed(weights, observation, noise)
+        # log(1 - tanh²u), in a form that stays finite where tanh rounds to 1.
+        log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
+        return jnp.tanh(u), gaussian_log_density(noise, log_std) - log_slope.sum(-1)
+
+    def _unsquashed(
+        self, weights: Weights, observation: Array, noise: Array
+    ) -> tuple[Array, Array]:
+        xp = namespace(noise)
+        features = forward(self.actor.layers, weights, observation)
+        mean, log_std = (head(weights, features) for head in self.heads)
+        log_std = xp.clip(log_std, *LOG_STD_RANGE)
+        return mean + xp.exp(log_std) * noise, log_std

@@ -1,0 +1,119 @@
+"""TD3 (Fujimoto et al. 2018), and DDPG (Lillicrap et al. 2015) as its settings."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from trimtab.core.backend import jax, optax
+from trimtab.core.fields import setting
+from trimtab.core.protocols import Layer, Learner, Presets, forward
+from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, clip
+from trimtab.learners.equations import td_loss, td_target
+from trimtab.learners.presets import OFF_POLICY_FAST, OFF_POLICY_PAPER
+from trimtab.nets.critic import Critics
+from trimtab.nets.layers import Activation, init_layers
+from trimtab.nets.network import Network, Trainable
+
+
+class State(NamedTuple):
+    actor: Trainable
+    critics: Trainable
+    target_actor: Weights
+    target_critics: Tree
+    actor_loss: Array
+    """Kept for the log, as the actor does not learn on every update."""
+
+
+@dataclass(frozen=True)
+class TD3(Learner):
+    actor: Network = Network()
+    critic: Network = Network()
+    critics: int = setting(2, "Critics; the smallest of their values is the target.", least=1)
+    policy_delay: int = setting(2, "Critic updates for each of the actor and targets.", least=1)
+    target_noise: float = setting(0.2, "Deviation of the noise on the target action.", least=0)
+    target_noise_clip: float = setting(0.5, "The bound of that noise.", least=0)
+    tau: float = setting(0.005, "How far a target moves toward its network.", above=0, most=1)
+    action_layer: int = setting(0, "The critic's layer, from 0, that the action enters.", least=0)
+
+    metrics = ("critic_loss", "actor_loss", "q")
+    presets: ClassVar[Presets] = {
+        "paper": {**OFF_POLICY_PAPER, "warmup": 25_000},
+        "fast": OFF_POLICY_FAST,
+    }
+
+    @cached_property
+    def policy(self) -> tuple[Layer, ...]:
+        head = self.actor.head("action", self.spec.actions)
+        return (*self.actor.layers, head, Activation("tanh"))
+
+    @cached_property
+    def q(self) -> Critics:
+        return Critics.build(self.critic, self.critics, self.action_layer)
+
+    def init(self, rng: np.random.Generator) -> State:
+        actor = init_layers(self.policy, rng, self.spec.observations)
+        critics = self.q.init(rng, self.spec)
+        return State(
+            self.actor.trainable(actor),
+            self.critic.trainable(critics),
+            target_actor=actor,
+            target_critics=critics,
+            actor_loss=np.float32(0),
+        )
+
+    def weights(self, state: State) -> Weights:
+        return state.actor.weights
+
+    def update(
+        self, state: State, batch: Batch, key: Array, clock: Clock
+    ) -> tuple[State, Array, Metrics]:
+        target = td_target(batch, self._next_value(state, batch, key))
+
+        def critic_loss(weights: Tree) -> tuple[Array, tuple[Array, Array]]:
+            values = self.q(weights, batch.observation, batch.action)
+            loss, errors = td_loss(values, target, batch)
+            return loss, (errors, values.mean())
+
+        (loss, (errors, q)), gradient = jax.value_and_grad(critic_loss, has_aux=True)(
+            state.critics.weights
+        )
+        state = state._replace(critics=self.critic.descend(state.critics, gradient, clock.progress))
+        state = jax.lax.cond(
+            (clock.update + 1) % self.policy_delay == 0,
+            lambda: self._update_actor_and_targets(state, batch, clock),
+            lambda: state,
+        )
+        return state, errors, {"critic_loss": loss, "actor_loss": state.actor_loss, "q": q}
+
+    def _next_value(self, state: State, batch: Batch, key: Array) -> Array:
+        action = forward(self.policy, state.target_actor, batch.next_observation)
+        if self.target_noise:
+            # Smoothing keeps the actor from exploiting a narrow, false peak of the critic.
+            noise = self.target_noise * jax.random.normal(key, action.shape)
+            action = clip(action + clip(noise, self.target_noise_clip), 1)
+        return self.q(state.target_critics, batch.next_observation, action).min(0)
+
+    def _update_actor_and_targets(self, state: State, batch: Batch, clock: Clock) -> State:
+        def actor_loss(weights: Weights) -> Array:
+            action = forward(self.policy, weights, batch.observation)
+            return -self.q.first(state.critics.weights, batch.observation, action).mean()
+
+        loss, gradient = jax.value_and_grad(actor_loss)(state.actor.weights)
+        actor = self.actor.descend(state.actor, gradient, clock.progress)
+        target_actor, target_critics = optax.incremental_update(
+            (actor.weights, state.critics.weights),
+            (state.target_actor, state.target_critics),
+            self.tau,
+        )
+        return State(actor, state.critics, target_actor, target_critics, loss)
+
+
+class DDPG(TD3):
+    """TD3 without the twin, the delay and the smoothing."""
+
+    presets: ClassVar[Presets] = {
+        name: {**preset, "critics": 1, "policy_delay": 1, "target_noise": 0.0}
+        for name, preset in TD3.presets.items()
+    }

@@ -1,0 +1,119 @@
+"""The layers that a policy is made of. One forward pass serves JAX and NumPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from trimtab.core.backend import jax
+from trimtab.core.protocols import Layer
+from trimtab.core.types import Array, Weights, clip, namespace
+
+Initializer = Literal["uniform", "orthogonal"]
+Nonlinearity = Literal["relu", "tanh", "elu", "silu"]
+
+
+@dataclass(frozen=True)
+class Dense:
+    """x @ weight + bias.
+
+    `scale` bounds uniform weights and biases (by default 1/√inputs), or is the gain of orthogonal
+    weights (by default √2), whose biases start at 0.
+    """
+
+    name: str
+    width: int
+    initializer: Initializer = "uniform"
+    scale: float | None = None
+
+    def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
+        shape = (inputs, self.width)
+        if self.initializer == "orthogonal":
+            left, _, right = np.linalg.svd(rng.standard_normal(shape), full_matrices=False)
+            weight = (2**0.5 if self.scale is None else self.scale) * left @ right
+            bias = np.zeros(self.width)
+        else:
+            bound = inputs**-0.5 if self.scale is None else self.scale
+            weight, bias = rng.uniform(-bound, bound, shape), rng.uniform(-bound, bound, self.width)
+        weights = {f"{self.name}.weight": weight, f"{self.name}.bias": bias}
+        return {name: array.astype(np.float32) for name, array in weights.items()}, self.width
+
+    def __call__(self, weights: Weights, x: Array) -> Array:
+        weight, bias = weights[f"{self.name}.weight"], weights[f"{self.name}.bias"]
+        if weight.ndim == 3:  # Under parameter noise each environment has its own weights.
+            return (x[:, None] @ weight)[:, 0] + bias
+        return x @ weight + bias
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    name: str
+    epsilon: float = 1e-5
+
+    def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
+        gain, shift = np.ones(inputs, np.float32), np.zeros(inputs, np.float32)
+        return {f"{self.name}.gain": gain, f"{self.name}.shift": shift}, inputs
+
+    def __call__(self, weights: Weights, x: Array) -> Array:
+        centered = x - x.sum(-1, keepdims=True) / x.shape[-1]
+        variance = (centered * centered).sum(-1, keepdims=True) / x.shape[-1]
+        normalized = centered * (1 / namespace(x).sqrt(variance + self.epsilon))
+        return normalized * weights[f"{self.name}.gain"] + weights[f"{self.name}.shift"]
+
+
+@dataclass(frozen=True)
+class Activation:
+    kind: Nonlinearity
+
+    def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
+        return {}, inputs
+
+    def __call__(self, weights: Weights, x: Array) -> Array:
+        xp = namespace(x)
+        match self.kind:
+            case "relu":  # JAX's own has a cheaper gradient than `maximum`.
+                return np.maximum(x, 0) if xp is np else jax.nn.relu(x)
+            case "tanh":
+                return xp.tanh(x)
+            case "elu":
+                return xp.where(x > 0, x, xp.expm1(xp.where(x > 0, 0, x)))
+            case "silu":  # The sigmoid as a tanh, which cannot overflow.
+                return x * (0.5 + 0.5 * xp.tanh(0.5 * x))
+        raise ValueError(f"Unknown activation {self.kind!r}.")
+
+
+@dataclass(frozen=True)
+class Standardize:
+    """(x - mean) * scale, clipped. Its weights are statistics and are not trained."""
+
+    name: str
+    limit: float
+
+    def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
+        return self.weights(np.zeros(inputs, np.float32), np.ones(inputs, np.float32)), inputs
+
+    def weights(self, mean: Array, scale: Array) -> Weights:
+        return {f"{self.name}.mean": mean, f"{self.name}.scale": scale}
+
+    def __call__(self, weights: Weights, x: Array) -> Array:
+        return clip((x - weights[f"{self.name}.mean"]) * weights[f"{self.name}.scale"], self.limit)
+
+
+PORTABLE = {kind.__name__: kind for kind in (Dense, LayerNorm, Activation, Standardize)}
+"""The layers that a policy file can hold."""
+
+
+def init_layers(
+    layers: Sequence[Layer], rng: np.random.Generator, inputs: int, heads: Sequence[Layer] = ()
+) -> Weights:
+    """Weights for layers in a row, and for heads that each read the last one's output."""
+    parts = []
+    for layer in layers:
+        weights, inputs = layer.init(rng, inputs)
+        parts.append(weights)
+    parts += [head.init(rng, inputs)[0] for head in heads]
+    names = [name for weights in parts for name in weights]
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
+        raise ValueError(f"Layers need names of their own, but {repeated[0]!r} is used twice.")
+    return {name: array for weights in parts for name, array in weights.items()}

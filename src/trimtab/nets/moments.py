@@ -1,0 +1,48 @@
+"""A running mean and variance that stay accurate in float32."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.core.backend import jnp
+from trimtab.core.types import Array, namespace
+
+_SMALLEST_DEVIATION = 1e-8
+
+
+class Moments(NamedTuple):
+    blocks: Array
+    """Blocks are counted, not samples: samples overflow 32 bits, and a float stops counting."""
+    origin: Array
+    """The first sample. Sums taken from there keep the digits of a feature like 1800 ± 0.001."""
+    offset: Array
+    variance: Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "Moments":
+        zeros = np.zeros(shape, np.float32)
+        return cls(np.zeros((), np.uint32), zeros, zeros, zeros + 1)
+
+    @property
+    def mean(self) -> Array:
+        return self.origin + self.offset
+
+    @property
+    def scale(self) -> Array:
+        """One over the deviation. 0 for a feature that never varied, as nothing was learned of it."""
+        xp = namespace(self.variance)
+        deviation = xp.sqrt(self.variance)
+        return (deviation > 0) / xp.maximum(deviation, _SMALLEST_DEVIATION)
+
+    def merge(self, samples: Array, valid: Array) -> "Moments":
+        """Takes in a block of samples [T, E, ...], of which `valid` [T, E] count."""
+        origin = jnp.where(self.blocks == 0, samples[0, 0], self.origin)
+        share = (valid / jnp.maximum(valid.sum(), 1)).reshape(valid.shape + (1,) * origin.ndim)
+        mean = (share * (samples - origin)).sum((0, 1))
+        variance = (share * (samples - origin - mean) ** 2).sum((0, 1))
+
+        blocks = self.blocks + valid.any()
+        rate = valid.any() / jnp.maximum(blocks, 1)
+        shift = mean - self.offset
+        variance = (1 - rate) * (self.variance + rate * shift**2) + rate * variance
+        return Moments(blocks, origin, self.offset + rate * shift, variance)

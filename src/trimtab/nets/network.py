@@ -1,0 +1,105 @@
+"""The settings of one network: its shape, and how it descends a gradient."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from trimtab.core import references
+from trimtab.core.backend import jax, jnp, optax
+from trimtab.core.fields import Reference, setting
+from trimtab.core.protocols import Layer
+from trimtab.core.types import Array, Tree
+from trimtab.nets.layers import Activation, Dense, Initializer, LayerNorm, Nonlinearity
+
+
+class Trainable(NamedTuple):
+    weights: Tree
+    optimizer: Tree
+
+
+@dataclass(frozen=True)
+class Network:
+    hidden: tuple[int, ...] = setting((256, 256), "Widths of the hidden layers.", least=1)
+    activation: Nonlinearity = setting("relu", "The function after each hidden layer.")
+    layer_norm: bool = setting(False, "Put a LayerNorm before each activation.")
+    body: Reference | None = setting(
+        None, "Your own hidden layers: a function from `hidden` to a list of layers."
+    )
+    initializer: Initializer = setting("uniform", "How weights are first drawn.")
+    output_scale: float | None = setting(
+        None, "The bound (uniform) or gain (orthogonal) of the last layer's first weights.", least=0
+    )
+    learning_rate: float = setting(3e-4, "Adam's step size.", least=0)
+    rate_schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "How the learning rate falls over the horizon."
+    )
+    final_rate: float = setting(
+        0.0, "The share of the learning rate that a schedule ends on.", least=0, most=1
+    )
+    weight_decay: float = setting(
+        0.0, "Adds this times each weight matrix to its gradient (L2).", least=0
+    )
+    decoupled_decay: bool = setting(
+        False, "Apply weight decay after Adam's scaling, as AdamW does."
+    )
+    max_grad_norm: float | None = setting(None, "Clip the gradient to this length.", above=0)
+    adam_epsilon: float = setting(1e-8, "Added to Adam's denominator.", above=0)
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        """The hidden layers."""
+        if self.body is not None:
+            return tuple(references.load(self.body)(self.hidden))
+        layers: list[Layer] = []
+        for depth, width in enumerate(self.hidden):
+            layers.append(Dense(f"hidden{depth}", width, self.initializer))
+            if self.layer_norm:
+                layers.append(LayerNorm(f"norm{depth}"))
+            layers.append(Activation(self.activation))
+        return tuple(layers)
+
+    def head(self, name: str, width: int) -> Dense:
+        """An output layer."""
+        return Dense(name, width, self.initializer, self.output_scale)
+
+    @property
+    def stops_learning(self) -> bool:
+        """Whether the rate is 0 beyond the horizon."""
+        return self.rate_schedule != "constant" and self.final_rate == 0
+
+    def rate(self, progress: Array) -> Array:
+        if self.rate_schedule == "constant":
+            return self.learning_rate
+        linear = self.rate_schedule == "linear"
+        left = 1 - progress if linear else (1 + jnp.cos(math.pi * progress)) / 2
+        return self.learning_rate * (self.final_rate + (1 - self.final_rate) * left)
+
+    def trainable(self, weights: Tree) -> Trainable:
+        """The weights with a fresh optimizer."""
+        zeros = jax.tree.map(np.zeros_like, weights)
+        return Trainable(weights, optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros))
+
+    def descend(self, trainable: Trainable, gradient: Tree, progress: Array) -> Trainable:
+        """One step of Adam."""
+        weights, optimizer = trainable
+        if self.max_grad_norm is not None:
+            shrink = jnp.minimum(1, self.max_grad_norm / optax.tree.norm(gradient))
+            gradient = optax.tree.scale(shrink, gradient)
+        if not self.decoupled_decay:
+            gradient = self._with_decay(gradient, weights)
+        step, optimizer = optax.scale_by_adam(eps=self.adam_epsilon).update(gradient, optimizer)
+        if self.decoupled_decay:
+            step = self._with_decay(step, weights)
+        return Trainable(optax.tree.add_scale(weights, -self.rate(progress), step), optimizer)
+
+    def _with_decay(self, direction: Tree, weights: Tree) -> Tree:
+        if not self.weight_decay:
+            return direction
+        return jax.tree.map(
+            lambda d, w: d + self.weight_decay * w if w.ndim > 1 else d, direction, weights
+        )

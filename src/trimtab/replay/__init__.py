@@ -1,0 +1,1 @@
+"""Where experience waits to be learned from, and how many updates it earns."""

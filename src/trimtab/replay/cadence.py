@@ -1,0 +1,35 @@
+"""When an off-policy learner updates."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+from trimtab.core.fields import setting
+
+
+@dataclass(frozen=True)
+class Cadence:
+    batch_size: int = setting(256, "Rows in each update.", least=1)
+    updates_per_step: float = setting(
+        1.0, "Updates for each transition; may be a fraction.", above=0
+    )
+    warmup: int = setting(1_000, "Transitions before the first update.", least=0)
+    block: int = setting(
+        1,
+        "Steps of each environment between rounds of updates; 1 acts on the newest weights.",
+        least=1,
+    )
+
+    @cached_property
+    def _ratio(self) -> Fraction:
+        # As a fraction 0.29 × 100 is 29, where floats would give 28.
+        return Fraction(self.updates_per_step).limit_denominator(10**9)
+
+    def updates_by(self, step: int) -> int:
+        """All the updates that this many transitions have earned."""
+        return max(step - self.warmup, 0) * self._ratio.numerator // self._ratio.denominator
+
+    def most_updates(self, envs: int) -> int:
+        """The most that one block can earn."""
+        return math.ceil(self.block * envs * self._ratio)

@@ -1,0 +1,40 @@
+"""Replay for on-policy learners: one block, gone through in a few shuffled epochs."""
+
+from dataclasses import dataclass
+
+from trimtab.core.backend import jax
+from trimtab.core.fields import setting
+from trimtab.core.types import Array, Batch, Clock, Spec, Transition
+from trimtab.replay.rows import one_step_batch, take, without_gaps
+
+
+@dataclass(frozen=True)
+class Rollout:
+    spec: Spec
+    discount: float
+    block: int = setting(2048, "Steps of each environment in a rollout.", least=2)
+    epochs: int = setting(10, "Passes over each rollout.", least=1)
+    batch_size: int = setting(64, "Rows in each update, at most the rollout's.", least=1)
+
+    @property
+    def ticks(self) -> int:
+        return self.block
+
+    @property
+    def _minibatches(self) -> int:
+        return max(self.block * self.spec.envs // self.batch_size, 1)
+
+    def updates_between(self, before: int, after: int) -> int:
+        return self.epochs * self._minibatches
+
+    def draw(self, rows: Transition, key: Array, clock: Clock) -> Array:
+        size = self.block * self.spec.envs
+        keys = jax.random.split(key, self.epochs)
+        orders = jax.vmap(lambda own: jax.random.permutation(own, size))(keys)
+        # The rows left over differ by epoch. A tiny last minibatch would give a wild update.
+        used = orders[:, : self._minibatches * self.batch_size]
+        numbers = used.reshape(self.epochs * self._minibatches, -1)
+        return without_gaps(rows, numbers) if self.spec.gaps else numbers
+
+    def read(self, rows: Transition, drawn: Array) -> Batch:
+        return one_step_batch(take(rows, drawn), self.discount)

@@ -1,0 +1,102 @@
+"""A checkpoint: one state file, replaced atomically, and the pieces of replay that it lists.
+
+A row of replay never changes once written. So a save writes only the pieces with new rows, and
+costs the same time and memory whatever replay's size.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.types import Array, Tree
+from trimtab.store.files import load_tensors, save_tensors
+from trimtab.store.trees import fill, flatten
+
+STATE = "state.safetensors"
+PIECE_BYTES = 2**22
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._pieces: list[list[int]] = []
+        """The ticks [start, stop) in each file of the last save."""
+        self._read = jax.jit(_read_window, static_argnums=2)
+
+    def exists(self) -> bool:
+        return (self.folder / STATE).exists()
+
+    def save(self, arrays: dict[str, Any], header: dict[str, Any], rows: Tree, tick: int) -> None:
+        """`rows` is a ring [ticks, E, ...] to which `tick` ticks have been written, or None."""
+        pieces = [] if rows is None else self._save_rows(rows, tick)
+        save_tensors(self.folder / STATE, "checkpoint", arrays, {**header, "pieces": pieces})
+        self._pieces = pieces
+        kept = {self._path(*piece) for piece in pieces}
+        for path in self.folder.iterdir():
+            if re.fullmatch(r"replay-\d+-\d+\.safetensors", path.name) and path not in kept:
+                path.unlink()
+
+    def load(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        arrays, header = load_tensors(self.folder / STATE, "checkpoint")
+        self._pieces = header["pieces"]
+        return arrays, header
+
+    def load_rows(self, rows: Tree) -> Tree:
+        """Writes the saved rows into an empty ring on the device, which may be larger than theirs."""
+        write = jax.jit(_write_window, donate_argnums=0)
+        for start, stop in self._pieces:
+            arrays, _ = load_tensors(self._path(start, stop), "replay")
+            # All pieces are padded to one length, so that there is one function to compile.
+            padding = max(_piece_ticks(rows) - (stop - start), 0)
+            padded = {
+                name: np.concatenate([array, np.zeros((padding, *array.shape[1:]), array.dtype)])
+                for name, array in arrays.items()
+            }
+            shapes = jax.tree.map(
+                lambda ring, length=stop - start + padding: jax.ShapeDtypeStruct(
+                    (length, *ring.shape[1:]), ring.dtype
+                ),
+                rows,
+            )
+            rows = jax.block_until_ready(write(rows, fill(shapes, padded), start, stop))
+        return rows
+
+    def _save_rows(self, rows: Tree, tick: int) -> list[list[int]]:
+        oldest, length = max(tick - _ring_ticks(rows), 0), _piece_ticks(rows)
+        full = [[start, stop] for start, stop in self._pieces if stop - start >= length]
+        pieces = [[start, stop] for start, stop in full if stop > oldest]
+        begin = max(pieces[-1][1] if pieces else 0, oldest)
+        for start in range(begin, tick, length):
+            stop = min(start + length, tick)
+            if [start, stop] not in self._pieces:
+                window = flatten(self._read(rows, start, length))
+                arrays = {name: array[: stop - start] for name, array in window.items()}
+                save_tensors(self._path(start, stop), "replay", arrays, {})
+            pieces.append([start, stop])
+        return pieces
+
+    def _path(self, start: int, stop: int) -> Path:
+        return self.folder / f"replay-{start}-{stop}.safetensors"
+
+
+def _ring_ticks(rows: Tree) -> int:
+    return len(jax.tree.leaves(rows)[0])
+
+
+def _piece_ticks(rows: Tree) -> int:
+    tick_bytes: int = sum(ring.nbytes // len(ring) for ring in jax.tree.leaves(rows))
+    return min(max(PIECE_BYTES // tick_bytes, 1), _ring_ticks(rows))
+
+
+def _read_window(rows: Tree, start: Array, length: int) -> Tree:
+    slots = (start + jnp.arange(length)) % _ring_ticks(rows)
+    return jax.tree.map(lambda ring: ring[slots], rows)
+
+
+def _write_window(rows: Tree, window: Tree, start: Array, stop: Array) -> Tree:
+    size, ticks = _ring_ticks(rows), start + jnp.arange(_ring_ticks(window))
+    slots = jnp.where(ticks < stop, ticks % size, size)
+    return jax.tree.map(lambda ring, new: ring.at[slots].set(new, mode="drop"), rows, window)

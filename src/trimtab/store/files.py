@@ -1,0 +1,63 @@
+"""Writing a file so that it is whole or absent, and the versioned tensor files of a run."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from trimtab.core.errors import RunError, UsageError
+
+FORMATS = {"policy": 1, "checkpoint": 1, "replay": 1, "config": 1, "run": 1, "metrics": 1}
+"""The version that this release writes of each kind of file."""
+
+PARTIAL = ".partial"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise RunError(
+            f"Could not write {path}: {error.strerror}. Earlier files are kept."
+        ) from error
+
+
+def require_readable(path: Path, kind: str, version: Any) -> None:
+    if not isinstance(version, int) or version > FORMATS[kind]:
+        raise UsageError(
+            f"{path} has {kind} format {version}, newer than the {FORMATS[kind]} that this "
+            "version of trimtab reads. Upgrade trimtab."
+        )
+
+
+def save_tensors(path: Path, kind: str, arrays: Mapping[str, Any], header: dict[str, Any]) -> None:
+    # safetensors ignores strides, and writes several metadata keys in a random order.
+    ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    metadata = {"trimtab": json.dumps({"kind": kind, "format": FORMATS[kind], **header})}
+    write_atomically(path, safetensors.numpy.save(ordered, metadata))
+
+
+def load_tensors(path: Path, kind: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    if not path.is_file():
+        raise UsageError(f"There is no {kind} file at {path}.")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = json.loads((file.metadata() or {}).get("trimtab", "{}"))
+            if header.get("kind") != kind:
+                raise UsageError(f"{path} is not a trimtab {kind} file.")
+            require_readable(path, kind, header.get("format"))
+            return {name: file.get_tensor(name) for name in file.keys()}, header  # noqa: SIM118
+    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+        raise UsageError(f"{path} is truncated, damaged or no {kind} file ({error}).") from None

@@ -1,0 +1,104 @@
+"""The folder of a run."""
+
+import json
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import filelock
+import tomli_w
+
+from trimtab.core.errors import UsageError
+from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomically
+
+CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A TOML file of settings. One that trimtab wrote has the key `format`."""
+    try:
+        config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Could not read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text, which TOML must be. Save it so.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    if "format" in config:
+        require_readable(path, "config", config["format"])
+    return config
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def stored_config(self) -> dict[str, Any] | None:
+        """The run's settings, or None if the folder is free. Anything else in it is refused."""
+        if not self.path.exists():
+            return None
+        if not self.path.is_dir():
+            raise UsageError(f"{self.path} is a file, not a run folder.")
+        if (self.path / CONFIG).exists() and "format" in (
+            config := read_config(self.path / CONFIG)
+        ):
+            return config
+        names = sorted(entry.name for entry in self.path.iterdir())
+        foreign = [n for n in names if n not in (LOCK, ".DS_Store") and not n.endswith(PARTIAL)]
+        if foreign:
+            raise UsageError(
+                f"{self.path} is not a trimtab run, and holds other files ({', '.join(foreign[:3])}). "
+                "A new run needs an empty or new folder."
+            )
+        return None
+
+    def config(self) -> dict[str, Any]:
+        config = self.stored_config()
+        if config is None:
+            raise UsageError(f"There is no run in {self.path}.")
+        return config
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        text = tomli_w.dumps({"format": FORMATS["config"], **config})
+        write_atomically(self.path / CONFIG, text.encode())
+
+    def record(self) -> dict[str, Any]:
+        path = self.path / RECORD
+        if not path.exists():
+            return {}
+        try:
+            record: dict[str, Any] = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UsageError(f"{path} is truncated or damaged ({error}).") from None
+        require_readable(path, "run", record.get("format"))
+        return record
+
+    def update_record(self, **entries: Any) -> None:
+        versions = {"format": FORMATS["run"], "metrics_format": FORMATS["metrics"]}
+        text = json.dumps(versions | self.record() | entries, indent=2)
+        write_atomically(self.path / RECORD, f"{text}\n".encode())
+
+    def log(self, text: str) -> None:
+        with (self.path / LOG).open("a", encoding="utf-8") as file:
+            file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}\n")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other jobs out. The system drops the lock if this process is killed."""
+        lock = filelock.FileLock(self.path / LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(
+                f"Another job is using {self.path}. Wait, or choose another."
+            ) from None
+        except OSError as error:
+            raise UsageError(f"Could not write to {self.path}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,30 @@
+"""metrics.csv: a row for each log point, with empty cells where nothing was measured."""
+
+import csv
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+
+class MetricsFile:
+    def __init__(self, path: Path, columns: list[str], keep_bytes: int) -> None:
+        """Drops what follows `keep_bytes`: rows after the checkpoint are about to be made again."""
+        self._file = path.open("a", newline="", encoding="utf-8")
+        self._file.truncate(min(keep_bytes, path.stat().st_size))
+        self._writer = csv.DictWriter(self._file, columns, lineterminator="\n")
+        if not path.stat().st_size:
+            self._writer.writeheader()
+
+    def write(self, row: Mapping[str, float]) -> None:
+        cells = {k: v if isinstance(v, int) else f"{v:.9g}" for k, v in row.items()}
+        self._writer.writerow(cells)
+        self._file.flush()
+
+    def commit(self) -> int:
+        """The size of the file, once it is on disk."""
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        return os.fstat(self._file.fileno()).st_size
+
+    def close(self) -> None:
+        self._file.close()

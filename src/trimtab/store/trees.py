@@ -1,0 +1,42 @@
+"""Trees of arrays as flat dicts whose names spell the path."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from trimtab.core.backend import jax
+from trimtab.core.errors import UsageError
+from trimtab.core.types import Tree
+
+
+def flatten(tree: Tree, prefix: str = "") -> dict[str, np.ndarray]:
+    """Copies to the host."""
+    return {
+        _name(prefix, path): np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def fill(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Tree:
+    """The template's structure with the named arrays in place of its leaves."""
+
+    def find(path: Tree, leaf: Tree) -> Tree:
+        name = _name(prefix, path)
+        if name not in arrays:
+            raise UsageError(f"it has no {name}")
+        found = arrays[name]
+        if _is_key(leaf):
+            found = jax.random.wrap_key_data(found, impl=jax.random.key_impl(leaf))
+        if found.shape != leaf.shape:
+            raise UsageError(f"its {name} has the shape {found.shape}, not {leaf.shape}")
+        return found
+
+    return jax.tree.map_with_path(find, template)
+
+
+def _name(prefix: str, path: Tree) -> str:
+    return prefix + jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _is_key(leaf: Tree) -> bool:
+    return bool(jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key))

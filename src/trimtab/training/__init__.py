@@ -1,0 +1,1 @@
+"""Settings, wiring, loops and evaluation."""

@@ -1,0 +1,134 @@
+"""What one seed keeps on disk as it trains, and where it starts from."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.agent.agent import Agent, AgentState
+from trimtab.core.backend import jax, optax
+from trimtab.core.errors import RunError, UsageError
+from trimtab.core.interface import Interface
+from trimtab.core.types import Tree
+from trimtab.store.checkpoint import Checkpoint
+from trimtab.store.policy import BEST, LATEST, Policy, load_policy
+from trimtab.store.trees import fill, flatten
+from trimtab.training.loop import Counters, Loop, Start
+from trimtab.training.meter import ACTIVITIES
+
+
+@dataclass
+class Ledger:
+    """The bookkeeping of a run that a checkpoint holds."""
+
+    episodes: int = 0
+    evaluated_at: int = -1
+    logged_at: int = 0
+    kept_at: int = 0
+    saved_at: int = 0
+    metrics_bytes: int = 0
+    window: list[list[float]] | None = None
+    seconds: dict[str, float] = field(
+        default_factory=lambda: dict.fromkeys(("total", *ACTIVITIES), 0.0)
+    )
+    latest_return: float | None = None
+    eval_return: float | None = None
+    recent_returns: list[float] = field(default_factory=list)
+    needs_confirming: bool = False
+    confirmation_episodes: int = 0
+    solved: dict[str, float] | None = None
+
+
+class Archive:
+    def __init__(self, folder: Path, agent: Agent, interface: Interface, algorithm: str) -> None:
+        self._folder, self._agent, self._interface = folder, agent, interface
+        self._algorithm = algorithm
+        self._checkpoint = Checkpoint(folder / "checkpoint")
+        has_best = (folder / BEST).exists()
+        self._best = load_policy(folder / BEST).about["return"] if has_best else -math.inf
+
+    def start(self, seed: int, init_from: str | None) -> tuple[Start, Ledger]:
+        """From the checkpoint if there is one, and else from the beginning."""
+        state = self._agent.init(seed)
+        if not self._checkpoint.exists():
+            if init_from is not None:
+                state = with_weights_of(Path(init_from), state, self._interface)
+            return Start(seed, _to_device(state), Counters(), None), Ledger()
+        arrays, header = self._checkpoint.load()
+        saved = load_policy(self._folder).interface if (self._folder / LATEST).exists() else None
+        (saved or self._interface).require_same_spaces(
+            self._interface, "The run", "the environment"
+        )
+        try:
+            state = fill(state._replace(rows=()), arrays, "agent/")._replace(rows=state.rows)
+        except UsageError as error:
+            raise UsageError(f"The checkpoint does not fit the run's settings: {error}.") from None
+        state = _to_device(state)
+        state = state._replace(rows=self._checkpoint.load_rows(state.rows))
+        own = {k.removeprefix("loop/"): v for k, v in arrays.items() if k.startswith("loop/")}
+        return Start(seed, state, Counters(**header["counters"]), own), Ledger(**header["ledger"])
+
+    def policy(self, state: AgentState, step: int) -> Policy:
+        about: dict[str, Any] = {"algorithm": self._algorithm, "step": step}
+        weights = self._agent.policy_weights(state)
+        _require_finite(weights, step)
+        return Policy(self._interface, self._agent.policy, weights, about)
+
+    def offer(self, policy: Policy, score: float) -> None:
+        """Keeps the policy as the best, if it is."""
+        if score > self._best:
+            about = policy.about | {"return": score}
+            Policy(policy.interface, policy.layers, policy.weights, about).save(self._folder / BEST)
+            self._best = score
+
+    def keep(self, policy: Policy) -> None:
+        policy.save(self._folder / "policies" / f"step-{policy.about['step']}.safetensors")
+
+    def save(self, loop: Loop, lane: int, ledger: Ledger) -> None:
+        # An on-policy learner is done with its rows when the block ends.
+        with_rows = not self._agent.learner.on_policy
+        state, counters = loop.state(lane, with_rows), loop.counters
+        arrays = flatten(state._replace(rows=()), "agent/")
+        _require_finite(arrays, counters.step)
+        arrays |= {f"loop/{name}": array for name, array in loop.snapshot(lane).items()}
+        header = {"counters": asdict(counters), "ledger": asdict(ledger)}
+        self._checkpoint.save(arrays, header, state.rows if with_rows else None, counters.tick)
+        self.policy(state, counters.step).save(self._folder / LATEST)
+
+
+def with_weights_of(run: Path, state: AgentState, interface: Interface) -> AgentState:
+    """The fresh state with another run's networks and statistics, but its own optimizers."""
+    if not (checkpoint := Checkpoint(run / "checkpoint")).exists():
+        raise UsageError(f"init_from should be a run folder with a checkpoint, and {run} is not.")
+    load_policy(run).interface.require_same_spaces(interface, str(run), "this environment")
+    try:
+        taken = fill(state._replace(keys=(), explorers=(), rows=()), checkpoint.load()[0], "agent/")
+    except UsageError as error:
+        raise UsageError(
+            f"init_from needs the same algorithm and networks as {run}, but {error}."
+        ) from None
+
+    def is_optimizer(node: Tree) -> bool:
+        return isinstance(node, optax.ScaleByAdamState)
+
+    learner = jax.tree.map(
+        lambda own, other: own if is_optimizer(own) else other,
+        state.learner,
+        taken.learner,
+        is_leaf=is_optimizer,
+    )
+    return state._replace(learner=learner, moments=taken.moments)
+
+
+def _to_device(state: AgentState) -> AgentState:
+    # Each leaf gets a buffer of its own: one that is shared, as with a target, cannot be donated.
+    on_device: AgentState = jax.device_put(state, may_alias=False)
+    return on_device
+
+
+def _require_finite(arrays: dict[str, np.ndarray], step: int) -> None:
+    for name, array in arrays.items():
+        if not np.isfinite(array).all():
+            raise RunError(f"Training diverged by step {step:,}: {name} is not finite")

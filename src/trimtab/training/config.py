@@ -1,0 +1,234 @@
+"""From what the user asked for to the complete settings of a run.
+
+Later layers win: the fields' defaults, the preset, the config file, flags or keywords.
+"""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from trimtab.core import references
+from trimtab.core.errors import UsageError
+from trimtab.core.fields import Reference
+from trimtab.core.protocols import Learner
+from trimtab.core.types import Job
+from trimtab.envs.simulators import Description
+from trimtab.learners import LEARNERS
+from trimtab.store.folder import read_config
+from trimtab.training.schema import Part, Schema, plain_name, schema_of
+from trimtab.training.settings import RunSettings
+
+BUDGETS = ("steps", "episodes")
+
+
+def find_learner(algorithm: Reference) -> type[Learner]:
+    if algorithm is None:
+        raise UsageError("Name an algorithm, as in: trimtab train td3 Pendulum-v1")
+    if isinstance(algorithm, str) and ":" not in algorithm and not algorithm.startswith("<"):
+        if algorithm not in LEARNERS:
+            nearest = difflib.get_close_matches(algorithm, LEARNERS, 1, 0)[0]
+            raise UsageError(
+                f"There is no algorithm {algorithm!r}. Did you mean {nearest}? "
+                f"The choices are {', '.join(LEARNERS)}, or file.py:name for your own."
+            )
+        return LEARNERS[algorithm]
+    learner = references.load(algorithm)
+    if not (isinstance(learner, type) and issubclass(learner, Learner)):
+        raise UsageError(f"{references.name_of(algorithm)} is not a subclass of trimtab.Learner.")
+    return learner
+
+
+@dataclass(frozen=True)
+class Config:
+    algorithm: Reference
+    schema: Schema
+    given: dict[str, Any]
+    """By full name. After `resolved`, every setting."""
+    complete: bool = False
+    """Whether the preset is already in `given`, as it is in a file that trimtab wrote."""
+    out: str | None = None
+
+    @classmethod
+    def gather(cls, file: Path | None, keywords: Mapping[str, Any]) -> "Config":
+        """The file's settings under the keywords. Both may name `algorithm` and `out`."""
+        written = {} if file is None else read_config(file)
+        complete = written.pop("format", None) is not None
+        folder = Path.cwd() if file is None else file.parent
+        filed_algorithm, filed_out, written = _split(written, folder)
+        algorithm, out, keywords = _split(keywords, Path.cwd())
+        algorithm = filed_algorithm if algorithm is None else algorithm
+        schema = schema_of(find_learner(algorithm))
+        try:
+            lower = _anchored(_anchored(schema.read(written), folder), Path.cwd())
+        except UsageError as error:
+            raise UsageError(f"{file}: {error}") from None
+        upper = _anchored(schema.read(keywords), Path.cwd())
+        same_algorithm = references.name_of(algorithm) == references.name_of(filed_algorithm or "")
+        if complete and not (same_algorithm and upper.get("preset") in (None, lower.get("preset"))):
+            raise UsageError(
+                f"{file} is fully resolved, so its algorithm and preset cannot change."
+            )
+        if any(upper.get(name) for name in BUDGETS):  # A new budget replaces the old, of any kind.
+            lower = {name: value for name, value in lower.items() if name not in BUDGETS}
+            if complete:  # A continued run gets its horizon back from its folder.
+                lower.pop("horizon", None)
+        for name in ("env_kwargs", "eval_env_kwargs"):
+            if name in upper and name in lower:
+                upper[name] = lower[name] | upper[name]
+        chosen_out = filed_out if out is None else out
+        return cls(algorithm, schema, lower | upper, complete, chosen_out and str(chosen_out))
+
+    @property
+    def run(self) -> RunSettings:
+        return self.build(RunSettings)
+
+    def build(self, part: type[Part], **wiring: Any) -> Part:
+        return self.schema.build(part, self.schema.defaults() | self.given, **wiring)
+
+    def changed(self, **settings: Any) -> "Config":
+        return replace(self, given=self.given | settings)
+
+    def job(self, description: Description, device_loop: bool) -> Job:
+        interface, episodes = description.interface, self.given.get("episodes")
+        from_episodes = episodes and description.limit and episodes * description.limit
+        steps = self.given.get("steps") or from_episodes or self._preset().get("steps")
+        job = Job(
+            interface.observation_size, interface.action_size, steps or 100_000, 1, device_loop
+        )
+        envs = self.given.get("envs", self._preset().get("envs", 1))
+        return replace(job, envs=envs(job) if callable(envs) else envs)
+
+    def resolved(self, job: Job) -> "Config":
+        """With the preset applied, and every setting present."""
+        settings = self.schema.defaults()
+        if not self.complete:
+            preset = self._preset() | self._implied()
+            settings |= self.schema.read(
+                {name: value(job) if callable(value) else value for name, value in preset.items()}
+            )
+        if self.given.get("episodes"):
+            settings["steps"] = None
+        settings |= self.given
+        if not any(settings[name] for name in BUDGETS):
+            raise UsageError("A run needs a budget: set steps or episodes.")
+        settings["horizon"] = settings["horizon"] or job.steps
+        settings["loop"] = "device" if job.device_loop else "host"
+        return replace(self, given=settings, complete=True)
+
+    def for_file(self) -> dict[str, Any]:
+        """Nested as TOML wants. It has no null, so a None is left out or written as "none"."""
+        nested: dict[str, Any] = {"algorithm": references.name_of(self.algorithm)}
+        for name, value in self.schema.shortened(self.given).items():
+            if value is None and self.schema.entry(name).default is None:
+                continue
+            group, _, key = name.rpartition(".")
+            (nested.setdefault(group, {}) if group else nested)[key] = _written(value)
+        return nested
+
+    def for_child(self) -> Callable[[], "Config"]:
+        """Makes this config again in another process, which has not seen this one's registrations."""
+        entries = [
+            gymnasium.registry.get(self.given[name])
+            for name in ("env", "eval_env")
+            if isinstance(self.given[name], str)
+        ]
+        return partial(_rebuild, self.algorithm, self.given, self.out, list(filter(None, entries)))
+
+    def continuing(self, stored: Mapping[str, Any], folder: Path, may_shorten: bool) -> "Config":
+        """These settings as the continuation of a stored run, or an error with the difference."""
+        name, mine = stored.get("algorithm"), references.name_of(self.algorithm)
+        if name != mine:
+            raise UsageError(f"{folder} holds a {name} run, not {mine}. Choose another folder.")
+        rest = {key: value for key, value in stored.items() if key not in ("algorithm", "format")}
+        before = self.schema.defaults() | self.schema.read(rest)
+        differences = [
+            f"  {name}: {_written(before[name])!r} there, {_written(value)!r} now"
+            for name, value in self.given.items()
+            if _written(value) != _written(before[name])
+            and (
+                not self.schema.entries[name].rules.adjustable
+                or _changes_layout(name, value, before)
+            )
+        ]
+        if differences:
+            raise UsageError(
+                f"{folder} holds a run with other settings:\n"
+                + "\n".join(differences)
+                + f"\nChoose another folder, or continue it as it is: trimtab resume {folder}"
+            )
+        if may_shorten:
+            return self
+        both = [name for name in (*BUDGETS, "seeds") if self.given[name] and before[name]]
+        return self.changed(**{name: max(self.given[name], before[name]) for name in both})
+
+    def _preset(self) -> dict[str, Any]:
+        presets = self.schema.presets
+        name = self.given.get("preset", "fast").lower()
+        if name not in presets:
+            raise UsageError(f"preset should be {' or '.join(presets)}, got {name!r}.")
+        return dict(presets[name])
+
+    def _implied(self) -> dict[str, Any]:
+        """Defaults that follow from another setting."""
+        implied: dict[str, Any] = {}
+        if self.given.get("init_from") and not self.schema.learner.on_policy:
+            implied["random.during_warmup"] = False
+        if self.given.get("parameter_noise.distance"):
+            implied |= dict.fromkeys(self.schema.shorthands.get("layer_norm", ()), True)
+        return implied
+
+
+def _rebuild(
+    algorithm: Reference, given: dict[str, Any], out: str | None, entries: list[Any]
+) -> Config:
+    for entry in entries:
+        gymnasium.registry.setdefault(entry.id, entry)
+    return Config(algorithm, schema_of(find_learner(algorithm)), given, True, out)
+
+
+def algorithm_in(settings: Mapping[str, Any], folder: Path) -> Reference:
+    algorithm = {plain_name(key): value for key, value in settings.items()}.get("algorithm")
+    if isinstance(algorithm, str) and algorithm.lower() in LEARNERS:
+        return algorithm.lower()
+    return references.anchored(references.anchored(algorithm, folder), Path.cwd())
+
+
+def _split(settings: Mapping[str, Any], folder: Path) -> tuple[Reference, Any, dict[str, Any]]:
+    """The algorithm, the output folder, and the rest."""
+    out = {plain_name(key): value for key, value in settings.items()}.get("out")
+    rest = {k: v for k, v in settings.items() if plain_name(k) not in ("algorithm", "out")}
+    return algorithm_in(settings, folder), out, rest
+
+
+def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """With absolute paths, so that the run can be continued from any directory."""
+
+    def anchor(value: Any) -> Any:
+        return (
+            tuple(map(anchor, value))
+            if isinstance(value, tuple)
+            else references.anchored(value, folder)
+        )
+
+    anchored = {name: anchor(value) for name, value in settings.items()}
+    if (source := settings.get("init_from")) and (folder / source).exists():
+        anchored["init_from"] = str((folder / source).resolve())
+    return anchored
+
+
+def _written(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_written(item) for item in value]
+    if isinstance(value, int | float | dict):
+        return value
+    return "none" if value is None else references.name_of(value)
+
+
+def _changes_layout(name: str, value: Any, before: Mapping[str, Any]) -> bool:
+    """Seeds can be added to a folder of seeds, but a single run cannot become one."""
+    return name == "seeds" and (value is None) != (before[name] is None)

@@ -1,0 +1,191 @@
+"""Trains seeds in this process: opens the simulators, picks the loop, and turns it until the end."""
+
+import contextlib
+import itertools
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trimtab.agent.agent import Agent
+from trimtab.core import references
+from trimtab.core.backend import jax
+from trimtab.core.errors import Interrupted, RunError, SimulatorError, TrimtabError
+from trimtab.envs.device import DeviceSimulators
+from trimtab.envs.pool import Pool
+from trimtab.envs.simulators import Simulators
+from trimtab.envs.source import Source
+from trimtab.store.folder import LOG, RunFolder
+from trimtab.training.config import Config
+from trimtab.training.device_loop import DeviceLoop
+from trimtab.training.evaluation import widened
+from trimtab.training.host_loop import HostLoop
+from trimtab.training.loop import Loop
+from trimtab.training.session import Audience, Judge, Session
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A checked job, ready to train any of its seeds."""
+
+    config: Config
+    source: Source
+    probe: Simulators
+    """The environment that was opened to learn its spaces. It is put to use where it can be."""
+    agent: Agent
+    device: Any
+    device_reason: str
+    target: float | None
+
+
+def open_simulators(setup: Setup, stack: ExitStack) -> tuple[Simulators, Simulators]:
+    """Those to train on and those to evaluate on, which may be the same."""
+    run, source, probe = setup.config.run, setup.source, setup.probe
+
+    def opened(source: Source, count: int) -> Simulators:
+        simulators = source.open(count)
+        stack.callback(simulators.close)
+        return simulators
+
+    if isinstance(probe, DeviceSimulators):
+        # A task may choose its physics by the device that it is made on.
+        if setup.device.platform != jax.default_backend():
+            probe = opened(source, 1)
+        training = DeviceSimulators(probe.batch, run.envs)  # type: ignore[attr-defined]
+    elif probe.count == run.envs and not source.workers:
+        training = probe  # type: ignore[assignment]
+    else:
+        probe.close()
+        training = opened(source, run.envs)  # type: ignore[assignment]
+    episodes = max(run.eval_episodes, run.solve_episodes if run.solve_at is not None else 0)
+    other = source.with_env(run.eval_env, run.eval_env_kwargs)
+    if other is source and (source.is_instance or isinstance(probe, DeviceSimulators)):
+        return training, widened(training, episodes)
+    evaluation = opened(other, 1 if other.is_instance else min(run.envs, run.eval_episodes))
+    training.description.interface.require_same_spaces(
+        evaluation.description.interface, "The policy", "eval_env"
+    )
+    return training, widened(evaluation, episodes)
+
+
+def train_here(
+    setup: Setup,
+    simulators: tuple[Simulators, Simulators],
+    folders: dict[int, RunFolder],
+    audience: Audience,
+) -> list[TrimtabError]:
+    """Trains a seed in each folder; more than one only in the device loop. Returns the failures."""
+    config, (training, evaluation) = setup.config, simulators
+    judge = Judge(evaluation, setup.target)
+    name = references.name_of(config.algorithm)
+    sessions = [
+        Session(config.changed(seed=seed).run, name, folder, setup.agent, judge, audience)
+        for seed, folder in folders.items()
+    ]
+    failures = []
+    # Seeds that were saved at different steps cannot share their counters.
+    sessions.sort(key=lambda session: session.start.counters.step)
+    for step, together in itertools.groupby(sessions, lambda s: s.start.counters.step):
+        group = list(together)
+        for session in group:
+            session.say(_opening(setup, name, step))
+        audience.display.say("Compiling. The first time takes some seconds; then it is cached.")
+        loop = _build_loop(setup, training, group, judge, audience)
+        for lane, session in enumerate(group):
+            session.loop, session.lane = loop, lane
+            del session.start  # Lets go of the seed's own copy of replay.
+        failures += _turn(loop, group, audience)
+    return failures
+
+
+def _opening(setup: Setup, algorithm: str, step: int) -> str:
+    run = setup.config.run
+    budget = f"{run.steps:,} steps" if run.steps else f"{run.episodes:,} episodes"
+    text = f"{algorithm} ({run.preset}) on {references.name_of(setup.source.env)} for {budget}"
+    text += f", from step {step:,}" if step else ""
+    text += f". Device: {setup.device.platform} ({setup.device_reason})."
+    replay = setup.agent.replay
+    if run.steps and (
+        run.steps < replay.block * run.envs or not replay.updates_between(0, run.steps)
+    ):
+        text += (
+            " Warning: the run ends before its first update. Raise steps, or lower warmup or block."
+        )
+    return text
+
+
+def _build_loop(
+    setup: Setup, training: Simulators, group: Sequence[Session], judge: Judge, audience: Audience
+) -> Loop:
+    horizon = setup.config.given["horizon"]
+    if isinstance(training, DeviceSimulators) and setup.config.given["loop"] == "device":
+        return DeviceLoop(
+            setup.agent, training.batch, horizon, [session.start for session in group]
+        )
+    (session,) = group
+    pool = Pool(training, session.start.seed)
+    on_step = session.on_step if audience.callback else None
+    loop = HostLoop(setup.agent, pool, horizon, session.start, on_step)
+    if loop.episodes_cut:
+        session.say(
+            f"Could not bring {loop.episodes_cut} running episode(s) back to the saved state, so "
+            "they end there as truncated. The run goes on, but not exactly as it would have."
+        )
+    if judge.simulators is training:
+        judge.give_back = lambda: pool.cut(np.ones(training.count, bool))
+        if training.count == 1:
+            judge.is_free = lambda: not pool.position[0]
+        else:
+            session.say(
+                "Each evaluation cuts the running episodes short. Give eval_env to avoid it."
+            )
+    return loop
+
+
+def _turn(loop: Loop, sessions: Sequence[Session], audience: Audience) -> list[TrimtabError]:
+    interruption, failures = audience.interruption, []
+
+    def running() -> list[Session]:
+        return [session for session in sessions if session.status == "running"]
+
+    def each(work: Callable[[Session], None]) -> None:
+        for session in running():
+            try:
+                work(session)
+            except TrimtabError as error:  # One seed's failure spares the others.
+                failures.append(_fail(session, error))
+
+    def interrupted() -> object:
+        return interruption.signal or sessions[0].stop_asked()
+
+    try:
+        each(Session.attend)
+        while live := running():
+            interruption.check()
+            reports = loop.run(min(session.next_stop() for session in live), interrupted)
+            each(lambda session: session.absorb(reports[session.lane]))  # noqa: B023
+            each(Session.attend)
+    except Interrupted:
+        for session in running():
+            session.save()
+            session.close("interrupted")
+        raise
+    except TrimtabError as error:  # From the host loop, which has one seed.
+        if isinstance(error, SimulatorError):
+            sessions[0].save()
+        failures.append(_fail(sessions[0], error))
+    return failures
+
+
+def _fail(session: Session, error: TrimtabError) -> TrimtabError:
+    with contextlib.suppress(OSError, RunError):  # The disk may be what failed.
+        session.folder.log("".join(traceback.format_exception(error)))
+        session.close("failed", str(error))
+    saved = session.saved_at
+    kept = f"The run is saved at step {saved:,}." if saved else "No step was saved."
+    failure = type(error)(f"{str(error).rstrip('.')}.\n{kept} Details: {session.folder.path / LOG}")
+    failure.__cause__ = error
+    return failure

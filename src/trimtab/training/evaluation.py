@@ -1,0 +1,114 @@
+"""Noise-free episodes of a policy."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from trimtab.core.randomness import Stream, episode_seed
+from trimtab.envs.device import DeviceSimulators
+from trimtab.envs.simulators import Simulators
+from trimtab.store.policy import Policy
+
+MOST_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One entry for each episode in each list. Returns are unscaled and undiscounted."""
+
+    returns: list[float]
+    lengths: list[int]
+    successes: list[bool | None]
+    """None where the task did not report success."""
+    seeds: list[int]
+    capped: list[bool]
+    """Whether the episode was cut at `eval_max_steps`."""
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.returns)
+
+    @property
+    def std(self) -> float:
+        return float(np.std(self.returns))
+
+    @property
+    def success_rate(self) -> float | None:
+        """An episode that says nothing counts as a failure, unless none says anything."""
+        silent = all(success is None for success in self.successes)
+        return None if silent else fmean(map(bool, self.successes))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Evaluation"]) -> "Evaluation":
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*([item for items in column for item in items] for column in columns))
+
+    def __str__(self) -> str:
+        text = f"return {self.mean:,.2f} ± {self.std:,.2f} over {len(self.returns)} episodes"
+        if self.success_rate is not None:
+            text += f", success {self.success_rate:.0%}"
+        if any(self.capped):
+            text += f" ({sum(self.capped)} did not end, and were cut at the cap of "
+            text += f"eval_max_steps = {max(self.lengths):,})"
+        return text
+
+
+def episode_seeds(seed: int, stream: Stream, count: int, first: int = 0) -> list[int]:
+    return [episode_seed(seed, stream, episode) for episode in range(first, first + count)]
+
+
+def widened(simulators: Simulators, episodes: int) -> Simulators:
+    """A device environment plays all episodes at once. Any other stays as it is."""
+    if isinstance(simulators, DeviceSimulators):
+        return DeviceSimulators(simulators.batch, min(episodes, MOST_AT_ONCE))
+    return simulators
+
+
+def evaluate(
+    policy: Policy,
+    simulators: Simulators,
+    seeds: Sequence[int],
+    cap: int,
+    each_step: Callable[[], None] = lambda: None,
+) -> Evaluation:
+    """Plays one episode for each seed. `cap` applies where no time limit is known.
+
+    Episodes are handed out beforehand: taking the first to finish would favor short ones.
+    """
+    count, cap = simulators.count, simulators.description.limit or cap
+    rounds = [list(seeds[first : first + count]) for first in range(0, len(seeds), count)]
+    return Evaluation.joined([_play(policy, simulators, own, cap, each_step) for own in rounds])
+
+
+def _play(
+    policy: Policy,
+    simulators: Simulators,
+    seeds: list[int],
+    cap: int,
+    each_step: Callable[[], None],
+) -> Evaluation:
+    count, used = simulators.count, len(seeds)
+    frames = simulators.reset(list(range(count)), seeds + seeds[:1] * (count - used))
+    observation = policy.interface.first(frames)
+    running = np.arange(count) < used
+    returns, lengths, successes = np.zeros(count), np.full(count, cap), np.full(count, np.nan)
+    for step in range(1, cap + 1):
+        each_step()
+        outcome = simulators.step(policy.unit_actions(observation), running)
+        np.copyto(
+            observation, policy.interface.push(observation, outcome.frame), where=running[:, None]
+        )
+        np.add(returns, outcome.reward, out=returns, where=running)
+        np.copyto(successes, outcome.info[:, 0], where=running)
+        ended = running & (outcome.terminated | outcome.truncated)
+        if np.count_nonzero(ended):
+            lengths[ended] = step
+            running &= ~ended
+            if not running.any():
+                break
+    flags = [None if np.isnan(success) else bool(success) for success in successes[:used]]
+    return Evaluation(
+        returns[:used].tolist(), lengths[:used].tolist(), flags, seeds, running[:used].tolist()
+    )

@@ -1,0 +1,67 @@
+"""Chooses the device, and sets JAX up for a run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import platformdirs
+import psutil
+from threadpoolctl import threadpool_limits
+
+from trimtab.core.backend import jax
+from trimtab.core.errors import UsageError
+
+GPU_WORK = 1e7
+"""Multiplications in a pass over one batch, below which launching kernels outweighs them."""
+GPU_SIMULATORS = 64
+"""Device environments, below which a CPU steps them as fast."""
+CACHE_BYTES = 2**30
+
+
+def choose_device(wanted: str, work: float, simulators: int) -> tuple[Any, str]:
+    """The device, and why."""
+    if wanted == "cpu":
+        return jax.devices("cpu")[0], "as asked"
+    gpu = next((device for device in jax.devices() if device.platform == "gpu"), None)
+    if wanted == "gpu":
+        if gpu is None:
+            raise UsageError(
+                "device is gpu, but JAX finds none. Install the cuda extra, or pass --device cpu."
+            )
+        return gpu, "as asked"
+    if gpu is None:
+        return jax.devices("cpu")[0], "no GPU found"
+    if work < GPU_WORK and simulators < GPU_SIMULATORS:
+        return jax.devices("cpu")[0], "the job is too small to gain from the GPU"
+    return gpu, "the job is large enough to gain from it"
+
+
+def require_room(device: Any, needed: int) -> None:
+    stats = device.memory_stats()
+    free = (
+        stats["bytes_limit"] - stats["bytes_in_use"] if stats else psutil.virtual_memory().available
+    )
+    if needed > free:
+        raise UsageError(
+            f"Replay needs {needed / 1e9:,.1f} GB, and the {device.platform} has {free / 1e9:,.1f} GB "
+            "free. Lower replay.capacity."
+        )
+
+
+def use_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless the user has set that up already."""
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    from jax.experimental.compilation_cache import compilation_cache
+
+    compilation_cache.reset_cache()  # JAX decides at its first compilation whether it has a cache.
+    compilation_cache.set_cache_dir(str(platformdirs.user_cache_path("trimtab") / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+
+
+@contextmanager
+def computing_on(device: Any) -> Iterator[None]:
+    # NumPy's threads spin after each product, and would take a core from the learner.
+    with jax.default_device(device), jax.enable_x64(False), threadpool_limits(1, "blas"):
+        yield

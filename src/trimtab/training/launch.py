@@ -1,0 +1,195 @@
+"""From a request to a trained folder. Every check that can come before the folder is made does."""
+
+import shlex
+import time
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.core import references
+from trimtab.core.backend import jax
+from trimtab.core.errors import Interrupted, TrimtabError, UsageError
+from trimtab.core.types import Job, Spec
+from trimtab.envs.device import DeviceSimulators
+from trimtab.envs.simulators import Simulators
+from trimtab.envs.source import Source
+from trimtab.store import provenance
+from trimtab.store.folder import RunFolder
+from trimtab.training import hardware, seeds
+from trimtab.training.archive import with_weights_of
+from trimtab.training.config import Config
+from trimtab.training.driver import Setup, open_simulators, train_here
+from trimtab.training.session import Audience
+from trimtab.training.wiring import build_agent
+
+
+def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[RunFolder, Config]:
+    """Starts the run, or continues it if its folder exists. Returns its folder and settings."""
+    source = asked.build(Source)
+    folder = RunFolder(Path(asked.out).expanduser() if asked.out else _free_folder(asked, source))
+    stored = folder.stored_config()
+    with ExitStack() as stack:
+        probe = stack.enter_context(closing(source.open(1, in_workers=False)))
+        job, config = _resolve(asked, source, probe, folder, stored, resuming)
+        if stored is not None and _is_done(config, folder, probe, resuming):
+            audience.display.say(
+                f"{folder.path} is finished. To go on, resume it with more --steps."
+            )
+            return folder, config
+        setup = _prepare(config, source, probe, fresh=stored is None)
+        stack.enter_context(hardware.computing_on(setup.device))
+        several = config.run.seeds is not None
+        here = not several or _shares_a_program(setup)
+        simulators = open_simulators(setup, stack) if here else None
+        provenance_entries = _provenance(setup, job)
+
+        def claim(folder: RunFolder, config: Config, expected: Any) -> RunFolder:
+            stack.enter_context(folder.claimed())
+            if folder.stored_config() != expected:
+                raise UsageError(f"Another job has just changed {folder.path}.")
+            folder.write_config(config.for_file())
+            first = {key: value for key, value in folder.record().items() if key == "git"}
+            folder.update_record(status="running", **provenance_entries | first)
+            return folder
+
+        stack.enter_context(audience.interruption.listening())
+        claim(folder, config, stored)
+        try:
+            if simulators is None:
+                probe.close()
+                failures = seeds.train_apart(
+                    launch, config, folder, audience, setup.device.platform
+                )
+            else:
+                folders = {config.run.seed: folder}
+                if several:
+                    folders = {
+                        own.run.seed: claim(place, own, place.stored_config())
+                        for place, own in seeds.unfinished(config, folder)
+                    }
+                    audience = replace(audience, names_seeds=True)
+                    audience.display.expect(len(folders))
+                failures = train_here(setup, simulators, folders, audience)
+        except Interrupted:
+            folder.update_record(status="interrupted")
+            if not audience.names_seeds or several:
+                audience.display.say(f"Saved. To continue: {_how_to_continue(config, folder)}")
+            raise
+        except TrimtabError as error:
+            folder.update_record(status="failed", error=str(error))
+            raise
+        if several:
+            seeds.summarize(config, folder, audience, failures)
+        elif failures:
+            raise failures[0]
+    return folder, config
+
+
+def _resolve(
+    asked: Config,
+    source: Source,
+    probe: Simulators,
+    folder: RunFolder,
+    stored: dict[str, Any] | None,
+    resuming: bool,
+) -> tuple[Job, Config]:
+    if source.is_instance or not probe.independent:  # It brings its own number of environments.
+        if asked.given.get("envs", probe.count) != probe.count:
+            raise UsageError(
+                f"envs is {asked.given['envs']}, but the environment passed in is {probe.count}. "
+                "Pass a class or a factory of single environments, and trimtab makes as many."
+            )
+        asked = asked.changed(envs=probe.count)
+    device_loop = isinstance(probe, DeviceSimulators) and source.loop != "host"
+    job = asked.job(probe.description, device_loop)
+    if stored is None:
+        return job, asked.resolved(job)
+    # Presets and the horizon follow the first start's budget, not today's.
+    job = replace(job, steps=folder.record().get("job", {}).get("steps", job.steps))
+    asked = asked.changed(horizon=asked.given.get("horizon") or stored.get("horizon"))
+    return job, asked.resolved(job).continuing(stored, folder.path, may_shorten=resuming)
+
+
+def _is_done(config: Config, folder: RunFolder, probe: Simulators, resuming: bool) -> bool:
+    run, target = config.run, _target(config, probe)
+    if run.seeds is not None:
+        finished = folder.record().get("status") == "finished"
+        return finished and all(
+            _is_done(own, at, probe, False) for at, own in seeds.each(config, folder)
+        )
+    record = folder.record()
+    reached = record.get("steps", 0)
+    if resuming and run.steps and run.steps < min(reached, folder.config().get("steps") or 0):
+        raise UsageError(f"--steps is the new total, and the run is already at step {reached:,}.")
+    if record.get("status") == "solved" and record["solved"]["target"] == target:
+        return True
+    spent = [(reached, run.steps), (record.get("episodes", 0), run.episodes)]
+    return record.get("status") == "finished" and any(most and n >= most for n, most in spent)
+
+
+def _target(config: Config, probe: Simulators) -> float | None:
+    target = config.run.solve_at
+    if target != "env":
+        return target
+    if probe.description.reward_threshold is None:
+        raise UsageError("solve_at is env, but this environment has no threshold. Give a number.")
+    return float(probe.description.reward_threshold)
+
+
+def _prepare(config: Config, source: Source, probe: Simulators, fresh: bool) -> Setup:
+    run, interface = config.run, probe.description.interface
+    if run.seeds is not None and source.is_instance:
+        raise UsageError("Each seed needs its own environment. Pass a class or a factory.")
+    hardware.use_compilation_cache()
+    spec = Spec(interface.observation_size, interface.action_size, run.envs, probe.gaps)
+    agent = build_agent(config, spec)
+    rows = sum(column[0].nbytes for column in agent.empty_block()[:-1]) * agent.replay.ticks
+    state = agent.learner.init(np.random.default_rng(0))
+    weights = sum(leaf.size for leaf in jax.tree.leaves(agent.learner.weights(state)))
+    lanes = (run.seeds or 1) if config.given["loop"] == "device" else 1
+    simulators = run.envs * lanes if config.given["loop"] == "device" else 0
+    work = lanes * weights * config.given["batch_size"]
+    device, reason = hardware.choose_device(run.device, work, simulators)
+    hardware.require_room(device, rows * (lanes if device.platform == "gpu" else 1))
+    if fresh and run.init_from is not None:
+        with_weights_of(Path(run.init_from), agent.init(run.seed), interface)
+    return Setup(config, source, probe, agent, device, reason, _target(config, probe))
+
+
+def _shares_a_program(setup: Setup) -> bool:
+    """Whether seeds train in one `vmap`. On a CPU, a process for each core is faster."""
+    return setup.config.given["loop"] == "device" and setup.device.platform == "gpu"
+
+
+def _provenance(setup: Setup, job: Job) -> dict[str, Any]:
+    file = Path(references.name_of(setup.source.env).rpartition(":")[0])
+    return {
+        "versions": provenance.versions(),
+        "device": setup.device.platform,
+        "device_name": setup.device.device_kind,
+        "git": provenance.git_state(file.parent if file.suffix == ".py" else Path.cwd()),
+        "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "job": asdict(job),
+    }
+
+
+def _how_to_continue(config: Config, folder: RunFolder) -> str:
+    if "<python " in str(config.for_file()):
+        return "call trimtab.train again with the same arguments."
+    return f"trimtab resume {shlex.quote(str(folder.path))}"
+
+
+def _free_folder(asked: Config, source: Source) -> Path:
+    def short(reference: Any) -> str:
+        name = references.name_of(reference).removeprefix("<python ").rstrip(">").split()[0]
+        return "".join(c if c.isalnum() or c == "-" else "_" for c in name.rpartition(":")[2])
+
+    base = f"{short(asked.algorithm)}-{short(source.env or 'env')}"
+    path, number = Path("runs", base), 1
+    while path.exists():
+        number += 1
+        path = Path("runs", f"{base}-{number}")
+    return path

@@ -1,0 +1,69 @@
+"""What the host loop and the device loop have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from trimtab.agent.agent import AgentState
+from trimtab.core.protocols import Replay
+from trimtab.core.types import Clock
+
+
+@dataclass
+class Counters:
+    step: int = 0
+    """Transitions collected."""
+    learned: int = 0
+    """Transitions in the blocks that have been learned from."""
+    tick: int = 0
+    """Steps of each environment in those blocks."""
+    updates: int = 0
+
+    def clock(self, horizon: int) -> Clock:
+        progress = np.float32(min(self.learned / horizon, 1))
+        return Clock(np.int32(self.tick), np.int32(self.updates), progress)
+
+    def close_block(self, replay: Replay) -> int:
+        """Moves past a block that ends at `step`, and returns the updates that it earns."""
+        updates = replay.updates_between(self.learned, self.step)
+        self.learned = self.step
+        self.tick += replay.block
+        self.updates += updates
+        return updates
+
+
+class Start(NamedTuple):
+    """Where one seed begins."""
+
+    seed: int
+    state: AgentState
+    counters: Counters
+    saved: dict[str, np.ndarray] | None
+    """The loop's own `snapshot`, if the run is being continued."""
+
+
+class Report(NamedTuple):
+    """What one seed did in a call to `Loop.run`."""
+
+    episodes: np.ndarray | None = None
+    """A table of the episodes that ended."""
+    tally: np.ndarray | None = None
+    collect_seconds: float = 0.0
+    learn_seconds: float = 0.0
+    failure: str | None = None
+
+
+class Loop(Protocol):
+    """Drives one or more seeds in step. Each has a lane."""
+
+    counters: Counters
+
+    def run(self, until: int, interrupted: Callable[[], object]) -> list[Report]:
+        """Goes toward that step, and may return sooner. Learning does not depend on where."""
+
+    def state(self, lane: int, with_rows: bool = False) -> AgentState: ...
+
+    def snapshot(self, lane: int) -> dict[str, np.ndarray]:
+        """All that the loop needs, beside the agent's state, to continue exactly."""

@@ -1,0 +1,152 @@
+"""The Python interface: `train`, `resume` and the run that they return."""
+
+import os
+import signal
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trimtab.core.errors import Interrupted, UsageError
+from trimtab.core.fields import Reference
+from trimtab.core.randomness import Stream
+from trimtab.envs.source import Source
+from trimtab.store.folder import CONFIG, RunFolder
+from trimtab.store.policy import Policy, load_policy
+from trimtab.training import evaluation, hardware
+from trimtab.training.config import Config
+from trimtab.training.display import choose_display
+from trimtab.training.evaluation import Evaluation
+from trimtab.training.events import Callback, Interruption
+from trimtab.training.launch import launch
+from trimtab.training.schema import settings_of
+from trimtab.training.session import Audience
+from trimtab.training.settings import RunSettings
+
+PathLike = str | os.PathLike[str]
+
+
+class Run:
+    """A run folder."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._folder = RunFolder(self.path)
+        self._settings = self._folder.config()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What run.json holds: status, steps, eval_return, solved, seconds, versions, git."""
+        return self._folder.record()
+
+    @property
+    def seeds(self) -> list["Run"]:
+        """The run of each seed, or just this one if it was trained without `seeds`."""
+        if "seeds" not in self._settings:
+            return [self]
+        first = self._settings["seed"]
+        runs = [Run(self.path / f"seed-{first + n}") for n in range(self._settings["seeds"])]
+        return [run._with_objects(self._settings) for run in runs]
+
+    def policy(self, *, best: bool = False) -> Policy:
+        return load_policy(self.path, best=best)
+
+    def evaluate(
+        self,
+        episodes: int = 20,
+        *,
+        seed: int = 0,
+        best: bool = False,
+        env: Reference | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+    ) -> Evaluation:
+        """Plays fresh noise-free episodes, which no training or choice of `best` has seen.
+
+        With several seeds, each plays that many, and the result holds them all.
+        """
+        if "seeds" in self._settings:
+            options: dict[str, Any] = {
+                "seed": seed,
+                "best": best,
+                "env": env,
+                "env_kwargs": env_kwargs,
+            }
+            return Evaluation.joined([run.evaluate(episodes, **options) for run in self.seeds])
+        run = settings_of(RunSettings, self._settings | {"eval_episodes": episodes, "seed": seed})
+        source = settings_of(Source, self._settings).with_env(run.eval_env, run.eval_env_kwargs)
+        source = replace(source.with_env(env, env_kwargs), workers=0, loop="host")
+        policy = self.policy(best=best)
+        with closing(source.open(1)) as opened:
+            theirs = opened.description.interface
+            policy.interface.require_same_spaces(theirs, "The policy", "the environment")
+            simulators = evaluation.widened(opened, run.eval_episodes)
+            if simulators is not opened:
+                hardware.use_compilation_cache()
+            seeds = evaluation.episode_seeds(run.seed, Stream.TEST_EPISODES, run.eval_episodes)
+            return evaluation.evaluate(policy, simulators, seeds, run.eval_max_steps)
+
+    def _with_objects(self, settings: dict[str, Any]) -> "Run":
+        """Remembers environments that were passed as objects, which the folder cannot name."""
+        self._settings |= {k: settings[k] for k in ("env", "eval_env", "wrappers") if k in settings}
+        return self
+
+
+def train(
+    algorithm: Reference | None = None,
+    env: Reference | None = None,
+    *,
+    out: PathLike | None = None,
+    config: PathLike | None = None,
+    callback: Callback | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Trains a policy, or continues the run in `out` if it has the same settings.
+
+    `env` is a name, a class, a factory or an instance. `settings` override the TOML file `config`;
+    a group is given as a dict, as in `noise={"kind": "ou"}`.
+    """
+    named = {"algorithm": algorithm, "env": env, "out": out}
+    keywords = {name: value for name, value in named.items() if value is not None} | settings
+    return _exit_on_signal(
+        Config.gather(Path(config) if config else None, keywords), callback, quiet, False
+    )
+
+
+def resume(
+    path: PathLike, *, callback: Callback | None = None, quiet: bool = False, **settings: Any
+) -> Run:
+    """Continues a run. `steps` or `episodes` gives the new total."""
+    return _exit_on_signal(stored_config(Path(path), settings), callback, quiet, True)
+
+
+def stored_config(path: Path, settings: dict[str, Any]) -> Config:
+    path = path.expanduser()
+    RunFolder(path).config()
+    if "out" in settings:
+        raise UsageError("A run is continued in its own folder. To branch off, use init_from.")
+    return Config.gather(path / CONFIG, {**settings, "out": path})
+
+
+def execute(
+    config: Config, callback: Callback | None, quiet: bool, resuming: bool, began: float
+) -> Run:
+    with closing(choose_display(quiet)) as display:
+        audience = Audience(display, callback, Interruption(), began)
+        folder, config = launch(config, audience, resuming)
+        display.say(f"The run is in {folder.path}.")
+    return Run(folder.path)._with_objects(config.given)
+
+
+def _exit_on_signal(config: Config, callback: Callback | None, quiet: bool, resuming: bool) -> Run:
+    """Ctrl-C stays a KeyboardInterrupt; any other signal ends the program, as it would have."""
+    try:
+        return execute(config, callback, quiet, resuming, time.perf_counter())
+    except Interrupted as interrupted:
+        if interrupted.signal == signal.SIGINT:
+            raise
+        raise SystemExit(128 + interrupted.signal) from None

@@ -1,0 +1,201 @@
+"""All the settings of one algorithm under their dotted names, gathered from its parts' fields."""
+
+import dataclasses
+import difflib
+import typing
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+from trimtab.agent.agent import Agent
+from trimtab.core.errors import UsageError
+from trimtab.core.fields import Rules
+from trimtab.core.interface import show
+from trimtab.core.protocols import Learner
+from trimtab.envs.source import Source
+from trimtab.explore.action_noise import ActionNoise
+from trimtab.explore.parameter_noise import ParameterNoise
+from trimtab.explore.random_actions import RandomActions
+from trimtab.learners import LEARNERS
+from trimtab.replay.buffer import Buffer
+from trimtab.replay.cadence import Cadence
+from trimtab.replay.rollout import Rollout
+from trimtab.training import values
+from trimtab.training.settings import RunSettings
+
+Part = TypeVar("Part")
+
+OFF_POLICY_PARTS: dict[type, str] = {
+    Cadence: "",
+    Buffer: "replay.",
+    ActionNoise: "noise.",
+    RandomActions: "random.",
+    ParameterNoise: "parameter_noise.",
+}
+
+# Intervals follow the budget, so that reporting stays a small share of any run.
+_EVERY_PRESET: dict[str, Any] = {
+    "eval_every": lambda job: max(5_000, job.steps // 10),
+    "log_every": lambda job: max(1_000, job.steps // 1_000),
+    "checkpoint_every": lambda job: max(20_000, job.steps // 20),
+}
+
+# What people who come from Stable-Baselines3 will type.
+_KNOWN_ELSEWHERE = {
+    "gamma": "discount",
+    "lr": "learning_rate",
+    "total_timesteps": "steps",
+    "learning_starts": "warmup",
+    "buffer_size": "replay.capacity",
+    "net_arch": "hidden",
+    "gradient_steps": "updates_per_step",
+    "n_envs": "envs",
+    "n_steps": "block",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Any
+    default: Any
+    rules: Rules
+    part: type
+
+    def read(self, name: str, value: Any) -> Any:
+        try:
+            return values.convert(value, self.kind, self.rules)
+        except ValueError as wanted:
+            raise UsageError(f"{name} should be {wanted}, got {show(value)}.") from None
+
+
+class Schema:
+    def __init__(self, learner: type[Learner]) -> None:
+        self.learner = learner
+        presets = {"fast": {}, **learner.presets}
+        self.presets = {name: {**_EVERY_PRESET, **preset} for name, preset in presets.items()}
+        own = {Rollout: ""} if learner.on_policy else OFF_POLICY_PARTS
+        self._prefixes: dict[type, str] = {
+            RunSettings: "",
+            Source: "",
+            Agent: "",
+            learner: "",
+            **own,
+        }
+        self.entries: dict[str, Entry] = {}
+        self.shorthands: dict[str, list[str]] = defaultdict(list)
+        """`hidden` stands for `actor.hidden` and `critic.hidden`, and so on for each network."""
+        for part, prefix in self._prefixes.items():
+            for name, entry in _entries(part):
+                if prefix + name in self.entries:
+                    raise UsageError(
+                        f"{learner.__name__} cannot name a setting {name}: it is taken."
+                    )
+                self.entries[prefix + name] = entry
+                if part is learner and "." in name:
+                    self.shorthands[name.partition(".")[2]].append(name)
+        self.shorthands = {k: v for k, v in self.shorthands.items() if k not in self.entries}
+
+    def defaults(self) -> dict[str, Any]:
+        return {name: entry.default for name, entry in self.entries.items()}
+
+    def by_preset(self, name: str) -> dict[str, Any]:
+        """A setting's value under each preset. It may be a function of the job."""
+        default = self.entry(name).default
+        return {key: preset.get(name, default) for key, preset in self.presets.items()}
+
+    def entry(self, name: str) -> Entry:
+        """Of a setting or a shorthand."""
+        if name not in self.entries and name not in self.shorthands:
+            raise self.unknown(name)
+        return self.entries[self.shorthands.get(name, [name])[0]]
+
+    def read(self, raw: Mapping[str, Any]) -> dict[str, Any]:
+        """Checked values by full name, from nested or dotted ones. A full name beats a shorthand."""
+        given: dict[str, Any] = {}
+        for name, value in self._flatten(raw):
+            entry = self.entry(name)
+            if name in given:
+                raise UsageError(f"{name} is set twice, under two spellings.")
+            given[name] = entry.read(name, value)
+        spread = {full: given[k] for k in given for full in self.shorthands.get(k, ())}
+        return spread | {name: value for name, value in given.items() if name in self.entries}
+
+    def shortened(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings with a shorthand wherever all networks agree."""
+        names = {
+            full: short
+            for short, members in self.shorthands.items()
+            if all(settings[member] == settings[members[0]] for member in members)
+            for full in members
+        }
+        return {names.get(name, name): value for name, value in settings.items()}
+
+    def build(self, part: type[Part], settings: Mapping[str, Any], **wiring: Any) -> Part:
+        """The part, from its settings and the fields that are not settings."""
+        prefix, own = self._prefixes[part], dict(wiring)
+        for name, _ in _entries(part):
+            group, _, inner = name.rpartition(".")
+            if group:
+                nested = own.get(group, getattr(part, group))
+                own[group] = dataclasses.replace(nested, **{inner: settings[prefix + name]})
+            else:
+                own[name] = settings[prefix + name]
+        return part(**own)
+
+    def unknown(self, name: str) -> UsageError:
+        known = [*self.entries, *self.shorthands]
+        others = [key for key, other in LEARNERS.items() if name in schema_of(other)._names()]
+        by_tail = {full.rpartition(".")[2]: full for full in known if "." in full}
+        by_tail |= {k: v for k, v in _KNOWN_ELSEWHERE.items() if v in known}
+        by_tail |= {full: full for full in known}
+        nearest = by_tail[difflib.get_close_matches(name, by_tail, 1, 0)[0]]
+        if others:
+            return UsageError(
+                f"{name} does not apply to {self.learner.__name__}, only to {', '.join(others)}. "
+                f"The nearest setting that does is {nearest}."
+            )
+        return UsageError(f"There is no setting {name}. Did you mean {nearest}?")
+
+    def _names(self) -> set[str]:
+        return {*self.entries, *self.shorthands}
+
+    def _flatten(self, raw: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+        for key, value in raw.items():
+            name = prefix + plain_name(key)
+            if isinstance(value, Mapping) and name not in self._names():
+                yield from self._flatten(value, f"{name}.")
+            else:
+                yield name, value
+
+
+def settings_of(part: type[Part], stored: Mapping[str, Any]) -> Part:
+    """One ungrouped part from a stored config, with no need to load the run's algorithm."""
+    return part(**{k: entry.read(k, stored[k]) for k, entry in _entries(part) if k in stored})
+
+
+def plain_name(key: str) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+@cache
+def schema_of(learner: type[Learner]) -> Schema:
+    return Schema(learner)
+
+
+@cache
+def _entries(part: type) -> list[tuple[str, Entry]]:
+    found, kinds = [], typing.get_type_hints(part)
+    for field in dataclasses.fields(part):
+        if "rules" in field.metadata:
+            default = field.default_factory()  # type: ignore[misc]
+            found.append(
+                (field.name, Entry(kinds[field.name], default, field.metadata["rules"], part))
+            )
+        elif dataclasses.is_dataclass(nested := field.default):
+            found += [
+                (f"{field.name}.{name}", dataclasses.replace(entry, default=getattr(nested, name)))
+                for name, entry in _entries(type(nested))  # type: ignore[arg-type]
+            ]
+    return found

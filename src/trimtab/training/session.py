@@ -1,0 +1,307 @@
+"""All that happens to one seed between calls to the loop: evaluating, logging, saving, stopping."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+
+from trimtab.agent.agent import Agent
+from trimtab.core.errors import RunError, TrimtabError
+from trimtab.core.randomness import Stream
+from trimtab.core.types import Transition
+from trimtab.envs.episodes import RETURN, episode_columns
+from trimtab.envs.simulators import Simulators
+from trimtab.store.folder import METRICS, RunFolder
+from trimtab.store.metrics import MetricsFile
+from trimtab.training.archive import Archive
+from trimtab.training.display import Display, Standing
+from trimtab.training.evaluation import Evaluation, episode_seeds, evaluate
+from trimtab.training.events import Callback, Event, Interruption
+from trimtab.training.loop import Loop, Report
+from trimtab.training.meter import ACTIVITIES, Meter
+from trimtab.training.settings import RunSettings
+
+SAVE_SECONDS = 300.0
+"""A slow simulator may take hours to reach `checkpoint_every`."""
+
+
+@dataclass(frozen=True)
+class Audience:
+    """Who is told of a run, and who may stop it."""
+
+    display: Display
+    callback: Callback | None
+    interruption: Interruption
+    began: float
+    names_seeds: bool = False
+
+
+@dataclass
+class Judge:
+    """The simulators to evaluate on. Where they are training's own, it must lend them."""
+
+    simulators: Simulators
+    target: float | None
+    is_free: Callable[[], bool] = lambda: True
+    give_back: Callable[[], None] = lambda: None
+
+
+class Session:
+    loop: Loop
+    lane: int
+
+    def __init__(
+        self,
+        run: RunSettings,
+        algorithm: str,
+        folder: RunFolder,
+        agent: Agent,
+        judge: Judge,
+        audience: Audience,
+    ) -> None:
+        self._run, self.folder, self._agent = run, folder, agent
+        self._judge, self._audience = judge, audience
+        description = judge.simulators.description
+        self._archive = Archive(folder.path, agent, description.interface, algorithm)
+        self.start, self._ledger = self._archive.start(run.seed, run.init_from)
+        if self._ledger.solved and self._ledger.solved["target"] != judge.target:
+            self._ledger.solved = None
+        self._episode_columns = episode_columns(description)
+        gauges = list(agent.gauges(self.start.state))
+        self._meter = Meter(self._episode_columns, agent.learner.metrics, gauges)
+        self._meter.window[...] = self._ledger.window or 0
+        self._metrics = MetricsFile(
+            folder.path / METRICS, self._meter.columns, self._ledger.metrics_bytes
+        )
+        self._earlier_seconds = self._ledger.seconds["total"]
+        self._saved_when = time.perf_counter()
+        self._stop_asked = False
+        self.saved_at = self._ledger.saved_at
+        self.status = "running"
+
+    @property
+    def step(self) -> int:
+        return self.loop.counters.step
+
+    def next_stop(self) -> int:
+        """The next step at which something is due."""
+        run, step = self._run, self.step
+        periods = (run.eval_every, run.log_every, run.checkpoint_every, run.keep_every)
+        stops = [(step // period + 1) * period for period in periods if period]
+        return min([*stops, run.steps] if run.steps else stops)
+
+    def attend(self) -> None:
+        """Does what has come due."""
+        run, ledger, step = self._run, self._ledger, self.step
+        evaluation = None
+        first = ledger.evaluated_at < 0 < run.eval_every
+        if (first or self._due(run.eval_every, ledger.evaluated_at)) and self._judge.is_free():
+            evaluation = self._evaluate()
+        if evaluation or self._due(run.log_every, ledger.logged_at):
+            if self._ending() and not evaluation:
+                evaluation = self._evaluate()
+            self._log(evaluation)
+        if self._due(run.keep_every, ledger.kept_at):
+            self._archive.keep(self._archive.policy(self.loop.state(self.lane), step))
+            ledger.kept_at = step
+        if ledger.needs_confirming and (self._judge.is_free() or self._ending()):
+            self._confirm()
+        if status := self._ending():
+            if ledger.evaluated_at != step:
+                self._log(self._evaluate())
+            self.save()
+            self.close(status)
+        elif self._due(run.checkpoint_every, ledger.saved_at) or self._long_unsaved():
+            self.save()
+        self._show_progress()
+
+    def on_step(self, step: int, row: Transition) -> None:
+        data = {name: getattr(row, name).copy() for name in Transition._fields[:-1]}
+        data["action"] = self._judge.simulators.description.interface.bounds.decode(row.action)
+        flags = {name: data[name].astype(bool) for name in ("terminated", "truncated")}
+        self._tell("step", data | flags)
+
+    def stop_asked(self) -> bool:
+        return self._stop_asked
+
+    def save(self) -> None:
+        ledger = self._ledger
+        with self._timing("save"):
+            ledger.saved_at, ledger.seconds["total"] = self.step, self._seconds()
+            ledger.metrics_bytes, ledger.window = (
+                self._metrics.commit(),
+                self._meter.window.tolist(),
+            )
+            self._archive.save(self.loop, self.lane, ledger)
+            self.saved_at = self.step
+            self._write_record()
+        self._saved_when = time.perf_counter()
+
+    def close(self, status: str, error: str | None = None) -> None:
+        self.status = status
+        self._metrics.close()
+        self._write_record(error=error)
+        if error is None:
+            self.say(f"{status.capitalize()} at step {self.step:,} after {self._seconds():,.1f} s.")
+
+    def say(self, text: str) -> None:
+        self.folder.log(text)
+        self._audience.display.say(f"seed {self._run.seed}: " * self._audience.names_seeds + text)
+
+    def absorb(self, report: Report) -> None:
+        """Takes in what the loop did."""
+        ledger, tally = self._ledger, report.tally
+        ledger.seconds["collect"] += report.collect_seconds
+        ledger.seconds["learn"] += report.learn_seconds
+        if tally is not None and not math.isfinite(tally.sum()):
+            name = self._agent.learner.metrics[np.argmin(np.isfinite(tally))]
+            raise RunError(
+                report.failure
+                if report.failure and "action" not in report.failure
+                else f"Training diverged by step {self.step:,}: {name} is the first value that is "
+                "not finite. Try a lower learning_rate, max_grad_norm or a smaller reward_scale"
+            )
+        if report.failure:
+            raise RunError(report.failure)
+        if tally is not None:
+            self._meter.add_updates(tally)
+        if report.episodes is not None:
+            self._absorb_episodes(report.episodes)
+
+    def _absorb_episodes(self, table: np.ndarray) -> None:
+        ledger, window = self._ledger, self._run.solve_window
+        self._meter.add_episodes(table)
+        ledger.episodes += len(table)
+        ledger.recent_returns = [*ledger.recent_returns, *table[-window:, RETURN].tolist()][
+            -window:
+        ]
+        ledger.latest_return = fmean(ledger.recent_returns)
+        if len(ledger.recent_returns) == window:
+            self._consider(ledger.latest_return)
+        for row in table.tolist() if self._audience.callback else ():
+            known = zip(self._episode_columns, row, strict=True)
+            self._tell("episode", {name: value for name, value in known if not math.isnan(value)})
+
+    def _evaluate(self) -> Evaluation:
+        run, ledger = self._run, self._ledger
+        evaluation = self._play(
+            episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
+        )
+        ledger.evaluated_at, ledger.eval_return = self.step, evaluation.mean
+        self.say(f"step {self.step:,}: {evaluation}")
+        self._consider(evaluation.mean)
+        self._tell(
+            "evaluation", {"mean": evaluation.mean, "std": evaluation.std, **vars(evaluation)}
+        )
+        return evaluation
+
+    def _consider(self, score: float) -> None:
+        if (
+            self._judge.target is not None
+            and score >= self._judge.target
+            and not self._ledger.solved
+        ):
+            self._ledger.needs_confirming = True
+
+    def _confirm(self) -> None:
+        run, ledger, target = self._run, self._ledger, self._judge.target
+        evaluation = self._play(
+            episode_seeds(
+                run.seed,
+                Stream.CONFIRMATION_EPISODES,
+                run.solve_episodes,
+                ledger.confirmation_episodes,
+            )
+        )
+        ledger.confirmation_episodes += run.solve_episodes
+        ledger.needs_confirming, ledger.recent_returns = False, []
+        if target is not None and evaluation.mean >= target:
+            ledger.solved = {
+                "target": target,
+                "return": evaluation.mean,
+                "steps": self.step,
+                "seconds": round(self._seconds(), 3),
+            }
+        verdict = "reaches" if ledger.solved else "falls short of"
+        self.say(f"step {self.step:,}: confirmation {verdict} {target:g}, with {evaluation}")
+
+    def _play(self, seeds: list[int]) -> Evaluation:
+        with self._timing("eval"):
+            policy = self._archive.policy(self.loop.state(self.lane), self.step)
+            cap, check = self._run.eval_max_steps, self._audience.interruption.check
+            try:
+                evaluation = evaluate(policy, self._judge.simulators, seeds, cap, check)
+            except TrimtabError as error:
+                self.save()  # Training itself is sound.
+                raise type(error)(f"Evaluating at step {self.step:,}, {error}") from error
+            self._archive.offer(policy, evaluation.mean)
+        if not self._ending():
+            self._judge.give_back()
+        return evaluation
+
+    def _log(self, evaluation: Evaluation | None) -> None:
+        ledger = self._ledger
+        row = self._meter.take(evaluation) | self._agent.gauges(self.loop.state(self.lane))
+        row |= {"step": self.step, "seconds": round(self._seconds(), 4)}
+        row |= {"episodes": ledger.episodes, "updates": self.loop.counters.updates}
+        row |= {f"{name}_seconds": round(ledger.seconds[name], 4) for name in ACTIVITIES}
+        self._metrics.write(row)
+        ledger.logged_at = self.step
+
+    def _ending(self) -> str | None:
+        if self._ledger.solved:
+            return "solved"
+        if self._share() >= 1:
+            return "finished"
+        return "stopped" if self._stop_asked else None
+
+    def _share(self) -> float:
+        by_steps = self.step / (self._run.steps or math.inf)
+        return min(max(by_steps, self._ledger.episodes / (self._run.episodes or math.inf)), 1)
+
+    def _due(self, period: int, last: int) -> bool:
+        return period > 0 and self.step // period > last // period
+
+    def _long_unsaved(self) -> bool:
+        return (
+            self._run.checkpoint_every > 0 and time.perf_counter() - self._saved_when > SAVE_SECONDS
+        )
+
+    def _show_progress(self) -> None:
+        share = self._share() if self.status == "running" else 1
+        standing = Standing(share, self.step, self._ledger.latest_return)
+        self._audience.display.progress(self._run.seed, standing)
+
+    def _tell(self, kind: Literal["step", "episode", "evaluation"], data: dict[str, Any]) -> None:
+        if self._audience.callback is not None:
+            self._audience.callback(Event(kind, self._run.seed, self.step, data, self._ask_to_stop))
+
+    def _ask_to_stop(self) -> None:
+        self._stop_asked = True
+
+    def _seconds(self) -> float:
+        return self._earlier_seconds + time.perf_counter() - self._audience.began
+
+    @contextmanager
+    def _timing(self, activity: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._ledger.seconds[activity] += time.perf_counter() - began
+
+    def _write_record(self, **entries: Any) -> None:
+        ledger = self._ledger
+        seconds = ledger.seconds | {"total": self._seconds()}
+        self.folder.update_record(
+            status=self.status,
+            steps=self.saved_at,
+            episodes=ledger.episodes,
+            eval_return=ledger.eval_return,
+            solved=ledger.solved,
+            seconds={name: round(value, 3) for name, value in seconds.items()},
+            **entries,
+        )
