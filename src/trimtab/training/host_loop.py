@@ -14,11 +14,11 @@ import numpy as np
 from trimtab.agent.agent import Agent, AgentState
 from trimtab.core.backend import jax
 from trimtab.core.errors import RunError, TrimtabError
-from trimtab.core.types import Array, Transition
+from trimtab.core.types import Array, Transition, Tree
 from trimtab.envs.pool import Pool
 from trimtab.store.trees import fill, flatten
 from trimtab.training.loop import Report, Start
-from trimtab.training.packing import Packing
+from trimtab.training.packing import Bundling, Packing
 
 REPORT_SECONDS = 0.25
 
@@ -35,7 +35,8 @@ class HostLoop:
         self.counters = start.counters
         self.pool = pool
         self._agent, self._horizon, self._on_step = agent, horizon, on_step
-        self._state = start.state
+        self._bundling = Bundling(start.state)
+        self._state = self._bundling.from_host(start.state)
         self._carry = agent.start()
         self._filled = 0
 
@@ -45,7 +46,7 @@ class HostLoop:
             Transition(*(column[t] for column in self._sent.views[0][:-1]))
             for t in range(agent.replay.block)
         ]
-        first = jax.jit(agent.plan)(self._state, clock), agent.empty_tally()
+        first = jax.jit(agent.plan)(start.state, clock), agent.empty_tally()
         self._received = Packing(first)
         self._received.assign(first)
         lowered = jax.jit(self._advance, donate_argnums=0).lower(self._state, self._sent.words)
@@ -68,7 +69,8 @@ class HostLoop:
         return [Report(episodes, tally, now - began, time.perf_counter() - now)]
 
     def state(self, lane: int, with_rows: bool = False) -> AgentState:
-        return self._state
+        state: AgentState = self._bundling.to_host(self._state)
+        return state
 
     def snapshot(self, lane: int) -> dict[str, np.ndarray]:
         # The block in hand is saved as it is, so that a run can stop at any step.
@@ -107,10 +109,12 @@ class HostLoop:
         tally: np.ndarray = self._received.views[1]
         return tally
 
-    def _advance(self, state: AgentState, words: Array) -> tuple[AgentState, Array]:
+    def _advance(self, bundle: Tree, words: Array) -> tuple[Tree, Array]:
+        state = self._bundling.unpack(bundle)
         block, before, after, updates = self._sent.unpack(words)
         state, tally = self._agent.learn(state, block, before, updates, self._agent.empty_tally())
-        return state, self._received.pack((self._agent.plan(state, after), tally))
+        plan = self._agent.plan(state, after)
+        return self._bundling.pack(state), self._received.pack((plan, tally))
 
     def _in_hand(self) -> dict[str, Any]:
         return {

@@ -1,4 +1,4 @@
-"""A tree of arrays in one buffer, since each array sent to or from a device has a fixed cost."""
+"""Many arrays in one buffer, since each array that a compiled call takes or gives has a cost."""
 
 import math
 
@@ -6,6 +6,9 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp
 from trimtab.core.types import Array, Tree
+
+SMALL = 2**14
+"""Elements up to which copying an array costs less than passing it by itself."""
 
 
 class Packing:
@@ -18,12 +21,14 @@ class Packing:
             (slice(start, end), leaf.shape, np.dtype(leaf.dtype))
             for start, end, leaf in zip([0, *ends], ends, leaves, strict=False)
         ]
-        self.words = np.zeros(ends[-1], np.int32)
-        self.views = self._structure.unflatten(
-            self.words[span].view(_carrier(dtype)).reshape(shape)
-            for span, shape, dtype in self._slots
-        )
+        self.words = np.zeros(ends[-1], np.float32)
+        self.views = self.read(self.words)
         """The tree on the host. It shares its memory with `words`."""
+
+    def read(self, words: np.ndarray) -> Tree:
+        return self._structure.unflatten(
+            words[span].view(_carrier(dtype)).reshape(shape) for span, shape, dtype in self._slots
+        )
 
     def assign(self, tree: Tree) -> None:
         for view, leaf in zip(jax.tree.leaves(self.views), jax.tree.leaves(tree), strict=True):
@@ -31,13 +36,47 @@ class Packing:
 
     def pack(self, tree: Tree) -> Array:
         leaves = (leaf.astype(_carrier(leaf.dtype)).ravel() for leaf in jax.tree.leaves(tree))
-        return jnp.concatenate([jax.lax.bitcast_convert_type(leaf, np.int32) for leaf in leaves])
+        words = [jax.lax.bitcast_convert_type(leaf, np.float32) for leaf in leaves]
+        return jax.lax.concatenate(words, 0)
 
     def unpack(self, words: Array) -> Tree:
         return self._structure.unflatten(
             jax.lax.bitcast_convert_type(words[span], _carrier(dtype)).reshape(shape).astype(dtype)
             for span, shape, dtype in self._slots
         )
+
+
+class Bundling:
+    """Packs the small leaves of a tree that stays on the device, and leaves the large ones."""
+
+    def __init__(self, template: Tree) -> None:
+        leaves, self._structure = jax.tree.flatten(template)
+        self._is_small = [leaf.size <= SMALL and leaf.dtype.itemsize == 4 for leaf in leaves]
+        self._packing = Packing(self._split(template)[0])
+
+    def from_host(self, tree: Tree) -> Tree:
+        small, large = self._split(tree)
+        self._packing.assign(small)
+        return jax.device_put(self._packing.words.copy()), large
+
+    def to_host(self, bundle: Tree) -> Tree:
+        """The tree, with copies of the small leaves."""
+        return self._join(self._packing.read(np.array(bundle[0])), bundle[1])
+
+    def pack(self, tree: Tree) -> Tree:
+        small, large = self._split(tree)
+        return self._packing.pack(small), large
+
+    def unpack(self, bundle: Tree) -> Tree:
+        return self._join(self._packing.unpack(bundle[0]), bundle[1])
+
+    def _split(self, tree: Tree) -> tuple[list[Array], list[Array]]:
+        pairs = list(zip(jax.tree.leaves(tree), self._is_small, strict=True))
+        return [leaf for leaf, small in pairs if small], [leaf for leaf, small in pairs if not small]
+
+    def _join(self, small: list[Array], large: list[Array]) -> Tree:
+        sources = iter(large), iter(small)
+        return self._structure.unflatten(next(sources[small]) for small in self._is_small)
 
 
 def _carrier(dtype: np.dtype) -> np.dtype:

@@ -1,0 +1,106 @@
+"""Trains each row of docs/results.md and prints what it reaches, seed by seed.
+
+    python benchmarks/learning.py [ROW ...] [--out runs/learning]
+
+A row that was stopped is continued, and a finished one is only evaluated again.
+"""
+
+import argparse
+import csv
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+import trimtab
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def mean_return(episodes: int) -> Callable[[trimtab.Run], float]:
+    return lambda run: run.evaluate(episodes).mean
+
+
+def success_rate(run: trimtab.Run) -> float:
+    return run.evaluate(100).success_rate or 0.0
+
+
+def gain_error(run: trimtab.Run) -> float:
+    """‖K - K*‖ / ‖K*‖, with K fitted to the policy's actions on 1,000 starting states."""
+    best = gymnasium.make("trimtab/LinearQuadratic-v0").unwrapped.task.optimal_gain()
+    states, policy = np.random.default_rng(0).uniform(-1, 1, (1_000, 4)), run.policy()
+    gain = -np.linalg.lstsq(states, np.array([policy(state) for state in states]))[0].T
+    return float(np.linalg.norm(gain - best) / np.linalg.norm(best))
+
+
+def noise_distance(run: trimtab.Run) -> float:
+    """The mean over the second half of the run."""
+    with (run.path / "metrics.csv").open() as file:
+        distances = [float(row["parameter_noise_distance"]) for row in csv.DictReader(file)]
+    return fmean(distances[len(distances) // 2 :])
+
+
+@dataclass(frozen=True)
+class Row:
+    settings: dict[str, Any]
+    measures: dict[str, Callable[[trimtab.Run], float]] = field(
+        default_factory=lambda: {"return": mean_return(20)}
+    )
+    seeds: int = 3
+
+
+def task(algorithm: str, env: str, **settings: Any) -> dict[str, Any]:
+    return {"algorithm": algorithm, "env": env, **settings}
+
+
+def example(name: str, **settings: Any) -> dict[str, Any]:
+    return {"config": EXAMPLES / f"{name}.toml", **settings}
+
+
+OVER_100 = {"return": mean_return(100)}
+ROWS = {
+    "td3-pendulum": Row(task("td3", "Pendulum-v1", steps=20_000), OVER_100, seeds=5),
+    "ddpg-pendulum": Row(task("ddpg", "Pendulum-v1", steps=20_000), OVER_100),
+    "sac-pendulum": Row(task("sac", "Pendulum-v1", steps=20_000), OVER_100),
+    "naf-pendulum": Row(task("naf", "Pendulum-v1", steps=20_000), OVER_100),
+    "naf": Row(example("naf"), OVER_100),
+    "td3-cheetah": Row(task("td3", "HalfCheetah-v5", steps=100_000)),
+    "td3-inverted": Row(task("td3", "InvertedPendulum-v5", preset="paper", solve_at="env")),
+    "ppo-cartpole": Row(example("ppo-cartpole"), OVER_100),
+    "ppo-hopper": Row(task("ppo", "Hopper-v5", preset="paper")),
+    "ppo-bipedal-hardcore": Row(example("ppo-bipedal-hardcore"), seeds=1),
+    "naf-riccati": Row(example("naf-linear-quadratic"), {"gain error": gain_error}),
+    "ddpg-ou": Row(example("ddpg-ou")),
+    "ddpg-double-link": Row(example("ddpg-double-link"), {"success": success_rate}),
+    "parameter-noise": Row(
+        example("parameter-noise"), {"return": mean_return(20), "distance": noise_distance}
+    ),
+    "ppo-device-pendulum": Row(task("ppo", "trimtab/Pendulum-v0"), OVER_100),
+    "ppo-playground": Row(task("ppo", "playground/CartpoleBalance", steps=1_000_000)),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}")
+    parser.add_argument("--out", type=Path, default=Path("runs/learning"))
+    arguments = parser.parse_args()
+    for name in arguments.rows or ROWS:
+        row = ROWS[name]
+        runs = trimtab.train(**row.settings, seeds=row.seeds, out=arguments.out / name, quiet=True)
+        columns = row.measures | {
+            "steps": lambda run: run.record["steps"],
+            "seconds": lambda run: run.record["seconds"]["total"],
+        }
+        for label, measure in columns.items():
+            values = [measure(run) for run in runs.seeds]
+            each = ", ".join(f"{value:.5g}" for value in values)
+            print(f"| {name} | {label} | {fmean(values):.5g} | {each} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
