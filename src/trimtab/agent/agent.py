@@ -20,7 +20,7 @@ class AgentState(NamedTuple):
     learner: Tree
     moments: Moments
     explorers: tuple[Tree, ...]
-    rows: Transition
+    rows: Tree
     """Replay's ring [ticks, E, ...]."""
 
 

@@ -52,7 +52,7 @@ def add_settings(parser: Parser, schema: Schema, only_adjustable: bool = False) 
         hidden = name in spelled_out or (only_adjustable and not entry.rules.adjustable)
         text = argparse.SUPPRESS if hidden else _help(name, entry, schema).replace("%", "%%")
         flag = name.replace("_", "-")
-        common = {"dest": _SETTING + name, "default": argparse.SUPPRESS}
+        common: dict[str, Any] = {"dest": _SETTING + name, "default": argparse.SUPPRESS}
         groups[entry.part].add_argument(f"--{flag}", help=text, **common, **_shape(entry))
         if entry.kind is bool:
             parser.add_argument(

@@ -75,7 +75,8 @@ class Child:
             env={**os.environ, **(environment or {})},
             start_new_session=True,  # Ctrl-C is the parent's to handle.
         )
-        assert self.process.stdout is not None and self.process.stdin is not None
+        assert self.process.stdout is not None
+        assert self.process.stdin is not None
         self.channel = Channel(self.process.stdout, self.process.stdin, deliver)
         self.channel.send(payload)
 

@@ -32,4 +32,4 @@ def setting(
     An `adjustable` setting may be changed when a run is continued.
     """
     rules = Rules(help, least, above, most, adjustable)
-    return field(default_factory=lambda: default, metadata={"rules": rules})
+    return field(default_factory=lambda: default, metadata={"rules": rules, "default": default})

@@ -27,7 +27,7 @@ class PlaygroundEnv(DeviceEnv):
             nearest = difflib.get_close_matches(name, registry.ALL_ENVS, 1, 0)[0]
             raise UsageError(f"Playground has no task {name!r}. Did you mean {nearest}?")
         config = registry.get_default_config(name)
-        on_gpu = jax.numpy.zeros(()).device.platform == "gpu"
+        on_gpu = any(device.platform == "gpu" for device in jax.numpy.zeros(()).devices())
         overrides = {"impl": "warp" if on_gpu else "jax", **overrides}
         self._task = registry.load(name, config, overrides)
         self.max_episode_steps = int(overrides.get("episode_length", config.episode_length))

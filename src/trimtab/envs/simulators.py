@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from trimtab.core.interface import Interface
+from trimtab.core.types import Array
 
 SUCCESS_KEYS = ("is_success", "success")
 
@@ -24,12 +25,12 @@ class Description:
 class Outcome(NamedTuple):
     """One step of each of E simulators. The arrays may be reused by the next step."""
 
-    frame: np.ndarray
+    frame: Array
     """[E, F] the true next observation, flat and not stacked."""
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    info: np.ndarray
+    reward: Array
+    terminated: Array
+    truncated: Array
+    info: Array
     """[E, 1 + K] success, then the numbers chosen from `info`. NaN where absent."""
 
     @classmethod

@@ -54,7 +54,7 @@ class ParameterNoise(Explorer):
         def check() -> State:
             trial = _normal(check_key, {name: weights[name] for name in state.offsets}, state.scale)
             change = actions(_perturbed(weights, trial)) - actions(weights)
-            distance = jnp.sqrt((change**2).mean())
+            distance: Array = jnp.sqrt((change**2).mean())
             factor = jnp.where(distance > self.distance, 1 / self.factor, self.factor)
             return State(state.scale * factor, distance, state.offsets)
 

@@ -29,7 +29,7 @@ class Moments(NamedTuple):
 
     @property
     def scale(self) -> Array:
-        """One over the deviation. 0 for a feature that never varied, as nothing was learned of it."""
+        """1 / deviation, or 0 for a feature that never varied, as nothing was learned of it."""
         xp = namespace(self.variance)
         deviation = xp.sqrt(self.variance)
         return (deviation > 0) / xp.maximum(deviation, _SMALLEST_DEVIATION)

@@ -45,7 +45,7 @@ class Checkpoint:
         return arrays, header
 
     def load_rows(self, rows: Tree) -> Tree:
-        """Writes the saved rows into an empty ring on the device, which may be larger than theirs."""
+        """Writes the saved rows into an empty ring on the device, which may be a larger one."""
         write = jax.jit(_write_window, donate_argnums=0)
         for start, stop in self._pieces:
             arrays, _ = load_tensors(self._path(start, stop), "replay")

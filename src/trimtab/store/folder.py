@@ -50,8 +50,8 @@ class RunFolder:
         foreign = [n for n in names if n not in (LOCK, ".DS_Store") and not n.endswith(PARTIAL)]
         if foreign:
             raise UsageError(
-                f"{self.path} is not a trimtab run, and holds other files ({', '.join(foreign[:3])}). "
-                "A new run needs an empty or new folder."
+                f"{self.path} is not a trimtab run, and holds other files "
+                f"({', '.join(foreign[:3])}). A new run needs an empty or new folder."
             )
         return None
 

@@ -31,7 +31,7 @@ class Policy:
         self.layers = tuple(layers)
         self.weights = weights
         self.about = about
-        """Where it came from: the algorithm, the step and, if it was evaluated there, the return."""
+        """The algorithm, the step and, if it was evaluated there, the return."""
         self._stacked: np.ndarray | None = None
 
     @property

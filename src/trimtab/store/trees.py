@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from trimtab.core.backend import jax
+from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
-from trimtab.core.types import Tree
+from trimtab.core.types import Array, Tree
 
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, np.ndarray]:
@@ -24,7 +24,7 @@ def fill(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = "") -> 
         name = _name(prefix, path)
         if name not in arrays:
             raise UsageError(f"it has no {name}")
-        found = arrays[name]
+        found: Array = arrays[name]
         if _is_key(leaf):
             found = jax.random.wrap_key_data(found, impl=jax.random.key_impl(leaf))
         if found.shape != leaf.shape:
@@ -39,4 +39,4 @@ def _name(prefix: str, path: Tree) -> str:
 
 
 def _is_key(leaf: Tree) -> bool:
-    return bool(jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))

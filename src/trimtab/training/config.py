@@ -131,7 +131,7 @@ class Config:
         return nested
 
     def for_child(self) -> Callable[[], "Config"]:
-        """Makes this config again in another process, which has not seen this one's registrations."""
+        """Makes this config again in another process, which lacks this one's registrations."""
         entries = [
             gymnasium.registry.get(self.given[name])
             for name in ("env", "eval_env")

@@ -1,4 +1,4 @@
-"""The loop for simulators written in JAX: many blocks in one compiled call, all seeds in a `vmap`."""
+"""The loop for simulators in JAX: many blocks in one compiled call, all seeds in a `vmap`."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -149,10 +149,11 @@ class DeviceLoop:
             return select(ended, (fresh, interface.first(frames)), (episodes, observation))
 
         # Resetting can cost as much as stepping, and most steps end no episode.
-        following = jax.lax.cond(ended.any(), restart, lambda: (episodes, observation))
+        episodes, observation = jax.lax.cond(ended.any(), restart, lambda: (episodes, observation))
         position = jnp.where(ended, 0, world.position + 1)
         fault = _first_fault(world.fault, tick, action, outcome.frame, outcome.reward[:, None])
-        return World(*following, position, totals.without(ended), carry, fault), (row, table)
+        world = World(episodes, observation, position, totals.without(ended), carry, fault)
+        return world, (row, table)
 
     def _explain(self, fault: np.ndarray) -> str | None:
         tick, env, field = fault.tolist()

@@ -1,4 +1,4 @@
-"""Trains seeds in this process: opens the simulators, picks the loop, and turns it until the end."""
+"""Trains seeds in this process: opens the simulators, picks the loop and turns it."""
 
 import contextlib
 import itertools

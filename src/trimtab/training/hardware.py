@@ -43,8 +43,8 @@ def require_room(device: Any, needed: int) -> None:
     )
     if needed > free:
         raise UsageError(
-            f"Replay needs {needed / 1e9:,.1f} GB, and the {device.platform} has {free / 1e9:,.1f} GB "
-            "free. Lower replay.capacity."
+            f"Replay needs {needed / 1e9:,.1f} GB, and the {device.platform} has "
+            f"{free / 1e9:,.1f} GB free. Lower replay.capacity."
         )
 
 

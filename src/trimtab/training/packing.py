@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from trimtab.core.backend import jax, jnp
+from trimtab.core.backend import jax
 from trimtab.core.types import Array, Tree
 
 SMALL = 2**14
@@ -26,8 +26,12 @@ class Packing:
         """The tree on the host. It shares its memory with `words`."""
 
     def read(self, words: np.ndarray) -> Tree:
-        return self._structure.unflatten(
-            words[span].view(_carrier(dtype)).reshape(shape) for span, shape, dtype in self._slots
+        return jax.tree.unflatten(
+            self._structure,
+            [
+                words[span].view(_carrier(dtype)).reshape(shape)
+                for span, shape, dtype in self._slots
+            ],
         )
 
     def assign(self, tree: Tree) -> None:
@@ -40,10 +44,11 @@ class Packing:
         return jax.lax.concatenate(words, 0)
 
     def unpack(self, words: Array) -> Tree:
-        return self._structure.unflatten(
+        leaves = [
             jax.lax.bitcast_convert_type(words[span], _carrier(dtype)).reshape(shape).astype(dtype)
             for span, shape, dtype in self._slots
-        )
+        ]
+        return jax.tree.unflatten(self._structure, leaves)
 
 
 class Bundling:
@@ -72,11 +77,13 @@ class Bundling:
 
     def _split(self, tree: Tree) -> tuple[list[Array], list[Array]]:
         pairs = list(zip(jax.tree.leaves(tree), self._is_small, strict=True))
-        return [leaf for leaf, small in pairs if small], [leaf for leaf, small in pairs if not small]
+        return [leaf for leaf, small in pairs if small], [
+            leaf for leaf, small in pairs if not small
+        ]
 
     def _join(self, small: list[Array], large: list[Array]) -> Tree:
         sources = iter(large), iter(small)
-        return self._structure.unflatten(next(sources[small]) for small in self._is_small)
+        return jax.tree.unflatten(self._structure, [next(sources[s]) for s in self._is_small])
 
 
 def _carrier(dtype: np.dtype) -> np.dtype:

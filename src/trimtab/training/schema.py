@@ -75,7 +75,7 @@ class Schema:
         self.learner = learner
         presets = {"fast": {}, **learner.presets}
         self.presets = {name: {**_EVERY_PRESET, **preset} for name, preset in presets.items()}
-        own = {Rollout: ""} if learner.on_policy else OFF_POLICY_PARTS
+        own: dict[type, str] = {Rollout: ""} if learner.on_policy else OFF_POLICY_PARTS
         self._prefixes: dict[type, str] = {
             RunSettings: "",
             Source: "",
@@ -112,7 +112,7 @@ class Schema:
         return self.entries[self.shorthands.get(name, [name])[0]]
 
     def read(self, raw: Mapping[str, Any]) -> dict[str, Any]:
-        """Checked values by full name, from nested or dotted ones. A full name beats a shorthand."""
+        """Checked values by full name, from nested or dotted ones. Full names beat shorthands."""
         given: dict[str, Any] = {}
         for name, value in self._flatten(raw):
             entry = self.entry(name)
@@ -184,18 +184,17 @@ def schema_of(learner: type[Learner]) -> Schema:
     return Schema(learner)
 
 
-@cache
 def _entries(part: type) -> list[tuple[str, Entry]]:
     found, kinds = [], typing.get_type_hints(part)
     for field in dataclasses.fields(part):
         if "rules" in field.metadata:
-            default = field.default_factory()  # type: ignore[misc]
+            default = field.metadata["default"]
             found.append(
                 (field.name, Entry(kinds[field.name], default, field.metadata["rules"], part))
             )
         elif dataclasses.is_dataclass(nested := field.default):
             found += [
                 (f"{field.name}.{name}", dataclasses.replace(entry, default=getattr(nested, name)))
-                for name, entry in _entries(type(nested))  # type: ignore[arg-type]
+                for name, entry in _entries(type(nested))
             ]
     return found

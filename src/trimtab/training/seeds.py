@@ -37,9 +37,9 @@ def unfinished(config: Config, folder: RunFolder) -> list[tuple[RunFolder, Confi
     """The seeds to train together, each checked against what its folder holds."""
     seeds = []
     for place, own in each(config, folder):
-        if (stored := place.stored_config()) is not None:
-            if own.continuing(stored, place.path, may_shorten=False).given != own.given:
-                continue  # It was taken further by itself.
+        stored = place.stored_config()
+        if stored and own.continuing(stored, place.path, may_shorten=False).given != own.given:
+            continue  # It was taken further by itself.
         seeds.append((place, own))
     return seeds
 
