@@ -1,8 +1,10 @@
 """One seed's agent. Every loop drives it the same way: plan, act for a block, learn."""
 
+import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Explorer, Layer, Learner, Replay, forward
 from trimtab.core.randomness import Stream, generator, key_for, key_table
-from trimtab.core.types import Array, Clock, Metrics, Spec, Transition, Tree, Weights, clip
+from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, Weights, clip
 from trimtab.nets.layers import Standardize
 from trimtab.nets.moments import Moments
 
@@ -20,8 +22,11 @@ class AgentState(NamedTuple):
     learner: Tree
     moments: Moments
     explorers: tuple[Tree, ...]
-    rows: Tree
-    """Replay's ring [ticks, E, ...]."""
+    memory: Memory
+
+    def without_rows(self) -> "AgentState":
+        """All but the stores that are too large to copy at every save."""
+        return self._replace(memory=Memory((), (), self.memory.own))
 
 
 class Plan(NamedTuple):
@@ -47,21 +52,18 @@ class Agent:
     actuator_noise: float = setting(
         0.0, "σ of a noise on training actions that the learner is not told of.", least=0
     )
+    mixed_precision: bool = setting(False, "Multiply matrices in bfloat16 while learning.")
 
     def init(self, seed: int) -> AgentState:
-        """The first state, as NumPy arrays. Replay's pages take no memory until they are used."""
+        """The first state, as NumPy arrays."""
         rng = generator(seed, Stream.INIT)
         learner = self.learner.init(rng)
         weights = self.learner.weights(learner)
         block = self.empty_block()
         extras = jax.eval_shape(self.learner.annotate, learner, block)[1]
-        rows = jax.tree.map(
-            lambda column: np.zeros((self.replay.ticks, *column.shape[1:]), column.dtype),
-            block._replace(extras=extras),
-        )
+        memory = self.replay.init(block._replace(extras=extras))
         explorers = tuple(explorer.init(weights, rng) for explorer in self.explorers)
-        moments = Moments.empty((self.spec.observations,))
-        return AgentState(key_table(seed), learner, moments, explorers, rows)
+        return AgentState(key_table(seed), learner, self._first_moments(), explorers, memory)
 
     def empty_block(self) -> Transition:
         def zeros(*shape: int, dtype: type = np.float32) -> np.ndarray:
@@ -75,6 +77,7 @@ class Agent:
             terminated=zeros(dtype=bool),
             truncated=zeros(dtype=bool),
             position=zeros(dtype=np.int32),
+            info=zeros(self.spec.info),
         )
 
     def empty_tally(self) -> np.ndarray:
@@ -117,24 +120,31 @@ class Agent:
         self, state: AgentState, block: Transition, clock: Clock, updates: Array, tally: Array
     ) -> tuple[AgentState, Array]:
         """Records a block [T, E, ...], makes that many updates, and adds them to the tally."""
-        state = self._record(state, block, clock)
-        drawn = self.replay.draw(state.rows, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
+        with self._precision():
+            learner, extras = self.learner.annotate(state.learner, self._prepared(state, block))
+        memory = self.replay.record(state.memory, block._replace(extras=extras), clock)
+        drawn = self.replay.draw(memory, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
 
-        def update(index: Array, carry: tuple[Tree, Array]) -> tuple[Tree, Array]:
-            learner, tally = carry
+        def update(index: Array, carry: tuple[Tree, Tree, Array]) -> tuple[Tree, Tree, Array]:
+            learner, own, tally = carry
             now = clock._replace(update=clock.update + index)
-            batch = self._normalized(state, self.replay.read(state.rows, drawn[index]))
+            batch, numbers = self.replay.read(memory._replace(own=own), _row(drawn, index), now)
             key = key_for(state.keys, Stream.UPDATE, now.update)
-            learner, _, metrics = self.learner.update(learner, batch, key, now)
+            with self._precision():
+                learner, errors, metrics = self.learner.update(
+                    learner, self._prepared(state, batch), key, now
+                )
             added = tally + jnp.stack([*(metrics[name] for name in self.learner.metrics), 1.0])
             # A tally freezes at its first non-finite entry, which is then known as the cause.
-            return learner, jnp.where(jnp.isfinite(tally).all(), added, tally)
+            tally = jnp.where(jnp.isfinite(tally).all(), added, tally)
+            return learner, self.replay.rerate(own, numbers, errors), tally
 
-        learner, tally = jax.lax.fori_loop(0, updates, update, (state.learner, tally))
-        state = self._adapt(state._replace(learner=learner), block, drawn[0], clock)
+        learner, own, tally = jax.lax.fori_loop(0, updates, update, (learner, memory.own, tally))
+        state = state._replace(learner=learner, memory=memory._replace(own=own))
+        state = self._adapt(state, block, _row(drawn, 0), clock)
         # Statistics move last, so that a block is learned from as it was seen when acting.
         if self.normalize_observations:
-            moments = state.moments.merge(block.observation, block.position >= 0)
+            moments = self._counted(state.moments, block.observation, block.position >= 0)
             state = state._replace(moments=moments)
         return state, tally
 
@@ -163,29 +173,35 @@ class Agent:
             return {}
         return self._preprocessing[0].weights(state.moments.mean, state.moments.scale)
 
-    def _normalized(self, state: AgentState, rows: Tree) -> Tree:
+    def _prepared(self, state: AgentState, rows: Tree) -> Tree:
+        """Raw rows, or a raw batch, as the learner sees them."""
         statistics = self._statistics(state)
         return rows._replace(
             observation=forward(self._preprocessing, statistics, rows.observation),
+            reward=self.reward_scale * rows.reward,
             next_observation=forward(self._preprocessing, statistics, rows.next_observation),
         )
 
-    def _record(self, state: AgentState, block: Transition, clock: Clock) -> AgentState:
-        block = block._replace(reward=self.reward_scale * block.reward)
-        learner, extras = self.learner.annotate(state.learner, self._normalized(state, block))
-        cursor = clock.tick % self.replay.ticks
-        rows = jax.tree.map(
-            lambda ring, new: jax.lax.dynamic_update_slice_in_dim(ring, new, cursor, axis=0),
-            state.rows,
-            block._replace(extras=extras),
-        )
-        return state._replace(learner=learner, rows=rows)
+    def _counted(self, moments: Moments, observation: Array, valid: Array) -> Moments:
+        variants = self.replay.variants(observation)
+        return moments.merge(jnp.concatenate(variants), jnp.concatenate([valid] * len(variants)))
 
-    def _adapt(
-        self, state: AgentState, block: Transition, drawn: Array, clock: Clock
-    ) -> AgentState:
+    def _first_moments(self) -> Moments:
+        moments = Moments.empty((self.spec.observations,))
+        if not (self.normalize_observations and self.replay.given):
+            return moments
+        seen = np.concatenate([episode.observation for episode in self.replay.given])[:, None]
+        moments = jax.jit(self._counted)(moments, seen, np.ones((len(seen), 1), bool))
+        blocks = math.ceil(len(seen) / (self.replay.block * self.spec.envs))
+        return jax.device_get(moments)._replace(blocks=np.uint32(blocks))
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        # Only the operands of products are rounded, so discounts and targets stay float32.
+        return jax.default_matmul_precision("BF16_BF16_F32" if self.mixed_precision else None)
+
+    def _adapt(self, state: AgentState, block: Transition, drawn: Tree, clock: Clock) -> AgentState:
         def actions(weights: Weights) -> Array:
-            batch = self._normalized(state, self.replay.read(state.rows, drawn))
+            batch = self._prepared(state, self.replay.read(state.memory, drawn, clock)[0])
             return forward(self.learner.policy, weights, batch.observation)
 
         weights = self.learner.weights(state.learner)
@@ -195,3 +211,7 @@ class Agent:
             for explorer, own, key in zip(self.explorers, state.explorers, keys, strict=True)
         )
         return state._replace(explorers=explorers)
+
+
+def _row(tree: Tree, index: Array) -> Tree:
+    return jax.tree.map(lambda array: array[index], tree)

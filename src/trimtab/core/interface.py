@@ -49,8 +49,8 @@ class Field:
             raise UsageError(f"{self.name} is missing from {show(observation)}") from None
         return value
 
-    def encode(self, observation: Any, lead: tuple[int, ...]) -> np.ndarray:
-        """A fresh, finite float32 array [*lead, size]."""
+    def encode(self, observation: Any, lead: tuple[int, ...], axis: str) -> np.ndarray:
+        """A fresh, finite float32 array [*lead, size]. `axis` names the leading one in errors."""
         array = self._as_array(self.find(observation), lead + self.shape).reshape((*lead, -1))
         if self.choices:
             array = self.one_hot(array)
@@ -64,7 +64,7 @@ class Field:
         finite = np.isfinite(array)
         if not finite.all():
             *row, element = np.argwhere(~finite)[0]
-            where = f" of environment {row[0]}" if row else ""
+            where = f" of {axis} {row[0]}" if row else ""
             raise RunError(f"{self.name}[{element}]{where} is {array[*row, element]}")
         return array
 
@@ -113,6 +113,11 @@ class Bounds:
         _, _, center, radius = self._arrays
         return clip((action - center) / np.where(radius > 0, radius, 1), 1).astype(np.float32)
 
+    def allows(self, action: np.ndarray) -> np.ndarray:
+        """Which numbers of flat actions [..., A] are in bounds, but for a log's rounding."""
+        _, _, center, radius = self._arrays
+        return abs(action - center) <= 1.001 * radius + 1e-6 * abs(center)
+
 
 @dataclass(frozen=True)
 class Interface:
@@ -122,6 +127,17 @@ class Interface:
     bounds: Bounds
     stack: int = 1
     action_repeat: int = 1
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Interface":
+        """The inverse of `asdict`, after a trip through JSON."""
+
+        def with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+            return {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+
+        fields = tuple(Field(**with_tuples(field)) for field in stored["fields"])
+        bounds = Bounds(**with_tuples(stored["bounds"]))
+        return cls(fields, bounds, stored["stack"], stored["action_repeat"])
 
     @property
     def frame_size(self) -> int:
@@ -135,11 +151,15 @@ class Interface:
     def action_size(self) -> int:
         return len(self.bounds.low)
 
-    def encode(self, observation: Any, lead: tuple[int, ...] = ()) -> np.ndarray:
+    def encode(
+        self, observation: Any, lead: tuple[int, ...] = (), axis: str = "environment"
+    ) -> np.ndarray:
         """An observation, or a batch with the leading axes `lead`, as frames [*lead, size]."""
         if len(self.fields) == 1:
-            return self.fields[0].encode(observation, lead)
-        return np.concatenate([field.encode(observation, lead) for field in self.fields], axis=-1)
+            return self.fields[0].encode(observation, lead, axis)
+        return np.concatenate(
+            [field.encode(observation, lead, axis) for field in self.fields], axis=-1
+        )
 
     def first(self, frame: Array) -> Array:
         """The stack [..., D] at an episode's start: its first frame, repeated."""

@@ -11,8 +11,9 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from trimtab.core.backend import jax
 from trimtab.core.fields import setting
-from trimtab.core.types import Array, Batch, Clock, Metrics, Spec, Transition, Tree, Weights
+from trimtab.core.types import Array, Batch, Clock, Memory, Metrics, Spec, Transition, Tree, Weights
 
 Presets = Mapping[str, Mapping[str, Any]]
 """Settings by preset. A value may be a function of the `Job`."""
@@ -77,26 +78,63 @@ class Learner(ABC):
         """The new state, and extras [T, E, ...] that batches will carry for these rows."""
         return state, ()
 
+    def advise(self, means: Mapping[str, float]) -> str | None:
+        """A warning for the user, given the recent means of the metrics."""
+        return None
 
-class Replay(Protocol):
+
+class Replay(ABC):
     """Keeps rows, and says how often and on which of them to learn."""
 
-    @property
-    def block(self) -> int:
-        """T: steps of each environment between calls to learn."""
+    spec: Spec
+    block: int
+    """T: steps of each environment between calls to learn."""
 
     @property
+    @abstractmethod
     def ticks(self) -> int:
-        """Steps of each environment that it holds, a multiple of `block`."""
+        """Steps of each environment that the ring holds, a multiple of `block`."""
 
+    @property
+    def size(self) -> int:
+        """The rows of all its stores."""
+        return self.ticks * self.spec.envs
+
+    @abstractmethod
     def updates_between(self, before: int, after: int) -> int:
         """The updates earned by a block that took the run from one step count to the other."""
 
-    def draw(self, rows: Transition, key: Array, clock: Clock) -> Array:
-        """Row numbers [U, B] for as many updates as a block can earn."""
+    @abstractmethod
+    def draw(self, memory: Memory, key: Array, clock: Clock) -> Tree:
+        """The random numbers [U, ...] of as many updates as a block can earn."""
 
-    def read(self, rows: Transition, drawn: Array) -> Batch:
-        """The batch for one row of `draw`, its observations still raw."""
+    @abstractmethod
+    def read(self, memory: Memory, drawn: Tree, clock: Clock) -> tuple[Batch, Array]:
+        """The raw batch for one update's part of `draw`, and the numbers of its rows."""
+
+    def init(self, block: Transition) -> Memory:
+        """As NumPy arrays, whose pages take no memory until they are used."""
+        rows = jax.tree.map(lambda new: np.zeros((self.ticks, *new.shape[1:]), new.dtype), block)
+        return Memory(rows, (), {})
+
+    def record(self, memory: Memory, block: Transition, clock: Clock) -> Memory:
+        def write(ring: Array, new: Array) -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(ring, new, clock.tick % self.ticks, axis=0)
+
+        return memory._replace(rows=jax.tree.map(write, memory.rows, block))
+
+    def rerate(self, own: Tree, numbers: Array, errors: Array) -> Tree:
+        """`Memory.own` after an update that had these TD errors."""
+        return own
+
+    def variants(self, observation: Array) -> list[Array]:
+        """The forms in which batches will show these observations."""
+        return [observation]
+
+    @property
+    def given(self) -> Sequence[Transition]:
+        """The episodes that it holds before the run has any."""
+        return ()
 
 
 class Explorer:

@@ -4,6 +4,7 @@ Shapes use T for the steps in a block, E for environments, B for the rows of a b
 size of a flat observation and A for the size of an action.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -37,6 +38,20 @@ class Spec:
     envs: int = 1
     gaps: bool = False
     """Whether some rows are not transitions; see `Transition.position`."""
+    info: int = 0
+    """How many numbers from `info` each row keeps."""
+
+
+@dataclass(frozen=True)
+class Goals:
+    """Where a flat observation holds its goals, and what reaching one is worth."""
+
+    achieved: slice
+    """In the newest frame."""
+    desired: tuple[slice, ...]
+    """In each frame of the stack, oldest first."""
+    judge: Callable[[Array, Array, Array, Array], tuple[Array, Array]]
+    """Achieved and desired goals [..., G], info [..., K], needed [...] -> reward, terminated."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +84,20 @@ class Transition(NamedTuple):
 
     A row continues the one before it exactly when its position is above 0.
     """
+    info: Array
+    """[..., K] what the task's reward function reads from `info`, for hindsight."""
     extras: Tree = ()
     """What `Learner.annotate` adds."""
+
+
+class Memory(NamedTuple):
+    """All that a replay holds, divided by how it is saved."""
+
+    rows: Tree
+    """The ring [ticks, E, ...]. A row never changes once it is written."""
+    demonstrations: Tree
+    own: dict[str, Tree]
+    """What else changes, by the name of its part."""
 
 
 class Batch(NamedTuple):
@@ -83,6 +110,11 @@ class Batch(NamedTuple):
     discount: Array
     """What the next state's value counts for: 0 after a termination."""
     extras: Tree = ()
+    weight: Array = 1.0
+    """Of each row in the critic's loss."""
+    actor_weight: Array = 1.0
+    huber: bool = False
+    """Whether errors beyond 1 should count linearly."""
 
 
 class Clock(NamedTuple):

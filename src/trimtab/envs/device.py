@@ -11,7 +11,7 @@ from trimtab.core.errors import RunError, TrimtabError, UsageError
 from trimtab.core.randomness import as_key
 from trimtab.core.references import blame
 from trimtab.core.types import Array, Tree
-from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome
+from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome, look_up
 
 
 class DeviceEnv(ABC):
@@ -100,7 +100,7 @@ class DeviceBatch:
             raise UsageError(f"the state must keep its form, but went from {kept} to {changed}")
         info = info or {}
         success = next((key for key in SUCCESS_KEYS if key in info), "")
-        numbers = [info.get(key, np.nan) for key in (success, *self.description.info_keys)]
+        numbers = [look_up(info, key) for key in (success, *self.description.info_keys)]
         outcome = Outcome(
             self._encode(observation),
             _scalar(reward, np.float32),

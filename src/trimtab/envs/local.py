@@ -9,7 +9,7 @@ import numpy as np
 from trimtab.core.errors import RunError, SimulatorError, TrimtabError, UsageError
 from trimtab.core.interface import show
 from trimtab.core.references import blame
-from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome
+from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome, look_up
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 
@@ -138,7 +138,4 @@ def _numbers(info: Any, keys: tuple[str, ...]) -> list[float] | float:
     if not info:
         return math.nan
     names = (SUCCESS_KEYS[0] if SUCCESS_KEYS[0] in info else SUCCESS_KEYS[1], *keys)
-    return [
-        math.nan if info.get(name) is None else _number(info[name], f"info[{name!r}]")
-        for name in names
-    ]
+    return [_number(look_up(info, name), f"info[{name!r}]") for name in names]

@@ -55,6 +55,8 @@ class Pool:
         row.terminated[...] = outcome.terminated
         row.truncated[...] = outcome.truncated
         row.position[...] = self.position
+        if row.info.size:
+            row.info[...] = outcome.info[:, 1:]
         self.position += 1
         self._totals = self._totals.after(outcome)
         if self.simulators.gaps:

@@ -1,14 +1,25 @@
 """What the loops need from a set of simulators, wherever these run."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from trimtab.core.interface import Interface
-from trimtab.core.types import Array
+from trimtab.core.types import Array, namespace
 
 SUCCESS_KEYS = ("is_success", "success")
+
+
+def look_up(info: Mapping[str, Any], name: str, lead: tuple[int, ...] = ()) -> Any:
+    """The entry `key`, or the element `key[3]` of an array, or NaN where there is none."""
+    key, _, index = name.removesuffix("]").rpartition("[")
+    if name not in info and index.isdecimal() and info.get(key) is not None:
+        xp = namespace(info[key]) if hasattr(info[key], "__array_namespace__") else np
+        return xp.asarray(info[key]).reshape((*lead, -1))[..., int(index)]
+    return math.nan if info.get(name) is None else info[name]
 
 
 @dataclass(frozen=True)

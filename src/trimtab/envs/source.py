@@ -1,8 +1,11 @@
 """From what the user names as an environment to simulators that are ready to step."""
 
+import importlib
+import io
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -72,6 +75,19 @@ class Source:
         opener = partial(_open_in_worker, settings)
         return WorkerSimulators(opener, count, self.workers, self.worker_timeout)
 
+    @contextmanager
+    def single(self) -> Iterator[Any]:
+        """One environment as the user's code made it, even where that makes a vector of them."""
+        with ExitStack() as stack:
+            env = self._make()
+            if not self.is_instance and hasattr(env, "close"):
+                stack.callback(env.close)
+            if isinstance(env, VectorEnv):
+                if not hasattr(env.unwrapped, "env_fns"):
+                    raise UsageError("This vector environment cannot make a single one to ask.")
+                env = stack.enter_context(closing(env.unwrapped.env_fns[0]()))
+            yield env
+
     def with_env(self, env: Reference | None, env_kwargs: dict[str, Any] | None) -> "Source":
         """The same settings on another environment, or on this one with other arguments."""
         if env is None:
@@ -113,6 +129,8 @@ class Source:
         if isinstance(env, str) and env in TASKS and self._prefers_device:
             return partial(DeviceTask, TASKS[env])
         if isinstance(env, EnvSpec) or (isinstance(env, str) and not _names_code(env)):
+            if isinstance(env, str) and env not in gymnasium.registry:
+                _register_extras()
             limit = self.max_episode_steps
             return partial(gymnasium.make, env, max_episode_steps=limit, disable_env_checker=True)
         return references.load(env)
@@ -179,6 +197,12 @@ class Source:
 
 def _open_in_worker(settings: dict[str, Any], count: int, first_index: int) -> Simulators:
     return Source(**settings)._open_here(count, first_index)
+
+
+def _register_extras() -> None:
+    # Importing it prints a notice about tasks that may have nothing to do with this one.
+    with suppress(ImportError), redirect_stderr(io.StringIO()):
+        importlib.import_module("gymnasium_robotics")
 
 
 def _is_env(thing: Any) -> bool:

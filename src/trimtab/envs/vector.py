@@ -10,7 +10,7 @@ from gymnasium.wrappers import TransformObservation
 
 from trimtab.core.errors import RunError
 from trimtab.envs.local import LARGEST_REWARD, explain
-from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome
+from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome, look_up
 
 
 class VectorSimulators:
@@ -103,9 +103,11 @@ class VectorSimulators:
     def _numbers(self, info: dict[str, Any]) -> np.ndarray:
         success = next((key for key in SUCCESS_KEYS if key in info), "")
         columns = [
-            np.where(info.get(f"_{key}", True), info.get(key, np.nan), np.nan)
+            np.where(
+                info.get(f"_{key.partition('[')[0]}", True),
+                look_up(info, key, (self.count,)),
+                np.nan,
+            )
             for key in (success, *self.description.info_keys)
         ]
-        return np.stack([np.broadcast_to(column, self.count) for column in columns], 1).astype(
-            float
-        )
+        return np.array([np.broadcast_to(column, self.count) for column in columns], float).T

@@ -10,9 +10,9 @@ from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Learner, Presets, forward
 from trimtab.core.types import Array, Batch, Clock, Metrics, Weights
-from trimtab.learners.equations import td_loss, td_target
 from trimtab.learners.presets import OFF_POLICY_FAST, OFF_POLICY_PAPER
 from trimtab.nets.layers import Activation, Dense, init_layers
+from trimtab.nets.losses import td_loss, td_target
 from trimtab.nets.network import Network, Trainable
 
 LOG_DIAGONAL_LIMIT = 5.0

@@ -9,9 +9,10 @@ import numpy as np
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Learner, Presets, forward
+from trimtab.core.sums import discounted_sums
 from trimtab.core.types import Array, Batch, Clock, Metrics, Transition, Weights, clip, namespace
-from trimtab.learners.equations import gaussian_log_density
 from trimtab.nets.layers import init_layers
+from trimtab.nets.losses import gaussian_log_density
 from trimtab.nets.moments import Moments
 from trimtab.nets.network import Network, Trainable
 
@@ -37,6 +38,17 @@ _FAST: dict[str, Any] = {
     "batch_size": lambda job: max(256, 2 * job.envs),
     "learning_rate": 1e-3,
     "final_rate": 0.1,
+}
+_LARGE: dict[str, Any] = {
+    **_FAST,
+    "steps": 60_000_000,
+    "envs": 2_048,
+    "hidden": (256, 256),
+    "activation": "silu",
+    "block": 32,
+    "epochs": 8,
+    "batch_size": lambda job: max(256, 4 * job.envs),
+    "entropy_bonus": 1e-3,
 }
 
 
@@ -66,7 +78,7 @@ class PPO(Learner):
 
     on_policy = True
     metrics = ("critic_loss", "actor_loss", "entropy", "kl", "clip_fraction")
-    presets: ClassVar[Presets] = {"paper": _PAPER, "fast": _FAST}
+    presets: ClassVar[Presets] = {"paper": _PAPER, "fast": _FAST, "large": _LARGE}
 
     @cached_property
     def policy(self) -> tuple[Layer, ...]:
@@ -109,7 +121,7 @@ class PPO(Learner):
         delta = reward + self.discount * jnp.where(block.terminated, 0, next_value) - value
         continues = jnp.roll(block.position, -1, axis=0) > 0
         decay = self.discount * self.gae_lambda * continues
-        advantage = _discounted_sums(jnp.zeros_like(delta[0]), delta, decay, reverse=True)
+        advantage = discounted_sums(jnp.zeros_like(delta[0]), delta, decay, reverse=True)
         return state, Extras(log_density, advantage, advantage + value)
 
     def update(
@@ -152,17 +164,7 @@ class PPO(Learner):
 
     def _normalize(self, state: State, block: Transition) -> tuple[State, Array]:
         decay = self.discount * (block.position > 0)
-        returns = _discounted_sums(state.discounted_return, block.reward, decay)
+        returns = discounted_sums(state.discounted_return, block.reward, decay)
         moments = state.return_moments.merge(returns, block.position >= 0)
         reward = clip(block.reward / jnp.sqrt(moments.variance + 1e-16), NORMALIZED_REWARD_LIMIT)
         return state._replace(discounted_return=returns[-1], return_moments=moments), reward
-
-
-def _discounted_sums(start: Array, terms: Array, decay: Array, reverse: bool = False) -> Array:
-    """sum[t] = terms[t] + decay[t]·(the sum before), along the first axis of [T, E]."""
-
-    def add(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        total = row[0] + row[1] * total
-        return total, total
-
-    return jax.lax.scan(add, start, (terms, decay), reverse=reverse)[1]

@@ -15,3 +15,22 @@ OFF_POLICY_FAST: dict[str, Any] = {
     "warmup": lambda job: min(5_000, job.steps // 20),
     "block": lambda job: max(1, 20 // job.envs),
 }
+
+# After FastTD3 (Seo et al. 2025).
+OFF_POLICY_LARGE: dict[str, Any] = {
+    "steps": 50_000_000,
+    "envs": 1_024,
+    "actor.hidden": (512, 256, 128),
+    "critic.hidden": (1_024, 512, 256),
+    "atoms": 101,
+    "value_range": (-250, 250),
+    "batch_size": lambda job: max(256, 32 * job.envs),
+    "updates_per_step": lambda job: 2 / job.envs,
+    "tau": 0.1,
+    "n_step": 3,
+    "weight_decay": 0.1,
+    "decoupled_decay": True,
+    "normalize_observations": True,
+    "warmup": lambda job: 10 * job.envs,
+    "replay.capacity": lambda job: max(1_000_000, 5_000 * job.envs),
+}

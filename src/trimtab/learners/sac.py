@@ -1,6 +1,7 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -11,10 +12,10 @@ from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Learner, Presets, forward
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, namespace
-from trimtab.learners.equations import gaussian_log_density, td_loss, td_target
-from trimtab.learners.presets import OFF_POLICY_FAST, OFF_POLICY_PAPER
-from trimtab.nets.critic import Critics
+from trimtab.learners.presets import OFF_POLICY_FAST, OFF_POLICY_LARGE, OFF_POLICY_PAPER
+from trimtab.nets.critic import Critic
 from trimtab.nets.layers import Activation, Dense, init_layers
+from trimtab.nets.losses import gaussian_log_density
 from trimtab.nets.network import Network, Trainable
 
 LOG_STD_RANGE = (-20.0, 2.0)
@@ -30,8 +31,7 @@ class State(NamedTuple):
 @dataclass(frozen=True)
 class SAC(Learner):
     actor: Network = Network()
-    critic: Network = Network()
-    critics: int = setting(2, "Critics; the smallest of their values is the target.", least=1)
+    critic: Critic = Critic()
     tau: float = setting(0.005, "How far a target moves toward its network.", above=0, most=1)
     temperature: float = setting(1.0, "The first weight of the entropy bonus.", above=0)
     temperature_rate: float = setting(3e-4, "Its learning rate; 0 holds it fixed.", least=0)
@@ -41,6 +41,7 @@ class SAC(Learner):
     presets: ClassVar[Presets] = {
         "paper": {**OFF_POLICY_PAPER, "warmup": 10_000, "noise.kind": "none"},
         "fast": {**OFF_POLICY_FAST, "noise.kind": "none", "temperature_rate": 1e-3},
+        "large": {**OFF_POLICY_LARGE, "noise.kind": "none", "temperature": 0.01},
     }
 
     @cached_property
@@ -53,16 +54,12 @@ class SAC(Learner):
         return (*self.actor.layers, self.heads[0], Activation("tanh"))
 
     @cached_property
-    def q(self) -> Critics:
-        return Critics.build(self.critic, self.critics)
-
-    @cached_property
     def thermostat(self) -> Network:
         return Network(learning_rate=self.temperature_rate)
 
     def init(self, rng: np.random.Generator) -> State:
         actor = init_layers(self.actor.layers, rng, self.spec.observations, self.heads)
-        critics = self.q.init(rng, self.spec)
+        critics = self.critic.init(rng, self.spec)
         return State(
             self.actor.trainable(actor),
             self.critic.trainable(critics),
@@ -84,23 +81,15 @@ class SAC(Learner):
         next_action, next_log_pi = self.sample(
             state.actor.weights, batch.next_observation, next_noise
         )
-        next_q = self.q(state.target_critics, batch.next_observation, next_action).min(0)
-        target = td_target(batch, next_q - temperature * next_log_pi)
-
-        def critic_loss(weights: Tree) -> tuple[Array, tuple[Array, Array]]:
-            values = self.q(weights, batch.observation, batch.action)
-            loss, errors = td_loss(values, target, batch)
-            return loss, (errors, values.mean())
-
-        (loss, (errors, q)), gradient = jax.value_and_grad(critic_loss, has_aux=True)(
-            state.critics.weights
+        bonus = -temperature * next_log_pi
+        critics, errors, loss, q = self.critic.fit(
+            state.critics, state.target_critics, batch, next_action, clock.progress, bonus
         )
-        critics = self.critic.descend(state.critics, gradient, clock.progress)
 
         def actor_loss(weights: Weights) -> tuple[Array, Array]:
             action, log_pi = self.sample(weights, batch.observation, noise)
-            value = self.q(critics.weights, batch.observation, action).min(0)
-            return (temperature * log_pi - value).mean(), -log_pi.mean()
+            value = self.critic.values(critics.weights, batch.observation, action).min(0)
+            return (batch.actor_weight * (temperature * log_pi - value)).mean(), -log_pi.mean()
 
         (policy_loss, entropy), gradient = jax.value_and_grad(actor_loss, has_aux=True)(
             state.actor.weights
@@ -115,6 +104,9 @@ class SAC(Learner):
         )
         values = (loss, policy_loss, q, entropy, temperature)
         return state, errors, dict(zip(self.metrics, values, strict=True))
+
+    def advise(self, means: Mapping[str, float]) -> str | None:
+        return self.critic.advise(means["q"])
 
     def sample(self, weights: Weights, observation: Array, noise: Array) -> tuple[Array, Array]:
         """Actions [B, A] and their log-densities [B]."""

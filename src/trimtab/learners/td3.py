@@ -1,5 +1,6 @@
 """TD3 (Fujimoto et al. 2018), and DDPG (Lillicrap et al. 2015) as its settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -10,9 +11,8 @@ from trimtab.core.backend import jax, optax
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Learner, Presets, forward
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, clip
-from trimtab.learners.equations import td_loss, td_target
-from trimtab.learners.presets import OFF_POLICY_FAST, OFF_POLICY_PAPER
-from trimtab.nets.critic import Critics
+from trimtab.learners.presets import OFF_POLICY_FAST, OFF_POLICY_LARGE, OFF_POLICY_PAPER
+from trimtab.nets.critic import Critic
 from trimtab.nets.layers import Activation, init_layers
 from trimtab.nets.network import Network, Trainable
 
@@ -29,18 +29,23 @@ class State(NamedTuple):
 @dataclass(frozen=True)
 class TD3(Learner):
     actor: Network = Network()
-    critic: Network = Network()
-    critics: int = setting(2, "Critics; the smallest of their values is the target.", least=1)
+    critic: Critic = Critic()
     policy_delay: int = setting(2, "Critic updates for each of the actor and targets.", least=1)
     target_noise: float = setting(0.2, "Deviation of the noise on the target action.", least=0)
     target_noise_clip: float = setting(0.5, "The bound of that noise.", least=0)
     tau: float = setting(0.005, "How far a target moves toward its network.", above=0, most=1)
-    action_layer: int = setting(0, "The critic's layer, from 0, that the action enters.", least=0)
+    action_penalty: float = setting(0.0, "The actor's cost for the mean squared action.", least=0)
 
     metrics = ("critic_loss", "actor_loss", "q")
     presets: ClassVar[Presets] = {
         "paper": {**OFF_POLICY_PAPER, "warmup": 25_000},
         "fast": OFF_POLICY_FAST,
+        "large": {
+            **OFF_POLICY_LARGE,
+            "target_noise": 0.001,
+            "noise.scale": 0.4,
+            "noise.spread": 0.9975,  # Down to 0.001.
+        },
     }
 
     @cached_property
@@ -48,13 +53,9 @@ class TD3(Learner):
         head = self.actor.head("action", self.spec.actions)
         return (*self.actor.layers, head, Activation("tanh"))
 
-    @cached_property
-    def q(self) -> Critics:
-        return Critics.build(self.critic, self.critics, self.action_layer)
-
     def init(self, rng: np.random.Generator) -> State:
         actor = init_layers(self.policy, rng, self.spec.observations)
-        critics = self.q.init(rng, self.spec)
+        critics = self.critic.init(rng, self.spec)
         return State(
             self.actor.trainable(actor),
             self.critic.trainable(critics),
@@ -69,17 +70,15 @@ class TD3(Learner):
     def update(
         self, state: State, batch: Batch, key: Array, clock: Clock
     ) -> tuple[State, Array, Metrics]:
-        target = td_target(batch, self._next_value(state, batch, key))
-
-        def critic_loss(weights: Tree) -> tuple[Array, tuple[Array, Array]]:
-            values = self.q(weights, batch.observation, batch.action)
-            loss, errors = td_loss(values, target, batch)
-            return loss, (errors, values.mean())
-
-        (loss, (errors, q)), gradient = jax.value_and_grad(critic_loss, has_aux=True)(
-            state.critics.weights
+        next_action = forward(self.policy, state.target_actor, batch.next_observation)
+        if self.target_noise:
+            # Smoothing keeps the actor from exploiting a narrow, false peak of the critic.
+            noise = self.target_noise * jax.random.normal(key, next_action.shape)
+            next_action = clip(next_action + clip(noise, self.target_noise_clip), 1)
+        critics, errors, loss, q = self.critic.fit(
+            state.critics, state.target_critics, batch, next_action, clock.progress
         )
-        state = state._replace(critics=self.critic.descend(state.critics, gradient, clock.progress))
+        state = state._replace(critics=critics)
         state = jax.lax.cond(
             (clock.update + 1) % self.policy_delay == 0,
             lambda: self._update_actor_and_targets(state, batch, clock),
@@ -87,18 +86,16 @@ class TD3(Learner):
         )
         return state, errors, {"critic_loss": loss, "actor_loss": state.actor_loss, "q": q}
 
-    def _next_value(self, state: State, batch: Batch, key: Array) -> Array:
-        action = forward(self.policy, state.target_actor, batch.next_observation)
-        if self.target_noise:
-            # Smoothing keeps the actor from exploiting a narrow, false peak of the critic.
-            noise = self.target_noise * jax.random.normal(key, action.shape)
-            action = clip(action + clip(noise, self.target_noise_clip), 1)
-        return self.q(state.target_critics, batch.next_observation, action).min(0)
+    def advise(self, means: Mapping[str, float]) -> str | None:
+        return self.critic.advise(means["q"])
 
     def _update_actor_and_targets(self, state: State, batch: Batch, clock: Clock) -> State:
         def actor_loss(weights: Weights) -> Array:
             action = forward(self.policy, weights, batch.observation)
-            return -self.q.first(state.critics.weights, batch.observation, action).mean()
+            losses = -self.critic.first_value(state.critics.weights, batch.observation, action)
+            if self.action_penalty:
+                losses += self.action_penalty * (action**2).mean(-1)
+            return (batch.actor_weight * losses).mean()
 
         loss, gradient = jax.value_and_grad(actor_loss)(state.actor.weights)
         actor = self.actor.descend(state.actor, gradient, clock.progress)

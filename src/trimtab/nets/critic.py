@@ -1,52 +1,127 @@
-"""Action-value networks."""
+"""Action-value networks, and how they are fitted to a target."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.core.backend import jnp
+from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
+from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, forward
-from trimtab.core.types import Array, Spec, Weights
+from trimtab.core.types import Array, Batch, Spec, Tree, Weights
 from trimtab.nets.layers import Dense, init_layers
-from trimtab.nets.network import Network
+from trimtab.nets.losses import project, td_loss, td_target
+from trimtab.nets.network import Network, Trainable
+
+
+class Fit(NamedTuple):
+    critics: Trainable
+    errors: Array
+    """[B] the largest TD error of each row."""
+    loss: Array
+    mean_value: Array
 
 
 @dataclass(frozen=True)
-class Critics:
+class Critic(Network):
     """Independent networks Q(observation, action) of one shape."""
 
-    before_action: tuple[Layer, ...]
-    after_action: tuple[Layer, ...]
-    count: int
+    critics: int = setting(2, "How many; the smallest of their values is the target.", least=1)
+    action_layer: int = setting(0, "The layer, from 0, that the action enters.", least=0)
+    value_range: tuple[float, ...] | None = setting(None, "Clip targets to these two bounds.")
+    atoms: int | None = setting(
+        None, "Learn a distribution over this many points of value_range.", least=2
+    )
 
-    @classmethod
-    def build(cls, network: Network, count: int, action_layer: int = 0) -> "Critics":
-        layers = (*network.layers, network.head("value", 1))
-        dense = [index for index, layer in enumerate(layers) if isinstance(layer, Dense)]
-        if action_layer >= len(dense):
-            raise UsageError(f"action_layer must be below the critic's {len(dense)} dense layers.")
-        split = dense[action_layer] if action_layer else 0
-        return cls(layers[:split], layers[split:], count)
+    def __post_init__(self) -> None:
+        bounds = self.value_range
+        if (self.atoms or bounds is not None) and not (
+            bounds and len(bounds) == 2 and bounds[0] < bounds[1]
+        ):
+            raise UsageError(f"value_range should be a lower and a higher number, got {bounds}.")
 
     def init(self, rng: np.random.Generator, spec: Spec) -> dict[str, Weights]:
         def one() -> Weights:
             weights, width = {}, spec.observations
-            for layer in self.before_action:
+            for layer in self._halves[0]:
                 own, width = layer.init(rng, width)
                 weights.update(own)
-            return weights | init_layers(self.after_action, rng, width + spec.actions)
+            return weights | init_layers(self._halves[1], rng, width + spec.actions)
 
-        return {f"q{index}": one() for index in range(self.count)}
+        return {f"q{index}": one() for index in range(self.critics)}
 
-    def __call__(self, weights: dict[str, Weights], observation: Array, action: Array) -> Array:
-        """[B, D], [B, A] -> [count, B]"""
-        return jnp.stack([self._value(own, observation, action) for own in weights.values()])
+    def values(self, weights: Tree, observation: Array, action: Array) -> Array:
+        """[B, D], [B, A] -> [critics, B]"""
+        return self._means(self._outputs(weights, observation, action))
 
-    def first(self, weights: dict[str, Weights], observation: Array, action: Array) -> Array:
+    def first_value(self, weights: Tree, observation: Array, action: Array) -> Array:
         """[B, D], [B, A] -> [B]"""
-        return self._value(weights["q0"], observation, action)
+        return self.values({"q0": weights["q0"]}, observation, action)[0]
 
-    def _value(self, weights: Weights, observation: Array, action: Array) -> Array:
-        features = forward(self.before_action, weights, observation)
-        return forward(self.after_action, weights, jnp.concatenate([features, action], -1))[..., 0]
+    def fit(
+        self,
+        critics: Trainable,
+        targets: Tree,
+        batch: Batch,
+        next_action: Array,
+        progress: Array,
+        bonus: Array = 0.0,
+    ) -> Fit:
+        """One step toward r + γ(1 - d)·(min Q′(s′, a′) + bonus)."""
+        ahead = self._outputs(targets, batch.next_observation, next_action)
+        next_values = self._means(ahead)
+        target = td_target(batch, next_values.min(0) + bonus)
+        if self.value_range:
+            target = jnp.clip(target, *self.value_range)
+        if self.atoms:
+            lowest = jnp.take_along_axis(ahead, next_values.argmin(0)[None, :, None], 0)[0]
+            moved = td_target(batch, self._support[:, None] + bonus).T
+            wanted = project(jax.nn.softmax(lowest), moved, self._support)
+
+        def critic_loss(weights: Tree) -> tuple[Array, tuple[Array, Array]]:
+            outputs = self._outputs(weights, batch.observation, batch.action)
+            values = self._means(outputs)
+            loss, errors = td_loss(values, target, batch)
+            if self.atoms:
+                cross_entropy = -(wanted * jax.nn.log_softmax(outputs)).sum(-1)
+                loss = (batch.weight * cross_entropy).mean(-1).sum()
+            return loss, (errors, values.mean())
+
+        (loss, (errors, mean)), gradient = jax.value_and_grad(critic_loss, has_aux=True)(
+            critics.weights
+        )
+        return Fit(self.descend(critics, gradient, progress), errors, loss, mean)
+
+    def advise(self, mean_value: float) -> str | None:
+        if self.atoms and abs(mean_value - self._support.mean()) > 0.4 * np.ptp(self._support):
+            return "Values are near the edge of value_range. Widen it, or lower reward_scale."
+        return None
+
+    @cached_property
+    def _halves(self) -> tuple[tuple[Layer, ...], tuple[Layer, ...]]:
+        """The layers before the action enters, and after."""
+        layers = (*self.layers, self.head("value", self.atoms or 1))
+        dense = [index for index, layer in enumerate(layers) if isinstance(layer, Dense)]
+        if self.action_layer >= len(dense):
+            raise UsageError(f"action_layer must be below the critic's {len(dense)} dense layers.")
+        split = dense[self.action_layer] if self.action_layer else 0
+        return layers[:split], layers[split:]
+
+    @cached_property
+    def _support(self) -> np.ndarray:
+        low, high = self.value_range or (0, 0)
+        return np.linspace(low, high, self.atoms or 1, dtype=np.float32)
+
+    def _outputs(self, weights: Tree, observation: Array, action: Array) -> Array:
+        """[critics, B, atoms or 1]"""
+
+        def one(own: Weights) -> Array:
+            features = forward(self._halves[0], own, observation)
+            return forward(self._halves[1], own, jnp.concatenate([features, action], -1))
+
+        return jnp.stack([one(own) for own in weights.values()])
+
+    def _means(self, outputs: Array) -> Array:
+        return (jax.nn.softmax(outputs) * self._support).sum(-1) if self.atoms else outputs[..., 0]

@@ -1,44 +1,175 @@
-"""Replay for off-policy learners: the latest transitions, sampled again and again."""
+"""Replay for off-policy learners: pick rows, read a window from each, relabel it and fold it.
+
+The stores share one numbering: demonstrations, then elite episodes, then the ring.
+"""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
-from trimtab.core.types import Array, Batch, Clock, Spec, Transition
+from trimtab.core.protocols import Replay
+from trimtab.core.types import Array, Batch, Clock, Memory, Spec, Transition, Tree
 from trimtab.replay.cadence import Cadence
-from trimtab.replay.rows import one_step_batch, take, without_gaps
+from trimtab.replay.demonstrations import Demonstrations
+from trimtab.replay.elite import Elite
+from trimtab.replay.hindsight import Hindsight
+from trimtab.replay.priorities import Priorities
+from trimtab.replay.returns import Returns
+from trimtab.replay.rows import Store, below, without_gaps
 
 
 @dataclass(frozen=True)
-class Buffer:
+class Buffer(Replay):
     spec: Spec
     cadence: Cadence
-    discount: float
+    returns: Returns
     steps: int | None
     """The run's length, beyond which capacity would be wasted."""
-    capacity: int = setting(1_000_000, "The most transitions to keep.", least=1, most=2**30)
+    priorities: Priorities | None = None
+    hindsight: Hindsight | None = None
+    elite: Elite | None = None
+    demonstrations: Demonstrations | None = None
+    capacity: int = setting(1_000_000, "The most transitions to keep.", least=1, most=5e8)
 
     @property
-    def block(self) -> int:
+    def block(self) -> int:  # type: ignore[override]
         return self.cadence.block
 
     @property
     def ticks(self) -> int:
-        rows = self.capacity
-        if self.steps is not None:  # At worst, every other row is a gap.
-            rows = min(rows, self.steps * (2 if self.spec.gaps else 1))
+        rows_per_step = 2 if self.spec.gaps else 1  # At worst, every other row is a gap.
+        return self.ticks_for(min(self.capacity, (self.steps or self.capacity) * rows_per_step))
+
+    @property
+    def size(self) -> int:
+        return self._ring_start + super().size
+
+    def ticks_for(self, rows: int) -> int:
         blocks = math.ceil(rows / (self.spec.envs * self.block))
         return self.block * max(blocks, 2 if self.spec.gaps else 1)
+
+    @cached_property
+    def counts(self) -> tuple[int, int, int]:
+        """The rows of a batch that come from replay, from the elite and from demonstrations."""
+        shares = [part.share or 0 if part else 0 for part in (self.elite, self.demonstrations)]
+        elite, shown = (math.ceil(round(share * self.cadence.batch_size, 6)) for share in shares)
+        return self.cadence.batch_size - elite - shown, elite, shown
 
     def updates_between(self, before: int, after: int) -> int:
         return self.cadence.updates_by(after) - self.cadence.updates_by(before)
 
-    def draw(self, rows: Transition, key: Array, clock: Clock) -> Array:
-        filled = jnp.minimum(clock.tick + self.block, self.ticks) * self.spec.envs
-        shape = (self.cadence.most_updates(self.spec.envs), self.cadence.batch_size)
-        numbers = jax.random.randint(key, shape, 0, filled)
-        return without_gaps(rows, numbers) if self.spec.gaps else numbers
+    def init(self, block: Transition) -> Memory:
+        own: dict[str, Tree] = {}
+        if self.elite:
+            own["elite"] = self.elite.init(block)
+        if self.priorities:  # At full size, so that the ring can grow when a run is continued.
+            rows = self._ring_start + self.ticks_for(self.capacity) * self.spec.envs
+            own["priorities"] = self.priorities.init(rows, self._joined)
+        shown = self.demonstrations.rows() if self.demonstrations else ()
+        return super().init(block)._replace(demonstrations=shown, own=own)
 
-    def read(self, rows: Transition, drawn: Array) -> Batch:
-        return one_step_batch(take(rows, drawn), self.discount)
+    def record(self, memory: Memory, block: Transition, clock: Clock) -> Memory:
+        memory, own = super().record(memory, block, clock), dict(memory.own)
+        numbers = clock.tick % self.ticks * self.spec.envs + np.arange(block.position.size)
+        if self.elite:
+            own["elite"] = self.elite.admit(own["elite"], self._ring(memory, clock), block, numbers)
+        if self.priorities:
+            numbers, real = self._ring_start + numbers, block.position.ravel() >= 0
+            own["priorities"] = self.priorities.welcome(own["priorities"], numbers, real)
+        return memory._replace(own=own)
+
+    def draw(self, memory: Memory, key: Array, clock: Clock) -> Tree:
+        updates, dice = self.cadence.most_updates(self.spec.envs), {}
+        if self.priorities or self.hindsight or self.elite or self.demonstrations:
+            key, other = jax.random.split(key)
+            dice["uniform"] = jax.random.uniform(other, (updates, 3, self.cadence.batch_size))
+        if not self.priorities:
+            numbers = jax.random.randint(key, (updates, self.counts[0]), 0, self._filled(clock))
+            dice["ring"] = without_gaps(memory.rows, numbers) if self.spec.gaps else numbers
+        return dice
+
+    def read(self, memory: Memory, drawn: Tree, clock: Clock) -> tuple[Batch, Array]:
+        uniform, which_goal, whether = drawn.get("uniform", (None,) * 3)
+        numbers, weight = self._pick(memory, drawn.get("ring"), uniform, clock)
+
+        def look_up(store: Store, start: int) -> Tree:
+            own = jnp.clip(numbers - start, 0, store.rows.position.size - 1)
+            goal = self.hindsight.choose(store, own, which_goal) if self.hindsight else ()
+            return self.returns.window(store, own), goal
+
+        found = look_up(self._ring(memory, clock), self._ring_start)
+        if self.elite:
+            elite = look_up(Store.full(memory.own["elite"].rows), self._elite_start)
+            found = _where(numbers < self._ring_start, elite, found)
+        if self.demonstrations:
+            shown = look_up(Store.full(memory.demonstrations), 0)
+            found = _where(numbers < self._elite_start, shown, found)
+        window, goal = found
+        if self.hindsight:
+            window = self.hindsight.relabel(window, goal, whether)
+        batch = self.returns.fold(window)
+        return self.priorities.weighted(batch, weight) if self.priorities else batch, numbers
+
+    def rerate(self, own: Tree, numbers: Array, errors: Array) -> Tree:
+        if not self.priorities:
+            return own
+        count = self.counts[0]
+        rated = self.priorities.rerate(own["priorities"], numbers[:count], errors[:count])
+        return own | {"priorities": rated}
+
+    def variants(self, observation: Array) -> list[Array]:
+        # Without these, a goal that is always the same would be standardized to nothing.
+        return [observation, *([self.hindsight.as_achieved(observation)] if self.hindsight else [])]
+
+    @property
+    def given(self) -> list[Transition]:
+        return [each for part in (self.demonstrations, self.elite) if part for each in part.loaded]
+
+    def _pick(self, memory: Memory, ring: Array, uniform: Array, clock: Clock) -> Tree:
+        """Row numbers [B], and their importance weights."""
+        ordinary, elite, shown = self.counts
+        if self.priorities:
+            state, progress = memory.own["priorities"], clock.progress
+            numbers, weight = self.priorities.pick(state, uniform[:ordinary], progress)
+        else:
+            numbers, weight = self._ring_start + ring, jnp.ones(ordinary)
+            if self._joined:
+                anywhere = below(uniform[:ordinary], self._joined + self._filled(clock))
+                numbers = jnp.where(anywhere < self._joined, anywhere, numbers)
+        parts = [(numbers, weight)]
+        if self.elite and elite:
+            state, own = memory.own["elite"], uniform[ordinary : ordinary + elite]
+            best = self._elite_start + self.elite.pick(state, own), jnp.ones(elite)
+            stand_ins = below(own, ordinary)  # Until the first episode has ended.
+            parts.append(_where(state.lengths.any(), best, (numbers[stand_ins], weight[stand_ins])))
+        if shown:
+            parts.append((below(uniform[-shown:], self._elite_start), jnp.ones(shown)))
+        return tuple(map(jnp.concatenate, zip(*parts, strict=True)))
+
+    def _ring(self, memory: Memory, clock: Clock) -> Store:
+        return Store(memory.rows, clock.tick + self.block)
+
+    def _filled(self, clock: Clock) -> Array:
+        return jnp.minimum(clock.tick + self.block, self.ticks) * self.spec.envs
+
+    @cached_property
+    def _elite_start(self) -> int:
+        episodes = self.demonstrations.loaded if self.demonstrations else ()
+        return sum(len(episode.reward) for episode in episodes)
+
+    @property
+    def _ring_start(self) -> int:
+        return self._elite_start + (self.elite.longest * self.elite.episodes if self.elite else 0)
+
+    @property
+    def _joined(self) -> int:
+        """The demonstrated rows that are drawn as if they were in the ring."""
+        return 0 if self.counts[2] else self._elite_start
+
+
+def _where(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a.T, b.T).T, chosen, otherwise)

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from trimtab.core.backend import jax
 from trimtab.core.fields import setting
-from trimtab.core.types import Array, Batch, Clock, Spec, Transition
-from trimtab.replay.rows import one_step_batch, take, without_gaps
+from trimtab.core.protocols import Replay
+from trimtab.core.types import Array, Batch, Clock, Memory, Spec
+from trimtab.replay.returns import Returns
+from trimtab.replay.rows import Store, without_gaps
 
 
 @dataclass(frozen=True)
-class Rollout:
+class Rollout(Replay):
     spec: Spec
     discount: float
     block: int = setting(2048, "Steps of each environment in a rollout.", least=2)
@@ -27,14 +29,15 @@ class Rollout:
     def updates_between(self, before: int, after: int) -> int:
         return self.epochs * self._minibatches
 
-    def draw(self, rows: Transition, key: Array, clock: Clock) -> Array:
+    def draw(self, memory: Memory, key: Array, clock: Clock) -> Array:
         size = self.block * self.spec.envs
         keys = jax.random.split(key, self.epochs)
         orders = jax.vmap(lambda own: jax.random.permutation(own, size))(keys)
         # The rows left over differ by epoch. A tiny last minibatch would give a wild update.
         used = orders[:, : self._minibatches * self.batch_size]
         numbers = used.reshape(self.epochs * self._minibatches, -1)
-        return without_gaps(rows, numbers) if self.spec.gaps else numbers
+        return without_gaps(memory.rows, numbers) if self.spec.gaps else numbers
 
-    def read(self, rows: Transition, drawn: Array) -> Batch:
-        return one_step_batch(take(rows, drawn), self.discount)
+    def read(self, memory: Memory, drawn: Array, clock: Clock) -> tuple[Batch, Array]:
+        returns = Returns(self.discount)
+        return returns.fold(returns.window(Store.full(memory.rows), drawn)), drawn

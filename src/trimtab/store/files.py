@@ -12,7 +12,15 @@ import safetensors.numpy
 
 from trimtab.core.errors import RunError, UsageError
 
-FORMATS = {"policy": 1, "checkpoint": 1, "replay": 1, "config": 1, "run": 1, "metrics": 1}
+FORMATS = {
+    "policy": 1,
+    "checkpoint": 1,
+    "replay": 1,
+    "episodes": 1,
+    "config": 1,
+    "run": 1,
+    "metrics": 1,
+}
 """The version that this release writes of each kind of file."""
 
 PARTIAL = ".partial"

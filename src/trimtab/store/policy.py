@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.errors import RunError, TrimtabError, UsageError
-from trimtab.core.interface import Bounds, Field, Interface
+from trimtab.core.interface import Interface
 from trimtab.core.protocols import Layer, forward
 from trimtab.nets.layers import PORTABLE
 from trimtab.store.files import load_tensors, save_tensors
@@ -85,17 +85,9 @@ def load_policy(path: str | os.PathLike[str], *, best: bool = False) -> Policy:
         path /= BEST if best else LATEST
     weights, header = load_tensors(path, "policy")
     try:
-        described = header["interface"]
-        fields = tuple(Field(**_with_tuples(field)) for field in described.pop("fields"))
-        interface = Interface(fields, Bounds(**_with_tuples(described.pop("bounds"))), **described)
+        interface = Interface.from_dict(header["interface"])
         layers = [PORTABLE[layer.pop("type")](**layer) for layer in header["layers"]]
         forward(layers, weights, np.zeros(interface.observation_size, np.float32))
         return Policy(interface, layers, weights, header["about"])
     except (LookupError, TypeError, ValueError) as error:
         raise UsageError(f"{path} is damaged: its parts do not fit ({error!r}).") from None
-
-
-def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
-    }

@@ -12,8 +12,10 @@ from trimtab.core.backend import jax, optax
 from trimtab.core.errors import RunError, UsageError
 from trimtab.core.interface import Interface
 from trimtab.core.types import Tree
+from trimtab.replay.elite import kept_episodes
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.policy import BEST, LATEST, Policy, load_policy
+from trimtab.store.recordings import ELITE, Recording, save_recordings
 from trimtab.store.trees import fill, flatten
 from trimtab.training.loop import Counters, Loop, Start
 from trimtab.training.meter import ACTIVITIES
@@ -62,11 +64,12 @@ class Archive:
             self._interface, "The run", "the environment"
         )
         try:
-            state = fill(state._replace(rows=()), arrays, "agent/")._replace(rows=state.rows)
+            loaded = fill(state.without_rows(), arrays, "agent/")
         except UsageError as error:
             raise UsageError(f"The checkpoint does not fit the run's settings: {error}.") from None
-        state = _to_device(state)
-        state = state._replace(rows=self._checkpoint.load_rows(state.rows))
+        state = _to_device(loaded._replace(memory=state.memory._replace(own=loaded.memory.own)))
+        rows = self._checkpoint.load_rows(state.memory.rows)
+        state = state._replace(memory=state.memory._replace(rows=rows))
         own = {k.removeprefix("loop/"): v for k, v in arrays.items() if k.startswith("loop/")}
         return Start(seed, state, Counters(**header["counters"]), own), Ledger(**header["ledger"])
 
@@ -90,12 +93,17 @@ class Archive:
         # An on-policy learner is done with its rows when the block ends.
         with_rows = not self._agent.learner.on_policy
         state, counters = loop.state(lane, with_rows), loop.counters
-        arrays = flatten(state._replace(rows=()), "agent/")
+        arrays = flatten(state.without_rows(), "agent/")
         _require_finite(arrays, counters.step)
         arrays |= {f"loop/{name}": array for name, array in loop.snapshot(lane).items()}
         header = {"counters": asdict(counters), "ledger": asdict(ledger)}
-        self._checkpoint.save(arrays, header, state.rows if with_rows else None, counters.tick)
+        self._checkpoint.save(
+            arrays, header, state.memory.rows if with_rows else None, counters.tick
+        )
         self.policy(state, counters.step).save(self._folder / LATEST)
+        if "elite" in state.memory.own and (best := kept_episodes(state.memory.own["elite"])):
+            recordings = [Recording.of_rows(rows, self._interface) for rows in best]
+            save_recordings(self._folder / ELITE, recordings, self._interface)
 
 
 def with_weights_of(run: Path, state: AgentState, interface: Interface) -> AgentState:
@@ -104,7 +112,9 @@ def with_weights_of(run: Path, state: AgentState, interface: Interface) -> Agent
         raise UsageError(f"init_from should be a run folder with a checkpoint, and {run} is not.")
     load_policy(run).interface.require_same_spaces(interface, str(run), "this environment")
     try:
-        taken = fill(state._replace(keys=(), explorers=(), rows=()), checkpoint.load()[0], "agent/")
+        taken = fill(
+            {"learner": state.learner, "moments": state.moments}, checkpoint.load()[0], "agent/"
+        )
     except UsageError as error:
         raise UsageError(
             f"init_from needs the same algorithm and networks as {run}, but {error}."
@@ -116,10 +126,10 @@ def with_weights_of(run: Path, state: AgentState, interface: Interface) -> Agent
     learner = jax.tree.map(
         lambda own, other: own if is_optimizer(own) else other,
         state.learner,
-        taken.learner,
+        taken["learner"],
         is_leaf=is_optimizer,
     )
-    return state._replace(learner=learner, moments=taken.moments)
+    return state._replace(learner=learner, moments=taken["moments"])
 
 
 def _to_device(state: AgentState) -> AgentState:
@@ -130,5 +140,5 @@ def _to_device(state: AgentState) -> AgentState:
 
 def _require_finite(arrays: dict[str, np.ndarray], step: int) -> None:
     for name, array in arrays.items():
-        if not np.isfinite(array).all():
+        if not np.isfinite(array).all() and not name.endswith("/info"):  # There NaN is "absent".
             raise RunError(f"Training diverged by step {step:,}: {name} is not finite")

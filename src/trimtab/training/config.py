@@ -180,6 +180,8 @@ class Config:
             implied["random.during_warmup"] = False
         if self.given.get("parameter_noise.distance"):
             implied |= dict.fromkeys(self.schema.shorthands.get("layer_norm", ()), True)
+        if self.given.get("priority.kind") == "lap":
+            implied["priority.alpha"] = 0.4
         return implied
 
 
@@ -215,9 +217,14 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
             else references.anchored(value, folder)
         )
 
+    def found(name: str) -> str:
+        path = folder / Path(name).expanduser()
+        return str(path.resolve()) if path.exists() else name
+
     anchored = {name: anchor(value) for name, value in settings.items()}
-    if (source := settings.get("init_from")) and (folder / source).exists():
-        anchored["init_from"] = str((folder / source).resolve())
+    for name in ("init_from", "elite.load", "demonstrations.load"):
+        if value := settings.get(name):
+            anchored[name] = tuple(map(found, value)) if isinstance(value, tuple) else found(value)
     return anchored
 
 

@@ -70,7 +70,7 @@ class DeviceLoop:
         ]
 
     def state(self, lane: int, with_rows: bool = False) -> AgentState:
-        state = self._lanes[0] if with_rows else self._lanes[0]._replace(rows=())
+        state = self._lanes[0] if with_rows else self._lanes[0].without_rows()
         own: AgentState = self._of_lane(state, lane)
         return own
 
@@ -138,6 +138,7 @@ class DeviceLoop:
         row = Transition(
             world.observation, action, outcome.reward, observation,
             outcome.terminated, outcome.truncated, world.position,
+            outcome.info[:, 1 : 1 + self._agent.spec.info],
         )  # fmt: skip
         ended = outcome.terminated | outcome.truncated
         totals = world.totals.after(outcome)

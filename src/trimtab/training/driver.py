@@ -1,74 +1,23 @@
-"""Trains seeds in this process: opens the simulators, picks the loop and turns it."""
+"""Trains seeds in this process: picks the loop, and turns it until they end."""
 
 import contextlib
 import itertools
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from trimtab.agent.agent import Agent
 from trimtab.core import references
-from trimtab.core.backend import jax
 from trimtab.core.errors import Interrupted, RunError, SimulatorError, TrimtabError
 from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.pool import Pool
 from trimtab.envs.simulators import Simulators
-from trimtab.envs.source import Source
 from trimtab.store.folder import LOG, RunFolder
-from trimtab.training.config import Config
 from trimtab.training.device_loop import DeviceLoop
-from trimtab.training.evaluation import widened
 from trimtab.training.host_loop import HostLoop
 from trimtab.training.loop import Loop
+from trimtab.training.preparation import Setup
 from trimtab.training.session import Audience, Judge, Session
-
-
-@dataclass(frozen=True)
-class Setup:
-    """A checked job, ready to train any of its seeds."""
-
-    config: Config
-    source: Source
-    probe: Simulators
-    """The environment that was opened to learn its spaces. It is put to use where it can be."""
-    agent: Agent
-    device: Any
-    device_reason: str
-    target: float | None
-
-
-def open_simulators(setup: Setup, stack: ExitStack) -> tuple[Simulators, Simulators]:
-    """Those to train on and those to evaluate on, which may be the same."""
-    run, source, probe = setup.config.run, setup.source, setup.probe
-
-    def opened(source: Source, count: int) -> Simulators:
-        simulators = source.open(count)
-        stack.callback(simulators.close)
-        return simulators
-
-    if isinstance(probe, DeviceSimulators):
-        # A task may choose its physics by the device that it is made on.
-        if setup.device.platform != jax.default_backend():
-            probe = opened(source, 1)
-        training = DeviceSimulators(probe.batch, run.envs)  # type: ignore[attr-defined]
-    elif probe.count == run.envs and not source.workers:
-        training = probe  # type: ignore[assignment]
-    else:
-        probe.close()
-        training = opened(source, run.envs)  # type: ignore[assignment]
-    episodes = max(run.eval_episodes, run.solve_episodes if run.solve_at is not None else 0)
-    other = source.with_env(run.eval_env, run.eval_env_kwargs)
-    if other is source and (source.is_instance or isinstance(probe, DeviceSimulators)):
-        return training, widened(training, episodes)
-    evaluation = opened(other, 1 if other.is_instance else min(run.envs, run.eval_episodes))
-    training.description.interface.require_same_spaces(
-        evaluation.description.interface, "The policy", "eval_env"
-    )
-    return training, widened(evaluation, episodes)
 
 
 def train_here(
@@ -79,7 +28,7 @@ def train_here(
 ) -> list[TrimtabError]:
     """Trains a seed in each folder; more than one only in the device loop. Returns the failures."""
     config, (training, evaluation) = setup.config, simulators
-    judge = Judge(evaluation, setup.target)
+    judge = Judge(evaluation, config.run.target(training.description))
     name = references.name_of(config.algorithm)
     sessions = [
         Session(config.changed(seed=seed).run, name, folder, setup.agent, judge, audience)
@@ -106,7 +55,7 @@ def _opening(setup: Setup, algorithm: str, step: int) -> str:
     budget = f"{run.steps:,} steps" if run.steps else f"{run.episodes:,} episodes"
     text = f"{algorithm} ({run.preset}) on {references.name_of(setup.source.env)} for {budget}"
     text += f", from step {step:,}" if step else ""
-    text += f". Device: {setup.device.platform} ({setup.device_reason})."
+    text += f". {' '.join(setup.notices)}"
     replay = setup.agent.replay
     if run.steps and (
         run.steps < replay.block * run.envs or not replay.updates_between(0, run.steps)

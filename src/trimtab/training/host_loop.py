@@ -103,8 +103,13 @@ class HostLoop:
             before + after, clock + self.counters.clock(self._horizon), strict=True
         ):
             view[...] = value
-        self._state, words = self._compiled(self._state, self._sent.words)
-        self._received.words[...] = words
+        try:
+            self._state, words = self._compiled(self._state, self._sent.words)
+            self._received.words[...] = words
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            # The last line is the cause, if it was a reward function that the update called.
+            cause = str(error).strip().splitlines()[-1]
+            raise RunError(f"Learning failed at step {self.counters.step:,}: {cause}") from error
         self._filled = 0
         tally: np.ndarray = self._received.views[1]
         return tally

@@ -7,23 +7,19 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trimtab.core import references
-from trimtab.core.backend import jax
 from trimtab.core.errors import Interrupted, TrimtabError, UsageError
-from trimtab.core.types import Job, Spec
+from trimtab.core.types import Job
 from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.simulators import Simulators
 from trimtab.envs.source import Source
 from trimtab.store import provenance
 from trimtab.store.folder import RunFolder
-from trimtab.training import hardware, seeds
-from trimtab.training.archive import with_weights_of
+from trimtab.training import experience, hardware, seeds
 from trimtab.training.config import Config
-from trimtab.training.driver import Setup, open_simulators, train_here
+from trimtab.training.driver import train_here
+from trimtab.training.preparation import Setup, open_simulators, prepare
 from trimtab.training.session import Audience
-from trimtab.training.wiring import build_agent
 
 
 def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[RunFolder, Config]:
@@ -39,7 +35,7 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
                 f"{folder.path} is finished. To go on, resume it with more --steps."
             )
             return folder, config
-        setup = _prepare(config, source, probe, fresh=stored is None)
+        setup = prepare(config, source, probe, folder.path, stack)
         stack.enter_context(hardware.computing_on(setup.device))
         several = config.run.seeds is not None
         here = not several or _shares_a_program(setup)
@@ -51,6 +47,7 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
             if folder.stored_config() != expected:
                 raise UsageError(f"Another job has just changed {folder.path}.")
             folder.write_config(config.for_file())
+            experience.keep(setup.experience, probe.description.interface, folder.path)
             first = {key: value for key, value in folder.record().items() if key == "git"}
             folder.update_record(status="running", **provenance_entries | first)
             return folder
@@ -59,7 +56,7 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
         claim(folder, config, stored)
         try:
             if simulators is None:
-                probe.close()
+                setup.probe.close()
                 failures = seeds.train_apart(
                     launch, config, folder, audience, setup.device.platform
                 )
@@ -114,7 +111,7 @@ def _resolve(
 
 
 def _is_done(config: Config, folder: RunFolder, probe: Simulators, resuming: bool) -> bool:
-    run, target = config.run, _target(config, probe)
+    run, target = config.run, config.run.target(probe.description)
     if run.seeds is not None:
         finished = folder.record().get("status") == "finished"
         return finished and all(
@@ -128,35 +125,6 @@ def _is_done(config: Config, folder: RunFolder, probe: Simulators, resuming: boo
         return True
     spent = [(reached, run.steps), (record.get("episodes", 0), run.episodes)]
     return record.get("status") == "finished" and any(most and n >= most for n, most in spent)
-
-
-def _target(config: Config, probe: Simulators) -> float | None:
-    target = config.run.solve_at
-    if target != "env":
-        return target
-    if probe.description.reward_threshold is None:
-        raise UsageError("solve_at is env, but this environment has no threshold. Give a number.")
-    return float(probe.description.reward_threshold)
-
-
-def _prepare(config: Config, source: Source, probe: Simulators, fresh: bool) -> Setup:
-    run, interface = config.run, probe.description.interface
-    if run.seeds is not None and source.is_instance:
-        raise UsageError("Each seed needs its own environment. Pass a class or a factory.")
-    hardware.use_compilation_cache()
-    spec = Spec(interface.observation_size, interface.action_size, run.envs, probe.gaps)
-    agent = build_agent(config, spec)
-    rows = sum(column[0].nbytes for column in agent.empty_block()[:-1]) * agent.replay.ticks
-    state = agent.learner.init(np.random.default_rng(0))
-    weights = sum(leaf.size for leaf in jax.tree.leaves(agent.learner.weights(state)))
-    lanes = (run.seeds or 1) if config.given["loop"] == "device" else 1
-    simulators = run.envs * lanes if config.given["loop"] == "device" else 0
-    work = lanes * weights * config.given["batch_size"]
-    device, reason = hardware.choose_device(run.device, work, simulators)
-    hardware.require_room(device, rows * (lanes if device.platform == "gpu" else 1))
-    if fresh and run.init_from is not None:
-        with_weights_of(Path(run.init_from), agent.init(run.seed), interface)
-    return Setup(config, source, probe, agent, device, reason, _target(config, probe))
 
 
 def _shares_a_program(setup: Setup) -> bool:

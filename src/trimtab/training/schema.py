@@ -21,6 +21,11 @@ from trimtab.explore.random_actions import RandomActions
 from trimtab.learners import LEARNERS
 from trimtab.replay.buffer import Buffer
 from trimtab.replay.cadence import Cadence
+from trimtab.replay.demonstrations import Demonstrations
+from trimtab.replay.elite import Elite
+from trimtab.replay.hindsight import Hindsight
+from trimtab.replay.priorities import Priorities
+from trimtab.replay.returns import Returns
 from trimtab.replay.rollout import Rollout
 from trimtab.training import values
 from trimtab.training.settings import RunSettings
@@ -29,7 +34,12 @@ Part = TypeVar("Part")
 
 OFF_POLICY_PARTS: dict[type, str] = {
     Cadence: "",
+    Returns: "",
     Buffer: "replay.",
+    Priorities: "priority.",
+    Hindsight: "hindsight.",
+    Elite: "elite.",
+    Demonstrations: "demonstrations.",
     ActionNoise: "noise.",
     RandomActions: "random.",
     ParameterNoise: "parameter_noise.",
@@ -135,14 +145,12 @@ class Schema:
     def build(self, part: type[Part], settings: Mapping[str, Any], **wiring: Any) -> Part:
         """The part, from its settings and the fields that are not settings."""
         prefix, own = self._prefixes[part], dict(wiring)
+        groups: dict[str, dict[str, Any]] = defaultdict(dict)
         for name, _ in _entries(part):
             group, _, inner = name.rpartition(".")
-            if group:
-                nested = own.get(group, getattr(part, group))
-                own[group] = dataclasses.replace(nested, **{inner: settings[prefix + name]})
-            else:
-                own[name] = settings[prefix + name]
-        return part(**own)
+            (groups[group] if group else own)[inner] = settings[prefix + name]
+        nested = {k: dataclasses.replace(getattr(part, k), **v) for k, v in groups.items()}
+        return part(**own, **nested)
 
     def unknown(self, name: str) -> UsageError:
         known = [*self.entries, *self.shorthands]

@@ -81,6 +81,7 @@ class Session:
         self._earlier_seconds = self._ledger.seconds["total"]
         self._saved_when = time.perf_counter()
         self._stop_asked = False
+        self._advised: str | None = None
         self.saved_at = self._ledger.saved_at
         self.status = "running"
 
@@ -121,7 +122,7 @@ class Session:
         self._show_progress()
 
     def on_step(self, step: int, row: Transition) -> None:
-        data = {name: getattr(row, name).copy() for name in Transition._fields[:-1]}
+        data = {name: getattr(row, name).copy() for name in Transition._fields[:-2]}
         data["action"] = self._judge.simulators.description.interface.bounds.decode(row.action)
         flags = {name: data[name].astype(bool) for name in ("terminated", "truncated")}
         self._tell("step", data | flags)
@@ -247,6 +248,10 @@ class Session:
     def _log(self, evaluation: Evaluation | None) -> None:
         ledger = self._ledger
         row = self._meter.take(evaluation) | self._agent.gauges(self.loop.state(self.lane))
+        if self._agent.learner.metrics[0] in row and not self._advised:
+            self._advised = self._agent.learner.advise(row)
+            if self._advised:
+                self.say(f"Warning: {self._advised}")
         row |= {"step": self.step, "seconds": round(self._seconds(), 4)}
         row |= {"episodes": ledger.episodes, "updates": self.loop.counters.updates}
         row |= {f"{name}_seconds": round(ledger.seconds[name], 4) for name in ACTIVITIES}

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference, setting
+from trimtab.envs.simulators import Description
 
 
 @dataclass(frozen=True)
@@ -53,3 +55,13 @@ class RunSettings:
     keep_every: int = setting(
         0, "Transitions between numbered policies in OUT/policies.", least=0, adjustable=True
     )
+
+    def target(self, description: Description) -> float | None:
+        """The return at which to stop."""
+        if self.solve_at != "env":
+            return self.solve_at
+        if description.reward_threshold is None:
+            raise UsageError(
+                "solve_at is env, but the environment has no threshold. Give a number."
+            )
+        return float(description.reward_threshold)

@@ -1,4 +1,4 @@
-"""Builds an agent from a run's settings."""
+"""Builds an agent from a run's settings, and refuses those that make no sense together."""
 
 import dataclasses
 
@@ -8,43 +8,113 @@ from trimtab.agent.agent import Agent
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.protocols import Explorer, Learner, Replay
 from trimtab.core.references import blame
-from trimtab.core.types import Spec
+from trimtab.core.types import Goals, Spec, Transition
+from trimtab.envs.simulators import Description
 from trimtab.explore.action_noise import ActionNoise
 from trimtab.explore.parameter_noise import ParameterNoise
 from trimtab.explore.random_actions import RandomActions
 from trimtab.nets.network import Network
 from trimtab.replay.buffer import Buffer
 from trimtab.replay.cadence import Cadence
+from trimtab.replay.demonstrations import Demonstrations
+from trimtab.replay.elite import Elite
+from trimtab.replay.hindsight import Hindsight
+from trimtab.replay.priorities import Priorities
+from trimtab.replay.returns import Returns
 from trimtab.replay.rollout import Rollout
 from trimtab.store.policy import require_portable
 from trimtab.training.config import Config
+from trimtab.training.experience import Experience
 
 MOST_TICKS = 2**31 - 2**20
 """Counters on the device have 32 bits."""
-MOST_DRAWS = 2**28
-"""The row numbers of a whole block are drawn at once."""
+MOST_DRAWS = 2**27
+"""The random numbers of a whole block are drawn at once."""
+
+SWITCHES = ("priority.kind", "hindsight.kind", "elite.episodes", "demonstrations.load")
+"""Each turns on the part that it belongs to."""
 
 
-def build_agent(config: Config, spec: Spec) -> Agent:
+def build_agent(
+    config: Config,
+    spec: Spec,
+    description: Description,
+    experience: Experience,
+    goals: Goals | None = None,
+) -> Agent:
     learner = config.build(config.schema.learner, spec=spec)
     replay: Replay
     explorers: tuple[Explorer, ...] = ()
     if learner.on_policy:
         replay = config.build(Rollout, spec=spec, discount=learner.discount)
     else:
-        cadence = config.build(Cadence)
-        replay = config.build(
-            Buffer, spec=spec, cadence=cadence, discount=learner.discount, steps=config.run.steps
-        )
-        explorers = _explorers(config, spec, cadence)
-        if cadence.most_updates(spec.envs) * cadence.batch_size > MOST_DRAWS:
-            raise UsageError(
-                f"A block would draw more than {MOST_DRAWS:,} rows. "
-                "Lower block, updates_per_step or batch_size."
-            )
+        _check_switches(config)
+        replay = _buffer(config, learner, description, experience, goals)
+        explorers = _explorers(config, spec, replay.cadence)
     _check_networks(learner)
     _check_budget(config, learner, replay)
     return config.build(Agent, spec=spec, learner=learner, replay=replay, explorers=explorers)
+
+
+def _buffer(
+    config: Config,
+    learner: Learner,
+    description: Description,
+    experience: Experience,
+    goals: Goals | None,
+) -> Buffer:
+    spec, given = learner.spec, config.given
+    rows = {
+        part: [each.rows(description.interface) for each in own] for part, own in experience.items()
+    }
+    if rows and spec.info:
+        raise UsageError("compute_reward reads info, which loaded episodes do not hold.")
+    shown = config.build(Demonstrations, loaded=rows.get("demonstrations", ()))
+    buffer = config.build(
+        Buffer,
+        spec=spec,
+        cadence=config.build(Cadence),
+        returns=config.build(Returns, discount=learner.discount),
+        steps=config.run.steps,
+        priorities=config.build(Priorities) if given["priority.kind"] != "none" else None,
+        hindsight=config.build(Hindsight, goals=goals) if goals else None,
+        elite=_elite(config, description, rows.get("elite", [])),
+        demonstrations=shown if shown.loaded else None,
+    )
+    if buffer.counts[0] < 1:
+        raise UsageError("elite.share and demonstrations.share leave no row of a batch to replay.")
+    if buffer.cadence.most_updates(spec.envs) * buffer.cadence.batch_size > MOST_DRAWS:
+        raise UsageError(
+            f"A block would draw more than {MOST_DRAWS:,} rows. "
+            "Lower block, updates_per_step or batch_size."
+        )
+    if buffer.elite and buffer.capacity < (
+        needed := (buffer.elite.longest + buffer.block) * spec.envs
+    ):
+        raise UsageError(
+            f"Elite episodes are copied from replay: set replay.capacity to {needed:,} or more."
+        )
+    if buffer.priorities and buffer.priorities.kind == "lap" and given.get("critic.atoms"):
+        raise UsageError("lap needs the Huber loss, which atoms replace. Use priority.kind = per.")
+    return buffer
+
+
+def _elite(config: Config, description: Description, loaded: list[Transition]) -> Elite | None:
+    if not config.given["elite.episodes"]:
+        return None
+    if description.limit is None:
+        raise UsageError("Elite episodes need a known time limit. Set max_episode_steps.")
+    longest = max([description.limit, *(len(episode.reward) for episode in loaded)])
+    return config.build(Elite, longest=longest, loaded=loaded)
+
+
+def _check_switches(config: Config) -> None:
+    defaults = config.schema.defaults()
+    changed = [name for name, value in config.given.items() if value != defaults[name]]
+    for switch in (*SWITCHES, "parameter_noise.distance"):
+        for name in changed if switch not in changed else ():
+            if name.startswith(switch.partition(".")[0] + "."):
+                raise UsageError(f"{name} has no effect unless {switch} is set.")
 
 
 def _explorers(config: Config, spec: Spec, cadence: Cadence) -> tuple[Explorer, ...]:

@@ -1,0 +1,14 @@
+"""Running sums along time."""
+
+from trimtab.core.backend import jax
+from trimtab.core.types import Array
+
+
+def discounted_sums(start: Array, terms: Array, decay: Array, reverse: bool = False) -> Array:
+    """sum[t] = terms[t] + decay[t]·(the sum before), along the first axis of [T, E]."""
+
+    def add(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = row[0] + row[1] * total
+        return total, total
+
+    return jax.lax.scan(add, start, (terms, decay), reverse=reverse)[1]

@@ -1,0 +1,227 @@
+"""An environment's own judgment of goals, in a form that the compiled update can call."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.errors import UsageError
+from trimtab.core.interface import Interface, show
+from trimtab.core.references import blame
+from trimtab.core.types import Array, Goals
+from trimtab.envs.device import DeviceEnv
+from trimtab.envs.simulators import Simulators
+
+REWARD, TERMINATED = "compute_reward", "compute_terminated"
+TRIAL_STEPS = 50
+
+
+class GoalTask:
+    """Calls `compute_reward` and `compute_terminated` of one environment."""
+
+    def __init__(self, env: Any, interface: Interface) -> None:
+        self._env, self._interface = env, interface
+        self._spans = [_span(interface, key) for key in ("achieved_goal", "desired_goal")]
+        spaces = env.observation_space["achieved_goal"], env.observation_space["desired_goal"]
+        if spaces[0].shape != spaces[1].shape:
+            raise UsageError("Hindsight needs achieved_goal and desired_goal of one shape.")
+        self._space = spaces[0]
+        if _method(env, REWARD) is None:
+            raise UsageError(
+                f"Hindsight needs the environment's {REWARD}(achieved, desired, info)."
+            )
+        self.ends_on_goals = _method(env, TERMINATED) is not None
+        self._functions = {
+            REWARD: _method(env, REWARD),
+            TERMINATED: _method(env, TERMINATED) or (lambda *_: False),
+        }
+        self._whole_batches: set[str] = set()
+        self._info: dict[str, tuple[int, ...]] = {}
+        """The shape of each entry of `info` that rows keep."""
+        self._info_keys: tuple[str, ...] = ()
+
+    def info_needed(self) -> tuple[str, ...]:
+        """All the numbers in `info` if the functions read any, as they may read others later."""
+        observation, info = self._first_step()
+        spy = _Spy(info or {})
+        for name, function in self._functions.items():
+            for goal in "achieved_goal", "desired_goal":
+                _guarded(name, function, observation["achieved_goal"], observation[goal], spy)
+        numeric = {k: v for k, v in dict.items(spy) if np.asarray(v).dtype.kind in "biuf"}
+        self._info = {key: np.shape(value) for key, value in numeric.items() if spy.was_read}
+        return tuple(name for key, shape in self._info.items() for name in _elements(key, shape))
+
+    def goals(self, simulators: Simulators) -> Goals:
+        """Checks the functions against steps of the simulators, which must log `info_needed`."""
+        self._info_keys = simulators.description.info_keys
+        frames, rewards, ended, info = _trial(simulators)
+        achieved, desired = (frames[:, span] for span in self._spans)
+        on_device = isinstance(self._env, DeviceEnv)
+        judge = self._on_device if on_device else self._on_host
+        computed, reached = map(np.asarray, judge(achieved, desired, info, np.ones_like(ended)))
+        for row in np.flatnonzero(~np.isclose(computed, rewards, rtol=1e-3, atol=1e-4)):
+            raise UsageError(
+                f"step() gave the reward {rewards[row]:g} where {REWARD} gives {computed[row]:g}, "
+                "so hindsight would learn from wrong rewards. Make them agree, in wrappers too."
+            )
+        if (reached & ~ended).any():
+            raise UsageError(f"{TERMINATED} is true for a step that step() did not terminate.")
+        if not (on_device or self._info):
+            self._try_whole_batches(np.tile(achieved, (2, 1)), np.concatenate([desired, achieved]))
+
+        size, stack = self._interface.frame_size, self._interface.stack
+        return Goals(
+            _moved(self._spans[0], (stack - 1) * size),
+            tuple(_moved(self._spans[1], frame * size) for frame in range(stack)),
+            judge if on_device else self._called_back,
+        )
+
+    def _first_step(self) -> tuple[Any, Any]:
+        action = self._interface.bounds.decode(np.zeros(self._interface.action_size))
+        if isinstance(self._env, DeviceEnv):
+            key = jax.random.key(0)
+            result = self._env.step(self._env.reset(key)[0], jnp.asarray(action), key)
+            return result[1], result[4]
+        self._env.reset(seed=0)
+        result = self._env.step(action)
+        return result[0], result[4]
+
+    def _try_whole_batches(self, achieved: np.ndarray, desired: np.ndarray) -> None:
+        """Many functions take one goal only, or give one answer for a whole batch."""
+        for name, function in self._functions.items():
+            singly = self._call(name, achieved, desired, np.zeros((len(achieved), 0)))
+            try:
+                at_once = np.asarray(
+                    function(self._shaped(achieved), self._shaped(desired), _Kept())
+                )
+                if at_once.shape == singly.shape and np.allclose(at_once, singly, atol=1e-6):
+                    self._whole_batches.add(name)
+            except Exception:
+                continue
+
+    def _called_back(self, achieved: Array, desired: Array, info: Array, needed: Array) -> Any:
+        shapes = tuple(jax.ShapeDtypeStruct(needed.shape, kind) for kind in (np.float32, bool))
+        arguments = achieved, desired, info, needed
+        return jax.pure_callback(self._on_host, shapes, *arguments, vmap_method="broadcast_all")
+
+    def _on_host(self, achieved: Array, desired: Array, info: Array, needed: Array) -> Any:
+        needed = np.asarray(needed)
+        arguments = [np.asarray(array)[needed] for array in (achieved, desired, info)]
+        rewards, terminated = np.zeros(needed.shape, np.float32), np.zeros(needed.shape, bool)
+        if needed.any():
+            rewards[needed] = self._call(REWARD, *arguments)
+            terminated[needed] = self._call(TERMINATED, *arguments)
+        return rewards, terminated
+
+    def _call(self, name: str, achieved: Array, desired: Array, info: Array) -> np.ndarray:
+        function, goals = self._functions[name], (self._shaped(achieved), self._shaped(desired))
+        if name in self._whole_batches:
+            values = _guarded(name, function, *goals, _Kept())
+        else:
+            infos = map(self._rebuilt, info) if self._info else [_Kept()] * len(achieved)
+            values = _guarded(name, lambda: list(map(function, *goals, infos)))
+        numbers = _guarded(name, lambda: np.asarray(values, float).reshape(len(achieved)))
+        if not np.isfinite(numbers).all():
+            raise UsageError(
+                f"{name} should give a finite number for each goal, got {show(values)}"
+            )
+        return numbers
+
+    def _on_device(self, achieved: Array, desired: Array, info: Array, needed: Array) -> Any:
+        def one(achieved: Array, desired: Array, info: Array) -> list[Array]:
+            arguments = self._shaped(achieved), self._shaped(desired), self._rebuilt(info)
+            return [
+                jnp.asarray(_guarded(name, function, *arguments)).reshape(())
+                for name, function in self._functions.items()
+            ]
+
+        rows = (x.reshape(needed.size, x.shape[-1]) for x in (achieved, desired, info))
+        rewards, terminated = (x.reshape(needed.shape) for x in jax.vmap(one)(*rows))
+        return rewards.astype(np.float32), terminated.astype(bool)
+
+    def _shaped(self, goals: Array) -> Array:
+        dtype = self._space.dtype
+        dtype = dtype if isinstance(goals, np.ndarray) else jax.dtypes.canonicalize_dtype(dtype)
+        return goals.reshape(goals.shape[:-1] + self._space.shape).astype(dtype)
+
+    def _rebuilt(self, numbers: Array) -> "_Kept":
+        def entry(key: str, shape: tuple[int, ...]) -> Array:
+            columns = [self._info_keys.index(name) for name in _elements(key, shape)]
+            return numbers[np.array(columns, int)].reshape(shape)
+
+        return _Kept({key: entry(key, shape) for key, shape in self._info.items()})
+
+
+class _Spy(dict[str, Any]):
+    was_read = False
+
+    def __getitem__(self, key: str) -> Any:
+        self.was_read = True
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __contains__(self, key: object) -> bool:
+        self.was_read = True
+        return super().__contains__(key)
+
+
+class _Kept(dict[str, Any]):
+    """An `info` that never passes off an entry that was not kept as one that was absent."""
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise LookupError(f"info[{key!r}] is not kept: it must be numbers, there at every step")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key]
+
+
+def _trial(simulators: Simulators) -> list[np.ndarray]:
+    """The frames, rewards, terminations and info of some random steps."""
+    rng, everyone = np.random.default_rng(0), list(range(simulators.count))
+    shape = (simulators.count, simulators.description.interface.action_size)
+    steps, over = [], True
+    for seed in range(TRIAL_STEPS):
+        if over:
+            simulators.reset(everyone, [seed * len(everyone) + index for index in everyone])
+        frame, reward, terminated, truncated, info = simulators.step(
+            rng.uniform(-1, 1, shape).astype(np.float32)
+        )
+        steps.append([np.array(part) for part in (frame, reward, terminated, info[:, 1:])])
+        over = (terminated | truncated).any()
+    return [np.concatenate(parts) for parts in zip(*steps, strict=True)]
+
+
+def _guarded(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        raise UsageError(f"{name} raised {blame(error)}") from error
+
+
+def _method(env: Any, name: str) -> Any:
+    try:
+        return getattr(env, "get_wrapper_attr", partial(getattr, env))(name)
+    except AttributeError:
+        return None
+
+
+def _span(interface: Interface, key: str) -> slice:
+    start = 0
+    for field in interface.fields:
+        if field.path == (key,) and not field.choices:
+            return slice(start, start + field.size)
+        start += field.size
+    raise UsageError(f"Hindsight needs a Dict observation with a Box or MultiBinary named {key}.")
+
+
+def _moved(span: slice, by: int) -> slice:
+    return slice(span.start + by, span.stop + by)
+
+
+def _elements(key: str, shape: tuple[int, ...]) -> list[str]:
+    return [f"{key}[{index}]" for index in range(math.prod(shape))] if shape else [key]

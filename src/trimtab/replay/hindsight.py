@@ -1,0 +1,65 @@
+"""Hindsight (Andrychowicz et al. 2017): learn as if what was achieved had been the goal."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from trimtab.core.backend import jnp
+from trimtab.core.fields import setting
+from trimtab.core.types import Array, Goals
+from trimtab.replay.returns import Window
+from trimtab.replay.rows import Store, below, take
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    goals: Goals
+    kind: Literal["none", "future", "final", "episode"] = setting(
+        "none", "Relabel with a goal achieved later in the episode, at its end, or at any time."
+    )
+    share: float = setting(0.8, "The chance that a row is relabeled.", above=0, most=1)
+
+    def choose(self, store: Store, numbers: Array, uniform: Array) -> Array:
+        """A goal [B, G] from each row's own episode, as far as the store holds it."""
+        ticks = after = store.rows_after(numbers)
+        if self.kind != "final":
+            before = store.rows_before(numbers) if self.kind == "episode" else 0
+            ticks = below(uniform, before + after + 1) - before
+        return self._achieved(take(store.rows.next_observation, store.shifted(numbers, ticks)))
+
+    def relabel(self, window: Window, goal: Array, uniform: Array) -> Window:
+        rows, within = window
+        chosen = (uniform[:, None] < self.share) & within
+        achieved = self._achieved(rows.next_observation)
+        goal = jnp.broadcast_to(goal[:, None], achieved.shape)
+        real_goal = rows.next_observation[..., self.goals.desired[-1]]
+        # The real goal is judged too, as an end that it does not explain had another cause.
+        (reward, _), (reached, explained) = self.goals.judge(
+            jnp.stack([achieved, achieved]),
+            jnp.stack([goal, real_goal]),
+            jnp.stack([rows.info, rows.info]),
+            jnp.stack([chosen, chosen & rows.terminated]),
+        )
+        relabeled = rows._replace(
+            observation=self._aimed_at(rows.observation, goal, chosen),
+            next_observation=self._aimed_at(rows.next_observation, goal, chosen),
+            reward=jnp.where(chosen, reward, rows.reward),
+            terminated=jnp.where(chosen, reached | (rows.terminated & ~explained), rows.terminated),
+        )
+        return Window(relabeled, within)
+
+    def as_achieved(self, observation: Array) -> Array:
+        """The observations [..., D] with what they achieved as their goal."""
+        everywhere = np.ones(observation.shape[:-1], bool)
+        return self._aimed_at(observation, self._achieved(observation), everywhere)
+
+    def _achieved(self, observation: Array) -> Array:
+        return observation[..., self.goals.achieved]
+
+    def _aimed_at(self, observation: Array, goal: Array, chosen: Array) -> Array:
+        observation = jnp.asarray(observation)
+        for span in self.goals.desired:
+            new = jnp.where(chosen[..., None], goal, observation[..., span])
+            observation = observation.at[..., span].set(new)
+        return observation

@@ -1,0 +1,56 @@
+"""Prioritized replay (Schaul et al. 2015) and its loss-adjusted form, LAP (Fujimoto 2020)."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from trimtab.core.backend import jnp
+from trimtab.core.fields import setting
+from trimtab.core.types import Array, Batch
+from trimtab.replay import sum_tree
+
+
+class State(NamedTuple):
+    tree: sum_tree.SumTree
+    largest: Array
+    """The largest priority so far, which new rows get."""
+
+
+@dataclass(frozen=True)
+class Priorities:
+    kind: Literal["none", "per", "lap"] = setting(
+        "none", "Draw rows with large TD errors more often."
+    )
+    alpha: float = setting(0.6, "The power of the error in a priority; 0.4 for lap.", least=0)
+    epsilon: float = setting(1e-6, "per: added to each error.", above=0)
+    beta: float = setting(0.4, "per: the power of the importance weights.", least=0, most=1)
+    final_beta: float = setting(1.0, "per: what it rises to by the horizon.", least=0, most=1)
+    weigh_actor: bool = setting(False, "per: weight the actor's loss as well as the critic's.")
+
+    def init(self, rows: int, present: int) -> State:
+        """For this many rows, of which the first are there from the start."""
+        return State(sum_tree.filled(rows, present), np.float32(1))
+
+    def welcome(self, state: State, numbers: Array, real: Array) -> State:
+        """New rows get the largest priority, and those that are not `real` none."""
+        return state._replace(tree=sum_tree.assign(state.tree, numbers, real * state.largest))
+
+    def pick(self, state: State, uniform: Array, progress: Array) -> tuple[Array, Array]:
+        """One row from each of B equal parts of the total priority, and its weight."""
+        shares = (np.arange(len(uniform), dtype=np.float32) + uniform) / len(uniform)
+        numbers, priorities = sum_tree.find(state.tree, shares)
+        beta = self.beta + (self.final_beta - self.beta) * progress
+        # (N·P)^-β over the batch's largest, in which N and the total cancel.
+        return numbers, (priorities.min() / priorities) ** beta
+
+    def weighted(self, batch: Batch, weight: Array) -> Batch:
+        if self.kind == "lap":  # The Huber loss takes the place of the weights.
+            return batch._replace(huber=True)
+        return batch._replace(weight=weight, actor_weight=weight if self.weigh_actor else 1.0)
+
+    def rerate(self, state: State, numbers: Array, errors: Array) -> State:
+        size = jnp.maximum(errors, 1) if self.kind == "lap" else errors + self.epsilon
+        priorities = jnp.maximum(size**self.alpha, np.finfo(np.float32).tiny)
+        largest = jnp.maximum(state.largest, priorities.max())
+        return State(sum_tree.assign(state.tree, numbers, priorities), largest)

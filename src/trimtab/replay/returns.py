@@ -1,0 +1,46 @@
+"""n-step returns: a window of rows is read, then folded into one."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.fields import setting
+from trimtab.core.types import Array, Batch, Transition
+from trimtab.replay.rows import Store, take
+
+
+class Window(NamedTuple):
+    rows: Transition
+    """[B, n, ...] from each drawn row on."""
+    within: Array
+    """[B, n] false past the episode's end or the newest row."""
+
+
+@dataclass(frozen=True)
+class Returns:
+    discount: float
+    n_step: int = setting(1, "Rewards summed before a value is looked up.", least=1, most=100)
+
+    def window(self, store: Store, numbers: Array) -> Window:
+        first, ahead = numbers[:, None], np.arange(self.n_step)
+        if self.n_step == 1:
+            return Window(take(store.rows, first), jnp.ones(first.shape, bool))
+        rows = take(store.rows, store.shifted(first, ahead))
+        return Window(rows, store.same_episode(first, ahead))
+
+    def fold(self, window: Window) -> Batch:
+        rows, within = window
+        first = jax.tree.map(lambda field: field[:, 0], rows)
+        reward, successor, ended = first.reward, first.next_observation, first.terminated
+        discount: Array = self.discount
+        for step in range(1, self.n_step):
+            # A relabeled goal can end an episode sooner than it really ended.
+            taken = within[:, step] & ~ended
+            reward += jnp.where(taken, discount * rows.reward[:, step], 0)
+            successor = jnp.where(taken[:, None], rows.next_observation[:, step], successor)
+            discount = jnp.where(taken, discount * self.discount, discount)
+            ended |= taken & rows.terminated[:, step]
+        discount = jnp.where(ended, 0.0, discount)
+        return Batch(first.observation, first.action, reward, successor, discount, first.extras)

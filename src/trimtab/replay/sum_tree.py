@@ -1,0 +1,58 @@
+"""A tree of sums for drawing leaves in proportion to their values.
+
+It is wide and shallow: each level costs a gather, and a million leaves need only four.
+"""
+
+import math
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.types import Array
+
+WIDTH = 32
+
+SumTree = tuple[Array, ...]
+"""Levels [nodes, WIDTH] from the root, which is one node, to the leaves."""
+
+
+def empty(leaves: int) -> SumTree:
+    nodes = math.ceil(leaves / WIDTH)
+    return (*(empty(nodes) if nodes > 1 else ()), np.zeros((nodes, WIDTH), np.float32))
+
+
+def filled(leaves: int, ones: int) -> SumTree:
+    """A tree whose first leaves are 1."""
+    tree, values = empty(leaves), np.ones(ones)
+    for level in reversed(tree):
+        level.ravel()[: len(values)] = values
+        values = level.sum(1)
+    return tree
+
+
+def assign(tree: SumTree, leaves: Array, values: Array) -> SumTree:
+    """A leaf that is named twice gets the larger of its values."""
+    *inner, last = tree
+    nodes, slots = jnp.divmod(leaves, WIDTH)
+    levels = [last.at[nodes, slots].set(0).at[nodes, slots].max(values)]
+    for level in reversed(inner):
+        # Summed afresh from the children. Adding differences would drift in float32.
+        sums = levels[0][nodes].sum(1)
+        nodes, slots = jnp.divmod(nodes, WIDTH)
+        levels.insert(0, level.at[nodes, slots].set(sums))
+    return tuple(levels)
+
+
+def find(tree: SumTree, shares: Array) -> tuple[Array, Array]:
+    """The leaves [B] at these shares of the total, and their values. None of them is 0."""
+    earlier = np.triu(np.ones((WIDTH, WIDTH), np.float32), 1)
+    mass, nodes = shares * tree[0].sum(), jnp.zeros(shares.shape, np.int32)
+    for level in tree:
+        children = level[nodes]
+        before = jnp.dot(children, earlier, precision=jax.lax.Precision.HIGHEST)
+        # The last child that is not empty and starts by there: rounding cannot overshoot it.
+        reached = (children > 0) & (before <= mass[:, None])
+        slots = jnp.where(reached, np.arange(WIDTH), 0).max(1)
+        mass -= jnp.take_along_axis(before, slots[:, None], 1)[:, 0]
+        nodes = nodes * WIDTH + slots
+    return nodes, tree[-1].ravel()[nodes]

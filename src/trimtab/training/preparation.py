@@ -1,0 +1,119 @@
+"""Checks a job, and builds all that it needs, before it has a folder."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.agent.agent import Agent
+from trimtab.core.backend import jax
+from trimtab.core.errors import UsageError
+from trimtab.core.types import Spec
+from trimtab.envs.device import DeviceSimulators
+from trimtab.envs.goals import GoalTask
+from trimtab.envs.simulators import Simulators
+from trimtab.envs.source import Source
+from trimtab.training import experience, hardware
+from trimtab.training.archive import with_weights_of
+from trimtab.training.config import Config
+from trimtab.training.evaluation import widened
+from trimtab.training.experience import Experience
+from trimtab.training.wiring import build_agent
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A checked job, ready to train any of its seeds."""
+
+    config: Config
+    source: Source
+    probe: Simulators
+    """The environment that was opened to learn its spaces. It is put to use where it can be."""
+    agent: Agent
+    experience: Experience
+    device: Any
+    notices: list[str]
+
+
+def prepare(
+    config: Config, source: Source, probe: Simulators, folder: Path, stack: ExitStack
+) -> Setup:
+    run, interface = config.run, probe.description.interface
+    if run.seeds is not None and source.is_instance:
+        raise UsageError("Each seed needs its own environment. Pass a class or a factory.")
+    hardware.use_compilation_cache()
+    spec = Spec(interface.observation_size, interface.action_size, run.envs, probe.gaps)
+    goals, notices = None, []
+    if config.given.get("hindsight.kind", "none") != "none":
+        if interface.action_repeat > 1:
+            raise UsageError("Hindsight cannot recompute a reward that action_repeat has summed.")
+        task = GoalTask(stack.enter_context(source.single()), interface)
+        if needed := task.info_needed():
+            probe.close()
+            source = replace(source, log_info=tuple(dict.fromkeys(source.log_info + needed)))
+            probe = _opened(source, 1, stack, in_workers=False)
+            spec = replace(spec, info=len(source.log_info))
+        goals = task.goals(probe)
+        if not task.ends_on_goals:
+            notices.append("With no compute_terminated, episodes are taken not to end on goals.")
+    given = experience.gather(config, interface, folder)
+    agent = build_agent(config, spec, probe.description, given, goals)
+    device, reason = _choose_device(config, agent)
+    if run.init_from is not None and not (folder / "checkpoint").exists():
+        with_weights_of(Path(run.init_from), agent.init(run.seed), interface)
+    for part, recordings in given.items():
+        steps = sum(len(each.rewards) for each in recordings)
+        mean = np.mean([each.rewards.sum() for each in recordings])
+        notices.append(
+            f"{part}: {len(recordings):,} episodes, {steps:,} steps, return {mean:,.2f}."
+        )
+    notices.insert(0, f"Device: {device.platform} ({reason}).")
+    return Setup(config, source, probe, agent, given, device, notices)
+
+
+def open_simulators(setup: Setup, stack: ExitStack) -> tuple[Simulators, Simulators]:
+    """Those to train on and those to evaluate on, which may be the same."""
+    run, source, probe = setup.config.run, setup.source, setup.probe
+    training = probe
+    if isinstance(probe, DeviceSimulators):
+        # A task may choose its physics by the device that it is made on.
+        same_device = setup.device.platform == jax.default_backend()
+        training = (
+            DeviceSimulators(probe.batch, run.envs)
+            if same_device
+            else _opened(source, run.envs, stack)
+        )
+    elif probe.count != run.envs or source.workers:
+        probe.close()
+        training = _opened(source, run.envs, stack)
+    episodes = max(run.eval_episodes, run.solve_episodes if run.solve_at is not None else 0)
+    other = source.with_env(run.eval_env, run.eval_env_kwargs)
+    if other is source and (source.is_instance or isinstance(probe, DeviceSimulators)):
+        return training, widened(training, episodes)
+    count = 1 if other.is_instance else min(run.envs, run.eval_episodes)
+    evaluation = _opened(other, count, stack)
+    training.description.interface.require_same_spaces(
+        evaluation.description.interface, "The policy", "eval_env"
+    )
+    return training, widened(evaluation, episodes)
+
+
+def _opened(source: Source, count: int, stack: ExitStack, in_workers: bool = True) -> Simulators:
+    simulators = source.open(count, in_workers)
+    stack.callback(simulators.close)
+    return simulators
+
+
+def _choose_device(config: Config, agent: Agent) -> tuple[Any, str]:
+    run, on_device = config.run, config.given["loop"] == "device"
+    state = agent.learner.init(np.random.default_rng(0))
+    weights = sum(leaf.size for leaf in jax.tree.leaves(agent.learner.weights(state)))
+    lanes = (run.seeds or 1) if on_device else 1
+    work = lanes * weights * config.given["batch_size"]
+    device, reason = hardware.choose_device(run.device, work, on_device * run.envs * lanes)
+    row_bytes = sum(field[0, 0].nbytes for field in agent.empty_block()[:-1])
+    needed = row_bytes * agent.replay.size
+    hardware.require_room(device, needed * (lanes if device.platform == "gpu" else 1))
+    return device, reason
