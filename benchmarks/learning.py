@@ -80,6 +80,9 @@ ROWS = {
         example("parameter-noise"), {"return": mean_return(20), "distance": noise_distance}
     ),
     "ppo-device-pendulum": Row(task("ppo", "trimtab/Pendulum-v0"), OVER_100),
+    "ddpg-per": Row(example("ddpg-per")),
+    "her-reach": Row(example("her-reach"), {"success": success_rate}),
+    "her-push": Row(example("her-push"), {"success": success_rate}, seeds=1),
     "ppo-playground": Row(task("ppo", "playground/CartpoleBalance", steps=1_000_000)),
 }
 

@@ -22,7 +22,7 @@ class Job:
     library: str
     workload_name: str
     threads: int | None = None  # None leaves the library's default.
-    block: int = 1  # trimtab only: steps between learning calls, for TD3 and SAC.
+    block: int | None = None  # trimtab only: steps between learning calls, if not the preset's.
     expected_rate: float = 0.0  # trimtab only: steps a second, to size the run.
 
     @property

@@ -28,7 +28,7 @@ def _steady_state(job: Job, timed_chunks: int) -> tuple[float, float]:
     if workload.algorithm == "ppo":
         schedule = {"block": workload.rollout, "epochs": workload.epochs, "envs": workload.envs}
     else:
-        schedule = {"block": job.block, "warmup": workload.warmup}
+        schedule = {"warmup": workload.warmup} | ({"block": job.block} if job.block else {})
     # One more chunk is run and left out, because its row includes the final evaluation.
     total_steps = workload.untimed_steps + (timed_chunks + 1) * workload.chunk
     with tempfile.TemporaryDirectory() as folder:

@@ -25,7 +25,7 @@ class Series:
     def label(self) -> str:
         if self.is_peer:
             return f"{self.job.library}, threads={self.job.threads}"
-        return "trimtab" if self.job.block == 1 else f"trimtab, block={self.job.block}"
+        return "trimtab" if self.job.block is None else f"trimtab, block={self.job.block}"
 
 
 def workload_table(name: str, rows: Sequence[Series], machine_flops: float) -> str:

@@ -38,7 +38,8 @@ class TD3(Learner):
 
     metrics = ("critic_loss", "actor_loss", "q")
     presets: ClassVar[Presets] = {
-        "paper": {**OFF_POLICY_PAPER, "warmup": 25_000},
+        # The actor changes on every second update, so a block of 2 acts on the newest weights.
+        "paper": {**OFF_POLICY_PAPER, "warmup": 25_000, "block": lambda job: max(2 // job.envs, 1)},
         "fast": OFF_POLICY_FAST,
         "large": {
             **OFF_POLICY_LARGE,
@@ -112,5 +113,6 @@ class DDPG(TD3):
 
     presets: ClassVar[Presets] = {
         name: {**preset, "critics": 1, "policy_delay": 1, "target_noise": 0.0}
+        | ({"block": 1} if name == "paper" else {})
         for name, preset in TD3.presets.items()
     }

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from trimtab.core.backend import jax
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Replay
@@ -31,8 +33,11 @@ class Rollout(Replay):
 
     def draw(self, memory: Memory, key: Array, clock: Clock) -> Array:
         size = self.block * self.spec.envs
-        keys = jax.random.split(key, self.epochs)
-        orders = jax.vmap(lambda own: jax.random.permutation(own, size))(keys)
+        # Random high bits over each row's number shuffle it with one plain sort, which on a CPU
+        # is ten times as fast as `jax.random.permutation`.
+        low = np.uint32(2 ** (size - 1).bit_length() - 1)
+        tickets = jax.random.bits(key, (self.epochs, size)) & ~low | np.arange(size, dtype=np.uint32)
+        orders = (jax.lax.sort(tickets, is_stable=False) & low).astype(np.int32)
         # The rows left over differ by epoch. A tiny last minibatch would give a wild update.
         used = orders[:, : self._minibatches * self.batch_size]
         numbers = used.reshape(self.epochs * self._minibatches, -1)
