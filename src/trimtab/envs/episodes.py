@@ -17,6 +17,14 @@ def episode_columns(description: Description) -> list[str]:
     return ["return", "length", "episode_seconds", "success_rate", *finals, *means]
 
 
+def absent_info(table: np.ndarray, description: Description) -> list[str]:
+    """The keys to log that none of these episodes had."""
+    means = table[:, table.shape[1] - len(description.info_keys) :]
+    return [
+        key for key, own in zip(description.info_keys, means.T, strict=True) if np.isnan(own).all()
+    ]
+
+
 class Totals(NamedTuple):
     reward: Array
     info: Array

@@ -14,10 +14,12 @@ from trimtab.envs.pool import Pool
 from trimtab.envs.simulators import Simulators
 from trimtab.store.folder import LOG, RunFolder
 from trimtab.training.device_loop import DeviceLoop
+from trimtab.training.evaluation import Judge
+from trimtab.training.events import Audience
 from trimtab.training.host_loop import HostLoop
 from trimtab.training.loop import Loop
 from trimtab.training.preparation import Setup
-from trimtab.training.session import Audience, Judge, Session
+from trimtab.training.session import Session
 
 
 def train_here(

@@ -55,6 +55,16 @@ class Evaluation:
         return text
 
 
+@dataclass
+class Judge:
+    """The simulators to evaluate on. Where they are training's own, it must lend them."""
+
+    simulators: Simulators
+    target: float | None
+    is_free: Callable[[], bool] = lambda: True
+    give_back: Callable[[], None] = lambda: None
+
+
 def episode_seeds(seed: int, stream: Stream, count: int, first: int = 0) -> list[int]:
     return [episode_seed(seed, stream, episode) for episode in range(first, first + count)]
 

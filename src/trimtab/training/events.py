@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from trimtab.core.errors import Interrupted
+from trimtab.training.display import Display
 
 SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
@@ -53,3 +54,14 @@ class Interruption:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
+
+
+@dataclass(frozen=True)
+class Audience:
+    """Who is told of a run, and who may stop it."""
+
+    display: Display
+    callback: Callback | None
+    interruption: Interruption
+    began: float
+    names_seeds: bool = False

@@ -18,8 +18,8 @@ from trimtab.store.folder import RunFolder
 from trimtab.training import experience, hardware, seeds
 from trimtab.training.config import Config
 from trimtab.training.driver import train_here
+from trimtab.training.events import Audience
 from trimtab.training.preparation import Setup, open_simulators, prepare
-from trimtab.training.session import Audience
 
 
 def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[RunFolder, Config]:

@@ -1,12 +1,13 @@
 """What the host loop and the device loop have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from trimtab.agent.agent import AgentState
+from trimtab.core.errors import RunError
 from trimtab.core.protocols import Replay
 from trimtab.core.types import Clock
 
@@ -53,6 +54,20 @@ class Report(NamedTuple):
     collect_seconds: float = 0.0
     learn_seconds: float = 0.0
     failure: str | None = None
+
+    def require_sound(self, metrics: Sequence[str], step: int) -> None:
+        """Names the cause, if anything was not finite."""
+        finite = np.isfinite([] if self.tally is None else self.tally)
+        diverged = not finite.all()
+        # A simulator's NaN causes that of a loss, which in turn causes that of an action.
+        if self.failure and not (diverged and "action" in self.failure):
+            raise RunError(self.failure)
+        if diverged:
+            raise RunError(
+                f"Training diverged by step {step:,}: {metrics[int(finite.argmin())]} "
+                "is the first value that is not finite. Try a lower learning_rate, max_grad_norm "
+                "or a smaller reward_scale"
+            )
 
 
 class Loop(Protocol):

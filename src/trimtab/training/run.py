@@ -18,10 +18,9 @@ from trimtab.training import evaluation, hardware
 from trimtab.training.config import Config
 from trimtab.training.display import choose_display
 from trimtab.training.evaluation import Evaluation
-from trimtab.training.events import Callback, Interruption
+from trimtab.training.events import Audience, Callback, Interruption
 from trimtab.training.launch import launch
 from trimtab.training.schema import settings_of
-from trimtab.training.session import Audience
 from trimtab.training.settings import RunSettings
 
 PathLike = str | os.PathLike[str]

@@ -17,8 +17,7 @@ from trimtab.core.references import blame
 from trimtab.store.folder import RunFolder
 from trimtab.training.config import Config
 from trimtab.training.display import Display, Standing
-from trimtab.training.events import Interruption
-from trimtab.training.session import Audience
+from trimtab.training.events import Audience, Interruption
 
 Launcher = Callable[[Config, Audience], object]
 

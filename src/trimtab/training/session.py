@@ -2,53 +2,30 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
 
 from trimtab.agent.agent import Agent
-from trimtab.core.errors import RunError, TrimtabError
+from trimtab.core.errors import TrimtabError
 from trimtab.core.randomness import Stream
 from trimtab.core.types import Transition
-from trimtab.envs.episodes import RETURN, episode_columns
-from trimtab.envs.simulators import Simulators
+from trimtab.envs.episodes import RETURN, absent_info, episode_columns
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile
 from trimtab.training.archive import Archive
-from trimtab.training.display import Display, Standing
-from trimtab.training.evaluation import Evaluation, episode_seeds, evaluate
-from trimtab.training.events import Callback, Event, Interruption
+from trimtab.training.display import Standing
+from trimtab.training.evaluation import Evaluation, Judge, episode_seeds, evaluate
+from trimtab.training.events import Audience, Event
 from trimtab.training.loop import Loop, Report
 from trimtab.training.meter import ACTIVITIES, Meter
 from trimtab.training.settings import RunSettings
 
 SAVE_SECONDS = 300.0
 """A slow simulator may take hours to reach `checkpoint_every`."""
-
-
-@dataclass(frozen=True)
-class Audience:
-    """Who is told of a run, and who may stop it."""
-
-    display: Display
-    callback: Callback | None
-    interruption: Interruption
-    began: float
-    names_seeds: bool = False
-
-
-@dataclass
-class Judge:
-    """The simulators to evaluate on. Where they are training's own, it must lend them."""
-
-    simulators: Simulators
-    target: float | None
-    is_free: Callable[[], bool] = lambda: True
-    give_back: Callable[[], None] = lambda: None
 
 
 class Session:
@@ -159,16 +136,7 @@ class Session:
         ledger, tally = self._ledger, report.tally
         ledger.seconds["collect"] += report.collect_seconds
         ledger.seconds["learn"] += report.learn_seconds
-        if tally is not None and not math.isfinite(tally.sum()):
-            name = self._agent.learner.metrics[np.argmin(np.isfinite(tally))]
-            raise RunError(
-                report.failure
-                if report.failure and "action" not in report.failure
-                else f"Training diverged by step {self.step:,}: {name} is the first value that is "
-                "not finite. Try a lower learning_rate, max_grad_norm or a smaller reward_scale"
-            )
-        if report.failure:
-            raise RunError(report.failure)
+        report.require_sound(self._agent.learner.metrics, self.step)
         if tally is not None:
             self._meter.add_updates(tally)
         if report.episodes is not None:
@@ -177,6 +145,9 @@ class Session:
     def _absorb_episodes(self, table: np.ndarray) -> None:
         ledger, window = self._ledger, self._run.solve_window
         self._meter.add_episodes(table)
+        if not ledger.episodes:
+            for key in absent_info(table, self._judge.simulators.description):
+                self.say(f"Warning: the first episode had no number info[{key!r}] to log.")
         ledger.episodes += len(table)
         ledger.recent_returns = [*ledger.recent_returns, *table[-window:, RETURN].tolist()][
             -window:

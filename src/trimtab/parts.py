@@ -1,0 +1,21 @@
+"""What your own algorithm or network is built from. See docs/extending.md."""
+
+from trimtab.core.fields import setting
+from trimtab.core.protocols import forward
+from trimtab.nets.critic import Critic
+from trimtab.nets.layers import Activation, Dense, LayerNorm, init_layers
+from trimtab.nets.losses import td_loss, td_target
+from trimtab.nets.network import Network
+
+__all__ = [
+    "Activation",
+    "Critic",
+    "Dense",
+    "LayerNorm",
+    "Network",
+    "forward",
+    "init_layers",
+    "setting",
+    "td_loss",
+    "td_target",
+]

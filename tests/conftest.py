@@ -1,0 +1,41 @@
+import os
+from importlib.metadata import version
+
+import hypothesis
+import pytest
+from helpers import SMALL
+
+import trimtab
+
+os.environ["SDL_VIDEODRIVER"] = "dummy"
+# Exact resumption is promised on one CPU, and two test processes share the machine.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("PJRT_NPROC", "1")
+# Nearly all of the suite's time goes into compiling, which these halve.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_compilation_cache(tmp_path_factory):
+    os.environ.setdefault("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp().parent / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`trimtab.train` at a size that takes a moment."""
+
+    def train(algorithm="td3", env="Pendulum-v1", out="run", **settings):
+        small = SMALL["ppo" if algorithm == "ppo" else "off-policy"]
+        return trimtab.train(algorithm, env, out=tmp_path / out, quiet=True, **small | settings)
+
+    return train

@@ -1,0 +1,67 @@
+"""Ways to start runs and to look inside their folders."""
+
+import csv
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+TOYS = ROOT / "tests" / "toys.py"
+COMMAND = [sys.executable, "-m", "trimtab"]
+LEARNERS = ["td3", "ddpg", "sac", "naf", "ppo"]
+
+_SMALL = {"steps": 200, "hidden": [16], "batch_size": 16, "eval_every": 0, "eval_episodes": 1}
+SMALL = {
+    "off-policy": _SMALL | {"warmup": 40, "block": 4},
+    "ppo": _SMALL | {"block": 16, "epochs": 2, "envs": 1},
+}
+
+
+def flags(**settings):
+    words = []
+    for name, value in (SMALL["off-policy"] | settings).items():
+        words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def metrics(folder):
+    with (folder / "metrics.csv").open() as file:
+        return [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
+
+
+def learning_metrics(folder):
+    """Without the columns that depend on the clock or the machine."""
+    varying = ("seconds", "cpu_percent", "memory_mb")
+    return [{k: v for k, v in row.items() if not k.endswith(varying)} for row in metrics(folder)]
+
+
+def replay(folder):
+    """The saved rows [ticks, E, ...] by field."""
+    files = sorted(folder.glob("checkpoint/replay-*"), key=lambda p: int(p.name.split("-")[1]))
+    pieces = [load_file(file) for file in files]
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def saved_state(folder, prefix="agent/"):
+    arrays = load_file(folder / "checkpoint" / "state.safetensors")
+    return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+
+
+def assert_same_agent(one, other, tolerance=0):
+    """All weights, optimizers and statistics, by default bit for bit."""
+    ours, theirs = saved_state(one), saved_state(other)
+    assert ours.keys() == theirs.keys()
+    assert any(name.endswith("count") and count > 0 for name, count in ours.items())
+    for name, array in ours.items():
+        np.testing.assert_allclose(array, theirs[name], tolerance, tolerance, err_msg=name)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)

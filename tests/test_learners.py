@@ -1,0 +1,109 @@
+"""The suite that every learner passes, through the whole product."""
+
+import logging
+import signal
+from collections import Counter
+
+import by_hand
+import jax
+import numpy as np
+import pytest
+from helpers import EXAMPLES, LEARNERS, assert_same_agent, learning_metrics, saved_state
+from toys import Aim, Doors, Toy
+
+import trimtab
+
+every_learner = pytest.mark.parametrize("algorithm", LEARNERS)
+
+
+def probe(train, algorithm, env, **settings):
+    """All probes have the same sizes, so a learner is compiled once for them."""
+    own = {
+        "ppo": {"normalize_rewards": False, "block": 64, "batch_size": 64, "epochs": 10},
+        "sac": {"temperature": 1e-6, "temperature_rate": 0},
+    }.get(algorithm, {})
+    quick = {"tau": 0.1, "block": 20, "batch_size": 64} if algorithm != "ppo" else {}
+    return train(
+        algorithm, env, steps=2_500, discount=0.9, learning_rate=0.01, rate_schedule="linear",
+        normalize_observations=False, **quick | own | settings,
+    )  # fmt: skip
+
+
+def value(run, algorithm, observation):
+    """What the saved critic expects of the policy in that state."""
+    name = {"ppo": "critic/weights/", "naf": "network/weights/"}.get(algorithm)
+    weights = saved_state(run.path, f"agent/learner/{name or 'critics/weights/q0/'}")
+    action = None if name else run.policy()([observation])[None]
+    return by_hand.head(weights, "value", np.array([[observation]]), action).item()
+
+
+@every_learner
+def test_a_time_limit_keeps_the_value_and_a_termination_ends_it(train, algorithm):
+    endless = probe(train, algorithm, Toy, out="endless")
+    assert value(endless, algorithm, 0.0) == pytest.approx(10, abs=0.3)
+    doors = probe(train, algorithm, Doors, out="doors")
+    assert value(doors, algorithm, 1.0) == pytest.approx(1, abs=0.03)
+    assert value(doors, algorithm, -1.0) == pytest.approx(0.9, abs=0.03)
+
+
+@every_learner
+def test_the_best_action_follows_the_observation(train, algorithm):
+    policy = probe(train, algorithm, Aim, env_kwargs={"low": [0], "high": [10]}).policy()
+    assert [policy([cue])[0] for cue in (-0.8, 0, 0.8)] == pytest.approx([3, 5, 7], abs=0.6)
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "trimtab/Pendulum-v0"])
+@every_learner
+def test_a_continued_run_equals_an_unbroken_one_and_nothing_is_traced_twice(
+    train, algorithm, env, caplog
+):
+    settings = {
+        "envs": 2,
+        "steps": 320,
+        "max_episode_steps": 25,
+        "eval_every": 128,
+        "log_every": 64,
+    }
+    if algorithm != "ppo":
+        settings |= {"noise": {"kind": "ou", "final_scale": 0}, "replay": {"capacity": 100}}
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        whole = train(algorithm, env, out="whole", **settings)
+    traced = Counter(
+        message.split()[2] for message in caplog.messages if "Finished tracing" in message
+    )
+    ours = {name: traced[name] for name in ("_advance", "plan", "_first_world", "_read_window")}
+    assert ours["_advance"] == 1 == max(ours.values()), traced
+
+    def interrupt(event):
+        if event.step >= 150:  # Mid-episode and mid-block, with a wrapped ring.
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(algorithm, env, out="broken", callback=interrupt, **settings)
+    assert 150 <= trimtab.Run("broken").record["steps"] < 320
+    continued = trimtab.resume("broken", quiet=True)
+    assert_same_agent(whole.path, continued.path)
+    assert learning_metrics(whole.path) == learning_metrics(continued.path)
+    files = [(run.path / "policy.safetensors").read_bytes() for run in (whole, continued)]
+    assert files[0] == files[1]
+
+
+def test_your_own_algorithm_and_network_learn(train):
+    file = EXAMPLES / "own_algorithm.py"
+    critic = {"body": f"{file}:residual", "hidden": [16, 16]}
+    run = probe(train, f"{file}:Cautious", Aim, caution=0.2, critic=critic)
+    assert [run.policy()([cue])[0] for cue in (-0.8, 0.8)] == pytest.approx([-0.4, 0.4], abs=0.1)
+    assert "q2/block0.weight" in saved_state(run.path, "agent/learner/targets/")
+    with pytest.raises(trimtab.UsageError, match="an actor cannot use Residual"):
+        train(hidden=[8, 8], actor={"body": f"{file}:residual"}, out="refused")
+
+
+def test_mixed_precision_rounds_only_the_products(train):
+    exact, mixed = (
+        saved_state(train(env=Aim, out=f"{on}", mixed_precision=on).path, "agent/learner/critics/")
+        for on in (False, True)
+    )
+    for name, array in exact.items():
+        assert mixed[name].dtype == array.dtype
+        np.testing.assert_allclose(mixed[name], array, atol=0.02)
+    assert any((mixed[name] != array).any() for name, array in exact.items())

@@ -1,0 +1,78 @@
+"""The policy file, and the promise that stored runs keep opening."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, metrics, replay
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import trimtab
+from trimtab.store.files import load_tensors, save_tensors
+
+STORED = ROOT / "tests" / "formats" / "1"
+POLICY = STORED / "policy.safetensors"
+OBSERVATION, ACTION = [0.6, 0.8, -1.5], -0.096087
+
+
+def test_a_policy_needs_only_numpy_and_runs_no_code_of_the_folder():
+    shutil.copytree(STORED, "run")
+    Path("trap.py").write_text("raise SystemExit('ran')")
+    Path("run/config.toml").write_text('format = 1\nalgorithm = "trap.py:A"\nenv = "trap.py:E"')
+    code = f"""
+import sys
+sys.modules.update(dict.fromkeys(["jax", "optax", "gymnasium", "scipy", "psutil", "rich"]))
+import trimtab
+action = trimtab.load_policy("run")({OBSERVATION})
+print(action.dtype, action.shape, action[0])
+"""
+    *form, action = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert form == ["float32", "(1,)"]
+    assert float(action) == pytest.approx(ACTION, abs=1e-5)
+
+
+def test_a_run_of_format_1_opens_whole_and_continues():
+    shutil.copytree(STORED, "run")
+    run = trimtab.resume("run", steps=120, quiet=True)
+    assert metrics(run.path)[: len(metrics(STORED))] == metrics(STORED)
+    assert metrics(run.path)[-1]["updates"] == 80
+    for name, rows in replay(STORED).items():
+        np.testing.assert_array_equal(replay(run.path)[name][: len(rows)], rows)
+    assert len(load_file(run.path / "elite.safetensors")["lengths"]) == 2
+
+
+def test_bad_files_say_what_is_wrong():
+    Path("cut").write_bytes(POLICY.read_bytes()[:-9])
+    header = json.loads(safe_open(POLICY, "numpy").metadata()["trimtab"])
+    save_file(load_file(POLICY), "newer", {"trimtab": json.dumps(header | {"format": 99})})
+    save_file({}, "hollow", {"trimtab": json.dumps(header)})
+    save_file(load_file(POLICY), "foreign")
+    messages = {
+        "cut": "truncated",
+        "newer": "format 99, newer",
+        "hollow": "damaged",
+        "foreign": "not a trimtab policy",
+        "absent": "no policy file",
+    }
+    for name, message in messages.items():
+        with pytest.raises(trimtab.UsageError, match=message):
+            trimtab.load_policy(name)
+
+
+@pytest.mark.parametrize(
+    ("observation", "message"), [([1, 2], r"shape \(3,\)"), ([0, np.nan, 0], r"\[1\] is nan")]
+)
+def test_bad_observations_are_refused(observation, message):
+    with pytest.raises(trimtab.UsageError, match=message):
+        trimtab.load_policy(POLICY)(observation)
+
+
+def test_arrays_in_any_memory_order_survive():
+    transposed = np.arange(6.0).reshape(2, 3).T
+    save_tensors(Path("file"), "policy", {"x": transposed}, {})
+    assert (load_tensors(Path("file"), "policy")[0]["x"] == transposed).all()

@@ -1,0 +1,181 @@
+"""Budgets, evaluation, solving, callbacks and what a run folder holds."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import assert_same_agent, metrics, replay, saved_state
+from toys import Aim, Spelling, Telling, Toy
+
+import trimtab
+
+
+def test_watching_and_saving_do_not_change_learning(train):
+    bare, events = train(env=Aim, out="bare"), []
+    watched = train(
+        env=Aim, eval_every=30, eval_episodes=3, log_every=7, checkpoint_every=50, keep_every=90,
+        callback=events.append,
+    )  # fmt: skip
+    assert_same_agent(bare.path, watched.path)
+    by_kind = {kind: [e for e in events if e.kind == kind] for kind in ("step", "evaluation")}
+    assert [event.step for event in by_kind["step"]] == list(range(1, 201))
+    assert [event.step for event in by_kind["evaluation"]] == [*range(0, 200, 30), 200]
+    rewards = [event.data["reward"].item() for event in by_kind["step"]]
+    assert rewards == replay(bare.path)["reward"].ravel().tolist()
+    assert [e.data["return"] for e in events if e.kind == "episode"] == pytest.approx(rewards)
+    kept = sorted(path.name for path in watched.path.glob("policies/*"))
+    assert kept == ["step-180.safetensors", "step-90.safetensors"]
+
+
+def test_the_best_policy_keeps_the_statistics_of_its_own_step(train):
+    class Peaks(Aim):
+        def pay(self, action):
+            return -abs(self.episode - 3)
+
+    run = train(env=Aim, eval_env=Peaks, eval_every=50, keep_every=50)
+    best, then = run.policy(best=True), trimtab.load_policy("run/policies/step-100.safetensors")
+    assert best.about["step"] == 100
+    assert best([0.3]) == then([0.3])
+    assert best.weights["observation.mean"] != run.policy().weights["observation.mean"]
+
+
+def test_metrics(train):
+    run = train(env=Telling, log_every=96, log_info=["t", "missing"], eval_episodes=4)
+    first, _, last = metrics(run.path)
+    assert [first[key] for key in ("step", "episodes", "updates")] == [96, 12, 56]
+    assert [first[key] for key in ("return", "length", "success_rate")] == [8, 8, 0.5]
+    assert (last["eval_return"], last["eval_success_rate"]) == (8, 0.5)
+    spent = [last[f"{name}_seconds"] for name in ("collect", "learn", "eval")]
+    assert 0 < min(spent) <= sum(spent) < last["seconds"]
+    assert min(first[key] for key in ("critic_loss", "episode_seconds", "memory_mb")) > 0
+    assert "no number info['missing']" in (run.path / "log.txt").read_text()
+
+
+def test_a_budget_in_episodes(train):
+    record = train(env=Toy, steps=None, episodes=25, replay={"capacity": 200}).record
+    assert (record["status"], record["episodes"], record["steps"]) == ("finished", 25, 200)
+
+
+def test_updates_and_intervals_count_transitions_whatever_the_environments(train):
+    run = train(env=Toy, envs=32, block=1, steps=320, log_every=160, updates_per_step=0.25)
+    assert [(row["step"], row["updates"]) for row in metrics(run.path)] == [(160, 30), (320, 70)]
+
+
+def test_solving_needs_fresh_episodes_to_agree(train):
+    record = train(env=Toy, solve_at=8, solve_window=3).record
+    assert (record["status"], record["solved"]["steps"]) == ("solved", 24)
+    doubted = train(env=Toy, solve_at=8, eval_env_kwargs={"length": 7}, out="doubted")
+    assert doubted.record["status"] == "finished"
+    assert "confirmation falls short of 8" in (doubted.path / "log.txt").read_text()
+    with pytest.raises(trimtab.UsageError, match="no threshold"):
+        train(env=Toy, solve_at="env", out="unknown")
+
+
+def test_evaluation_caps_an_endless_episode_and_says_so(train):
+    evaluation = train(env=Toy, env_kwargs={"length": -1}, eval_max_steps=50).evaluate(2)
+    assert (evaluation.returns, evaluation.capped) == ([50, 50], [True, True])
+    assert "eval_max_steps = 50" in str(evaluation)
+
+
+def test_parallel_evaluation_does_not_favor_short_episodes_and_no_seed_is_shared(train):
+    seeds = []
+
+    class Uneven(Toy):
+        def reset(self, *, seed=None, options=None):
+            seeds.append(seed)
+            self.length = 1_000 if seed % 2 else 10
+            return super().reset(seed=seed)
+
+    for seed in 0, 1:
+        events = []
+        train(
+            env=Uneven, envs=2, eval_episodes=12, seed=seed, out=f"{seed}", callback=events.append
+        )
+        played = events[-1].data
+        assert played["lengths"] == [1_000 if seed % 2 else 10 for seed in played["seeds"]]
+        assert (len(played["lengths"]), len(set(played["lengths"]))) == (12, 2)
+    assert len(set(seeds)) == len(seeds) > 24
+
+
+def test_an_instance_is_evaluated_between_its_episodes_and_continued_from_python(train):
+    env = Spelling()
+    run = train(env=env, eval_every=30)
+    rows = replay(run.path)
+    assert rows["position"].ravel().tolist() == [step % 8 for step in range(200)]
+    assert [row["step"] for row in metrics(run.path)][:3] == [0, 32, 64]
+    assert run.evaluate(1).mean == 36
+    with pytest.raises(trimtab.UsageError, match="Pass it again from Python"):
+        trimtab.resume("run", steps=300)
+
+
+def test_repeating_is_a_no_op_and_more_steps_continue(train):
+    env = "toys:Aim"
+    before = (train(env=env).path / "policy.safetensors").stat().st_mtime_ns
+    assert (train(env=env).path / "policy.safetensors").stat().st_mtime_ns == before
+    rows = replay(Path("run"))["reward"]
+    longer = trimtab.resume("run", steps=300, quiet=True)
+    assert (replay(longer.path)["reward"][:200] == rows).all()
+    assert_same_agent(longer.path, train(env=env, steps=300, out="whole").path)
+    with pytest.raises(trimtab.UsageError, match="already at step 300"):
+        trimtab.resume("run", steps=250)
+
+
+def test_a_rate_that_has_fallen_to_zero_needs_a_new_horizon(train):
+    train("ppo", "toys:Toy", final_rate=0)
+    with pytest.raises(trimtab.UsageError, match="--horizon 400"):
+        trimtab.resume("run", steps=400)
+    assert trimtab.resume("run", steps=400, horizon=400, quiet=True).record["steps"] == 400
+
+
+def test_the_stored_config_reruns_as_it_is(train):
+    run = train(env="toys:Aim", seed=3)
+    again = trimtab.train(config=run.path / "config.toml", out="again", quiet=True)
+    assert_same_agent(run.path, again.path)
+
+
+def test_starting_from_another_run(train):
+    first = train(env=Aim, out="first")
+    second = train(env=Aim, init_from=first.path, seed=1, eval_every=200, keep_every=1_000)
+    ours, theirs = saved_state(second.path), saved_state(first.path)
+    assert ours["moments/blocks"] == 2 * theirs["moments/blocks"]
+    assert ours["learner/critics/optimizer/count"] == 160
+    early = replay(second.path)
+    intended = [first.policy()(observation) for observation in early["observation"][:40, 0]]
+    assert np.std(early["action"][:40, 0] - intended) < 0.15
+    with pytest.raises(trimtab.UsageError, match="same algorithm and networks"):
+        train(env=Aim, init_from=first.path, hidden=[8], out="other")
+
+
+def test_folders_with_other_contents_are_refused_and_left_alone(train):
+    train(env=Toy)
+    with pytest.raises(trimtab.UsageError, match=r"discount: 0\.99 there, 0\.5 now"):
+        train(env=Toy, discount=0.5)
+    Path("thesis").mkdir()
+    Path("thesis/config.toml").write_text("mine = 1")
+    with pytest.raises(trimtab.UsageError, match=r"holds other files \(config\.toml\)"):
+        train(env=Toy, out="thesis")
+    assert [path.read_text() for path in Path("thesis").iterdir()] == ["mine = 1"]
+
+
+def test_provenance_has_the_commit_and_whether_the_tree_was_clean(train):
+    def git(*words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        return subprocess.check_output(["git", *identity, *words], text=True).strip()
+
+    git("init", "-q")
+    git("commit", "--allow-empty", "-m", "Start")
+    Path("notes.txt").touch()
+    record = train(env=Toy, out="dirty").record
+    assert record["git"] == {"commit": git("rev-parse", "HEAD"), "clean": False}
+    Path("notes.txt").unlink()
+    assert train(env=Toy).record["git"]["clean"]
+
+
+def test_an_absent_gpu_is_an_error(train):
+    import jax
+
+    if jax.default_backend() == "gpu":
+        pytest.skip("there is one")
+    with pytest.raises(trimtab.UsageError, match="JAX finds none"):
+        train(device="gpu")

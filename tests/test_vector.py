@@ -1,0 +1,61 @@
+"""Vector environments give the same rows as single ones."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from helpers import metrics, replay, saved_state
+from toys import Spelling, Toy
+
+import trimtab
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_every_autoreset_mode_gives_true_transitions(train, mode):
+    env = SyncVectorEnv([partial(Spelling, 3), partial(Spelling, 5, True)], autoreset_mode=mode)
+    run = train(env=env, eval_env=Spelling)
+    rows = replay(run.path)
+    real = rows["position"] >= 0
+    assert (~real).any() == (mode is AutoresetMode.NEXT_STEP)
+    rows = {name: field[real] for name, field in rows.items()}
+    length, _, t = rows["observation"].T
+    assert (rows["next_observation"] == rows["observation"] + [0, 0, 1]).all()
+    assert (rows["position"] == t).all()
+    assert (rows["reward"] == t + 1).all()
+    assert (rows["truncated"] == (length == 3) & (t == 2)).all()
+    assert (rows["terminated"] == (length == 5) & (t == 4)).all()
+    assert 0 <= run.record["steps"] - len(t) < 8
+    assert metrics(run.path)[-1]["updates"] == len(t) - 40
+
+
+def test_filler_rows_reach_no_value_or_statistic_of_ppo(train):
+    env = SyncVectorEnv([partial(Toy, 3), partial(Toy, 5)])
+    run = train(
+        "ppo", env, eval_env=Toy, envs=2, steps=1_500, discount=0.5, learning_rate=0.03,
+        normalize_rewards=False, log_every=100,
+    )  # fmt: skip
+    assert (
+        metrics(run.path)[-2]["critic_loss"] < 1e-3
+    )  # A filler's reward of 0 could not be fitted.
+    assert 3 < metrics(run.path)[-2]["length"] == metrics(run.path)[-2]["return"] < 5
+    assert saved_state(run.path)["moments/variance"] == 0
+
+
+def test_an_envpool_pool(train):
+    envpool = pytest.importorskip("envpool")
+    pool = envpool.make_gymnasium("Pendulum-v1", num_envs=2, max_episode_steps=10)
+    rows = replay(train(env=pool, eval_env="Pendulum-v1").path)
+    assert rows["position"][:12, 0].tolist() == [*range(10), -1, 0]
+    assert rows["truncated"][9].all()
+    real = rows["position"] >= 0
+    before, after = (
+        np.arctan2(*rows[name][real].T[1::-1]) for name in ("observation", "next_observation")
+    )
+    turn = 0.05 * rows["next_observation"][real][:, 2]
+    np.testing.assert_allclose(np.sin(after - before), np.sin(turn), atol=1e-4)
+
+
+def test_a_vector_brings_its_own_number_of_environments(train):
+    with pytest.raises(trimtab.UsageError, match="envs is 3, but the environment passed in is 2"):
+        train(env=SyncVectorEnv([Toy, Toy]), envs=3)

@@ -1,0 +1,61 @@
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+from helpers import assert_same_agent, learning_metrics, metrics
+from toys import Faulty, Telling
+
+import trimtab
+
+
+def test_results_do_not_depend_on_the_number_of_workers(train):
+    here, apart = (train(envs=3, workers=n, max_episode_steps=9, out=f"{n}") for n in (0, 2))
+    assert_same_agent(here.path, apart.path)
+    assert learning_metrics(here.path) == learning_metrics(apart.path)
+
+
+def test_workers_never_import_jax_and_may_print(train):
+    run = train(env=Telling, envs=2, workers=1, log_info=["jax", "t"])
+    last = metrics(run.path)[-1]
+    assert (last["info.jax"], last["info.t"], last["info.t.final"]) == (0, 4.5, 8)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("raises", "the solver broke"), ("exits", "exited with 7"), ("hangs", "hung")],
+)
+def test_a_failing_worker_is_named_and_the_run_is_saved(train, fault, cause):
+    timeout = 8 if fault == "hangs" else 300
+    with pytest.raises(trimtab.RunError, match=rf"worker 0 \(environments 0 to 1\).*{cause}"):
+        train(
+            env=Faulty, env_kwargs={"fault": fault, "at": 51}, envs=2, workers=1,
+            worker_timeout=timeout,
+        )  # fmt: skip
+    assert [trimtab.Run("run").record[key] for key in ("status", "steps")] == ["failed", 100]
+    assert psutil.Process().children() == []
+
+
+def test_a_script_needs_no_main_guard_and_its_own_ids_reach_workers(tmp_path):
+    (tmp_path / "script.py").write_text(
+        """
+import gymnasium, sys
+from gymnasium.envs.classic_control import PendulumEnv
+from trimtab.envs.source import Source
+
+class Mine(PendulumEnv): ...
+
+gymnasium.register("Mine-v0", Mine, max_episode_steps=7)
+simulators = Source("Mine-v0", workers=2).open(2)
+print(simulators.description.limit, simulators.reset([0, 1], [0, 1]).shape)
+simulators.close()
+"""
+    )
+    assert subprocess.check_output([sys.executable, "script.py"], text=True) == "7 (2, 3)\n"
+
+
+def test_an_environment_that_cannot_travel_gets_the_fix(train):
+    lock = threading.Lock()
+    with pytest.raises(trimtab.UsageError, match=r"file\.py:name, or set workers = 0"):
+        train(env=lambda: lock and Telling(), workers=1)
