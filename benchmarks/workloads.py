@@ -29,6 +29,7 @@ class Task:
 
 HALF_CHEETAH = Task("HalfCheetah-v5", 17, 6, ("sb3", "sbx", "rltools"))
 PENDULUM = Task("Pendulum-v1", 3, 1, ("sb3", "sbx", "rltools"))
+FETCH_REACH = Task("FetchReach-v4", 16, 4, ("sb3",))
 JAX_PENDULUM = Task("trimtab/Pendulum-v0", 3, 1, ("rejax",), on_device=True)
 
 
@@ -46,6 +47,8 @@ class Workload:
     envs: int = 1
     rollout: int = 1
     epochs: int = 1
+    hindsight: bool = False
+    """Relabels 80% of rows with future goals, in a replay that is full from the start."""
 
     @property
     def warmup(self) -> int:
@@ -87,6 +90,7 @@ WORKLOADS = {
     "ppo": Workload(
         "ppo", HALF_CHEETAH, (64, 64), batch_size=64, chunk=2048, rollout=2048, epochs=10
     ),
+    "hindsight": Workload("td3", FETCH_REACH, (256, 256), 256, chunk=100, hindsight=True),
     "device-td3": Workload("td3", JAX_PENDULUM, (64, 64), batch_size=256, chunk=400),
     "device-ppo": Workload(
         "ppo", JAX_PENDULUM, (64, 64), batch_size=256, chunk=16_384, envs=64, rollout=32, epochs=4

@@ -26,7 +26,7 @@ def test_keywords_beat_the_file_which_beats_the_preset():
     [
         "steps = 1e6\nbatch_size = 32\nhidden = [8, 8]\nnoise.kind = 'ou'",
         "steps = 1_000_000\nbatch-size = 32.0\nhidden = '8, 8'\n[noise]\nkind = 'OU'",
-        "\ufeff# Title\r\n\r\nSteps = '1e6'\r\nBATCH_SIZE = 32\r\nhidden = '8 8'\r\n'noise.kind' = 'ou'",
+        "\ufeff# Title\r\n\r\nSteps = '1e6'\r\nBATCH_SIZE=32\r\nhidden='8 8'\r\n'noise.kind'='ou'",
     ],
 )
 def test_files_as_people_type_them(text):

@@ -24,7 +24,7 @@ RUNNERS = {
     "rejax": ("run_rejax", "rejax"),
 }
 
-_SIMULATORS = ("gymnasium[mujoco]==1.4.0", "mujoco==4.2.0")
+_SIMULATORS = ("gymnasium[mujoco]==1.4.0", "mujoco==3.11.0", "gymnasium-robotics==1.4.2")
 _JAX = ("jax==0.10.2", "flax==0.12.8", "optax==0.2.9")
 REQUIREMENTS = {
     "peers": ("torch==2.13.0", "stable-baselines3==2.9.2", "sbx-rl==0.28.0", *_JAX, *_SIMULATORS),

@@ -5,6 +5,7 @@ second one, and its actor's loss runs both critics. PPO's learning rate is const
 """
 
 import importlib
+from typing import Any
 
 from workloads import EXPLORATION_NOISE, LEARNING_RATE, REPLAY_CAPACITY
 
@@ -17,6 +18,7 @@ def measure(job: Job) -> float:
     import gymnasium
     import numpy as np
     import torch
+    from stable_baselines3 import HerReplayBuffer
     from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.noise import NormalActionNoise
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -26,6 +28,8 @@ def measure(job: Job) -> float:
         torch.set_num_threads(1)
 
     workload = job.workload
+    if workload.hindsight:
+        importlib.import_module("gymnasium_robotics")
     env = DummyVecEnv([lambda: gymnasium.make(workload.task.env_id)] * workload.envs)
     # What is not set here has the published value by default in both libraries.
     settings: dict[str, object]
@@ -37,10 +41,12 @@ def measure(job: Job) -> float:
     if workload.algorithm == "td3":
         zeros = np.zeros(workload.task.action_size)
         settings["action_noise"] = NormalActionNoise(zeros, zeros + EXPLORATION_NOISE)
+    if workload.hindsight:  # By default it relabels 80% of rows with future goals.
+        settings["replay_buffer_class"] = HerReplayBuffer
 
     algorithm = getattr(importlib.import_module(MODULES[job.library]), workload.algorithm.upper())
     model = algorithm(
-        "MlpPolicy",
+        "MultiInputPolicy" if workload.hindsight else "MlpPolicy",
         env,
         learning_rate=LEARNING_RATE,
         batch_size=workload.batch_size,
@@ -51,7 +57,22 @@ def measure(job: Job) -> float:
     )
     # Without a logger of its own, every call of `learn` creates a log folder.
     model.set_logger(Logger(folder=None, output_formats=[]))
+    if workload.hindsight:
+        _fill(model.learn(workload.warmup).replay_buffer)
     return steady_rate(lambda: model.learn(workload.chunk, reset_num_timesteps=False), workload)
+
+
+def _fill(buffer: Any) -> None:
+    """Repeats the whole episodes that a hindsight buffer has until it is full."""
+    import numpy as np
+
+    real, places = buffer.pos, np.arange(buffer.buffer_size)
+    arrays = [*buffer.observations.values(), *buffer.next_observations.values(), buffer.actions]
+    arrays += [buffer.rewards, buffer.dones, buffer.timeouts, buffer.ep_length, buffer.ep_start]
+    for array in arrays:
+        array[:] = array[places % real]
+    buffer.ep_start += (places - places % real)[:, None]
+    buffer.full = True
 
 
 if __name__ == "__main__":

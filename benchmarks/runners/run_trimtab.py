@@ -5,12 +5,16 @@ import math
 import tempfile
 from pathlib import Path
 
-from .protocol import STEADY_SECONDS, Job, serve
+from workloads import REPLAY_CAPACITY
+
+from .protocol import STEADY_SECONDS, Job, serve, steady_rate
 
 SHORTEST_SECONDS = 0.8 * STEADY_SECONDS
 
 
 def measure(job: Job) -> float:
+    if job.workload.hindsight:
+        return _with_full_replay(job)
     # `train` takes steps, not seconds, so a run that was too short only serves to size the next.
     rate, seconds = job.expected_rate, 0.0
     while seconds < SHORTEST_SECONDS:
@@ -18,6 +22,21 @@ def measure(job: Job) -> float:
         steps, seconds = _steady_state(job, chunks)
         rate = steps / seconds
     return rate
+
+
+def _with_full_replay(job: Job) -> float:
+    from .filled import filled_trainer
+
+    workload = job.workload
+    train = filled_trainer(
+        REPLAY_CAPACITY,
+        algorithm=workload.algorithm,
+        env=workload.task.env_id,
+        hidden=workload.hidden,
+        batch_size=workload.batch_size,
+        hindsight={"kind": "future"},
+    )
+    return steady_rate(lambda: train(workload.chunk), workload)
 
 
 def _steady_state(job: Job, timed_chunks: int) -> tuple[float, float]:

@@ -1,0 +1,130 @@
+"""Measures what a run costs beside learning, on the CPU, and prints Markdown rows.
+
+python benchmarks/overheads.py [MEASURE ...]
+"""
+
+import csv
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+from uuid import uuid4
+
+import numpy as np
+from gymnasium.envs.classic_control import PendulumEnv
+from runners.filled import filled_trainer
+
+import trimtab
+from trimtab.envs.source import Source
+
+Rows = Iterator[tuple[str, list[float]]]
+TRIMTAB = [sys.executable, "-m", "trimtab"]
+
+
+def seconds(work: Callable[..., object], *arguments: object) -> float:
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
+
+
+def command(words: str) -> None:
+    subprocess.run([*TRIMTAB, *words.split()], check=True, capture_output=True)
+
+
+def start() -> Rows:
+    def until_training(env: str, cache: str) -> None:
+        words, variables = (
+            [*TRIMTAB, "train", "td3", env],
+            {"XDG_CACHE_HOME": f"{Path.cwd() / cache}"},
+        )
+        with subprocess.Popen(words, stderr=subprocess.PIPE, env=os.environ | variables) as process:
+            next(line for line in process.stderr or () if line.startswith(b"step 0:"))
+            process.kill()
+
+    for words in "--help", "train --help":
+        yield f"seconds for `trimtab {words}`", [seconds(command, words) for _ in range(5)]
+    for env in "Pendulum-v1", "HalfCheetah-v5":
+        cold, *warm = (seconds(until_training, env, env) for _ in range(4))
+        yield f"seconds to start on {env}, cold", [cold]
+        yield f"seconds to start on {env}, warm", warm
+
+
+def replay() -> Rows:
+    standard = {"algorithm": "td3", "env": "HalfCheetah-v5"}
+    plain = filled_trainer(10**6, **standard)
+    variants = {
+        "10³ rows": filled_trainer(10**3, **standard),
+        "priorities": filled_trainer(10**6, **standard, priority={"kind": "per"}),
+        "3-step returns": filled_trainer(10**6, **standard, n_step=3),
+    }
+    for name, train in variants.items():
+        # Many short turns, so that a change in the machine's speed meets both sides.
+        turns = np.array([[seconds(each, 20) for each in (plain, train)] for _ in range(26)])
+        ratios = np.divide(*turns[1:].reshape(5, 5, 2).sum(1).T)
+        yield f"speed with {name}, over plain replay of 10⁶ rows", ratios.tolist()
+
+
+def memory() -> Rows:
+    """With few updates a step, which makes saving's share larger than it is by default."""
+    capacity, row_bytes = 20_000, 4 * (17 + 6 + 1 + 17 + 1) + 2
+    job = f"train td3 HalfCheetah-v5 --updates-per-step 0.2 --replay.capacity {capacity}"
+    command(f"{job} --steps 200000 --out long")
+    with open("long/metrics.csv") as file:
+        used = [
+            float(row["memory_mb"]) - capacity * row_bytes / 1e6 for row in csv.DictReader(file)
+        ]
+    yield "MB beside replay, most in the first 20,000 steps", [max(used[: len(used) // 10 + 1])]
+    yield "MB beside replay, most in 200,000 steps", [max(used)]
+    spent = trimtab.Run("long").record["seconds"]
+    yield "% of the run's time spent saving", [100 * spent["save"] / spent["total"]]
+
+
+class Busy(PendulumEnv):
+    def step(self, action):
+        until = time.process_time() + 1e-3
+        while time.process_time() < until:
+            pass
+        return super().step(action)
+
+
+def workers() -> Rows:
+    def collecting(count: int) -> float:
+        with closing(Source(Busy, workers=count).open(16)) as simulators:
+            simulators.reset(list(range(16)), list(range(16)))
+            return sum(seconds(simulators.step, np.zeros((16, 1), np.float32)) for _ in range(100))
+
+    yield "speed of two workers over one", [collecting(1) / collecting(2) for _ in range(3)]
+
+
+def seeds() -> Rows:
+    def training(more: str) -> float:
+        job = "train td3 Pendulum-v1 --preset paper --hidden 64 64 --warmup 1000 --steps 20000"
+        return seconds(command, f"{job} {more} --out {uuid4()}")
+
+    training("--seeds 2")  # Fills the compilation cache.
+    training("")
+    yield "time of two seeds over one", [training("--seeds 2") / training("") for _ in range(3)]
+
+
+MEASURES = {measure.__name__: measure for measure in (start, replay, memory, workers, seeds)}
+
+
+def main() -> None:
+    if set(sys.argv[1:]) - set(MEASURES):
+        sys.exit(f"{__doc__}\nThe measures are {', '.join(MEASURES)}.")
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for name in sys.argv[1:] or MEASURES:
+            for label, values in MEASURES[name]():
+                spread = f" ({min(values):.3g}-{max(values):.3g})" * (len(values) > 1)
+                print(f"| {label} | {median(values):.3g}{spread} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""trimtab's host loop with a replay that is already filled, as a long run would have left it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from trimtab.envs.pool import Pool
+from trimtab.envs.source import Source
+from trimtab.replay import sum_tree
+from trimtab.training.config import Config
+from trimtab.training.host_loop import HostLoop
+from trimtab.training.loop import Counters, Start
+from trimtab.training.preparation import prepare
+
+REAL_ROWS = 1_000
+"""Whole episodes of every task that is timed. Replay is filled with copies of them."""
+
+
+def filled_trainer(rows: int, **settings: Any) -> Callable[[int], None]:
+    """A function that trains for a number of steps, with the `paper` preset."""
+    asked = Config.gather(None, {"preset": "paper", "steps": 2e6, "warmup": REAL_ROWS} | settings)
+    source = asked.build(Source)
+    simulators = source.open(1)
+    config = asked.resolved(asked.job(simulators.description, device_loop=False))
+    agent = prepare(config, source, simulators, Path(), ExitStack()).agent
+
+    def loop_from(state: Any, counters: Counters) -> HostLoop:
+        start = Start(0, jax.device_put(state, may_alias=False), counters, None)
+        return HostLoop(agent, Pool(simulators, 0), config.given["horizon"], start)
+
+    def train(steps: int) -> None:
+        until = loop.counters.step + steps
+        while loop.counters.step < until:
+            loop.run(until, lambda: False)
+
+    loop = loop_from(agent.init(0), Counters())
+    train(REAL_ROWS)
+    state = jax.tree.map(np.array, loop.state(0))
+    for field in jax.tree.leaves(state.memory.rows):
+        field[:rows] = np.resize(field[:REAL_ROWS], field[:rows].shape)
+    if own := state.memory.own.get("priorities"):
+        state.memory.own["priorities"] = own._replace(tree=sum_tree.filled(agent.replay.size, rows))
+    loop = loop_from(state, Counters(rows, rows, rows))
+    return train
