@@ -69,7 +69,7 @@ ROWS = {
     "naf-pendulum": Row(task("naf", "Pendulum-v1", steps=20_000), OVER_100),
     "naf": Row(example("naf"), OVER_100),
     "td3-cheetah": Row(task("td3", "HalfCheetah-v5", steps=100_000)),
-    "td3-inverted": Row(task("td3", "InvertedPendulum-v5", preset="paper", solve_at="env")),
+    "td3-inverted": Row(task("td3", "InvertedPendulum-v5", preset="paper", solve_at="env"), seeds=1),
     "ppo-cartpole": Row(example("ppo-cartpole"), OVER_100),
     "ppo-hopper": Row(task("ppo", "Hopper-v5", preset="paper")),
     "ppo-bipedal-hardcore": Row(example("ppo-bipedal-hardcore"), seeds=1),

@@ -60,9 +60,12 @@ def test_a_signal_saves_and_prints_the_way_on_and_a_second_job_is_refused(train)
     assert not any(child.is_running() for child in children)
 
 
-def test_sigterm_saves_and_then_ends_the_program(train):
-    with pytest.raises(SystemExit, match="143"):
-        train(env=Toy, callback=lambda e: e.step == 77 and signal.raise_signal(signal.SIGTERM))
+@pytest.mark.parametrize(
+    ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_in_python_a_signal_saves_and_then_has_its_usual_effect(train, number, ending):
+    with pytest.raises(ending):
+        train(env=Toy, callback=lambda event: event.step == 77 and signal.raise_signal(number))
     assert saved_steps() == 77
 
 

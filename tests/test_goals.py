@@ -34,9 +34,9 @@ def test_all_parts_of_replay_together_resume_exactly(train, algorithm, env):
 
     def interrupt(event):
         if event.step > 100:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGTERM)
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(SystemExit):
         train(algorithm, env, callback=interrupt, **settings)
     assert trimtab.Run("run").record["steps"] < 200
     (donor.path / "elite.safetensors").unlink()  # The run has its own copy.

@@ -18,14 +18,15 @@ every_learner = pytest.mark.parametrize("algorithm", LEARNERS)
 
 def probe(train, algorithm, env, **settings):
     """All probes have the same sizes, so a learner is compiled once for them."""
-    own = {
-        "ppo": {"normalize_rewards": False, "block": 64, "batch_size": 64, "epochs": 10},
-        "sac": {"temperature": 1e-6, "temperature_rate": 0},
-    }.get(algorithm, {})
-    quick = {"tau": 0.1, "block": 20, "batch_size": 64} if algorithm != "ppo" else {}
+    own = {"tau": 0.1, "block": 20, "random": {"share": 0.5}}
+    if algorithm == "sac":
+        own |= {"temperature": 1e-6, "temperature_rate": 0}
+    if algorithm == "ppo":
+        own = {"normalize_rewards": False, "block": 64, "epochs": 10}
     return train(
         algorithm, env, steps=2_500, discount=0.9, learning_rate=0.01, rate_schedule="linear",
-        normalize_observations=False, **quick | own | settings,
+        normalize_observations=False, activation="relu", initializer="uniform", batch_size=64,
+        **{"hidden": [32]} | own | settings,
     )  # fmt: skip
 
 
@@ -76,9 +77,9 @@ def test_a_continued_run_equals_an_unbroken_one_and_nothing_is_traced_twice(
 
     def interrupt(event):
         if event.step >= 150:  # Mid-episode and mid-block, with a wrapped ring.
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGTERM)
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(SystemExit):
         train(algorithm, env, out="broken", callback=interrupt, **settings)
     assert 150 <= trimtab.Run("broken").record["steps"] < 320
     continued = trimtab.resume("broken", quiet=True)

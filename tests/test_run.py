@@ -166,10 +166,10 @@ def test_provenance_has_the_commit_and_whether_the_tree_was_clean(train):
     git("init", "-q")
     git("commit", "--allow-empty", "-m", "Start")
     Path("notes.txt").touch()
-    record = train(env=Toy, out="dirty").record
+    record = train(out="dirty").record
     assert record["git"] == {"commit": git("rev-parse", "HEAD"), "clean": False}
     Path("notes.txt").unlink()
-    assert train(env=Toy).record["git"]["clean"]
+    assert train().record["git"]["clean"]
 
 
 def test_an_absent_gpu_is_an_error(train):

@@ -76,11 +76,11 @@ def test_the_double_link_keeps_its_energy_without_friction(monkeypatch):
 
 def test_the_double_link_cannot_be_lifted_and_succeeds_after_100_steps_up():
     task = double_link.DoubleLink()
-    for torques in [2, 2], [2, -2], [2, 0]:
+    for signs in [1, 1], [1, -1], [1, 0], [0, 1]:
         state = np.zeros(5)
         for _ in range(300):
-            state = task.advance(state, np.array(torques))[0]
-            assert state[4] == 0
+            state = task.advance(state, np.multiply(signs, task.action_limit))[0]
+            assert np.cos(state[:2]).sum() > 0  # The tip stays below the shoulder.
     for steps_up, angle, success in (98, np.pi, False), (99, np.pi, True), (150, 2.6, False):
         state = task.advance(np.array([angle, angle, 0, 0, steps_up]), np.zeros(2))[0]
         assert task.info(state)["is_success"] == success

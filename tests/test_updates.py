@@ -276,8 +276,7 @@ def test_a_distributional_critic_learns_the_projected_distribution():
         entropies = -(wanted * np.log(probabilities(batch.observation))).sum(-1)
         return (batch.weight * entropies).sum() / B
 
-    fit = jax.jit(lambda w: critic.fit(critic.trainable(w), w, batch, batch.action, 0.0, bonus))(
-        first
-    )
+    fit = jax.jit(lambda critics: critic.fit(critics, first, batch, batch.action, 0.0, bonus))
+    fit = fit(critic.trainable(first))
     assert_close(fit.loss, Adam(weights, 0.08, EPSILON).minimize(loss))
     assert_close(fit.critics.weights, weights)

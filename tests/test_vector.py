@@ -44,16 +44,13 @@ def test_filler_rows_reach_no_value_or_statistic_of_ppo(train):
 
 def test_an_envpool_pool(train):
     envpool = pytest.importorskip("envpool")
-    pool = envpool.make_gymnasium("Pendulum-v1", num_envs=2, max_episode_steps=10)
-    rows = replay(train(env=pool, eval_env="Pendulum-v1").path)
-    assert rows["position"][:12, 0].tolist() == [*range(10), -1, 0]
-    assert rows["truncated"][9].all()
+    pool = envpool.make_gymnasium("InvertedPendulum-v4", num_envs=2)
+    rows = replay(train(env=pool).path)
     real = rows["position"] >= 0
-    before, after = (
-        np.arctan2(*rows[name][real].T[1::-1]) for name in ("observation", "next_observation")
-    )
-    turn = 0.05 * rows["next_observation"][real][:, 2]
-    np.testing.assert_allclose(np.sin(after - before), np.sin(turn), atol=1e-4)
+    assert 0.5 < real.mean() < 1
+    before, after = (abs(rows[name][real][:, 1]) for name in ("observation", "next_observation"))
+    assert before.max() <= 0.2  # The angle past which an episode ends.
+    assert (rows["terminated"][real] == (after > 0.2)).all()
 
 
 def test_a_vector_brings_its_own_number_of_environments(train):

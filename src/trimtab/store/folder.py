@@ -12,7 +12,7 @@ import filelock
 import tomli_w
 
 from trimtab.core.errors import UsageError
-from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomically
+from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomically, writing
 
 CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"
 
@@ -82,7 +82,7 @@ class RunFolder:
         write_atomically(self.path / RECORD, f"{text}\n".encode())
 
     def log(self, text: str) -> None:
-        with (self.path / LOG).open("a", encoding="utf-8") as file:
+        with writing(self.path / LOG), (self.path / LOG).open("a", encoding="utf-8") as file:
             file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}\n")
 
     @contextmanager

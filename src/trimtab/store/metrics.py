@@ -5,10 +5,13 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from trimtab.store.files import writing
+
 
 class MetricsFile:
     def __init__(self, path: Path, columns: list[str], keep_bytes: int) -> None:
         """Drops what follows `keep_bytes`: rows after the checkpoint are about to be made again."""
+        self._path = path
         self._file = path.open("a", newline="", encoding="utf-8")
         self._file.truncate(min(keep_bytes, path.stat().st_size))
         self._writer = csv.DictWriter(self._file, columns, lineterminator="\n")
@@ -17,13 +20,15 @@ class MetricsFile:
 
     def write(self, row: Mapping[str, float]) -> None:
         cells = {k: v if isinstance(v, int) else f"{v:.9g}" for k, v in row.items()}
-        self._writer.writerow(cells)
-        self._file.flush()
+        with writing(self._path):
+            self._writer.writerow(cells)
+            self._file.flush()
 
     def commit(self) -> int:
         """The size of the file, once it is on disk."""
-        self._file.flush()
-        os.fsync(self._file.fileno())
+        with writing(self._path):
+            self._file.flush()
+            os.fsync(self._file.fileno())
         return os.fstat(self._file.fileno()).st_size
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ class DoubleLink(Task):
     """Two rods with a point mass at the end of each, and a motor at each joint.
 
     The state is both angles from hanging down, their rates, and the steps that the tip has been
-    up. Holding the arm level takes 7.4 N·m at the shoulder, or 2.5 folded; the motors have 2.
+    up. Holding the arm level takes 7.4 N·m at the shoulder, or 2.5 folded; the motors have 1.5.
     """
 
     damping: float = 0.05
@@ -27,7 +27,7 @@ class DoubleLink(Task):
     frames_per_second = 20
     start_range = (0.1, 0.1, 0.1, 0.1, 0.0)
     observation_size = 6
-    action_limit = (2.0, 2.0)
+    action_limit = (1.5, 1.5)
 
     def advance(self, state: Array, action: Array) -> tuple[Array, Array, Array]:
         xp = namespace(state)
