@@ -44,6 +44,30 @@ def noise_distance(run: trimtab.Run) -> float:
     return fmean(distances[len(distances) // 2 :])
 
 
+def earlier_elite(out: Path) -> dict[str, Any]:
+    donor = trimtab.train(**example("elite"), seed=100, out=out / "elite-donor", quiet=True)
+    return {"elite.load": donor.path}
+
+
+def controller_log(out: Path) -> dict[str, Any]:
+    """Five episodes of pushing the way that the car rolls, each push held as in elite.toml."""
+    env, rows = gymnasium.make("MountainCarContinuous-v0"), []
+    for seed in range(5):
+        observation, ended = env.reset(seed=seed)[0], False
+        while not ended:
+            before, push, total = observation, np.copysign(1, observation[1:]), 0.0
+            for _ in range(4):
+                observation, reward, ended, _, _ = env.step(push)
+                total += float(reward)
+                if ended:
+                    break
+            rows.append([*before, *push, total, ended])
+    out.mkdir(parents=True, exist_ok=True)
+    header = "obs_0,obs_1,action,reward,terminated"
+    np.savetxt(out / "controller.csv", rows, delimiter=",", header=header, comments="")
+    return {"demonstrations": {"load": out / "controller.csv", "share": 0.25}}
+
+
 @dataclass(frozen=True)
 class Row:
     settings: dict[str, Any]
@@ -51,6 +75,8 @@ class Row:
         default_factory=lambda: {"return": mean_return(20)}
     )
     seeds: int = 3
+    inputs: Callable[[Path], dict[str, Any]] = lambda out: {}
+    """Makes the files that the row loads, and gives the settings that name them."""
 
 
 def task(algorithm: str, env: str, **settings: Any) -> dict[str, Any]:
@@ -62,6 +88,7 @@ def example(name: str, **settings: Any) -> dict[str, Any]:
 
 
 OVER_100 = {"return": mean_return(100)}
+NO_ELITE, NO_RANDOM = {"elite.episodes": 0}, {"random": {"phase": 0, "during_warmup": False}}
 ROWS = {
     "td3-pendulum": Row(task("td3", "Pendulum-v1", steps=20_000), OVER_100, seeds=5),
     "ddpg-pendulum": Row(task("ddpg", "Pendulum-v1", steps=20_000), OVER_100),
@@ -69,7 +96,9 @@ ROWS = {
     "naf-pendulum": Row(task("naf", "Pendulum-v1", steps=20_000), OVER_100),
     "naf": Row(example("naf"), OVER_100),
     "td3-cheetah": Row(task("td3", "HalfCheetah-v5", steps=100_000)),
-    "td3-inverted": Row(task("td3", "InvertedPendulum-v5", preset="paper", solve_at="env"), seeds=1),
+    "td3-inverted": Row(
+        task("td3", "InvertedPendulum-v5", preset="paper", solve_at="env"), seeds=1
+    ),
     "ppo-cartpole": Row(example("ppo-cartpole"), OVER_100),
     "ppo-hopper": Row(task("ppo", "Hopper-v5", preset="paper")),
     "ppo-bipedal-hardcore": Row(example("ppo-bipedal-hardcore"), seeds=1),
@@ -83,6 +112,11 @@ ROWS = {
     "ddpg-per": Row(example("ddpg-per")),
     "her-reach": Row(example("her-reach"), {"success": success_rate}),
     "her-push": Row(example("her-push"), {"success": success_rate}, seeds=1),
+    "elite": Row(example("elite")),
+    "elite-without": Row(example("elite", **NO_ELITE)),
+    "noise-alone": Row(example("elite", **NO_ELITE, **NO_RANDOM)),
+    "noise-and-archive": Row(example("elite", **NO_RANDOM), inputs=earlier_elite),
+    "noise-and-log": Row(example("elite", **NO_ELITE, **NO_RANDOM), inputs=controller_log),
     "ppo-playground": Row(task("ppo", "playground/CartpoleBalance", steps=1_000_000)),
 }
 
@@ -94,7 +128,8 @@ def main() -> None:
     arguments = parser.parse_args()
     for name in arguments.rows or ROWS:
         row = ROWS[name]
-        runs = trimtab.train(**row.settings, seeds=row.seeds, out=arguments.out / name, quiet=True)
+        settings = row.settings | row.inputs(arguments.out)
+        runs = trimtab.train(**settings, seeds=row.seeds, out=arguments.out / name, quiet=True)
         columns = row.measures | {
             "steps": lambda run: run.record["steps"],
             "seconds": lambda run: run.record["seconds"]["total"],

@@ -50,7 +50,8 @@ def test_a_time_limit_keeps_the_value_and_a_termination_ends_it(train, algorithm
 @every_learner
 def test_the_best_action_follows_the_observation(train, algorithm):
     policy = probe(train, algorithm, Aim, env_kwargs={"low": [0], "high": [10]}).policy()
-    assert [policy([cue])[0] for cue in (-0.8, 0, 0.8)] == pytest.approx([3, 5, 7], abs=0.6)
+    errors = [policy([cue])[0] - (5 + 2.5 * cue) for cue in np.linspace(-1, 1, 21)]
+    assert np.abs(errors).mean() < 0.5  # The best constant action would be 1.3 off.
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "trimtab/Pendulum-v0"])

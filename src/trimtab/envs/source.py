@@ -129,8 +129,7 @@ class Source:
         if isinstance(env, str) and env in TASKS and self._prefers_device:
             return partial(DeviceTask, TASKS[env])
         if isinstance(env, EnvSpec) or (isinstance(env, str) and not _names_code(env)):
-            if isinstance(env, str) and env not in gymnasium.registry:
-                _register_extras()
+            register_extras(env if isinstance(env, str) else env.id)
             limit = self.max_episode_steps
             return partial(gymnasium.make, env, max_episode_steps=limit, disable_env_checker=True)
         return references.load(env)
@@ -199,7 +198,10 @@ def _open_in_worker(settings: dict[str, Any], count: int, first_index: int) -> S
     return Source(**settings)._open_here(count, first_index)
 
 
-def _register_extras() -> None:
+def register_extras(name: str) -> None:
+    """Lets installed extras register their ids, if this one is not known yet."""
+    if name in gymnasium.registry:
+        return
     # Importing it prints a notice about tasks that may have nothing to do with this one.
     with suppress(ImportError), redirect_stderr(io.StringIO()):
         importlib.import_module("gymnasium_robotics")

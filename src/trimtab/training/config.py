@@ -18,6 +18,7 @@ from trimtab.core.fields import Reference
 from trimtab.core.protocols import Learner
 from trimtab.core.types import Job
 from trimtab.envs.simulators import Description
+from trimtab.envs.source import register_extras
 from trimtab.learners import LEARNERS
 from trimtab.store.folder import read_config
 from trimtab.training.schema import Part, Schema, plain_name, schema_of
@@ -189,6 +190,7 @@ def _rebuild(
     algorithm: Reference, given: dict[str, Any], out: str | None, entries: list[Any]
 ) -> Config:
     for entry in entries:
+        register_extras(entry.id)
         gymnasium.registry.setdefault(entry.id, entry)
     return Config(algorithm, schema_of(find_learner(algorithm)), given, True, out)
 
