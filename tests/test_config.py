@@ -55,6 +55,7 @@ def test_the_paper_presets_are_the_published_settings(algorithm, expected):
     [
         ({"batchsize": 3}, "no setting batchsize. Did you mean batch_size"),
         ({"gamma": 0.9}, "Did you mean discount"),
+        ({"noise": {"steps": 9}}, "Did you mean steps. In TOML, put it above"),
         ({"clip_range": 0.1}, "does not apply to TD3, only to ppo"),
         ({"algorithm": "ppo", "noise": {"kind": "ou"}}, "noise.kind does not apply to PPO"),
         ({"algorithm": "td4"}, "Did you mean td3"),

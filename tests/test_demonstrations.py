@@ -39,6 +39,7 @@ def read(text, encoding="utf-8", **columns):
     ("text", "encoding"),
     [
         (CLEAN, "utf-8"),
+        (CLEAN.replace("truncated\n", "truncated\n°C,kW,-,-,-\n"), "utf-8"),
         (CLEAN.replace(",", ";").replace(".", ","), "utf-8-sig"),
         (CLEAN.replace(",", "\t").replace("\n", "\r\n"), "utf-16"),
         ("Kessel 3, März\n\n" + CLEAN.upper().replace("\n", "\n,,,,\n"), "cp1252"),
@@ -63,11 +64,30 @@ def test_columns_can_be_named():
     assert read(text, reward_column="profit", **names) == EXPECTED
 
 
-@pytest.mark.parametrize("marker", ["episode", "time"])
-def test_no_transition_joins_two_trials(marker):
-    labels = [1, 1, 2, 2] if marker == "episode" else [0.0, 0.5, 0.0, 0.5]
-    text = f"{marker},obs,action,reward\n" + "".join(f"{k},{i},5,1\n" for i, k in enumerate(labels))
-    assert read(text) == [([0, 1], [0], [1], False), ([2, 3], [0], [1], False)]
+def trials(marker, labels):
+    return f"{marker},obs,action,reward\n" + "".join(f"{k},{i},5,1\n" for i, k in enumerate(labels))
+
+
+@pytest.mark.parametrize(
+    ("marker", "labels"),
+    [
+        ("episode", [1, 1, 2, 2]),
+        ("episode", ["a", "", "b", ""]),
+        ("time", [-0.5, 1e-05, 0, 0.5]),
+        ("Time", ["9:59:59", "10:00:00"] * 2),
+        ("time", ["2026-01-31 23:59:59", "2026-02-01 00:00:00"] * 2),
+    ],
+)
+def test_no_transition_joins_two_trials(marker, labels):
+    assert read(trials(marker, labels)) == [([0, 1], [0], [1], False), ([2, 3], [0], [1], False)]
+
+
+@pytest.mark.parametrize(
+    ("times", "message"), [([3, 2, 1, 0], "newest row first"), (["1/2/26"] * 2, "line 2: time is")]
+)
+def test_times_that_cannot_order_the_rows_are_refused(times, message):
+    with pytest.raises(trimtab.UsageError, match=message):
+        read(trials("time", times))
 
 
 @pytest.mark.parametrize(

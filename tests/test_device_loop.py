@@ -4,6 +4,7 @@ from helpers import assert_same_agent, metrics, replay
 from toys import Cart, DeviceToy
 
 import trimtab
+from trimtab.envs.source import Source
 
 
 @pytest.mark.parametrize("algorithm", ["td3", "ppo"])
@@ -31,13 +32,53 @@ def test_limits_keep_the_final_observation_and_starts_are_fresh(train):
     assert run.evaluate(3).returns == [8, 8, 8]
 
 
-def test_a_state_that_changes_form_is_refused(train):
-    class Growing(DeviceToy):
-        def step(self, state, action, key):
-            return state[:1], state, 0.0, False, {}
+def test_a_step_that_is_not_pure_gets_a_warning():
+    class Impure(DeviceToy):
+        def __init__(self):
+            super().__init__()
+            self.t = 0
 
-    with pytest.raises(trimtab.UsageError, match=r"step\(\) of the device.*keep its form"):
-        train(env=Growing)
+        def step(self, state, action, key):
+            self.t += 1
+            return state, state, np.random.rand(), False, {}
+
+    simulators = Source(Impure).open(1)
+    simulators.reset([0], [0])
+    with pytest.warns(UserWarning, match="runs only once") as caught:
+        simulators.step(np.zeros((1, 1), np.float32))
+    assert [str(each.message).split()[2] for each in caught] == ["self.t,", "numpy.random,"]
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda _, state, action, key: (state[:1], state, 0.0, False, {}), "keep its form"),
+        (lambda _, state, action, key: (state, state, False, action[0], {}), "reward, terminated"),
+    ],
+)
+def test_mistakes_in_a_device_environment_are_refused(train, step, message):
+    with pytest.raises(trimtab.UsageError, match=rf"step\(\) of the device.*{message}"):
+        train(env=type("Wrong", (DeviceToy,), {"step": step}))
+
+
+def test_a_state_that_was_saved_in_another_form_gives_way_to_fresh_episodes(train):
+    class Wrapped(DeviceToy):
+        def reset(self, key):
+            state, observation = super().reset(key)
+            return {"inner": state}, observation
+
+        def step(self, state, action, key):
+            state, *rest = super().step(state["inner"], action, key)
+            return {"inner": state}, *rest
+
+    forms = [DeviceToy]
+    for steps in 100, 200:
+        run = train(env=lambda: forms[-1](), steps=steps)
+        forms.append(Wrapped)
+    assert "Could not bring 1 running" in (run.path / "log.txt").read_text()
+    rows = replay(run.path)
+    assert rows["position"][98:102, 0].tolist() == [2, 3, 0, 1]
+    assert len(np.unique(rows["observation"][..., 0])) == 26
 
 
 def test_a_playground_task(train):

@@ -106,6 +106,14 @@ def test_a_bad_step_stops_the_run_before_it_is_stored(train, fault, message, sav
     assert all(np.isfinite(field).all() for field in replay(Path("run")).values())
 
 
+def test_the_corrected_command_reuses_the_folder_of_a_false_start_only(train):
+    for at in 1, 2:
+        with pytest.raises(trimtab.RunError, match="solver broke"):
+            train(env=Faulty, env_kwargs={"fault": "raises", "at": at})
+    with pytest.raises(trimtab.UsageError, match="other settings"):
+        train(env=Toy)
+
+
 def test_divergence_names_the_loss_and_sends_no_nan(train):
     with pytest.raises(trimtab.RunError, match=r"diverged by step \d+: critic_loss is the first"):
         train(env=Faulty, env_kwargs={"fault": "none"}, learning_rate=1e20)

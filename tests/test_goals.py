@@ -79,6 +79,15 @@ def test_a_reward_that_disagrees_with_step_is_refused(train):
         train(env=Reach, wrappers=[halved], hindsight=FUTURE)
 
 
+def test_a_reward_that_ignores_the_goal_that_it_is_given_is_refused(train):
+    class Stubborn(Reach):
+        def compute_reward(self, achieved, desired, info):
+            return super().compute_reward(achieved, np.full(2, 9), info)
+
+    with pytest.raises(trimtab.UsageError, match="should depend on the desired goal"):
+        train(env=Stubborn, hindsight=FUTURE)
+
+
 def test_rows_keep_the_info_that_the_reward_reads(train):
     rows = replay(train(env=ReadsInfo, hindsight=FUTURE).path)
     assert (rows["info"][..., -1] == rows["position"] + 1).all()

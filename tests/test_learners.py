@@ -100,6 +100,24 @@ def test_your_own_algorithm_and_network_learn(train):
         train(hidden=[8, 8], actor={"body": f"{file}:residual"}, out="refused")
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("@dataclass(frozen=True)\nclass Cautious", "class Cautious", "needs @dataclass"),
+        ("    @property\n", "", "init raised"),
+        ('return state["actor"].weights', 'return state["actor"]', r"weights\(\) should give"),
+        ("batch.next_observation", "batch.next_obs", "update raised AttributeError.*mine.py"),
+        ("return state, errors,", "return state, errors.mean(),", "TD error for each row"),
+        (', "q": q}', "}", "each name in metrics"),
+    ],
+)
+def test_mistakes_in_your_own_algorithm_are_named(train, tmp_path, old, new, message):
+    text = (EXAMPLES / "own_algorithm.py").read_text()
+    (tmp_path / "mine.py").write_text(text.replace(old, new))
+    with pytest.raises(trimtab.UsageError, match=message):
+        train("mine.py:Cautious")
+
+
 def test_mixed_precision_rounds_only_the_products(train):
     exact, mixed = (
         saved_state(train(env=Aim, out=f"{on}", mixed_precision=on).path, "agent/learner/critics/")

@@ -1,5 +1,6 @@
 """Budgets, evaluation, solving, callbacks and what a run folder holds."""
 
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -125,6 +126,8 @@ def test_a_rate_that_has_fallen_to_zero_needs_a_new_horizon(train):
     train("ppo", "toys:Toy", final_rate=0)
     with pytest.raises(trimtab.UsageError, match="--horizon 400"):
         trimtab.resume("run", steps=400)
+    with pytest.raises(trimtab.UsageError, match="length is not known"):
+        trimtab.resume("run", episodes=50)
     assert trimtab.resume("run", steps=400, horizon=400, quiet=True).record["steps"] == 400
 
 
@@ -143,8 +146,27 @@ def test_starting_from_another_run(train):
     early = replay(second.path)
     intended = [first.policy()(observation) for observation in early["observation"][:40, 0]]
     assert np.std(early["action"][:40, 0] - intended) < 0.15
-    with pytest.raises(trimtab.UsageError, match="same algorithm and networks"):
-        train(env=Aim, init_from=first.path, hidden=[8], out="other")
+    for name, value in {
+        "hidden": [8],
+        "activation": "elu",
+        "normalize_observations": False,
+    }.items():
+        with pytest.raises(trimtab.UsageError, match=f"same algorithm and networks.*{name} is"):
+            train(env=Aim, init_from=first.path, out="other", **{name: value})
+
+
+def test_ppo_starts_from_a_run_with_other_environments(train):
+    first = train("ppo", "toys:Toy", final_rate=0, out="first")
+    second = train("ppo", "toys:Toy", init_from=first.path, envs=2, steps=2)
+    assert second.policy()([0]) == first.policy()([0]) != 0
+
+
+def test_a_run_that_lost_its_checkpoint_is_not_started_again(train):
+    policy = (train(env=Toy).path / "policy.safetensors").read_bytes()
+    shutil.rmtree("run/checkpoint")
+    with pytest.raises(trimtab.UsageError, match="a policy but no checkpoint"):
+        train(env=Toy, steps=300)
+    assert Path("run/policy.safetensors").read_bytes() == policy
 
 
 def test_folders_with_other_contents_are_refused_and_left_alone(train):

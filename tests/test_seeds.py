@@ -31,9 +31,10 @@ def test_each_seed_is_a_whole_run_and_equals_itself_trained_alone(train):
 def test_a_seed_in_a_vmap_matches_itself_alone_and_continues(train):
     settings = {"env": "trimtab/Pendulum-v0", "max_episode_steps": 25, "replay.capacity": 100}
     alone = train(seed=1, out="alone", **settings)
-    train(seeds=2, steps=120, **settings)
+    train(seeds=2, steps=10**4, horizon=200, log_every=80, callback=lambda e: e.stop(), **settings)
     together = trimtab.resume("run", steps=200, quiet=True)
     assert_same_agent(together.seeds[1].path, alone.path, tolerance=1e-3)
+    assert [run.record["steps"] for run in together.seeds] == [200, 200]
 
 
 @pytest.mark.usefixtures("_in_one_vmap")

@@ -176,19 +176,19 @@ class DeviceToy(trimtab.DeviceEnv):
     action_space = box(1)
     max_episode_steps = 8
 
-    def __init__(self, nan_below=0.0, visible=1.0):
-        self.nan_below, self.visible = nan_below, visible
+    def __init__(self, nan_below=0.0):
+        self.nan_below = nan_below
 
     def reset(self, key):
         import jax
 
         state = jax.random.uniform(key, (2,)).at[1].set(0)
-        return state, self.visible * state
+        return state, state
 
     def step(self, state, action, key):
         state = state.at[1].add(1)
         reward = 1 + 0 * (state[0] - self.nan_below) ** 0.5
-        return state, self.visible * state, reward, False, {"t": state[1]}
+        return state, state, reward, False, {"t": state[1]}
 
 
 class Cart(trimtab.DeviceEnv):

@@ -74,10 +74,13 @@ def evaluate(words: Sequence[str]) -> Result:
         raise UsageError(f"{arguments.csv} exists, and would be overwritten. Choose another name.")
     options = {name: getattr(arguments, name) for name in ("seed", "best", "env", "env_kwargs")}
     runs = Run(arguments.folder).seeds
-    parts = {run.path.name: run.evaluate(arguments.episodes, **options) for run in runs}
+    seeds = [RunFolder(run.path).config()["seed"] for run in runs]
+    parts = {
+        n: run.evaluate(arguments.episodes, **options) for n, run in zip(seeds, runs, strict=True)
+    }
     evaluation = Evaluation.joined(list(parts.values()))
     if arguments.csv:
-        _write_episodes(arguments.csv, evaluation)
+        _write_episodes(arguments.csv, parts)
     result: Result = {"mean": evaluation.mean, "std": evaluation.std}
     result |= {"returns": evaluation.returns, "lengths": evaluation.lengths}
     result |= {"capped": sum(evaluation.capped)}
@@ -85,7 +88,7 @@ def evaluate(words: Sequence[str]) -> Result:
         result["success_rate"] = evaluation.success_rate
     if len(parts) > 1:
         result["seeds"] = {name: part.mean for name, part in parts.items()}
-        print("\n".join(f"{name}: {part}" for name, part in parts.items()))
+        print("\n".join(f"seed {name}: {part}" for name, part in parts.items()))
     print(evaluation)
     return result
 
@@ -116,12 +119,13 @@ def _train(config: Config, quiet: bool, resuming: bool) -> Result:
     return {"out": str(run.path), **run.record}
 
 
-def _write_episodes(path: Path, evaluation: Evaluation) -> None:
+def _write_episodes(path: Path, parts: dict[int, Evaluation]) -> None:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["episode", "seed", "return", "length", "success", "capped"])
-    successes = ["" if success is None else int(success) for success in evaluation.successes]
-    columns = evaluation.seeds, evaluation.returns, evaluation.lengths, successes
-    rows = zip(*columns, map(int, evaluation.capped), strict=True)
-    writer.writerows([number, *row] for number, row in enumerate(rows))
+    writer.writerow(["run_seed", "episode", "seed", "return", "length", "success", "capped"])
+    for run_seed, part in parts.items():
+        successes = ["" if success is None else int(success) for success in part.successes]
+        columns = part.seeds, part.returns, part.lengths, successes, map(int, part.capped)
+        rows = enumerate(zip(*columns, strict=True))
+        writer.writerows([run_seed, number, *row] for number, row in rows)
     write_atomically(path, text.getvalue().encode())

@@ -10,17 +10,24 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["jax", "jnp", "optax"]
+__all__ = ["jax", "jnp", "optax", "restrain"]
+
+
+def restrain() -> None:
+    """Call it before XLA can start.
+
+    Left alone, XLA takes most of a GPU's memory, and starts a thread for each core of the machine
+    even where a container may use two.
+    """
+    from trimtab.core.cores import allocated_cores
+
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("PJRT_NPROC", str(allocated_cores()))
 
 
 @cache
 def _load(name: str) -> ModuleType:
-    from trimtab.core.cores import allocated_cores
-
-    # XLA reads these when it starts. Left alone, it takes most of a GPU's memory, and starts a
-    # thread for each core of the machine even where a container may use two.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("PJRT_NPROC", str(allocated_cores()))
+    restrain()
     return import_module(name)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trimtab.core.backend import restrain
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference
 
@@ -74,6 +75,7 @@ def _defined_in(value: Any, module: ModuleType) -> bool:
 
 
 def _import(source: str) -> ModuleType:
+    restrain()  # The user's module may start JAX.
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
         raise UsageError(f"There is no file {source}.")

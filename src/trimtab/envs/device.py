@@ -1,5 +1,7 @@
 """Environments written in JAX, which run inside the compiled loop."""
 
+import pickle
+import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -67,11 +69,20 @@ class DeviceBatch:
         return result
 
     def _traced(self, name: str, function: Any, *arguments: Any) -> Any:
+        before = _hidden_state(self.env)
         try:
-            return jax.vmap(function)(*arguments)
+            result = jax.vmap(function)(*arguments)
         except Exception as error:
             cause = error if isinstance(error, TrimtabError) else blame(error)
             raise UsageError(f"{name}() of the device environment failed: {cause}") from error
+        for key, value in _hidden_state(self.env).items():
+            if before.get(key, value) != value:
+                warnings.warn(
+                    f"{name}() changes {key}, but runs only once, to be compiled. Keep what "
+                    "changes in the state, and draw random numbers from the key.",
+                    stacklevel=1,
+                )
+        return result
 
     def _reset(self, data: Array) -> tuple[Episode, Array]:
         state, observation = self.env.reset(jax.random.fold_in(as_key(data), 0))
@@ -98,6 +109,8 @@ class DeviceBatch:
         state = _firm(state)
         if (kept := _layout(episode.state)) != (changed := _layout(state)):
             raise UsageError(f"the state must keep its form, but went from {kept} to {changed}")
+        if jnp.result_type(reward) == np.bool and jnp.result_type(terminated).kind == "f":
+            raise UsageError("it should return (state, observation, reward, terminated, info)")
         info = info or {}
         success = next((key for key in SUCCESS_KEYS if key in info), "")
         numbers = [look_up(info, key) for key in (success, *self.description.info_keys)]
@@ -158,6 +171,12 @@ class DeviceSimulators:
 
     def close(self) -> None:
         self._episodes = None
+
+
+def _hidden_state(env: DeviceEnv) -> dict[str, Any]:
+    """What a function that is not pure most often changes."""
+    counters = {f"self.{k}": v for k, v in vars(env).items() if isinstance(v, int)}
+    return counters | {"numpy.random": pickle.dumps(np.random.get_state())}
 
 
 def _scalar(value: Any, dtype: type) -> Array:

@@ -5,7 +5,7 @@ A row holds an observation, the action taken on it, and the reward and flags tha
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -81,15 +81,22 @@ def _episodes(
     if following is not None:
         ends |= steps[:-1] & (following[:-1] != frames[1:]).any(1)
     if (column := table.find(["episode", "episode id"])) is not None:
-        labels = np.array(table.texts(column), str)
-        for row in np.flatnonzero(labels == ""):
-            raise table.error(row, "episode is empty")
+        # Merged cells leave a label on its first row only.
+        filled = accumulate(table.texts(column), lambda above, own: own or above)
+        labels = np.array(list(filled), str)
         ends |= labels[1:] != labels[:-1]
-    if (column := table.find(["time", "step"])) is not None:
-        # A clock that goes back marks a new trial. Dates and the like are not read.
-        times = table.texts(column)
-        if all(text.replace(",", ".").replace(".", "", 1).isdecimal() for text in times):
-            ends |= np.diff([float(text.replace(",", ".")) for text in times]) < 0
+    if (clock := table.find(["time", "step"])) is not None:
+        times = table.times(clock)
+        for row in np.flatnonzero(np.isnan(times)) if column is None else ():
+            raise table.error(
+                row,
+                f"{table.header[clock]} is {table.texts(clock)[row]!r}, which is no number, "
+                "h:mm:ss or ISO date. Add a column episode, to say where episodes start",
+            )
+        changes = np.diff(times)
+        if (changes < 0).sum() > max((changes >= 0).sum(), 1):
+            raise UsageError(f"{table.path} has the newest row first. Sort it by rising time.")
+        ends |= changes < 0  # A clock that goes back marks a new trial.
     return terminated, [0, *(np.flatnonzero(ends) + 1).tolist(), len(table)] if len(table) else []
 
 

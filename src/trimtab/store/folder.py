@@ -15,6 +15,11 @@ from trimtab.core.errors import UsageError
 from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomically, writing
 
 CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"
+_AT_STEP_0 = {
+    *(CONFIG, RECORD, METRICS, LOG, "policy.safetensors", "best.safetensors"),
+    *("checkpoint", "checkpoint/state.safetensors"),
+    *("inputs", "inputs/elite.safetensors", "inputs/demonstrations.safetensors"),
+}
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -54,6 +59,16 @@ class RunFolder:
                 f"({', '.join(foreign[:3])}). A new run needs an empty or new folder."
             )
         return None
+
+    def clear_false_start(self) -> None:
+        """Frees the folder of a run that failed at step 0, so that the corrected command works."""
+        if self.stored_config() is None or self.record().get("failed_at") != 0:
+            return
+        with self.claimed():
+            entries = [entry for entry in self.path.rglob("*") if entry.name != LOCK]
+            if all(entry.relative_to(self.path).as_posix() in _AT_STEP_0 for entry in entries):
+                for entry in sorted(entries, reverse=True):
+                    entry.rmdir() if entry.is_dir() else entry.unlink()
 
     def config(self) -> dict[str, Any]:
         config = self.stored_config()

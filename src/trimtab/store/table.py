@@ -4,6 +4,8 @@ import csv
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import SupportsIndex
 
@@ -33,6 +35,8 @@ class Table:
             for cells in reader:
                 if not any(map(str.strip, cells)) or cells[0].startswith("#"):
                     continue
+                if not self._rows and all(math.isnan(self._number(cell.strip())) for cell in cells):
+                    continue  # Units under the header.
                 self._rows.append([cell.strip() for cell in cells])
                 self._lines.append(top + 1 + reader.line_num)
                 if len(cells) < width or any(self._rows[-1][width:]):
@@ -67,6 +71,17 @@ class Table:
                 if not abs(numbers[row]) <= np.finfo(np.float32).max:
                     raise self.error(row, f"{self.header[column]} is {text!r}, not a finite number")
         return numbers
+
+    def times(self, column: int) -> np.ndarray:
+        """Numbers, h:mm:ss or ISO dates as seconds, and NaN for anything else."""
+
+        def seconds(text: str) -> float:
+            with suppress(ValueError):
+                if "-" in text[1:] and text[:4].isdecimal():
+                    return datetime.fromisoformat(text).timestamp()
+            return sum(60**n * self._number(part) for n, part in enumerate(text.split(":")[::-1]))
+
+        return np.array([seconds(text) for text in self.texts(column)])
 
     def error(self, row: SupportsIndex, problem: str) -> UsageError:
         return UsageError(f"{self.path}, line {self._lines[row]}: {problem}.")

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.agent import Agent, AgentState
-from trimtab.core.backend import jax, optax
+from trimtab.core.backend import jax
 from trimtab.core.errors import RunError, UsageError
 from trimtab.core.interface import Interface
-from trimtab.core.types import Tree
 from trimtab.replay.elite import kept_episodes
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.policy import BEST, LATEST, Policy, load_policy
@@ -19,6 +18,7 @@ from trimtab.store.recordings import ELITE, Recording, save_recordings
 from trimtab.store.trees import fill, flatten
 from trimtab.training.loop import Counters, Loop, Start
 from trimtab.training.meter import ACTIVITIES
+from trimtab.training.warm_start import with_weights_of
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Archive:
         state = self._agent.init(seed)
         if not self._checkpoint.exists():
             if init_from is not None:
-                state = with_weights_of(Path(init_from), state, self._interface)
+                state = with_weights_of(Path(init_from), state, self._agent.spec.envs)
             return Start(seed, _to_device(state), Counters(), None), Ledger()
         arrays, header = self._checkpoint.load()
         saved = load_policy(self._folder).interface if (self._folder / LATEST).exists() else None
@@ -106,30 +106,13 @@ class Archive:
             save_recordings(self._folder / ELITE, recordings, self._interface)
 
 
-def with_weights_of(run: Path, state: AgentState, interface: Interface) -> AgentState:
-    """The fresh state with another run's networks and statistics, but its own optimizers."""
-    if not (checkpoint := Checkpoint(run / "checkpoint")).exists():
-        raise UsageError(f"init_from should be a run folder with a checkpoint, and {run} is not.")
-    load_policy(run).interface.require_same_spaces(interface, str(run), "this environment")
-    try:
-        taken = fill(
-            {"learner": state.learner, "moments": state.moments}, checkpoint.load()[0], "agent/"
-        )
-    except UsageError as error:
+def require_checkpoint(folder: Path) -> None:
+    """Refuses a run that has lost it, as starting again would overwrite the policy."""
+    if (folder / LATEST).exists() and not Checkpoint(folder / "checkpoint").exists():
         raise UsageError(
-            f"init_from needs the same algorithm and networks as {run}, but {error}."
-        ) from None
-
-    def is_optimizer(node: Tree) -> bool:
-        return isinstance(node, optax.ScaleByAdamState)
-
-    learner = jax.tree.map(
-        lambda own, other: own if is_optimizer(own) else other,
-        state.learner,
-        taken["learner"],
-        is_leaf=is_optimizer,
-    )
-    return state._replace(learner=learner, moments=taken["moments"])
+            f"{folder} has a policy but no checkpoint, so it cannot be continued. "
+            "Put checkpoint/ back, or train in another folder."
+        )
 
 
 def _to_device(state: AgentState) -> AgentState:

@@ -5,7 +5,7 @@ Later layers win: the fields' defaults, the preset, the config file, flags or ke
 
 import difflib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import Field, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from trimtab.core.types import Job
 from trimtab.envs.simulators import Description
 from trimtab.envs.source import register_extras
 from trimtab.learners import LEARNERS
+from trimtab.nets.network import Network
 from trimtab.store.folder import read_config
 from trimtab.training.schema import Part, Schema, plain_name, schema_of
 from trimtab.training.settings import RunSettings
@@ -31,6 +32,8 @@ def find_learner(algorithm: Reference) -> type[Learner]:
     if algorithm is None:
         raise UsageError("Name an algorithm, as in: trimtab train td3 Pendulum-v1")
     if isinstance(algorithm, str) and ":" not in algorithm and not algorithm.startswith("<"):
+        if algorithm.lower().endswith(".toml"):
+            raise UsageError(f"To train from a file, write: trimtab train --config {algorithm}")
         if algorithm not in LEARNERS:
             nearest = difflib.get_close_matches(algorithm, LEARNERS, 1, 0)[0]
             raise UsageError(
@@ -41,6 +44,10 @@ def find_learner(algorithm: Reference) -> type[Learner]:
     learner = references.load(algorithm)
     if not (isinstance(learner, type) and issubclass(learner, Learner)):
         raise UsageError(f"{references.name_of(algorithm)} is not a subclass of trimtab.Learner.")
+    if any(isinstance(v, Field | Network) for v in vars(learner).values()) and (
+        "__dataclass_fields__" not in vars(learner)
+    ):
+        raise UsageError(f"{learner.__name__} has settings, so it needs @dataclass(frozen=True).")
     return learner
 
 
@@ -140,13 +147,17 @@ class Config:
         ]
         return partial(_rebuild, self.algorithm, self.given, self.out, list(filter(None, entries)))
 
+    def read_stored(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Every setting of a stored run of the same algorithm."""
+        rest = {key: value for key, value in stored.items() if key not in ("algorithm", "format")}
+        return self.schema.defaults() | self.schema.read(rest)
+
     def continuing(self, stored: Mapping[str, Any], folder: Path, may_shorten: bool) -> "Config":
         """These settings as the continuation of a stored run, or an error with the difference."""
         name, mine = stored.get("algorithm"), references.name_of(self.algorithm)
         if name != mine:
             raise UsageError(f"{folder} holds a {name} run, not {mine}. Choose another folder.")
-        rest = {key: value for key, value in stored.items() if key not in ("algorithm", "format")}
-        before = self.schema.defaults() | self.schema.read(rest)
+        before = self.read_stored(stored)
         differences = [
             f"  {name}: {_written(before[name])!r} there, {_written(value)!r} now"
             for name, value in self.given.items()

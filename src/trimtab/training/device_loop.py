@@ -8,6 +8,7 @@ import numpy as np
 
 from trimtab.agent.agent import Agent, AgentState, Plan
 from trimtab.core.backend import jax, jnp
+from trimtab.core.errors import UsageError
 from trimtab.core.randomness import Stream
 from trimtab.core.types import Array, Clock, Transition, Tree
 from trimtab.envs.device import DeviceBatch, Episode, select
@@ -45,12 +46,9 @@ class DeviceLoop:
         updates = max(agent.replay.updates_between(later, later + self._block_steps), 1)
         self._blocks = max(min(CALL_TRANSITIONS // self._block_steps, CALL_UPDATES // updates), 1)
 
-        first_world = jax.jit(self._first_world)
-        lanes = []
-        for start in starts:
-            world = first_world(start.state.keys)
-            saved = world if start.saved is None else jax.device_put(fill(world, start.saved))
-            lanes.append((start.state, saved))
+        self.episodes_cut = 0
+        self._new_world, self._slice = jax.jit(self._first_world), jax.jit(_of_lane)
+        lanes = [(start.state, self._world_at(start)) for start in starts]
         self._lanes = jax.tree.map(lambda *x: jnp.stack(x), *lanes) if self._stacked else lanes[0]
         advance = jax.vmap(self._advance, (0, None, None)) if self._stacked else self._advance
         lowered = jax.jit(advance, donate_argnums=0).lower(self._lanes, *self._schedule(0))
@@ -78,7 +76,7 @@ class DeviceLoop:
         return flatten(self._of_lane(self._lanes[1], lane))
 
     def _of_lane(self, tree: Tree, lane: int) -> Tree:
-        return jax.tree.map(lambda stacked: stacked[lane], tree) if self._stacked else tree
+        return self._slice(tree, lane) if self._stacked else tree
 
     def _schedule(self, count: int) -> tuple[Tree, Array]:
         """Moves the counters past `count` blocks, and gives the clock and updates of each."""
@@ -91,13 +89,23 @@ class DeviceLoop:
             updates[index] = self.counters.close_block(self._agent.replay)
         return (clocks, updates), np.int32(count)
 
-    def _first_world(self, keys: Array) -> World:
+    def _world_at(self, start: Start) -> World:
+        count = self._agent.spec.envs
+        if start.saved is None:
+            world: World = self._new_world(start.state.keys, np.arange(count, dtype=np.uint32))
+            return world
+        world = self._new_world(start.state.keys, start.saved["episodes/key"][:, 1] + count)
+        try:
+            world = jax.device_put(fill(world, start.saved))
+        except UsageError:  # The state has another form, as Playground's has on another device.
+            self.episodes_cut = count
+        return world
+
+    def _first_world(self, keys: Array, numbers: Array) -> World:
         count, description = self._agent.spec.envs, self._envs.description
         # An episode's key is a word of the seed's, and the episode's number.
         word = jnp.full(count, keys[int(Stream.SIMULATE), 0])
-        episodes, frames = self._envs.reset(
-            jnp.stack([word, jnp.arange(count, dtype=np.uint32)], 1)
-        )
+        episodes, frames = self._envs.reset(jnp.stack([word, numbers], 1))
         return World(
             episodes,
             description.interface.first(frames),
@@ -162,6 +170,10 @@ class DeviceLoop:
             return None
         step = tick * self._agent.spec.envs + env + 1
         return f"At step {step:,}, the {FIELDS[field]} of environment {env} is not finite"
+
+
+def _of_lane(tree: Tree, lane: Array) -> Tree:
+    return jax.tree.map(lambda stacked: stacked[lane], tree)
 
 
 def _first_fault(fault: Array, tick: Array, *fields: Array) -> Array:

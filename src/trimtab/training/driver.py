@@ -48,6 +48,11 @@ def train_here(
         for lane, session in enumerate(group):
             session.loop, session.lane = loop, lane
             del session.start  # Lets go of the seed's own copy of replay.
+            if loop.episodes_cut:
+                session.say(
+                    f"Could not bring {loop.episodes_cut} running episode(s) back, so they end "
+                    "as truncated. The run goes on, but not exactly as it would have."
+                )
         failures += _turn(loop, group, audience)
     return failures
 
@@ -73,6 +78,10 @@ def _build_loop(
 ) -> Loop:
     horizon = setup.config.given["horizon"]
     if isinstance(training, DeviceSimulators) and setup.config.given["loop"] == "device":
+        if audience.callback:
+            group[0].say(
+                "The callback gets no step events in the device loop; loop = host has them."
+            )
         return DeviceLoop(
             setup.agent, training.batch, horizon, [session.start for session in group]
         )
@@ -80,11 +89,6 @@ def _build_loop(
     pool = Pool(training, session.start.seed)
     on_step = session.on_step if audience.callback else None
     loop = HostLoop(setup.agent, pool, horizon, session.start, on_step)
-    if loop.episodes_cut:
-        session.say(
-            f"Could not bring {loop.episodes_cut} running episode(s) back to the saved state, so "
-            "they end there as truncated. The run goes on, but not exactly as it would have."
-        )
     if judge.simulators is training:
         judge.give_back = lambda: pool.cut(np.ones(training.count, bool))
         if training.count == 1:

@@ -1,7 +1,8 @@
 """Chooses the device, and sets JAX up for a run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import platformdirs
@@ -38,14 +39,19 @@ def choose_device(wanted: str, work: float, simulators: int) -> tuple[Any, str]:
 
 def require_room(device: Any, needed: int) -> None:
     stats = device.memory_stats()
-    free = (
-        stats["bytes_limit"] - stats["bytes_in_use"] if stats else psutil.virtual_memory().available
-    )
+    free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else _free_memory()
     if needed > free:
         raise UsageError(
             f"Replay needs {needed / 1e9:,.1f} GB, and the {device.platform} has "
             f"{free / 1e9:,.1f} GB free. Lower replay.capacity."
         )
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # No control group, or "max".
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
 
 
 def use_compilation_cache() -> None:

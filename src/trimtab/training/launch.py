@@ -4,6 +4,7 @@ import shlex
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from trimtab.envs.source import Source
 from trimtab.store import provenance
 from trimtab.store.folder import RunFolder
 from trimtab.training import experience, hardware, seeds
+from trimtab.training.archive import require_checkpoint
 from trimtab.training.config import Config
 from trimtab.training.driver import train_here
 from trimtab.training.events import Audience
@@ -26,14 +28,16 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
     """Starts the run, or continues it if its folder exists. Returns its folder and settings."""
     source = asked.build(Source)
     folder = RunFolder(Path(asked.out).expanduser() if asked.out else _free_folder(asked, source))
+    if not resuming:
+        folder.clear_false_start()
     stored = folder.stored_config()
     with ExitStack() as stack:
         probe = stack.enter_context(closing(source.open(1, in_workers=False)))
         job, config = _resolve(asked, source, probe, folder, stored, resuming)
         if stored is not None and _is_done(config, folder, probe, resuming):
-            audience.display.say(
-                f"{folder.path} is finished. To go on, resume it with more --steps."
-            )
+            solved = folder.record()["status"] == "solved"
+            state, way = ("solved", "--solve-at none") if solved else ("finished", "more --steps")
+            audience.display.say(f"{folder.path} is {state}. To go on, resume it with {way}.")
             return folder, config
         setup = prepare(config, source, probe, folder.path, stack)
         stack.enter_context(hardware.computing_on(setup.device))
@@ -46,10 +50,11 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
             stack.enter_context(folder.claimed())
             if folder.stored_config() != expected:
                 raise UsageError(f"Another job has just changed {folder.path}.")
+            require_checkpoint(folder.path)
             folder.write_config(config.for_file())
             experience.keep(setup.experience, probe.description.interface, folder.path)
             first = {key: value for key, value in folder.record().items() if key == "git"}
-            folder.update_record(status="running", **provenance_entries | first)
+            folder.update_record(status="running", failed_at=None, **provenance_entries | first)
             return folder
 
         stack.enter_context(audience.interruption.listening())
@@ -58,14 +63,18 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
             if simulators is None:
                 setup.probe.close()
                 failures = seeds.train_apart(
-                    launch, config, folder, audience, setup.device.platform
+                    partial(launch, resuming=resuming),
+                    config,
+                    folder,
+                    audience,
+                    setup.device.platform,
                 )
             else:
                 folders = {config.run.seed: folder}
                 if several:
                     folders = {
                         own.run.seed: claim(place, own, place.stored_config())
-                        for place, own in seeds.unfinished(config, folder)
+                        for place, own in seeds.unfinished(config, folder, resuming)
                     }
                     audience = replace(audience, names_seeds=True)
                     audience.display.expect(len(folders))

@@ -74,6 +74,8 @@ class Loop(Protocol):
     """Drives one or more seeds in step. Each has a lane."""
 
     counters: Counters
+    episodes_cut: int
+    """How many running episodes could not be brought back from the checkpoint."""
 
     def run(self, until: int, interrupted: Callable[[], object]) -> list[Report]:
         """Goes toward that step, and may return sooner. Learning does not depend on where."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from trimtab.agent.agent import Agent
 from trimtab.core.backend import jax
+from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Spec
 from trimtab.envs.device import DeviceSimulators
@@ -16,10 +17,10 @@ from trimtab.envs.goals import GoalTask
 from trimtab.envs.simulators import Simulators
 from trimtab.envs.source import Source
 from trimtab.training import experience, hardware
-from trimtab.training.archive import with_weights_of
 from trimtab.training.config import Config
 from trimtab.training.evaluation import widened
 from trimtab.training.experience import Experience
+from trimtab.training.warm_start import require_same_networks, with_weights_of
 from trimtab.training.wiring import build_agent
 
 
@@ -62,7 +63,8 @@ def prepare(
     agent = build_agent(config, spec, probe.description, given, goals)
     device, reason = _choose_device(config, agent)
     if run.init_from is not None and not (folder / "checkpoint").exists():
-        with_weights_of(Path(run.init_from), agent.init(run.seed), interface)
+        require_same_networks(config, Path(run.init_from), interface)
+        with_weights_of(Path(run.init_from), agent.init(run.seed), run.envs)
     for part, recordings in given.items():
         steps = sum(len(each.rewards) for each in recordings)
         mean = np.mean([each.rewards.sum() for each in recordings])
@@ -114,6 +116,8 @@ def _choose_device(config: Config, agent: Agent) -> tuple[Any, str]:
     work = lanes * weights * config.given["batch_size"]
     device, reason = hardware.choose_device(run.device, work, on_device * run.envs * lanes)
     row_bytes = sum(field[0, 0].nbytes for field in agent.empty_block()[:-1])
-    needed = row_bytes * agent.replay.size
-    hardware.require_room(device, needed * (lanes if device.platform == "gpu" else 1))
+    # Seeds that share a program are there twice while they are stacked.
+    stacked = device.platform == "gpu" and lanes > 1
+    copies = 2 * lanes if stacked else min(run.seeds or 1, allocated_cores())
+    hardware.require_room(device, copies * row_bytes * agent.replay.size)
     return device, reason

@@ -154,6 +154,9 @@ class Schema:
 
     def unknown(self, name: str) -> UsageError:
         known = [*self.entries, *self.shorthands]
+        if (bare := name.partition(".")[2]) in known:
+            hint = f"Did you mean {bare}? In TOML, put it above all tables."
+            return UsageError(f"There is no setting {name}. {hint}")
         others = [key for key, other in LEARNERS.items() if name in schema_of(other)._names()]
         by_tail = {full.rpartition(".")[2]: full for full in known if "." in full}
         by_tail |= {k: v for k, v in _KNOWN_ELSEWHERE.items() if v in known}

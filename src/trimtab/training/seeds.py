@@ -1,5 +1,6 @@
 """Several seeds of one job. Each is a whole run in its own folder."""
 
+import math
 import queue
 import signal
 import statistics
@@ -32,13 +33,15 @@ def each(config: Config, folder: RunFolder) -> list[tuple[RunFolder, Config]]:
     return seeds
 
 
-def unfinished(config: Config, folder: RunFolder) -> list[tuple[RunFolder, Config]]:
+def unfinished(config: Config, folder: RunFolder, resuming: bool) -> list[tuple[RunFolder, Config]]:
     """The seeds to train together, each checked against what its folder holds."""
     seeds = []
     for place, own in each(config, folder):
-        stored = place.stored_config()
-        if stored and own.continuing(stored, place.path, may_shorten=False).given != own.given:
-            continue  # It was taken further by itself.
+        if stored := place.stored_config():
+            own = own.continuing(stored, place.path, resuming)
+            reached = min(place.record().get("steps", 0), stored.get("steps", math.inf))
+            if reached > (config.run.steps or math.inf):
+                continue  # It was taken further by itself.
         seeds.append((place, own))
     return seeds
 
@@ -128,6 +131,9 @@ def summarize(
     if mean is not None:
         text = f"Mean return of {len(scores)} of {len(records)} seeds: {mean:,.2f}"
         text += f" (95% interval {interval[0]:,.2f} to {interval[1]:,.2f})." if interval else "."
+        steps = {records[seed]["steps"] for seed in scores}
+        if len(steps) > 1:
+            text += f" They ran for {min(steps):,} to {max(steps):,} steps."
         folder.log(text)
         audience.display.say(text)
     if failed:

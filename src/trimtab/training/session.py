@@ -49,8 +49,8 @@ class Session:
         if self._ledger.solved and self._ledger.solved["target"] != judge.target:
             self._ledger.solved = None
         self._episode_columns = episode_columns(description)
-        gauges = list(agent.gauges(self.start.state))
-        self._meter = Meter(self._episode_columns, agent.learner.metrics, gauges)
+        self._gauges = list(agent.gauges(self.start.state))
+        self._meter = Meter(self._episode_columns, agent.learner.metrics, self._gauges)
         self._meter.window[...] = self._ledger.window or 0
         self._metrics = MetricsFile(
             folder.path / METRICS, self._meter.columns, self._ledger.metrics_bytes
@@ -123,7 +123,7 @@ class Session:
     def close(self, status: str, error: str | None = None) -> None:
         self.status = status
         self._metrics.close()
-        self._write_record(error=error)
+        self._write_record(error=error, failed_at=None if error is None else self.step)
         if error is None:
             self.say(f"{status.capitalize()} at step {self.step:,} after {self._seconds():,.1f} s.")
 
@@ -218,7 +218,9 @@ class Session:
 
     def _log(self, evaluation: Evaluation | None) -> None:
         ledger = self._ledger
-        row = self._meter.take(evaluation) | self._agent.gauges(self.loop.state(self.lane))
+        row = self._meter.take(evaluation)
+        if self._gauges:
+            row |= self._agent.gauges(self.loop.state(self.lane))
         if self._agent.learner.metrics[0] in row and not self._advised:
             self._advised = self._agent.learner.advise(row)
             if self._advised:

@@ -2,12 +2,9 @@
 
 import dataclasses
 
-import numpy as np
-
 from trimtab.agent.agent import Agent
-from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.core.errors import UsageError
 from trimtab.core.protocols import Explorer, Learner, Replay
-from trimtab.core.references import blame
 from trimtab.core.types import Goals, Spec, Transition
 from trimtab.envs.simulators import Description
 from trimtab.explore.action_noise import ActionNoise
@@ -22,9 +19,9 @@ from trimtab.replay.hindsight import Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rollout import Rollout
-from trimtab.store.policy import require_portable
 from trimtab.training.config import Config
 from trimtab.training.experience import Experience
+from trimtab.training.rehearsal import rehearse
 
 MOST_TICKS = 2**31 - 2**20
 """Counters on the device have 32 bits."""
@@ -51,9 +48,10 @@ def build_agent(
         _check_switches(config)
         replay = _buffer(config, learner, description, experience, goals)
         explorers = _explorers(config, spec, replay.cadence)
-    _check_networks(learner)
-    _check_budget(config, learner, replay)
-    return config.build(Agent, spec=spec, learner=learner, replay=replay, explorers=explorers)
+    _check_budget(config, learner, replay, description.limit)
+    agent = config.build(Agent, spec=spec, learner=learner, replay=replay, explorers=explorers)
+    rehearse(agent)
+    return agent
 
 
 def _buffer(
@@ -129,33 +127,23 @@ def _explorers(config: Config, spec: Spec, cadence: Cadence) -> tuple[Explorer, 
     return tuple(explorer for explorer, used in in_use.items() if used)
 
 
-def _check_networks(learner: Learner) -> None:
-    """Finds mistakes in the user's own networks before the run has a folder."""
-    try:
-        require_portable(learner.policy)
-        weights = learner.weights(learner.init(np.random.default_rng(0)))
-        observation = np.zeros((1, learner.spec.observations), np.float32)
-        noise = np.zeros((1, learner.spec.actions), np.float32)
-        shape = learner.propose(weights, observation, noise).shape
-    except TrimtabError:
-        raise
-    except Exception as error:
-        raise UsageError(f"Building the networks raised {blame(error)}") from error
-    if shape != noise.shape:
-        raise UsageError(f"The policy gives actions of shape {shape}, not {noise.shape}.")
-
-
-def _check_budget(config: Config, learner: Learner, replay: Replay) -> None:
+def _check_budget(config: Config, learner: Learner, replay: Replay, limit: int | None) -> None:
     run = config.run
-    if run.steps is None or run.horizon is None:
-        return
-    if max(run.steps // run.envs, replay.updates_between(0, run.steps)) > MOST_TICKS:
+    if run.steps and max(run.steps // run.envs, replay.updates_between(0, run.steps)) > MOST_TICKS:
         raise UsageError(
             f"A run is limited to {MOST_TICKS:,} updates, and steps of each environment."
         )
     parts = [getattr(learner, field.name) for field in dataclasses.fields(learner)]
-    if run.steps > run.horizon and any(isinstance(p, Network) and p.stops_learning for p in parts):
+    if not any(isinstance(part, Network) and part.stops_learning for part in parts):
+        return
+    steps = run.steps or (run.episodes or 0) * (limit or 0)
+    if not steps:
+        raise UsageError(
+            "The learning rate falls to 0, and the run's length is not known beforehand. "
+            "Set steps, max_episode_steps, or a final_rate above 0."
+        )
+    if steps > (run.horizon or steps):
         raise UsageError(
             f"The learning rate falls to 0 at the horizon of {run.horizon:,} steps, so nothing "
-            f"would be learned after it. Give a new one: --horizon {run.steps}"
+            f"would be learned after it. Give a new one: --horizon {steps}"
         )

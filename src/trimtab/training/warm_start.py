@@ -1,0 +1,72 @@
+"""Starting a new run from another's networks."""
+
+from pathlib import Path
+from typing import Any
+
+from trimtab.agent.agent import AgentState
+from trimtab.core import references
+from trimtab.core.backend import jax, optax
+from trimtab.core.errors import UsageError
+from trimtab.core.interface import Interface
+from trimtab.core.types import Tree
+from trimtab.store.checkpoint import Checkpoint
+from trimtab.store.folder import RunFolder
+from trimtab.store.policy import load_policy
+from trimtab.store.trees import fill, flatten
+from trimtab.training.config import Config
+
+MEANING = (
+    "hidden", "activation", "layer_norm", "body", "critics", "action_layer", "atoms", "stack",
+    "normalize_observations", "observation_clip",
+)  # fmt: skip
+"""The settings that decide what a weight means."""
+
+
+def require_same_networks(config: Config, run: Path, interface: Interface) -> None:
+    if not Checkpoint(run / "checkpoint").exists():
+        hint = "".join(
+            f" Name one seed, such as {seed}." for seed in sorted(run.glob("seed-*"))[:1]
+        )
+        raise UsageError(f"init_from should be a run folder with a checkpoint, not {run}.{hint}")
+    load_policy(run).interface.require_same_spaces(interface, str(run), "this environment")
+    stored = RunFolder(run).config()
+    pairs = {"algorithm": (stored["algorithm"], config.algorithm)}
+    if _short(stored["algorithm"]) == _short(config.algorithm):
+        theirs = config.read_stored(stored)
+        pairs |= {k: (theirs[k], v) for k, v in config.given.items() if k.split(".")[-1] in MEANING}
+    for name, (there, here) in pairs.items():
+        if _short(there) != _short(here):
+            raise UsageError(
+                f"init_from needs the same algorithm and networks as {run}, "
+                f"but {name} is {_short(there)} there and {_short(here)} here."
+            )
+
+
+def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
+    """The fresh state with another run's networks and statistics, but its own optimizers."""
+    own = {"learner": state.learner, "moments": state.moments}
+    arrays = Checkpoint(run / "checkpoint").load()[0]
+    for name, array in flatten(own, "agent/").items():
+        if array.shape == (envs,) != arrays.get(name, array).shape:  # One for each environment.
+            arrays[name] = array
+    try:
+        taken = fill(own, arrays, "agent/")
+    except UsageError as error:
+        raise UsageError(f"init_from needs the same networks as {run}, but {error}.") from None
+
+    def is_optimizer(node: Tree) -> bool:
+        return isinstance(node, optax.ScaleByAdamState)
+
+    learner = jax.tree.map(
+        lambda own, other: own if is_optimizer(own) else other,
+        state.learner,
+        taken["learner"],
+        is_leaf=is_optimizer,
+    )
+    return state._replace(learner=learner, moments=taken["moments"])
+
+
+def _short(value: Any) -> Any:
+    """Code counts by its name alone, as its file may have moved."""
+    is_code = isinstance(value, str) or callable(value)
+    return references.name_of(value).rpartition(":")[2] if is_code else value
