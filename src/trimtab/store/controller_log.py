@@ -5,7 +5,7 @@ A row holds an observation, the action taken on it, and the reward and flags tha
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -82,8 +82,8 @@ def _episodes(
         ends |= steps[:-1] & (following[:-1] != frames[1:]).any(1)
     if (column := table.find(["episode", "episode id"])) is not None:
         # Merged cells leave a label on its first row only.
-        filled = accumulate(table.texts(column), lambda above, own: own or above)
-        labels = np.array(list(filled), str)
+        labels = np.array(table.texts(column), str)
+        labels = labels[np.maximum.accumulate(np.arange(len(table)) * (labels != ""))]
         ends |= labels[1:] != labels[:-1]
     if (clock := table.find(["time", "step"])) is not None:
         times = table.times(clock)

@@ -87,6 +87,7 @@ class Table:
         return UsageError(f"{self.path}, line {self._lines[row]}: {problem}.")
 
     def _number(self, text: str) -> float:
+        text = text.replace("−", "-")
         try:
             # Where commas do not separate cells, they are decimal commas.
             return float(text if self._separator == "," else text.replace(",", "."))
