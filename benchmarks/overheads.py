@@ -32,24 +32,28 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - began
 
 
-def command(words: str) -> None:
-    subprocess.run([*TRIMTAB, *words.split()], check=True, capture_output=True)
+def with_cache(name: str) -> dict[str, str]:
+    """A compilation cache of this name is empty when it is first used."""
+    return os.environ | {"XDG_CACHE_HOME": str(Path("caches", name).absolute())}
+
+
+def command(words: str, cache: str = "shared") -> None:
+    subprocess.run(
+        [*TRIMTAB, *words.split()], env=with_cache(cache), check=True, capture_output=True
+    )
 
 
 def start() -> Rows:
-    def until_training(env: str, cache: str) -> None:
-        words, variables = (
-            [*TRIMTAB, "train", "td3", env],
-            {"XDG_CACHE_HOME": f"{Path.cwd() / cache}"},
-        )
-        with subprocess.Popen(words, stderr=subprocess.PIPE, env=os.environ | variables) as process:
+    def until_training(env: str) -> None:
+        words = [*TRIMTAB, "train", "td3", env]
+        with subprocess.Popen(words, stderr=subprocess.PIPE, env=with_cache(env)) as process:
             next(line for line in process.stderr or () if line.startswith(b"step 0:"))
             process.kill()
 
     for words in "--help", "train --help":
         yield f"seconds for `trimtab {words}`", [seconds(command, words) for _ in range(5)]
     for env in "Pendulum-v1", "HalfCheetah-v5":
-        cold, *warm = (seconds(until_training, env, env) for _ in range(4))
+        cold, *warm = (seconds(until_training, env) for _ in range(4))
         yield f"seconds to start on {env}, cold", [cold]
         yield f"seconds to start on {env}, warm", warm
 
@@ -111,7 +115,16 @@ def seeds() -> Rows:
     yield "time of two seeds over one", [training("--seeds 2") / training("") for _ in range(3)]
 
 
-MEASURES = {measure.__name__: measure for measure in (start, replay, memory, workers, seeds)}
+def device() -> Rows:
+    def solving(seed: int) -> float:
+        job = "train ppo trimtab/Pendulum-v0 --solve-at -200 --solve-episodes 100"
+        spent = seconds(command, f"{job} --seed {seed} --out ppo-{seed}", f"{seed}")
+        return spent if trimtab.Run(f"ppo-{seed}").record["solved"] else np.inf
+
+    yield "seconds for device PPO to pass -200, cold", [solving(seed) for seed in range(3)]
+
+
+MEASURES = {each.__name__: each for each in (start, replay, memory, workers, seeds, device)}
 
 
 def main() -> None:

@@ -56,6 +56,20 @@ def test_help_lists_your_own_settings(capsys):
     assert "--caution X" in capsys.readouterr().out
 
 
+def test_jax_is_restrained_before_the_users_file_can_start_it():
+    Path("sim.py").write_text(
+        "import os\nraise Exception(os.environ['PJRT_NPROC'],"
+        "os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'])"
+    )
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PJRT", "XLA"))}
+    done = subprocess.run(
+        [*COMMAND, "train", "td3", "sim.py:Env"],
+        env=inherited | {"SLURM_CPUS_PER_TASK": "1"},
+        capture_output=True,
+    )
+    assert b"('1', 'false')" in done.stderr
+
+
 def test_help_does_not_import_jax():
     command = [sys.executable, "-X", "importtime", "-m", "trimtab", "train", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

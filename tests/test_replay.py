@@ -121,19 +121,26 @@ def check_rows(table, allowed, hindsight, n_step):
     return {by_name[tuple(name)] for name in table[:, :3]}
 
 
-# Each value of each part meets each value of every other, and all parts are on together.
+# LAP picks rows as PER does, and gaps come from the environment, so those two take turns.
 COMBINATIONS = [
-    (priority, hindsight, n_step, stores, (index + n_step // 3) % 2 == 1)
-    for index, (hindsight, stores) in enumerate(
-        itertools.product([None, "future", "final", "episode"], [None, "shares", "joined"])
+    (
+        prioritized and ["per", "lap"][index % 2],
+        hindsight,
+        n_step,
+        stores,
+        index.bit_count() % 2 == 1,
     )
-    for priority, n_step in [[(None, 1), ("per", 3)], [("lap", 1), (None, 3)]][index // 2 % 2]
+    for index, (prioritized, hindsight, n_step, stores) in enumerate(
+        itertools.product(
+            [None, True], [None, "future", "final", "episode"], [1, 3], [None, "shares", "joined"]
+        )
+    )
 ]
 EPISODES = st.lists(st.tuples(st.integers(1, LONGEST), st.booleans()), min_size=1, max_size=4)
 
 
 @pytest.mark.parametrize(("priority", "hindsight", "n_step", "stores", "gaps"), COMBINATIONS)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(plans=st.lists(EPISODES, min_size=ENVS, max_size=ENVS))
 def test_batches_match_the_model(priority, hindsight, n_step, stores, gaps, plans):
     buffer, record_and_read = compiled(priority, hindsight, n_step, stores, gaps)
@@ -171,7 +178,7 @@ def test_batches_match_the_model(priority, hindsight, n_step, stores, gaps, plan
     ("kind", "reachable"), [("future", [3, 4, 5, 6]), ("episode", range(1, 7))]
 )
 def test_goals_are_drawn_evenly(kind, reachable):
-    buffer, record_and_read = compiled(None, kind, 1, None, kind == "future")
+    buffer, record_and_read = compiled(None, kind, 1, None, False)
     steps = [episode(env, 0, 6, False) for env in range(ENVS)]
     rows = stacked([stacked([column[t].row() for column in steps]) for t in range(6)])
     memory = buffer.init(jax.tree.map(lambda x: x[:BLOCK], rows))
