@@ -34,7 +34,8 @@ _PAPER: dict[str, Any] = {
 _FAST: dict[str, Any] = {
     **_PAPER,
     "steps": 500_000,
-    "envs": lambda job: 64 if job.device_loop else 8,
+    # More would shorten each one's part of a rollout, which then shows one phase of an episode.
+    "envs": lambda job: 16 if job.device_loop else 8,
     "batch_size": lambda job: max(256, 2 * job.envs),
     "learning_rate": 1e-3,
     "final_rate": 0.1,
