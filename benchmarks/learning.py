@@ -37,6 +37,17 @@ def gain_error(run: trimtab.Run) -> float:
     return float(np.linalg.norm(gain - best) / np.linalg.norm(best))
 
 
+def standing_still(run: trimtab.Run) -> float:
+    env, total = gymnasium.make("BipedalWalkerHardcore-v3"), 0.0
+    for seed in range(20):
+        env.reset(seed=seed)
+        ends = []
+        while not any(ends):
+            _, reward, *ends, _ = env.step(np.zeros(4))
+            total += float(reward)
+    return total / 20
+
+
 def noise_distance(run: trimtab.Run) -> float:
     """The mean over the second half of the run."""
     with (run.path / "metrics.csv").open() as file:
@@ -91,7 +102,6 @@ OVER_100 = {"return": mean_return(100)}
 NO_ELITE, NO_RANDOM = {"elite.episodes": 0}, {"random": {"phase": 0, "during_warmup": False}}
 ROWS = {
     "td3-pendulum": Row(task("td3", "Pendulum-v1", steps=20_000), OVER_100, seeds=5),
-    "ddpg-pendulum": Row(task("ddpg", "Pendulum-v1", steps=20_000), OVER_100),
     "sac-pendulum": Row(task("sac", "Pendulum-v1", steps=20_000), OVER_100),
     "naf-pendulum": Row(task("naf", "Pendulum-v1", steps=20_000), OVER_100),
     "naf": Row(example("naf"), OVER_100),
@@ -101,7 +111,11 @@ ROWS = {
     ),
     "ppo-cartpole": Row(example("ppo-cartpole"), OVER_100),
     "ppo-hopper": Row(task("ppo", "Hopper-v5", preset="paper")),
-    "ppo-bipedal-hardcore": Row(example("ppo-bipedal-hardcore"), seeds=1),
+    "ppo-bipedal-hardcore": Row(
+        example("ppo-bipedal-hardcore"),
+        {"return": mean_return(20), "standing still": standing_still},
+        seeds=1,
+    ),
     "naf-riccati": Row(example("naf-linear-quadratic"), {"gain error": gain_error}),
     "ddpg-ou": Row(example("ddpg-ou")),
     "ddpg-double-link": Row(example("ddpg-double-link"), {"success": success_rate}),
