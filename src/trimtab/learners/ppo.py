@@ -37,7 +37,8 @@ _FAST: dict[str, Any] = {
     # More would shorten each one's part of a rollout, which then shows one phase of an episode.
     "envs": lambda job: 16 if job.device_loop else 8,
     "batch_size": lambda job: max(256, 2 * job.envs),
-    "learning_rate": 1e-3,
+    # Where steps are cheap, a steady climb is worth more than a steep one.
+    "learning_rate": lambda job: 3e-4 if job.device_loop else 1e-3,
     "final_rate": 0.1,
 }
 _LARGE: dict[str, Any] = {
