@@ -9,6 +9,7 @@ from toys import DeviceReach, Reach
 import trimtab
 from trimtab.envs.goals import GoalTask
 from trimtab.envs.source import Source
+from trimtab.training import driver
 
 FUTURE = {"kind": "future"}
 
@@ -91,3 +92,15 @@ def test_a_reward_that_ignores_the_goal_that_it_is_given_is_refused(train):
 def test_rows_keep_the_info_that_the_reward_reads(train):
     rows = replay(train(env=ReadsInfo, hindsight=FUTURE).path)
     assert (rows["info"][..., -1] == rows["position"] + 1).all()
+
+
+@pytest.mark.parametrize("env", [Reach, DeviceReach])
+def test_no_part_of_replay_is_copied_by_an_update(train, monkeypatch, env):
+    build, loops = driver._build_loop, []
+    monkeypatch.setattr(driver, "_build_loop", lambda *a: loops.append(build(*a)) or loops[-1])
+    train(
+        env=env, hindsight=FUTURE, priority={"kind": "per"}, n_step=3, elite={"episodes": 2},
+        max_episode_steps=10, steps=1e6, eval_every=1, callback=lambda event: event.stop(),
+    )  # fmt: skip
+    # The smallest of replay's arrays has a byte for each of its million rows.
+    assert loops[0]._compiled.memory_analysis().temp_size_in_bytes < 500_000

@@ -55,4 +55,7 @@ def find(tree: SumTree, shares: Array) -> tuple[Array, Array]:
         slots = jnp.where(reached, np.arange(WIDTH), 0).max(1)
         mass -= jnp.take_along_axis(before, slots[:, None], 1)[:, 0]
         nodes = nodes * WIDTH + slots
-    return nodes, tree[-1].ravel()[nodes]
+    values = jnp.where(np.arange(WIDTH) == slots[:, None], children, 0).max(1)
+    # Leaves are made to depend on their values, so that XLA reads those before `assign` writes.
+    # Otherwise it copies the whole tree at every update.
+    return jnp.where(values > 0, nodes, 0), values
