@@ -10,7 +10,7 @@ from trimtab.envs.source import Source
 @pytest.mark.parametrize("algorithm", ["td3", "ppo"])
 def test_the_host_and_device_loops_agree(train, algorithm):
     host, device = (
-        train(algorithm, Cart, envs=2, steps=192, stack=2, loop=loop, out=loop)
+        train(algorithm, Cart, envs=2, steps=192, stack=2, learning_rate=1e-3, loop=loop, out=loop)
         for loop in ("host", "device")
     )
     assert_same_agent(host.path, device.path, tolerance=1e-3)
