@@ -70,7 +70,7 @@ class GoalTask:
         if (reached & ~ended).any():
             raise UsageError(f"{TERMINATED} is true for a step that step() did not terminate.")
         others = (judge(achieved, achieved + away, info, np.ones_like(ended)) for away in (0, 100))
-        if all((computed == rewards).all() for rewards, _ in others):
+        if all((computed == other).all() for other, _ in others):
             raise UsageError(f"{REWARD} should depend on the desired goal that it is given.")
         if not (on_device or self._info):
             self._try_whole_batches(np.tile(achieved, (2, 1)), np.concatenate([desired, achieved]))

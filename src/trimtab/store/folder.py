@@ -12,12 +12,14 @@ import filelock
 import tomli_w
 
 from trimtab.core.errors import UsageError
+from trimtab.store.checkpoint import STATE
 from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomically, writing
+from trimtab.store.policy import BEST, LATEST
 
 CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"
 _AT_STEP_0 = {
-    *(CONFIG, RECORD, METRICS, LOG, "policy.safetensors", "best.safetensors"),
-    *("checkpoint", "checkpoint/state.safetensors"),
+    *(CONFIG, RECORD, METRICS, LOG, LATEST, BEST),
+    *("checkpoint", f"checkpoint/{STATE}"),
     *("inputs", "inputs/elite.safetensors", "inputs/demonstrations.safetensors"),
 }
 

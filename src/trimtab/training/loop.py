@@ -57,14 +57,13 @@ class Report(NamedTuple):
 
     def require_sound(self, metrics: Sequence[str], step: int) -> None:
         """Names the cause, if anything was not finite."""
-        finite = np.isfinite([] if self.tally is None else self.tally)
-        diverged = not finite.all()
+        broken = [] if self.tally is None else np.flatnonzero(~np.isfinite(self.tally)).tolist()
         # A simulator's NaN causes that of a loss, which in turn causes that of an action.
-        if self.failure and not (diverged and "action" in self.failure):
+        if self.failure and not (broken and "action" in self.failure):
             raise RunError(self.failure)
-        if diverged:
+        if broken:
             raise RunError(
-                f"Training diverged by step {step:,}: {metrics[int(finite.argmin())]} "
+                f"Training diverged by step {step:,}: {metrics[broken[0]]} "
                 "is the first value that is not finite. Try a lower learning_rate, max_grad_norm "
                 "or a smaller reward_scale"
             )
