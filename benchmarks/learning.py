@@ -7,6 +7,7 @@ A row that was stopped is continued, and a finished one is only evaluated again.
 
 import argparse
 import csv
+import runpy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,7 @@ import numpy as np
 import trimtab
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+RECOMMENDER = runpy.run_path(str(EXAMPLES / "recommender.py"))
 
 
 def mean_return(episodes: int) -> Callable[[trimtab.Run], float]:
@@ -79,6 +81,23 @@ def controller_log(out: Path) -> dict[str, Any]:
     return {"demonstrations": {"load": out / "controller.csv", "share": 0.25}}
 
 
+def shop(**settings: Any) -> "Row":
+    def embeddings(out: Path) -> dict[str, Any]:
+        return {"embeddings": RECOMMENDER["write_embeddings"](out / "items.csv")}
+
+    env = f"{EXAMPLES}/recommender.py:Shop"
+    own = task("wolpertinger", env, **RECOMMENDER["SETTINGS"] | settings)
+    return Row(own, OVER_100 | {"random choice": random_choice}, inputs=embeddings)
+
+
+def random_choice(run: trimtab.Run) -> float:
+    env, rng, total = RECOMMENDER["Shop"](), np.random.default_rng(0), 0.0
+    for seed in range(100):
+        env.reset(seed=seed)
+        total += sum(env.step(item)[1] for item in rng.integers(env.action_space.n, size=20))
+    return total / 100
+
+
 @dataclass(frozen=True)
 class Row:
     settings: dict[str, Any]
@@ -132,6 +151,11 @@ ROWS = {
     "noise-and-archive": Row(example("elite", **NO_RANDOM), inputs=earlier_elite),
     "noise-and-log": Row(example("elite", **NO_ELITE, **NO_RANDOM), inputs=controller_log),
     "ppo-playground": Row(task("ppo", "playground/CartpoleBalance", steps=1_000_000)),
+    "pixels": Row(example("pixels"), OVER_100, seeds=2),
+    "wolpertinger": Row(example("wolpertinger")),
+    "recommender": shop(),
+    "recommender-k1": shop(k=1),
+    "recommender-own": shop(candidates=f"{EXAMPLES}/recommender.py:in_stock"),
 }
 
 

@@ -61,7 +61,7 @@ def test_nested_observations_are_matched_by_name():
         (with_spaces(action_space=spaces.Box(0, 5, (1,), int)), "Box of floats"),
         ("CartPole-v1", "wolpertinger"),
         (with_spaces(spaces.Text(5)), "Observations may be"),
-        (with_spaces(spaces.Box(0, 255, (64, 64, 3), np.uint8)), "looks like a picture"),
+        (with_spaces(spaces.Box(0, np.inf, (64, 64))), "shaped like a picture"),
         (with_spaces(None), "no observation_space"),
     ],
 )

@@ -229,3 +229,20 @@ class DeviceReach(trimtab.DeviceEnv):
 
     def compute_terminated(self, achieved, desired, info):
         return ((achieved - desired) ** 2).sum() < 0.01
+
+
+class Spot(Aim):
+    """`Aim`, with the cue shown only as the column of a bright bar. `secret` holds it too."""
+
+    observation_space = spaces.Dict(
+        {"camera": spaces.Box(0, 255, (3, 16, 24), np.uint8), "clock": box(1, 99), "secret": box(1)}
+    )
+
+    def observe(self):
+        super().observe()
+        return {"camera": self.render().transpose(2, 0, 1), "clock": [self.t], "secret": [self.cue]}
+
+    def render(self):
+        picture, column = np.zeros((16, 24, 3), np.uint8), round(10 + 10 * self.cue)
+        picture[:, column : column + 4] = 255, 200, 100
+        return picture

@@ -3,17 +3,18 @@
 import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from trimtab.agent.perception import Perception, Senses
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Explorer, Layer, Learner, Replay, forward
 from trimtab.core.randomness import Stream, generator, key_for, key_table
 from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, Weights, clip
-from trimtab.nets.layers import Standardize
+from trimtab.nets.convolution import compiler_options
+from trimtab.nets.layers import Columns
 from trimtab.nets.moments import Moments
 
 
@@ -23,6 +24,11 @@ class AgentState(NamedTuple):
     moments: Moments
     explorers: tuple[Tree, ...]
     memory: Memory
+    encoder: Tree
+
+    @property
+    def senses(self) -> Senses:
+        return Senses(self.moments, self.encoder)
 
     def without_rows(self) -> "AgentState":
         """All but the stores that are too large to copy at every save."""
@@ -46,8 +52,7 @@ class Agent:
     learner: Learner
     replay: Replay
     explorers: tuple[Explorer, ...]
-    normalize_observations: bool = setting(False, "Standardize observations by running statistics.")
-    observation_clip: float = setting(10.0, "The bound of standardized observations.", above=0)
+    perception: Perception
     reward_scale: float = setting(1.0, "Multiplies rewards for learning, not in reports.", above=0)
     actuator_noise: float = setting(
         0.0, "σ of a noise on training actions that the learner is not told of.", least=0
@@ -59,11 +64,12 @@ class Agent:
         rng = generator(seed, Stream.INIT)
         learner = self.learner.init(rng)
         weights = self.learner.weights(learner)
-        block = self.empty_block()
-        extras = jax.eval_shape(self.learner.annotate, learner, block)[1]
-        memory = self.replay.init(block._replace(extras=extras))
+        senses = self.perception.init(rng, self.learner)
+        block = jax.eval_shape(self._annotated, learner, senses, self.empty_block())[1]
+        memory = self.replay.init(block)
         explorers = tuple(explorer.init(weights, rng) for explorer in self.explorers)
-        return AgentState(key_table(seed), learner, self._first_moments(), explorers, memory)
+        moments = self._with_given(senses.moments)
+        return AgentState(key_table(seed), learner, moments, explorers, memory, senses.encoder)
 
     def empty_block(self) -> Transition:
         def zeros(*shape: int, dtype: type = np.float32) -> np.ndarray:
@@ -98,14 +104,15 @@ class Agent:
         shape = (2, self.replay.block, self.spec.envs, self.spec.actions)
         noise, shake = jax.random.normal(own_key, shape)
         shake = self.actuator_noise * shake if self.actuator_noise else ()
-        return Plan(weights | self._statistics(state), noise, shake, tuple(draws))
+        return Plan(weights | self.perception.weights(state.senses), noise, shake, tuple(draws))
 
     def act(
         self, plan: Plan, t: Array, carry: tuple[Tree, ...], observation: Array, position: Array
     ) -> tuple[Array, Array, tuple[Tree, ...]]:
         """Step t of a block: the action to record [E, A], the action to send, and the carry."""
-        observation = forward(self._preprocessing, plan.weights, observation)
-        action = self.learner.propose(plan.weights, observation, plan.noise[t])
+        public = self.perception.layout.public(observation)
+        seen = forward(self.perception.layers, plan.weights, public)
+        action = self.learner.propose(plan.weights, seen, plan.noise[t])
         carried = []
         for explorer, own, draws in zip(self.explorers, carry, plan.draws, strict=True):
             action, own = explorer.act(action, own, draws, t, position)
@@ -114,6 +121,8 @@ class Agent:
         if not self.learner.on_policy:
             action = clip(action, 1)
         sent = clip(action, 1) + plan.actuator_noise[t] if self.actuator_noise else action
+        if chooser := self.learner.chooser:
+            action, sent = chooser(plan.weights, seen, observation, action)
         return action, sent, tuple(carried)
 
     def learn(
@@ -121,74 +130,89 @@ class Agent:
     ) -> tuple[AgentState, Array]:
         """Records a block [T, E, ...], makes that many updates, and adds them to the tally."""
         with self._precision():
-            learner, extras = self.learner.annotate(state.learner, self._prepared(state, block))
-        memory = self.replay.record(state.memory, block._replace(extras=extras), clock)
+            learner, block = self._annotated(state.learner, state.senses, block)
+        memory = self.replay.record(state.memory, block, clock)
         drawn = self.replay.draw(memory, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
 
-        def update(index: Array, carry: tuple[Tree, Tree, Array]) -> tuple[Tree, Tree, Array]:
-            learner, own, tally = carry
+        def update(index: Array, carry: tuple[Tree, ...]) -> tuple[Tree, ...]:
+            learner, encoder, own, tally = carry
             now = clock._replace(update=clock.update + index)
             batch, numbers = self.replay.read(memory._replace(own=own), _row(drawn, index), now)
             key = key_for(state.keys, Stream.UPDATE, now.update)
             with self._precision():
-                learner, errors, metrics = self.learner.update(
-                    learner, self._prepared(state, batch), key, now
+                senses = Senses(state.moments, encoder)
+                (learner, errors, metrics), encoder = self.perception.update(
+                    self.learner, learner, senses, self._scaled(batch), key, now
                 )
             added = tally + jnp.stack([*(metrics[name] for name in self.learner.metrics), 1.0])
             # A tally freezes at its first non-finite entry, which is then known as the cause.
             tally = jnp.where(jnp.isfinite(tally).all(), added, tally)
-            return learner, self.replay.rerate(own, numbers, errors), tally
+            return learner, encoder, self.replay.rerate(own, numbers, errors), tally
 
-        learner, own, tally = jax.lax.fori_loop(0, updates, update, (learner, memory.own, tally))
-        state = state._replace(learner=learner, memory=memory._replace(own=own))
+        first = learner, state.encoder, memory.own, tally
+        learner, encoder, own, tally = jax.lax.fori_loop(0, updates, update, first)
+        state = state._replace(learner=learner, encoder=encoder, memory=memory._replace(own=own))
         state = self._adapt(state, block, _row(drawn, 0), clock)
         # Statistics move last, so that a block is learned from as it was seen when acting.
-        if self.normalize_observations:
+        if self.perception.normalize_observations:
             moments = self._counted(state.moments, block.observation, block.position >= 0)
             state = state._replace(moments=moments)
         return state, tally
 
     @property
     def policy(self) -> tuple[Layer, ...]:
-        """The layers from a raw, flat observation to the noise-free action."""
-        return (*self._preprocessing, *self.learner.policy)
+        """The layers from the public part of a raw, flat observation to the noise-free action."""
+        own = (layer for layer in self.learner.policy if not isinstance(layer, Columns))
+        return (*self.perception.layers, *own)
+
+    @property
+    def replay_bytes(self) -> int:
+        row = jax.tree.map(lambda field: field[:1, :1], self.empty_block())
+        kept = self.replay.kept(self.perception.layout.set_apart(row))
+        return self.replay.size * sum(field.nbytes for field in jax.tree.leaves(kept))
+
+    @property
+    def multiplications(self) -> int:
+        """Roughly how many the policy makes for one action."""
+        weights = self.learner.weights(self.learner.init(np.random.default_rng(0)))
+        encoder = self.perception.encoder
+        seeing = (
+            encoder.layout.stack * encoder.layout.pixels * encoder.layer.channels if encoder else 0
+        )
+        return seeing + sum(array.size for array in weights.values())
+
+    @property
+    def compiler_options(self) -> dict[str, str | bool]:
+        return compiler_options() if self.perception.encoder else {}
 
     def policy_weights(self, state: AgentState) -> dict[str, np.ndarray]:
         """A copy on the host. A view would keep the next block from reusing the buffers."""
-        on_host = state._replace(moments=jax.tree.map(np.array, state.moments))
-        weights = self.learner.weights(state.learner) | self._statistics(on_host)
+        senses = Senses(jax.tree.map(np.array, state.moments), state.encoder)
+        weights = self.learner.weights(state.learner) | self.perception.weights(senses)
         return {name: np.array(array) for name, array in weights.items()}
 
     def gauges(self, state: AgentState) -> Metrics:
         pairs = zip(self.explorers, state.explorers, strict=True)
         return {k: float(v) for explorer, own in pairs for k, v in explorer.gauges(own).items()}
 
-    @cached_property
-    def _preprocessing(self) -> tuple[Standardize, ...]:
-        layer = Standardize("observation", self.observation_clip)
-        return (layer,) if self.normalize_observations else ()
+    def _annotated(
+        self, learner: Tree, senses: Senses, block: Transition
+    ) -> tuple[Tree, Transition]:
+        """The learner's state after seeing a raw block, and the block as replay takes it."""
+        block = self.perception.layout.set_apart(block)
+        seen = self.perception.prepared(senses, self._scaled(block))
+        learner, extras = self.learner.annotate(learner, seen)
+        return learner, block._replace(extras=extras)
 
-    def _statistics(self, state: AgentState) -> Weights:
-        if not self.normalize_observations:
-            return {}
-        return self._preprocessing[0].weights(state.moments.mean, state.moments.scale)
-
-    def _prepared(self, state: AgentState, rows: Tree) -> Tree:
-        """Raw rows, or a raw batch, as the learner sees them."""
-        statistics = self._statistics(state)
-        return rows._replace(
-            observation=forward(self._preprocessing, statistics, rows.observation),
-            reward=self.reward_scale * rows.reward,
-            next_observation=forward(self._preprocessing, statistics, rows.next_observation),
-        )
+    def _scaled(self, rows: Tree) -> Tree:
+        return rows._replace(reward=self.reward_scale * rows.reward)
 
     def _counted(self, moments: Moments, observation: Array, valid: Array) -> Moments:
         variants = self.replay.variants(observation)
         return moments.merge(jnp.concatenate(variants), jnp.concatenate([valid] * len(variants)))
 
-    def _first_moments(self) -> Moments:
-        moments = Moments.empty((self.spec.observations,))
-        if not (self.normalize_observations and self.replay.given):
+    def _with_given(self, moments: Moments) -> Moments:
+        if not (self.perception.normalize_observations and self.replay.given):
             return moments
         seen = np.concatenate([episode.observation for episode in self.replay.given])[:, None]
         moments = jax.jit(self._counted)(moments, seen, np.ones((len(seen), 1), bool))
@@ -201,8 +225,9 @@ class Agent:
 
     def _adapt(self, state: AgentState, block: Transition, drawn: Tree, clock: Clock) -> AgentState:
         def actions(weights: Weights) -> Array:
-            batch = self._prepared(state, self.replay.read(state.memory, drawn, clock)[0])
-            return forward(self.learner.policy, weights, batch.observation)
+            batch = self.replay.read(state.memory, drawn, clock)[0]
+            seen = self.perception.prepared(state.senses, batch).observation
+            return forward(self.learner.policy, weights, seen)
 
         weights = self.learner.weights(state.learner)
         keys = jax.random.split(key_for(state.keys, Stream.ADAPT, clock.tick), len(self.explorers))

@@ -1,5 +1,8 @@
 """Errors whose message is written for the user."""
 
+from importlib import import_module
+from typing import Any
+
 
 class TrimtabError(Exception):
     """Base of the errors below."""
@@ -23,3 +26,13 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+def require_extra(module: str, extra: str, purpose: str) -> Any:
+    """Imports a module that comes with an extra."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f'{purpose} needs the {extra} extra ({error}). In the clone: pip install ".[{extra}]"'
+        ) from None

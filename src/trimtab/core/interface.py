@@ -3,120 +3,18 @@
 The policy file carries this mapping, so it needs nothing but NumPy.
 """
 
-import math
-import reprlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from trimtab.core.errors import RunError, UsageError
-from trimtab.core.types import Array, clip, namespace
-
-
-def show(value: Any) -> str:
-    """A short account of a value for an error message."""
-    if isinstance(value, np.ndarray) and value.size > 1:
-        return f"a {value.dtype} array of shape {value.shape}"
-    return reprlib.repr(value)
-
-
-@dataclass(frozen=True)
-class Field:
-    """One array inside an observation."""
-
-    path: tuple[str | int, ...]
-    shape: tuple[int, ...]
-    choices: tuple[int, ...] = ()
-    """For a discrete field, how many values each element can take. They become one-hot."""
-    starts: tuple[int, ...] = ()
-
-    @property
-    def name(self) -> str:
-        return "observation" + "".join(f"[{key!r}]" for key in self.path)
-
-    @property
-    def size(self) -> int:
-        return sum(self.choices) or math.prod(self.shape)
-
-    def find(self, observation: Any) -> Any:
-        value = observation
-        try:
-            for key in self.path:
-                value = value[key]
-        except (LookupError, TypeError):
-            raise UsageError(f"{self.name} is missing from {show(observation)}") from None
-        return value
-
-    def encode(self, observation: Any, lead: tuple[int, ...], axis: str) -> np.ndarray:
-        """A fresh, finite float32 array [*lead, size]. `axis` names the leading one in errors."""
-        array = self._as_array(self.find(observation), lead + self.shape).reshape((*lead, -1))
-        if self.choices:
-            array = self.one_hot(array)
-            if array.sum() != len(self.choices) * math.prod(lead):
-                allowed = [range(s, s + n) for s, n in zip(self.starts, self.choices, strict=True)]
-                raise UsageError(
-                    f"{self.name} should be in {', '.join(map(str, allowed))}, "
-                    f"got {show(self.find(observation))}"
-                )
-        array = array.astype(np.float32)
-        finite = np.isfinite(array)
-        if not finite.all():
-            *row, element = np.argwhere(~finite)[0]
-            where = f" of {axis} {row[0]}" if row else ""
-            raise RunError(f"{self.name}[{element}]{where} is {array[*row, element]}")
-        return array
-
-    def one_hot(self, values: Array) -> Array:
-        """[..., elements] -> [..., size]"""
-        element = np.repeat(np.arange(len(self.choices)), self.choices)
-        meaning = [s + np.arange(n) for s, n in zip(self.starts, self.choices, strict=True)]
-        return values[..., element] == np.concatenate(meaning)
-
-    def _as_array(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-        try:
-            array = np.asarray(value)
-        except (ValueError, TypeError):
-            array = np.asarray(None)
-        # Axes of length 1 cannot change the meaning; any other difference could be a transpose.
-        fits = array.shape == shape or array.squeeze().shape == tuple(n for n in shape if n != 1)
-        if array.dtype.kind not in "biuf" or not fits:
-            raise UsageError(f"{self.name} should be numbers of shape {shape}, got {show(value)}")
-        return array
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """The box of allowed actions. `low` and `high` are flat."""
-
-    low: tuple[float, ...]
-    high: tuple[float, ...]
-    shape: tuple[int, ...]
-    dtype: str
-
-    @cached_property
-    def _arrays(self) -> tuple[np.ndarray, ...]:
-        low, high = np.array(self.low), np.array(self.high)
-        return low, high, (high + low) / 2, (high - low) / 2
-
-    def decode(self, unit: Array) -> Array:
-        """[..., A] in [-1, 1] units -> [..., *shape] in the environment's units and dtype."""
-        xp = namespace(unit)
-        low, high, center, radius = self._arrays
-        action = xp.minimum(xp.maximum(center + radius * unit, low), high)
-        dtype = self.dtype if xp is np else action.dtype  # JAX keeps to 32 bits.
-        return action.reshape(unit.shape[:-1] + self.shape).astype(dtype)
-
-    def encode(self, action: np.ndarray) -> np.ndarray:
-        """The inverse of `decode`, for flat actions [..., A]."""
-        _, _, center, radius = self._arrays
-        return clip((action - center) / np.where(radius > 0, radius, 1), 1).astype(np.float32)
-
-    def allows(self, action: np.ndarray) -> np.ndarray:
-        """Which numbers of flat actions [..., A] are in bounds, but for a log's rounding."""
-        _, _, center, radius = self._arrays
-        return abs(action - center) <= 1.001 * radius + 1e-6 * abs(center)
+from trimtab.core.actions import Bounds, Choices
+from trimtab.core.camera import Camera
+from trimtab.core.errors import UsageError
+from trimtab.core.layout import Layout
+from trimtab.core.observations import Field
+from trimtab.core.types import Array, namespace
 
 
 @dataclass(frozen=True)
@@ -124,20 +22,40 @@ class Interface:
     """What a policy takes and gives."""
 
     fields: tuple[Field, ...]
-    bounds: Bounds
+    bounds: Bounds | Choices
     stack: int = 1
     action_repeat: int = 1
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Interface":
-        """The inverse of `asdict`, after a trip through JSON."""
+    def from_dict(cls, stored: dict[str, Any], table: Array = None) -> "Interface":
+        """The inverse of `as_dict`, after a trip through JSON. `table` is that of `Choices`."""
 
         def with_tuples(values: dict[str, Any]) -> dict[str, Any]:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
 
-        fields = tuple(Field(**with_tuples(field)) for field in stored["fields"])
-        bounds = Bounds(**with_tuples(stored["bounds"]))
+        def field(values: dict[str, Any]) -> Field:
+            camera = values.get("camera") and Camera(**with_tuples(values["camera"]))
+            return replace(Field(**with_tuples(values)), camera=camera)
+
+        fields = tuple(map(field, stored["fields"]))
+        actions = with_tuples(stored["bounds"])
+        bounds = Bounds(**actions) if "low" in actions else Choices(**actions, table=table)
         return cls(fields, bounds, stored["stack"], stored["action_repeat"])
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self, dict_factory=lambda items: {k: v for k, v in items if k != "table"})
+
+    @cached_property
+    def layout(self) -> Layout:
+        privileged = sum(field.size for field in self.fields if field.privileged)
+        numbers = sum(field.size for field in self.fields if not field.camera)
+        pictures = tuple(field.camera.output for field in self.fields if field.camera)
+        return Layout(self.stack, privileged, numbers - privileged, pictures)
+
+    @property
+    def public(self) -> "Interface":
+        """What a policy needs of it."""
+        return replace(self, fields=tuple(f for f in self.fields if not f.privileged))
 
     @property
     def frame_size(self) -> int:
@@ -149,7 +67,7 @@ class Interface:
 
     @property
     def action_size(self) -> int:
-        return len(self.bounds.low)
+        return self.bounds.size
 
     def encode(
         self, observation: Any, lead: tuple[int, ...] = (), axis: str = "environment"
@@ -160,6 +78,13 @@ class Interface:
         return np.concatenate(
             [field.encode(observation, lead, axis) for field in self.fields], axis=-1
         )
+
+    def decode(self, stacked: np.ndarray) -> Any:
+        """The newest observation in a stack [D] with no pictures, in the environment's form."""
+        parts, start = {}, len(stacked) - self.frame_size
+        for field in self.fields:
+            parts[field.path] = field.decode(stacked[start : (start := start + field.size)])
+        return _nested(parts)
 
     def first(self, frame: Array) -> Array:
         """The stack [..., D] at an episode's start: its first frame, repeated."""
@@ -174,16 +99,21 @@ class Interface:
     def require_same_spaces(self, other: "Interface", mine: str, theirs: str) -> None:
         if self.fields != other.fields:
             raise UsageError(
-                f"{mine} takes {self._describe_fields()}, "
-                f"but {theirs} has {other._describe_fields()}."
+                f"{mine} takes {self.describe_fields()}, "
+                f"but {theirs} has {other.describe_fields()}."
             )
         if self.bounds != other.bounds:
             raise UsageError(
                 f"{mine} gives actions in {self.bounds}, but {theirs} has {other.bounds}."
             )
 
-    def _describe_fields(self) -> str:
-        return ", ".join(
-            f"{f.name} with {f.choices} choices" if f.choices else f"{f.name} of shape {f.shape}"
-            for f in self.fields
-        )
+    def describe_fields(self) -> str:
+        return "; ".join(map(str, self.fields))
+
+
+def _nested(parts: dict[tuple[str | int, ...], Any]) -> Any:
+    if () in parts:
+        return parts[()]
+    keys = list(dict.fromkeys(path[0] for path in parts))
+    inner = {k: _nested({p[1:]: part for p, part in parts.items() if p[0] == k}) for k in keys}
+    return tuple(inner.values()) if keys == list(range(len(keys))) else inner

@@ -74,6 +74,11 @@ class Learner(ABC):
         """
         return forward(self.policy, weights, observation)
 
+    @property
+    def chooser(self) -> Any:
+        """What turns an action into one of a finite set, for a learner that has such a set."""
+        return None
+
     def annotate(self, state: Tree, block: Transition) -> tuple[Tree, Tree]:
         """The new state, and extras [T, E, ...] that batches will carry for these rows."""
         return state, ()
@@ -95,6 +100,10 @@ class Replay(ABC):
     def ticks(self) -> int:
         """Steps of each environment that the ring holds, a multiple of `block`."""
 
+    def kept(self, block: Transition) -> Transition:
+        """What is stored of these rows."""
+        return block
+
     @property
     def size(self) -> int:
         """The rows of all its stores."""
@@ -114,14 +123,15 @@ class Replay(ABC):
 
     def init(self, block: Transition) -> Memory:
         """As NumPy arrays, whose pages take no memory until they are used."""
-        rows = jax.tree.map(lambda new: np.zeros((self.ticks, *new.shape[1:]), new.dtype), block)
+        kept = jax.eval_shape(self.kept, block)
+        rows = jax.tree.map(lambda new: np.zeros((self.ticks, *new.shape[1:]), new.dtype), kept)
         return Memory(rows, (), {})
 
     def record(self, memory: Memory, block: Transition, clock: Clock) -> Memory:
         def write(ring: Array, new: Array) -> Array:
             return jax.lax.dynamic_update_slice_in_dim(ring, new, clock.tick % self.ticks, axis=0)
 
-        return memory._replace(rows=jax.tree.map(write, memory.rows, block))
+        return memory._replace(rows=jax.tree.map(write, memory.rows, self.kept(block)))
 
     def rerate(self, own: Tree, numbers: Array, errors: Array) -> Tree:
         """`Memory.own` after an update that had these TD errors."""

@@ -63,6 +63,8 @@ class Job:
     steps: int
     envs: int
     device_loop: bool
+    picture_side: int = 0
+    """The shortest of any picture in the observation, or 0 if there is none."""
 
 
 class Transition(NamedTuple):
@@ -88,6 +90,8 @@ class Transition(NamedTuple):
     """[..., K] what the task's reward function reads from `info`, for hindsight."""
     extras: Tree = ()
     """What `Learner.annotate` adds."""
+    pictures: Tree = ()
+    """[..., 2, frames, P] bytes of both observations, once set apart from the numbers."""
 
 
 class Memory(NamedTuple):
@@ -115,6 +119,10 @@ class Batch(NamedTuple):
     actor_weight: Array = 1.0
     huber: bool = False
     """Whether errors beyond 1 should count linearly."""
+    pictures: Tree = ()
+    """[B, 2, stack, P] as replay gives them. A learner gets their features instead."""
+    raw_next_observation: Array = ()
+    """Its numbers as the environment gave them."""
 
 
 class Clock(NamedTuple):

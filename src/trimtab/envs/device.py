@@ -129,6 +129,8 @@ class DeviceBatch:
             value = jnp.asarray(field.find(observation))
             if value.squeeze().shape != tuple(length for length in field.shape if length != 1):
                 raise UsageError(f"{field.name} should have shape {field.shape}, got {value.shape}")
+            if field.camera:
+                value = field.camera(value.reshape(field.shape))
             parts.append(field.one_hot(value.ravel()) if field.choices else value.ravel())
         return jnp.concatenate(parts, dtype=np.float32)
 

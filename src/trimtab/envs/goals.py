@@ -9,7 +9,8 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
-from trimtab.core.interface import Interface, show
+from trimtab.core.interface import Interface
+from trimtab.core.observations import show
 from trimtab.core.references import blame
 from trimtab.core.types import Array, Goals
 from trimtab.envs.device import DeviceEnv
@@ -75,7 +76,7 @@ class GoalTask:
         if not (on_device or self._info):
             self._try_whole_batches(np.tile(achieved, (2, 1)), np.concatenate([desired, achieved]))
 
-        size, stack = self._interface.frame_size, self._interface.stack
+        size, stack = self._interface.layout.all_numbers, self._interface.stack
         return Goals(
             _moved(self._spans[0], (stack - 1) * size),
             tuple(_moved(self._spans[1], frame * size) for frame in range(stack)),
@@ -83,7 +84,7 @@ class GoalTask:
         )
 
     def _first_step(self) -> tuple[Any, Any]:
-        action = self._interface.bounds.decode(np.zeros(self._interface.action_size))
+        action = self._interface.bounds.decode(np.zeros(self._interface.bounds.sent_size))
         if isinstance(self._env, DeviceEnv):
             key = jax.random.key(0)
             result = self._env.step(self._env.reset(key)[0], jnp.asarray(action), key)
@@ -186,7 +187,7 @@ class _Kept(dict[str, Any]):
 def _trial(simulators: Simulators) -> list[np.ndarray]:
     """The frames, rewards, terminations and info of some random steps."""
     rng, everyone = np.random.default_rng(0), list(range(simulators.count))
-    shape = (simulators.count, simulators.description.interface.action_size)
+    shape = (simulators.count, simulators.description.interface.bounds.sent_size)
     steps, over = [], True
     for seed in range(TRIAL_STEPS):
         if over:
@@ -216,10 +217,10 @@ def _method(env: Any, name: str) -> Any:
 def _span(interface: Interface, key: str) -> slice:
     start = 0
     for field in interface.fields:
-        if field.path == (key,) and not field.choices:
+        if field.path == (key,) and not (field.choices or field.camera):
             return slice(start, start + field.size)
         start += field.size
-    raise UsageError(f"Hindsight needs a Dict observation with a Box or MultiBinary named {key}.")
+    raise UsageError(f"Hindsight needs a Dict observation with a vector named {key}.")
 
 
 def _moved(span: slice, by: int) -> slice:

@@ -1,13 +1,13 @@
 """Gymnasium environments stepped in this process, with all that they return checked."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from trimtab.core.errors import RunError, SimulatorError, TrimtabError, UsageError
-from trimtab.core.interface import show
+from trimtab.core.observations import show
 from trimtab.core.references import blame
 from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome, look_up
 
@@ -25,6 +25,7 @@ class LocalSimulators:
         time_limit: int | None,
         owned: bool = True,
         first_index: int = 0,
+        observe: Callable[[Any, Any], Any] = lambda env, observation: observation,
     ) -> None:
         self.description = description
         self.count = len(envs)
@@ -33,6 +34,7 @@ class LocalSimulators:
         self._time_limit = time_limit or math.inf
         self._owned = owned
         self._first_index = first_index
+        self._observe = observe
         self._elapsed = [0] * self.count
         self._outcome = Outcome.empty(self.count, description)
 
@@ -41,7 +43,8 @@ class LocalSimulators:
         for index, seed in zip(indices, seeds, strict=True):
             self._elapsed[index] = 0
             try:
-                frames.append(self._interface.encode(_reset(self._envs[index], seed)))
+                env = self._envs[index]
+                frames.append(self._interface.encode(self._observe(env, _reset(env, seed))))
             except Exception as error:
                 raise explain(error, f"environment {self._first_index + index}", "reset") from error
         return np.stack(frames)
@@ -77,7 +80,7 @@ class LocalSimulators:
             if terminated or truncated:
                 break
         outcome = self._outcome
-        outcome.frame[index] = self._interface.encode(observation)
+        outcome.frame[index] = self._interface.encode(self._observe(self._envs[index], observation))
         outcome.reward[index] = total
         outcome.terminated[index] = terminated
         outcome.truncated[index] = truncated

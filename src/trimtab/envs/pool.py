@@ -76,7 +76,7 @@ class Pool:
             self._journal.popleft()
 
     def snapshot(self) -> dict[str, np.ndarray]:
-        shape = (-1, self.simulators.count, self._interface.action_size)
+        shape = (-1, self.simulators.count, self._interface.bounds.sent_size)
         return {
             "observation": self.observation,
             "position": self.position,

@@ -1,24 +1,91 @@
 """Turns Gymnasium's spaces into an `Interface`, refusing those that cannot be learned."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
+from trimtab.core.actions import Bounds, Choices
 from trimtab.core.errors import UsageError
-from trimtab.core.interface import Bounds, Field
+from trimtab.core.observations import Field
+from trimtab.envs.pixels import Pixels
 
 UNBOUNDED = 1e10
 """Simulators write this, or more, for "no limit"."""
+MOST_ONE_HOT = 100
+"""Discrete actions that can do without embeddings."""
 
 
-def observation_fields(space: Any) -> tuple[Field, ...]:
-    """The arrays in an observation, with dict keys sorted so that their order does not matter."""
-    fields = tuple(field for field in _walk(space, ()) if field.size)
-    if not fields:
-        raise UsageError(f"The observation space {space} is empty.")
-    return fields
+def observation_fields(space: Any, pixels: Pixels, privileged: Sequence[str]) -> tuple[Field, ...]:
+    """The arrays in an observation, in the order of a `Layout` and else by their sorted keys."""
+    fields = [
+        replace(field, privileged=any(map(field.is_under, privileged)))
+        for field in _walk(space, (), pixels)
+        if field.size
+    ]
+    if all(field.privileged for field in fields):
+        raise UsageError(f"The observation space {space} leaves the policy nothing to see.")
+    for field in fields:
+        if field.privileged and field.camera:
+            raise UsageError(f"{field.name} is a picture, and only numbers can be privileged.")
+    return tuple(sorted(fields, key=lambda field: (bool(field.camera), not field.privileged)))
+
+
+class ActionTable(NamedTuple):
+    """Says that the learner takes a finite set of actions, and brings a file's rows, if any."""
+
+    rows: np.ndarray | None
+    file: str
+    setting: str | None = None
+    """The one that named the file, where that is known."""
+
+
+def action_set(
+    space: Any,
+    table: ActionTable | None,
+    low: tuple[float, ...] | None,
+    high: tuple[float, ...] | None,
+) -> Bounds | Choices:
+    is_discrete = isinstance(space, spaces.Discrete)
+    if table is None or (table.rows is None and not is_discrete):
+        return action_bounds(space, low, high)
+    if low or high:
+        raise UsageError("action_low and action_high do not apply to a list of actions.")
+    fitting = "embeddings" if is_discrete else "allowed_actions"
+    if table.setting not in (None, fitting):
+        raise UsageError(f"The actions are {space}, so the file belongs in {fitting}.")
+    return _embedded(space, table) if is_discrete else _allowed(space, table)
+
+
+def _embedded(space: Any, table: ActionTable) -> Choices:
+    count = int(space.n)
+    if table.rows is None and count > MOST_ONE_HOT:
+        raise UsageError(f"{count:,} actions need embeddings: a file with a vector for each.")
+    rows = np.eye(count) if table.rows is None else table.rows
+    if len(rows) != count:
+        first = (
+            f"row {min(len(rows), count)} (from 0) is {'extra' if len(rows) > count else 'missing'}"
+        )
+        raise UsageError(f"{table.file} has {len(rows):,} rows for {count:,} actions: {first}.")
+    return Choices.of(rows, int(space.start), (), space.dtype.name)
+
+
+def _allowed(space: Any, table: ActionTable) -> Choices:
+    if not isinstance(space, spaces.Box) or table.rows is None or space.dtype is None:
+        raise UsageError(f"allowed_actions needs a Box of actions, got {space}.")
+    if table.rows.shape[1] != space.low.size:
+        width = table.rows.shape[1]
+        raise UsageError(f"{table.file} has {width} numbers a row, and an action {space.low.size}.")
+    rows = table.rows.astype(space.dtype)
+    changed = ~np.isclose(rows, table.rows, rtol=1e-3)
+    for row, index in np.argwhere(
+        changed | (rows < space.low.ravel()) | (rows > space.high.ravel())
+    ):
+        value = table.rows[row, index]
+        raise UsageError(f"{table.file}, row {row} (from 0): {value:g} does not fit {space}.")
+    return Choices.of(rows, None, space.shape, space.dtype.name)
 
 
 def action_bounds(
@@ -28,7 +95,7 @@ def action_bounds(
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         raise UsageError(
             f"The actions are {space}, but this algorithm needs continuous ones (a Box). "
-            "Discrete actions are the job of wolpertinger, which this version does not have."
+            "For a Discrete space, try wolpertinger."
         )
     if not isinstance(space, spaces.Box) or space.dtype is None or space.dtype.kind != "f":
         raise UsageError(f"The action space should be a Box of floats, got {space}.")
@@ -56,24 +123,21 @@ def _override(own: np.ndarray, given: tuple[float, ...] | None, name: str) -> np
     return np.broadcast_to(np.array(given, own.dtype), own.shape)
 
 
-def _walk(space: Any, path: tuple[str | int, ...]) -> Iterator[Field]:
+def _walk(space: Any, path: tuple[str | int, ...], pixels: Pixels) -> Iterator[Field]:
     match space:
         case spaces.Dict():
             for key in sorted(space.spaces, key=str):
-                yield from _walk(space[key], (*path, key))
+                yield from _walk(space[key], (*path, key), pixels)
         case spaces.Tuple():
             for index, part in enumerate(space.spaces):
-                yield from _walk(part, (*path, index))
+                yield from _walk(part, (*path, index), pixels)
         case spaces.Discrete():
             yield Field(path, (), (int(space.n),), (int(space.start),))
         case spaces.MultiDiscrete():
             choices, starts = space.nvec.ravel().tolist(), space.start.ravel().tolist()
             yield Field(path, space.shape, tuple(choices), tuple(starts))
-        case spaces.Box() if _is_picture(space):
-            raise UsageError(
-                f"{Field(path, ()).name} looks like a picture ({space}), and this version learns "
-                "from vectors only. Reduce it to features in a wrapper."
-            )
+        case spaces.Box() if camera := pixels.camera(space, Field(path, ()).name):
+            yield Field(path, camera.shape, camera=camera)
         case spaces.Box() | spaces.MultiBinary():
             yield Field(path, tuple(int(length) for length in space.shape))
         case _:
@@ -81,7 +145,3 @@ def _walk(space: Any, path: tuple[str | int, ...]) -> Iterator[Field]:
                 f"{Field(path, ()).name} has the space {space!r}. Observations may be Box, "
                 "Discrete, MultiDiscrete or MultiBinary, nested in Dict and Tuple."
             )
-
-
-def _is_picture(space: spaces.Box) -> bool:
-    return space.dtype == np.uint8 and sum(length >= 16 for length in space.shape) >= 2

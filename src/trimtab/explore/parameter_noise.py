@@ -32,11 +32,12 @@ class ParameterNoise(Explorer):
     check_every: int = setting(50, "Transitions between checks of the distance.", least=1)
 
     def init(self, weights: Weights, rng: np.random.Generator) -> State:
-        # LayerNorm is left alone: it is what makes one σ suit every layer.
+        # LayerNorm is left alone: it is what makes one σ suit every layer. So are the weights
+        # that a learner brings from another network, whose names have a slash.
         offsets = {
             name: self.scale * rng.standard_normal((self.spec.envs, *array.shape), np.float32)
             for name, array in weights.items()
-            if name.endswith((".weight", ".bias"))
+            if name.endswith((".weight", ".bias")) and "/" not in name
         }
         return State(np.float32(self.scale), np.float32(0), offsets)
 

@@ -5,5 +5,13 @@ from trimtab.learners.naf import NAF
 from trimtab.learners.ppo import PPO
 from trimtab.learners.sac import SAC
 from trimtab.learners.td3 import DDPG, TD3
+from trimtab.learners.wolpertinger import Wolpertinger
 
-LEARNERS: dict[str, type[Learner]] = {"td3": TD3, "ddpg": DDPG, "sac": SAC, "naf": NAF, "ppo": PPO}
+LEARNERS: dict[str, type[Learner]] = {
+    "td3": TD3,
+    "ddpg": DDPG,
+    "sac": SAC,
+    "naf": NAF,
+    "ppo": PPO,
+    "wolpertinger": Wolpertinger,
+}

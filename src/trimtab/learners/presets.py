@@ -1,4 +1,4 @@
-"""What the presets of the off-policy learners have in common.
+"""What the presets of several learners have in common.
 
 A setting that a preset leaves out keeps its field's default, which is the published value.
 """
@@ -34,3 +34,47 @@ OFF_POLICY_LARGE: dict[str, Any] = {
     "warmup": lambda job: 10 * job.envs,
     "replay.capacity": lambda job: max(1_000_000, 5_000 * job.envs),
 }
+
+# DrQ-v2 (Yarats et al. 2021), but for its replay of 10⁶ rows, which would take 42 GB.
+_DRQ: dict[str, Any] = {
+    "hidden": (1_024, 1_024),
+    "initializer": "orthogonal",
+    "learning_rate": 1e-4,
+    "batch_size": 256,
+    "tau": 0.01,
+    "n_step": 3,
+    "policy_delay": 1,
+    "updates_per_step": 0.5,
+    "block": lambda job: max(2 // job.envs, 1),
+    "warmup": 2_000,
+    "noise.scale": 1.0,
+    "noise.final_scale": 0.1,
+    "noise.anneal": 0.1,
+}
+_LEAN: dict[str, Any] = {
+    "hidden": (128, 128),
+    # Features shift as the encoder learns, which can drive an actor to a bound for good.
+    "layer_norm": True,
+    "saturation_penalty": 1e-3,
+    "batch_size": 64,
+    "tau": 0.01,
+    "n_step": 3,
+    "updates_per_step": 0.5,
+    "noise.scale": 0.3,
+}
+
+
+def for_pictures(preset: str, on_policy: bool) -> dict[str, Any]:
+    """What changes in a preset where the observation has pictures."""
+    changes: dict[str, Any] = {"stack": 3, "replay.capacity": 100_000}
+    if preset == "paper":
+        changes |= {"pixels.size": 84, "action_repeat": 2} | ({} if on_policy else _DRQ)
+    else:
+        changes |= {"pixels.size": 48, "encoder.strided": 3, "encoder.width": 0.5}
+        changes["encoder.depth"] = lambda job: min((job.picture_side + 1).bit_length() - 2, 3)
+        changes["encoder.shift"] = lambda job: min(job.picture_side // 16, 2)
+        changes |= {} if on_policy or preset == "large" else _LEAN
+    if on_policy:  # A shift would move the probability ratio from 1, and a rollout is held whole.
+        changes |= {"encoder.shift": 0, "block": lambda job: max(512 // job.envs, 16)}
+        changes |= {"batch_size": 64, "epochs": 4, "learning_rate": 3e-4}
+    return changes

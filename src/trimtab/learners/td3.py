@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from trimtab.core.backend import jax, optax
+from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Learner, Presets, forward
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, clip
@@ -35,6 +35,9 @@ class TD3(Learner):
     target_noise_clip: float = setting(0.5, "The bound of that noise.", least=0)
     tau: float = setting(0.005, "How far a target moves toward its network.", above=0, most=1)
     action_penalty: float = setting(0.0, "The actor's cost for the mean squared action.", least=0)
+    saturation_penalty: float = setting(
+        0.0, "The same before the tanh, which frees an actor that is stuck at a bound.", least=0
+    )
 
     metrics = ("critic_loss", "actor_loss", "q")
     presets: ClassVar[Presets] = {
@@ -71,11 +74,7 @@ class TD3(Learner):
     def update(
         self, state: State, batch: Batch, key: Array, clock: Clock
     ) -> tuple[State, Array, Metrics]:
-        next_action = forward(self.policy, state.target_actor, batch.next_observation)
-        if self.target_noise:
-            # Smoothing keeps the actor from exploiting a narrow, false peak of the critic.
-            noise = self.target_noise * jax.random.normal(key, next_action.shape)
-            next_action = clip(next_action + clip(noise, self.target_noise_clip), 1)
+        next_action = self.target_action(state, batch, key)
         critics, errors, loss, q = self.critic.fit(
             state.critics, state.target_critics, batch, next_action, clock.progress
         )
@@ -87,16 +86,31 @@ class TD3(Learner):
         )
         return state, errors, {"critic_loss": loss, "actor_loss": state.actor_loss, "q": q}
 
+    def target_action(self, state: State, batch: Batch, key: Array) -> Array:
+        action = forward(self.policy, state.target_actor, batch.next_observation)
+        return self.smoothed(action, key)
+
+    def smoothed(self, action: Array, key: Array) -> Array:
+        """Noise keeps the actor from exploiting a narrow, false peak of the critic."""
+        if not self.target_noise:
+            return action
+        noise = self.target_noise * jax.random.normal(key, action.shape)
+        return clip(action + clip(noise, self.target_noise_clip), 1)
+
+    def penalty(self, unsquashed: Array) -> Array:
+        """What the actor pays beside -Q, given the input [..., A] of its last tanh."""
+        terms = (self.action_penalty, jnp.tanh(unsquashed)), (self.saturation_penalty, unsquashed)
+        return sum(weight * (x**2).mean(-1) for weight, x in terms if weight)
+
     def advise(self, means: Mapping[str, float]) -> str | None:
         return self.critic.advise(means["q"])
 
     def _update_actor_and_targets(self, state: State, batch: Batch, clock: Clock) -> State:
         def actor_loss(weights: Weights) -> Array:
-            action = forward(self.policy, weights, batch.observation)
-            losses = -self.critic.first_value(state.critics.weights, batch.observation, action)
-            if self.action_penalty:
-                losses += self.action_penalty * (action**2).mean(-1)
-            return (batch.actor_weight * losses).mean()
+            unsquashed = forward(self.policy[:-1], weights, batch.observation)
+            action = jnp.tanh(unsquashed)
+            value = self.critic.first_value(state.critics.weights, batch.observation, action)
+            return (batch.actor_weight * (self.penalty(unsquashed) - value)).mean()
 
         loss, gradient = jax.value_and_grad(actor_loss)(state.actor.weights)
         actor = self.actor.descend(state.actor, gradient, clock.progress)
@@ -108,11 +122,13 @@ class TD3(Learner):
         return State(actor, state.critics, target_actor, target_critics, loss)
 
 
+AS_DDPG = {"critics": 1, "policy_delay": 1, "target_noise": 0.0}
+
+
 class DDPG(TD3):
     """TD3 without the twin, the delay and the smoothing."""
 
     presets: ClassVar[Presets] = {
-        name: {**preset, "critics": 1, "policy_delay": 1, "target_noise": 0.0}
-        | ({"block": 1} if name == "paper" else {})
+        name: {**preset, **AS_DDPG} | ({"block": 1} if name == "paper" else {})
         for name, preset in TD3.presets.items()
     }

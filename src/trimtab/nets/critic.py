@@ -10,10 +10,26 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, forward
-from trimtab.core.types import Array, Batch, Spec, Tree, Weights
-from trimtab.nets.layers import Dense, init_layers
+from trimtab.core.types import Array, Batch, Spec, Tree, Weights, namespace
+from trimtab.nets.layers import Activation, Dense, init_layers
 from trimtab.nets.losses import project, td_loss, td_target
 from trimtab.nets.network import Network, Trainable
+
+
+class Wiring(NamedTuple):
+    """The layers of one critic."""
+
+    observation: tuple[Layer, ...]
+    action: tuple[Layer, ...]
+    joint: tuple[Layer, ...]
+
+    def apply(self, weights: Weights, observation: Array, action: Array) -> Array:
+        """[..., D], [..., A] -> [..., outputs], in NumPy or JAX."""
+        sides = [
+            forward(self.observation, weights, observation),
+            forward(self.action, weights, action),
+        ]
+        return forward(self.joint, weights, namespace(action).concatenate(sides, axis=-1))
 
 
 class Fit(NamedTuple):
@@ -30,6 +46,9 @@ class Critic(Network):
 
     critics: int = setting(2, "How many; the smallest of their values is the target.", least=1)
     action_layer: int = setting(0, "The layer, from 0, that the action enters.", least=0)
+    action_embedding: int | None = setting(
+        None, "Pass the action through a layer of this width first.", least=1
+    )
     value_range: tuple[float, ...] | None = setting(None, "Clip targets to these two bounds.")
     atoms: int | None = setting(
         None, "Learn a distribution over this many points of value_range.", least=2
@@ -44,11 +63,12 @@ class Critic(Network):
 
     def init(self, rng: np.random.Generator, spec: Spec) -> dict[str, Weights]:
         def one() -> Weights:
-            weights, width = {}, spec.observations
-            for layer in self._halves[0]:
-                own, width = layer.init(rng, width)
-                weights.update(own)
-            return weights | init_layers(self._halves[1], rng, width + spec.actions)
+            weights, widths = {}, [spec.observations, spec.actions]
+            for side, layers in enumerate(self.wiring[:2]):
+                for layer in layers:
+                    own, widths[side] = layer.init(rng, widths[side])
+                    weights.update(own)
+            return weights | init_layers(self.wiring.joint, rng, sum(widths))
 
         return {f"q{index}": one() for index in range(self.critics)}
 
@@ -100,14 +120,16 @@ class Critic(Network):
         return None
 
     @cached_property
-    def _halves(self) -> tuple[tuple[Layer, ...], tuple[Layer, ...]]:
-        """The layers before the action enters, and after."""
+    def wiring(self) -> Wiring:
         layers = (*self.layers, self.head("value", self.atoms or 1))
         dense = [index for index, layer in enumerate(layers) if isinstance(layer, Dense)]
         if self.action_layer >= len(dense):
             raise UsageError(f"action_layer must be below the critic's {len(dense)} dense layers.")
-        split = dense[self.action_layer] if self.action_layer else 0
-        return layers[:split], layers[split:]
+        split = dense[self.action_layer] if self.action_layer else int(bool(self.columns))
+        embedding: tuple[Layer, ...] = ()
+        if width := self.action_embedding:
+            embedding = Dense("embedding", width, self.initializer), Activation(self.activation)
+        return Wiring(layers[:split], embedding, layers[split:])
 
     @cached_property
     def _support(self) -> np.ndarray:
@@ -116,12 +138,7 @@ class Critic(Network):
 
     def _outputs(self, weights: Tree, observation: Array, action: Array) -> Array:
         """[critics, B, atoms or 1]"""
-
-        def one(own: Weights) -> Array:
-            features = forward(self._halves[0], own, observation)
-            return forward(self._halves[1], own, jnp.concatenate([features, action], -1))
-
-        return jnp.stack([one(own) for own in weights.values()])
+        return jnp.stack([self.wiring.apply(own, observation, action) for own in weights.values()])
 
     def _means(self, outputs: Array) -> Array:
         return (jax.nn.softmax(outputs) * self._support).sum(-1) if self.atoms else outputs[..., 0]

@@ -85,7 +85,7 @@ class Activation:
 
 @dataclass(frozen=True)
 class Standardize:
-    """(x - mean) * scale, clipped. Its weights are statistics and are not trained."""
+    """(x - mean) * scale, clipped. Inputs beyond those with statistics pass unchanged."""
 
     name: str
     limit: float
@@ -97,11 +97,25 @@ class Standardize:
         return {f"{self.name}.mean": mean, f"{self.name}.scale": scale}
 
     def __call__(self, weights: Weights, x: Array) -> Array:
-        return clip((x - weights[f"{self.name}.mean"]) * weights[f"{self.name}.scale"], self.limit)
+        mean, scale = weights[f"{self.name}.mean"], weights[f"{self.name}.scale"]
+        if len(mean) == x.shape[-1]:
+            return clip((x - mean) * scale, self.limit)
+        parts = [self(weights, x[..., : len(mean)]), x[..., len(mean) :]]
+        return namespace(x).concatenate(parts, axis=-1)
 
 
-PORTABLE = {kind.__name__: kind for kind in (Dense, LayerNorm, Activation, Standardize)}
-"""The layers that a policy file can hold."""
+@dataclass(frozen=True)
+class Columns:
+    """Keeps a range of the inputs."""
+
+    start: int
+    stop: int
+
+    def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
+        return {}, self.stop - self.start
+
+    def __call__(self, weights: Weights, x: Array) -> Array:
+        return x[..., self.start : self.stop]
 
 
 def init_layers(

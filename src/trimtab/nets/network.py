@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -12,9 +12,9 @@ import numpy as np
 from trimtab.core import references
 from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.fields import Reference, setting
-from trimtab.core.protocols import Layer
+from trimtab.core.protocols import Layer, Learner
 from trimtab.core.types import Array, Tree
-from trimtab.nets.layers import Activation, Dense, Initializer, LayerNorm, Nonlinearity
+from trimtab.nets.layers import Activation, Columns, Dense, Initializer, LayerNorm, Nonlinearity
 
 
 class Trainable(NamedTuple):
@@ -49,13 +49,15 @@ class Network:
     )
     max_grad_norm: float | None = setting(None, "Clip the gradient to this length.", above=0)
     adam_epsilon: float = setting(1e-8, "Added to Adam's denominator.", above=0)
+    columns: Columns | None = None
+    """Its own view of the observation, where some of that is privileged."""
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
         """The hidden layers."""
+        layers: list[Layer] = [self.columns] if self.columns else []
         if self.body is not None:
-            return tuple(references.load(self.body)(self.hidden))
-        layers: list[Layer] = []
+            return (*layers, *references.load(self.body)(self.hidden))
         for depth, width in enumerate(self.hidden):
             layers.append(Dense(f"hidden{depth}", width, self.initializer))
             if self.layer_norm:
@@ -103,3 +105,8 @@ class Network:
         return jax.tree.map(
             lambda d, w: d + self.weight_decay * w if w.ndim > 1 else d, direction, weights
         )
+
+
+def networks_of(learner: Learner) -> list[Network]:
+    parts = (getattr(learner, field.name) for field in fields(learner))
+    return [part for part in parts if isinstance(part, Network)]

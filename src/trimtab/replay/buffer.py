@@ -4,8 +4,9 @@ The stores share one numbering: demonstrations, then elite episodes, then the ri
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Replay
 from trimtab.core.types import Array, Batch, Clock, Memory, Spec, Transition, Tree
+from trimtab.replay import frames
 from trimtab.replay.cadence import Cadence
 from trimtab.replay.demonstrations import Demonstrations
 from trimtab.replay.elite import Elite
@@ -33,6 +35,8 @@ class Buffer(Replay):
     hindsight: Hindsight | None = None
     elite: Elite | None = None
     demonstrations: Demonstrations | None = None
+    picture_stack: int = 0
+    """The frames in a stack of pictures, or 0 if there are none."""
     capacity: int = setting(1_000_000, "The most transitions to keep.", least=1, most=5e8)
 
     @property
@@ -50,7 +54,11 @@ class Buffer(Replay):
 
     def ticks_for(self, rows: int) -> int:
         blocks = math.ceil(rows / (self.spec.envs * self.block))
-        return self.block * max(blocks, 2 if self.spec.gaps else 1)
+        blocks = max(blocks, 2 if self.spec.gaps else 1) + math.ceil(self._margin / self.block)
+        return self.block * blocks
+
+    def kept(self, block: Transition) -> Transition:
+        return frames.newest(block) if self.picture_stack else block
 
     @cached_property
     def counts(self) -> tuple[int, int, int]:
@@ -65,7 +73,7 @@ class Buffer(Replay):
     def init(self, block: Transition) -> Memory:
         own: dict[str, Tree] = {}
         if self.elite:
-            own["elite"] = self.elite.init(block)
+            own["elite"] = self.elite.init(jax.eval_shape(self.kept, block))
         if self.priorities:  # At full size, so that the ring can grow when a run is continued.
             rows = self._ring_start + self.ticks_for(self.capacity) * self.spec.envs
             own["priorities"] = self.priorities.init(rows, self._joined)
@@ -78,7 +86,9 @@ class Buffer(Replay):
         if self.elite:
             own["elite"] = self.elite.admit(own["elite"], self._ring(memory, clock), block, numbers)
         if self.priorities:
-            numbers, real = self._ring_start + numbers, block.position.ravel() >= 0
+            # The rows just ahead are the oldest, and have lost the frames before them.
+            real = jnp.pad(block.position.ravel() >= 0, (0, self._margin * self.spec.envs))
+            numbers = self._ring_start + (numbers[0] + np.arange(len(real))) % super().size
             own["priorities"] = self.priorities.welcome(own["priorities"], numbers, real)
         return memory._replace(own=own)
 
@@ -89,6 +99,11 @@ class Buffer(Replay):
             dice["uniform"] = jax.random.uniform(other, (updates, 3, self.cadence.batch_size))
         if not self.priorities:
             numbers = jax.random.randint(key, (updates, self.counts[0]), 0, self._filled(clock))
+            if self._margin:
+                oldest = (clock.tick + self.block) % self.ticks * self.spec.envs - self._filled(
+                    clock
+                )
+                numbers = (oldest + numbers) % super().size
             dice["ring"] = without_gaps(memory.rows, numbers) if self.spec.gaps else numbers
         return dice
 
@@ -96,22 +111,17 @@ class Buffer(Replay):
         uniform, which_goal, whether = drawn.get("uniform", (None,) * 3)
         numbers, weight = self._pick(memory, drawn.get("ring"), uniform, clock)
 
-        def look_up(store: Store, start: int) -> Tree:
-            own = jnp.clip(numbers - start, 0, store.rows.position.size - 1)
+        def look_up(store: Store, own: Array) -> Tree:
             goal = self.hindsight.choose(store, own, which_goal) if self.hindsight else ()
             return self.returns.window(store, own), goal
 
-        found = look_up(self._ring(memory, clock), self._ring_start)
-        if self.elite:
-            elite = look_up(Store.full(memory.own["elite"].rows), self._elite_start)
-            found = _where(numbers < self._ring_start, elite, found)
-        if self.demonstrations:
-            shown = look_up(Store.full(memory.demonstrations), 0)
-            found = _where(numbers < self._elite_start, shown, found)
-        window, goal = found
+        window, goal = self._from_stores(look_up, memory, numbers, clock)
         if self.hindsight:
             window = self.hindsight.relabel(window, goal, whether)
-        batch = self.returns.fold(window)
+        batch, last = self.returns.fold(window)
+        if self.picture_stack:
+            read = partial(frames.stacks, last=last, stack=self.picture_stack)
+            batch = batch._replace(pictures=self._from_stores(read, memory, numbers, clock))
         return self.priorities.weighted(batch, weight) if self.priorities else batch, numbers
 
     def rerate(self, own: Tree, numbers: Array, errors: Array) -> Tree:
@@ -150,11 +160,33 @@ class Buffer(Replay):
             parts.append((below(uniform[-shown:], self._elite_start), jnp.ones(shown)))
         return tuple(map(jnp.concatenate, zip(*parts, strict=True)))
 
+    def _from_stores(
+        self, read: Callable[[Store, Array], Tree], memory: Memory, numbers: Array, clock: Clock
+    ) -> Tree:
+        """What `read` finds for each row, in the store that its number belongs to."""
+
+        def within(store: Store, start: int) -> Tree:
+            return read(store, jnp.clip(numbers - start, 0, store.rows.position.size - 1))
+
+        found = within(self._ring(memory, clock), self._ring_start)
+        if self.elite:
+            elite = within(Store.full(memory.own["elite"].rows), self._elite_start)
+            found = _where(numbers < self._ring_start, elite, found)
+        if self.demonstrations:
+            shown = within(Store.full(memory.demonstrations), 0)
+            found = _where(numbers < self._elite_start, shown, found)
+        return found
+
+    @property
+    def _margin(self) -> int:
+        """The oldest ticks of a full ring, which serve only as the history of later ones."""
+        return max(self.picture_stack - 1, 0)
+
     def _ring(self, memory: Memory, clock: Clock) -> Store:
         return Store(memory.rows, clock.tick + self.block)
 
     def _filled(self, clock: Clock) -> Array:
-        return jnp.minimum(clock.tick + self.block, self.ticks) * self.spec.envs
+        return jnp.minimum(clock.tick + self.block, self.ticks - self._margin) * self.spec.envs
 
     @cached_property
     def _elite_start(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -38,10 +39,10 @@ class Elite:
         rows.position[...] = -1
         best = sorted(self.loaded, key=lambda episode: -episode.reward.sum())[: self.episodes]
         for column, episode in enumerate(best):
-            for field, values in zip(rows[:-1], episode[:-1], strict=True):
+            for field, values in zip(*map(jax.tree.leaves, (rows, episode)), strict=True):
                 field[: len(values), column] = values
         lengths = (rows.position >= 0).sum(0, np.int32)
-        return State(rows, lengths, rows.reward.sum(0), np.zeros_like(block.reward[0]))
+        return State(rows, lengths, rows.reward.sum(0), np.zeros(block.reward.shape[1], np.float32))
 
     def admit(self, state: State, ring: Store, block: Transition, numbers: Array) -> State:
         """Takes in the best of the episodes that ended in the block, whose rows have `numbers`."""
@@ -84,7 +85,7 @@ def kept_episodes(state: State) -> list[Transition]:
     """On the host, the best first."""
     rows, lengths, returns, _ = jax.tree.map(np.array, state)
     return [
-        Transition(*(field[: lengths[column], column] for field in rows[:-1]))
+        jax.tree.map(itemgetter((slice(lengths[column]), column)), rows)
         for column in np.argsort(-returns, kind="stable")
         if lengths[column]
     ]

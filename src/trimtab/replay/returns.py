@@ -25,16 +25,18 @@ class Returns:
 
     def window(self, store: Store, numbers: Array) -> Window:
         first, ahead = numbers[:, None], np.arange(self.n_step)
+        rows = store.rows._replace(pictures=())  # Only those at the window's two ends are read.
         if self.n_step == 1:
-            return Window(take(store.rows, first), jnp.ones(first.shape, bool))
-        rows = take(store.rows, store.shifted(first, ahead))
-        return Window(rows, store.same_episode(first, ahead))
+            return Window(take(rows, first), jnp.ones(first.shape, bool))
+        return Window(take(rows, store.shifted(first, ahead)), store.same_episode(first, ahead))
 
-    def fold(self, window: Window) -> Batch:
+    def fold(self, window: Window) -> tuple[Batch, Array]:
+        """The batch, and how many rows [B] after its first each one ends."""
         rows, within = window
         first = jax.tree.map(lambda field: field[:, 0], rows)
         reward, successor, ended = first.reward, first.next_observation, first.terminated
         discount: Array = self.discount
+        last = jnp.zeros(len(within), np.int32)
         for step in range(1, self.n_step):
             # A relabeled goal can end an episode sooner than it really ended.
             taken = within[:, step] & ~ended
@@ -42,5 +44,7 @@ class Returns:
             successor = jnp.where(taken[:, None], rows.next_observation[:, step], successor)
             discount = jnp.where(taken, discount * self.discount, discount)
             ended |= taken & rows.terminated[:, step]
+            last += taken
         discount = jnp.where(ended, 0.0, discount)
-        return Batch(first.observation, first.action, reward, successor, discount, first.extras)
+        batch = Batch(first.observation, first.action, reward, successor, discount, first.extras)
+        return batch, last

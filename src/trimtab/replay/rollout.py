@@ -9,7 +9,7 @@ from trimtab.core.fields import setting
 from trimtab.core.protocols import Replay
 from trimtab.core.types import Array, Batch, Clock, Memory, Spec
 from trimtab.replay.returns import Returns
-from trimtab.replay.rows import Store, without_gaps
+from trimtab.replay.rows import Store, take, without_gaps
 
 
 @dataclass(frozen=True)
@@ -47,4 +47,5 @@ class Rollout(Replay):
 
     def read(self, memory: Memory, drawn: Array, clock: Clock) -> tuple[Batch, Array]:
         returns = Returns(self.discount)
-        return returns.fold(returns.window(Store.full(memory.rows), drawn)), drawn
+        batch, _ = returns.fold(returns.window(Store.full(memory.rows), drawn))
+        return batch._replace(pictures=take(memory.rows.pictures, drawn)), drawn

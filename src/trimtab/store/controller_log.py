@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from trimtab.core.errors import UsageError
-from trimtab.core.interface import Field, Interface
+from trimtab.core.interface import Interface
+from trimtab.core.observations import Field
 from trimtab.store.recordings import Recording
 from trimtab.store.table import Table
 
@@ -26,9 +27,11 @@ def read_log(
     action_columns: Sequence[str] = (),
     reward_column: str = "reward",
 ) -> list[Recording]:
+    if interface.layout.pictures:
+        raise UsageError(f"A log such as {path} cannot hold pictures. Use a Minari dataset.")
     own = [names for field in interface.fields for names in _field_names(field)]
     observed = _chosen(observation_columns, own, "observation_columns")
-    own = _numbered(["action", "act"], interface.action_size)
+    own = _numbered(["action", "act"], math.prod(interface.bounds.shape))
     acted = _chosen(action_columns, own, "action_columns")
     try:
         table = Table(path, [*observed[0], *acted[0], reward_column])
@@ -43,9 +46,9 @@ def read_log(
     # A row with no action at all holds only the final observation of its episode.
     steps = ~np.isnan(actions).all(1)
     for row, index in np.argwhere(steps[:, None] & ~interface.bounds.allows(actions)):
-        low, high = interface.bounds.low[index], interface.bounds.high[index]
+        wanted = interface.bounds.describe_range(index)
         value = "empty" if np.isnan(actions[row, index]) else f"{actions[row, index]:g}"
-        raise table.error(row, f"{acted[index][0]} is {value}, not within [{low:g}, {high:g}]")
+        raise table.error(row, f"{acted[index][0]} is {value}, not {wanted}")
     successors = [[f"next {name}" for name in names] for names in observed]
     has_next = table.find(successors[0]) is not None
     following = _frames(table, successors, interface, steps) if has_next else None

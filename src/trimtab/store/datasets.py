@@ -1,5 +1,6 @@
 """Episodes from a Minari dataset."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,8 @@ def _recording(episode: Any, interface: Interface) -> Recording:
     steps = len(episode.rewards)
     frames = interface.encode(episode.observations, (steps + 1,), "step")
     actions = np.asarray(episode.actions, float).reshape(steps, -1)
-    if actions.shape[1] != interface.action_size:
-        raise UsageError(f"actions have {actions.shape[1]} numbers, not {interface.action_size}")
+    if actions.shape[1] != (size := math.prod(interface.bounds.shape)):
+        raise UsageError(f"actions have {actions.shape[1]} numbers, not {size}")
     for step, index in np.argwhere(~interface.bounds.allows(actions)):
         raise UsageError(f"action[{index}] of step {step} is {actions[step, index]}, out of bounds")
     for step in np.flatnonzero(~np.isfinite(episode.rewards)):

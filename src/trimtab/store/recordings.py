@@ -1,7 +1,6 @@
 """Whole episodes in a file: the elite archive, and a run's copy of what it was given."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,14 +27,20 @@ class Recording(NamedTuple):
     @classmethod
     def of_rows(cls, rows: Transition, interface: Interface) -> "Recording":
         stacks = np.concatenate([rows.observation[:1], rows.next_observation])
-        frames = stacks[:, -interface.frame_size :]
+        frames = stacks[:, stacks.shape[1] - interface.layout.all_numbers :]
+        if interface.layout.pictures:
+            pixels = np.concatenate([rows.pictures[:1, 0, -1], rows.pictures[:, 1, -1]])
+            frames = np.concatenate([frames, pixels], axis=1)
         return cls(frames, rows.action, rows.reward, bool(rows.terminated[-1]))
 
     def rows(self, interface: Interface) -> Transition:
+        """As replay stores them."""
         position = np.arange(len(self.actions), dtype=np.int32)
         last = position == position[-1]
         history = np.arange(len(self.frames))[:, None] + np.arange(1 - interface.stack, 1)
-        stacks = self.frames[np.maximum(history, 0)].reshape(len(history), -1).astype(np.float32)
+        numbers, pixels = np.hsplit(self.frames, [interface.layout.all_numbers])
+        stacks = np.hstack(numbers[np.maximum(history, 0).T]).astype(np.float32)
+        pictures = np.stack([pixels[:-1], pixels[1:]], 1)[:, :, None].astype(np.uint8)
         return Transition(
             observation=stacks[:-1],
             action=self.actions.astype(np.float32),
@@ -45,6 +50,7 @@ class Recording(NamedTuple):
             truncated=last & (not self.terminated),
             position=position,
             info=np.zeros((len(position), 0), np.float32),
+            pictures=pictures if pictures.size else (),
         )
 
 
@@ -53,7 +59,7 @@ def save_recordings(path: Path, recordings: Sequence[Recording], interface: Inte
     steps = {"frames": frames, "actions": actions, "rewards": rewards}
     arrays = {name: np.concatenate(parts, dtype=np.float32) for name, parts in steps.items()}
     arrays |= {"lengths": np.array(list(map(len, rewards))), "terminated": np.array(terminated)}
-    save_tensors(path, "episodes", arrays, {"interface": asdict(interface)})
+    save_tensors(path, "episodes", arrays, {"interface": interface.as_dict()})
 
 
 def load_recordings(path: Path, interface: Interface) -> list[Recording]:

@@ -19,13 +19,27 @@ HEADER_WITHIN = 100
 _FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
+def read_lines(path: Path) -> list[str]:
+    if path.stat().st_size > MOST_BYTES:
+        raise UsageError(f"{path} is over the limit of {MOST_BYTES >> 20} MB for a table.")
+    return str(charset_normalizer.from_path(path).best() or "").splitlines(keepends=True)
+
+
+def read_number(text: str, separator: str) -> float:
+    """NaN for what is no number."""
+    text = text.replace("−", "-")
+    try:
+        # Where commas do not separate cells, they are decimal commas.
+        return float(text if separator == "," else text.replace(",", "."))
+    except ValueError:
+        return _FLAGS.get(text.lower(), math.nan)
+
+
 class Table:
     def __init__(self, path: Path, landmarks: Sequence[str]) -> None:
         """The header is the first line that names one of the landmarks among other columns."""
         self.path = path
-        if path.stat().st_size > MOST_BYTES:
-            raise UsageError(f"{path} is over the limit of {MOST_BYTES >> 20} MB for a table.")
-        lines = str(charset_normalizer.from_path(path).best() or "").splitlines(keepends=True)
+        lines = read_lines(path)
         top, self._separator, self.header = self._find_header(lines, set(map(_plain, landmarks)))
         reader = csv.reader(lines[top + 1 :], delimiter=self._separator, skipinitialspace=True)
         self._rows: list[list[str]] = []
@@ -87,12 +101,7 @@ class Table:
         return UsageError(f"{self.path}, line {self._lines[row]}: {problem}.")
 
     def _number(self, text: str) -> float:
-        text = text.replace("−", "-")
-        try:
-            # Where commas do not separate cells, they are decimal commas.
-            return float(text if self._separator == "," else text.replace(",", "."))
-        except ValueError:
-            return _FLAGS.get(text.lower(), math.nan)
+        return read_number(text, self._separator)
 
     def _find_header(self, lines: list[str], landmarks: set[str]) -> tuple[int, str, list[str]]:
         for top, line in enumerate(lines[:HEADER_WITHIN]):

@@ -13,7 +13,8 @@ from trimtab.core.errors import RunError, UsageError
 from trimtab.core.interface import Interface
 from trimtab.replay.elite import kept_episodes
 from trimtab.store.checkpoint import Checkpoint
-from trimtab.store.policy import BEST, LATEST, Policy, load_policy
+from trimtab.store.files import load_tensors
+from trimtab.store.policy import BEST, LATEST, Policy, stored_interface
 from trimtab.store.recordings import ELITE, Recording, save_recordings
 from trimtab.store.trees import fill, flatten
 from trimtab.training.loop import Counters, Loop, Start
@@ -49,7 +50,9 @@ class Archive:
         self._algorithm = algorithm
         self._checkpoint = Checkpoint(folder / "checkpoint")
         has_best = (folder / BEST).exists()
-        self._best = load_policy(folder / BEST).about["return"] if has_best else -math.inf
+        self._best = (
+            load_tensors(folder / BEST, "policy")[1]["about"]["return"] if has_best else -math.inf
+        )
 
     def start(self, seed: int, init_from: str | None) -> tuple[Start, Ledger]:
         """From the checkpoint if there is one, and else from the beginning."""
@@ -59,10 +62,9 @@ class Archive:
                 state = with_weights_of(Path(init_from), state, self._agent.spec.envs)
             return Start(seed, _to_device(state), Counters(), None), Ledger()
         arrays, header = self._checkpoint.load()
-        saved = load_policy(self._folder).interface if (self._folder / LATEST).exists() else None
-        (saved or self._interface).require_same_spaces(
-            self._interface, "The run", "the environment"
-        )
+        saved = stored_interface(self._folder) if (self._folder / LATEST).exists() else None
+        public = self._interface.public
+        (saved or public).require_same_spaces(public, "The run", "the environment")
         try:
             loaded = fill(state.without_rows(), arrays, "agent/")
         except UsageError as error:
@@ -77,13 +79,14 @@ class Archive:
         about: dict[str, Any] = {"algorithm": self._algorithm, "step": step}
         weights = self._agent.policy_weights(state)
         _require_finite(weights, step)
-        return Policy(self._interface, self._agent.policy, weights, about)
+        return Policy(
+            self._interface.public, self._agent.policy, weights, about, self._agent.learner.chooser
+        )
 
     def offer(self, policy: Policy, score: float) -> None:
         """Keeps the policy as the best, if it is."""
         if score > self._best:
-            about = policy.about | {"return": score}
-            Policy(policy.interface, policy.layers, policy.weights, about).save(self._folder / BEST)
+            policy.save(self._folder / BEST, **{"return": score})
             self._best = score
 
     def keep(self, policy: Policy) -> None:

@@ -17,9 +17,11 @@ from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference
 from trimtab.core.protocols import Learner
 from trimtab.core.types import Job
+from trimtab.envs.making import register_extras
 from trimtab.envs.simulators import Description
-from trimtab.envs.source import register_extras
 from trimtab.learners import LEARNERS
+from trimtab.learners.presets import for_pictures
+from trimtab.learners.td3 import AS_DDPG
 from trimtab.nets.network import Network
 from trimtab.store.folder import read_config
 from trimtab.training.schema import Part, Schema, plain_name, schema_of
@@ -105,9 +107,9 @@ class Config:
         interface, episodes = description.interface, self.given.get("episodes")
         from_episodes = episodes and description.limit and episodes * description.limit
         steps = self.given.get("steps") or from_episodes or self._preset().get("steps")
-        job = Job(
-            interface.observation_size, interface.action_size, steps or 100_000, 1, device_loop
-        )
+        sizes = interface.observation_size, interface.action_size
+        side = min((min(shape[:2]) for shape in interface.layout.pictures), default=0)
+        job = Job(*sizes, steps or 100_000, 1, device_loop, side)
         envs = self.given.get("envs", self._preset().get("envs", 1))
         return replace(job, envs=envs(job) if callable(envs) else envs)
 
@@ -115,7 +117,8 @@ class Config:
         """With the preset applied, and every setting present."""
         settings = self.schema.defaults()
         if not self.complete:
-            preset = self._preset() | self._implied()
+            preset = self._preset() | (self._for_pictures() if job.picture_side else {})
+            preset |= self._implied()
             settings |= self.schema.read(
                 {name: value(job) if callable(value) else value for name, value in preset.items()}
             )
@@ -185,6 +188,13 @@ class Config:
             raise UsageError(f"preset should be {' or '.join(presets)}, got {name!r}.")
         return dict(presets[name])
 
+    def _for_pictures(self) -> dict[str, Any]:
+        """What pictures change in the preset, as far as the algorithm has those settings."""
+        changes = for_pictures(
+            self.given.get("preset", "fast").lower(), self.schema.learner.on_policy
+        )
+        return {name: value for name, value in changes.items() if name in self.schema.names}
+
     def _implied(self) -> dict[str, Any]:
         """Defaults that follow from another setting."""
         implied: dict[str, Any] = {}
@@ -192,6 +202,8 @@ class Config:
             implied["random.during_warmup"] = False
         if self.given.get("parameter_noise.distance"):
             implied |= dict.fromkeys(self.schema.shorthands.get("layer_norm", ()), True)
+        if self.given.get("base", self._preset().get("base")) == "ddpg":
+            implied |= AS_DDPG
         if self.given.get("priority.kind") == "lap":
             implied["priority.alpha"] = 0.4
         return implied
@@ -235,7 +247,7 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         return str(path.resolve()) if path.exists() else name
 
     anchored = {name: anchor(value) for name, value in settings.items()}
-    for name in ("init_from", "elite.load", "demonstrations.load"):
+    for name in ("init_from", "elite.load", "demonstrations.load", "embeddings", "allowed_actions"):
         if value := settings.get(name):
             anchored[name] = tuple(map(found, value)) if isinstance(value, tuple) else found(value)
     return anchored

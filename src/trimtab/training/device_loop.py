@@ -52,7 +52,7 @@ class DeviceLoop:
         self._lanes = jax.tree.map(lambda *x: jnp.stack(x), *lanes) if self._stacked else lanes[0]
         advance = jax.vmap(self._advance, (0, None, None)) if self._stacked else self._advance
         lowered = jax.jit(advance, donate_argnums=0).lower(self._lanes, *self._schedule(0))
-        self._compiled = lowered.compile()
+        self._compiled = lowered.compile(agent.compiler_options)
 
     def run(self, until: int, interrupted: Callable[[], object]) -> list[Report]:
         began = time.perf_counter()

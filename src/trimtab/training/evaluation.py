@@ -101,15 +101,16 @@ def _play(
 ) -> Evaluation:
     count, used = simulators.count, len(seeds)
     frames = simulators.reset(list(range(count)), seeds + seeds[:1] * (count - used))
-    observation = policy.interface.first(frames)
+    interface = simulators.description.interface
+    observation = interface.first(frames)
     running = np.arange(count) < used
     returns, lengths, successes = np.zeros(count), np.full(count, cap), np.full(count, np.nan)
     for step in range(1, cap + 1):
         each_step()
-        outcome = simulators.step(policy.unit_actions(observation), running)
-        np.copyto(
-            observation, policy.interface.push(observation, outcome.frame), where=running[:, None]
+        outcome = simulators.step(
+            policy.unit_actions(interface.layout.public(observation)), running
         )
+        np.copyto(observation, interface.push(observation, outcome.frame), where=running[:, None])
         np.add(returns, outcome.reward, out=returns, where=running)
         np.copyto(successes, outcome.info[:, 0], where=running)
         ended = running & (outcome.terminated | outcome.truncated)

@@ -7,6 +7,7 @@ and plans the next, with one buffer going to the device and one coming back.
 import math
 import time
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ class HostLoop:
         pool: Pool,
         horizon: int,
         start: Start,
-        on_step: Callable[[int, Transition], None] | None = None,
+        on_step: Callable[[int, Transition, np.ndarray], None] | None = None,
     ) -> None:
         self.counters = start.counters
         self.pool = pool
@@ -42,15 +43,13 @@ class HostLoop:
 
         clock = self.counters.clock(horizon)
         self._sent = Packing((agent.empty_block(), clock, clock, np.int32(0)))
-        self._rows = [
-            Transition(*(column[t] for column in self._sent.views[0][:-1]))
-            for t in range(agent.replay.block)
-        ]
+        block = self._sent.views[0]
+        self._rows = [jax.tree.map(itemgetter(t), block) for t in range(agent.replay.block)]
         first = jax.jit(agent.plan)(start.state, clock), agent.empty_tally()
         self._received = Packing(first)
         self._received.assign(first)
         lowered = jax.jit(self._advance, donate_argnums=0).lower(self._state, self._sent.words)
-        self._compiled = lowered.compile()
+        self._compiled = lowered.compile(agent.compiler_options)
         self.episodes_cut = 0 if start.saved is None else self._restore(start.saved)
 
     def run(self, until: int, interrupted: Callable[[], object]) -> list[Report]:
@@ -92,7 +91,7 @@ class HostLoop:
         gaps = int(np.count_nonzero(row.position < 0)) if self._agent.spec.gaps else 0
         self.counters.step += len(action) - gaps
         if self._on_step is not None:
-            self._on_step(self.counters.step, row)
+            self._on_step(self.counters.step, row, sent if self._agent.learner.chooser else action)
         return episodes
 
     def _learn(self) -> np.ndarray:

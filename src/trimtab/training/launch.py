@@ -17,6 +17,7 @@ from trimtab.envs.source import Source
 from trimtab.store import provenance
 from trimtab.store.folder import RunFolder
 from trimtab.training import experience, hardware, seeds
+from trimtab.training.action_sets import action_table
 from trimtab.training.archive import require_checkpoint
 from trimtab.training.config import Config
 from trimtab.training.driver import train_here
@@ -31,9 +32,14 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
     if not resuming:
         folder.clear_false_start()
     stored = folder.stored_config()
+    source = replace(source, action_table=action_table(asked, folder.path))
     with ExitStack() as stack:
-        probe = stack.enter_context(closing(source.open(1, in_workers=False)))
+        env = source.make()
+        probe = stack.enter_context(closing(source.around(env)))
         job, config = _resolve(asked, source, probe, folder, stored, resuming)
+        if job.picture_side:  # The preset has a say in how they are read.
+            source = config.build(Source, action_table=source.action_table)
+            probe = source.around(env)
         if stored is not None and _is_done(config, folder, probe, resuming):
             solved = folder.record()["status"] == "solved"
             state, way = ("solved", "--solve-at none") if solved else ("finished", "more --steps")

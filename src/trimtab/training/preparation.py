@@ -60,7 +60,7 @@ def prepare(
         if not task.ends_on_goals:
             notices.append("With no compute_terminated, episodes are taken not to end on goals.")
     given = experience.gather(config, interface, folder)
-    agent = build_agent(config, spec, probe.description, given, goals)
+    agent = build_agent(config, spec, probe.description, given, goals, notices)
     device, reason = _choose_device(config, agent)
     if run.init_from is not None and not (folder / "checkpoint").exists():
         require_same_networks(config, Path(run.init_from), interface)
@@ -71,6 +71,9 @@ def prepare(
         notices.append(
             f"{part}: {len(recordings):,} episodes, {steps:,} steps, return {mean:,.2f}."
         )
+    if interface.layout.pictures or interface.layout.privileged:
+        stacked = f", {interface.stack} frames at a time" * (interface.stack > 1)
+        notices.append(f"Reading {interface.describe_fields()}{stacked}.")
     notices.insert(0, f"Device: {device.platform} ({reason}).")
     return Setup(config, source, probe, agent, given, device, notices)
 
@@ -96,8 +99,8 @@ def open_simulators(setup: Setup, stack: ExitStack) -> tuple[Simulators, Simulat
         return training, widened(training, episodes)
     count = 1 if other.is_instance else min(run.envs, run.eval_episodes)
     evaluation = _opened(other, count, stack)
-    training.description.interface.require_same_spaces(
-        evaluation.description.interface, "The policy", "eval_env"
+    training.description.interface.public.require_same_spaces(
+        evaluation.description.interface.public, "The policy", "eval_env"
     )
     return training, widened(evaluation, episodes)
 
@@ -110,14 +113,11 @@ def _opened(source: Source, count: int, stack: ExitStack, in_workers: bool = Tru
 
 def _choose_device(config: Config, agent: Agent) -> tuple[Any, str]:
     run, on_device = config.run, config.given["loop"] == "device"
-    state = agent.learner.init(np.random.default_rng(0))
-    weights = sum(leaf.size for leaf in jax.tree.leaves(agent.learner.weights(state)))
     lanes = (run.seeds or 1) if on_device else 1
-    work = lanes * weights * config.given["batch_size"]
+    work = lanes * agent.multiplications * config.given["batch_size"]
     device, reason = hardware.choose_device(run.device, work, on_device * run.envs * lanes)
-    row_bytes = sum(field[0, 0].nbytes for field in agent.empty_block()[:-1])
     # Seeds that share a program are there twice while they are stacked.
     stacked = device.platform == "gpu" and lanes > 1
     copies = 2 * lanes if stacked else min(run.seeds or 1, allocated_cores())
-    hardware.require_room(device, copies * row_bytes * agent.replay.size)
+    hardware.require_room(device, copies * agent.replay_bytes)
     return device, reason

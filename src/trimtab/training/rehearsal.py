@@ -11,15 +11,19 @@ from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.references import blame
 from trimtab.core.types import Batch, Clock, Transition, Tree
 from trimtab.learners import LEARNERS
-from trimtab.store.policy import require_portable
+from trimtab.store.policy_file import require_portable
 
 
 def rehearse(agent: Agent) -> None:
     learner, block = agent.learner, agent.empty_block()
+    seen = np.zeros((*block.position.shape, learner.spec.observations), np.float32)
+    block = block._replace(observation=seen, next_observation=seen)
     with _naming("init"):
         state = learner.init(np.random.default_rng(0))
     with _naming("policy, a property that gives layers,"):
-        require_portable(learner.policy)
+        require_portable(agent.policy)
+        if learner.chooser:
+            require_portable(sum(learner.chooser.critic, ()))
     with _naming("policy, on the dict of arrays that weights() should give,"):
         action = learner.propose(learner.weights(state), block.observation[0], block.action[0])
     if action.shape != block.action[0].shape:

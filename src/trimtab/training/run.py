@@ -8,12 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trimtab.core import references
 from trimtab.core.errors import Interrupted, UsageError
 from trimtab.core.fields import Reference
 from trimtab.core.randomness import Stream
 from trimtab.envs.source import Source
+from trimtab.envs.spaces import ActionTable
 from trimtab.store.folder import CONFIG, RunFolder
-from trimtab.store.policy import Policy, load_policy
+from trimtab.store.policy import Policy, load_policy, stored_table
 from trimtab.training import evaluation, hardware
 from trimtab.training.config import Config
 from trimtab.training.display import choose_display
@@ -52,7 +54,8 @@ class Run:
         return [run._with_objects(self._settings) for run in runs]
 
     def policy(self, *, best: bool = False) -> Policy:
-        return load_policy(self.path, best=best)
+        candidates = references.load(self._settings.get("candidates"))
+        return load_policy(self.path, best=best, candidates=candidates)
 
     def evaluate(
         self,
@@ -76,11 +79,9 @@ class Run:
             }
             return Evaluation.joined([run.evaluate(episodes, **options) for run in self.seeds])
         run = settings_of(RunSettings, self._settings | {"eval_episodes": episodes, "seed": seed})
-        source = settings_of(Source, self._settings).with_env(run.eval_env, run.eval_env_kwargs)
-        source = replace(source.with_env(env, env_kwargs), workers=0, loop="host")
-        policy = self.policy(best=best)
+        policy, source = self.policy(best=best), self._source(env, env_kwargs)
         with closing(source.open(1)) as opened:
-            theirs = opened.description.interface
+            theirs = opened.description.interface.public
             policy.interface.require_same_spaces(theirs, "The policy", "the environment")
             simulators = evaluation.widened(opened, run.eval_episodes)
             if simulators is not opened:
@@ -88,9 +89,18 @@ class Run:
             seeds = evaluation.episode_seeds(run.seed, Stream.TEST_EPISODES, run.eval_episodes)
             return evaluation.evaluate(policy, simulators, seeds, run.eval_max_steps)
 
+    def _source(self, env: Reference | None, env_kwargs: dict[str, Any] | None) -> Source:
+        """Of the environment to evaluate on."""
+        run = settings_of(RunSettings, self._settings)
+        source = settings_of(Source, self._settings).with_env(run.eval_env, run.eval_env_kwargs)
+        rows = stored_table(self.path)
+        table = None if rows is None else ActionTable(rows, "The policy's table of actions")
+        return replace(source.with_env(env, env_kwargs), workers=0, loop="host", action_table=table)
+
     def _with_objects(self, settings: dict[str, Any]) -> "Run":
-        """Remembers environments that were passed as objects, which the folder cannot name."""
-        self._settings |= {k: settings[k] for k in ("env", "eval_env", "wrappers") if k in settings}
+        """Remembers what was passed as objects, which the folder cannot name."""
+        names = ("env", "eval_env", "wrappers", "candidates")
+        self._settings |= {name: settings[name] for name in names if name in settings}
         return self
 
 

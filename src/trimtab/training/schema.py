@@ -10,15 +10,18 @@ from functools import cache
 from typing import Any, TypeVar
 
 from trimtab.agent.agent import Agent
+from trimtab.agent.perception import Perception
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Rules
-from trimtab.core.interface import show
+from trimtab.core.observations import show
 from trimtab.core.protocols import Learner
 from trimtab.envs.source import Source
 from trimtab.explore.action_noise import ActionNoise
 from trimtab.explore.parameter_noise import ParameterNoise
 from trimtab.explore.random_actions import RandomActions
 from trimtab.learners import LEARNERS
+from trimtab.learners.wolpertinger import ActionSet, Wolpertinger
+from trimtab.nets.vision import Encoder
 from trimtab.replay.buffer import Buffer
 from trimtab.replay.cadence import Cadence
 from trimtab.replay.demonstrations import Demonstrations
@@ -86,17 +89,21 @@ class Schema:
         presets = {"fast": {}, **learner.presets}
         self.presets = {name: {**_EVERY_PRESET, **preset} for name, preset in presets.items()}
         own: dict[type, str] = {Rollout: ""} if learner.on_policy else OFF_POLICY_PARTS
-        self._prefixes: dict[type, str] = {
+        own = own | ({ActionSet: ""} if issubclass(learner, Wolpertinger) else {})
+        self.parts: dict[type, str] = {
             RunSettings: "",
             Source: "",
             Agent: "",
+            Perception: "",
+            Encoder: "encoder.",
             learner: "",
             **own,
         }
+        """With the prefix of each one's settings."""
         self.entries: dict[str, Entry] = {}
         self.shorthands: dict[str, list[str]] = defaultdict(list)
         """`hidden` stands for `actor.hidden` and `critic.hidden`, and so on for each network."""
-        for part, prefix in self._prefixes.items():
+        for part, prefix in self.parts.items():
             for name, entry in _entries(part):
                 if prefix + name in self.entries:
                     raise UsageError(
@@ -144,20 +151,15 @@ class Schema:
 
     def build(self, part: type[Part], settings: Mapping[str, Any], **wiring: Any) -> Part:
         """The part, from its settings and the fields that are not settings."""
-        prefix, own = self._prefixes[part], dict(wiring)
-        groups: dict[str, dict[str, Any]] = defaultdict(dict)
-        for name, _ in _entries(part):
-            group, _, inner = name.rpartition(".")
-            (groups[group] if group else own)[inner] = settings[prefix + name]
-        nested = {k: dataclasses.replace(getattr(part, k), **v) for k, v in groups.items()}
-        return part(**own, **nested)
+        own = {name: settings[self.parts[part] + name] for name, _ in _entries(part)}
+        return _assemble(part, own | wiring)
 
     def unknown(self, name: str) -> UsageError:
         known = [*self.entries, *self.shorthands]
         if (bare := name.partition(".")[2]) in known:
             hint = f"Did you mean {bare}? In TOML, put it above all tables."
             return UsageError(f"There is no setting {name}. {hint}")
-        others = [key for key, other in LEARNERS.items() if name in schema_of(other)._names()]
+        others = [key for key, other in LEARNERS.items() if name in schema_of(other).names]
         by_tail = {full.rpartition(".")[2]: full for full in known if "." in full}
         by_tail |= {k: v for k, v in _KNOWN_ELSEWHERE.items() if v in known}
         by_tail |= {full: full for full in known}
@@ -169,21 +171,33 @@ class Schema:
             )
         return UsageError(f"There is no setting {name}. Did you mean {nearest}?")
 
-    def _names(self) -> set[str]:
+    @property
+    def names(self) -> set[str]:
         return {*self.entries, *self.shorthands}
 
     def _flatten(self, raw: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for key, value in raw.items():
             name = prefix + plain_name(key)
-            if isinstance(value, Mapping) and name not in self._names():
+            if isinstance(value, Mapping) and name not in self.names:
                 yield from self._flatten(value, f"{name}.")
             else:
                 yield name, value
 
 
 def settings_of(part: type[Part], stored: Mapping[str, Any]) -> Part:
-    """One ungrouped part from a stored config, with no need to load the run's algorithm."""
-    return part(**{k: entry.read(k, stored[k]) for k, entry in _entries(part) if k in stored})
+    """A part with no prefix from a stored config, with no need to load the run's algorithm."""
+    tables = {k: v for k, v in stored.items() if isinstance(v, dict)}
+    flat = {**stored, **{f"{k}.{name}": v[name] for k, v in tables.items() for name in v}}
+    return _assemble(part, {k: entry.read(k, flat[k]) for k, entry in _entries(part) if k in flat})
+
+
+def _assemble(part: type[Part], settings: Mapping[str, Any]) -> Part:
+    groups: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, value in settings.items():
+        group, _, inner = name.rpartition(".")
+        groups[group][inner] = value
+    own = groups.pop("", {})
+    return part(**own, **{k: dataclasses.replace(getattr(part, k), **v) for k, v in groups.items()})
 
 
 def plain_name(key: str) -> str:

@@ -98,9 +98,9 @@ class Session:
             self.save()
         self._show_progress()
 
-    def on_step(self, step: int, row: Transition) -> None:
-        data = {name: getattr(row, name).copy() for name in Transition._fields[:-2]}
-        data["action"] = self._judge.simulators.description.interface.bounds.decode(row.action)
+    def on_step(self, step: int, row: Transition, action: np.ndarray) -> None:
+        data = {name: getattr(row, name).copy() for name in Transition._fields[:7]}
+        data["action"] = self._judge.simulators.description.interface.bounds.decode(action)
         flags = {name: data[name].astype(bool) for name in ("terminated", "truncated")}
         self._tell("step", data | flags)
 

@@ -11,13 +11,13 @@ from trimtab.core.interface import Interface
 from trimtab.core.types import Tree
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.folder import RunFolder
-from trimtab.store.policy import load_policy
+from trimtab.store.policy import stored_interface
 from trimtab.store.trees import fill, flatten
 from trimtab.training.config import Config
 
 MEANING = (
     "hidden", "activation", "layer_norm", "body", "critics", "action_layer", "atoms", "stack",
-    "normalize_observations", "observation_clip",
+    "normalize_observations", "observation_clip", "action_embedding", "privileged", "strided",
 )  # fmt: skip
 """The settings that decide what a weight means."""
 
@@ -28,7 +28,7 @@ def require_same_networks(config: Config, run: Path, interface: Interface) -> No
             f" Name one seed, such as {seed}." for seed in sorted(run.glob("seed-*"))[:1]
         )
         raise UsageError(f"init_from should be a run folder with a checkpoint, not {run}.{hint}")
-    load_policy(run).interface.require_same_spaces(interface, str(run), "this environment")
+    stored_interface(run).require_same_spaces(interface.public, str(run), "this environment")
     stored = RunFolder(run).config()
     pairs = {"algorithm": (stored["algorithm"], config.algorithm)}
     if _short(stored["algorithm"]) == _short(config.algorithm):
@@ -44,7 +44,7 @@ def require_same_networks(config: Config, run: Path, interface: Interface) -> No
 
 def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
     """The fresh state with another run's networks and statistics, but its own optimizers."""
-    own = {"learner": state.learner, "moments": state.moments}
+    own = {"learner": state.learner, "moments": state.moments, "encoder": state.encoder}
     arrays = Checkpoint(run / "checkpoint").load()[0]
     for name, array in flatten(own, "agent/").items():
         if array.shape == (envs,) != arrays.get(name, array).shape:  # One for each environment.
@@ -57,13 +57,13 @@ def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
     def is_optimizer(node: Tree) -> bool:
         return isinstance(node, optax.ScaleByAdamState)
 
-    learner = jax.tree.map(
+    merged = jax.tree.map(
         lambda own, other: own if is_optimizer(own) else other,
-        state.learner,
-        taken["learner"],
+        own,
+        taken,
         is_leaf=is_optimizer,
     )
-    return state._replace(learner=learner, moments=taken["moments"])
+    return state._replace(**merged)
 
 
 def _short(value: Any) -> Any:

@@ -1,16 +1,22 @@
 """Builds an agent from a run's settings, and refuses those that make no sense together."""
 
 import dataclasses
+from typing import Any
 
 from trimtab.agent.agent import Agent
+from trimtab.agent.perception import Perception
 from trimtab.core.errors import UsageError
+from trimtab.core.interface import Interface
 from trimtab.core.protocols import Explorer, Learner, Replay
 from trimtab.core.types import Goals, Spec, Transition
 from trimtab.envs.simulators import Description
 from trimtab.explore.action_noise import ActionNoise
 from trimtab.explore.parameter_noise import ParameterNoise
 from trimtab.explore.random_actions import RandomActions
-from trimtab.nets.network import Network
+from trimtab.learners.wolpertinger import Wolpertinger
+from trimtab.nets.layers import Columns
+from trimtab.nets.network import Network, networks_of
+from trimtab.nets.vision import Encoder
 from trimtab.replay.buffer import Buffer
 from trimtab.replay.cadence import Cadence
 from trimtab.replay.demonstrations import Demonstrations
@@ -19,6 +25,7 @@ from trimtab.replay.hindsight import Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rollout import Rollout
+from trimtab.training.action_sets import build_search
 from trimtab.training.config import Config
 from trimtab.training.experience import Experience
 from trimtab.training.rehearsal import rehearse
@@ -37,9 +44,16 @@ def build_agent(
     spec: Spec,
     description: Description,
     experience: Experience,
-    goals: Goals | None = None,
+    goals: Goals | None,
+    notices: list[str],
 ) -> Agent:
-    learner = config.build(config.schema.learner, spec=spec)
+    """Adds to the notices what the user should know of it."""
+    perception = _perception(config, description.interface)
+    learner = _learner(config, dataclasses.replace(spec, observations=perception.size), perception)
+    if isinstance(learner, Wolpertinger):
+        search, notice = build_search(config, description.interface)
+        learner = dataclasses.replace(learner, search=search)
+        notices.append(notice)
     replay: Replay
     explorers: tuple[Explorer, ...] = ()
     if learner.on_policy:
@@ -49,9 +63,44 @@ def build_agent(
         replay = _buffer(config, learner, description, experience, goals)
         explorers = _explorers(config, spec, replay.cadence)
     _check_budget(config, learner, replay, description.limit)
-    agent = config.build(Agent, spec=spec, learner=learner, replay=replay, explorers=explorers)
+    parts = {"learner": learner, "replay": replay, "explorers": explorers, "perception": perception}
+    agent = config.build(Agent, spec=spec, **parts)
     rehearse(agent)
     return agent
+
+
+def _perception(config: Config, interface: Interface) -> Perception:
+    for key in config.given["privileged"]:
+        if not any(field.is_under(key) for field in interface.fields):
+            raise UsageError(f"privileged names {key}, but there is {interface.describe_fields()}.")
+    layout = interface.layout
+    for name in () if layout.pictures else _changed(config):
+        if name.startswith(("encoder.", "pixels.")) and name != "pixels.layout":
+            raise UsageError(
+                f"{name} has no effect, as the observation has no picture. "
+                "To learn from what the environment draws, set pixels.render."
+            )
+    encoder = config.build(Encoder, layout=layout) if layout.pictures else None
+    return config.build(Perception, layout=layout, encoder=encoder)
+
+
+def _learner(config: Config, spec: Spec, perception: Perception) -> Learner:
+    learner: Any = config.build(config.schema.learner, spec=spec)
+    name = type(learner).__name__
+    if perception.encoder and not (networks_of(learner) and "critic_loss" in learner.metrics):
+        raise UsageError(f"To train an encoder, {name} needs a Network and a metric critic_loss.")
+    if not perception.layout.privileged:
+        return learner
+    if not all(isinstance(getattr(learner, part, None), Network) for part in ("actor", "critic")):
+        raise UsageError(
+            f"privileged needs an actor and a critic, which {name} does not keep apart."
+        )
+    border = perception.actor_size
+    return dataclasses.replace(
+        learner,
+        actor=dataclasses.replace(learner.actor, columns=Columns(0, border)),
+        critic=dataclasses.replace(learner.critic, columns=Columns(border, perception.size)),
+    )
 
 
 def _buffer(
@@ -78,6 +127,7 @@ def _buffer(
         hindsight=config.build(Hindsight, goals=goals) if goals else None,
         elite=_elite(config, description, rows.get("elite", [])),
         demonstrations=shown if shown.loaded else None,
+        picture_stack=description.interface.stack if description.interface.layout.pictures else 0,
     )
     if buffer.counts[0] < 1:
         raise UsageError("elite.share and demonstrations.share leave no row of a batch to replay.")
@@ -106,9 +156,13 @@ def _elite(config: Config, description: Description, loaded: list[Transition]) -
     return config.build(Elite, longest=longest, loaded=loaded)
 
 
-def _check_switches(config: Config) -> None:
+def _changed(config: Config) -> list[str]:
     defaults = config.schema.defaults()
-    changed = [name for name, value in config.given.items() if value != defaults[name]]
+    return [name for name, value in config.given.items() if value != defaults[name]]
+
+
+def _check_switches(config: Config) -> None:
+    changed = _changed(config)
     for switch in (*SWITCHES, "parameter_noise.distance"):
         for name in changed if switch not in changed else ():
             if name.startswith(switch.partition(".")[0] + "."):
@@ -133,8 +187,7 @@ def _check_budget(config: Config, learner: Learner, replay: Replay, limit: int |
         raise UsageError(
             f"A run is limited to {MOST_TICKS:,} updates, and steps of each environment."
         )
-    parts = [getattr(learner, field.name) for field in dataclasses.fields(learner)]
-    if not any(isinstance(part, Network) and part.stops_learning for part in parts):
+    if not any(network.stops_learning for network in networks_of(learner)):
         return
     steps = run.steps or (run.episodes or 0) * (limit or 0)
     if not steps:

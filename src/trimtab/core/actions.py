@@ -1,0 +1,133 @@
+"""What an environment accepts as an action."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.types import Array, clip, namespace
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The box of allowed actions. `low` and `high` are flat."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        """A: the numbers in an action as a learner sees it."""
+        return len(self.low)
+
+    @property
+    def sent_size(self) -> int:
+        """The numbers that `decode` takes."""
+        return self.size
+
+    @property
+    def box(self) -> "Bounds":
+        return self
+
+    def describe_range(self, index: int) -> str:
+        return f"within [{self.low[index]:g}, {self.high[index]:g}]"
+
+    @cached_property
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        low, high = np.array(self.low), np.array(self.high)
+        return low, high, (high + low) / 2, (high - low) / 2
+
+    def decode(self, unit: Array) -> Array:
+        """[..., A] in [-1, 1] units -> [..., *shape] in the environment's units and dtype."""
+        xp = namespace(unit)
+        low, high, center, radius = self._arrays
+        action = xp.minimum(xp.maximum(center + radius * unit, low), high)
+        dtype = self.dtype if xp is np else action.dtype  # JAX keeps to 32 bits.
+        return action.reshape(unit.shape[:-1] + self.shape).astype(dtype)
+
+    def encode(self, action: np.ndarray) -> np.ndarray:
+        """The inverse of `decode`, for flat actions [..., A]."""
+        _, _, center, radius = self._arrays
+        return clip((action - center) / np.where(radius > 0, radius, 1), 1).astype(np.float32)
+
+    def allows(self, action: np.ndarray) -> np.ndarray:
+        """Which numbers of flat actions [..., A] are in bounds, but for a log's rounding."""
+        _, _, center, radius = self._arrays
+        return abs(action - center) <= 1.001 * radius + 1e-6 * abs(center)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A finite set of actions. One is sent by its number, and learned from by its embedding."""
+
+    count: int
+    first: int | None
+    """The action of number 0 in a Discrete space. None if the table's rows are the actions."""
+    shape: tuple[int, ...]
+    dtype: str
+    digest: str
+    table: np.ndarray = field(compare=False, repr=False)
+    """[N, A] the embeddings, in the user's units."""
+
+    sent_size = 1
+
+    @classmethod
+    def of(
+        cls, table: np.ndarray, first: int | None, shape: tuple[int, ...], dtype: str
+    ) -> "Choices":
+        table = np.ascontiguousarray(table, float)
+        digest = hashlib.sha256(table.data).hexdigest()[:16]
+        return cls(len(table), first, shape, dtype, digest, table)
+
+    @cached_property
+    def box(self) -> Bounds:
+        """The smallest around the embeddings. Scaling to it makes their units irrelevant."""
+        low, high = (tuple(bound.tolist()) for bound in (self.table.min(0), self.table.max(0)))
+        return Bounds(low, high, (len(low),), "float64")
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """[N, A] the embeddings in [-1, 1] units."""
+        return self.box.encode(self.table)
+
+    @property
+    def size(self) -> int:
+        return self.table.shape[1]
+
+    def decode(self, sent: Array) -> Array:
+        """Numbers [..., 1] -> actions [..., *shape]"""
+        xp, numbers = namespace(sent), sent[..., 0].astype(np.int32)
+        action = xp.asarray(self.table)[numbers] if self.first is None else self.first + numbers
+        dtype = self.dtype if xp is np else action.dtype
+        return action.reshape(numbers.shape + self.shape).astype(dtype)
+
+    def encode(self, action: np.ndarray) -> np.ndarray:
+        """Flat actions [..., M] -> their embeddings [..., A]"""
+        embeddings: np.ndarray = self.units[self.numbers(action)]
+        return embeddings
+
+    def allows(self, action: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(self.numbers(action)[..., None] >= 0, action.shape)
+
+    def numbers(self, action: np.ndarray) -> np.ndarray:
+        """Of flat actions [..., M], and -1 for any that is not in the set, but for rounding."""
+        if self.first is not None:
+            number = action[..., 0] - self.first
+            valid = (number >= 0) & (number < self.count) & (number == np.floor(number))
+            return np.where(valid, number, -1).astype(int)
+        inside = self.box.allows(action).all(-1)
+        distance, number = self._tree.query(self.box.encode(np.nan_to_num(action)), p=np.inf)
+        return np.where(inside & (distance < 1e-3), number, -1)
+
+    def describe_range(self, index: int) -> str:
+        return f"one of the {self.count:,} actions"
+
+    @cached_property
+    def _tree(self) -> Any:
+        from scipy.spatial import KDTree
+
+        return KDTree(self.units)

@@ -1,0 +1,122 @@
+"""One array of an observation, and how it becomes part of a flat frame."""
+
+import math
+import reprlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.camera import Camera
+from trimtab.core.errors import RunError, UsageError
+from trimtab.core.types import Array
+
+
+def show(value: Any) -> str:
+    """A short account of a value for an error message."""
+    if isinstance(value, np.ndarray) and value.size > 1:
+        return f"a {value.dtype} array of shape {value.shape}"
+    return reprlib.repr(value)
+
+
+@dataclass(frozen=True)
+class Field:
+    """One array inside an observation."""
+
+    path: tuple[str | int, ...]
+    shape: tuple[int, ...]
+    choices: tuple[int, ...] = ()
+    """For a discrete field, how many values each element can take. They become one-hot."""
+    starts: tuple[int, ...] = ()
+    camera: Camera | None = None
+    """For a picture."""
+    privileged: bool = False
+    """Whether only the critic sees it."""
+
+    @property
+    def name(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
+    @property
+    def size(self) -> int:
+        if self.camera:
+            return math.prod(self.camera.output)
+        return sum(self.choices) or math.prod(self.shape)
+
+    def is_under(self, key: str) -> bool:
+        """Whether the key, with dots between nested ones, leads to this field."""
+        keys = key.split(".")
+        return list(map(str, self.path[: len(keys)])) == keys or key in self.path[:1]
+
+    def find(self, observation: Any) -> Any:
+        value = observation
+        try:
+            for key in self.path:
+                value = value[key]
+        except (LookupError, TypeError):
+            raise UsageError(f"{self.name} is missing from {show(observation)}") from None
+        return value
+
+    def encode(self, observation: Any, lead: tuple[int, ...], axis: str) -> np.ndarray:
+        """A fresh, finite float32 array [*lead, size]. `axis` names the leading one in errors."""
+        array = self._as_array(self.find(observation), lead + self.shape)
+        if self.camera:
+            self._check_levels(array, *self.camera.levels)
+            array = self.camera(array.reshape(lead + self.shape))
+        array = array.reshape((*lead, -1))
+        if self.choices:
+            array = self.one_hot(array)
+            if array.sum() != len(self.choices) * math.prod(lead):
+                allowed = [range(s, s + n) for s, n in zip(self.starts, self.choices, strict=True)]
+                raise UsageError(
+                    f"{self.name} should be in {', '.join(map(str, allowed))}, "
+                    f"got {show(self.find(observation))}"
+                )
+        array = array.astype(np.float32)
+        finite = np.isfinite(array)
+        if not finite.all():
+            *row, element = np.argwhere(~finite)[0]
+            where = f" of {axis} {row[0]}" if row else ""
+            raise RunError(f"{self.name}[{element}]{where} is {array[*row, element]}")
+        return array
+
+    def decode(self, flat: np.ndarray) -> Any:
+        """The inverse of `encode`, for one observation that is no picture."""
+        if not self.choices:
+            return flat.reshape(self.shape).copy()
+        values = np.flatnonzero(flat) - np.cumsum((0, *self.choices[:-1])) + self.starts
+        return values.reshape(self.shape)[()]
+
+    def one_hot(self, values: Array) -> Array:
+        """[..., elements] -> [..., size]"""
+        element = np.repeat(np.arange(len(self.choices)), self.choices)
+        meaning = [s + np.arange(n) for s, n in zip(self.starts, self.choices, strict=True)]
+        return values[..., element] == np.concatenate(meaning)
+
+    def __str__(self) -> str:
+        if self.camera:
+            return f"{self.name} as {self.camera}"
+        form = f"with {self.choices} choices" if self.choices else f"of shape {self.shape}"
+        return f"{self.name} {form}" + ", for the critic only" * self.privileged
+
+    def _check_levels(self, array: np.ndarray, black: float, white: float) -> None:
+        """A picture in other units would be clipped or rounded to a blank without a word."""
+        if array.dtype == np.uint8 and (black, white) == (0, 255):
+            return
+        least, most, slack = array.min(), array.max(), 0.5 * (white - black)
+        faint = white >= 255 and 0 < most <= 1 and np.count_nonzero(array % 1)
+        if faint or least < black - slack or most > white + slack:
+            raise UsageError(
+                f"{self.name} should range from {black:g} to {white:g}, got {least:g} to {most:g}"
+            )
+
+    def _as_array(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError):
+            array = np.asarray(None)
+        # Axes of length 1 cannot change the meaning; any other difference could be a transpose.
+        fits = array.shape == shape or array.squeeze().shape == tuple(n for n in shape if n != 1)
+        if array.dtype.kind not in "biuf" or not fits:
+            raise UsageError(f"{self.name} should be numbers of shape {shape}, got {show(value)}")
+        return array

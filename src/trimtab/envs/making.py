@@ -1,0 +1,76 @@
+"""From the name of an environment to what makes it."""
+
+import importlib
+import inspect
+import io
+from collections.abc import Callable
+from contextlib import redirect_stderr, suppress
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from trimtab.core import references
+from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.core.fields import Reference
+from trimtab.core.observations import show
+from trimtab.envs.playground import PlaygroundEnv
+from trimtab.envs.tasks import TASKS
+from trimtab.envs.tasks.task import DeviceTask
+
+
+def find(env: Reference, time_limit: int | None, on_device: bool) -> Any:
+    """An environment, or what makes one from keyword arguments."""
+    if env is None:
+        raise UsageError("Name an environment, as in: trimtab train td3 Pendulum-v1")
+    if isinstance(env, str) and env.startswith("playground/"):
+        return partial(PlaygroundEnv, env.removeprefix("playground/"))
+    if isinstance(env, str) and env in TASKS and on_device:
+        return partial(DeviceTask, TASKS[env])
+    if isinstance(env, EnvSpec) or (isinstance(env, str) and not _names_code(env)):
+        register_extras(env if isinstance(env, str) else env.id)
+        return partial(gymnasium.make, env, max_episode_steps=time_limit, disable_env_checker=True)
+    return references.load(env)
+
+
+def call(make: Callable[..., Any], doing: str, /, *args: Any, **kwargs: Any) -> Any:
+    """The environment that a factory or a wrapper gives, or an error that says what it did."""
+    try:
+        env = make(*args, **kwargs)
+    except TrimtabError:
+        raise
+    except gymnasium.error.Error as error:
+        raise UsageError(f"{doing} failed: {error}") from error
+    except Exception as error:
+        raise UsageError(f"{doing} raised {references.blame(error)}") from error
+    if not is_env(env):
+        raise UsageError(f"{doing} gave {show(env)}, which has no reset() and step().")
+    return env
+
+
+def takes_render_mode(make: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(make).parameters
+    return "render_mode" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def register_extras(name: str) -> None:
+    """Lets installed extras register their ids, if this one is not known yet."""
+    if name in gymnasium.registry:
+        return
+    # Importing it prints a notice about tasks that may have nothing to do with this one.
+    with suppress(ImportError), redirect_stderr(io.StringIO()):
+        importlib.import_module("gymnasium_robotics")
+
+
+def is_env(thing: Any) -> bool:
+    return not isinstance(thing, type) and hasattr(thing, "step") and hasattr(thing, "reset")
+
+
+def _names_code(name: str) -> bool:
+    """Tells `module:name` from Gymnasium's `Name-v0` and `module:Name-v0`."""
+    source, colon, attribute = name.rpartition(":")
+    if name.endswith(".py"):
+        raise UsageError(f"Say which class or function of {name} to use: {name}:NAME")
+    is_attribute = bool(colon) and attribute.replace(".", "").isidentifier()
+    return name.startswith("<") or source.endswith(".py") or is_attribute

@@ -1,0 +1,187 @@
+"""Ways to find the k valid actions nearest to a point. All run on NumPy arrays and on JAX's."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from trimtab.core.actions import Choices
+from trimtab.core.backend import jax
+from trimtab.core.errors import RunError, TrimtabError
+from trimtab.core.interface import Interface
+from trimtab.core.observations import show
+from trimtab.core.references import blame
+from trimtab.core.types import Array, namespace
+
+COMPILED_ROWS = 20_000
+"""The largest set that exact search keeps inside the compiled program."""
+
+
+class Query(NamedTuple):
+    point: Array
+    """[B, A]"""
+    observation: Array
+    """[B, D] raw and flat."""
+    needed: Array
+    """[B] false where the answer does not matter."""
+
+
+class Candidates(NamedTuple):
+    units: Array
+    """[B, k, A] what the critic rates."""
+    sent: Array
+    """[B, k, 1 or A] what the interface decodes."""
+
+
+class Search(Protocol):
+    @property
+    def k(self) -> int: ...
+
+    def __call__(self, query: Query) -> Candidates: ...
+
+
+@dataclass(frozen=True)
+class GridSearch:
+    """Exact, at a cost that does not depend on the grid's size."""
+
+    counts: tuple[int, ...]
+    k: int
+
+    def __call__(self, query: Query) -> Candidates:
+        xp = namespace(query.point)
+        values, costs = self._along(query.point[:, 0], self.counts[0])
+        units = values[..., None]
+        for axis, count in list(enumerate(self.counts))[1:]:
+            values, own = self._along(query.point[:, axis], count)
+            # Both lists are sorted, so a pair of ranks (i, j) is behind (i + 1)(j + 1) - 1 others.
+            lengths = np.minimum(self.k // np.arange(1, costs.shape[1] + 1), own.shape[1])
+            old = np.repeat(np.arange(len(lengths)), lengths)
+            new = np.concatenate([np.arange(length) for length in lengths])
+            sums = costs[:, old] + own[:, new]
+            order = smallest(sums, min(self.k, len(old)))
+            rows, old, new = np.arange(len(sums))[:, None], xp.asarray(old), xp.asarray(new)
+            units = xp.concatenate(
+                [units[rows, old[order]], values[rows, new[order], None]], axis=-1
+            )
+            costs = sums[rows, order]
+        return Candidates(units, units)
+
+    def _along(self, point: Array, count: int) -> tuple[Array, Array]:
+        """The nearest values [B, m] on one axis, nearest first, and their squared distances."""
+        xp, sizes = namespace(point), np.arange(1, min(self.k, count) + 1, dtype=np.float32)
+        place = (point[:, None] + 1) * np.float32((count - 1) / 2)
+        # The nearest m form a window, which each further one extends to the left or the right.
+        starts = xp.clip(xp.ceil(place - sizes / 2), 0, count - sizes)
+        grew_left = starts < xp.concatenate([starts[:, :1], starts[:, :-1]], axis=1)
+        index = xp.where(grew_left, starts, starts + (sizes - 1))
+        values = (2 * index - (count - 1)) / max(count - 1, 1)
+        return values, (values - point[:, None]) ** 2
+
+
+def grid_counts(actions: int, free: list[bool]) -> tuple[int, ...]:
+    """Points on each axis, as equal as they can be with a product of at most `actions`."""
+    base = math.floor(actions ** (1 / max(sum(free), 1)) + 1e-9)
+    counts = [base if is_free else 1 for is_free in free]
+    for axis in np.flatnonzero(free):
+        counts[axis] += math.prod(counts) // base * (base + 1) <= actions
+    return tuple(counts)
+
+
+@dataclass(frozen=True)
+class ExactSearch:
+    choices: Choices
+    k: int
+
+    def __call__(self, query: Query) -> Candidates:
+        point, units = query.point, self.choices.units
+        if len(units) > COMPILED_ROWS and namespace(point) is not np:
+            return on_host(self, query, 1)
+        if len(units) * len(point) > 2**24:
+            parts = [self(query._replace(point=row[None])) for row in point]
+            return Candidates(*map(np.concatenate, zip(*parts, strict=True)))
+        if units.shape[1] <= 4:  # In few dimensions neighbors are too close for the form below.
+            distances = sum((point[:, [axis]] - row) ** 2 for axis, row in enumerate(self._columns))
+        else:
+            distances = self._squares - (2 * point) @ self._columns
+        return by_number(self.choices, smallest(distances, self.k))
+
+    @cached_property
+    def _columns(self) -> np.ndarray:
+        return np.ascontiguousarray(self.choices.units.T)
+
+    @cached_property
+    def _squares(self) -> Array:
+        return (self.choices.units**2).sum(1)
+
+
+@dataclass(frozen=True)
+class OwnSearch:
+    """The user's `candidates(observation, point, k)`, which works in the user's units."""
+
+    function: Callable[[Any, np.ndarray, int], Any]
+    interface: Interface
+    k: int
+
+    def __call__(self, query: Query) -> Candidates:
+        actions = self.interface.bounds
+        if namespace(query.point) is not np:
+            return on_host(self, query, actions.sent_size)
+        units = np.zeros((len(query.point), self.k, actions.size), np.float32)
+        sent = np.zeros((*units.shape[:2], actions.sent_size), np.float32)
+        points = actions.box.decode(query.point)
+        for row in np.flatnonzero(query.needed):
+            offered = self._ask(query.observation[row], points[row])
+            # Repeating the last one fills the list and changes no choice.
+            filled = offered[np.minimum(np.arange(self.k), len(offered) - 1)]
+            units[row] = actions.encode(filled)
+            sent[row] = (
+                actions.numbers(filled)[:, None] if isinstance(actions, Choices) else units[row]
+            )
+        return Candidates(units, sent)
+
+    def _ask(self, stacked: np.ndarray, point: np.ndarray) -> np.ndarray:
+        """Flat actions [1 to k, M]."""
+        actions = self.interface.bounds
+        try:
+            answer = list(self.function(self.interface.decode(stacked), point, self.k))
+            offered = np.array(answer, float).reshape(len(answer), math.prod(actions.shape))
+        except TrimtabError:
+            raise
+        except Exception as error:
+            raise RunError(f"candidates should list actions, but led to {blame(error)}") from error
+        if not 1 <= len(offered) <= self.k:
+            raise RunError(f"candidates should give 1 to k = {self.k} actions, got {len(offered)}")
+        for row, index in np.argwhere(~actions.allows(offered)):
+            wanted = actions.describe_range(index)
+            raise RunError(f"candidates gave {show(answer[row])}, which is not {wanted}")
+        return offered
+
+
+def smallest(values: Array, k: int) -> Array:
+    """The places [B, k] of each row's smallest values, in rising order."""
+    if namespace(values) is not np:
+        return jax.lax.top_k(-values, k)[1]
+    places = np.argpartition(values, k - 1, axis=1)[:, :k]
+    return np.take_along_axis(places, np.take_along_axis(values, places, 1).argsort(1), 1)
+
+
+def by_number(choices: Choices, numbers: Array) -> Candidates:
+    units = namespace(numbers).asarray(choices.units)[numbers]
+    return Candidates(units, numbers[..., None].astype(np.float32))
+
+
+def on_host(search: Search, query: Query, sent_size: int) -> Candidates:
+    """Calls a search that needs NumPy from a compiled program."""
+    lead, size = (len(query.point), search.k), query.point.shape[1]
+    shapes = Candidates(*(jax.ShapeDtypeStruct((*lead, n), np.float32) for n in (size, sent_size)))
+
+    def call(query: Query) -> Candidates:
+        # A diverged point is left to the check of the loss, which names the cause.
+        point, observation, needed = map(np.asarray, query)
+        return search(Query(np.nan_to_num(point), observation, needed))
+
+    found: Candidates = jax.pure_callback(call, shapes, query, vmap_method="sequential")
+    return found

@@ -1,0 +1,125 @@
+"""The layer that turns pictures into features, and the settings that shape it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.errors import UsageError
+from trimtab.core.fields import setting
+from trimtab.core.layout import Layout
+from trimtab.core.protocols import Layer, forward
+from trimtab.core.types import Array, Weights, namespace
+from trimtab.nets.convolution import KERNEL, convolve, side_after
+from trimtab.nets.layers import Activation, Dense, LayerNorm, init_layers
+
+
+@dataclass(frozen=True)
+class Vision:
+    """Stacked frames -> their numbers, then the features of their pictures."""
+
+    name: str
+    stack: int
+    numbers: int
+    pictures: tuple[tuple[int, int, int], ...]
+    channels: int
+    strides: tuple[int, ...]
+    width: int
+
+    def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
+        weights: Weights = {}
+        flat = 0
+        for index, (height, width, depth) in enumerate(self.pictures):
+            channels = depth * self.stack
+            for name in self.convolutions(index):
+                own, _ = Dense(name, self.channels, "orthogonal").init(rng, KERNEL**2 * channels)
+                kernel = own[f"{name}.weight"].reshape((KERNEL, KERNEL, channels, -1))
+                weights |= own | {f"{name}.weight": kernel}
+                channels = self.channels
+            flat += channels * self.side(height) * self.side(width)
+        return weights | init_layers(self.trunk, rng, flat), self.stack * self.numbers + self.width
+
+    def __call__(self, weights: Weights, x: Array) -> Array:
+        numbers, pixels = Layout(self.stack, 0, self.numbers).split(x)
+        features = self.features(weights, self.images(pixels))
+        return namespace(x).concatenate([numbers, features.reshape((*x.shape[:-1], -1))], axis=-1)
+
+    def images(self, pixels: Array) -> list[Array]:
+        """[..., stack, P] -> [B, H, W, stack·C] for each picture, with the oldest frame first."""
+        images, start = [], 0
+        for height, width, depth in self.pictures:
+            own = pixels[..., start : (start := start + height * width * depth)]
+            frames = own.reshape((-1, self.stack, height, width, depth)).transpose(0, 2, 3, 1, 4)
+            images.append(frames.reshape((-1, height, width, self.stack * depth)))
+        return images
+
+    def features(self, weights: Weights, images: Sequence[Array]) -> Array:
+        """[B, width]"""
+        parts = []
+        for index, image in enumerate(images):
+            x = image.astype(np.float32) * np.float32(1 / 255) - 0.5
+            for name, stride in zip(self.convolutions(index), self.strides, strict=True):
+                x = convolve(x, weights[f"{name}.weight"], stride) + weights[f"{name}.bias"]
+                x = Activation("relu")(weights, x)
+            parts.append(x.reshape((len(x), -1)))
+        return forward(self.trunk, weights, namespace(parts[0]).concatenate(parts, axis=-1))
+
+    def convolutions(self, picture: int) -> list[str]:
+        return [f"{self.name}/picture{picture}/conv{n}" for n in range(len(self.strides))]
+
+    @property
+    def trunk(self) -> tuple[Layer, ...]:
+        dense = Dense(f"{self.name}/trunk", self.width, "orthogonal", 1.0)
+        return dense, LayerNorm(f"{self.name}/norm"), Activation("tanh")
+
+    def side(self, length: int) -> int:
+        """What the convolutions leave of a picture's side."""
+        return reduce(side_after, self.strides, length)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    layout: Layout
+    depth: int = setting(4, "Convolutions of 3×3.", least=1, most=20)
+    strided: int = setting(1, "How many of them, from the first, halve the picture.", least=0)
+    width: float = setting(1.0, "Multiplies their 32 channels.", above=0, most=64)
+    features: int = setting(50, "The numbers that the pictures are reduced to.", least=2)
+    shift: int = setting(4, "Move each picture at random by up to this many pixels.", least=0)
+
+    @cached_property
+    def layer(self) -> Vision:
+        strides = tuple(2 if index < self.strided else 1 for index in range(self.depth))
+        layout, channels = self.layout, math.ceil(32 * self.width)
+        layer = Vision(
+            "encoder",
+            layout.stack,
+            layout.numbers,
+            layout.pictures,
+            channels,
+            strides,
+            self.features,
+        )
+        for height, width, _ in layout.pictures:
+            if layer.side(min(height, width)) < 1:
+                raise UsageError(
+                    f"A picture of {height}×{width} is too small for {self.depth} convolutions. "
+                    "Lower encoder.depth or encoder.strided."
+                )
+        return layer
+
+    def shifted(self, pixels: Array, key: Array) -> list[Array]:
+        """Images from pixels [B, stack, P]. A stack moves as one, and its edge fills the rim."""
+        images = self.layer.images(pixels)
+        if not self.shift:
+            return images
+        offsets = jax.random.randint(key, (len(images), len(pixels), 2), 0, 2 * self.shift + 1)
+        rim = (self.shift, self.shift)
+
+        def move(image: Array, offset: Array) -> Array:
+            padded = jnp.pad(image, (rim, rim, (0, 0)), mode="edge")
+            return jax.lax.dynamic_slice(padded, (*offset, 0), image.shape)
+
+        return [jax.vmap(move)(*each) for each in zip(images, offsets, strict=True)]
