@@ -18,6 +18,7 @@ import gymnasium
 import numpy as np
 
 import trimtab
+from trimtab.learners import MADDPG
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 RECOMMENDER = runpy.run_path(str(EXAMPLES / "recommender.py"))
@@ -48,6 +49,17 @@ def standing_still(run: trimtab.Run) -> float:
             _, reward, *ends, _ = env.step(np.zeros(4))
             total += float(reward)
     return total / 20
+
+
+def muted_speaker() -> Any:
+    """The speaker says the same, the middle of its range, whatever it sees."""
+    import mpe2  # noqa: F401
+    import pettingzoo
+
+    env = pettingzoo.make("parallel", "mpe/simple_speaker_listener-v4", continuous_actions=True)
+    step = env.step
+    env.step = lambda actions: step(actions | {"speaker_0": np.full(3, 0.5, np.float32)})
+    return env
 
 
 def noise_distance(run: trimtab.Run) -> float:
@@ -118,6 +130,13 @@ def example(name: str, **settings: Any) -> dict[str, Any]:
 
 
 OVER_100 = {"return": mean_return(100)}
+OVER_1000 = {"return": mean_return(1_000)}
+LISTENING = OVER_1000 | {"muted": lambda run: run.evaluate(1_000, env=muted_speaker).mean}
+AS_MADDPG = {
+    name: value
+    for name, value in MADDPG.presets["fast"].items()
+    if name not in ("steps", "block", "warmup")
+} | {"block": 12}
 NO_ELITE, NO_RANDOM = {"elite.episodes": 0}, {"random": {"phase": 0, "during_warmup": False}}
 ROWS = {
     "td3-pendulum": Row(task("td3", "Pendulum-v1", steps=20_000), OVER_100, seeds=5),
@@ -153,6 +172,12 @@ ROWS = {
     "ppo-playground": Row(task("ppo", "playground/CartpoleBalance", steps=1_000_000)),
     "pixels": Row(example("pixels"), OVER_100, seeds=2),
     "wolpertinger": Row(example("wolpertinger")),
+    "maddpg-speaker-listener": Row(example("maddpg-speaker-listener"), LISTENING),
+    "independent-speaker-listener": Row(
+        example("maddpg-speaker-listener", algorithm="ddpg", **AS_MADDPG), LISTENING
+    ),
+    "maddpg-spread": Row(example("maddpg-spread"), OVER_1000, seeds=2),
+    "shared-ddpg": Row(example("shared-ddpg"), OVER_1000, seeds=2),
     "recommender": shop(),
     "recommender-k1": shop(k=1),
     "recommender-own": shop(candidates=f"{EXAMPLES}/recommender.py:in_stock"),

@@ -55,7 +55,7 @@ def assert_same_agent(one, other, tolerance=0):
     """All weights, optimizers and statistics, by default bit for bit."""
     ours, theirs = saved_state(one), saved_state(other)
     assert ours.keys() == theirs.keys()
-    assert any(name.endswith("count") and count > 0 for name, count in ours.items())
+    assert any(name.endswith("count") and count.all() for name, count in ours.items())
     for name, array in ours.items():
         np.testing.assert_allclose(array, theirs[name], tolerance, tolerance, err_msg=name)
 

@@ -16,7 +16,11 @@ def assert_learned(run):
     assert math.isfinite(last["critic_loss"] + last["eval_return"])
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.stem)
+# These two have tests of their own.
+CONFIGS = [path for path in sorted(EXAMPLES.glob("*.toml")) if path.stem not in ("unity", "sweep")]
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_example(path):
     early = {"block": 8} if path.stem.startswith("ppo") else {"warmup": 128}
     assert_learned(trimtab.train(config=path, max_episode_steps=30, **BRIEF, **early))

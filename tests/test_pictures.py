@@ -118,7 +118,8 @@ def test_only_the_critics_loss_trains_the_encoder():
     action, reward = rng.uniform(-1, 1, (2, 6, 1)).astype(np.float32)
     pictures = rng.integers(0, 256, (6, 2, 2, 56), np.uint8)
     batch = Batch(numbers[0], action, reward[:, 0], numbers[1], 0.9, pictures=pictures)
-    update = jax.jit(lambda state, *rest: perception.update(td3, state, senses, batch, *rest))
+    update = jax.jit(lambda state, *rest: perception.update(td3, state, senses, on_device, *rest))
+    on_device = batch._replace(action=jax.numpy.asarray(action))
     clock, encoder = Clock(0, 0, 0.0), doubled(senses.encoder.weights)
 
     def view(at):
@@ -176,6 +177,7 @@ def compiled(extras, n_step, gaps):
         elite=Elite(TICKS - BLOCK, [], episodes=2, share=0.2) if "stores" in extras else None,
         demonstrations=Demonstrations(shown, share=0.1) if "stores" in extras else None,
         picture_stack=STACK,
+        margin=STACK - 1,
         capacity=TICKS * ENVS,
     )
 

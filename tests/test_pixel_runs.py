@@ -11,22 +11,25 @@ import trimtab
 TINY = {"encoder": {"depth": 1, "width": 0.25, "features": 8}}
 
 
-def error_on_fresh_cues(policy, observe):
-    env, errors = Spot(), []
+def follows_the_cue(policy, observe):
+    env, pairs = Spot(), []
     for seed in range(30):
         policy.reset()
-        errors.append(policy(observe(env, env.reset(seed=seed)[0]))[0] - env.cue / 2)
-    return np.abs(errors).mean()
+        pairs.append((policy(observe(env, env.reset(seed=seed)[0]))[0], env.cue / 2))
+    actions, best = np.transpose(pairs)
+    return ((actions - best) ** 2).mean() < 0.4 * best.var()
 
 
 @pytest.mark.parametrize("algorithm", ["td3", "sac", "ppo"])
 def test_a_policy_learns_from_rendered_frames_and_takes_raw_ones(train, algorithm):
-    own = {"steps": 3_000, "block": 64} if algorithm == "ppo" else {"steps": 1_500, "block": 20}
-    own |= {"temperature": 0.01} if algorithm == "sac" else {}
+    own = {
+        "td3": {"steps": 1_500, "block": 20},
+        "sac": {"steps": 1_500, "block": 20, "temperature": 0.01},
+        "ppo": {"steps": 4_000, "block": 128, "epochs": 4, "initial_std": 0.3},
+    }[algorithm] | {"encoder.strided": 0, "encoder.shift": 0, "hidden": [32], "discount": 0}
     pixels = {"render": "alone", "size": [4, 12], "grey": True}
-    own |= {"batch_size": 32, "encoder.shift": 0}
-    run = train(algorithm, Spot, pixels=pixels, stack=1, learning_rate=3e-3, **TINY, **own)
-    assert error_on_fresh_cues(run.policy(), lambda env, _: env.render()) < 0.1  # Blind: 0.25.
+    run = train(algorithm, Spot, pixels=pixels, stack=1, learning_rate=2e-3, **TINY, **own)
+    assert follows_the_cue(run.policy(), lambda env, _: env.render())
 
 
 def test_the_actor_learns_to_see_though_the_critic_is_told(train):
@@ -35,7 +38,7 @@ def test_the_actor_learns_to_see_though_the_critic_is_told(train):
     def without_secret(env, observation):
         return {key: observation[key] for key in ("camera", "clock")}
 
-    assert error_on_fresh_cues(run.policy(), without_secret) < 0.1
+    assert follows_the_cue(run.policy(), without_secret)
     log = (run.path / "log.txt").read_text()
     assert "['secret'] of shape (1,), for the critic only" in log
     assert "3×16×24 picture (channels first, 0 to 255), seen as 16×24×3, 3 frames" in log

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from trimtab.core.errors import RunError, UsageError
 from trimtab.core.protocols import Learner
 from trimtab.core.version import __version__
-from trimtab.store.policy import Policy, load_policy
+from trimtab.store.policy import Policy, TeamPolicy
+from trimtab.store.policy_file import load_policy
 
 if TYPE_CHECKING:
     from trimtab.envs.device import DeviceEnv
@@ -23,6 +24,7 @@ __all__ = [
     "Policy",
     "Run",
     "RunError",
+    "TeamPolicy",
     "UsageError",
     "__version__",
     "load_policy",

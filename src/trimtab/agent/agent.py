@@ -71,20 +71,15 @@ class Agent:
         moments = self._with_given(senses.moments)
         return AgentState(key_table(seed), learner, moments, explorers, memory, senses.encoder)
 
-    def empty_block(self) -> Transition:
-        def zeros(*shape: int, dtype: type = np.float32) -> np.ndarray:
-            return np.zeros((self.replay.block, self.spec.envs, *shape), dtype)
+    @property
+    def block(self) -> int:
+        return self.replay.block
 
-        return Transition(
-            observation=zeros(self.spec.observations),
-            action=zeros(self.spec.actions),
-            reward=zeros(),
-            next_observation=zeros(self.spec.observations),
-            terminated=zeros(dtype=bool),
-            truncated=zeros(dtype=bool),
-            position=zeros(dtype=np.int32),
-            info=zeros(self.spec.info),
-        )
+    def updates_between(self, before: int, after: int) -> int:
+        return self.replay.updates_between(before, after)
+
+    def empty_block(self) -> Transition:
+        return blank_block(self.block, self.spec)
 
     def empty_tally(self) -> np.ndarray:
         """The sum of each of the learner's metrics, then the number of updates in those sums."""
@@ -133,6 +128,8 @@ class Agent:
             learner, block = self._annotated(state.learner, state.senses, block)
         memory = self.replay.record(state.memory, block, clock)
         drawn = self.replay.draw(memory, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
+        if self.spec.gaps:  # A whole group of agents may not have appeared yet.
+            updates *= self.replay.found_rows(memory, drawn)
 
         def update(index: Array, carry: tuple[Tree, ...]) -> tuple[Tree, ...]:
             learner, encoder, own, tally = carry
@@ -240,3 +237,19 @@ class Agent:
 
 def _row(tree: Tree, index: Array) -> Tree:
     return jax.tree.map(lambda array: array[index], tree)
+
+
+def blank_block(steps: int, spec: Spec) -> Transition:
+    def zeros(*shape: int, dtype: type = np.float32) -> np.ndarray:
+        return np.zeros((steps, spec.envs, *shape), dtype)
+
+    return Transition(
+        observation=zeros(spec.observations),
+        action=zeros(spec.actions),
+        reward=zeros(*spec.rewards),
+        next_observation=zeros(spec.observations),
+        terminated=zeros(*spec.rewards, dtype=bool),
+        truncated=zeros(*spec.rewards, dtype=bool),
+        position=zeros(dtype=np.int32),
+        info=zeros(spec.info),
+    )

@@ -86,6 +86,9 @@ def evaluate(words: Sequence[str]) -> Result:
     result |= {"capped": sum(evaluation.capped)}
     if evaluation.success_rate is not None:
         result["success_rate"] = evaluation.success_rate
+    if evaluation.agent_means:
+        result |= {"score": evaluation.score, "agents": evaluation.agent_means}
+        print("\n".join(f"{name}: {mean:,.2f}" for name, mean in evaluation.agent_means.items()))
     if len(parts) > 1:
         result["seeds"] = {name: part.mean for name, part in parts.items()}
         print("\n".join(f"seed {name}: {part}" for name, part in parts.items()))

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import IO, Any
 
 import cloudpickle
@@ -28,9 +29,13 @@ class Closed:
 
 class Channel:
     def __init__(
-        self, source: IO[bytes], sink: IO[bytes], deliver: Callable[[Any], None] | None = None
+        self,
+        source: IO[bytes],
+        sink: IO[bytes],
+        deliver: Callable[[Any], None] | None = None,
+        codec: ModuleType = pickle,
     ) -> None:
-        self._sink = sink
+        self._sink, self._codec = sink, codec
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._deliver = deliver or self._inbox.put
         # A thread is the only way to wait on a pipe with a timeout on every system.
@@ -39,7 +44,7 @@ class Channel:
 
     def send(self, message: Any) -> None:
         with contextlib.suppress(OSError):  # The receiving side reports the death.
-            pickle.dump(message, self._sink)
+            self._codec.dump(message, self._sink)
             self._sink.flush()
 
     def receive(self, timeout: float | None = None) -> Any:
@@ -51,25 +56,24 @@ class Channel:
             self._sink.close()
 
     def _listen(self, source: IO[bytes]) -> None:
-        with source, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+        with source, contextlib.suppress(EOFError, OSError, ValueError, pickle.UnpicklingError):
             while True:
-                self._deliver(pickle.load(source))
+                self._deliver(self._codec.load(source))
         self._deliver(Closed)
 
 
-class Child:
-    """Runs `work(channel)` in a new interpreter. It ends soon after this process does."""
+class Piped:
+    """A program with a channel on its standard input and output."""
 
     def __init__(
         self,
-        work: Callable[[Channel], None],
+        command: list[str],
         environment: Mapping[str, str] | None = None,
         deliver: Callable[[Any], None] | None = None,
+        codec: ModuleType = pickle,
     ) -> None:
-        payload = cloudpickle.dumps(work)
-        start = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
         self.process = subprocess.Popen(
-            [sys.executable, "-c", start, *map(str, sys.path)],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, **(environment or {})},
@@ -77,8 +81,7 @@ class Child:
         )
         assert self.process.stdout is not None
         assert self.process.stdin is not None
-        self.channel = Channel(self.process.stdout, self.process.stdin, deliver)
-        self.channel.send(payload)
+        self.channel = Channel(self.process.stdout, self.process.stdin, deliver, codec)
 
     def cause_of_death(self) -> str:
         self.stop()
@@ -99,6 +102,21 @@ class Child:
                 member.kill()
         self.process.kill()
         self.process.wait()
+
+
+class Child(Piped):
+    """Runs `work(channel)` in a new interpreter. It ends soon after this process does."""
+
+    def __init__(
+        self,
+        work: Callable[[Channel], None],
+        environment: Mapping[str, str] | None = None,
+        deliver: Callable[[Any], None] | None = None,
+    ) -> None:
+        payload = cloudpickle.dumps(work)
+        start = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+        super().__init__([sys.executable, "-c", start, *map(str, sys.path)], environment, deliver)
+        self.channel.send(payload)
 
 
 def serve() -> None:

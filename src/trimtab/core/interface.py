@@ -3,9 +3,11 @@
 The policy file carries this mapping, so it needs nothing but NumPy.
 """
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +15,15 @@ from trimtab.core.actions import Bounds, Choices
 from trimtab.core.camera import Camera
 from trimtab.core.errors import UsageError
 from trimtab.core.layout import Layout
-from trimtab.core.observations import Field
+from trimtab.core.observations import Field, show
+from trimtab.core.roster import Group, Roster
 from trimtab.core.types import Array, namespace
+
+
+class Member(NamedTuple):
+    name: str | int
+    group: int
+    interface: "Interface"
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,15 @@ class Interface:
     bounds: Bounds | Choices
     stack: int = 1
     action_repeat: int = 1
+    team: tuple[Member, ...] = ()
+    """Its agents, by group. A team's one field is a `Roster`'s frame."""
+
+    @classmethod
+    def of_team(cls, members: Sequence[Member]) -> "Interface":
+        sent = sum(member.interface.bounds.sent_size for member in members)
+        bounds = Bounds((-1.0,) * sent, (1.0,) * sent, (sent,), "float32")
+        team = cls((), bounds, 1, members[0].interface.action_repeat, tuple(members))
+        return replace(team, fields=(Field((), (team.roster.frame_size,)),))
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any], table: Array = None) -> "Interface":
@@ -37,6 +55,10 @@ class Interface:
             camera = values.get("camera") and Camera(**with_tuples(values["camera"]))
             return replace(Field(**with_tuples(values)), camera=camera)
 
+        if members := stored.get("team"):
+            return cls.of_team(
+                [Member(name, group, cls.from_dict(own, table)) for name, group, own in members]
+            )
         fields = tuple(map(field, stored["fields"]))
         actions = with_tuples(stored["bounds"])
         bounds = Bounds(**actions) if "low" in actions else Choices(**actions, table=table)
@@ -44,6 +66,23 @@ class Interface:
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self, dict_factory=lambda items: {k: v for k, v in items if k != "table"})
+
+    @cached_property
+    def roster(self) -> Roster:
+        groups = (list(own) for _, own in groupby(self.team, lambda member: member.group))
+        sizes = ((len(own), own[0].interface) for own in groups)
+        return Roster(tuple(Group(n, own.observation_size, own.action_size) for n, own in sizes))
+
+    @cached_property
+    def seat_numbers(self) -> list[int]:
+        """Each member's place in its group."""
+        groups = [member.group for member in self.team]
+        return [index - groups.index(group) for index, group in enumerate(groups)]
+
+    @property
+    def each(self) -> list["Interface"]:
+        """That of each agent, even if there is one."""
+        return [member.interface for member in self.team] or [self]
 
     @cached_property
     def layout(self) -> Layout:
@@ -55,6 +94,10 @@ class Interface:
     @property
     def public(self) -> "Interface":
         """What a policy needs of it."""
+        if self.team:
+            return self.of_team(
+                [each._replace(interface=each.interface.public) for each in self.team]
+            )
         return replace(self, fields=tuple(f for f in self.fields if not f.privileged))
 
     @property
@@ -97,6 +140,14 @@ class Interface:
         return namespace(frame).concatenate([stacked[..., frame.shape[-1] :], frame], axis=-1)
 
     def require_same_spaces(self, other: "Interface", mine: str, theirs: str) -> None:
+        names, others = ([member.name for member in own.team] for own in (self, other))
+        if names != others:
+            raise UsageError(
+                f"{mine} is for {show(names or 'one agent')}, "
+                f"but {theirs} has {show(others or 'one agent')}."
+            )
+        for (name, _, own), member in zip(self.team, other.team, strict=True):
+            own.require_same_spaces(member.interface, f"{mine} for {name}", theirs)
         if self.fields != other.fields:
             raise UsageError(
                 f"{mine} takes {self.describe_fields()}, "

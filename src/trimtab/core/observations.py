@@ -32,6 +32,8 @@ class Field:
     """For a picture."""
     privileged: bool = False
     """Whether only the critic sees it."""
+    constant: int | None = None
+    """The value of a field that is not in the observation: an agent's identity."""
 
     @property
     def name(self) -> str:
@@ -49,7 +51,7 @@ class Field:
         return list(map(str, self.path[: len(keys)])) == keys or key in self.path[:1]
 
     def find(self, observation: Any) -> Any:
-        value = observation
+        value: Any = observation if self.constant is None else self.constant
         try:
             for key in self.path:
                 value = value[key]
@@ -94,6 +96,8 @@ class Field:
         return values[..., element] == np.concatenate(meaning)
 
     def __str__(self) -> str:
+        if self.constant is not None:
+            return "the agent's identity"
         if self.camera:
             return f"{self.name} as {self.camera}"
         form = f"with {self.choices} choices" if self.choices else f"of shape {self.shape}"

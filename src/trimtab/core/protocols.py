@@ -133,6 +133,10 @@ class Replay(ABC):
 
         return memory._replace(rows=jax.tree.map(write, memory.rows, self.kept(block)))
 
+    @abstractmethod
+    def found_rows(self, memory: Memory, drawn: Tree) -> Array:
+        """Whether `draw` came upon anything but gaps."""
+
     def rerate(self, own: Tree, numbers: Array, errors: Array) -> Tree:
         """`Memory.own` after an update that had these TD errors."""
         return own

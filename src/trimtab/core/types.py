@@ -40,6 +40,8 @@ class Spec:
     """Whether some rows are not transitions; see `Transition.position`."""
     info: int = 0
     """How many numbers from `info` each row keeps."""
+    rewards: tuple[int, ...] = ()
+    """The shape of a row's reward and flags: [N] where one learner serves N agents."""
 
 
 @dataclass(frozen=True)

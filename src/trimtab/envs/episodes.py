@@ -14,7 +14,15 @@ RETURN, LENGTH, SECONDS, SUCCESS = range(4)
 def episode_columns(description: Description) -> list[str]:
     means = [f"info.{key}" for key in description.info_keys]
     finals = [f"{name}.final" for name in means]
-    return ["return", "length", "episode_seconds", "success_rate", *finals, *means]
+    return [
+        "return",
+        "length",
+        "episode_seconds",
+        "success_rate",
+        *finals,
+        *description.team_keys,
+        *means,
+    ]
 
 
 def absent_info(table: np.ndarray, description: Description) -> list[str]:
@@ -41,7 +49,7 @@ class Totals(NamedTuple):
         reward = self.reward + outcome.reward
         if not self.info.size:
             return Totals(reward, self.info, self.info_steps)
-        xp, numbers = namespace(reward), outcome.info[:, 1:]
+        xp, numbers = namespace(reward), outcome.info[:, 1 : 1 + self.info.shape[1]]
         present = ~xp.isnan(numbers)
         return Totals(reward, self.info + xp.where(present, numbers, 0), self.info_steps + present)
 

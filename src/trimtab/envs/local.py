@@ -1,17 +1,15 @@
 """Gymnasium environments stepped in this process, with all that they return checked."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from trimtab.core.errors import RunError, SimulatorError, TrimtabError, UsageError
+from trimtab.core.errors import UsageError
 from trimtab.core.observations import show
-from trimtab.core.references import blame
-from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome, look_up
-
-LARGEST_REWARD = float(np.finfo(np.float32).max)
+from trimtab.envs.results import explain, read_flag, read_info, read_reset, read_reward
+from trimtab.envs.simulators import Description, Outcome
 
 
 class LocalSimulators:
@@ -44,7 +42,7 @@ class LocalSimulators:
             self._elapsed[index] = 0
             try:
                 env = self._envs[index]
-                frames.append(self._interface.encode(self._observe(env, _reset(env, seed))))
+                frames.append(self._interface.encode(self._observe(env, read_reset(env, seed))))
             except Exception as error:
                 raise explain(error, f"environment {self._first_index + index}", "reset") from error
         return np.stack(frames)
@@ -73,10 +71,12 @@ class LocalSimulators:
                     f"time limit reported as truncated, but returned {show(result)}"
                 )
             observation, reward, terminated, truncated, info = result
-            total += _reward(reward)
+            total += read_reward(reward)
             self._elapsed[index] += 1
-            terminated = _flag(terminated, "terminated")
-            truncated = _flag(truncated, "truncated") or self._elapsed[index] >= self._time_limit
+            terminated = read_flag(terminated, "terminated")
+            truncated = (
+                read_flag(truncated, "truncated") or self._elapsed[index] >= self._time_limit
+            )
             if terminated or truncated:
                 break
         outcome = self._outcome
@@ -84,61 +84,4 @@ class LocalSimulators:
         outcome.reward[index] = total
         outcome.terminated[index] = terminated
         outcome.truncated[index] = truncated
-        outcome.info[index] = _numbers(info, self.description.info_keys)
-
-
-def explain(error: Exception, who: str, method: str) -> TrimtabError:
-    """Adds to an error whose call it came from."""
-    if isinstance(error, TrimtabError):
-        return type(error)(f"{method}() of {who}: {error}")
-    return SimulatorError(f"{method}() of {who} raised {blame(error)}")
-
-
-def _reset(env: Any, seed: int) -> Any:
-    try:
-        result = env.reset(seed=seed)
-    except TypeError as error:
-        if "unexpected keyword argument" not in str(error):
-            raise
-        raise UsageError(f"define it as reset(self, *, seed=None, options=None): {error}") from None
-    is_pair = isinstance(result, tuple | list) and len(result) == 2
-    if not is_pair or not isinstance(result[1], Mapping | None):
-        raise UsageError(f"it should return (observation, info), but returned {show(result)}")
-    return result[0]
-
-
-def _number(value: Any, name: str) -> float:
-    if isinstance(value, float | int):
-        return value
-    try:
-        array = np.asarray(value)
-        if array.dtype.kind in "biuf":
-            return float(array.item())
-    except ValueError:
-        pass
-    raise UsageError(f"{name} should be one number, got {show(value)}")
-
-
-def _reward(value: Any) -> float:
-    reward = _number(value, "reward")
-    if not abs(reward) <= LARGEST_REWARD:
-        raise RunError(f"reward is {reward}")
-    return reward
-
-
-def _flag(value: Any, name: str) -> bool:
-    if value is False or value is True:
-        return value
-    number = _number(value, name)
-    if number not in (0, 1):
-        raise UsageError(f"{name} should be True or False, got {show(value)}")
-    return bool(number)
-
-
-def _numbers(info: Any, keys: tuple[str, ...]) -> list[float] | float:
-    if not isinstance(info, dict | Mapping | None):
-        raise UsageError(f"info should be a dict, got {show(info)}")
-    if not info:
-        return math.nan
-    names = (SUCCESS_KEYS[0] if SUCCESS_KEYS[0] in info else SUCCESS_KEYS[1], *keys)
-    return [_number(look_up(info, name), f"info[{name!r}]") for name in names]
+        outcome.info[index] = read_info(info, self.description.info_keys)

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import io
+import sys
 from collections.abc import Callable
 from contextlib import redirect_stderr, suppress
 from functools import partial
@@ -12,7 +13,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from trimtab.core import references
-from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.core.errors import TrimtabError, UsageError, require_extra
 from trimtab.core.fields import Reference
 from trimtab.core.observations import show
 from trimtab.envs.playground import PlaygroundEnv
@@ -28,6 +29,10 @@ def find(env: Reference, time_limit: int | None, on_device: bool) -> Any:
         return partial(PlaygroundEnv, env.removeprefix("playground/"))
     if isinstance(env, str) and env in TASKS and on_device:
         return partial(DeviceTask, TASKS[env])
+    if isinstance(env, str) and _is_in_the_zoo(env):
+        # The particle tasks have both kinds of action, and default to discrete ones.
+        options = {"continuous_actions": True} if env.startswith("mpe/") else {}
+        return partial(importlib.import_module("pettingzoo").make, "parallel", env, **options)
     if isinstance(env, EnvSpec) or (isinstance(env, str) and not _names_code(env)):
         register_extras(env if isinstance(env, str) else env.id)
         return partial(gymnasium.make, env, max_episode_steps=time_limit, disable_env_checker=True)
@@ -65,6 +70,15 @@ def register_extras(name: str) -> None:
 
 def is_env(thing: Any) -> bool:
     return not isinstance(thing, type) and hasattr(thing, "step") and hasattr(thing, "reset")
+
+
+def _is_in_the_zoo(name: str) -> bool:
+    if name in gymnasium.registry or _names_code(name):
+        return False
+    if name.startswith(("mpe/", "sisl/", "butterfly/")):
+        require_extra("mpe2" if name.startswith("mpe/") else "pettingzoo", "multiagent", name)
+        return True
+    return name in getattr(sys.modules.get("pettingzoo"), "parallel_registry", ())
 
 
 def _names_code(name: str) -> bool:

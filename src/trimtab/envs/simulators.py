@@ -31,6 +31,14 @@ class Description:
     """The most decisions in an episode, if that is known."""
     reward_threshold: float | None
     info_keys: tuple[str, ...]
+    lockstep: str | None = None
+    """What, if anything, needs all agents of a team to decide at the same times."""
+
+    @property
+    def team_keys(self) -> tuple[str, ...]:
+        """What a team's outcomes tell beside `info`."""
+        names = [f"return.{member.name}" for member in self.interface.team]
+        return ("score", *names) if names else ()
 
 
 class Outcome(NamedTuple):
@@ -42,7 +50,7 @@ class Outcome(NamedTuple):
     terminated: Array
     truncated: Array
     info: Array
-    """[E, 1 + K] success, then the numbers chosen from `info`. NaN where absent."""
+    """[E, 1 + K + …] success, the numbers chosen from `info`, `team_keys`. NaN where absent."""
 
     @classmethod
     def empty(cls, count: int, description: Description) -> "Outcome":
@@ -51,7 +59,7 @@ class Outcome(NamedTuple):
             np.zeros(count),
             np.zeros(count, bool),
             np.zeros(count, bool),
-            np.full((count, 1 + len(description.info_keys)), np.nan),
+            np.full((count, 1 + len(description.info_keys + description.team_keys)), np.nan),
         )
 
 

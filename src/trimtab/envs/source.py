@@ -12,15 +12,19 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from trimtab.core import references
-from trimtab.core.errors import UsageError
+from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Reference, setting
 from trimtab.core.interface import Interface
+from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs import making
 from trimtab.envs.device import DeviceBatch, DeviceEnv, DeviceSimulators
 from trimtab.envs.local import LocalSimulators
 from trimtab.envs.pixels import Pixels
 from trimtab.envs.simulators import Description, Simulators
 from trimtab.envs.spaces import ActionTable, action_set, observation_fields
+from trimtab.envs.stage import PettingZooStage, Stage
+from trimtab.envs.team import TeamSimulators, Teamwork
+from trimtab.envs.unity.stage import Unity, UnityStage
 from trimtab.envs.vector import VectorSimulators
 from trimtab.envs.workers import WorkerSimulators
 
@@ -28,7 +32,7 @@ from trimtab.envs.workers import WorkerSimulators
 @dataclass(frozen=True)
 class Source:
     env: Reference | None = setting(
-        None, "A Gymnasium id, file.py:name, module:name, trimtab/NAME or playground/NAME."
+        None, "A Gymnasium or PettingZoo id, file.py:name, module:name, playground/NAME or unity."
     )
     env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for the environment.")
     wrappers: tuple[Reference, ...] = setting((), "Your own wrappers, innermost first.")
@@ -51,7 +55,12 @@ class Source:
     loop: Literal["auto", "host", "device"] = setting(
         "auto", "Step the environment from Python, or inside the compiled loop if it is in JAX."
     )
+    team: Teamwork = Teamwork()
+    unity: Unity = Unity()
     action_table: ActionTable | None = None
+    lockstep: str | None = None
+    seed: int = 0
+    """For a simulator that takes one only when it starts."""
 
     _made: weakref.WeakValueDictionary[int, Any] = field(
         default_factory=weakref.WeakValueDictionary, init=False, compare=False
@@ -59,7 +68,11 @@ class Source:
 
     @property
     def is_instance(self) -> bool:
-        """Whether there is only the one environment that the user made."""
+        """Whether there is only the one environment that the user made, or has open in Unity."""
+        return self._is_given or (self.env == "unity" and self.unity.player is None)
+
+    @property
+    def _is_given(self) -> bool:
         return making.is_env(self._target) and not isinstance(self._target, DeviceEnv)
 
     def open(self, count: int, in_workers: bool = True) -> Simulators:
@@ -95,7 +108,13 @@ class Source:
 
     def around(self, env: Any, count: int = 1, first_index: int = 0) -> Simulators:
         """Simulators in this process, of which the first is this result of `make`."""
-        description, owned = self.describe(env), not self.is_instance
+        owned = not self._is_given
+        try:
+            description = self.describe(env)
+        except TrimtabError:
+            if isinstance(env, UnityStage):
+                env.close()
+            raise
         if isinstance(env, DeviceEnv):
             self._refuse("a device environment", "workers", "wrappers")
             limit = self.max_episode_steps or env.max_episode_steps
@@ -108,6 +127,9 @@ class Source:
         if self.is_instance and count > 1:
             raise UsageError(f"An instance is one environment, not {count}. Pass a factory.")
         envs = [env, *(self.make() for _ in range(count - 1))]
+        if description.interface.team:
+            stages = [_as_stage(each) for each in envs]
+            return TeamSimulators(stages, description, self.team, owned, first_index)
         limit, observe = self.max_episode_steps, self.pixels.observe
         return LocalSimulators(envs, description, limit, owned, first_index, observe)
 
@@ -127,6 +149,8 @@ class Source:
         return env
 
     def describe(self, env: Any) -> Description:
+        if isinstance(env, Stage) or hasattr(env, "possible_agents"):
+            return self._describe_team(_as_stage(env))
         prefix = "single_" if isinstance(env, VectorEnv) else ""
         for name in ("observation_space", "action_space"):
             if getattr(env, prefix + name, None) is None:
@@ -134,13 +158,7 @@ class Source:
         if isinstance(env, DeviceEnv | VectorEnv) and self.pixels.render != "none":
             raise UsageError("pixels.render needs single environments that run in Python.")
         observed = env.single_observation_space if prefix else self.pixels.space(env)
-        acted = getattr(env, f"{prefix}action_space")
-        interface = Interface(
-            observation_fields(observed, self.pixels, self.privileged),
-            action_set(acted, self.action_table, self.action_low, self.action_high),
-            self.stack,
-            self.action_repeat,
-        )
+        interface = self._interface(observed, getattr(env, f"{prefix}action_space"))
         if isinstance(env, DeviceEnv):
             limit, threshold = self.max_episode_steps or env.max_episode_steps, env.reward_threshold
         else:
@@ -151,8 +169,28 @@ class Source:
         decisions = limit and math.ceil(limit / self.action_repeat)
         return Description(interface, decisions, threshold, self.log_info)
 
+    def _describe_team(self, stage: Stage) -> Description:
+        if self.pixels.render != "none":
+            raise UsageError("pixels.render does not apply to several agents, who would see alike.")
+        each = {}
+        for name, own in stage.spaces.items():
+            try:
+                each[name] = self._interface(*own)
+            except UsageError as error:
+                raise UsageError(f"{name}: {error}") from None
+        limit = self.max_episode_steps and math.ceil(self.max_episode_steps / self.action_repeat)
+        return Description(self.team.interface(each), limit, None, self.log_info, self.lockstep)
+
+    def _interface(self, observed: Any, acted: Any) -> Interface:
+        fields = observation_fields(observed, self.pixels, self.privileged)
+        actions = action_set(acted, self.action_table, self.action_low, self.action_high)
+        return Interface(fields, actions, self.stack, self.action_repeat)
+
     @cached_property
     def _target(self) -> Any:
+        if self.env == "unity":
+            self._refuse("Unity", "env_kwargs", "wrappers")
+            return partial(UnityStage, self.unity, episode_seed(self.seed, Stream.SIMULATE, 0))
         needs_host = self.workers or self.wrappers or self.pixels.render != "none"
         on_device = self.loop == "device" or (self.loop == "auto" and not needs_host)
         return making.find(self.env, self.max_episode_steps, on_device)
@@ -170,6 +208,10 @@ class Source:
         for name in names:
             if getattr(self, name) != getattr(Source(), name):
                 raise UsageError(f"{name} does not apply to {kind}. Build it into the environment.")
+
+
+def _as_stage(env: Any) -> Stage:
+    return env if isinstance(env, Stage) else PettingZooStage(env)
 
 
 def _open_in_worker(settings: dict[str, Any], count: int, first_index: int) -> Simulators:

@@ -95,7 +95,7 @@ def action_bounds(
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         raise UsageError(
             f"The actions are {space}, but this algorithm needs continuous ones (a Box). "
-            "For a Discrete space, try wolpertinger."
+            "Ask the environment for continuous ones, or for a Discrete space try wolpertinger."
         )
     if not isinstance(space, spaces.Box) or space.dtype is None or space.dtype.kind != "f":
         raise UsageError(f"The action space should be a Box of floats, got {space}.")

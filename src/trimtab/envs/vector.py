@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 
 from trimtab.core.errors import RunError
-from trimtab.envs.local import LARGEST_REWARD, explain
+from trimtab.envs.results import LARGEST_REWARD, explain
 from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome, look_up
 
 

@@ -62,7 +62,7 @@ class ParameterNoise(Explorer):
         period = math.ceil(self.check_every / self.spec.envs)
         due = (clock.tick + self.block) // period > clock.tick // period
         checked: State = jax.lax.cond(due, check, lambda: state)
-        ended = (block.terminated | block.truncated).any(0)
+        ended = (block.terminated | block.truncated).any(0).reshape((self.spec.envs, -1)).any(1)
 
         def redraw() -> Weights:
             fresh = _normal(episode_key, checked.offsets, checked.scale)

@@ -1,6 +1,7 @@
 """The algorithms, one to a file."""
 
 from trimtab.core.protocols import Learner
+from trimtab.learners.maddpg import MADDPG, MATD3
 from trimtab.learners.naf import NAF
 from trimtab.learners.ppo import PPO
 from trimtab.learners.sac import SAC
@@ -14,4 +15,6 @@ LEARNERS: dict[str, type[Learner]] = {
     "naf": NAF,
     "ppo": PPO,
     "wolpertinger": Wolpertinger,
+    "maddpg": MADDPG,
+    "matd3": MATD3,
 }

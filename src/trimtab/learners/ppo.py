@@ -121,8 +121,9 @@ class PPO(Learner):
         value = self.value(state.critic.weights, block.observation)
         next_value = self.value(state.critic.weights, block.next_observation)
         delta = reward + self.discount * jnp.where(block.terminated, 0, next_value) - value
-        continues = jnp.roll(block.position, -1, axis=0) > 0
-        decay = self.discount * self.gae_lambda * continues
+        # A trace passes through gaps, in which an agent waits for its turn, and stops at a start.
+        real, continues = block.position >= 0, jnp.roll(block.position, -1, axis=0) != 0
+        delta, decay = real * delta, jnp.where(real, self.discount * self.gae_lambda, 1) * continues
         advantage = discounted_sums(jnp.zeros_like(delta[0]), delta, decay, reverse=True)
         return state, Extras(log_density, advantage, advantage + value)
 
@@ -165,7 +166,7 @@ class PPO(Learner):
         return gaussian_log_density((action - mean) * jnp.exp(-log_std), log_std)
 
     def _normalize(self, state: State, block: Transition) -> tuple[State, Array]:
-        decay = self.discount * (block.position > 0)
+        decay = jnp.where(block.position < 0, 1, self.discount * (block.position > 0))
         returns = discounted_sums(state.discounted_return, block.reward, decay)
         moments = state.return_moments.merge(returns, block.position >= 0)
         reward = clip(block.reward / jnp.sqrt(moments.variance + 1e-16), NORMALIZED_REWARD_LIMIT)

@@ -41,8 +41,8 @@ class Dense:
 
     def __call__(self, weights: Weights, x: Array) -> Array:
         weight, bias = weights[f"{self.name}.weight"], weights[f"{self.name}.bias"]
-        if weight.ndim == 3:  # Under parameter noise each environment has its own weights.
-            return (x[:, None] @ weight)[:, 0] + bias
+        if weight.ndim > 2:  # Each agent, or under parameter noise each environment, has its own.
+            return (x[..., None, :] @ weight)[..., 0, :] + bias
         return x @ weight + bias
 
 

@@ -21,7 +21,7 @@ from trimtab.replay.elite import Elite
 from trimtab.replay.hindsight import Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
-from trimtab.replay.rows import Store, below, without_gaps
+from trimtab.replay.rows import Store, below, take, without_gaps
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,15 @@ class Buffer(Replay):
     cadence: Cadence
     returns: Returns
     steps: int | None
-    """The run's length, beyond which capacity would be wasted."""
+    """The most rows that the run can write, beyond which capacity would be wasted."""
     priorities: Priorities | None = None
     hindsight: Hindsight | None = None
     elite: Elite | None = None
     demonstrations: Demonstrations | None = None
     picture_stack: int = 0
     """The frames in a stack of pictures, or 0 if there are none."""
+    margin: int = 0
+    """The oldest ticks of a full ring, which serve only as the history of later stacks."""
     capacity: int = setting(1_000_000, "The most transitions to keep.", least=1, most=5e8)
 
     @property
@@ -45,8 +47,7 @@ class Buffer(Replay):
 
     @property
     def ticks(self) -> int:
-        rows_per_step = 2 if self.spec.gaps else 1  # At worst, every other row is a gap.
-        return self.ticks_for(min(self.capacity, (self.steps or self.capacity) * rows_per_step))
+        return self.ticks_for(min(self.capacity, self.steps or self.capacity))
 
     @property
     def size(self) -> int:
@@ -54,7 +55,7 @@ class Buffer(Replay):
 
     def ticks_for(self, rows: int) -> int:
         blocks = math.ceil(rows / (self.spec.envs * self.block))
-        blocks = max(blocks, 2 if self.spec.gaps else 1) + math.ceil(self._margin / self.block)
+        blocks = max(blocks, 2 if self.spec.gaps else 1) + math.ceil(self.margin / self.block)
         return self.block * blocks
 
     def kept(self, block: Transition) -> Transition:
@@ -87,7 +88,7 @@ class Buffer(Replay):
             own["elite"] = self.elite.admit(own["elite"], self._ring(memory, clock), block, numbers)
         if self.priorities:
             # The rows just ahead are the oldest, and have lost the frames before them.
-            real = jnp.pad(block.position.ravel() >= 0, (0, self._margin * self.spec.envs))
+            real = jnp.pad(block.position.ravel() >= 0, (0, self.margin * self.spec.envs))
             numbers = self._ring_start + (numbers[0] + np.arange(len(real))) % super().size
             own["priorities"] = self.priorities.welcome(own["priorities"], numbers, real)
         return memory._replace(own=own)
@@ -99,13 +100,18 @@ class Buffer(Replay):
             dice["uniform"] = jax.random.uniform(other, (updates, 3, self.cadence.batch_size))
         if not self.priorities:
             numbers = jax.random.randint(key, (updates, self.counts[0]), 0, self._filled(clock))
-            if self._margin:
+            if self.margin:
                 oldest = (clock.tick + self.block) % self.ticks * self.spec.envs - self._filled(
                     clock
                 )
                 numbers = (oldest + numbers) % super().size
             dice["ring"] = without_gaps(memory.rows, numbers) if self.spec.gaps else numbers
         return dice
+
+    def found_rows(self, memory: Memory, drawn: Tree) -> Array:
+        if self.priorities:
+            return memory.own["priorities"].tree[0].sum() > 0
+        return take(memory.rows.position, drawn["ring"][0, 0]) >= 0
 
     def read(self, memory: Memory, drawn: Tree, clock: Clock) -> tuple[Batch, Array]:
         uniform, which_goal, whether = drawn.get("uniform", (None,) * 3)
@@ -177,16 +183,11 @@ class Buffer(Replay):
             found = _where(numbers < self._elite_start, shown, found)
         return found
 
-    @property
-    def _margin(self) -> int:
-        """The oldest ticks of a full ring, which serve only as the history of later ones."""
-        return max(self.picture_stack - 1, 0)
-
     def _ring(self, memory: Memory, clock: Clock) -> Store:
         return Store(memory.rows, clock.tick + self.block)
 
     def _filled(self, clock: Clock) -> Array:
-        return jnp.minimum(clock.tick + self.block, self.ticks - self._margin) * self.spec.envs
+        return jnp.minimum(clock.tick + self.block, self.ticks - self.margin) * self.spec.envs
 
     @cached_property
     def _elite_start(self) -> int:

@@ -35,15 +35,17 @@ class Returns:
         rows, within = window
         first = jax.tree.map(lambda field: field[:, 0], rows)
         reward, successor, ended = first.reward, first.next_observation, first.terminated
+        # A relabeled goal, or one agent of a team, can end before the episode does.
+        closed = (rows.terminated | rows.truncated).reshape((*within.shape, -1)).any(-1)
+        taken, last = within[:, 0], jnp.zeros(len(within), np.int32)
         discount: Array = self.discount
-        last = jnp.zeros(len(within), np.int32)
         for step in range(1, self.n_step):
-            # A relabeled goal can end an episode sooner than it really ended.
-            taken = within[:, step] & ~ended
-            reward += jnp.where(taken, discount * rows.reward[:, step], 0)
+            taken &= within[:, step] & ~closed[:, step - 1]
+            each = taken.reshape((-1,) + (1,) * (reward.ndim - 1))
+            reward += jnp.where(each, discount * rows.reward[:, step], 0)
             successor = jnp.where(taken[:, None], rows.next_observation[:, step], successor)
-            discount = jnp.where(taken, discount * self.discount, discount)
-            ended |= taken & rows.terminated[:, step]
+            discount = jnp.where(each, discount * self.discount, discount)
+            ended |= each & rows.terminated[:, step]
             last += taken
         discount = jnp.where(ended, 0.0, discount)
         batch = Batch(first.observation, first.action, reward, successor, discount, first.extras)

@@ -45,6 +45,9 @@ class Rollout(Replay):
         numbers = used.reshape(self.epochs * self._minibatches, -1)
         return without_gaps(memory.rows, numbers) if self.spec.gaps else numbers
 
+    def found_rows(self, memory: Memory, drawn: Array) -> Array:
+        return take(memory.rows.position, drawn[0, 0]) >= 0
+
     def read(self, memory: Memory, drawn: Array, clock: Clock) -> tuple[Batch, Array]:
         returns = Returns(self.discount)
         batch, _ = returns.fold(returns.window(Store.full(memory.rows), drawn))

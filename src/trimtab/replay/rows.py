@@ -60,16 +60,13 @@ class Store(NamedTuple):
 def without_gaps(rows: Transition, numbers: Array) -> Array:
     """Replaces each draw that hit a gap by the last one before it that did not.
 
-    The draws are in random order, so the transitions all stay equally likely.
+    The draws are in random order, so the transitions all stay equally likely. If all hit
+    gaps, so does the result.
     """
     flat = numbers.ravel()
     places = jnp.where(take(rows.position, flat) >= 0, jnp.arange(flat.size), -1)
     latest = jax.lax.cummax(places)
-    # With no hit at all, fall back on the row after a gap or before it: gaps never adjoin.
-    envs = rows.position.shape[1]
-    neighbor = jnp.where(flat >= envs, flat - envs, flat + envs)
-    replaced = flat[jnp.where(latest < 0, latest[-1], latest)]
-    return jnp.where(latest[-1] < 0, neighbor, replaced).reshape(numbers.shape)
+    return flat[jnp.where(latest < 0, latest[-1], latest)].reshape(numbers.shape)
 
 
 def below(uniform: Array, count: Array) -> Array:

@@ -14,7 +14,7 @@ import tomli_w
 from trimtab.core.errors import UsageError
 from trimtab.store.checkpoint import STATE
 from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomically, writing
-from trimtab.store.policy import BEST, LATEST
+from trimtab.store.policy_file import BEST, LATEST
 
 CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"
 _AT_STEP_0 = {

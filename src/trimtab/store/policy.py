@@ -1,26 +1,17 @@
-"""A trained policy and its file: layers, weights and the interface, with no code."""
+"""A trained policy: layers, weights and the interface, with no code."""
 
-import os
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from trimtab.core.actions import Choices
 from trimtab.core.errors import RunError, TrimtabError, UsageError
 from trimtab.core.interface import Interface
+from trimtab.core.observations import show
 from trimtab.core.protocols import Layer, forward
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.layers import Standardize
 from trimtab.nets.vision import Vision
-from trimtab.store.files import load_tensors, save_tensors
-from trimtab.store.policy_file import read_chooser, read_layers, write_chooser, write_layers
-
-LATEST, BEST = "policy.safetensors", "best.safetensors"
-TABLE = "actions"
-
-Candidates = Callable[[Any, np.ndarray, int], Any]
 
 
 class Policy:
@@ -75,64 +66,57 @@ class Policy:
             actions = sent.reshape((*actions.shape[:-1], -1))
         return actions
 
-    def stored(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        """Its tensors, and all but `about` of its header."""
-        actions = self.interface.bounds
-        table = {TABLE: actions.table} if isinstance(actions, Choices) else {}
-        header = {"interface": self.interface.as_dict(), "layers": write_layers(self.layers)}
-        chooser = {"chooser": write_chooser(self.chooser)} if self.chooser else {}
-        return self.weights | table, header | chooser
-
-    def save(self, path: Path, **about: Any) -> None:
-        tensors, header = self.stored()
-        save_tensors(path, "policy", tensors, header | {"about": self.about | about})
+    def act_in(self, theirs: Interface, stacked: np.ndarray) -> np.ndarray:
+        """`unit_actions` for simulators, whose observations may have privileged parts."""
+        return self.unit_actions(theirs.layout.public(stacked))
 
 
-def load_policy(
-    path: str | os.PathLike[str], *, best: bool = False, candidates: Candidates | None = None
-) -> Policy:
-    """The policy in a file, or a run folder's latest or `best`. It needs NumPy alone.
+class TeamPolicy:
+    """Maps a dict of observations by agent to a dict of actions."""
 
-    A Wolpertinger policy that was trained with your own `candidates` needs that function again.
-    """
-    path = Path(path).expanduser()
-    if path.is_dir():
-        if not (path / LATEST).exists() and (seeds := sorted(path.glob("seed-*"))):
-            raise UsageError(f"{path} holds several seeds. Name one, such as {seeds[0]}.")
-        path /= BEST if best else LATEST
-    tensors, header = load_tensors(path, "policy")
-    try:
-        return _policy(tensors, header, header["about"], candidates)
-    except UsageError:
-        raise
-    except (LookupError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} is damaged: its parts do not fit ({error!r}).") from None
+    def __init__(
+        self, interface: Interface, agents: dict[str | int, Policy], about: dict[str, Any]
+    ) -> None:
+        self.interface = interface
+        self.agents = agents
+        """Each agent's own policy."""
+        self.about = about
+        # Agents that share a policy share its weights, which are stored once.
+        owners = {id(own.weights): own for own in agents.values()}
+        numbers = {key: number for number, key in enumerate(owners)}
+        self.prefixes = [f"policy{numbers[id(own.weights)]}/" for own in agents.values()]
+        pairs = zip(self.prefixes, agents.values(), strict=True)
+        self.weights = {prefix + k: w for prefix, own in pairs for k, w in own.weights.items()}
+
+    @property
+    def action_repeat(self) -> int:
+        return self.interface.action_repeat
+
+    def __call__(self, observations: Mapping[str | int, Any]) -> dict[str | int, np.ndarray]:
+        if not isinstance(observations, Mapping):
+            raise UsageError(
+                f"This policy is for {show(list(self.agents))}. Give it a dict of observations by "
+                "agent, or load one agent's with load_policy(path, agent=name)."
+            )
+        return {k: self.of(k)(own) for k, own in observations.items() if k != "__all__"}
+
+    def of(self, agent: str | int) -> Policy:
+        for name, policy in self.agents.items():
+            if str(name) == str(agent):
+                return policy
+        raise UsageError(f"This policy has no agent {agent!r}, only {show(list(self.agents))}.")
+
+    def reset(self) -> None:
+        for policy in self.agents.values():
+            policy.reset()
+
+    def act_in(self, theirs: Interface, frames: np.ndarray) -> np.ndarray:
+        seats = theirs.roster.seats(frames)
+        actions = [
+            self.agents[name].act_in(own, seats[group].observation[:, seat])
+            for (name, group, own), seat in zip(theirs.team, theirs.seat_numbers, strict=True)
+        ]
+        return np.concatenate(actions, axis=-1)
 
 
-def stored_interface(folder: Path) -> Interface:
-    """That of a run's latest policy."""
-    tensors, header = load_tensors(folder / LATEST, "policy")
-    return Interface.from_dict(header["interface"], tensors.get(TABLE))
-
-
-def stored_table(folder: Path) -> np.ndarray | None:
-    """The embeddings of the actions that a run's latest policy chooses from."""
-    return load_tensors(folder / LATEST, "policy")[0].get(TABLE)
-
-
-def _policy(
-    tensors: dict[str, np.ndarray],
-    header: dict[str, Any],
-    about: dict[str, Any],
-    candidates: Candidates | None,
-) -> Policy:
-    interface = Interface.from_dict(header["interface"], tensors.get(TABLE))
-    weights = {name: array for name, array in tensors.items() if name != TABLE}
-    layers = read_layers(header["layers"])
-    forward(layers, weights, np.zeros(interface.observation_size, np.float32))
-    if "chooser" not in header and candidates is not None:
-        raise UsageError("candidates applies only to a policy that wolpertinger trained.")
-    chooser = (
-        read_chooser(header["chooser"], interface, candidates) if "chooser" in header else None
-    )
-    return Policy(interface, layers, weights, about, chooser)
+AnyPolicy = Policy | TeamPolicy

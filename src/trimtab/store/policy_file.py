@@ -1,68 +1,114 @@
-"""How layers and a chooser are written into a policy file's header, and read back."""
+"""The policy file."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trimtab.core.actions import Choices
 from trimtab.core.errors import UsageError
 from trimtab.core.interface import Interface
-from trimtab.core.protocols import Layer
-from trimtab.nets.chooser import Chooser
-from trimtab.nets.critic import Wiring
-from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
-from trimtab.nets.search import ExactSearch, GridSearch, OwnSearch, Search
-from trimtab.nets.vision import Vision
+from trimtab.core.protocols import forward
+from trimtab.store.files import load_tensors, save_tensors
+from trimtab.store.layer_format import read_chooser, read_layers, write_chooser, write_layers
+from trimtab.store.policy import AnyPolicy, Policy, TeamPolicy
 
-PORTABLE = {kind.__name__: kind for kind in (Dense, LayerNorm, Activation, Standardize, Vision)}
-"""The layers that a policy file can hold."""
+LATEST, BEST = "policy.safetensors", "best.safetensors"
+TABLE = "actions"
 
-
-def require_portable(layers: Sequence[Layer]) -> None:
-    for layer in layers:
-        if type(layer) not in PORTABLE.values():
-            raise UsageError(
-                f"A policy file holds no code, so a policy cannot use {type(layer).__name__}. "
-                "Build it from Dense, LayerNorm and Activation."
-            )
+Candidates = Callable[[Any, np.ndarray, int], Any]
 
 
-def write_layers(layers: Sequence[Layer]) -> list[dict[str, Any]]:
-    return [{"type": type(layer).__name__, **vars(layer)} for layer in layers]
-
-
-def read_layers(stored: list[dict[str, Any]]) -> tuple[Layer, ...]:
-    return tuple(
-        PORTABLE[layer["type"]](**{k: v for k, v in layer.items() if k != "type"})
-        for layer in stored
-    )
-
-
-def write_chooser(chooser: Chooser) -> dict[str, Any]:
-    """An index is left out: a loaded policy searches exactly."""
-    search = chooser.search
-    return {
-        "critic": {side: write_layers(layers) for side, layers in chooser.critic._asdict().items()},
-        "k": search.k,
-        "grid": search.counts if isinstance(search, GridSearch) else None,
-        "own_candidates": isinstance(search, OwnSearch),
-    }
-
-
-def read_chooser(
-    stored: dict[str, Any], interface: Interface, candidates: Callable[..., Any] | None
-) -> Chooser:
-    search: Search
-    if candidates is not None:
-        search = OwnSearch(candidates, interface, stored["k"])
-    elif stored["own_candidates"]:
-        raise UsageError(
-            "This policy chooses among your own candidates, and a file holds no code. "
-            "Pass the function: load_policy(path, candidates=function)"
-        )
-    elif isinstance(interface.bounds, Choices):
-        search = ExactSearch(interface.bounds, stored["k"])
+def save_policy(path: Path, policy: AnyPolicy, **about: Any) -> None:
+    networks: dict[str, Any]
+    if isinstance(policy, TeamPolicy):
+        pairs = zip(policy.prefixes, policy.agents.values(), strict=True)
+        networks = {"agents": [{"prefix": prefix, **_networks(own)} for prefix, own in pairs]}
     else:
-        search = GridSearch(tuple(stored["grid"]), stored["k"])
-    return Chooser(
-        Wiring(*(read_layers(stored["critic"][side]) for side in Wiring._fields)), search
+        networks = _networks(policy)
+    actions = policy.interface.each[0].bounds
+    table = {TABLE: actions.table} if isinstance(actions, Choices) else {}
+    header = {"interface": policy.interface.as_dict(), **networks, "about": policy.about | about}
+    save_tensors(path, "policy", policy.weights | table, header)
+
+
+def load_policy(
+    path: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    agent: str | int | None = None,
+    candidates: Candidates | None = None,
+) -> Any:
+    """The policy in a file, or a run folder's latest or `best`. It needs NumPy alone.
+
+    It is a `Policy`, or for several agents a `TeamPolicy`, unless `agent` picks one of them.
+    A Wolpertinger policy that was trained with your own `candidates` needs that function again.
+    """
+    path = Path(path).expanduser()
+    if path.is_dir():
+        if not (path / LATEST).exists() and (seeds := sorted(path.glob("seed-*"))):
+            raise UsageError(f"{path} holds several seeds. Name one, such as {seeds[0]}.")
+        path /= BEST if best else LATEST
+    tensors, header = load_tensors(path, "policy")
+    try:
+        interface = Interface.from_dict(header["interface"], tensors.pop(TABLE, None))
+        if not interface.team:
+            if agent is not None:
+                raise UsageError(f"{path} is the policy of one agent, so there is none to pick.")
+            return _policy(interface, tensors, header, header["about"], candidates)
+        team = _team(interface, tensors, header)
+        return team if agent is None else team.of(agent)
+    except UsageError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} is damaged: its parts do not fit ({error!r}).") from None
+
+
+def stored_interface(folder: Path) -> Interface:
+    """That of a run's latest policy."""
+    tensors, header = load_tensors(folder / LATEST, "policy")
+    return Interface.from_dict(header["interface"], tensors.get(TABLE))
+
+
+def stored_table(folder: Path) -> np.ndarray | None:
+    """The embeddings of the actions that a run's latest policy chooses from."""
+    return load_tensors(folder / LATEST, "policy")[0].get(TABLE)
+
+
+def _networks(policy: Policy) -> dict[str, Any]:
+    chooser = {"chooser": write_chooser(policy.chooser)} if policy.chooser else {}
+    return {"layers": write_layers(policy.layers), **chooser}
+
+
+def _team(
+    interface: Interface, tensors: dict[str, np.ndarray], header: dict[str, Any]
+) -> TeamPolicy:
+    weights: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+    for name, array in tensors.items():
+        owner, _, rest = name.partition("/")
+        weights[f"{owner}/"][rest] = array
+    agents = {
+        name: _policy(own, weights[stored["prefix"]], stored, header["about"], None)
+        for (name, _, own), stored in zip(interface.team, header["agents"], strict=True)
+    }
+    return TeamPolicy(interface, agents, header["about"])
+
+
+def _policy(
+    interface: Interface,
+    weights: dict[str, np.ndarray],
+    header: dict[str, Any],
+    about: dict[str, Any],
+    candidates: Candidates | None,
+) -> Policy:
+    layers = read_layers(header["layers"])
+    forward(layers, weights, np.zeros(interface.observation_size, np.float32))
+    if "chooser" not in header and candidates is not None:
+        raise UsageError("candidates applies only to a policy that wolpertinger trained.")
+    chooser = (
+        read_chooser(header["chooser"], interface, candidates) if "chooser" in header else None
     )
+    return Policy(interface, layers, weights, about, chooser)

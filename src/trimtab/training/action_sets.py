@@ -19,7 +19,7 @@ from trimtab.nets.search import (
     grid_counts,
 )
 from trimtab.store.matrix import read_matrix
-from trimtab.store.policy import LATEST, stored_table
+from trimtab.store.policy_file import LATEST, stored_table
 from trimtab.training.config import Config
 
 MOST_RATED = 2**22

@@ -3,22 +3,24 @@
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from trimtab.agent.agent import Agent, AgentState
+from trimtab.agent.agent import AgentState
+from trimtab.agent.team import AnyAgent
 from trimtab.core.backend import jax
 from trimtab.core.errors import RunError, UsageError
 from trimtab.core.interface import Interface
 from trimtab.replay.elite import kept_episodes
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.files import load_tensors
-from trimtab.store.policy import BEST, LATEST, Policy, stored_interface
+from trimtab.store.policy import AnyPolicy
+from trimtab.store.policy_file import BEST, LATEST, save_policy, stored_interface
 from trimtab.store.recordings import ELITE, Recording, save_recordings
 from trimtab.store.trees import fill, flatten
 from trimtab.training.loop import Counters, Loop, Start
 from trimtab.training.meter import ACTIVITIES
+from trimtab.training.policies import policy_of
 from trimtab.training.warm_start import with_weights_of
 
 
@@ -45,7 +47,7 @@ class Ledger:
 
 
 class Archive:
-    def __init__(self, folder: Path, agent: Agent, interface: Interface, algorithm: str) -> None:
+    def __init__(self, folder: Path, agent: AnyAgent, interface: Interface, algorithm: str) -> None:
         self._folder, self._agent, self._interface = folder, agent, interface
         self._algorithm = algorithm
         self._checkpoint = Checkpoint(folder / "checkpoint")
@@ -75,22 +77,20 @@ class Archive:
         own = {k.removeprefix("loop/"): v for k, v in arrays.items() if k.startswith("loop/")}
         return Start(seed, state, Counters(**header["counters"]), own), Ledger(**header["ledger"])
 
-    def policy(self, state: AgentState, step: int) -> Policy:
-        about: dict[str, Any] = {"algorithm": self._algorithm, "step": step}
-        weights = self._agent.policy_weights(state)
-        _require_finite(weights, step)
-        return Policy(
-            self._interface.public, self._agent.policy, weights, about, self._agent.learner.chooser
-        )
+    def policy(self, state: AgentState, step: int) -> AnyPolicy:
+        about = {"algorithm": self._algorithm, "step": step}
+        policy = policy_of(self._agent, self._interface, state, about)
+        _require_finite(policy.weights, step)
+        return policy
 
-    def offer(self, policy: Policy, score: float) -> None:
+    def offer(self, policy: AnyPolicy, score: float) -> None:
         """Keeps the policy as the best, if it is."""
         if score > self._best:
-            policy.save(self._folder / BEST, **{"return": score})
+            save_policy(self._folder / BEST, policy, **{"return": score})
             self._best = score
 
-    def keep(self, policy: Policy) -> None:
-        policy.save(self._folder / "policies" / f"step-{policy.about['step']}.safetensors")
+    def keep(self, policy: AnyPolicy) -> None:
+        save_policy(self._folder / "policies" / f"step-{policy.about['step']}.safetensors", policy)
 
     def save(self, loop: Loop, lane: int, ledger: Ledger) -> None:
         # An on-policy learner is done with its rows when the block ends.
@@ -103,7 +103,7 @@ class Archive:
         self._checkpoint.save(
             arrays, header, state.memory.rows if with_rows else None, counters.tick
         )
-        self.policy(state, counters.step).save(self._folder / LATEST)
+        save_policy(self._folder / LATEST, self.policy(state, counters.step))
         if "elite" in state.memory.own and (best := kept_episodes(state.memory.own["elite"])):
             recordings = [Recording.of_rows(rows, self._interface) for rows in best]
             save_recordings(self._folder / ELITE, recordings, self._interface)

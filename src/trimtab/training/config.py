@@ -28,6 +28,10 @@ from trimtab.training.schema import Part, Schema, plain_name, schema_of
 from trimtab.training.settings import RunSettings
 
 BUDGETS = ("steps", "episodes")
+PATHS = (
+    "init_from", "elite.load", "demonstrations.load", "embeddings", "allowed_actions",
+    "unity.python", "unity.player",
+)  # fmt: skip
 
 
 def find_learner(algorithm: Reference) -> type[Learner]:
@@ -97,6 +101,12 @@ class Config:
     def run(self) -> RunSettings:
         return self.build(RunSettings)
 
+    @property
+    def changed_settings(self) -> list[str]:
+        """Those that differ from their field's default."""
+        defaults = self.schema.defaults()
+        return [name for name, value in self.given.items() if value != defaults[name]]
+
     def build(self, part: type[Part], **wiring: Any) -> Part:
         return self.schema.build(part, self.schema.defaults() | self.given, **wiring)
 
@@ -108,7 +118,8 @@ class Config:
         from_episodes = episodes and description.limit and episodes * description.limit
         steps = self.given.get("steps") or from_episodes or self._preset().get("steps")
         sizes = interface.observation_size, interface.action_size
-        side = min((min(shape[:2]) for shape in interface.layout.pictures), default=0)
+        pictures = [shape for own in interface.each for shape in own.layout.pictures]
+        side = min((min(shape[:2]) for shape in pictures), default=0)
         job = Job(*sizes, steps or 100_000, 1, device_loop, side)
         envs = self.given.get("envs", self._preset().get("envs", 1))
         return replace(job, envs=envs(job) if callable(envs) else envs)
@@ -244,10 +255,12 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     def found(name: str) -> str:
         path = folder / Path(name).expanduser()
+        if path.is_file():  # A virtual environment's Python is a link to one without its packages.
+            return str(path.parent.resolve() / path.name)
         return str(path.resolve()) if path.exists() else name
 
     anchored = {name: anchor(value) for name, value in settings.items()}
-    for name in ("init_from", "elite.load", "demonstrations.load", "embeddings", "allowed_actions"):
+    for name in PATHS:
         if value := settings.get(name):
             anchored[name] = tuple(map(found, value)) if isinstance(value, tuple) else found(value)
     return anchored

@@ -41,9 +41,9 @@ class DeviceLoop:
         self.counters = starts[0].counters
         self._agent, self._envs, self._horizon = agent, envs, horizon
         self._stacked = len(starts) > 1
-        self._block_steps = agent.replay.block * agent.spec.envs
+        self._block_steps = agent.block * agent.spec.envs
         later = 2**40  # Past any warm-up.
-        updates = max(agent.replay.updates_between(later, later + self._block_steps), 1)
+        updates = max(agent.updates_between(later, later + self._block_steps), 1)
         self._blocks = max(min(CALL_TRANSITIONS // self._block_steps, CALL_UPDATES // updates), 1)
 
         self.episodes_cut = 0
@@ -86,7 +86,7 @@ class DeviceLoop:
             for column, value in zip(clocks, self.counters.clock(self._horizon), strict=True):
                 column[index] = value
             self.counters.step += self._block_steps
-            updates[index] = self.counters.close_block(self._agent.replay)
+            updates[index] = self.counters.close_block(self._agent)
         return (clocks, updates), np.int32(count)
 
     def _world_at(self, start: Start) -> World:
@@ -125,13 +125,13 @@ class DeviceLoop:
             world, (rows, table) = jax.lax.scan(
                 lambda world, t: self._step(world, plan, t, clock.tick + t),
                 world,
-                jnp.arange(agent.replay.block),
+                jnp.arange(agent.block),
             )
             state, tally = agent.learn(state, rows, clock, updates, tally)
             return state, world, tables.at[index].set(table), tally
 
         columns = len(episode_columns(self._envs.description))
-        tables = jnp.zeros((self._blocks, agent.replay.block, agent.spec.envs, columns))
+        tables = jnp.zeros((self._blocks, agent.block, agent.spec.envs, columns))
         carry = (*lane, tables, agent.empty_tally())
         state, world, tables, tally = jax.lax.fori_loop(0, count, block, carry)
         return (state, world), (tables, tally, world.fault)

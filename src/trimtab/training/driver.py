@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from trimtab.agent.agent import Agent
 from trimtab.core import references
 from trimtab.core.errors import Interrupted, RunError, SimulatorError, TrimtabError
 from trimtab.envs.device import DeviceSimulators
@@ -63,9 +64,9 @@ def _opening(setup: Setup, algorithm: str, step: int) -> str:
     text = f"{algorithm} ({run.preset}) on {references.name_of(setup.source.env)} for {budget}"
     text += f", from step {step:,}" if step else ""
     text += f". {' '.join(setup.notices)}"
-    replay = setup.agent.replay
+    agent = setup.agent
     if run.steps and (
-        run.steps < replay.block * run.envs or not replay.updates_between(0, run.steps)
+        run.steps < agent.block * run.envs or not agent.updates_between(0, run.steps)
     ):
         text += (
             " Warning: the run ends before its first update. Raise steps, or lower warmup or block."
@@ -78,6 +79,7 @@ def _build_loop(
 ) -> Loop:
     horizon = setup.config.given["horizon"]
     if isinstance(training, DeviceSimulators) and setup.config.given["loop"] == "device":
+        assert isinstance(setup.agent, Agent)
         if audience.callback:
             group[0].say(
                 "The callback gets no step events in the device loop; loop = host has them."
@@ -87,7 +89,7 @@ def _build_loop(
         )
     (session,) = group
     pool = Pool(training, session.start.seed)
-    on_step = session.on_step if audience.callback else None
+    on_step = session.on_step if audience.callback and isinstance(setup.agent, Agent) else None
     loop = HostLoop(setup.agent, pool, horizon, session.start, on_step)
     if judge.simulators is training:
         judge.give_back = lambda: pool.cut(np.ones(training.count, bool))

@@ -1,5 +1,6 @@
 """Noise-free episodes of a policy."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -8,8 +9,8 @@ import numpy as np
 
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs.device import DeviceSimulators
-from trimtab.envs.simulators import Simulators
-from trimtab.store.policy import Policy
+from trimtab.envs.simulators import Outcome, Simulators
+from trimtab.store.policy import AnyPolicy
 
 MOST_AT_ONCE = 1024
 
@@ -25,10 +26,23 @@ class Evaluation:
     seeds: list[int]
     capped: list[bool]
     """Whether the episode was cut at `eval_max_steps`."""
+    scores: list[float]
+    """What `solve_at` goes by: for several agents their `team.score`, and else the return."""
+    agents: list[dict[str | int, float]]
+    """The return of each agent that took part. Empty for one agent."""
 
     @property
     def mean(self) -> float:
         return fmean(self.returns)
+
+    @property
+    def score(self) -> float:
+        return fmean(self.scores)
+
+    @property
+    def agent_means(self) -> dict[str | int, float]:
+        names = dict.fromkeys(name for own in self.agents for name in own)
+        return {name: fmean(own[name] for own in self.agents if name in own) for name in names}
 
     @property
     def std(self) -> float:
@@ -47,6 +61,8 @@ class Evaluation:
 
     def __str__(self) -> str:
         text = f"return {self.mean:,.2f} ± {self.std:,.2f} over {len(self.returns)} episodes"
+        if not math.isclose(self.score, self.mean):
+            text += f", score {self.score:,.2f}"
         if self.success_rate is not None:
             text += f", success {self.success_rate:.0%}"
         if any(self.capped):
@@ -77,7 +93,7 @@ def widened(simulators: Simulators, episodes: int) -> Simulators:
 
 
 def evaluate(
-    policy: Policy,
+    policy: AnyPolicy,
     simulators: Simulators,
     seeds: Sequence[int],
     cap: int,
@@ -93,7 +109,7 @@ def evaluate(
 
 
 def _play(
-    policy: Policy,
+    policy: AnyPolicy,
     simulators: Simulators,
     seeds: list[int],
     cap: int,
@@ -104,22 +120,28 @@ def _play(
     interface = simulators.description.interface
     observation = interface.first(frames)
     running = np.arange(count) < used
-    returns, lengths, successes = np.zeros(count), np.full(count, cap), np.full(count, np.nan)
+    returns, lengths = np.zeros(count), np.full(count, cap)
+    finals = Outcome.empty(count, simulators.description).info
     for step in range(1, cap + 1):
         each_step()
-        outcome = simulators.step(
-            policy.unit_actions(interface.layout.public(observation)), running
-        )
+        outcome = simulators.step(policy.act_in(interface, observation), running)
         np.copyto(observation, interface.push(observation, outcome.frame), where=running[:, None])
         np.add(returns, outcome.reward, out=returns, where=running)
-        np.copyto(successes, outcome.info[:, 0], where=running)
+        np.copyto(finals, outcome.info, where=running[:, None])
         ended = running & (outcome.terminated | outcome.truncated)
         if np.count_nonzero(ended):
             lengths[ended] = step
             running &= ~ended
             if not running.any():
                 break
-    flags = [None if np.isnan(success) else bool(success) for success in successes[:used]]
-    return Evaluation(
-        returns[:used].tolist(), lengths[:used].tolist(), flags, seeds, running[:used].tolist()
+    flags = [None if np.isnan(success) else bool(success) for success in finals[:used, 0]]
+    names = [member.name for member in interface.team]
+    scores = finals[:, -1 - len(names)] if names else returns
+    agents = [
+        {name: own for name, own in zip(names, row, strict=True) if not math.isnan(own)}
+        for row in finals[:used, finals.shape[1] - len(names) :].tolist()
+    ]
+    totals, counts, capped, scored = (
+        x[:used].tolist() for x in (returns, lengths, running, scores)
     )
+    return Evaluation(totals, counts, flags, seeds, capped, scored, agents)

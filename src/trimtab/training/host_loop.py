@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.agent.agent import Agent, AgentState
+from trimtab.agent.agent import AgentState
+from trimtab.agent.team import AnyAgent
 from trimtab.core.backend import jax
 from trimtab.core.errors import RunError, TrimtabError
 from trimtab.core.types import Array, Transition, Tree
@@ -27,7 +28,7 @@ REPORT_SECONDS = 0.25
 class HostLoop:
     def __init__(
         self,
-        agent: Agent,
+        agent: AnyAgent,
         pool: Pool,
         horizon: int,
         start: Start,
@@ -44,7 +45,7 @@ class HostLoop:
         clock = self.counters.clock(horizon)
         self._sent = Packing((agent.empty_block(), clock, clock, np.int32(0)))
         block = self._sent.views[0]
-        self._rows = [jax.tree.map(itemgetter(t), block) for t in range(agent.replay.block)]
+        self._rows = [jax.tree.map(itemgetter(t), block) for t in range(agent.block)]
         first = jax.jit(agent.plan)(start.state, clock), agent.empty_tally()
         self._received = Packing(first)
         self._received.assign(first)
@@ -97,7 +98,7 @@ class HostLoop:
     def _learn(self) -> np.ndarray:
         _, before, after, updates = self._sent.views
         clock = self.counters.clock(self._horizon)
-        updates[...] = self.counters.close_block(self._agent.replay)
+        updates[...] = self.counters.close_block(self._agent)
         for view, value in zip(
             before + after, clock + self.counters.clock(self._horizon), strict=True
         ):

@@ -23,6 +23,7 @@ from trimtab.training.config import Config
 from trimtab.training.driver import train_here
 from trimtab.training.events import Audience
 from trimtab.training.preparation import Setup, open_simulators, prepare
+from trimtab.training.team_wiring import needs_lockstep
 
 
 def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[RunFolder, Config]:
@@ -32,13 +33,19 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
     if not resuming:
         folder.clear_false_start()
     stored = folder.stored_config()
-    source = replace(source, action_table=action_table(asked, folder.path))
+    source = replace(source, action_table=action_table(asked, folder.path), seed=asked.run.seed)
     with ExitStack() as stack:
         env = source.make()
         probe = stack.enter_context(closing(source.around(env)))
         job, config = _resolve(asked, source, probe, folder, stored, resuming)
-        if job.picture_side:  # The preset has a say in how they are read.
-            source = config.build(Source, action_table=source.action_table)
+        if job.picture_side or probe.description.interface.team:  # The preset has a say in these.
+            lockstep = needs_lockstep(config, job)
+            wiring = {
+                "action_table": source.action_table,
+                "seed": source.seed,
+                "lockstep": lockstep,
+            }
+            source = config.build(Source, **wiring)
             probe = source.around(env)
         if stored is not None and _is_done(config, folder, probe, resuming):
             solved = folder.record()["status"] == "solved"

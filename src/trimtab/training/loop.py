@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from trimtab.agent.agent import AgentState
+from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import RunError
-from trimtab.core.protocols import Replay
 from trimtab.core.types import Clock
 
 
@@ -26,11 +26,11 @@ class Counters:
         progress = np.float32(min(self.learned / horizon, 1))
         return Clock(np.int32(self.tick), np.int32(self.updates), progress)
 
-    def close_block(self, replay: Replay) -> int:
+    def close_block(self, agent: AnyAgent) -> int:
         """Moves past a block that ends at `step`, and returns the updates that it earns."""
-        updates = replay.updates_between(self.learned, self.step)
+        updates = agent.updates_between(self.learned, self.step)
         self.learned = self.step
-        self.tick += replay.block
+        self.tick += agent.block
         self.updates += updates
         return updates
 

@@ -20,6 +20,8 @@ class Meter:
         self._averaged = [*of_episodes, *of_updates]
         durations = [f"{activity}_seconds" for activity in ACTIVITIES]
         self.columns = [*COUNTS, *self._averaged, *gauges, *EVALUATION, *durations]
+        self._scored = "score" in of_episodes
+        self.columns += ["eval_score"] * self._scored
         self.columns += ["cpu_percent", "memory_mb"]
         self.window = np.zeros((2, len(self._averaged)))
         """The sum and the count of each averaged column."""
@@ -45,6 +47,7 @@ class Meter:
             length = float(np.mean(evaluation.lengths))
             scores = (evaluation.mean, evaluation.std, length, evaluation.success_rate)
             row |= {k: v for k, v in zip(EVALUATION, scores, strict=True) if v is not None}
+            row |= {"eval_score": evaluation.score} if self._scored else {}
         (wall, cpu), self._marked = self._marked, (time.perf_counter(), time.process_time())
         row["cpu_percent"] = round(100 * (self._marked[1] - cpu) / (self._marked[0] - wall), 1)
         row["memory_mb"] = round(self._process.memory_info().rss / 1e6, 1)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.agent.agent import Agent
+from trimtab.agent.team import AnyAgent
 from trimtab.core.backend import jax
 from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import UsageError
@@ -20,8 +20,9 @@ from trimtab.training import experience, hardware
 from trimtab.training.config import Config
 from trimtab.training.evaluation import widened
 from trimtab.training.experience import Experience
+from trimtab.training.team_wiring import build_team, check_for_team
 from trimtab.training.warm_start import require_same_networks, with_weights_of
-from trimtab.training.wiring import build_agent
+from trimtab.training.wiring import build_agent, check_observations
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Setup:
     source: Source
     probe: Simulators
     """The environment that was opened to learn its spaces. It is put to use where it can be."""
-    agent: Agent
+    agent: AnyAgent
     experience: Experience
     device: Any
     notices: list[str]
@@ -46,7 +47,9 @@ def prepare(
         raise UsageError("Each seed needs its own environment. Pass a class or a factory.")
     hardware.use_compilation_cache()
     spec = Spec(interface.observation_size, interface.action_size, run.envs, probe.gaps)
-    goals, notices = None, []
+    goals, notices = None, list[str]()
+    check_observations(config, interface)
+    check_for_team(config, interface)
     if config.given.get("hindsight.kind", "none") != "none":
         if interface.action_repeat > 1:
             raise UsageError("Hindsight cannot recompute a reward that action_repeat has summed.")
@@ -60,7 +63,11 @@ def prepare(
         if not task.ends_on_goals:
             notices.append("With no compute_terminated, episodes are taken not to end on goals.")
     given = experience.gather(config, interface, folder)
-    agent = build_agent(config, spec, probe.description, given, goals, notices)
+    agent: AnyAgent
+    if interface.team:
+        agent = build_team(config, probe.description, notices)
+    else:
+        agent = build_agent(config, spec, probe.description, notices, given, goals)
     device, reason = _choose_device(config, agent)
     if run.init_from is not None and not (folder / "checkpoint").exists():
         require_same_networks(config, Path(run.init_from), interface)
@@ -71,11 +78,12 @@ def prepare(
         notices.append(
             f"{part}: {len(recordings):,} episodes, {steps:,} steps, return {mean:,.2f}."
         )
-    if interface.layout.pictures or interface.layout.privileged:
-        stacked = f", {interface.stack} frames at a time" * (interface.stack > 1)
-        notices.append(f"Reading {interface.describe_fields()}{stacked}.")
+    for own in interface.each:
+        if own.layout.pictures or own.layout.privileged:
+            stacked = f", {own.stack} frames at a time" * (own.stack > 1)
+            notices.append(f"Reading {own.describe_fields()}{stacked}.")
     notices.insert(0, f"Device: {device.platform} ({reason}).")
-    return Setup(config, source, probe, agent, given, device, notices)
+    return Setup(config, source, probe, agent, given, device, list(dict.fromkeys(notices)))
 
 
 def open_simulators(setup: Setup, stack: ExitStack) -> tuple[Simulators, Simulators]:
@@ -111,7 +119,7 @@ def _opened(source: Source, count: int, stack: ExitStack, in_workers: bool = Tru
     return simulators
 
 
-def _choose_device(config: Config, agent: Agent) -> tuple[Any, str]:
+def _choose_device(config: Config, agent: AnyAgent) -> tuple[Any, str]:
     run, on_device = config.run, config.given["loop"] == "device"
     lanes = (run.seeds or 1) if on_device else 1
     work = lanes * agent.multiplications * config.given["batch_size"]

@@ -11,7 +11,8 @@ from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.references import blame
 from trimtab.core.types import Batch, Clock, Transition, Tree
 from trimtab.learners import LEARNERS
-from trimtab.store.policy_file import require_portable
+from trimtab.learners.maddpg import MATD3
+from trimtab.store.layer_format import require_portable
 
 
 def rehearse(agent: Agent) -> None:
@@ -21,7 +22,9 @@ def rehearse(agent: Agent) -> None:
     with _naming("init"):
         state = learner.init(np.random.default_rng(0))
     with _naming("policy, a property that gives layers,"):
-        require_portable(agent.policy)
+        require_portable(
+            sum(learner.actors.layers, ()) if isinstance(learner, MATD3) else agent.policy
+        )
         if learner.chooser:
             require_portable(sum(learner.chooser.critic, ()))
     with _naming("policy, on the dict of arrays that weights() should give,"):

@@ -15,7 +15,8 @@ from trimtab.core.randomness import Stream
 from trimtab.envs.source import Source
 from trimtab.envs.spaces import ActionTable
 from trimtab.store.folder import CONFIG, RunFolder
-from trimtab.store.policy import Policy, load_policy, stored_table
+from trimtab.store.policy import AnyPolicy
+from trimtab.store.policy_file import load_policy, stored_table
 from trimtab.training import evaluation, hardware
 from trimtab.training.config import Config
 from trimtab.training.display import choose_display
@@ -53,9 +54,9 @@ class Run:
         runs = [Run(self.path / f"seed-{first + n}") for n in range(self._settings["seeds"])]
         return [run._with_objects(self._settings) for run in runs]
 
-    def policy(self, *, best: bool = False) -> Policy:
+    def policy(self, *, best: bool = False, agent: str | int | None = None) -> AnyPolicy:
         candidates = references.load(self._settings.get("candidates"))
-        return load_policy(self.path, best=best, candidates=candidates)
+        return load_policy(self.path, best=best, agent=agent, candidates=candidates)
 
     def evaluate(
         self,
@@ -80,6 +81,9 @@ class Run:
             return Evaluation.joined([run.evaluate(episodes, **options) for run in self.seeds])
         run = settings_of(RunSettings, self._settings | {"eval_episodes": episodes, "seed": seed})
         policy, source = self.policy(best=best), self._source(env, env_kwargs)
+        source = replace(
+            source, seed=evaluation.episode_seeds(run.seed, Stream.TEST_EPISODES, 1)[0]
+        )
         with closing(source.open(1)) as opened:
             theirs = opened.description.interface.public
             policy.interface.require_same_spaces(theirs, "The policy", "the environment")

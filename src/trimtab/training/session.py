@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trimtab.agent.agent import Agent
+from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import TrimtabError
 from trimtab.core.randomness import Stream
 from trimtab.core.types import Transition
@@ -37,7 +37,7 @@ class Session:
         run: RunSettings,
         algorithm: str,
         folder: RunFolder,
-        agent: Agent,
+        agent: AnyAgent,
         judge: Judge,
         audience: Audience,
     ) -> None:
@@ -149,9 +149,9 @@ class Session:
             for key in absent_info(table, self._judge.simulators.description):
                 self.say(f"Warning: the first episode had no number info[{key!r}] to log.")
         ledger.episodes += len(table)
-        ledger.recent_returns = [*ledger.recent_returns, *table[-window:, RETURN].tolist()][
-            -window:
-        ]
+        columns = self._episode_columns
+        scores = table[-window:, columns.index("score") if "score" in columns else RETURN]
+        ledger.recent_returns = [*ledger.recent_returns, *scores.tolist()][-window:]
         ledger.latest_return = fmean(ledger.recent_returns)
         if len(ledger.recent_returns) == window:
             self._consider(ledger.latest_return)
@@ -166,7 +166,7 @@ class Session:
         )
         ledger.evaluated_at, ledger.eval_return = self.step, evaluation.mean
         self.say(f"step {self.step:,}: {evaluation}")
-        self._consider(evaluation.mean)
+        self._consider(evaluation.score)
         self._tell(
             "evaluation", {"mean": evaluation.mean, "std": evaluation.std, **vars(evaluation)}
         )
@@ -192,10 +192,10 @@ class Session:
         )
         ledger.confirmation_episodes += run.solve_episodes
         ledger.needs_confirming, ledger.recent_returns = False, []
-        if target is not None and evaluation.mean >= target:
+        if target is not None and evaluation.score >= target:
             ledger.solved = {
                 "target": target,
-                "return": evaluation.mean,
+                "return": evaluation.score,
                 "steps": self.step,
                 "seconds": round(self._seconds(), 3),
             }
@@ -211,7 +211,7 @@ class Session:
             except TrimtabError as error:
                 self.save()  # Training itself is sound.
                 raise type(error)(f"Evaluating at step {self.step:,}, {error}") from error
-            self._archive.offer(policy, evaluation.mean)
+            self._archive.offer(policy, evaluation.score)
         if not self._ending():
             self._judge.give_back()
         return evaluation

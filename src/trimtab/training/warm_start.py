@@ -11,7 +11,7 @@ from trimtab.core.interface import Interface
 from trimtab.core.types import Tree
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.folder import RunFolder
-from trimtab.store.policy import stored_interface
+from trimtab.store.policy_file import stored_interface
 from trimtab.store.trees import fill, flatten
 from trimtab.training.config import Config
 

@@ -43,13 +43,19 @@ def build_agent(
     config: Config,
     spec: Spec,
     description: Description,
-    experience: Experience,
-    goals: Goals | None,
     notices: list[str],
+    experience: Experience | None = None,
+    goals: Goals | None = None,
+    margin: int | None = None,
+    **wiring: Any,
 ) -> Agent:
-    """Adds to the notices what the user should know of it."""
+    """Adds to the notices what the user should know of it. `wiring` goes to the learner.
+
+    `margin` is given for the agents of a team, whose rings must all be of one length.
+    """
     perception = _perception(config, description.interface)
-    learner = _learner(config, dataclasses.replace(spec, observations=perception.size), perception)
+    seen = dataclasses.replace(spec, observations=perception.size)
+    learner = _fitted(config.build(config.schema.learner, spec=seen, **wiring), perception)
     if isinstance(learner, Wolpertinger):
         search, notice = build_search(config, description.interface)
         learner = dataclasses.replace(learner, search=search)
@@ -60,7 +66,7 @@ def build_agent(
         replay = config.build(Rollout, spec=spec, discount=learner.discount)
     else:
         _check_switches(config)
-        replay = _buffer(config, learner, description, experience, goals)
+        replay = _buffer(config, learner, description, experience or {}, goals, margin)
         explorers = _explorers(config, spec, replay.cadence)
     _check_budget(config, learner, replay, description.limit)
     parts = {"learner": learner, "replay": replay, "explorers": explorers, "perception": perception}
@@ -69,23 +75,34 @@ def build_agent(
     return agent
 
 
-def _perception(config: Config, interface: Interface) -> Perception:
+def check_observations(config: Config, interface: Interface) -> None:
+    """Refuses settings for what the environment does not have."""
+    fields = [field for own in interface.each for field in own.fields]
     for key in config.given["privileged"]:
-        if not any(field.is_under(key) for field in interface.fields):
-            raise UsageError(f"privileged names {key}, but there is {interface.describe_fields()}.")
+        if not any(field.is_under(key) for field in fields):
+            there = interface.each[0].describe_fields()
+            raise UsageError(f"privileged names {key}, but there is {there}.")
+    lacking = {
+        ("encoder.", "pixels.size", "pixels.crop", "pixels.grey"): (
+            not any(field.camera for field in fields)
+            and "the observation has no picture. To learn from what is drawn, set pixels.render"
+        ),
+        ("team.",): not interface.team and "the environment has one agent",
+        ("unity.",): config.given["env"] != "unity" and "env is not unity",
+    }
+    for prefixes, reason in lacking.items():
+        for name in config.changed_settings if reason else ():
+            if name.startswith(prefixes):
+                raise UsageError(f"{name} has no effect, as {reason}.")
+
+
+def _perception(config: Config, interface: Interface) -> Perception:
     layout = interface.layout
-    for name in () if layout.pictures else _changed(config):
-        if name.startswith(("encoder.", "pixels.")) and name != "pixels.layout":
-            raise UsageError(
-                f"{name} has no effect, as the observation has no picture. "
-                "To learn from what the environment draws, set pixels.render."
-            )
     encoder = config.build(Encoder, layout=layout) if layout.pictures else None
     return config.build(Perception, layout=layout, encoder=encoder)
 
 
-def _learner(config: Config, spec: Spec, perception: Perception) -> Learner:
-    learner: Any = config.build(config.schema.learner, spec=spec)
+def _fitted(learner: Any, perception: Perception) -> Learner:
     name = type(learner).__name__
     if perception.encoder and not (networks_of(learner) and "critic_loss" in learner.metrics):
         raise UsageError(f"To train an encoder, {name} needs a Network and a metric critic_loss.")
@@ -109,8 +126,12 @@ def _buffer(
     description: Description,
     experience: Experience,
     goals: Goals | None,
+    margin: int | None,
 ) -> Buffer:
-    spec, given = learner.spec, config.given
+    spec, given, steps = learner.spec, config.given, config.run.steps
+    stack = description.interface.stack if description.interface.layout.pictures else 0
+    if steps and spec.gaps and margin is None:
+        steps *= 2  # A vector environment's gaps are not counted, and may be every other row.
     rows = {
         part: [each.rows(description.interface) for each in own] for part, own in experience.items()
     }
@@ -122,12 +143,13 @@ def _buffer(
         spec=spec,
         cadence=config.build(Cadence),
         returns=config.build(Returns, discount=learner.discount),
-        steps=config.run.steps,
+        steps=steps,
         priorities=config.build(Priorities) if given["priority.kind"] != "none" else None,
         hindsight=config.build(Hindsight, goals=goals) if goals else None,
         elite=_elite(config, description, rows.get("elite", [])),
         demonstrations=shown if shown.loaded else None,
-        picture_stack=description.interface.stack if description.interface.layout.pictures else 0,
+        picture_stack=stack,
+        margin=max(stack - 1, 0) if margin is None else margin,
     )
     if buffer.counts[0] < 1:
         raise UsageError("elite.share and demonstrations.share leave no row of a batch to replay.")
@@ -156,13 +178,8 @@ def _elite(config: Config, description: Description, loaded: list[Transition]) -
     return config.build(Elite, longest=longest, loaded=loaded)
 
 
-def _changed(config: Config) -> list[str]:
-    defaults = config.schema.defaults()
-    return [name for name, value in config.given.items() if value != defaults[name]]
-
-
 def _check_switches(config: Config) -> None:
-    changed = _changed(config)
+    changed = config.changed_settings
     for switch in (*SWITCHES, "parameter_noise.distance"):
         for name in changed if switch not in changed else ():
             if name.startswith(switch.partition(".")[0] + "."):

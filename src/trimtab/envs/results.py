@@ -1,0 +1,71 @@
+"""Reads what a simulator written by hand returns, and says what is wrong with it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.errors import RunError, SimulatorError, TrimtabError, UsageError
+from trimtab.core.observations import show
+from trimtab.core.references import blame
+from trimtab.envs.simulators import SUCCESS_KEYS, look_up
+
+LARGEST_REWARD = float(np.finfo(np.float32).max)
+
+
+def explain(error: Exception, who: str, method: str) -> TrimtabError:
+    """Adds to an error whose call it came from."""
+    if isinstance(error, TrimtabError):
+        return type(error)(f"{method}() of {who}: {error}")
+    return SimulatorError(f"{method}() of {who} raised {blame(error)}")
+
+
+def read_reset(env: Any, seed: int) -> Any:
+    try:
+        result = env.reset(seed=seed)
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):
+            raise
+        raise UsageError(f"define it as reset(self, *, seed=None, options=None): {error}") from None
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not is_pair or not isinstance(result[1], Mapping | None):
+        raise UsageError(f"it should return (observation, info), but returned {show(result)}")
+    return result[0]
+
+
+def _number(value: Any, name: str) -> float:
+    if isinstance(value, float | int):
+        return value
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "biuf":
+            return float(array.item())
+    except ValueError:
+        pass
+    raise UsageError(f"{name} should be one number, got {show(value)}")
+
+
+def read_reward(value: Any) -> float:
+    reward = _number(value, "reward")
+    if not abs(reward) <= LARGEST_REWARD:
+        raise RunError(f"reward is {reward}")
+    return reward
+
+
+def read_flag(value: Any, name: str) -> bool:
+    if value is False or value is True:
+        return value
+    number = _number(value, name)
+    if number not in (0, 1):
+        raise UsageError(f"{name} should be True or False, got {show(value)}")
+    return bool(number)
+
+
+def read_info(info: Any, keys: tuple[str, ...]) -> list[float]:
+    if not isinstance(info, dict | Mapping | None):
+        raise UsageError(f"info should be a dict, got {show(info)}")
+    if not info:
+        return [math.nan] * (1 + len(keys))
+    names = (SUCCESS_KEYS[0] if SUCCESS_KEYS[0] in info else SUCCESS_KEYS[1], *keys)
+    return [_number(look_up(info, name), f"info[{name!r}]") for name in names]

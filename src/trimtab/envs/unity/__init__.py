@@ -1,0 +1,1 @@
+"""Unity ML-Agents, whose Python package cannot share an interpreter with JAX."""

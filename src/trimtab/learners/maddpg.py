@@ -1,0 +1,204 @@
+"""MADDPG (Lowe et al. 2017), and MATD3 (Ackermann et al. 2019), which adds TD3's three changes.
+
+Actor i sees its own observation, and critic i all observations and actions. The N agents are an
+axis of every array. A batch has a reward and a discount [B, N], and as extras who was present.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import Any, ClassVar
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp, optax
+from trimtab.core.protocols import Layer, Presets, forward
+from trimtab.core.roster import Group
+from trimtab.core.types import Array, Batch, Clock, Metrics, Transition, Tree, Weights, namespace
+from trimtab.learners.td3 import AS_DDPG, TD3, State
+from trimtab.nets.layers import Activation, init_layers
+from trimtab.nets.network import Trainable
+
+_PAPER: dict[str, Any] = {
+    "steps": 1_500_000,
+    "hidden": (64, 64),
+    "learning_rate": 1e-2,
+    "discount": 0.95,
+    "tau": 0.01,
+    "batch_size": 1_024,
+    "max_grad_norm": 0.5,
+    "updates_per_step": 0.01,
+    "block": lambda job: max(100 // job.envs, 1),
+    "warmup": 25_600,
+    "saturation_penalty": 1e-3,
+}
+_FAST: dict[str, Any] = {
+    **_PAPER,
+    "steps": 300_000,
+    "envs": 8,
+    "learning_rate": 1e-3,
+    "batch_size": 256,
+    "updates_per_step": 0.1,
+    "warmup": lambda job: min(5_000, job.steps // 20),
+    "normalize_observations": True,
+    "noise.scale": 0.3,
+    "n_step": 3,
+}
+
+
+@dataclass(frozen=True)
+class Actors:
+    """All actors as one layer, from the joint observation to the joint action."""
+
+    groups: tuple[Group, ...]
+    layers: tuple[tuple[Layer, ...], ...]
+
+    def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
+        raise TypeError("Each agent's weights are drawn by the learner.")
+
+    def __call__(self, weights: Weights, x: Array) -> Array:
+        actions = [
+            forward(layers, self.of_group(weights, index), own).reshape((len(x), -1))
+            for index, (layers, own) in enumerate(
+                zip(self.layers, self.observations(x), strict=True)
+            )
+        ]
+        return namespace(x).concatenate(actions, axis=-1)
+
+    def observations(self, joint: Array) -> Iterator[Array]:
+        """[B, n, D] for each group."""
+        start = 0
+        for agents, size, _ in self.groups:
+            yield joint[:, start : (start := start + agents * size)].reshape((-1, agents, size))
+
+    @staticmethod
+    def of_group(weights: Weights, index: int) -> Weights:
+        prefix = f"group{index}."
+        return {
+            name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)
+        }
+
+    @staticmethod
+    def joined(groups: Tree) -> Weights:
+        return {f"group{i}.{name}": w for i, own in enumerate(groups) for name, w in own.items()}
+
+
+@dataclass(frozen=True)
+class MATD3(TD3):
+    groups: tuple[Group, ...] = ()
+
+    presets: ClassVar[Presets] = {"paper": _PAPER, "fast": _FAST}
+
+    @cached_property
+    def actors(self) -> Actors:
+        heads = (self.actor.head("action", group.actions) for group in self.groups)
+        return Actors(
+            self.groups, tuple((*self.actor.layers, h, Activation("tanh")) for h in heads)
+        )
+
+    @cached_property
+    def policy(self) -> tuple[Layer, ...]:
+        return (self.actors,)
+
+    def init(self, rng: np.random.Generator) -> State:
+        actors: Tree = tuple(
+            _stacked([self.actor.trainable(init_layers(layers, rng, size)) for _ in range(agents)])
+            for (agents, size, _), layers in zip(self.groups, self.actors.layers, strict=True)
+        )
+        team = range(sum(group.agents for group in self.groups))
+        critics = _stacked([self.critic.trainable(self.critic.init(rng, self.spec)) for _ in team])
+        targets = Actors.joined(actor.weights for actor in actors)
+        return State(actors, critics, targets, critics.weights, np.float32(0))
+
+    def weights(self, state: State) -> Weights:
+        return Actors.joined(actor.weights for actor in state.actor)
+
+    def annotate(self, state: State, block: Transition) -> tuple[State, Array]:
+        return state, block.info
+
+    def update(
+        self, state: State, batch: Batch, key: Array, clock: Clock
+    ) -> tuple[State, Array, Metrics]:
+        next_action, present = self.target_action(state, batch, key), batch.extras.T
+
+        def fit(
+            critics: Trainable, targets: Tree, reward: Array, discount: Array, here: Array
+        ) -> Tree:
+            own = batch._replace(reward=reward, discount=discount, weight=batch.weight * here)
+            return self.critic.fit(critics, targets, own, next_action, clock.progress)
+
+        critics, errors, loss, q = jax.vmap(fit)(
+            state.critics, state.target_critics, batch.reward.T, batch.discount.T, present
+        )
+        state = state._replace(critics=critics)
+        state = jax.lax.cond(
+            (clock.update + 1) % self.policy_delay == 0,
+            lambda: self._update_actors_and_targets(state, batch, clock),
+            lambda: state,
+        )
+        metrics = {"critic_loss": loss.mean(), "actor_loss": state.actor_loss, "q": q.mean()}
+        return state, (present * errors).max(0), metrics
+
+    def _update_actors_and_targets(self, state: State, batch: Batch, clock: Clock) -> State:
+        results, first, column = [], 0, 0
+        for index, observations in enumerate(self.actors.observations(batch.observation)):
+            agents, _, size = self.groups[index]
+            own = slice(first, first + agents)
+            critics, present = jax.tree.map(
+                itemgetter(own), (state.critics.weights, batch.extras.T)
+            )
+            # [n, A, all A] puts each agent's action into its own slot of the joint one.
+            slots = np.eye(agents * size, self.spec.actions, column, np.float32)
+            improve = partial(self._improve, self.actors.layers[index], batch, clock)
+            results.append(
+                jax.vmap(improve, (0, 0, 1, 0, 0))(
+                    state.actor[index],
+                    critics,
+                    observations,
+                    present,
+                    slots.reshape(agents, size, -1),
+                )
+            )
+            first, column = first + agents, column + agents * size
+        actors: Tree = tuple(actor for actor, _ in results)
+        loss = jnp.concatenate([losses for _, losses in results]).mean()
+        state = state._replace(actor=actors, actor_loss=loss)
+        target_actor, target_critics = optax.incremental_update(
+            (self.weights(state), state.critics.weights),
+            (state.target_actor, state.target_critics),
+            self.tau,
+        )
+        return state._replace(target_actor=target_actor, target_critics=target_critics)
+
+    def _improve(
+        self,
+        layers: tuple[Layer, ...],
+        batch: Batch,
+        clock: Clock,
+        actor: Trainable,
+        critics: Tree,
+        observation: Array,
+        present: Array,
+        slot: Array,
+    ) -> tuple[Trainable, Array]:
+        """One agent's step. The others' actions stay those from replay."""
+
+        def actor_loss(weights: Weights) -> Array:
+            unsquashed = forward(layers[:-1], weights, observation)
+            joint = batch.action * (1 - slot.sum(0)) + jnp.tanh(unsquashed) @ slot
+            value = self.critic.first_value(critics, batch.observation, joint)
+            return (batch.actor_weight * present * (self.penalty(unsquashed) - value)).mean()
+
+        loss, gradient = jax.value_and_grad(actor_loss)(actor.weights)
+        return self.actor.descend(actor, gradient, clock.progress), loss
+
+
+class MADDPG(MATD3):
+    """MATD3 without the twin, the delay and the smoothing."""
+
+    presets: ClassVar[Presets] = {name: {**own, **AS_DDPG} for name, own in MATD3.presets.items()}
+
+
+def _stacked(trees: list[Tree]) -> Tree:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
