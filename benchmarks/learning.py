@@ -69,6 +69,12 @@ def noise_distance(run: trimtab.Run) -> float:
     return fmean(distances[len(distances) // 2 :])
 
 
+def pid_log(out: Path) -> dict[str, Any]:
+    out.mkdir(parents=True, exist_ok=True)
+    runpy.run_path(str(EXAMPLES / "tutorial" / "drone.py"))["log_flights"](out / "pid.csv")
+    return {"demonstrations.load": out / "pid.csv"}
+
+
 def earlier_elite(out: Path) -> dict[str, Any]:
     donor = trimtab.train(**example("elite"), seed=100, out=out / "elite-donor", quiet=True)
     return {"elite.load": donor.path}
@@ -137,6 +143,7 @@ AS_MADDPG = {
     for name, value in MADDPG.presets["fast"].items()
     if name not in ("steps", "block", "warmup")
 } | {"block": 12}
+NO_LOG = {"load": [], "share": None, "observation_columns": [], "action_columns": []}
 NO_ELITE, NO_RANDOM = {"elite.episodes": 0}, {"random": {"phase": 0, "during_warmup": False}}
 ROWS = {
     "td3-pendulum": Row(task("td3", "Pendulum-v1", steps=20_000), OVER_100, seeds=5),
@@ -178,6 +185,8 @@ ROWS = {
     ),
     "maddpg-spread": Row(example("maddpg-spread"), OVER_1000, seeds=2),
     "shared-ddpg": Row(example("shared-ddpg"), OVER_1000, seeds=2),
+    "drone": Row(example("tutorial/drone"), inputs=pid_log),
+    "drone-without-log": Row(example("tutorial/drone", demonstrations=NO_LOG)),
     "recommender": shop(),
     "recommender-k1": shop(k=1),
     "recommender-own": shop(candidates=f"{EXAMPLES}/recommender.py:in_stock"),

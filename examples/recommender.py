@@ -23,7 +23,7 @@ EMBEDDINGS = np.column_stack([STYLES, PRICES])  # Their units need not match.
 
 # Every second band of prices is poor value. The bands are narrower than the gaps between items,
 # so the item nearest to any point is often a poor one, and only a look at several avoids them.
-POOR = (PRICES - 5) * 9 // 195 % 2 == 0
+POOR = (PRICES - 5) // 39 % 2 == 0
 STOCKED = np.flatnonzero(_rng.random(ITEMS) < 0.3)
 
 

@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from trimtab.envs.device import DeviceEnv
     from trimtab.training.evaluation import Evaluation
     from trimtab.training.events import Event
+    from trimtab.training.own_loop import Agent
     from trimtab.training.run import Run, resume, train
 
 __all__ = [
+    "Agent",
     "DeviceEnv",
     "Evaluation",
     "Event",
@@ -34,6 +36,7 @@ __all__ = [
 
 # Imported on first use, so that a policy loads where only NumPy and safetensors are installed.
 _HOMES = {
+    "Agent": "training.own_loop",
     "DeviceEnv": "envs.device",
     "Evaluation": "training.evaluation",
     "Event": "training.events",

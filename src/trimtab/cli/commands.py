@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.cli import flags
-from trimtab.core.errors import UsageError
 from trimtab.learners import LEARNERS
-from trimtab.store.files import write_atomically
+from trimtab.store.files import require_free, write_atomically
 from trimtab.store.folder import RunFolder, read_config
 from trimtab.training.config import Config, algorithm_in, find_learner
 from trimtab.training.evaluation import Evaluation
@@ -21,7 +20,7 @@ Result = dict[str, Any]
 
 
 def train(words: Sequence[str]) -> Result:
-    parser = _parser(
+    parser = flags.command_parser(
         "train",
         "ALGORITHM ENV [--out FOLDER] [--config FILE] [settings]",
         "Train a policy. Repeating the command continues the run. The settings below are one "
@@ -41,7 +40,7 @@ def train(words: Sequence[str]) -> Result:
 
 
 def resume(words: Sequence[str]) -> Result:
-    parser = _parser(
+    parser = flags.command_parser(
         "resume",
         "FOLDER [--steps N] [settings]",
         "Continue a run from its checkpoint. --steps or --episodes gives the new total. "
@@ -53,25 +52,20 @@ def resume(words: Sequence[str]) -> Result:
     schema = schema_of(
         find_learner(RunFolder(folder).config().get("algorithm") if folder else "td3")
     )
-    flags.add_settings(parser, schema, only_adjustable=True)
+    flags.add_settings(parser, schema, only=lambda name, entry: entry.rules.adjustable)
     arguments, settings = flags.parse(parser, schema, words)
     return _train(stored_config(arguments.folder, settings), arguments.quiet, resuming=True)
 
 
 def evaluate(words: Sequence[str]) -> Result:
-    parser = _parser("eval", "FOLDER [options]", "Play fresh episodes with no exploration noise.")
-    parser.add_argument("folder", type=Path, help="the run folder")
-    parser.add_argument("--episodes", default=20, metavar="N", help="how many [20]")
-    parser.add_argument("--seed", default=0, metavar="N", help="which episodes [0]")
-    parser.add_argument("--best", action="store_true", help="the best policy, not the latest")
-    parser.add_argument("--env", help="another environment with the same spaces")
-    parser.add_argument(
-        "--env-kwargs", nargs="+", action=flags.KeyValues, metavar="KEY=VALUE", help="its arguments"
+    parser = flags.command_parser(
+        "eval", "FOLDER [options]", "Play fresh episodes with no exploration noise."
     )
+    flags.add_episode_options(parser, 20)
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write a row for each episode")
     arguments = parser.parse_args(words)
-    if arguments.csv and arguments.csv.exists() and arguments.csv.stat().st_size:
-        raise UsageError(f"{arguments.csv} exists, and would be overwritten. Choose another name.")
+    if arguments.csv:
+        require_free(arguments.csv)
     options = {name: getattr(arguments, name) for name in ("seed", "best", "env", "env_kwargs")}
     runs = Run(arguments.folder).seeds
     seeds = [RunFolder(run.path).config()["seed"] for run in runs]
@@ -94,14 +88,6 @@ def evaluate(words: Sequence[str]) -> Result:
         print("\n".join(f"seed {name}: {part}" for name, part in parts.items()))
     print(evaluation)
     return result
-
-
-def _parser(command: str, usage: str, description: str) -> flags.Parser:
-    parser = flags.Parser(
-        prog=f"trimtab {command}", usage=f"%(prog)s {usage}", description=description
-    )
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-    return parser
 
 
 def _schema_for(words: Sequence[str]) -> Schema:

@@ -2,9 +2,11 @@
 
 import argparse
 import ast
+import math
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from trimtab.core.errors import UsageError
@@ -41,16 +43,41 @@ class KeyValues(argparse.Action):
         setattr(namespace, self.dest, table)
 
 
-def add_settings(parser: Parser, schema: Schema, only_adjustable: bool = False) -> None:
-    """`only_adjustable` hides the others from the help. They get a better error than "unknown"."""
+def command_parser(command: str, usage: str, description: str) -> Parser:
+    parser = Parser(prog=f"trimtab {command}", usage=f"%(prog)s {usage}", description=description)
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    return parser
+
+
+def add_episode_options(parser: Parser, episodes: int) -> None:
+    parser.add_argument("folder", type=Path, help="the run folder")
+    parser.add_argument("--episodes", default=episodes, metavar="N", help=f"how many [{episodes}]")
+    parser.add_argument("--seed", default=0, metavar="N", help="which episodes [0]")
+    parser.add_argument("--best", action="store_true", help="the best policy, not the latest")
+    parser.add_argument("--env", help="another environment with the same spaces")
+    parser.add_argument(
+        "--env-kwargs", nargs="+", action=KeyValues, metavar="KEY=VALUE", help="its arguments"
+    )
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+def add_settings(
+    parser: Parser, schema: Schema, only: Callable[[str, Entry], bool] = lambda *_: True
+) -> None:
+    """`only` picks those for the help. The others still get a better error than "unknown"."""
     groups: dict[type, Any] = {}
     spelled_out = {full for members in schema.shorthands.values() for full in members}
     for name in [*schema.entries, *schema.shorthands]:
         entry = schema.entry(name)
         if entry.part not in groups:
-            groups[entry.part] = parser.add_argument_group(_title(entry.part))
-        hidden = name in spelled_out or (only_adjustable and not entry.rules.adjustable)
-        text = argparse.SUPPRESS if hidden else _help(name, entry, schema).replace("%", "%%")
+            groups[entry.part] = parser.add_argument_group(title(entry.part))
+        hidden = name in spelled_out or not only(name, entry)
+        text = argparse.SUPPRESS if hidden else describe(name, entry, schema).replace("%", "%%")
         flag = name.replace("_", "-")
         common: dict[str, Any] = {"dest": _SETTING + name, "default": argparse.SUPPRESS}
         groups[entry.part].add_argument(f"--{flag}", help=text, **common, **_shape(entry))
@@ -96,13 +123,13 @@ def _shape(entry: Entry) -> dict[str, Any]:
     return {"metavar": metavar, "nargs": "*" if origin is tuple else None}
 
 
-def _title(part: type) -> str:
+def title(part: type) -> str:
     if part is Network:
         return "networks (--hidden sets every network, --critic.hidden one, and so on)"
     return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part.__name__).lower()
 
 
-def _help(name: str, entry: Entry, schema: Schema) -> str:
+def describe(name: str, entry: Entry, schema: Schema) -> str:
     shown = {preset: _shown(value) for preset, value in schema.by_preset(name).items()}
     if len(set(shown.values())) == 1:
         return f"{entry.rules.help} [{next(iter(shown.values()))}]"

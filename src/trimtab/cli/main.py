@@ -7,11 +7,17 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from importlib import import_module
 
 from trimtab.core.errors import Interrupted, RunError, UsageError
 from trimtab.core.version import __version__
 
-COMMANDS = {"train": "train", "resume": "resume", "eval": "evaluate"}
+COMMANDS = {
+    "train": "commands.train",
+    "resume": "commands.resume",
+    "eval": "commands.evaluate",
+    **{name: f"tools.{name}" for name in ("check", "play", "report", "export", "sweep")},
+}
 
 HELP = """\
 usage: trimtab COMMAND ...
@@ -19,9 +25,14 @@ usage: trimtab COMMAND ...
 Train controllers for continuous actions by deep reinforcement learning.
 
 commands:
-  train    train a policy     trimtab train td3 Pendulum-v1 --out runs/p
-  resume   continue a run     trimtab resume runs/p --steps 200000
-  eval     measure a policy   trimtab eval runs/p --episodes 100
+  check    find faults in an environment   trimtab check my_sim.py:Boiler
+  train    train a policy                  trimtab train td3 Pendulum-v1 --out runs/p
+  resume   continue a run                  trimtab resume runs/p --steps 200000
+  eval     measure a policy                trimtab eval runs/p --episodes 100
+  play     watch it, or record a video     trimtab play runs/p --video p.mp4
+  report   plot and compare runs           trimtab report runs/* --out report.html
+  export   write it as ONNX or C           trimtab export runs/p policy.c
+  sweep    run a grid or a search          trimtab sweep sweep.toml --out runs/sweep
 
 trimtab COMMAND --help lists a command's options, and trimtab --version gives the version.
 Exit status: 0 done, 2 a mistake in the call, config or environment, 1 a failure while running."""
@@ -33,26 +44,25 @@ def main(words: Sequence[str] | None = None) -> int:
         print(f"trimtab {__version__}" if "--version" in words else HELP)
         return 0 if words else 2
     try:
-        _dispatch(words[0], words[1:])
+        return _dispatch(words[0], words[1:])
     except (UsageError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt as interrupt:
         return 128 + (interrupt.signal if isinstance(interrupt, Interrupted) else signal.SIGINT)
-    return 0
 
 
-def _dispatch(name: str, words: Sequence[str]) -> None:
+def _dispatch(name: str, words: Sequence[str]) -> int:
     if name not in COMMANDS:
         nearest = difflib.get_close_matches(name, COMMANDS, 1, 0)[0]
         raise UsageError(f"There is no command {name!r}. Did you mean {nearest}?")
-    from trimtab.cli import commands
-
+    module, function = COMMANDS[name].split(".")
     as_json = "--json" in words
     with _output_to_stderr() if as_json else nullcontext():
-        result = getattr(commands, COMMANDS[name])(words)
+        result = getattr(import_module(f"trimtab.cli.{module}"), function)(words)
     if as_json:
         print(json.dumps(result))
+    return 0 if result.get("ok", True) else 2
 
 
 @contextmanager

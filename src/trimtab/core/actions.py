@@ -37,26 +37,27 @@ class Bounds:
         return f"within [{self.low[index]:g}, {self.high[index]:g}]"
 
     @cached_property
-    def _arrays(self) -> tuple[np.ndarray, ...]:
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        """Low, high, center and radius."""
         low, high = np.array(self.low), np.array(self.high)
         return low, high, (high + low) / 2, (high - low) / 2
 
     def decode(self, unit: Array) -> Array:
         """[..., A] in [-1, 1] units -> [..., *shape] in the environment's units and dtype."""
         xp = namespace(unit)
-        low, high, center, radius = self._arrays
+        low, high, center, radius = self.arrays
         action = xp.minimum(xp.maximum(center + radius * unit, low), high)
         dtype = self.dtype if xp is np else action.dtype  # JAX keeps to 32 bits.
         return action.reshape(unit.shape[:-1] + self.shape).astype(dtype)
 
     def encode(self, action: np.ndarray) -> np.ndarray:
         """The inverse of `decode`, for flat actions [..., A]."""
-        _, _, center, radius = self._arrays
+        _, _, center, radius = self.arrays
         return clip((action - center) / np.where(radius > 0, radius, 1), 1).astype(np.float32)
 
     def allows(self, action: np.ndarray) -> np.ndarray:
         """Which numbers of flat actions [..., A] are in bounds, but for a log's rounding."""
-        _, _, center, radius = self._arrays
+        _, _, center, radius = self.arrays
         return abs(action - center) <= 1.001 * radius + 1e-6 * abs(center)
 
 

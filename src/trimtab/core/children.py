@@ -51,6 +51,12 @@ class Channel:
         """The next message, or `Closed`. Raises `queue.Empty` after the timeout."""
         return self._inbox.get(timeout=timeout)
 
+    def newest(self, otherwise: Any) -> Any:
+        """The last of the messages that are waiting, if there are any."""
+        while not self._inbox.empty():
+            otherwise = self._inbox.get()
+        return otherwise
+
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self._sink.close()

@@ -3,6 +3,7 @@
 import math
 import reprlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,10 @@ class Field:
 
     def encode(self, observation: Any, lead: tuple[int, ...], axis: str) -> np.ndarray:
         """A fresh, finite float32 array [*lead, size]. `axis` names the leading one in errors."""
-        array = self._as_array(self.find(observation), lead + self.shape)
+        return self.encode_array(self.find(observation), lead, axis)
+
+    def encode_array(self, value: Any, lead: tuple[int, ...], axis: str = "row") -> np.ndarray:
+        array = self._as_array(value, lead + self.shape)
         if self.camera:
             self._check_levels(array, *self.camera.levels)
             array = self.camera(array.reshape(lead + self.shape))
@@ -71,8 +75,7 @@ class Field:
             if array.sum() != len(self.choices) * math.prod(lead):
                 allowed = [range(s, s + n) for s, n in zip(self.starts, self.choices, strict=True)]
                 raise UsageError(
-                    f"{self.name} should be in {', '.join(map(str, allowed))}, "
-                    f"got {show(self.find(observation))}"
+                    f"{self.name} should be in {', '.join(map(str, allowed))}, got {show(value)}"
                 )
         array = array.astype(np.float32)
         finite = np.isfinite(array)
@@ -91,9 +94,14 @@ class Field:
 
     def one_hot(self, values: Array) -> Array:
         """[..., elements] -> [..., size]"""
-        element = np.repeat(np.arange(len(self.choices)), self.choices)
-        meaning = [s + np.arange(n) for s, n in zip(self.starts, self.choices, strict=True)]
-        return values[..., element] == np.concatenate(meaning)
+        elements, meanings = self.one_hot_plan
+        return values[..., elements] == meanings
+
+    @cached_property
+    def one_hot_plan(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each column, its element and the value that it stands for."""
+        meanings = [s + np.arange(n) for s, n in zip(self.starts, self.choices, strict=True)]
+        return np.repeat(np.arange(len(self.choices)), self.choices), np.concatenate(meanings)
 
     def __str__(self) -> str:
         if self.constant is not None:

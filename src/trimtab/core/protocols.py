@@ -83,6 +83,10 @@ class Learner(ABC):
         """The new state, and extras [T, E, ...] that batches will carry for these rows."""
         return state, ()
 
+    def predict(self, state: Tree, observation: Array, action: Array) -> Array | None:
+        """The discounted return [B] that it expects, for reports. None if it cannot say."""
+        return None
+
     def advise(self, means: Mapping[str, float]) -> str | None:
         """A warning for the user, given the recent means of the metrics."""
         return None

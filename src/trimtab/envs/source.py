@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -81,11 +81,16 @@ class Source:
             raise UsageError("Workers make their own environments. Pass a class or a factory.")
         if not (self.workers and in_workers):
             return self.around(self.make(), count)
-        # A worker has not seen this process's registrations, so it gets the entry, not the id.
-        env = gymnasium.registry.get(self.env, self.env) if isinstance(self.env, str) else self.env
-        settings = {name: getattr(self, name) for name in self.__match_args__} | {"env": env}
-        opener = partial(_open_in_worker, settings)
+        opener = partial(_open_in_worker, self.for_child())
         return WorkerSimulators(opener, count, self.workers, self.worker_timeout)
+
+    def for_child(self) -> Callable[[], "Source"]:
+        """Makes it again in another process, which lacks this one's registrations."""
+        is_registered = isinstance(self.env, str) and self.env in gymnasium.registry
+        env = gymnasium.registry[self.env] if is_registered else self.env  # type: ignore[index]
+        settings: dict[str, Any] = {name: getattr(self, name) for name in self.__match_args__}
+        settings["env"] = env
+        return partial(Source, **settings)
 
     @contextmanager
     def single(self) -> Iterator[Any]:
@@ -149,7 +154,7 @@ class Source:
         return env
 
     def describe(self, env: Any) -> Description:
-        if isinstance(env, Stage) or hasattr(env, "possible_agents"):
+        if _is_team(env):
             return self._describe_team(_as_stage(env))
         prefix = "single_" if isinstance(env, VectorEnv) else ""
         for name in ("observation_space", "action_space"):
@@ -157,8 +162,8 @@ class Source:
                 raise UsageError(f"The environment has no {prefix}{name}. Set it in __init__.")
         if isinstance(env, DeviceEnv | VectorEnv) and self.pixels.render != "none":
             raise UsageError("pixels.render needs single environments that run in Python.")
-        observed = env.single_observation_space if prefix else self.pixels.space(env)
-        interface = self._interface(observed, getattr(env, f"{prefix}action_space"))
+        observed = self.observation_spaces(env)[None]
+        interface = self.interface(observed, getattr(env, f"{prefix}action_space"))
         if isinstance(env, DeviceEnv):
             limit, threshold = self.max_episode_steps or env.max_episode_steps, env.reward_threshold
         else:
@@ -169,19 +174,29 @@ class Source:
         decisions = limit and math.ceil(limit / self.action_repeat)
         return Description(interface, decisions, threshold, self.log_info)
 
+    def observation_spaces(self, env: Any) -> dict[Any, Any]:
+        """By agent, or under None for the only one."""
+        if _is_team(env):
+            return {name: own[0] for name, own in _as_stage(env).spaces.items()}
+        return {
+            None: env.single_observation_space
+            if isinstance(env, VectorEnv)
+            else self.pixels.space(env)
+        }
+
     def _describe_team(self, stage: Stage) -> Description:
         if self.pixels.render != "none":
             raise UsageError("pixels.render does not apply to several agents, who would see alike.")
         each = {}
         for name, own in stage.spaces.items():
             try:
-                each[name] = self._interface(*own)
+                each[name] = self.interface(*own)
             except UsageError as error:
                 raise UsageError(f"{name}: {error}") from None
         limit = self.max_episode_steps and math.ceil(self.max_episode_steps / self.action_repeat)
         return Description(self.team.interface(each), limit, None, self.log_info, self.lockstep)
 
-    def _interface(self, observed: Any, acted: Any) -> Interface:
+    def interface(self, observed: Any, acted: Any) -> Interface:
         fields = observation_fields(observed, self.pixels, self.privileged)
         actions = action_set(acted, self.action_table, self.action_low, self.action_high)
         return Interface(fields, actions, self.stack, self.action_repeat)
@@ -210,10 +225,14 @@ class Source:
                 raise UsageError(f"{name} does not apply to {kind}. Build it into the environment.")
 
 
+def _is_team(env: Any) -> bool:
+    return isinstance(env, Stage) or hasattr(env, "possible_agents")
+
+
 def _as_stage(env: Any) -> Stage:
     return env if isinstance(env, Stage) else PettingZooStage(env)
 
 
-def _open_in_worker(settings: dict[str, Any], count: int, first_index: int) -> Simulators:
-    source = Source(**settings)
+def _open_in_worker(recipe: Callable[[], Source], count: int, first_index: int) -> Simulators:
+    source = recipe()
     return source.around(source.make(), count, first_index)

@@ -92,6 +92,9 @@ class NAF(Learner):
         state = State(network, optax.incremental_update(network.weights, state.target, self.tau))
         return state, errors, {"critic_loss": loss, "q": q}
 
+    def predict(self, state: State, observation: Array, action: Array) -> Array:
+        return self.q(state.network.weights, observation, action)
+
     def q(self, weights: Weights, observation: Array, action: Array) -> Array:
         """Q = V(s) - ½‖L(s)ᵀ(a - μ(s))‖², with L lower-triangular. [B, D], [B, A] -> [B]"""
         features = forward(self.network.layers, weights, observation)

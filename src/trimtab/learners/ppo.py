@@ -161,6 +161,10 @@ class PPO(Learner):
         )
         return state, abs(errors), {"critic_loss": loss, **metrics}
 
+    def predict(self, state: State, observation: Array, action: Array) -> Array:
+        unit = jnp.sqrt(state.return_moments.variance) if self.normalize_rewards else 1
+        return unit * self.value(state.critic.weights, observation)
+
     def _log_density(self, weights: Weights, observation: Array, action: Array) -> Array:
         mean, log_std = forward(self.policy, weights, observation), weights["log_std"]
         return gaussian_log_density((action - mean) * jnp.exp(-log_std), log_std)

@@ -105,6 +105,9 @@ class SAC(Learner):
         values = (loss, policy_loss, q, entropy, temperature)
         return state, errors, dict(zip(self.metrics, values, strict=True))
 
+    def predict(self, state: State, observation: Array, action: Array) -> Array:
+        return self.critic.values(state.critics.weights, observation, action).min(0)
+
     def advise(self, means: Mapping[str, float]) -> str | None:
         return self.critic.advise(means["q"])
 

@@ -102,6 +102,9 @@ class TD3(Learner):
         terms = (self.action_penalty, jnp.tanh(unsquashed)), (self.saturation_penalty, unsquashed)
         return sum(weight * (x**2).mean(-1) for weight, x in terms if weight)
 
+    def predict(self, state: State, observation: Array, action: Array) -> Array:
+        return self.critic.values(state.critics.weights, observation, action).min(0)
+
     def advise(self, means: Mapping[str, float]) -> str | None:
         return self.critic.advise(means["q"])
 

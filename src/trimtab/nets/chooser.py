@@ -32,7 +32,10 @@ class Chooser:
         self, weights: Weights, seen: Array, raw: Array, point: Array
     ) -> tuple[Array, Array]:
         """`best`, with a policy's weights."""
-        critic = {
-            name.removeprefix(PREFIX): w for name, w in weights.items() if name.startswith(PREFIX)
-        }
-        return self.best(critic, seen, Query(point, raw, np.ones(len(point), bool)))
+        return self.best(
+            critic_weights(weights), seen, Query(point, raw, np.ones(len(point), bool))
+        )
+
+
+def critic_weights(weights: Weights) -> Weights:
+    return {name.removeprefix(PREFIX): w for name, w in weights.items() if name.startswith(PREFIX)}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -56,10 +56,7 @@ class GridSearch:
         units = values[..., None]
         for axis, count in list(enumerate(self.counts))[1:]:
             values, own = self._along(query.point[:, axis], count)
-            # Both lists are sorted, so a pair of ranks (i, j) is behind (i + 1)(j + 1) - 1 others.
-            lengths = np.minimum(self.k // np.arange(1, costs.shape[1] + 1), own.shape[1])
-            old = np.repeat(np.arange(len(lengths)), lengths)
-            new = np.concatenate([np.arange(length) for length in lengths])
+            old, new = pairs_of_ranks(costs.shape[1], own.shape[1], self.k)
             sums = costs[:, old] + own[:, new]
             order = smallest(sums, min(self.k, len(old)))
             rows, old, new = np.arange(len(sums))[:, None], xp.asarray(old), xp.asarray(new)
@@ -79,6 +76,16 @@ class GridSearch:
         index = xp.where(grew_left, starts, starts + (sizes - 1))
         values = (2 * index - (count - 1)) / max(count - 1, 1)
         return values, (values - point[:, None]) ** 2
+
+
+@cache
+def pairs_of_ranks(first: int, second: int, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Of two sorted lists, those that can be among the k smallest sums.
+
+    The pair (i, j) is behind (i + 1)(j + 1) - 1 others.
+    """
+    lengths = np.minimum(k // np.arange(1, first + 1), second)
+    return np.repeat(np.arange(first), lengths), np.concatenate(list(map(np.arange, lengths)))
 
 
 def grid_counts(actions: int, free: list[bool]) -> tuple[int, ...]:
@@ -161,11 +168,14 @@ class OwnSearch:
 
 
 def smallest(values: Array, k: int) -> Array:
-    """The places [B, k] of each row's smallest values, in rising order."""
+    """The places [B, k] of each row's smallest values, in rising order. Earlier ones win ties."""
     if namespace(values) is not np:
         return jax.lax.top_k(-values, k)[1]
-    places = np.argpartition(values, k - 1, axis=1)[:, :k]
-    return np.take_along_axis(places, np.take_along_axis(values, places, 1).argsort(1), 1)
+    limits = np.partition(values, k - 1, axis=1)[:, k - 1]
+    places = [np.flatnonzero(row <= limit) for row, limit in zip(values, limits, strict=True)]
+    return np.array(
+        [own[row[own].argsort(stable=True)[:k]] for row, own in zip(values, places, strict=True)]
+    )
 
 
 def by_number(choices: Choices, numbers: Array) -> Candidates:

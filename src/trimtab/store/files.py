@@ -21,6 +21,7 @@ FORMATS = {
     "config": 1,
     "run": 1,
     "metrics": 1,
+    "sweep": 1,
 }
 """The version that this release writes of each kind of file."""
 
@@ -49,6 +50,11 @@ def write_atomically(path: Path, content: bytes) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def require_free(path: Path, way_out: str = "") -> None:
+    if path.exists() and path.stat().st_size:
+        raise UsageError(f"{path} exists, and would be overwritten. Choose another name{way_out}.")
 
 
 def require_readable(path: Path, kind: str, version: Any) -> None:

@@ -47,11 +47,7 @@ def load_policy(
     It is a `Policy`, or for several agents a `TeamPolicy`, unless `agent` picks one of them.
     A Wolpertinger policy that was trained with your own `candidates` needs that function again.
     """
-    path = Path(path).expanduser()
-    if path.is_dir():
-        if not (path / LATEST).exists() and (seeds := sorted(path.glob("seed-*"))):
-            raise UsageError(f"{path} holds several seeds. Name one, such as {seeds[0]}.")
-        path /= BEST if best else LATEST
+    path = _file(Path(path), best)
     tensors, header = load_tensors(path, "policy")
     try:
         interface = Interface.from_dict(header["interface"], tensors.pop(TABLE, None))
@@ -67,6 +63,11 @@ def load_policy(
         raise UsageError(f"{path} is damaged: its parts do not fit ({error!r}).") from None
 
 
+def needs_candidates(path: Path, best: bool) -> bool:
+    header = load_tensors(_file(path, best), "policy")[1]
+    return bool(header.get("chooser", {}).get("own_candidates"))
+
+
 def stored_interface(folder: Path) -> Interface:
     """That of a run's latest policy."""
     tensors, header = load_tensors(folder / LATEST, "policy")
@@ -76,6 +77,15 @@ def stored_interface(folder: Path) -> Interface:
 def stored_table(folder: Path) -> np.ndarray | None:
     """The embeddings of the actions that a run's latest policy chooses from."""
     return load_tensors(folder / LATEST, "policy")[0].get(TABLE)
+
+
+def _file(path: Path, best: bool) -> Path:
+    path = path.expanduser()
+    if not path.is_dir():
+        return path
+    if not (path / LATEST).exists() and (seeds := sorted(path.glob("seed-*"))):
+        raise UsageError(f"{path} holds several seeds. Name one, such as {seeds[0]}.")
+    return path / (BEST if best else LATEST)
 
 
 def _networks(policy: Policy) -> dict[str, Any]:

@@ -28,7 +28,7 @@ MOST_ON_AN_AXIS = 2**22
 """float32 cannot tell more apart."""
 
 
-def action_table(config: Config, folder: Path) -> ActionTable | None:
+def action_table(config: Config, folder: Path | None) -> ActionTable | None:
     """The run's own copy comes first, so that a changed file cannot change a continued run."""
     if ActionSet not in config.schema.parts:
         return None
@@ -39,7 +39,8 @@ def action_table(config: Config, folder: Path) -> ActionTable | None:
     file = wanted.allowed_actions or wanted.embeddings
     if file is None:
         return ActionTable(None, "")
-    own = min([*folder.glob(LATEST), *folder.glob(f"seed-*/{LATEST}")], default=None)
+    policies = [*folder.glob(LATEST), *folder.glob(f"seed-*/{LATEST}")] if folder else []
+    own = min(policies, default=None)
     rows = None if own is None else stored_table(own.parent)
     return ActionTable(read_matrix(Path(file)) if rows is None else rows, file, named[0])
 

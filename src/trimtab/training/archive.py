@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from trimtab.agent.team import AnyAgent
 from trimtab.core.backend import jax
 from trimtab.core.errors import RunError, UsageError
 from trimtab.core.interface import Interface
+from trimtab.core.types import Weights
 from trimtab.replay.elite import kept_episodes
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.files import load_tensors
@@ -18,7 +20,7 @@ from trimtab.store.policy import AnyPolicy
 from trimtab.store.policy_file import BEST, LATEST, save_policy, stored_interface
 from trimtab.store.recordings import ELITE, Recording, save_recordings
 from trimtab.store.trees import fill, flatten
-from trimtab.training.loop import Counters, Loop, Start
+from trimtab.training.loop import Counters, Start
 from trimtab.training.meter import ACTIVITIES
 from trimtab.training.policies import policy_of
 from trimtab.training.warm_start import with_weights_of
@@ -58,11 +60,9 @@ class Archive:
 
     def start(self, seed: int, init_from: str | None) -> tuple[Start, Ledger]:
         """From the checkpoint if there is one, and else from the beginning."""
-        state = self._agent.init(seed)
         if not self._checkpoint.exists():
-            if init_from is not None:
-                state = with_weights_of(Path(init_from), state, self._agent.spec.envs)
-            return Start(seed, _to_device(state), Counters(), None), Ledger()
+            return first_start(self._agent, seed, init_from), Ledger()
+        state = self._agent.init(seed)
         arrays, header = self._checkpoint.load()
         saved = stored_interface(self._folder) if (self._folder / LATEST).exists() else None
         public = self._interface.public
@@ -92,21 +92,37 @@ class Archive:
     def keep(self, policy: AnyPolicy) -> None:
         save_policy(self._folder / "policies" / f"step-{policy.about['step']}.safetensors", policy)
 
-    def save(self, loop: Loop, lane: int, ledger: Ledger) -> None:
-        # An on-policy learner is done with its rows when the block ends.
-        with_rows = not self._agent.learner.on_policy
-        state, counters = loop.state(lane, with_rows), loop.counters
+    @property
+    def keeps_rows(self) -> bool:
+        """An on-policy learner is done with its rows when the block ends."""
+        return not self._agent.learner.on_policy
+
+    def save(
+        self,
+        state: AgentState,
+        counters: Counters,
+        snapshot: Weights,
+        ledger: Ledger,
+        **header: Any,
+    ) -> None:
         arrays = flatten(state.without_rows(), "agent/")
         _require_finite(arrays, counters.step)
-        arrays |= {f"loop/{name}": array for name, array in loop.snapshot(lane).items()}
-        header = {"counters": asdict(counters), "ledger": asdict(ledger)}
+        arrays |= {f"loop/{name}": array for name, array in snapshot.items()}
+        header |= {"counters": asdict(counters), "ledger": asdict(ledger)}
         self._checkpoint.save(
-            arrays, header, state.memory.rows if with_rows else None, counters.tick
+            arrays, header, state.memory.rows if self.keeps_rows else None, counters.tick
         )
         save_policy(self._folder / LATEST, self.policy(state, counters.step))
         if "elite" in state.memory.own and (best := kept_episodes(state.memory.own["elite"])):
             recordings = [Recording.of_rows(rows, self._interface) for rows in best]
             save_recordings(self._folder / ELITE, recordings, self._interface)
+
+
+def first_start(agent: AnyAgent, seed: int, init_from: str | None) -> Start:
+    state = agent.init(seed)
+    if init_from is not None:
+        state = with_weights_of(Path(init_from), state, agent.spec.envs)
+    return Start(seed, _to_device(state), Counters(), None)
 
 
 def require_checkpoint(folder: Path) -> None:

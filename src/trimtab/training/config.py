@@ -4,7 +4,7 @@ Later layers win: the fields' defaults, the preset, the config file, flags or ke
 """
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -70,9 +70,16 @@ class Config:
     @classmethod
     def gather(cls, file: Path | None, keywords: Mapping[str, Any]) -> "Config":
         """The file's settings under the keywords. Both may name `algorithm` and `out`."""
-        written = {} if file is None else read_config(file)
+        if file is None:
+            return cls.of_settings({}, Path.cwd(), keywords)
+        return cls.of_settings(read_config(file), file.parent, keywords, f"{file}: ")
+
+    @classmethod
+    def of_settings(
+        cls, written: dict[str, Any], folder: Path, keywords: Mapping[str, Any], origin: str = ""
+    ) -> "Config":
+        """As `gather`, for settings that were read from a file in that folder."""
         complete = written.pop("format", None) is not None
-        folder = Path.cwd() if file is None else file.parent
         filed_algorithm, filed_out, written = _split(written, folder)
         algorithm, out, keywords = _split(keywords, Path.cwd())
         algorithm = filed_algorithm if algorithm is None else algorithm
@@ -80,12 +87,12 @@ class Config:
         try:
             lower = _anchored(_anchored(schema.read(written), folder), Path.cwd())
         except UsageError as error:
-            raise UsageError(f"{file}: {error}") from None
+            raise UsageError(f"{origin}{error}") from None
         upper = _anchored(schema.read(keywords), Path.cwd())
         same_algorithm = references.name_of(algorithm) == references.name_of(filed_algorithm or "")
         if complete and not (same_algorithm and upper.get("preset") in (None, lower.get("preset"))):
             raise UsageError(
-                f"{file} is fully resolved, so its algorithm and preset cannot change."
+                f"{origin}it is fully resolved, so its algorithm and preset cannot change."
             )
         if any(upper.get(name) for name in BUDGETS):  # A new budget replaces the old, of any kind.
             lower = {name: value for name, value in lower.items() if name not in BUDGETS}
@@ -146,7 +153,7 @@ class Config:
         """Nested as TOML wants. It has no null, so a None is left out or written as "none"."""
         nested: dict[str, Any] = {"algorithm": references.name_of(self.algorithm)}
         for name, value in self.schema.shortened(self.given).items():
-            if value is None and self.schema.entry(name).default is None:
+            if value is None and self.complete and self.schema.entry(name).default is None:
                 continue
             group, _, key = name.rpartition(".")
             (nested.setdefault(group, {}) if group else nested)[key] = _written(value)
@@ -157,9 +164,10 @@ class Config:
         entries = [
             gymnasium.registry.get(self.given[name])
             for name in ("env", "eval_env")
-            if isinstance(self.given[name], str)
+            if isinstance(self.given.get(name), str)
         ]
-        return partial(_rebuild, self.algorithm, self.given, self.out, list(filter(None, entries)))
+        parts = self.algorithm, self.given, self.out
+        return partial(rebuild, *parts, self.complete, list(filter(None, entries)))
 
     def read_stored(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Every setting of a stored run of the same algorithm."""
@@ -220,13 +228,17 @@ class Config:
         return implied
 
 
-def _rebuild(
-    algorithm: Reference, given: dict[str, Any], out: str | None, entries: list[Any]
+def rebuild(
+    algorithm: Reference,
+    given: dict[str, Any],
+    out: str | None,
+    complete: bool = False,
+    entries: Sequence[Any] = (),
 ) -> Config:
     for entry in entries:
         register_extras(entry.id)
         gymnasium.registry.setdefault(entry.id, entry)
-    return Config(algorithm, schema_of(find_learner(algorithm)), given, True, out)
+    return Config(algorithm, schema_of(find_learner(algorithm)), given, complete, out)
 
 
 def algorithm_in(settings: Mapping[str, Any], folder: Path) -> Reference:

@@ -1,6 +1,7 @@
 """What the user sees while a run trains. It all goes to standard error."""
 
 import sys
+import threading
 import time
 from datetime import timedelta
 from statistics import fmean
@@ -101,6 +102,21 @@ class Bar(Lines):
     def _show(self, share: float, text: str) -> None:
         self._bar.start()
         self._bar.update(self._task, completed=share, description=text, refresh=True)
+
+
+class Shared(Display):
+    """Lets several threads use one display."""
+
+    def __init__(self, display: Display) -> None:
+        self._display, self._lock = display, threading.Lock()
+
+    def say(self, text: str) -> None:
+        with self._lock:
+            self._display.say(text)
+
+    def progress(self, seed: int, standing: Standing) -> None:
+        with self._lock:
+            self._display.progress(seed, standing)
 
 
 def choose_display(quiet: bool) -> Display:

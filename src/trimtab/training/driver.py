@@ -14,6 +14,7 @@ from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.pool import Pool
 from trimtab.envs.simulators import Simulators
 from trimtab.store.folder import LOG, RunFolder
+from trimtab.training.companions import Companions, Watching
 from trimtab.training.device_loop import DeviceLoop
 from trimtab.training.evaluation import Judge
 from trimtab.training.events import Audience
@@ -28,15 +29,19 @@ def train_here(
     simulators: tuple[Simulators, Simulators],
     folders: dict[int, RunFolder],
     audience: Audience,
+    stack: contextlib.ExitStack,
 ) -> list[TrimtabError]:
     """Trains a seed in each folder; more than one only in the device loop. Returns the failures."""
     config, (training, evaluation) = setup.config, simulators
     judge = Judge(evaluation, config.run.target(training.description))
     name = references.name_of(config.algorithm)
-    sessions = [
-        Session(config.changed(seed=seed).run, name, folder, setup.agent, judge, audience)
-        for seed, folder in folders.items()
-    ]
+    shown = setup.source.with_env(config.run.eval_env, config.run.eval_env_kwargs)
+    sessions = []
+    for seed, folder in folders.items():
+        companions = Companions(config.build(Watching), shown, folder.path)
+        stack.callback(companions.abandon)
+        run = config.changed(seed=seed).run
+        sessions.append(Session(run, name, folder, setup.agent, judge, audience, companions))
     failures = []
     # Seeds that were saved at different steps cannot share their counters.
     sessions.sort(key=lambda session: session.start.counters.step)
@@ -89,7 +94,9 @@ def _build_loop(
         )
     (session,) = group
     pool = Pool(training, session.start.seed)
-    on_step = session.on_step if audience.callback and isinstance(setup.agent, Agent) else None
+    on_step = (
+        session.listener.on_step if audience.callback and isinstance(setup.agent, Agent) else None
+    )
     loop = HostLoop(setup.agent, pool, horizon, session.start, on_step)
     if judge.simulators is training:
         judge.give_back = lambda: pool.cut(np.ones(training.count, bool))
@@ -116,7 +123,7 @@ def _turn(loop: Loop, sessions: Sequence[Session], audience: Audience) -> list[T
                 failures.append(_fail(session, error))
 
     def interrupted() -> object:
-        return interruption.signal or sessions[0].stop_asked()
+        return interruption.signal or sessions[0].listener.stop_asked
 
     try:
         each(Session.attend)

@@ -1,5 +1,6 @@
 """How a run is watched and stopped from outside: callbacks and signals."""
 
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -7,9 +8,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trimtab.core.errors import Interrupted
-from trimtab.training.display import Display
+import numpy as np
 
+from trimtab.core.errors import Interrupted
+from trimtab.core.types import Transition
+from trimtab.envs.episodes import episode_columns
+from trimtab.envs.simulators import Description
+from trimtab.training.display import Display
+from trimtab.training.evaluation import Evaluation
+
+Kind = Literal["step", "episode", "evaluation"]
 SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
@@ -19,7 +27,7 @@ SIGNALS = [
 class Event:
     """What a callback is called with."""
 
-    kind: Literal["step", "episode", "evaluation"]
+    kind: Kind
     seed: int
     step: int
     data: dict[str, Any]
@@ -28,6 +36,35 @@ class Event:
 
 
 Callback = Callable[[Event], object]
+
+
+class Listener:
+    """Tells a callback, if there is one, of one seed's events."""
+
+    def __init__(self, callback: Callback | None, seed: int, description: Description) -> None:
+        self._callback, self._seed, self._description = callback, seed, description
+        self.stop_asked = False
+
+    def on_step(self, step: int, row: Transition, action: np.ndarray) -> None:
+        data = {name: getattr(row, name).copy() for name in Transition._fields[:7]}
+        data["action"] = self._description.interface.bounds.decode(action)
+        flags = {name: data[name].astype(bool) for name in ("terminated", "truncated")}
+        self._tell("step", step, data | flags)
+
+    def on_episodes(self, step: int, table: np.ndarray) -> None:
+        for row in table.tolist() if self._callback else ():
+            known = zip(episode_columns(self._description), row, strict=True)
+            self._tell("episode", step, {k: value for k, value in known if not math.isnan(value)})
+
+    def on_evaluation(self, step: int, result: Evaluation) -> None:
+        self._tell("evaluation", step, {"mean": result.mean, "std": result.std, **vars(result)})
+
+    def _tell(self, kind: Kind, step: int, data: dict[str, Any]) -> None:
+        if self._callback is not None:
+            self._callback(Event(kind, self._seed, step, data, self._ask_to_stop))
+
+    def _ask_to_stop(self) -> None:
+        self.stop_asked = True
 
 
 class Interruption:

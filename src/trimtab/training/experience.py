@@ -14,13 +14,13 @@ Experience = dict[str, list[Recording]]
 """By the name of the part that takes them."""
 
 
-def gather(config: Config, interface: Interface, folder: Path) -> Experience:
+def gather(config: Config, interface: Interface, folder: Path | None) -> Experience:
     """The run's own copy comes first, so that a changed file cannot change a continued run."""
     experience = {}
     for part in "demonstrations", "elite":
         if not (names := config.given.get(f"{part}.load")):
             continue
-        if (copy := _copy(folder, part)).exists():
+        if folder and (copy := _copy(folder, part)).exists():
             experience[part] = load_recordings(copy, interface)
             continue
         recordings = [each for name in names for each in _read(name, config, interface)]

@@ -67,7 +67,13 @@ def use_compilation_cache() -> None:
 
 
 @contextmanager
+def placed_on(device: Any) -> Iterator[None]:
+    with jax.default_device(device), jax.enable_x64(False):
+        yield
+
+
+@contextmanager
 def computing_on(device: Any) -> Iterator[None]:
     # NumPy's threads spin after each product, and would take a core from the learner.
-    with jax.default_device(device), jax.enable_x64(False), threadpool_limits(1, "blas"):
+    with placed_on(device), threadpool_limits(1, "blas"):
         yield

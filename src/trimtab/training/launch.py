@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -11,42 +11,26 @@ from typing import Any
 from trimtab.core import references
 from trimtab.core.errors import Interrupted, TrimtabError, UsageError
 from trimtab.core.types import Job
-from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.simulators import Simulators
-from trimtab.envs.source import Source
 from trimtab.store import provenance
 from trimtab.store.folder import RunFolder
 from trimtab.training import experience, hardware, seeds
-from trimtab.training.action_sets import action_table
 from trimtab.training.archive import require_checkpoint
 from trimtab.training.config import Config
 from trimtab.training.driver import train_here
 from trimtab.training.events import Audience
+from trimtab.training.opening import open_job
 from trimtab.training.preparation import Setup, open_simulators, prepare
-from trimtab.training.team_wiring import needs_lockstep
 
 
 def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[RunFolder, Config]:
     """Starts the run, or continues it if its folder exists. Returns its folder and settings."""
-    source = asked.build(Source)
-    folder = RunFolder(Path(asked.out).expanduser() if asked.out else _free_folder(asked, source))
+    folder = RunFolder(Path(asked.out).expanduser() if asked.out else _free_folder(asked))
     if not resuming:
         folder.clear_false_start()
     stored = folder.stored_config()
-    source = replace(source, action_table=action_table(asked, folder.path), seed=asked.run.seed)
     with ExitStack() as stack:
-        env = source.make()
-        probe = stack.enter_context(closing(source.around(env)))
-        job, config = _resolve(asked, source, probe, folder, stored, resuming)
-        if job.picture_side or probe.description.interface.team:  # The preset has a say in these.
-            lockstep = needs_lockstep(config, job)
-            wiring = {
-                "action_table": source.action_table,
-                "seed": source.seed,
-                "lockstep": lockstep,
-            }
-            source = config.build(Source, **wiring)
-            probe = source.around(env)
+        job, config, source, probe = open_job(asked, folder, stored, resuming, stack)
         if stored is not None and _is_done(config, folder, probe, resuming):
             solved = folder.record()["status"] == "solved"
             state, way = ("solved", "--solve-at none") if solved else ("finished", "more --steps")
@@ -91,7 +75,7 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
                     }
                     audience = replace(audience, names_seeds=True)
                     audience.display.expect(len(folders))
-                failures = train_here(setup, simulators, folders, audience)
+                failures = train_here(setup, simulators, folders, audience, stack)
         except Interrupted:
             folder.update_record(status="interrupted")
             if not audience.names_seeds or several:
@@ -105,31 +89,6 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
         elif failures:
             raise failures[0]
     return folder, config
-
-
-def _resolve(
-    asked: Config,
-    source: Source,
-    probe: Simulators,
-    folder: RunFolder,
-    stored: dict[str, Any] | None,
-    resuming: bool,
-) -> tuple[Job, Config]:
-    if source.is_instance or not probe.independent:  # It brings its own number of environments.
-        if asked.given.get("envs", probe.count) != probe.count:
-            raise UsageError(
-                f"envs is {asked.given['envs']}, but the environment passed in is {probe.count}. "
-                "Pass a class or a factory of single environments, and trimtab makes as many."
-            )
-        asked = asked.changed(envs=probe.count)
-    device_loop = isinstance(probe, DeviceSimulators) and source.loop != "host"
-    job = asked.job(probe.description, device_loop)
-    if stored is None:
-        return job, asked.resolved(job)
-    # Presets and the horizon follow the first start's budget, not today's.
-    job = replace(job, steps=folder.record().get("job", {}).get("steps", job.steps))
-    asked = asked.changed(horizon=asked.given.get("horizon") or stored.get("horizon"))
-    return job, asked.resolved(job).continuing(stored, folder.path, may_shorten=resuming)
 
 
 def _is_done(config: Config, folder: RunFolder, probe: Simulators, resuming: bool) -> bool:
@@ -172,12 +131,12 @@ def _how_to_continue(config: Config, folder: RunFolder) -> str:
     return f"trimtab resume {shlex.quote(str(folder.path))}"
 
 
-def _free_folder(asked: Config, source: Source) -> Path:
+def _free_folder(asked: Config) -> Path:
     def short(reference: Any) -> str:
         name = references.name_of(reference).removeprefix("<python ").rstrip(">").split()[0]
         return "".join(c if c.isalnum() or c == "-" else "_" for c in name.rpartition(":")[2])
 
-    base = f"{short(asked.algorithm)}-{short(source.env or 'env')}"
+    base = f"{short(asked.algorithm)}-{short(asked.given.get('env') or 'env')}"
     path, number = Path("runs", base), 1
     while path.exists():
         number += 1

@@ -34,10 +34,6 @@ class Packing:
             ],
         )
 
-    def assign(self, tree: Tree) -> None:
-        for view, leaf in zip(jax.tree.leaves(self.views), jax.tree.leaves(tree), strict=True):
-            view[...] = leaf
-
     def pack(self, tree: Tree) -> Array:
         leaves = (leaf.astype(_carrier(leaf.dtype)).ravel() for leaf in jax.tree.leaves(tree))
         words = [jax.lax.bitcast_convert_type(leaf, np.float32) for leaf in leaves]
@@ -61,7 +57,7 @@ class Bundling:
 
     def from_host(self, tree: Tree) -> Tree:
         small, large = self._split(tree)
-        self._packing.assign(small)
+        assign(self._packing.views, small)
         return jax.device_put(self._packing.words.copy()), large
 
     def to_host(self, bundle: Tree) -> Tree:
@@ -84,6 +80,11 @@ class Bundling:
     def _join(self, small: list[Array], large: list[Array]) -> Tree:
         sources = iter(large), iter(small)
         return jax.tree.unflatten(self._structure, [next(sources[s]) for s in self._is_small])
+
+
+def assign(views: Tree, tree: Tree) -> None:
+    for view, leaf in zip(jax.tree.leaves(views), jax.tree.leaves(tree), strict=True):
+        view[...] = leaf
 
 
 def _carrier(dtype: np.dtype) -> np.dtype:

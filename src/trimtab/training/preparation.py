@@ -17,6 +17,7 @@ from trimtab.envs.goals import GoalTask
 from trimtab.envs.simulators import Simulators
 from trimtab.envs.source import Source
 from trimtab.training import experience, hardware
+from trimtab.training.companions import Watching
 from trimtab.training.config import Config
 from trimtab.training.evaluation import widened
 from trimtab.training.experience import Experience
@@ -45,6 +46,7 @@ def prepare(
     run, interface = config.run, probe.description.interface
     if run.seeds is not None and source.is_instance:
         raise UsageError("Each seed needs its own environment. Pass a class or a factory.")
+    config.build(Watching).check(source.with_env(run.eval_env, run.eval_env_kwargs))
     hardware.use_compilation_cache()
     spec = Spec(interface.observation_size, interface.action_size, run.envs, probe.gaps)
     goals, notices = None, list[str]()
@@ -68,7 +70,7 @@ def prepare(
         agent = build_team(config, probe.description, notices)
     else:
         agent = build_agent(config, spec, probe.description, notices, given, goals)
-    device, reason = _choose_device(config, agent)
+    device, reason = choose_device(config, agent)
     if run.init_from is not None and not (folder / "checkpoint").exists():
         require_same_networks(config, Path(run.init_from), interface)
         with_weights_of(Path(run.init_from), agent.init(run.seed), run.envs)
@@ -119,7 +121,7 @@ def _opened(source: Source, count: int, stack: ExitStack, in_workers: bool = Tru
     return simulators
 
 
-def _choose_device(config: Config, agent: AnyAgent) -> tuple[Any, str]:
+def choose_device(config: Config, agent: AnyAgent) -> tuple[Any, str]:
     run, on_device = config.run, config.given["loop"] == "device"
     lanes = (run.seeds or 1) if on_device else 1
     work = lanes * agent.multiplications * config.given["batch_size"]

@@ -11,7 +11,7 @@ from typing import Any
 from trimtab.core import references
 from trimtab.core.errors import Interrupted, UsageError
 from trimtab.core.fields import Reference
-from trimtab.core.randomness import Stream
+from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs.source import Source
 from trimtab.envs.spaces import ActionTable
 from trimtab.store.folder import CONFIG, RunFolder
@@ -79,11 +79,8 @@ class Run:
                 "env_kwargs": env_kwargs,
             }
             return Evaluation.joined([run.evaluate(episodes, **options) for run in self.seeds])
-        run = settings_of(RunSettings, self._settings | {"eval_episodes": episodes, "seed": seed})
-        policy, source = self.policy(best=best), self._source(env, env_kwargs)
-        source = replace(
-            source, seed=evaluation.episode_seeds(run.seed, Stream.TEST_EPISODES, 1)[0]
-        )
+        policy = self.policy(best=best)
+        run, source = evaluation_job(self, episodes, seed, env, env_kwargs)
         with closing(source.open(1)) as opened:
             theirs = opened.description.interface.public
             policy.interface.require_same_spaces(theirs, "The policy", "the environment")
@@ -93,19 +90,27 @@ class Run:
             seeds = evaluation.episode_seeds(run.seed, Stream.TEST_EPISODES, run.eval_episodes)
             return evaluation.evaluate(policy, simulators, seeds, run.eval_max_steps)
 
-    def _source(self, env: Reference | None, env_kwargs: dict[str, Any] | None) -> Source:
-        """Of the environment to evaluate on."""
-        run = settings_of(RunSettings, self._settings)
-        source = settings_of(Source, self._settings).with_env(run.eval_env, run.eval_env_kwargs)
-        rows = stored_table(self.path)
-        table = None if rows is None else ActionTable(rows, "The policy's table of actions")
-        return replace(source.with_env(env, env_kwargs), workers=0, loop="host", action_table=table)
-
     def _with_objects(self, settings: dict[str, Any]) -> "Run":
         """Remembers what was passed as objects, which the folder cannot name."""
         names = ("env", "eval_env", "wrappers", "candidates")
         self._settings |= {name: settings[name] for name in names if name in settings}
         return self
+
+
+def evaluation_job(
+    of: Run, episodes: int, seed: int, env: Reference | None, env_kwargs: dict[str, Any] | None
+) -> tuple[RunSettings, Source]:
+    """The checked settings of an evaluation, and its environment."""
+    run = settings_of(RunSettings, of._settings | {"eval_episodes": episodes, "seed": seed})
+    source = settings_of(Source, of._settings).with_env(run.eval_env, run.eval_env_kwargs)
+    rows = stored_table(of.path)
+    return run, replace(
+        source.with_env(env, env_kwargs),
+        workers=0,
+        loop="host",
+        action_table=None if rows is None else ActionTable(rows, "The policy's table of actions"),
+        seed=episode_seed(run.seed, Stream.TEST_EPISODES, 0),
+    )
 
 
 def train(

@@ -31,6 +31,7 @@ from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rollout import Rollout
 from trimtab.training import values
+from trimtab.training.companions import Watching
 from trimtab.training.settings import RunSettings
 
 Part = TypeVar("Part")
@@ -92,6 +93,7 @@ class Schema:
         own = own | ({ActionSet: ""} if issubclass(learner, Wolpertinger) else {})
         self.parts: dict[type, str] = {
             RunSettings: "",
+            Watching: "",
             Source: "",
             Agent: "",
             Perception: "",
@@ -144,7 +146,7 @@ class Schema:
         names = {
             full: short
             for short, members in self.shorthands.items()
-            if all(settings[member] == settings[members[0]] for member in members)
+            if all(m in settings and settings[m] == settings[members[0]] for m in members)
             for full in members
         }
         return {names.get(name, name): value for name, value in settings.items()}

@@ -1,26 +1,19 @@
 """Several seeds of one job. Each is a whole run in its own folder."""
 
 import math
-import queue
-import signal
 import statistics
-import threading
 import time
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from trimtab.core.children import Channel, Child, Closed
 from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import Interrupted, RunError, TrimtabError, UsageError
-from trimtab.core.references import blame
 from trimtab.store.folder import RunFolder
+from trimtab.training import apart
 from trimtab.training.config import Config
-from trimtab.training.display import Display, Standing
-from trimtab.training.events import Audience, Interruption
-
-Launcher = Callable[[Config, Audience], object]
+from trimtab.training.display import Shared
+from trimtab.training.events import Audience
 
 
 def each(config: Config, folder: RunFolder) -> list[tuple[RunFolder, Config]]:
@@ -47,66 +40,35 @@ def unfinished(config: Config, folder: RunFolder, resuming: bool) -> list[tuple[
 
 
 def train_apart(
-    launch: Launcher, config: Config, folder: RunFolder, audience: Audience, platform: str
+    launch: apart.Launcher, config: Config, folder: RunFolder, audience: Audience, platform: str
 ) -> list[TrimtabError]:
     """Trains each seed in a process of its own, as many at once as there are cores."""
     waiting = [own for _, own in each(config, folder)]
     audience.display.expect(len(waiting))
     if audience.callback is not None:  # It belongs to this process, so the seeds take turns here.
         mine = replace(audience, names_seeds=True)
-        outcomes = [
-            _attempt(launch, own, replace(mine, began=time.perf_counter())) for own in waiting
-        ]
-        return [failure for failure in outcomes if failure is not None]
+        each_began = (replace(mine, began=time.perf_counter()) for _ in waiting)
+        return list(filter(None, map(partial(apart.attempt, launch), waiting, each_began)))
 
     cores = allocated_cores()
     at_once = min(len(waiting), max(cores // max(config.given["workers"], 1), 1))
-    threads = dict.fromkeys(("PJRT_NPROC", "OMP_NUM_THREADS"), str(cores // at_once))
-    environment = threads | ({"JAX_PLATFORMS": "cpu"} if platform == "cpu" else {})
-    inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-    children: dict[int, Child] = {}
-    failures: list[TrimtabError] = []
+    environment = apart.variables(cores // at_once, platform == "cpu")
+    interruption, display = audience.interruption, Shared(audience.display)
 
-    def start(own: Config) -> None:
+    def train(own: Config) -> TrimtabError | Interrupted | None:
+        work = partial(apart.work, launch, own.for_child())
         seed = own.run.seed
-        work = partial(_work, launch, own.for_child())
-        try:
-            children[seed] = Child(work, environment, lambda message: inbox.put((seed, message)))
-        except Exception as error:
-            raise UsageError(
-                f"The job cannot be sent to another process: {blame(error)}"
-            ) from error
+        outcome = apart.supervise(
+            work, environment, display, lambda: bool(interruption.signal), seed
+        )
+        if isinstance(outcome, Interrupted):  # A signal to one seed stops them all.
+            interruption.signal = interruption.signal or outcome.signal
+        return outcome
 
-    try:
-        while children or (waiting and audience.interruption.signal is None):
-            if audience.interruption.signal is not None:
-                for child in children.values():
-                    child.channel.send("stop")
-            elif waiting and len(children) < at_once:
-                start(waiting.pop(0))
-                continue
-            try:
-                seed, message = inbox.get(timeout=0.2)
-            except queue.Empty:
-                continue
-            if isinstance(message, str):
-                audience.display.say(message)
-            elif isinstance(message, Standing):
-                audience.display.progress(seed, message)
-            elif seed in children:
-                child = children.pop(seed)
-                if message is Closed:
-                    message = RunError(f"The process of seed {seed} {child.cause_of_death()}.")
-                child.stop()
-                if isinstance(message, Interrupted):
-                    audience.interruption.signal = audience.interruption.signal or message.signal
-                elif message is not None:
-                    failures.append(message)
-    finally:
-        for child in children.values():
-            child.stop()
-    audience.interruption.check()
-    return failures
+    with ThreadPoolExecutor(at_once) as threads:
+        outcomes = list(threads.map(train, waiting))
+    interruption.check()
+    return [each for each in outcomes if isinstance(each, TrimtabError)]
 
 
 def summarize(
@@ -152,40 +114,3 @@ def _interval(scores: list[float]) -> tuple[float, float] | None:
     error = statistics.stdev(scores) / len(scores) ** 0.5
     mean, radius = statistics.fmean(scores), float(stdtrit(len(scores) - 1, 0.975)) * error
     return mean - radius, mean + radius
-
-
-def _attempt(launch: Launcher, config: Config, audience: Audience) -> TrimtabError | None:
-    try:
-        launch(config, audience)
-    except TrimtabError as error:
-        return error
-    return None
-
-
-class _Relay(Display):
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._sent = 0.0
-
-    def say(self, text: str) -> None:
-        self._channel.send(text)
-
-    def progress(self, seed: int, standing: Standing) -> None:
-        if standing.share == 1 or time.monotonic() - self._sent > 0.2:
-            self._sent = time.monotonic()
-            self._channel.send(standing)
-
-
-def _work(launch: Launcher, config: Callable[[], Config], channel: Channel) -> None:
-    interruption = Interruption()
-
-    def wait_for_stop() -> None:
-        channel.receive()
-        interruption.signal = signal.SIGTERM
-
-    threading.Thread(target=wait_for_stop, daemon=True).start()
-    audience = Audience(_Relay(channel), None, interruption, time.perf_counter(), names_seeds=True)
-    try:
-        channel.send(_attempt(launch, config(), audience))
-    except Interrupted as interrupted:
-        channel.send(interrupted)

@@ -5,21 +5,22 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import TrimtabError
 from trimtab.core.randomness import Stream
-from trimtab.core.types import Transition
 from trimtab.envs.episodes import RETURN, absent_info, episode_columns
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile
+from trimtab.store.policy import AnyPolicy
 from trimtab.training.archive import Archive
+from trimtab.training.companions import Companions
 from trimtab.training.display import Standing
 from trimtab.training.evaluation import Evaluation, Judge, episode_seeds, evaluate
-from trimtab.training.events import Audience, Event
+from trimtab.training.events import Audience, Listener
 from trimtab.training.loop import Loop, Report
 from trimtab.training.meter import ACTIVITIES, Meter
 from trimtab.training.settings import RunSettings
@@ -40,9 +41,11 @@ class Session:
         agent: AnyAgent,
         judge: Judge,
         audience: Audience,
+        companions: Companions,
     ) -> None:
         self._run, self.folder, self._agent = run, folder, agent
-        self._judge, self._audience = judge, audience
+        self._judge, self._audience, self._companions = judge, audience, companions
+        self.listener = Listener(audience.callback, run.seed, judge.simulators.description)
         description = judge.simulators.description
         self._archive = Archive(folder.path, agent, description.interface, algorithm)
         self.start, self._ledger = self._archive.start(run.seed, run.init_from)
@@ -57,7 +60,7 @@ class Session:
         )
         self._earlier_seconds = self._ledger.seconds["total"]
         self._saved_when = time.perf_counter()
-        self._stop_asked = False
+        companions.begin(self.say)
         self._advised: str | None = None
         self.saved_at = self._ledger.saved_at
         self.status = "running"
@@ -85,7 +88,7 @@ class Session:
                 evaluation = self._evaluate()
             self._log(evaluation)
         if self._due(run.keep_every, ledger.kept_at):
-            self._archive.keep(self._archive.policy(self.loop.state(self.lane), step))
+            self._archive.keep(self._policy())
             ledger.kept_at = step
         if ledger.needs_confirming and (self._judge.is_free() or self._ending()):
             self._confirm()
@@ -96,16 +99,9 @@ class Session:
             self.close(status)
         elif self._due(run.checkpoint_every, ledger.saved_at) or self._long_unsaved():
             self.save()
+        if self.status == "running":
+            self._companions.show(step, self._policy)
         self._show_progress()
-
-    def on_step(self, step: int, row: Transition, action: np.ndarray) -> None:
-        data = {name: getattr(row, name).copy() for name in Transition._fields[:7]}
-        data["action"] = self._judge.simulators.description.interface.bounds.decode(action)
-        flags = {name: data[name].astype(bool) for name in ("terminated", "truncated")}
-        self._tell("step", data | flags)
-
-    def stop_asked(self) -> bool:
-        return self._stop_asked
 
     def save(self) -> None:
         ledger = self._ledger
@@ -115,7 +111,8 @@ class Session:
                 self._metrics.commit(),
                 self._meter.window.tolist(),
             )
-            self._archive.save(self.loop, self.lane, ledger)
+            state = self.loop.state(self.lane, self._archive.keeps_rows)
+            self._archive.save(state, self.loop.counters, self.loop.snapshot(self.lane), ledger)
             self.saved_at = self.step
             self._write_record()
         self._saved_when = time.perf_counter()
@@ -124,6 +121,7 @@ class Session:
         self.status = status
         self._metrics.close()
         self._write_record(error=error, failed_at=None if error is None else self.step)
+        self._companions.close(status)
         if error is None:
             self.say(f"{status.capitalize()} at step {self.step:,} after {self._seconds():,.1f} s.")
 
@@ -155,9 +153,7 @@ class Session:
         ledger.latest_return = fmean(ledger.recent_returns)
         if len(ledger.recent_returns) == window:
             self._consider(ledger.latest_return)
-        for row in table.tolist() if self._audience.callback else ():
-            known = zip(self._episode_columns, row, strict=True)
-            self._tell("episode", {name: value for name, value in known if not math.isnan(value)})
+        self.listener.on_episodes(self.step, table)
 
     def _evaluate(self) -> Evaluation:
         run, ledger = self._run, self._ledger
@@ -167,9 +163,7 @@ class Session:
         ledger.evaluated_at, ledger.eval_return = self.step, evaluation.mean
         self.say(f"step {self.step:,}: {evaluation}")
         self._consider(evaluation.score)
-        self._tell(
-            "evaluation", {"mean": evaluation.mean, "std": evaluation.std, **vars(evaluation)}
-        )
+        self.listener.on_evaluation(self.step, evaluation)
         return evaluation
 
     def _consider(self, score: float) -> None:
@@ -204,7 +198,7 @@ class Session:
 
     def _play(self, seeds: list[int]) -> Evaluation:
         with self._timing("eval"):
-            policy = self._archive.policy(self.loop.state(self.lane), self.step)
+            policy = self._policy()
             cap, check = self._run.eval_max_steps, self._audience.interruption.check
             try:
                 evaluation = evaluate(policy, self._judge.simulators, seeds, cap, check)
@@ -229,6 +223,7 @@ class Session:
         row |= {"episodes": ledger.episodes, "updates": self.loop.counters.updates}
         row |= {f"{name}_seconds": round(ledger.seconds[name], 4) for name in ACTIVITIES}
         self._metrics.write(row)
+        self._companions.logged(self.step, self._policy if evaluation else None)
         ledger.logged_at = self.step
 
     def _ending(self) -> str | None:
@@ -236,7 +231,7 @@ class Session:
             return "solved"
         if self._share() >= 1:
             return "finished"
-        return "stopped" if self._stop_asked else None
+        return "stopped" if self.listener.stop_asked else None
 
     def _share(self) -> float:
         by_steps = self.step / (self._run.steps or math.inf)
@@ -255,12 +250,8 @@ class Session:
         standing = Standing(share, self.step, self._ledger.latest_return)
         self._audience.display.progress(self._run.seed, standing)
 
-    def _tell(self, kind: Literal["step", "episode", "evaluation"], data: dict[str, Any]) -> None:
-        if self._audience.callback is not None:
-            self._audience.callback(Event(kind, self._run.seed, self.step, data, self._ask_to_stop))
-
-    def _ask_to_stop(self) -> None:
-        self._stop_asked = True
+    def _policy(self) -> AnyPolicy:
+        return self._archive.policy(self.loop.state(self.lane), self.step)
 
     def _seconds(self) -> float:
         return self._earlier_seconds + time.perf_counter() - self._audience.began

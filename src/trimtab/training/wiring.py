@@ -53,9 +53,7 @@ def build_agent(
 
     `margin` is given for the agents of a team, whose rings must all be of one length.
     """
-    perception = _perception(config, description.interface)
-    seen = dataclasses.replace(spec, observations=perception.size)
-    learner = _fitted(config.build(config.schema.learner, spec=seen, **wiring), perception)
+    learner, perception = build_learner(config, spec, description.interface, **wiring)
     if isinstance(learner, Wolpertinger):
         search, notice = build_search(config, description.interface)
         learner = dataclasses.replace(learner, search=search)
@@ -96,10 +94,14 @@ def check_observations(config: Config, interface: Interface) -> None:
                 raise UsageError(f"{name} has no effect, as {reason}.")
 
 
-def _perception(config: Config, interface: Interface) -> Perception:
+def build_learner(
+    config: Config, spec: Spec, interface: Interface, **wiring: Any
+) -> tuple[Learner, Perception]:
     layout = interface.layout
     encoder = config.build(Encoder, layout=layout) if layout.pictures else None
-    return config.build(Perception, layout=layout, encoder=encoder)
+    perception = config.build(Perception, layout=layout, encoder=encoder)
+    seen = dataclasses.replace(spec, observations=perception.size)
+    return _fitted(config.build(config.schema.learner, spec=seen, **wiring), perception), perception
 
 
 def _fitted(learner: Any, perception: Perception) -> Learner:

@@ -1,8 +1,11 @@
 """Pictures of the built-in tasks, made of thick lines."""
 
+import os
 from typing import NamedTuple
 
 import numpy as np
+
+from trimtab.core.errors import require_extra
 
 SIZE = 256
 GREY, BLUE, ORANGE = (170, 170, 170), (31, 97, 160), (230, 126, 34)
@@ -29,20 +32,23 @@ def paint(strokes: list[Stroke]) -> np.ndarray:
 
 
 class Window:
-    """Shows pictures at a steady rate. It needs the `render` extra."""
+    """Shows pictures at a steady rate. Closing it counts as Ctrl-C."""
 
-    def __init__(self, frames_per_second: int) -> None:
-        import pygame
-
-        self._pygame = pygame
-        self._rate = frames_per_second
-        self._screen = pygame.display.set_mode((SIZE, SIZE))
-        self._clock = pygame.time.Clock()
+    def __init__(self, frames_per_second: float) -> None:
+        self._pygame = pygame = require_extra("pygame", "render", "A window")
+        self._rate, self._clock = frames_per_second, pygame.time.Clock()
+        pygame.display.init()
+        # With no display, SDL settles on a driver that shows nothing.
+        chosen = "SDL_VIDEODRIVER" in os.environ
+        self.is_visible = chosen or pygame.display.get_driver() not in ("offscreen", "dummy")
 
     def show(self, picture: np.ndarray) -> None:
-        self._pygame.surfarray.blit_array(self._screen, picture.swapaxes(0, 1))
-        self._pygame.event.pump()
-        self._pygame.display.flip()
+        pygame, across = self._pygame, picture.swapaxes(0, 1)
+        screen = pygame.display.get_surface() or pygame.display.set_mode(across.shape[:2])
+        screen.blit(pygame.surfarray.make_surface(across), (0, 0))
+        if any(event.type == pygame.QUIT for event in pygame.event.get()):
+            raise KeyboardInterrupt
+        pygame.display.flip()
         self._clock.tick(self._rate)
 
     def close(self) -> None:

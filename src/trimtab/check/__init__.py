@@ -1,0 +1,1 @@
+"""Finds what in an environment would spoil training."""

@@ -1,0 +1,83 @@
+"""Plays an environment under fixed rules, and keeps all that it returns."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.core.actions import Choices
+from trimtab.envs.simulators import Simulators
+
+Rule = Callable[[int], np.ndarray]
+"""The action [A] in [-1, 1] units for each step."""
+
+
+class Episode(NamedTuple):
+    frames: np.ndarray
+    """[T + 1, F]"""
+    rewards: np.ndarray
+    terminated: bool
+    truncated: bool
+    seconds: float
+
+    def equals(self, other: "Episode") -> bool:
+        """As far as both went, since a slow one is cut by the clock."""
+        steps = min(len(self.rewards), len(other.rewards))
+        same_end = len(self.rewards) == len(other.rewards) or not (self.ended and other.ended)
+        return (
+            same_end
+            and np.array_equal(self.frames[: steps + 1], other.frames[: steps + 1])
+            and np.array_equal(self.rewards[:steps], other.rewards[:steps])
+        )
+
+    @property
+    def ended(self) -> bool:
+        return self.terminated or self.truncated
+
+
+class Trials:
+    def __init__(self, simulators: Simulators, seconds: float) -> None:
+        self._simulators, self.seconds = simulators, seconds
+        self.interface = simulators.description.interface
+        self.size = self.interface.bounds.sent_size
+        # For each number that is sent, how many listed actions it picks among, or 0.
+        self._counts = np.array([
+            own.bounds.count if isinstance(own.bounds, Choices) else 0
+            for own in self.interface.each
+            for _ in range(own.bounds.sent_size)
+        ])  # fmt: skip
+        self._most_steps = min(max(2**25 // self.interface.frame_size, 50), 20_000)
+
+    def random(self, seed: int) -> Rule:
+        rng = np.random.default_rng(seed)
+        return lambda step: rng.uniform(-1, 1, self.size)
+
+    def constant(self, value: float) -> Rule:
+        return lambda step: np.full(self.size, value)
+
+    def several(self, rule: Callable[[int], Rule], most: int = 20) -> list[Episode]:
+        """As many episodes as fit in the time, and at least one."""
+        deadline, episodes = time.perf_counter() + self.seconds, list[Episode]()
+        while len(episodes) < most and (left := deadline - time.perf_counter()) > 0:
+            episodes.append(self.play(len(episodes), rule(len(episodes)), seconds=left))
+            if sum(len(each.rewards) for each in episodes) >= self._most_steps:
+                break
+        return episodes
+
+    def play(self, seed: int, rule: Rule, steps: int = 0, seconds: float = 0) -> Episode:
+        count, began = self._simulators.count, time.perf_counter()
+        first = self._simulators.reset(list(range(count)), [seed + n for n in range(count)])
+        assert first is not None
+        frames, rewards, ends = [first[0].copy()], list[float](), (False, False)
+        while not any(ends) and len(rewards) < (steps or self._most_steps):
+            unit = rule(len(rewards))
+            number = np.minimum((unit + 1) / 2 * self._counts // 1, self._counts - 1)
+            sent = np.where(self._counts, number, unit).astype(np.float32)
+            outcome = self._simulators.step(np.tile(sent, (count, 1)))
+            frames.append(outcome.frame[0].copy())
+            rewards.append(float(outcome.reward[0]))
+            ends = bool(outcome.terminated[0]), bool(outcome.truncated[0])
+            if time.perf_counter() - began > (seconds or self.seconds / 4):
+                break
+        return Episode(np.array(frames), np.array(rewards), *ends, time.perf_counter() - began)

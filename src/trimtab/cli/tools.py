@@ -1,0 +1,165 @@
+"""`check`, `play`, `report`, `export` and `sweep`. Each returns what `--json` prints."""
+
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from trimtab.check.checkup import check as run_checks
+from trimtab.cli import flags
+from trimtab.core.errors import UsageError, require_extra
+from trimtab.core.randomness import Stream
+from trimtab.envs.pixels import Pixels
+from trimtab.envs.source import Source
+from trimtab.envs.team import Teamwork
+from trimtab.envs.unity.stage import Unity
+from trimtab.export import export as write_export
+from trimtab.learners.td3 import TD3
+from trimtab.store.files import require_free
+from trimtab.store.policy_file import load_policy, needs_candidates
+from trimtab.sweep.conduct import conduct, one_run
+from trimtab.sweep.plan import Plan
+from trimtab.training import playback
+from trimtab.training.config import Config
+from trimtab.training.display import choose_display
+from trimtab.training.evaluation import episode_seeds
+from trimtab.training.run import Run, evaluation_job, execute
+from trimtab.training.schema import schema_of
+
+Result = dict[str, Any]
+_OF_THE_TASK = (Source, Pixels, Teamwork, Unity)
+_OF_THE_LOOP = ("env", "workers", "worker_timeout", "loop")
+
+
+def check(words: Sequence[str]) -> Result:
+    parser = flags.command_parser(
+        "check", "ENV [settings]", "Say what in an environment would spoil training, and the fix."
+    )
+    parser.add_argument("environment", metavar="env", help="as for train")
+    parser.add_argument(
+        "--seconds",
+        type=flags.positive,
+        default=2.0,
+        metavar="X",
+        help="for each kind of trial [2]",
+    )
+    schema = schema_of(TD3)
+    flags.add_settings(
+        parser,
+        schema,
+        only=lambda name, entry: entry.part in _OF_THE_TASK and name not in _OF_THE_LOOP,
+    )
+    arguments, settings = flags.parse(parser, schema, words)
+    config = Config.gather(None, {"algorithm": "td3", "env": arguments.environment, **settings})
+    result = run_checks(config.build(Source), arguments.seconds)
+    for finding in result.findings:
+        print(f"{finding.level} ({finding.name}): {finding.problem}")
+        print(f"  {finding.fix}\n" * bool(finding.fix), end="")
+    if result.steps_per_second:
+        returns = (result.random_return, result.midpoint_return)
+        shown = ["unknown (no episode ended)" if own is None else f"{own:,.4g}" for own in returns]
+        print(f"{result.steps_per_second:,.0f} steps a second.", end=" ")
+        print("Return of random actions: {}; of midpoint actions: {}.".format(*shown))
+    usable = all(finding.level != "error" for finding in result.findings)
+    print("It can be trained on." if usable else "Training would stop.")
+    return asdict(result) | {"findings": [f._asdict() for f in result.findings], "ok": usable}
+
+
+def play(words: Sequence[str]) -> Result:
+    parser = flags.command_parser("play", "FOLDER [--video FILE] [options]", "Watch a policy.")
+    flags.add_episode_options(parser, 1)
+    parser.add_argument("--video", type=Path, metavar="FILE", help=".mp4 or .gif; else a window")
+    parser.add_argument("--force", action="store_true", help="replace the file if it exists")
+    arguments = parser.parse_args(words)
+    run = Run(arguments.folder)
+    policy = run.policy(best=arguments.best)
+    settings, source = evaluation_job(
+        run, arguments.episodes, arguments.seed, arguments.env, arguments.env_kwargs
+    )
+    if source.env == "unity":
+        if arguments.video:
+            raise UsageError("Unity draws in its own window, which cannot be recorded from here.")
+        source = replace(source, unity=replace(source.unity, time_scale=1.0, no_graphics=False))
+    if arguments.video and not arguments.force:
+        require_free(arguments.video, ", or pass --force")
+    seeds = episode_seeds(settings.seed, Stream.TEST_EPISODES, settings.eval_episodes)
+    with closing(playback.Theater(source)) as theater, theater.screen(arguments.video) as screen:
+        evaluation = theater.play(policy, seeds, settings.eval_max_steps, screen)
+    print(evaluation)
+    return {
+        "mean": evaluation.mean,
+        "returns": evaluation.returns,
+        "video": arguments.video and str(arguments.video),
+    }
+
+
+def report(words: Sequence[str]) -> Result:
+    parser = flags.command_parser(
+        "report", "FOLDER... [options]", "Write one HTML page about a run, or to compare several."
+    )
+    parser.add_argument("folders", nargs="+", type=Path, help="runs, or folders that hold them")
+    parser.add_argument("--out", type=Path, default=Path("report.html"), help="[report.html]")
+    parser.add_argument(
+        "--figures", type=Path, metavar="FOLDER", help="write each figure there too"
+    )
+    parser.add_argument("--format", choices=("png", "pdf"), default="png", help="theirs [png]")
+    parser.add_argument(
+        "--map", type=int, nargs=2, metavar="N", help="the observation's numbers to map over [0 1]"
+    )
+    parser.add_argument(
+        "--no-play",
+        action="store_true",
+        help="play no episodes, and so import none of the run's code",
+    )
+    arguments = parser.parse_args(words)
+    require_extra("matplotlib", "report", "A report")
+    from trimtab.report.writing import Options, write_report
+
+    options = Options(arguments.figures, arguments.format, arguments.map, not arguments.no_play)
+    files, skipped = write_report(arguments.folders, arguments.out, options)
+    for line in skipped:
+        print(f"Left out: {line}", file=sys.stderr)
+    print(f"Wrote {files[0]}" + f" and {len(files) - 1} figures" * (len(files) > 1) + ".")
+    return {"files": list(map(str, files)), "skipped": skipped}
+
+
+def export(words: Sequence[str]) -> Result:
+    parser = flags.command_parser("export", "FOLDER FILE [options]", "Write a policy as ONNX or C.")
+    parser.add_argument("folder", type=Path, help="a run folder or a policy file")
+    parser.add_argument("file", type=Path, help=".onnx, or .c, which comes with a header")
+    parser.add_argument("--best", action="store_true", help="the best policy, not the latest")
+    parser.add_argument("--agent", metavar="NAME", help="which agent of a team")
+    parser.add_argument("--force", action="store_true", help="replace the files if they exist")
+    arguments = parser.parse_args(words)
+    if needs_candidates(arguments.folder, best=arguments.best):
+        raise UsageError("Neither ONNX nor C can hold your own candidates function.")
+    policy = load_policy(arguments.folder, best=arguments.best, agent=arguments.agent)
+    files, note = write_export(policy, arguments.file, arguments.force)
+    print(f"Wrote {' and '.join(map(str, files))}. {note}")
+    return {"files": list(map(str, files))}
+
+
+def sweep(words: Sequence[str]) -> Result:
+    parser = flags.command_parser(
+        "sweep",
+        "FILE --out FOLDER [options]",
+        "Run a grid or a search over settings. Repeating the command continues it.",
+    )
+    parser.add_argument("file", type=Path, help="settings as for train, and a table [sweep]")
+    parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="for its results")
+    parser.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster")
+    parser.add_argument(
+        "--only", type=int, metavar="N", help="train just this run of a grid, from 0"
+    )
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    arguments = parser.parse_args(words)
+    plan, folder = Plan.read(arguments.file), arguments.out.expanduser()
+    if arguments.only is not None:
+        config = one_run(plan, folder, arguments.only)
+        run = execute(config, None, arguments.quiet, False, time.perf_counter())
+        return {"out": str(run.path), **run.record}
+    with closing(choose_display(arguments.quiet)) as display:
+        return conduct(plan, folder, arguments.ray, display)

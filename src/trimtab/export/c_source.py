@@ -1,0 +1,228 @@
+"""A policy as C99 that needs no heap and no library but libm."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.actions import Bounds, Choices
+from trimtab.core.errors import UsageError
+from trimtab.core.interface import Interface
+from trimtab.core.observations import Field
+from trimtab.core.version import __version__
+from trimtab.export.c_program import Program, Vector, literal
+from trimtab.nets.chooser import Chooser, critic_weights
+from trimtab.nets.search import GridSearch
+from trimtab.store.files import write_atomically
+from trimtab.store.policy import Policy
+
+MOST_NUMBERS = 20_000_000
+
+HEADER = """\
+/* A policy trained by trimtab {version} ({algorithm}, step {step}). C99; link with -lm.
+ *
+ * Observation, in the environment's own units:
+{observation}
+ * Action:
+{action}
+ * Hold each action for {hold} step(s) of the environment.
+ * Memory: {constants:,} bytes of constants, {state:,} of state, about {stack:,} of stack, no heap.
+ */
+#ifndef {NAME}_H_INCLUDED
+#define {NAME}_H_INCLUDED
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+#define {NAME}_OBSERVATION_SIZE {observations}
+#define {NAME}_ACTION_SIZE {actions}
+#define {NAME}_ACTION_HOLD {hold}
+
+typedef {real} {name}_real;
+
+/* The {frames} observation(s) that the policy sees. Keep one for each plant that you control. */
+typedef struct {{
+    float frames[{stacked}];
+    int started;
+}} {name}_state;
+
+/* Call it before the first action of each episode. */
+void {name}_reset({name}_state *state);
+
+/* Returns 0. If an input is not finite or not one of its choices, or the action would be NaN,
+ * it returns 1 and leaves the action as it was. Do not compile with -ffast-math. */
+int {name}_act({name}_state *state, const float *observation, {name}_real *action);
+
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+
+SOURCE = """\
+/* Written by trimtab {version}. The header says how to use it. */
+#include "{header}"
+
+#include <math.h>
+
+{definitions}
+
+void {name}_reset({name}_state *state)
+{{
+    state->started = 0;
+}}
+
+int {name}_act({name}_state *state, const float *observation, {name}_real *action)
+{{
+{body}
+    return 0;
+}}
+"""
+
+
+def write_c(policy: Policy, source: Path, header: Path) -> str:
+    interface, actions = policy.interface, policy.interface.bounds
+    for field in interface.fields:
+        if field.camera:
+            raise UsageError(f"C cannot hold the picture {field.name}. Export to .onnx.")
+    if not re.fullmatch(r"[\w .+-]+", header.name, re.ASCII):
+        raise UsageError(f"{header.name!r} cannot stand in an #include. Use letters and digits.")
+    listed = 2 * actions.table.size if isinstance(actions, Choices) else 0
+    if listed + sum(array.size for array in policy.weights.values()) > MOST_NUMBERS:
+        raise UsageError(
+            f"C is limited to {MOST_NUMBERS:,} weights and embeddings. Export to .onnx."
+        )
+    program, real = Program(), _real(actions)
+    seen = program.through(policy.perception, policy.weights, _stacked(program, interface))
+    sent = program.through(policy.actor, policy.weights, seen)
+    program.each(sent.size, f"if (isnan({sent.name}[i])) return 1")
+    if policy.chooser:
+        sent = _chosen(program, policy.chooser, policy, seen, sent)
+    _decoded(program, actions, sent, real)
+
+    name = re.sub(r"^(?![a-zA-Z])", "policy_", re.sub(r"\W", "_", source.stem))
+    inputs = [(field, index) for field in _given(interface) for index in np.ndindex(field.shape)]
+    outputs = math.prod(actions.shape)
+    text = HEADER.format(
+        version=__version__, algorithm=_inert(policy.about["algorithm"].rpartition(":")[2]),
+        step=int(policy.about["step"]), name=name, NAME=name.upper(), real=real,
+        observation=_listing([_describe(*each) for each in inputs]),
+        action=_listing([actions.describe_range(index) for index in range(outputs)]),
+        hold=int(policy.action_repeat), frames=int(interface.stack),
+        constants=program.constant_bytes, stack=program.stack_bytes,
+        state=4 * interface.observation_size + 4, stacked=interface.observation_size,
+        observations=len(inputs), actions=outputs,
+    )  # fmt: skip
+    write_atomically(header, text.encode())
+    text = SOURCE.format(
+        version=__version__, header=header.name, name=name,
+        definitions="\n\n".join(program.definitions + program.routines),
+        body="\n".join(f"    {line}" for line in program.lines),
+    )  # fmt: skip
+    write_atomically(source, text.encode())
+    return f"Call {name}_reset, then {name}_act. {header.name} gives the order and the units."
+
+
+def _stacked(program: Program, interface: Interface) -> Vector:
+    count = sum(math.prod(field.shape) for field in _given(interface))
+    program.each(count, "if (!isfinite(observation[i])) return 1")
+    (frame, size), source, place = program.vector(interface.frame_size), 0, 0
+    for field in interface.fields:
+        if not field.choices:
+            program.each(field.size, f"{frame}[{place} + i] = observation[{source} + i]")
+            source, place = source + field.size, place + field.size
+        for choices, first in zip(field.choices, field.starts, strict=True):
+            value = f"observation[{source}]" if field.constant is None else literal(field.constant)
+            if field.constant is None:
+                inside = f"{value} >= {literal(first)} && {value} < {literal(first + choices)}"
+                program.lines.append(f"if (!({inside}) || {value} != floorf({value})) return 1;")
+            program.each(choices, f"{frame}[{place} + i] = {value} == (float)({first:d} + i)")
+            source, place = source + (field.constant is None), place + choices
+    total = interface.observation_size
+    kept = f"state->started && i < {total - size} ? state->frames[i + {size}]" * (total > size)
+    program.each(total, f"state->frames[i] = {kept}{' : ' * bool(kept)}{frame}[i % {size}]")
+    program.lines.append("state->started = 1;")
+    return Vector("state->frames", total)
+
+
+def _chosen(
+    program: Program, chooser: Chooser, policy: Policy, seen: Vector, point: Vector
+) -> Vector:
+    search, actions, critic = (
+        chooser.search,
+        policy.interface.bounds,
+        critic_weights(policy.weights),
+    )
+    width = point.size + isinstance(actions, Choices)
+    program.definitions.append(f"enum {{ K = {search.k:d}, WIDTH = {width} }};")
+    program.lines.append("float rows[K][WIDTH] = {{0}}, highest = -INFINITY;")
+    program.stack_bytes += 8 * search.k * (width + 1)
+    arguments: tuple[Any, ...]
+    if isinstance(actions, Choices):
+        arguments = "nearest_listed", program.constant(actions.units), actions.count
+    else:
+        assert isinstance(search, GridSearch)
+        arguments = "nearest_on_grid", program.constant(search.counts)
+    program.call(*arguments, point.name, "rows", also=["offer"])
+    observed = program.through(chooser.critic.observation, critic, seen)
+    program.lines += ["int best = 0;", "for (int n = 0; n < K; n++) {"]
+    first = len(program.lines)
+    embedded = program.through(chooser.critic.action, critic, Vector("rows[n]", point.size))
+    joint = program.vector(observed.size + embedded.size)
+    program.each(observed.size, f"{joint.name}[i] = {observed.name}[i]")
+    program.each(embedded.size, f"{joint.name}[{observed.size} + i] = {embedded.name}[i]")
+    value = program.through(chooser.critic.joint, critic, joint).name
+    program.lines.append(f"if ({value}[0] > highest) highest = {value}[0], best = n;")
+    program.lines[first:] = [*(f"    {line}" for line in program.lines[first:]), "}"]
+    return Vector("rows[best]", width)
+
+
+def _decoded(program: Program, actions: Bounds | Choices, sent: Vector, real: str) -> None:
+    if isinstance(actions, Bounds):
+        low, high, center, radius = (program.constant(each, real) for each in actions.arrays)
+        least, most = ("fminf", "fmaxf") if real == "float" else ("fmin", "fmax")
+        scaled = f"{center}[i] + {radius}[i] * {sent.name}[i]"
+        program.each(sent.size, f"action[i] = {least}({most}({scaled}, {low}[i]), {high}[i])")
+        return
+    number = f"(long){sent.name}[WIDTH - 1]"
+    if actions.first is None:
+        table = program.constant(actions.table, real)
+        program.each(actions.size, f"action[i] = {table}[{number} * {actions.size} + i]")
+    else:
+        program.lines.append(f"action[0] = {actions.first:d}L + {number};")
+
+
+def _real(actions: Bounds | Choices) -> str:
+    """The C type of an action: float, unless that is too coarse for a narrow range far from 0."""
+    if isinstance(actions, Choices) and actions.first is not None:
+        return "long"
+    _, _, center, radius = actions.box.arrays
+    return "double" if ((abs(center) > 20 * radius) & (radius > 0)).any() else "float"
+
+
+def _given(interface: Interface) -> list[Field]:
+    return [field for field in interface.fields if field.constant is None]
+
+
+def _describe(field: Field, index: tuple[int, ...]) -> str:
+    name = field.name + "".join(f"[{n}]" for n in index)
+    if not field.choices:
+        return name
+    element = int(np.ravel_multi_index(index, field.shape)) if index else 0
+    first = field.starts[element]
+    return f"{name}, a whole number from {first} to {first + field.choices[element] - 1}"
+
+
+def _listing(entries: list[str]) -> str:
+    return "\n".join(f" *   [{index}] {_inert(entry)}" for index, entry in enumerate(entries))
+
+
+def _inert(text: str) -> str:
+    """Nothing in it can end a comment, join lines or form a trigraph."""
+    return re.sub(
+        r"[^\w \[\]'\",.:+()-]", lambda odd: f"<U+{ord(odd[0]):04X}>", text, flags=re.ASCII
+    )

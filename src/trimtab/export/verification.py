@@ -1,0 +1,82 @@
+"""Runs an exported model beside its policy before it is written."""
+
+from pathlib import Path
+
+import numpy as np
+
+from trimtab.core.actions import Bounds
+from trimtab.core.errors import RunError, require_extra
+from trimtab.core.observations import Field
+from trimtab.export.onnx_model import build_onnx, input_dtype, input_names
+from trimtab.store.files import write_atomically
+from trimtab.store.policy import Policy
+
+TOLERANCE = 1e-4
+"""Of an action's range. Rounding alone stays ten times below it for inputs of a usual size."""
+TIES = 0.02
+"""The share of trials in which a choice among candidates may fall another way."""
+
+
+def write_checked_onnx(policy: Policy, path: Path) -> str:
+    runtime = require_extra("onnxruntime", "export", "ONNX")
+    runtime.disable_telemetry_events()
+    model, interface = build_onnx(policy), policy.interface
+    session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    listed = getattr(interface.bounds, "count", 0)
+    trials = 16 if interface.layout.pictures or listed > 10_000 else 1_000
+    raw = _trial_observations(policy, trials)
+    frames = [
+        field.encode_array(raw[field], (trials, interface.stack))
+        if field in raw
+        else np.tile(field.encode(None, (), ""), (trials, interface.stack, 1))
+        for field in interface.fields
+    ]
+    stacked = np.concatenate(frames, -1).reshape(trials, -1)
+    expected = interface.bounds.decode(policy.unit_actions(stacked))
+    inputs = {
+        name: raw[field] if interface.stack > 1 else raw[field][:, 0]
+        for name, field in input_names(policy).items()
+    }
+    actual = session.run(None, inputs)[0]
+    bounds = interface.bounds
+    spans = np.ptp(bounds.arrays[:2], axis=0) if isinstance(bounds, Bounds) else 1
+    errors = abs(actual.astype(float) - expected).reshape(trials, -1)
+    # An action with few digits, such as a float16, may round either way.
+    errors = np.where(errors <= np.spacing(abs(expected)).reshape(trials, -1), 0, errors)
+    errors = (errors / np.maximum(spans, 1e-30)).max(1)
+    agreeing = errors <= TOLERANCE
+    if agreeing.mean() < 1 - TIES * bool(policy.chooser):
+        raise RunError(
+            f"The ONNX model differs from the policy by {errors.max():.2g} of an action's range, "
+            "so it was not written."
+        )
+    write_atomically(path, model)
+    return (
+        f"ONNX Runtime agrees with the policy on {agreeing.sum():,} of {trials:,} trial "
+        f"observations, to within {errors[agreeing].max():.1g} of each action's range."
+    )
+
+
+def _trial_observations(policy: Policy, trials: int) -> dict[Field, np.ndarray]:
+    """[trials, stack, *shape] around what training saw, and some far beyond it."""
+    rng, interface, start = np.random.default_rng(0), policy.interface, 0
+    size = interface.layout.numbers
+    mean = policy.weights.get("observation.mean", np.zeros(size))[:size]
+    scale = policy.weights.get("observation.scale", np.ones(size))[:size]
+    raw: dict[Field, np.ndarray] = {}
+    values: np.ndarray
+    for field in input_names(policy).values():
+        shape = (trials, interface.stack, *field.shape)
+        if field.camera:
+            values = rng.uniform(*field.camera.levels, shape)
+        elif field.choices:
+            values = field.starts + rng.integers(
+                field.choices, size=(*shape[:2], len(field.choices))
+            )
+        else:
+            own = slice(start, start + field.size)
+            spread = rng.choice([1, 3, 15], (trials, 1, 1)) / np.where(scale[own], scale[own], 1)
+            values = mean[own] + spread * rng.standard_normal((*shape[:2], field.size))
+        raw[field] = values.reshape(shape).astype(input_dtype(field))
+        start += field.size
+    return raw

@@ -1,0 +1,119 @@
+"""Reads runs, finished or not, and groups the seeds of one config."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.errors import UsageError
+from trimtab.store.folder import CONFIG, METRICS, RunFolder, dotted
+from trimtab.store.metrics import read_rows
+
+ENDED = ("finished", "solved", "stopped")
+_BESIDE_THE_POINT = {
+    "format", "seed", "seeds", "device", "workers", "worker_timeout", "log_every", "eval_every",
+    "checkpoint_every", "keep_every", "track", "project", "histograms", "video", "watch_from",
+}  # fmt: skip
+"""Settings that do not make a run another experiment."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One seed's run."""
+
+    path: Path
+    settings: dict[str, Any]
+    record: dict[str, Any]
+    columns: dict[str, np.ndarray]
+    """NaN where a row has no value."""
+
+    @property
+    def status(self) -> str:
+        return self.record.get("status", "not started")
+
+    def series(self, name: str, against: str = "step") -> tuple[np.ndarray, np.ndarray]:
+        x, y = (self.columns.get(key, np.empty(0)) for key in (against, name))
+        return (x[~np.isnan(y)], y[~np.isnan(y)]) if len(y) else (y, y)
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    settings: dict[str, Any]
+    traces: list[Trace]
+
+    @property
+    def task(self) -> str:
+        """Returns can be compared only where this is the same."""
+        names = ("env", "eval_env", "wrappers", "max_episode_steps", "team.ends")
+        kept = {k: v for k, v in self.settings.items() if k in names or "env_kwargs." in k}
+        extras = [f"{k}={v}" for k, v in kept.items() if k != "env" and v not in ([], "all")]
+        return ", ".join([str(self.settings.get("env")), *extras])
+
+    @property
+    def scores(self) -> np.ndarray:
+        """The last evaluation of each seed that has ended. One that is there twice counts once."""
+        ended = (trace for trace in self.traces if trace.status in ENDED)
+        return np.array(list({t.settings["seed"]: t.record["eval_return"] for t in ended}.values()))
+
+
+def read_traces(paths: Sequence[Path]) -> tuple[list[Trace], list[str]]:
+    """The runs in and below these paths, and a line on each path that was left out."""
+    traces: dict[Path, Trace] = {}
+    skipped = []
+    for path in paths:
+        folders = _runs_in(path)
+        skipped += [] if folders else [f"{path} holds no run."]
+        for folder in folders:
+            try:
+                traces |= {trace.path.resolve(): trace for trace in _read(folder)}
+            except (UsageError, ValueError) as error:
+                skipped.append(f"{folder} could not be read: {error}")
+    if not traces:
+        raise UsageError(" ".join(skipped))
+    return list(traces.values()), skipped
+
+
+def grouped(traces: Sequence[Trace]) -> tuple[list[Group], list[str]]:
+    """The groups, and the settings in which they differ."""
+    alike: dict[str, list[Trace]] = {}
+    for trace in traces:
+        own = {k: v for k, v in trace.settings.items() if k not in _BESIDE_THE_POINT}
+        alike.setdefault(json.dumps(own, sort_keys=True, default=str), []).append(trace)
+    configs = [json.loads(key) for key in alike]
+    names = dict.fromkeys(["algorithm", "env", *(name for config in configs for name in config)])
+    differing = [n for n in names if any(c.get(n) != configs[0].get(n) for c in configs)]
+    return [
+        Group(_label(own), config, own) for config, own in zip(configs, alike.values(), strict=True)
+    ], differing
+
+
+def _label(traces: list[Trace]) -> str:
+    places = [t.path.parent if t.path.name.startswith("seed-") else t.path for t in traces]
+    return str(places[0]) + " …" * (len(set(places)) > 1)
+
+
+def _runs_in(path: Path, depth: int = 3) -> list[Path]:
+    if (path / CONFIG).is_file():
+        return [path]
+    inside = sorted(path.iterdir()) if path.is_dir() and depth else []
+    return [run for child in inside for run in _runs_in(child, depth - 1)]
+
+
+def _read(path: Path) -> list[Trace]:
+    folder = RunFolder(path)
+    settings = dotted(folder.config())
+    if "seeds" not in settings:
+        rows = read_rows(path / METRICS)[0] if (path / METRICS).exists() else []
+        names = dict.fromkeys(name for row in rows for name in row)
+        columns = {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}
+        return [Trace(path, settings, folder.record(), columns)]
+    traces = []
+    for seed in range(settings["seed"], settings["seed"] + settings["seeds"]):
+        own = path / f"seed-{seed}"
+        waiting = [Trace(own, settings | {"seed": seed}, {}, {})]
+        traces += _read(own) if (own / CONFIG).exists() else waiting
+    return traces

@@ -1,0 +1,139 @@
+"""The figures and tables that compare groups of seeds."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+
+from trimtab.report import statistics
+from trimtab.report.drawing import Plot, along, curve, legend, panels, shortened
+from trimtab.report.page import Table
+from trimtab.report.reading import ENDED, Group
+
+MOST_COMPARED = 8
+_PAIRS = colormaps["tab20"](range(20))
+COLORS = [*_PAIRS[::2], *_PAIRS[1::2]]
+
+
+def compare(groups: Sequence[Group], differing: list[str]) -> Iterator[Plot | Table]:
+    if problems := [t for group in groups for t in group.traces if t.status not in ENDED]:
+        rows = [
+            [t.path, t.status, t.record.get("steps", 0), t.record.get("error") or ""]
+            for t in problems
+        ]
+        caption = "They are in no figure of final returns, which may flatter their group."
+        yield Table(
+            "Failed and unfinished seeds", caption, ["run", "status", "saved at", "cause"], rows
+        )
+    for number, task in enumerate(dict.fromkeys(group.task for group in groups), 1):
+        own = sorted((g for g in groups if g.task == task), key=lambda group: -_summary(group))
+        yield _scores(own, task)
+        yield _curves(own[: len(COLORS)], task, number)
+        if len(scored := [group for group in own if len(group.scores)]) > 1:
+            yield _intervals(scored[: len(COLORS)], task, number)
+            yield _improvement(scored[:MOST_COMPARED], task)
+    if differing:
+        rows = [
+            [group.label, *(group.settings.get(name, "") for name in differing)] for group in groups
+        ]
+        header: list[Any] = ["group", *differing]
+        if len(differing) > len(groups):
+            header, *rows = map(list, zip(header, *rows, strict=True))
+        yield Table("Settings that differ", "All others are the same.", header, rows)
+
+
+def _summary(group: Group) -> float:
+    return float(statistics.interquartile_mean(group.scores)) if len(group.scores) else -np.inf
+
+
+def _shown(value: Any, interval: statistics.Interval, style: str) -> str:
+    return f"{value:{style}}" + (
+        " ({:{s}} to {:{s}})".format(*interval, s=style) if interval else ""
+    )
+
+
+def _scores(groups: Sequence[Group], task: str) -> Table:
+    rows = [
+        [
+            group.label,
+            f"{len(group.scores)} of {len(group.traces)}",
+            _shown(_summary(group), statistics.interquartile_interval(group.scores), ",.5g")
+            if len(group.scores)
+            else "",
+            ", ".join(f"{score:,.5g}" for score in group.scores),
+        ]
+        for group in groups
+    ]
+    caption = (
+        "From the last evaluation of each seed that ended. Intervals are 95% bootstraps. "
+        f"They need {statistics.FEWEST_SEEDS} seeds, and are too narrow with fewer than about ten."
+    )
+    header = ["group", "seeds counted", "interquartile mean", "each seed"]
+    return Table(f"Final returns on {task}", caption, header, rows)
+
+
+def _curves(groups: Sequence[Group], task: str, number: int) -> Plot:
+    figure, each = panels(2, height=3.2)
+    for axes, against in zip(each, ("step", "seconds"), strict=True):
+        lines = []
+        for group, color in zip(groups, COLORS, strict=False):
+            series = [trace.series("eval_return", against) for trace in group.traces]
+            for own in series if len(groups) <= 3 else ():
+                curve(axes, *own, color=color, alpha=0.25, linewidth=0.7, marker="")
+            x, scores = _aligned(group, series)
+            lines.append(
+                curve(axes, x, statistics.interquartile_mean(scores), color=color, marker="")
+            )
+            if interval := statistics.interquartile_interval(scores):
+                axes.fill_between(x, *interval, color=color, alpha=0.15, linewidth=0)
+        along(axes, against)
+    each[0].set_ylabel("evaluation return")
+    legend(figure, lines, [group.label for group in groups])
+    caption = (
+        f"Interquartile means over seeds for the best {len(COLORS)} groups at most, with their "
+        "intervals. A seed that has ended keeps its last value, and failed seeds are left out."
+    )
+    return Plot(f"curves-{number}", f"Learning on {task}", caption, figure)
+
+
+def _aligned(group: Group, series: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Common places [P], as far as all running seeds have come, and their scores [P, seeds]."""
+    pairs = zip(group.traces, series, strict=True)
+    kept = [(trace, x, y) for trace, (x, y) in pairs if len(x) and trace.status != "failed"]
+    if not kept:
+        return np.empty(0), np.empty((0, 1))
+    running = [x[-1] for trace, x, _ in kept if trace.status not in ENDED]
+    stop = min(running, default=max(x[-1] for _, x, _ in kept))
+    places = np.linspace(min(x[0] for _, x, _ in kept), stop, 101)
+    return places, np.stack([np.interp(places, x, y) for _, x, y in kept], axis=1)
+
+
+def _intervals(groups: Sequence[Group], task: str, number: int) -> Plot:
+    figure, (axes,) = panels(1, height=0.6 + 0.3 * len(groups))
+    for row, (group, color) in enumerate(zip(groups, COLORS, strict=False)):
+        if interval := statistics.interquartile_interval(group.scores):
+            axes.plot(
+                interval, [row, row], color=color, alpha=0.35, linewidth=9, solid_capstyle="butt"
+            )
+        axes.plot(group.scores, [row] * len(group.scores), ".", color=color)
+        axes.plot(_summary(group), row, "|", color="black", markersize=12)
+    axes.set_yticks(range(len(groups)), [shortened(group.label, 45) for group in groups])
+    axes.set(xlabel="final return", ylim=(len(groups) - 0.5, -0.5))
+    caption = "Dots are seeds, the stroke is their interquartile mean, and the bar its interval."
+    return Plot(f"final-{number}", f"Seeds on {task}", caption, figure)
+
+
+def _improvement(groups: Sequence[Group], task: str) -> Table:
+    def cell(ours: Group, theirs: Group) -> str:
+        pair = ours.scores, theirs.scores
+        chance, interval = statistics.improvement(*pair), statistics.improvement_interval(*pair)
+        return "" if ours is theirs else _shown(chance, interval, ".2f")
+
+    numbers = range(1, len(groups) + 1)
+    rows = [
+        [f"{n}. {ours.label}", *(cell(ours, theirs) for theirs in groups)]
+        for n, ours in zip(numbers, groups, strict=True)
+    ]
+    caption = f"That a seed of the row beats one of the column, among the best {MOST_COMPARED}."
+    return Table(f"Probability of improvement on {task}", caption, ["", *map(str, numbers)], rows)

@@ -1,0 +1,89 @@
+"""Hands runs to a runner, and shows one line of progress for all of them."""
+
+import itertools
+import math
+import threading
+from collections.abc import Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import NamedTuple
+
+from trimtab.core.errors import TrimtabError
+from trimtab.store.folder import RunFolder
+from trimtab.sweep.plan import Plan, Point
+from trimtab.sweep.runners import Runner
+from trimtab.training.display import Display, Standing
+from trimtab.training.events import Interruption
+
+
+class Result(NamedTuple):
+    """Of one seed."""
+
+    score: float | None
+    """Infinite where a target was not reached, and None after a failure."""
+    failure: str | None = None
+
+
+class Batch:
+    def __init__(
+        self, plan: Plan, runner: Runner, display: Display, interruption: Interruption
+    ) -> None:
+        self.slots = plan.options.parallel or runner.slots
+        self._plan, self._runner, self._display = plan, runner, display
+        self._interruption = interruption
+        self._threads, self._stop = ThreadPoolExecutor(self.slots), threading.Event()
+        self._numbers = itertools.count()
+
+    def submit(self, point: Point, seed: int, group: Path) -> Future[Result]:
+        """A run that has finished is only read."""
+        folder, number = group / f"seed-{seed}", next(self._numbers)
+        return self._threads.submit(
+            self._train, point, seed, folder, _Numbered(self._display, number)
+        )
+
+    def skip(self, runs: int) -> None:
+        """Counts runs as done that will not be made."""
+        for _ in range(runs):
+            self._display.progress(next(self._numbers), Standing(1, 0, None))
+
+    def first_done(self, futures: Iterable[Future[Result]]) -> set[Future[Result]]:
+        while True:
+            done = wait(futures, 0.2, FIRST_COMPLETED).done
+            self._interruption.check()
+            if done:
+                return done
+
+    def results(self, futures: list[Future[Result]]) -> list[Result]:
+        waiting = set(futures)
+        while waiting:
+            waiting -= self.first_done(waiting)
+        return [future.result() for future in futures]
+
+    def close(self) -> None:
+        """Has the runs save and stop."""
+        self._stop.set()
+        self._threads.shutdown(cancel_futures=True)
+
+    def _train(self, point: Point, seed: int, path: Path, display: Display) -> Result:
+        folder, failure, score = RunFolder(path), None, self._plan.options.score
+        try:
+            if folder.record().get("status") not in ("finished", "solved"):
+                failure = self._runner.train(self._plan.run(point, seed, path), display, self._stop)
+            record = folder.record()
+        except TrimtabError as error:
+            failure, record = str(error), {}
+        display.progress(seed, Standing(1, record.get("steps", 0), None))
+        if record.get("status") not in ("finished", "solved"):
+            return Result(None, record.get("error") or failure or "It was stopped.")
+        if score == "return":
+            return Result(record["eval_return"])
+        return Result(record["solved"][score] if record["solved"] else math.inf)
+
+
+class _Numbered(Display):
+    def __init__(self, display: Display, number: int) -> None:
+        self._display, self._number = display, number
+
+    def progress(self, seed: int, standing: Standing) -> None:
+        # A mean return over different configs would say nothing.
+        self._display.progress(self._number, standing._replace(latest_return=None))

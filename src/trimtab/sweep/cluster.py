@@ -1,0 +1,144 @@
+"""Runs on a Ray cluster. Each trains in legs: its folder goes out, and comes back further on.
+
+A leg depends on its arguments alone, so Ray may run it again anywhere when a node is lost.
+"""
+
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trimtab.core.errors import Interrupted, UsageError, require_extra
+from trimtab.core.references import blame
+from trimtab.store import provenance
+from trimtab.store.folder import RunFolder
+from trimtab.sweep import parcels
+from trimtab.sweep.plan import Options, Plan
+from trimtab.sweep.runners import variables
+from trimtab.training import apart
+from trimtab.training.config import Config, rebuild
+from trimtab.training.display import Display, Standing
+from trimtab.training.events import Audience
+from trimtab.training.launch import launch
+
+RETRIES = 3
+MOST_WAITING = 256
+"""Runs of a grid that are handed to Ray at once, each with a thread here."""
+
+
+class Cluster:
+    def __init__(self, address: str, plan: Plan) -> None:
+        self._ray = ray = require_extra("ray", "ray", "--ray")
+        self._options = options = plan.options
+        self._more = [(plan.file.parent / name).resolve() for name in options.files]
+        for path in self._more:
+            if not path.exists():
+                raise UsageError(f"sweep.files names {path}, which does not exist.")
+        for point in plan.corners:
+            parcels.inputs(plan.config(point), self._more)
+        if address == "local":
+            raise UsageError(
+                "--ray takes the address of a running cluster. For here, leave it out."
+            )
+        try:
+            ray.init(address, log_to_driver=False, logging_level="ERROR")
+        except (OSError, ValueError) as error:
+            raise UsageError(f"There is no Ray cluster at {address}: {error}") from None
+        wanted = {"CPU": options.cpus, "GPU": options.gpus}
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        self.fitting = sum(int(min(n.get(k, 0) / v for k, v in wanted.items() if v)) for n in nodes)
+        # A search learns from finished trials, so it starts no more than can run.
+        self.slots = max(self.fitting, 1) if plan.search else MOST_WAITING
+        resources = {"num_cpus": options.cpus, "num_gpus": options.gpus}
+        self._leg = ray.remote(**resources, max_retries=RETRIES)(_leg)
+        self._sent: dict[frozenset[str], Any] = {}
+        self._sending = threading.Lock()
+
+    def train(self, config: Config, display: Display, stop: threading.Event) -> str | None:
+        folder, ray = RunFolder(Path(str(config.out))), self._ray
+        job = config.algorithm, config.given, self._inputs(config), parcels.below_root(Path.cwd())
+        while True:
+            leg = self._leg.remote(*job, parcels.pack_folder(folder.path), self._options)
+            while not ray.wait([leg], timeout=0.2)[0]:
+                if stop.is_set():
+                    ray.cancel(leg, force=True)
+                    return None
+            try:
+                parcel, standing, failure, unfinished = ray.get(leg)
+            except ray.exceptions.RayError as error:
+                return f"Ray gave up on it: {blame(error)}"
+            parcels.unpack(parcel, folder.path)
+            if standing:
+                display.progress(0, standing)
+            if not unfinished:
+                if folder.record():
+                    folder.update_record(git=provenance.git_state(Path.cwd()))
+                return failure
+
+    def close(self) -> None:
+        self._ray.shutdown()
+
+    def _inputs(self, config: Config) -> Any:
+        files = parcels.inputs(config, self._more)
+        with self._sending:
+            if frozenset(files) not in self._sent:
+                self._sent[frozenset(files)] = self._ray.put(parcels.pack(files))
+            return self._sent[frozenset(files)]
+
+
+class _Timer(Display):
+    """Counts from the first step, so that every leg gets somewhere."""
+
+    def __init__(self) -> None:
+        self.first: tuple[float, int] | None = None
+        self.latest: Standing | None = None
+
+    def progress(self, seed: int, standing: Standing) -> None:
+        self.first, self.latest = self.first or (time.monotonic(), standing.step), standing
+
+    def has_run(self, seconds: float) -> bool:
+        if not (self.first and self.latest):
+            return False
+        return self.latest.step > self.first[1] and time.monotonic() > self.first[0] + seconds
+
+
+def _leg(
+    algorithm: str, given: dict[str, Any], inputs: bytes, start: str, saved: bytes, options: Options
+) -> tuple[bytes, Standing | None, str | None, bool]:
+    """The folder, how far it is, the cause if it failed, and whether it needs another leg."""
+    with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
+        root, run = Path(scratch, "root").resolve(), RunFolder(Path(scratch, "run"))
+        parcels.unpack(inputs, root)
+        parcels.unpack(saved, run.path)
+        (root / start).mkdir(parents=True, exist_ok=True)
+
+        def inward(text: str) -> str:
+            file = text.rpartition(":")[0] if ".py:" in text else text
+            is_sent = Path(file).is_absolute() and (root / parcels.below_root(Path(file))).exists()
+            return str(root / parcels.below_root(Path(text))) if is_sent else text
+
+        _rewrite_config(run, inward)
+        config = partial(
+            rebuild, inward(algorithm), parcels.relocated(given, inward), str(run.path)
+        )
+        work, timer = partial(apart.work, partial(_launch_in, root / start), config), _Timer()
+        is_over = partial(timer.has_run, options.leg_seconds)
+        outcome = apart.supervise(work, variables(options), timer, is_over)
+        _rewrite_config(run, lambda text: text.removeprefix(str(root)))
+        unfinished = isinstance(outcome, Interrupted)
+        failure = None if unfinished or outcome is None else str(outcome).replace(str(root), "")
+        return parcels.pack_folder(run.path), timer.latest, failure, unfinished
+
+
+def _launch_in(folder: Path, config: Config, audience: Audience) -> None:
+    os.chdir(folder)
+    launch(config, audience)
+
+
+def _rewrite_config(run: RunFolder, move: Callable[[str], str]) -> None:
+    if stored := run.stored_config():
+        run.write_config(parcels.relocated(stored, move))

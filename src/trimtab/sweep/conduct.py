@@ -1,0 +1,215 @@
+"""A sweep from its file to its report."""
+
+import json
+import math
+import shlex
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from trimtab.core.errors import Interrupted, RunError, UsageError, require_extra
+from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomically
+from trimtab.store.folder import LOCK, RunFolder
+from trimtab.sweep.batch import Batch
+from trimtab.sweep.cluster import Cluster
+from trimtab.sweep.plan import Plan, Point, label
+from trimtab.sweep.runners import Here, Runner
+from trimtab.sweep.trials import Trial, run_grid, run_search
+from trimtab.training.config import Config
+from trimtab.training.display import Display, Shared
+from trimtab.training.events import Interruption
+from trimtab.training.opening import open_job
+from trimtab.training.preparation import prepare
+
+RECORD, REPORT = "sweep.json", "report.html"
+
+
+def conduct(plan: Plan, folder: Path, address: str | None, display: Display) -> dict[str, Any]:
+    """Returns what sweep.json holds in the end."""
+    require_extra("matplotlib", "sweep", "A sweep")
+    if plan.search:
+        require_extra("optuna", "sweep", "A search")
+    _require_same_sweep(plan, folder)
+    _rehearse(plan, folder)
+    interruption, said = Interruption(), Shared(display)
+
+    def announce(trial: Trial) -> None:
+        said.say(
+            f"{trial.name}: {_outcome(trial, plan)}" + f" {_shown(trial.point)}" * bool(plan.search)
+        )
+
+    with ExitStack() as stack:
+        runner: Runner = Cluster(address, plan) if address else Here(plan.options)
+        stack.callback(runner.close)
+        if isinstance(runner, Cluster) and not runner.fitting:
+            display.say("No node has the CPUs and GPUs for a run. Waiting for one to join.")
+        stack.enter_context(RunFolder(folder).claimed())
+        _write_record(plan, folder, {"status": "running"})
+        stack.enter_context(interruption.listening())
+        batch = stack.enter_context(closing(Batch(plan, runner, said, interruption)))
+        count = plan.options.trials if plan.search else len(plan.points)
+        tasks = len({_task(point) for point in plan.points})
+        display.expect(count * len(plan.seeds) + tasks * len(plan.fresh_seeds))
+        display.say(f"{count:,} configs over {len(plan.seeds)} seeds each.")
+        try:
+            trials = (run_search if plan.search else run_grid)(plan, batch, folder, announce)
+            winners = _confirm(plan, batch, folder, trials)
+        except Interrupted:
+            said.say("Stopping. Repeat the command to continue.")
+            raise
+        return _conclude(plan, folder, trials, winners, display)
+
+
+def one_run(plan: Plan, folder: Path, number: int) -> Config:
+    """A grid's run by its number, for a scheduler's array job."""
+    runs = [(point, seed) for point in plan.points for seed in plan.seeds]
+    if plan.search or not 0 <= number < len(runs):
+        wanted = "a grid" if plan.search else f"a number from 0 to {len(runs) - 1}"
+        raise UsageError(f"--only needs {wanted}.")
+    _require_same_sweep(plan, folder)
+    point, seed = runs[number]
+    return plan.run(point, seed, folder / "runs" / label(point) / f"seed-{seed}")
+
+
+def _require_same_sweep(plan: Plan, folder: Path) -> None:
+    if not (folder / RECORD).exists():
+        names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
+        if folder.is_file() or any(n not in (LOCK, "runs") and PARTIAL not in n for n in names):
+            raise UsageError(f"{folder} is not a sweep, and is not empty. Choose a new folder.")
+        return
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+    except ValueError as error:
+        raise UsageError(f"{folder / RECORD} is truncated or damaged ({error}).") from None
+    require_readable(folder / RECORD, "sweep", record.get("format"))
+    before, now = record["settings"], plan.identity
+    if changed := [name for name in before | now if before.get(name) != now.get(name)]:
+        raise UsageError(
+            f"{folder} holds a sweep with other settings:\n"
+            + "".join(f"  {k}: {before.get(k)!r} there, {now.get(k)!r} now\n" for k in changed)
+            + "Choose another folder. Only seeds, a grid and the rest of [sweep] may change."
+        )
+
+
+def _rehearse(plan: Plan, folder: Path) -> None:
+    """Builds each algorithm on each environment, so that a bad file costs no run.
+
+    Settings that clash only in some combinations are left to fail as trials.
+    """
+    failures: dict[tuple[str, str], UsageError | None] = {}
+    for point in plan.corners:
+        job = str(point.get("algorithm")), str(point.get("env"))
+        if failures.get(job, True) is None:
+            continue
+        try:
+            with ExitStack() as stack:
+                place = RunFolder(folder / "rehearsal")
+                config = plan.run(point, 0, place.path).changed(device="cpu")
+                _, config, source, probe = open_job(config, place, None, False, stack)
+                config.run.target(probe.description)
+                prepare(config, source, probe, place.path, stack)
+            failures[job] = None
+        except UsageError as error:
+            failures.setdefault(job, UsageError(f"{plan.file.name}, with {_shown(point)}: {error}"))
+    for failure in filter(None, failures.values()):
+        raise failure
+
+
+def _task(point: Point) -> str:
+    """Scores can be compared only where this is the same."""
+    own = {k: v for k, v in point.items() if k == "env" or k.startswith(("env_kwargs", "eval_env"))}
+    return label(own) if own else ""
+
+
+def _confirm(plan: Plan, batch: Batch, folder: Path, trials: list[Trial]) -> dict[str, Trial]:
+    """The best trial of each task, on fresh seeds. Its first score was inflated by being picked."""
+    sign = -1 if plan.options.score == "return" else 1
+    finished = [t for t in trials if t.state == "complete" and math.isfinite(t.score(plan))]
+    winners: dict[str, Trial] = {}
+    for trial in sorted(finished, key=lambda trial: sign * trial.score(plan)):
+        task = _task(trial.point) if plan.grid else ""
+        winners.setdefault(task, Trial(trial.name, trial.point, "complete"))
+    futures = [
+        [batch.submit(own.point, s, folder / "confirmation" / own.name) for s in plan.fresh_seeds]
+        for own in winners.values()
+    ]
+    for winner, own in zip(winners.values(), futures, strict=True):
+        winner.take(batch.results(own))
+    return winners
+
+
+def _conclude(
+    plan: Plan, folder: Path, trials: list[Trial], winners: dict[str, Trial], display: Display
+) -> dict[str, Any]:
+    from trimtab.report.page import Table
+    from trimtab.report.writing import Options, write_report
+
+    best, lines = [], []
+    for task, winner in winners.items():
+        path = folder / (f"best-{task}.toml" if len(winners) > 1 else "best.toml")
+        settings = plan.config(winner.point).for_file()
+        settings.pop("seeds", None)
+        text = f"# The best of a sweep. On fresh seeds: {_outcome(winner, plan).splitlines()[0]}\n"
+        write_atomically(path, (text + tomli_w.dumps(settings)).encode())
+        best.append(_entry(winner, plan) | {"config": str(path)})
+        lines += [f"Best: {_shown(winner.point)}. On fresh seeds: {_outcome(winner, plan)}"]
+        lines += [f"To train it: trimtab train --config {shlex.quote(str(path))}"]
+    entries = [_entry(trial, plan) for trial in trials]
+    status = "finished" if best else "failed"
+    record = _write_record(plan, folder, {"status": status, "best": best, "trials": entries})
+    header = ["trial", "settings", "outcome"]
+    tables = [
+        Table(title, caption, header, [[t.name, _shown(t.point), _outcome(t, plan)] for t in own])
+        for title, caption, own in (
+            (
+                "Best",
+                "Trained again on fresh seeds. This is the figure to quote.",
+                winners.values(),
+            ),
+            ("Trials", "The best of these scores is too high, as it was picked for that.", trials),
+        )
+    ]
+    if any(folder.glob("runs/*/*/config.toml")):
+        options = Options(play=False, within=folder / "runs")
+        write_report(
+            [folder / "runs"], folder / REPORT, options, tables, f"Sweep of {plan.file.name}"
+        )
+        lines.append(f"The report is {folder / REPORT}.")
+    failed = [
+        f"{trial.name} {_outcome(trial, plan)}" for trial in trials if trial.state == "failed"
+    ]
+    display.close()
+    print("\n".join(failed + lines))
+    if not best:
+        raise RunError("No trial completed with a score, so there is no best config.")
+    return record
+
+
+def _entry(trial: Trial, plan: Plan) -> dict[str, Any]:
+    def known(score: float) -> float | None:
+        return score if math.isfinite(score) else None
+
+    return vars(trial) | {
+        "score": known(trial.score(plan)),
+        "scores": list(map(known, trial.scores)),
+    }
+
+
+def _write_record(plan: Plan, folder: Path, entries: dict[str, Any]) -> dict[str, Any]:
+    record = {"format": FORMATS["sweep"], "settings": plan.identity, **entries}
+    write_atomically(folder / RECORD, f"{json.dumps(record, indent=2, default=str)}\n".encode())
+    return record
+
+
+def _outcome(trial: Trial, plan: Plan) -> str:
+    if trial.state == "failed":
+        return f"failed: {trial.cause}"
+    each = ", ".join(f"{score:,.5g}" if math.isfinite(score) else "never" for score in trial.scores)
+    score = f"{trial.score(plan):,.5g}".replace("inf", "never")
+    return f"{'pruned at ' * (trial.state == 'pruned')}{plan.options.score} {score} ({each})."
+
+
+def _shown(point: Point) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in point.items()) or "the file's settings"

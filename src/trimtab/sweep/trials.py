@@ -1,0 +1,136 @@
+"""Tries the points of a grid or of an Optuna search, each over several seeds."""
+
+import json
+import math
+import statistics
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trimtab.core.errors import require_extra
+from trimtab.sweep.batch import Batch, Result
+from trimtab.sweep.plan import Plan, Point, Range, label
+
+STUDY = "study.db"
+
+
+@dataclass
+class Trial:
+    name: str
+    point: Point
+    state: str = "running"
+    """Or complete, pruned or failed."""
+    scores: list[float] = field(default_factory=list)
+    cause: str | None = None
+
+    def take(self, results: Sequence[Result]) -> None:
+        self.scores += [result.score for result in results if result.score is not None]
+        if cause := next((result.failure for result in results if result.failure), None):
+            self.state, self.cause = "failed", cause
+
+    def score(self, plan: Plan) -> float:
+        """A median of times stays finite while most seeds reach the target."""
+        middle = statistics.fmean if plan.options.score == "return" else statistics.median
+        return middle(self.scores) if self.scores else math.nan
+
+
+Announce = Callable[[Trial], None]
+
+
+def run_grid(plan: Plan, batch: Batch, folder: Path, announce: Announce) -> list[Trial]:
+    trials = [Trial(label(point), point, "complete") for point in plan.points]
+    seeds = plan.seeds
+    futures = [[batch.submit(t.point, s, folder / "runs" / t.name) for s in seeds] for t in trials]
+    for trial, own in zip(trials, futures, strict=True):
+        trial.take(batch.results(own))
+        announce(trial)
+    return trials
+
+
+def run_search(plan: Plan, batch: Batch, folder: Path, announce: Announce) -> list[Trial]:
+    """A trial's seeds run one after another, so that a poor one can be dropped early."""
+    optuna, seeds = require_extra("optuna", "sweep", "A search"), plan.seeds
+    states = optuna.trial.TrialState
+    study, waiting = _open_study(optuna, plan, folder)
+    batch.skip(len(seeds) * (len(study.trials) - len(waiting)))
+    running: dict[Future[Result], tuple[Any, Trial]] = {}
+
+    def advance(asked: Any, trial: Trial) -> None:
+        seed, group = seeds[len(trial.scores)], folder / "runs" / trial.name
+        running[batch.submit(trial.point, seed, group)] = asked, trial
+
+    while True:
+        while len(running) < batch.slots and (waiting or len(study.trials) < plan.options.trials):
+            asked = waiting.pop(0) if waiting else study.ask()
+            advance(asked, Trial(f"trial-{asked.number}", _suggested(asked, plan)))
+        if not running:
+            return [Trial(**each.user_attrs["trial"]) for each in study.trials]
+        for future in batch.first_done(running):
+            asked, trial = running.pop(future)
+            trial.take([future.result()])
+            if len(trial.scores) == len(seeds):
+                trial.state = "complete"
+            if trial.state != "failed":
+                with warnings.catch_warnings(action="ignore"):  # A continued trial reports again.
+                    asked.report(trial.score(plan), len(trial.scores))
+            if trial.state == "running" and plan.options.prune and asked.should_prune():
+                trial.state = "pruned"
+            if trial.state == "running":
+                advance(asked, trial)
+                continue
+            asked.set_user_attr("trial", vars(trial))
+            state = {"complete": states.COMPLETE, "pruned": states.PRUNED, "failed": states.FAIL}
+            score = trial.score(plan) if trial.state == "complete" else None
+            study.tell(asked, score, state[trial.state])
+            batch.skip(len(seeds) - len(trial.scores) - (trial.state == "failed"))
+            announce(trial)
+
+
+def _open_study(optuna: Any, plan: Plan, folder: Path) -> tuple[Any, list[Any]]:
+    """The study, and the trials that an earlier start left running."""
+    from sqlalchemy import URL
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    storage = optuna.storages.RDBStorage(str(URL.create("sqlite", database=str(folder / STUDY))))
+    study = optuna.create_study(
+        storage=storage,
+        study_name="sweep",
+        direction="maximize" if plan.options.score == "return" else "minimize",
+        pruner=optuna.pruners.MedianPruner(n_startup_trials=3),
+        load_if_exists=True,
+    )
+    with warnings.catch_warnings(action="ignore"):
+        study.sampler = optuna.samplers.TPESampler(
+            n_startup_trials=min(max(plan.options.trials // 3, 3), 10),
+            constant_liar=True,  # Keeps trials that run at once apart.
+            seed=(plan.seeds.start + len(study.trials)) % 2**32,
+        )
+    number = storage.get_study_id_from_name("sweep")
+    return study, [
+        optuna.Trial(study, storage.get_trial_id_from_study_id_trial_number(number, each.number))
+        for each in study.get_trials(states=[optuna.trial.TrialState.RUNNING])
+    ]
+
+
+def _suggested(asked: Any, plan: Plan) -> Point:
+    point: Point = {}
+    for name, values in plan.search.items():
+        if not isinstance(values, Range):  # As text, since Optuna takes no list for a choice.
+            point[name] = json.loads(asked.suggest_categorical(name, list(map(json.dumps, values))))
+        elif _is_whole(plan, name, values):
+            point[name] = asked.suggest_int(name, int(values.low), int(values.high), log=values.log)
+        else:
+            point[name] = float(f"{asked.suggest_float(name, *values[:2], log=values.log):.4g}")
+    return point
+
+
+def _is_whole(plan: Plan, name: str, values: Range) -> bool:
+    """By the setting's own type, so that `low = 0, high = 1` is no choice between two rates."""
+    if "env_kwargs." in name:
+        return all(isinstance(end, int) for end in values[:2])
+    config = plan.config(plan.corners[0])
+    value = config.given[config.schema.shorthands.get(name, [name])[0]]
+    return name == "k" or isinstance(value[0] if isinstance(value, tuple) else value, int)
