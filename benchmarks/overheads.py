@@ -124,20 +124,18 @@ def device() -> Rows:
     yield "seconds for device PPO to pass -200, cold", [solving(seed) for seed in range(3)]
 
 
-MEASURES = {each.__name__: each for each in (start, replay, memory, workers, seeds, device)}
-
-
-def main() -> None:
-    if set(sys.argv[1:]) - set(MEASURES):
-        sys.exit(f"{__doc__}\nThe measures are {', '.join(MEASURES)}.")
+def report_on(functions: list[Callable[[], Rows]], usage: str | None) -> None:
+    measures = {each.__name__: each for each in functions}
+    if set(sys.argv[1:]) - set(measures):
+        sys.exit(f"{usage}\nThe measures are {', '.join(measures)}.")
     os.environ["JAX_PLATFORMS"] = "cpu"
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for name in sys.argv[1:] or MEASURES:
-            for label, values in MEASURES[name]():
+        for name in sys.argv[1:] or measures:
+            for label, values in measures[name]():
                 spread = f" ({min(values):.3g}-{max(values):.3g})" * (len(values) > 1)
                 print(f"| {label} | {median(values):.3g}{spread} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    report_on([start, replay, memory, workers, seeds, device], __doc__)

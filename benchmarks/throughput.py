@@ -52,7 +52,9 @@ def plan(name: str, peers: list[str]) -> list[Series]:
     """The rows of a workload's table, trimtab at equal settings first."""
     workload = WORKLOADS[name]
     jobs = [Job("trimtab", name)]
-    if workload.algorithm != "ppo" and not (workload.task.on_device or workload.hindsight):
+    if workload.algorithm != "ppo" and not (
+        workload.task.on_device or workload.hindsight or workload.eyes
+    ):
         jobs.append(Job("trimtab", name, block=LONG_BLOCK))
     jobs += [Job(peer, name) for peer in workload.task.peers if peer in peers]
     return [Series(job) for job in jobs]

@@ -7,6 +7,7 @@ from typing import Literal
 # The published settings, which trimtab's `paper` preset has and the peers are given.
 LEARNING_RATE = 3e-4
 REPLAY_CAPACITY = 1_000_000
+PICTURE_CAPACITY = 2_000
 EXPLORATION_NOISE = 0.1
 POLICY_DELAY = 2
 TAU = 0.005
@@ -30,7 +31,27 @@ class Task:
 HALF_CHEETAH = Task("HalfCheetah-v5", 17, 6, ("sb3", "sbx", "rltools"))
 PENDULUM = Task("Pendulum-v1", 3, 1, ("sb3", "sbx", "rltools"))
 FETCH_REACH = Task("FetchReach-v4", 16, 4, ("sb3",))
+SCREEN = Task("runners.screen:Screen-v0", 50, 1, ("sb3",))
 JAX_PENDULUM = Task("trimtab/Pendulum-v0", 3, 1, ("rejax",), on_device=True)
+
+
+@dataclass(frozen=True)
+class Eyes:
+    """An encoder of 3×3 convolutions over three stacked RGB frames, shared by actor and critics."""
+
+    side: int
+    channels: int
+    strides: tuple[int, ...]
+    features: int = 50
+
+    @property
+    def flops(self) -> int:
+        """Of a forward pass."""
+        total, side, channels = 0, self.side, 9
+        for stride in self.strides:
+            side = (side - 3) // stride + 1
+            total, channels = total + side**2 * 9 * channels * self.channels, self.channels
+        return 2 * (total + side**2 * channels * self.features)
 
 
 @dataclass(frozen=True)
@@ -49,6 +70,7 @@ class Workload:
     epochs: int = 1
     hindsight: bool = False
     """Relabels 80% of rows with future goals, in a replay that is full from the start."""
+    eyes: Eyes | None = None
 
     @property
     def warmup(self) -> int:
@@ -77,7 +99,8 @@ class Workload:
             actor = self._forward(observation, action)
             actor_update = (3 * actor + 2 * critic) / POLICY_DELAY
         targets, critic_update = actor + 2 * critic, 2 * (3 * critic)
-        return self.batch_size * (targets + critic_update + actor_update)
+        seeing = 4 * self.eyes.flops if self.eyes else 0
+        return self.batch_size * (targets + critic_update + actor_update + seeing)
 
     def _forward(self, inputs: int, outputs: int) -> int:
         return sum(2 * m * n for m, n in pairwise((inputs, *self.hidden, outputs)))
@@ -91,6 +114,8 @@ WORKLOADS = {
         "ppo", HALF_CHEETAH, (64, 64), batch_size=64, chunk=2048, rollout=2048, epochs=10
     ),
     "hindsight": Workload("td3", FETCH_REACH, (256, 256), 256, chunk=100, hindsight=True),
+    "pixels": Workload("td3", SCREEN, (1024, 1024), 256, chunk=2, eyes=Eyes(84, 32, (2, 1, 1, 1))),
+    "pixels-fast": Workload("td3", SCREEN, (128, 128), 64, chunk=20, eyes=Eyes(48, 16, (2, 2, 2))),
     "device-td3": Workload("td3", JAX_PENDULUM, (64, 64), batch_size=256, chunk=400),
     "device-ppo": Workload(
         "ppo", JAX_PENDULUM, (64, 64), batch_size=256, chunk=16_384, envs=64, rollout=32, epochs=4

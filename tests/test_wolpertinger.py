@@ -106,6 +106,7 @@ class Picky(Toy):
 
     def pay(self, action):
         assert self.action_space.contains(action)
+        assert self.allowed or isinstance(action, np.int64)
         assert not self.allowed or action.tolist() in np.float32(self.allowed).tolist()
         return action.sum()
 

@@ -21,7 +21,7 @@ REAL_ROWS = 1_000
 
 
 def filled_trainer(rows: int, **settings: Any) -> Callable[[int], None]:
-    """A function that trains for a number of steps, with the `paper` preset."""
+    """A function that trains for a number of steps, by default with the `paper` preset."""
     asked = Config.gather(None, {"preset": "paper", "steps": 2e6, "warmup": REAL_ROWS} | settings)
     source = asked.build(Source)
     simulators = source.open(1)

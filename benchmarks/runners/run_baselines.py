@@ -7,7 +7,7 @@ second one, and its actor's loss runs both critics. PPO's learning rate is const
 import importlib
 from typing import Any
 
-from workloads import EXPLORATION_NOISE, LEARNING_RATE, REPLAY_CAPACITY
+from workloads import EXPLORATION_NOISE, LEARNING_RATE, PICTURE_CAPACITY, REPLAY_CAPACITY, Eyes
 
 from .protocol import Job, serve, steady_rate
 
@@ -21,7 +21,7 @@ def measure(job: Job) -> float:
     from stable_baselines3 import HerReplayBuffer
     from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.noise import NormalActionNoise
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
     if job.library == "sbx":
         # SBX only passes batches through PyTorch, whose idle threads would spin against XLA's.
@@ -30,7 +30,9 @@ def measure(job: Job) -> float:
     workload = job.workload
     if workload.hindsight:
         importlib.import_module("gymnasium_robotics")
-    env = DummyVecEnv([lambda: gymnasium.make(workload.task.env_id)] * workload.envs)
+    options = {"side": workload.eyes.side} if workload.eyes else {}
+    env = DummyVecEnv([lambda: gymnasium.make(workload.task.env_id, **options)] * workload.envs)
+    networks: dict[str, object] = {"net_arch": list(workload.hidden)}
     # What is not set here has the published value by default in both libraries.
     settings: dict[str, object]
     if workload.algorithm == "ppo":
@@ -43,14 +45,22 @@ def measure(job: Job) -> float:
         settings["action_noise"] = NormalActionNoise(zeros, zeros + EXPLORATION_NOISE)
     if workload.hindsight:  # By default it relabels 80% of rows with future goals.
         settings["replay_buffer_class"] = HerReplayBuffer
+    if (
+        workload.eyes
+    ):  # One shared encoder is the nearest that it has to trimtab's, and its fastest.
+        env, settings["buffer_size"] = VecFrameStack(env, 3), PICTURE_CAPACITY
+        networks |= {
+            "features_extractor_class": _encoder(workload.eyes),
+            "share_features_extractor": True,
+        }
 
     algorithm = getattr(importlib.import_module(MODULES[job.library]), workload.algorithm.upper())
     model = algorithm(
-        "MultiInputPolicy" if workload.hindsight else "MlpPolicy",
+        "MultiInputPolicy" if workload.hindsight else "CnnPolicy" if workload.eyes else "MlpPolicy",
         env,
         learning_rate=LEARNING_RATE,
         batch_size=workload.batch_size,
-        policy_kwargs={"net_arch": list(workload.hidden)},
+        policy_kwargs=networks,
         device="cpu",
         seed=0,
         **settings,
@@ -60,6 +70,26 @@ def measure(job: Job) -> float:
     if workload.hindsight:
         _fill(model.learn(workload.warmup).replay_buffer)
     return steady_rate(lambda: model.learn(workload.chunk, reset_num_timesteps=False), workload)
+
+
+def _encoder(eyes: Eyes) -> type:
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+    from torch import nn
+
+    class Encoder(BaseFeaturesExtractor):
+        def __init__(self, space: Any) -> None:
+            super().__init__(space, eyes.features)
+            self.layers, channels, side = nn.Sequential(), space.shape[0], eyes.side
+            for stride in eyes.strides:
+                self.layers.extend([nn.Conv2d(channels, eyes.channels, 3, stride), nn.ReLU()])
+                channels, side = eyes.channels, (side - 3) // stride + 1
+            trunk = nn.Linear(channels * side**2, eyes.features), nn.LayerNorm(eyes.features)
+            self.layers.extend([nn.Flatten(), *trunk, nn.Tanh()])
+
+        def forward(self, pictures: Any) -> Any:
+            return self.layers(pictures - 0.5)
+
+    return Encoder
 
 
 def _fill(buffer: Any) -> None:

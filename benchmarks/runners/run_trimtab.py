@@ -48,6 +48,11 @@ def _steady_state(job: Job, timed_chunks: int) -> tuple[float, float]:
         schedule = {"block": workload.rollout, "epochs": workload.epochs, "envs": workload.envs}
     else:
         schedule = {"warmup": workload.warmup} | ({"block": job.block} if job.block else {})
+    if eyes := workload.eyes:  # TD3's own schedule, as the peer has it, in place of DrQ-v2's.
+        shape = {"depth": len(eyes.strides), "strided": eyes.strides.count(2)}
+        schedule |= {"encoder": shape | {"width": eyes.channels / 32}, "action_repeat": 1}
+        schedule |= {"n_step": 1, "policy_delay": 2, "updates_per_step": 1}
+        schedule |= {"env_kwargs": {"side": eyes.side}}
     # One more chunk is run and left out, because its row includes the final evaluation.
     total_steps = workload.untimed_steps + (timed_chunks + 1) * workload.chunk
     with tempfile.TemporaryDirectory() as folder:

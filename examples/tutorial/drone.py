@@ -1,6 +1,6 @@
 """A drone in a vertical plane, in SI units, and the PID controller that flies it today.
 
-python drone.py pid.csv    # logs ten flights of the PID controller
+python drone.py pid.csv    # logs forty flights of the PID controller
 """
 
 import csv
@@ -48,7 +48,7 @@ def pid(observation, integral):
     return np.array([thrust, 0.6 * (wanted_roll - roll) - 0.18 * roll_rate])
 
 
-def log_flights(path, flights=10):
+def log_flights(path, flights=40):
     env, rng = Drone(), np.random.default_rng(0)
     low, high = env.action_space.low, env.action_space.high
     with open(path, "w", newline="") as file:

@@ -10,6 +10,11 @@ import numpy as np
 from trimtab.core.types import Array, clip, namespace
 
 
+def one_of(actions: np.ndarray, index: int) -> Array:
+    """A Box's action is an array even with no axes, and a Discrete one a number that hashes."""
+    return actions[index, ...] if actions.dtype.kind == "f" else actions[index]
+
+
 @dataclass(frozen=True)
 class Bounds:
     """The box of allowed actions. `low` and `high` are flat."""
@@ -104,7 +109,7 @@ class Choices:
         xp, numbers = namespace(sent), sent[..., 0].astype(np.int32)
         action = xp.asarray(self.table)[numbers] if self.first is None else self.first + numbers
         dtype = self.dtype if xp is np else action.dtype
-        return action.reshape(numbers.shape + self.shape).astype(dtype)
+        return action.reshape(numbers.shape + self.shape).astype(dtype)[()]
 
     def encode(self, action: np.ndarray) -> np.ndarray:
         """Flat actions [..., M] -> their embeddings [..., A]"""

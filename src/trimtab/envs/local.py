@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from trimtab.core.actions import one_of
 from trimtab.core.errors import UsageError
 from trimtab.core.observations import show
 from trimtab.envs.results import explain, read_flag, read_info, read_reset, read_reward
@@ -51,7 +52,7 @@ class LocalSimulators:
         actions = self._interface.bounds.decode(actions)
         for index in range(self.count) if running is None else np.flatnonzero(running).tolist():
             try:
-                self._step(index, actions[index, ...])
+                self._step(index, one_of(actions, index))
             except Exception as error:
                 raise explain(error, f"environment {self._first_index + index}", "step") from error
         return self._outcome

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from trimtab.core.actions import one_of
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import setting
 from trimtab.core.interface import Interface, Member
@@ -93,7 +94,7 @@ class TeamSimulators:
 
     def _step(self, index: int, actions: dict[Name, np.ndarray]) -> None:
         stage, episode, outcome = self._stages[index], self._episodes[index], self._outcome
-        own = {name: actions[name][index, ...] for name in episode.deciding}
+        own = {name: one_of(actions[name], index) for name in episode.deciding}
         turn = stage.hold(own, self.description.interface.action_repeat)
         before = fmean(episode.returns.values())
         episode.advance(turn, first_lives_only=stage.respawns)

@@ -47,6 +47,10 @@ def _summary(group: Group) -> float:
     return float(statistics.interquartile_mean(group.scores)) if len(group.scores) else -np.inf
 
 
+def _steps(group: Group) -> list[int]:
+    return [trace.record.get("steps", 0) for trace in group.traces]
+
+
 def _shown(value: Any, interval: statistics.Interval, style: str) -> str:
     return f"{value:{style}}" + (
         " ({:{s}} to {:{s}})".format(*interval, s=style) if interval else ""
@@ -62,6 +66,7 @@ def _scores(groups: Sequence[Group], task: str) -> Table:
             if len(group.scores)
             else "",
             ", ".join(f"{score:,.5g}" for score in group.scores),
+            " to ".join(dict.fromkeys(f"{pick(_steps(group)):,}" for pick in (min, max))),
         ]
         for group in groups
     ]
@@ -69,7 +74,7 @@ def _scores(groups: Sequence[Group], task: str) -> Table:
         "From the last evaluation of each seed that ended. Intervals are 95% bootstraps. "
         f"They need {statistics.FEWEST_SEEDS} seeds, and are too narrow with fewer than about ten."
     )
-    header = ["group", "seeds counted", "interquartile mean", "each seed"]
+    header = ["group", "seeds counted", "interquartile mean", "each seed", "steps"]
     return Table(f"Final returns on {task}", caption, header, rows)
 
 
