@@ -73,7 +73,7 @@ def search() -> Rows:
 
 
 def team_update(agents: int) -> tuple[Callable[[], object], Callable[[], object], float]:
-    """Ten updates at the published size on simple_spread, their products alone, and those's FLOP."""
+    """Ten updates at the published size on simple_spread, the products alone, and their FLOP."""
     spec, shape = (
         Spec(agents * (6 * agents + 1), agents * 5),
         {"hidden": (64, 64), "max_grad_norm": 0.5},

@@ -2,8 +2,9 @@ import jax
 import numpy as np
 import pytest
 
+from trimtab.core.types import Spec
 from trimtab.nets.moments import Moments
-from trimtab.parts import Dense, Network, forward, init_layers
+from trimtab.parts import Critic, Dense, LayerNorm, Network, forward, init_layers
 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh", "elu", "silu"])
@@ -17,6 +18,17 @@ def test_numpy_and_jax_give_one_forward_pass(activation):
     wide = np.linspace(-200, 200, 401, dtype=np.float32)
     expected = getattr(jax.nn, activation)(wide)
     np.testing.assert_allclose(layers[-1]({}, wide), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "own", [{}, {"action_layer": 1, "action_embedding": 3}, {"body": lambda _: [LayerNorm("n")]}]
+)
+def test_a_critic_gives_the_same_with_its_inputs_kept_apart(own):
+    critic, rng = Critic((8, 8), **own), np.random.default_rng(0)
+    weights = critic.init(rng, Spec(4, 2))["q0"]
+    observation, actions = rng.normal(size=(5, 1, 4)), rng.normal(size=(5, 7, 2))
+    joined = critic.wiring.apply(weights, observation.repeat(7, 1), actions)
+    np.testing.assert_allclose(critic.wiring.apply_apart(weights, observation, actions), joined)
 
 
 def test_first_weights():

@@ -129,7 +129,8 @@ class Oracle:
 
 def test_trials_below_the_median_are_dropped_after_a_seed():
     write(
-        "[sweep]\ntrials = 20\n[sweep.search]\ntau = {low = 0.01, high = 1}\nn_step = {low = 1, high = 3}"
+        "[sweep]\ntrials = 20\n"
+        "[sweep.search]\ntau = {low = 0.01, high = 1}\nn_step = {low = 1, high = 3}"
     )
     plan = Plan.read(Path("sweep.toml"))
     with closing(Batch(plan, Oracle(), Display(), Interruption())) as batch:

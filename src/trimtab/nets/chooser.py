@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trimtab.core.types import Array, Weights, namespace
+from trimtab.core.types import Array, Weights
 from trimtab.nets.critic import Wiring
 from trimtab.nets.search import Query, Search
 
@@ -23,9 +23,8 @@ class Chooser:
         rows, k, _ = units.shape
         if k == 1:
             return units[:, 0], sent[:, 0]
-        repeated = namespace(seen).repeat(seen, k, axis=0)
-        values = self.critic.apply(critic, repeated, units.reshape((rows * k, -1)))
-        winners = np.arange(rows), values.reshape((rows, k)).argmax(1)
+        values = self.critic.apply_apart(critic, seen[:, None], units)[..., 0]
+        winners = np.arange(rows), values.argmax(1)
         return units[winners], sent[winners]
 
     def __call__(

@@ -31,6 +31,22 @@ class Wiring(NamedTuple):
         ]
         return forward(self.joint, weights, namespace(action).concatenate(sides, axis=-1))
 
+    def apply_apart(self, weights: Weights, observation: Array, action: Array) -> Array:
+        """`apply` without joining the two, whose leading axes may then broadcast.
+
+        It is faster where many actions meet one observation, or only the action needs a gradient.
+        """
+        first, *rest = self.joint
+        seen = forward(self.observation, weights, observation)
+        if not isinstance(first, Dense):
+            lead, xp = action.shape[:-1], namespace(action)
+            return self.apply(
+                weights, xp.broadcast_to(observation, lead + observation.shape[-1:]), action
+            )
+        weight, width = weights[f"{first.name}.weight"], seen.shape[-1]
+        x = seen @ weight[:width] + weights[f"{first.name}.bias"]
+        return forward(rest, weights, x + forward(self.action, weights, action) @ weight[width:])
+
 
 class Fit(NamedTuple):
     critics: Trainable
@@ -78,7 +94,9 @@ class Critic(Network):
 
     def first_value(self, weights: Tree, observation: Array, action: Array) -> Array:
         """[B, D], [B, A] -> [B]"""
-        return self.values({"q0": weights["q0"]}, observation, action)[0]
+        is_wide = observation.shape[-1] > 64  # Else joining is cheaper than a second product.
+        apply = self.wiring.apply_apart if is_wide else self.wiring.apply
+        return self._means(apply(weights["q0"], observation, action))
 
     def fit(
         self,
