@@ -151,6 +151,8 @@ ROWS = {
     "naf-pendulum": Row(task("naf", "Pendulum-v1", steps=20_000), OVER_100),
     "naf": Row(example("naf"), OVER_100),
     "td3-cheetah": Row(task("td3", "HalfCheetah-v5", steps=100_000)),
+    "td3-paper": Row(task("td3", "HalfCheetah-v5", preset="paper", steps=300_000)),
+    "sac-paper": Row(task("sac", "HalfCheetah-v5", preset="paper", steps=100_000)),
     "td3-inverted": Row(
         task("td3", "InvertedPendulum-v5", preset="paper", solve_at="env"), seeds=1
     ),

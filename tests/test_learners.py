@@ -96,7 +96,7 @@ def test_your_own_algorithm_and_network_learn(train):
     run = probe(train, f"{file}:Cautious", Aim, caution=0.2, critic=critic)
     assert [run.policy()([cue])[0] for cue in (-0.8, 0.8)] == pytest.approx([-0.4, 0.4], abs=0.1)
     assert "q2/block0.weight" in saved_state(run.path, "agent/learner/targets/")
-    with pytest.raises(trimtab.UsageError, match="an actor cannot use Residual"):
+    with pytest.raises(trimtab.UsageError, match="a policy cannot use Residual"):
         train(hidden=[8, 8], actor={"body": f"{file}:residual"}, out="refused")
 
 

@@ -39,10 +39,13 @@ def test_importance_weights(progress, beta):
 
 
 def test_which_losses_are_weighted():
-    batch = Batch(*range(5))
-    assert Priorities("per").weighted(batch, 0.5)[-3:] == (0.5, 1.0, False)
-    assert Priorities("per", weigh_actor=True).weighted(batch, 0.5)[-3:] == (0.5, 0.5, False)
-    assert Priorities("lap").weighted(batch, 0.5)[-3:] == (1.0, 1.0, True)
+    def effect(priorities):
+        batch = priorities.weighted(Batch(*range(5)), 0.5)
+        return batch.weight, batch.actor_weight, batch.huber
+
+    assert effect(Priorities("per")) == (0.5, 1.0, False)
+    assert effect(Priorities("per", weigh_actor=True)) == (0.5, 0.5, False)
+    assert effect(Priorities("lap")) == (1.0, 1.0, True)
 
 
 def test_a_new_row_gets_the_largest_priority_so_far():

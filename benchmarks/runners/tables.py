@@ -40,13 +40,14 @@ def workload_table(name: str, rows: Sequence[Series], machine_flops: float) -> s
     ]
     for row in rows:
         ratio = _ratio(trimtab, row) if row.is_peer else ""
-        lines.append(f"| {row.label} | {_spread(row.rates, ',.0f')} | {ratio} |")
+        lines.append(f"| {row.label} | {_spread(row.rates, _style(row.rates[0]))} | {ratio} |")
     if peers := [row for row in rows if row.is_peer]:
         fastest = max(peers, key=lambda row: median(row.rates))
         lines.append(f"| **fastest peer** ({fastest.job.library}) | | {_ratio(trimtab, fastest)} |")
+    limit = machine_flops / workload.flops_per_step
     lines.append(
         f"| matrix-multiply limit ({workload.flops_per_step / 1e6:.3g} MFLOP a step) "
-        f"| {machine_flops / workload.flops_per_step:,.0f} | |"
+        f"| {limit:{_style(limit)}} | |"
     )
     return "\n".join(lines)
 
@@ -62,6 +63,10 @@ def version_list(rows: Sequence[Series]) -> str:
 def _ratio(ours: Series, theirs: Series) -> str:
     # Round by round, so that a machine whose speed drifts affects both sides alike.
     return _spread([a / b for a, b in zip(ours.rates, theirs.rates, strict=True)], ".2f")
+
+
+def _style(rate: float) -> str:
+    return ",.0f" if rate >= 20 else ".2f"
 
 
 def _spread(values: Sequence[float], style: str) -> str:

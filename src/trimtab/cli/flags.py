@@ -10,11 +10,19 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from trimtab.core.errors import UsageError
-from trimtab.nets.network import Network
 from trimtab.training import values
 from trimtab.training.schema import Entry, Schema, plain_name
 
 _SETTING = "setting:"
+_TITLES = {
+    "Network": "networks (--hidden sets every network, --critic.hidden one, and so on)",
+    "Source": "environment",
+    "Teamwork": "teams",
+    "Agent": "learning",
+    "Perception": "observations",
+    "Cadence": "updates",
+    "Buffer": "replay",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -77,7 +85,8 @@ def add_settings(
         if entry.part not in groups:
             groups[entry.part] = parser.add_argument_group(title(entry.part))
         hidden = name in spelled_out or not only(name, entry)
-        text = argparse.SUPPRESS if hidden else describe(name, entry, schema).replace("%", "%%")
+        described = f"{entry.rules.help} [{defaults(name, schema)}]".replace("%", "%%")
+        text = argparse.SUPPRESS if hidden else described
         flag = name.replace("_", "-")
         common: dict[str, Any] = {"dest": _SETTING + name, "default": argparse.SUPPRESS}
         groups[entry.part].add_argument(f"--{flag}", help=text, **common, **_shape(entry))
@@ -116,24 +125,37 @@ def _shape(entry: Entry) -> dict[str, Any]:
         return {"nargs": "+", "action": KeyValues, "metavar": "KEY=VALUE"}
     if kind is bool:
         return {"nargs": "?", "const": True, "metavar": "true|false"}
-    if typing.get_origin(entry.kind) is Literal:
-        return {"metavar": "|".join(typing.get_args(kind))}
+    if choices(entry):
+        return {"metavar": "|".join(choices(entry))}
     item = typing.get_args(kind)[0] if origin is tuple else kind
     metavar = "N" if item is int else "X" if item is float or origin is Literal else "NAME"
     return {"metavar": metavar, "nargs": "*" if origin is tuple else None}
 
 
+def choices(entry: Entry) -> tuple[str, ...]:
+    return typing.get_args(entry.kind) if typing.get_origin(entry.kind) is Literal else ()
+
+
 def title(part: type) -> str:
-    if part is Network:
-        return "networks (--hidden sets every network, --critic.hidden one, and so on)"
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part.__name__).lower()
+    name = part.__name__
+    return _TITLES.get(name) or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
 
 
-def describe(name: str, entry: Entry, schema: Schema) -> str:
-    shown = {preset: _shown(value) for preset, value in schema.by_preset(name).items()}
+def defaults(name: str, schema: Schema) -> str:
+    shown = {}
+    for preset in schema.presets:
+        each = {
+            full.partition(".")[0]: _shown(schema.in_preset(preset, full))
+            for full in schema.shorthands.get(name, [name])
+        }
+        shown[preset] = _unless_equal(each, "{} {}", ", ")
+    return _unless_equal(shown, "{}: {}", "; ")
+
+
+def _unless_equal(shown: dict[str, str], form: str, separator: str) -> str:
     if len(set(shown.values())) == 1:
-        return f"{entry.rules.help} [{next(iter(shown.values()))}]"
-    return f"{entry.rules.help} [{'; '.join(f'{k}: {v}' for k, v in shown.items())}]"
+        return next(iter(shown.values()))
+    return separator.join(form.format(*pair) for pair in shown.items())
 
 
 def _shown(value: Any) -> str:

@@ -87,7 +87,7 @@ def _values(fresh: Rollouts, title: str) -> Plot:
 def _saturation(actions: np.ndarray, source: str) -> Plot:
     figure, each = panels(min(actions.shape[1], MOST_PANELS), across=3, height=1.9)
     for index, axes in enumerate(each):
-        axes.hist(actions[:, index], 41, (-1, 1), histtype="stepfilled")
+        axes.hist(actions[:, index], 41, range=(-1, 1), histtype="stepfilled")
         share = (abs(actions[:, index]) > 0.98).mean()
         axes.set(title=f"action[{index}]: {share:.0%} at a bound", yticks=[])
         axes.set_xticks([-1, 0, 1], ["low", "middle", "high"])

@@ -119,10 +119,11 @@ class Schema:
     def defaults(self) -> dict[str, Any]:
         return {name: entry.default for name, entry in self.entries.items()}
 
-    def by_preset(self, name: str) -> dict[str, Any]:
-        """A setting's value under each preset. It may be a function of the job."""
-        default = self.entry(name).default
-        return {key: preset.get(name, default) for key, preset in self.presets.items()}
+    def in_preset(self, preset: str, name: str) -> Any:
+        """The value of a setting, by its full name. It may be a function of the job."""
+        own, short = self.presets[preset], name.partition(".")[2]
+        is_spread = name not in own and name in self.shorthands.get(short, ())
+        return own.get(short if is_spread else name, self.entries[name].default)
 
     def entry(self, name: str) -> Entry:
         """Of a setting or a shorthand."""

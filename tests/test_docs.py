@@ -1,0 +1,50 @@
+"""The docs are held to the code."""
+
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import EXAMPLES, ROOT
+
+import trimtab
+
+DOCS = ROOT / "docs"
+
+
+def test_the_settings_reference_is_current():
+    written = runpy.run_path(str(DOCS / "make_settings.py"))["reference"]()
+    assert (DOCS / "settings.md").read_text(encoding="utf-8") == written + "\n"
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_tutorial_runs_as_written():
+    shutil.copytree(EXAMPLES / "tutorial", "examples/tutorial")
+    blocks = re.findall(r"```sh\n(.*?)```", (DOCS / "tutorial.md").read_text("utf-8"), re.DOTALL)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        ["sh", "-e", "-c", "".join(blocks)],
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("warning") == done.stdout.count("(no time limit)") == 1
+    assert trimtab.Run("drone/runs/drone").record["solved"]
+    assert "m from the middle" in done.stdout
