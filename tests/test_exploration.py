@@ -34,6 +34,19 @@ def test_ou_noise_has_the_predicted_variance_and_correlation(dt):
     assert abs(correlation(noise[..., 0], noise[..., 1])) < 0.03
 
 
+def test_noise_is_independent_across_steps_environments_and_actions():
+    noise = actions(ActionNoise(Spec(1, 3, envs=3), 2_000))
+    for axis in range(3):
+        assert abs(correlation(noise, np.roll(noise, 1, axis))) < 0.03
+
+
+@pytest.mark.parametrize("algorithm", ["td3", "ppo"])
+def test_a_critic_learns_the_applied_action_and_ppo_the_drawn_one(train, algorithm):
+    wide = {"initial_std": 3} if algorithm == "ppo" else {"noise": {"scale": 3}}
+    largest = abs(saved_state(train(algorithm, Toy, **wide).path, "loop/")["block/action"]).max()
+    assert largest > 2 if algorithm == "ppo" else largest == 1
+
+
 def test_ou_noise_starts_afresh_with_each_episode():
     noise = actions(ActionNoise(Spec(1, 2, envs=200), 1_000, "ou", 0.2), length=10)
     assert noise[10::10].std() == pytest.approx(0.2, rel=0.02)

@@ -29,6 +29,39 @@ def test_watching_and_saving_do_not_change_learning(train):
     assert kept == ["step-180.safetensors", "step-90.safetensors"]
 
 
+@pytest.mark.parametrize(("overlap", "lag"), [(False, 0), (True, 4)])
+def test_a_block_acts_on_the_weights_that_the_step_count_names(train, overlap, lag):
+    plain = {"noise": {"kind": "none"}, "warmup": 20, "learning_rate": 0.01}
+    run = train(steps=60, keep_every=4, overlap=overlap, **plain)
+    rows = replay(run.path)
+    for step in range(28, 60):
+        policy = trimtab.load_policy(f"run/policies/step-{step // 4 * 4 - lag}.safetensors")
+        intended = policy(rows["observation"][step, 0])
+        np.testing.assert_allclose(2 * rows["action"][step, 0], intended, atol=1e-6)
+    # The lag shifts neither the random numbers nor the warm-up's end.
+    assert len(set(rows["action"][:20].ravel())) == 20
+    assert rows["action"][20, 0] == pytest.approx(
+        trimtab.load_policy(f"run/policies/step-{20 - lag}.safetensors")(rows["observation"][20, 0])
+        / 2
+    )
+
+
+def test_overlap_resumes_exactly_with_a_block_in_flight(train):
+    settings = {"overlap": True, "log_every": 10, "noise": {"kind": "ou"}}
+    whole = train(out="whole", **settings)
+    train(callback=lambda event: event.step == 90 and event.stop(), **settings)
+    assert_same_agent(train(**settings).path, whole.path)
+    losses = [[row.get("critic_loss") for row in metrics(p)] for p in (Path("run"), whole.path)]
+    assert losses[0] == losses[1]
+
+
+def test_statistics_are_those_of_all_observations_so_far(train):
+    run = train(env=Spelling)
+    seen, weights = replay(run.path)["observation"][:, 0, 1:], run.policy().weights
+    np.testing.assert_allclose(weights["observation.mean"][1:], seen.mean(0), rtol=1e-4)
+    np.testing.assert_allclose(weights["observation.scale"][1:], 1 / seen.std(0), rtol=1e-4)
+
+
 def test_the_best_policy_keeps_the_statistics_of_its_own_step(train):
     class Peaks(Aim):
         def pay(self, action):

@@ -2,7 +2,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import assert_same_agent, replay
+from helpers import assert_same_agent, replay, saved_state
 from toys import Aim, Spelling, Toy, box
 
 import trimtab
@@ -18,6 +18,15 @@ def test_action_units_do_not_change_learning(train):
     plain = train(env=Aim, env_kwargs={"low": [-1] * 4, "high": [1] * 4}, out="plain")
     odd = {"low": [0, -3, -0.01, -100], "high": [10, -1, 0.01, 100]}
     assert_same_agent(plain.path, train(env=Aim, env_kwargs=odd).path, tolerance=1e-4)
+
+
+def test_observation_units_do_not_change_learning(train):
+    plain, odd = (
+        saved_state(train(env=Aim, env_kwargs=own | {"length": 5}, out=out).path, "agent/learner/")
+        for out, own in (("plain", {}), ("odd", {"center": 40, "spread": 25}))
+    )
+    for name, array in plain.items():
+        np.testing.assert_allclose(odd[name], array, atol=1e-3, err_msg=name)
 
 
 def test_a_fixed_action_and_a_feature_far_from_zero(train):

@@ -30,7 +30,8 @@ def filled_trainer(rows: int, **settings: Any) -> Callable[[int], None]:
 
     def loop_from(state: Any, counters: Counters) -> HostLoop:
         start = Start(0, jax.device_put(state, may_alias=False), counters, None)
-        return HostLoop(agent, Pool(simulators, 0), config.given["horizon"], start)
+        horizon, overlap = config.given["horizon"], config.given["overlap"]
+        return HostLoop(agent, Pool(simulators, 0), horizon, start, overlap=overlap)
 
     def train(steps: int) -> None:
         until = loop.counters.step + steps

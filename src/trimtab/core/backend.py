@@ -4,13 +4,16 @@ A part's settings live beside its arithmetic, and `--help`, `load_policy` and th
 must read the first without paying a second for JAX.
 """
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["jax", "jnp", "optax", "restrain"]
+__all__ = ["collector_paused", "jax", "jnp", "optax", "restrain"]
 
 
 def restrain() -> None:
@@ -25,10 +28,23 @@ def restrain() -> None:
     os.environ.setdefault("PJRT_NPROC", str(allocated_cores()))
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Importing and tracing make many objects and little garbage, so looking for it is wasted."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 @cache
 def _load(name: str) -> ModuleType:
     restrain()
-    return import_module(name)
+    with collector_paused():
+        return import_module(name)
 
 
 class _LazyModule:

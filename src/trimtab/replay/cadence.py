@@ -20,6 +20,9 @@ class Cadence:
         "Steps of each environment between rounds of updates; 1 acts on the newest weights.",
         least=1,
     )
+    overlap: bool = setting(
+        False, "Step a Python simulator while learning, on weights that are one block older."
+    )
 
     @cached_property
     def _ratio(self) -> Fraction:

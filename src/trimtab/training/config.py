@@ -223,6 +223,8 @@ class Config:
             implied |= dict.fromkeys(self.schema.shorthands.get("layer_norm", ()), True)
         if self.given.get("base", self._preset().get("base")) == "ddpg":
             implied |= AS_DDPG
+        if self.given.get("hindsight.kind", "none") != "none" or self.given.get("candidates"):
+            implied["overlap"] = False  # An update calls the user's code, which may share state.
         if self.given.get("priority.kind") == "lap":
             implied["priority.alpha"] = 0.4
         return implied

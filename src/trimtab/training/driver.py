@@ -97,7 +97,8 @@ def _build_loop(
     on_step = (
         session.listener.on_step if audience.callback and isinstance(setup.agent, Agent) else None
     )
-    loop = HostLoop(setup.agent, pool, horizon, session.start, on_step)
+    overlap = setup.config.given.get("overlap", False)
+    loop = HostLoop(setup.agent, pool, horizon, session.start, on_step, overlap)
     if judge.simulators is training:
         judge.give_back = lambda: pool.cut(np.ones(training.count, bool))
         if training.count == 1:

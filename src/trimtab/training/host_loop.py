@@ -28,11 +28,12 @@ class HostLoop:
         horizon: int,
         start: Start,
         on_step: Callable[[int, Transition, np.ndarray], None] | None = None,
+        overlap: bool = False,
     ) -> None:
         self.counters = start.counters
         self.pool = pool
         self._agent, self._on_step = agent, on_step
-        self._engine = Engine(agent, start.state, start.counters, horizon)
+        self._engine = Engine(agent, start.state, start.counters, horizon, overlap)
         self._rows = self._engine.rows
         self._carry = agent.start()
         self._filled = 0
@@ -84,12 +85,15 @@ class HostLoop:
             "block": self._engine.block,
             "filled": np.int32(self._filled),
             "plan": self._engine.plan,
+            "coming": self._engine.coming,
             "carry": self._carry,
         }
 
     def _restore(self, saved: dict[str, np.ndarray]) -> int:
         in_hand = fill(self._in_hand(), saved)
         assign((self._engine.block, self._engine.plan), (in_hand["block"], in_hand["plan"]))
+        if in_hand["coming"]:
+            self._engine.coming = in_hand["coming"]
         self._filled, self._carry = int(in_hand["filled"]), in_hand["carry"]
         pool = {k.removeprefix("pool/"): v for k, v in saved.items() if k.startswith("pool/")}
         return self.pool.restore(pool)

@@ -33,7 +33,7 @@ _OF_SPACES = (
     "action_repeat",
     "max_episode_steps",
 )
-_OTHERS_NEEDING_ONE = ("pixels.render", "hindsight.kind", "actuator_noise")
+_OTHERS_NEEDING_ONE = ("pixels.render", "hindsight.kind", "actuator_noise", "overlap")
 
 
 def describe(
