@@ -99,13 +99,13 @@ def controller_log(out: Path) -> dict[str, Any]:
     return {"demonstrations": {"load": out / "controller.csv", "share": 0.25}}
 
 
-def shop(seeds: int = 3, **settings: Any) -> "Row":
+def shop(**settings: Any) -> "Row":
     def embeddings(out: Path) -> dict[str, Any]:
         return {"embeddings": RECOMMENDER["write_embeddings"](out / "items.csv")}
 
     env = f"{EXAMPLES}/recommender.py:Shop"
     own = task("wolpertinger", env, **RECOMMENDER["SETTINGS"] | settings)
-    return Row(own, OVER_100 | {"random choice": random_choice}, seeds, inputs=embeddings)
+    return Row(own, OVER_100 | {"random choice": random_choice}, inputs=embeddings)
 
 
 def random_choice(run: trimtab.Run) -> float:
@@ -191,7 +191,6 @@ ROWS = {
     "drone-without-log": Row(example("tutorial/drone", demonstrations=NO_LOG)),
     "recommender": shop(),
     "recommender-k1": shop(k=1),
-    "recommender-own": shop(seeds=1, candidates=f"{EXAMPLES}/recommender.py:in_stock"),
 }
 
 

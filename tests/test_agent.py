@@ -1,5 +1,6 @@
 """`trimtab.Agent`, in a loop of the test's own."""
 
+import shutil
 from pathlib import Path
 
 import jax
@@ -115,3 +116,17 @@ def test_calls_out_of_order_raise():
     for settings in {"eval_every": 5}, {"envs": 2}, {"hindsight.kind": "future"}:
         with pytest.raises(trimtab.UsageError, match="does not apply to an Agent"):
             make(Aim(), **settings)
+
+
+def test_a_save_trusts_no_folder_that_has_changed():
+    agent = make(Aim())
+    Driver(Aim()).run(agent, 20)
+    agent.save("kept")
+    shutil.rmtree("kept")
+    agent.save("kept")
+    earlier = trimtab.Agent.load("kept")
+    Driver(Aim()).run(agent, 20)
+    agent.save("kept")
+    with pytest.raises(trimtab.UsageError, match="holds another agent"):
+        earlier.save("kept")
+    assert len(replay(Path("kept"))["reward"]) == 40

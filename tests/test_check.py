@@ -1,6 +1,7 @@
 """`check` on environments that are built to have each fault."""
 
 import json
+import time
 
 import numpy as np
 import pytest
@@ -25,6 +26,8 @@ class Flawed(Toy):
     def reset(self, *, seed=None, options=None):
         seed = {"unseeded": None, "fixed": 0}.get(self.flaw, seed)
         self.state = np.random.default_rng(seed).uniform(-1, 1, 2).astype(np.float32)
+        if self.flaw == "stuck" and self.episode > 1:
+            self.length = 1
         return super().reset(seed=seed)
 
     def observe(self):
@@ -33,6 +36,10 @@ class Flawed(Toy):
                 return np.zeros(3)
             case "nan" if self.t == 5:
                 return self.state * np.nan
+            case "exits" if self.t == 5:
+                raise SystemExit(0)
+            case "slow":
+                time.sleep(0.03)
             case "double":
                 return self.state.astype(float)
             case "outside" | "large":
@@ -73,6 +80,9 @@ def check(capsys, env, *words):
         ("fixed", 0, "seeding", "Different seeds"),
         ("endless", 0, "no time limit", "max_episode_steps"),
         ("terminates", 0, "time limit as termination", "step 12"),
+        ("stuck", 0, "reset", "every later one only 1"),
+        ("exits", 2, "crash", "SystemExit(0)"),
+        ("slow", 0, "time", "0 of 2 actions"),
         ("idle", 0, "no effect", "action[1] "),
     ],
 )
@@ -81,7 +91,7 @@ def test_each_fault_is_named(capsys, flaw, status, name, words):
     texts = {each["name"]: each["problem"] + each["fix"] for each in result["findings"]}
     assert found == status
     assert words in texts[name]
-    assert len(texts) == 1 or flaw in ("outside", "offset")
+    assert len(texts) == 1 or flaw in ("outside", "offset", "slow")
 
 
 def test_a_sound_environment(capsys):

@@ -158,3 +158,9 @@ def test_the_header_and_what_is_refused(train, capsys, monkeypatch):
     )
     assert main(["export", str(run.path), "wrong.onnx"]) == 1
     assert not Path("wrong.onnx").exists()
+
+
+def test_wrappers_are_not_exported_in_silence(train, capsys):
+    compiled(train(wrappers=["gymnasium.wrappers:RecordEpisodeStatistics"]))
+    assert "trained inside gymnasium.wrappers:RecordEpisodeStatistics" in capsys.readouterr().out
+    assert "WRAPPERS" in Path("policy.h").read_text()

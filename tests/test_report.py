@@ -114,11 +114,13 @@ def test_several_runs(browser):
         copy(f"runs/{NAME}/seed-{seed}", seed, score)
         copy(f"runs/slow/seed-{seed}", seed, score - 15, tau=0.5)
     copy("runs/slow/seed-4", 4, status="failed", tau=0.5)
+    copy("runs/then/seed-0", 0, -555, tau=0.5)
     text, figures = visit(browser, "runs", "absent")
     assert len(figures) == 2
     for part in (
         f"runs/{NAME} 4 of 4 -115 (", "runs/slow 4 of 5 -130 (", "tau", "0.75 (",
         "runs/slow/seed-4 failed", "<img src=x onerror=alert(2)>", "absent holds no run",
+        "runs/then 1 of 1 -555",
     ):  # fmt: skip
         assert part in text
     assert "batch_size" not in text

@@ -130,7 +130,8 @@ class Oracle:
 def test_trials_below_the_median_are_dropped_after_a_seed():
     write(
         "[sweep]\ntrials = 20\n"
-        "[sweep.search]\ntau = {low = 0.01, high = 1}\nn_step = {low = 1, high = 3}"
+        "[sweep.search]\ntau = {low = 0.01, high = 1}\nn_step = {low = 1, high = 3}\n"
+        "discount = {low = 0.9995, high = 0.99999}"
     )
     plan = Plan.read(Path("sweep.toml"))
     with closing(Batch(plan, Oracle(), Display(), Interruption())) as batch:
@@ -143,6 +144,9 @@ def test_trials_below_the_median_are_dropped_after_a_seed():
         assert isinstance(trial.point["n_step"], int)
         kept += [] if poor else [tau]
     assert 3 < len(kept) < 20
+    discounts = {trial.point["discount"] for trial in trials}
+    assert len(discounts) > 15
+    assert 0.9995 <= min(discounts) < max(discounts) <= 0.99999
 
 
 def test_a_grid_scored_by_steps_with_a_run_from_an_array_job(capsys):
@@ -152,15 +156,16 @@ def test_a_grid_scored_by_steps_with_a_run_from_an_array_job(capsys):
     )
     assert main(["sweep", "sweep.toml", "--out", "out", "--only", "1"]) == 0
     (log,) = Path("out/runs").glob("*/seed-0/log.txt")
-    text = log.read_text()
+    text, kept = log.read_text(), Path("sweep.toml").read_text()
+    Path("sweep.toml").write_text(kept.replace("400", "500"))
+    assert main(["sweep", "sweep.toml", "--out", "out"]) == 2
+    assert "steps: 400 there, 500 now" in capsys.readouterr().err
+    Path("sweep.toml").write_text(kept)
     assert main(["sweep", "sweep.toml", "--out", "out", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert [trial["score"] for trial in result["trials"]] == [28, 14, 400]
     assert tomllib.loads(Path("out/best.toml").read_text())["solve_window"] == 2
     assert log.read_text() == text
-    write('[sweep]\nscore = "steps"\n[sweep.grid]\ntau = [0.1]', base.replace("400", "500"))
-    assert main(["sweep", "sweep.toml", "--out", "out"]) == 2
-    assert "steps: 400 there, 500 now" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -221,6 +226,9 @@ def test_ray_loses_a_node_and_gives_the_same_runs(cluster, tmp_path):
         ("[sweep.grid]\ntua = [0.1]", "Did you mean tau"),
         ("[sweep.grid]\ntau = [0.1, 7]", "tau should be at most 1"),
         ("[sweep.grid]\ntau = 0.1", "should be a list"),
+        ("[sweep.grid]", "varies no setting"),
+        ("[sweep.grid]\nhidden = [64, 64]", "a list of lists"),
+        ('[sweep.grid]\nwrappers = [[], ["nope.py:X"]]', "nope.py"),
         ("[sweep.grid]\nseed = [1, 2]", "Set seeds"),
         ('[sweep.grid]\nalgorithm = ["td3", "ppo"]', "warmup does not apply to PPO"),
         ('[sweep.grid]\nenv = ["Pendulum-v1", "Pendulun-v1"]', "Pendulun"),

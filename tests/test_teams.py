@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 from helpers import COMMAND, ROOT, assert_same_agent, metrics, replay
 from toy_teams import Chase, Game, Shifts, Sides
+from toys import box
 
 import trimtab
+from trimtab.envs.source import Source
+from trimtab.envs.team import Teamwork
 
 RETURNS = {"worker_0": 3, "worker_1": 81, "worker_2": 75, "boss": 99}
 OBSERVATIONS = {"worker_0": [0, 1, 5], "worker_2": [2, 3, 5], "boss": {"note": [3, 1, 5]}}
@@ -149,3 +152,9 @@ def test_a_nan_names_the_agent(train):
     broken = type("Broken", (Game,), {"pay": lambda *_: (0, np.nan)})
     with pytest.raises(trimtab.RunError, match="player_1: reward is nan"):
         train(env=broken)
+
+
+def test_only_names_that_differ_in_a_final_number_are_one_role():
+    alike = Source().interface(box(1), box(1))
+    team = Teamwork().interface(dict.fromkeys(["fox", "hare", "crow_0", "crow_1"], alike)).team
+    assert [member.group for member in team] == [0, 1, 2, 2]

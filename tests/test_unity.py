@@ -21,7 +21,10 @@ def unity(train):
     scripted.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     scripted.chmod(0o755)
 
+    Path("Aim.x86_64").touch()
+
     def run(scene, algorithm="td3", **settings):
+        Path(f"{scene}.x86_64").touch()
         return train(algorithm, "unity", unity={"python": scripted, "player": scene}, **settings)
 
     return run
@@ -104,3 +107,8 @@ def test_the_example(unity):
 def test_a_missing_interpreter(train, python, message):
     with pytest.raises(trimtab.UsageError, match=message):
         train(env="unity", unity={"python": python})
+
+
+def test_a_missing_player(train):
+    with pytest.raises(trimtab.UsageError, match="builds/Typo, which does not exist"):
+        train(env="unity", unity={"python": sys.executable, "player": "builds/Typo"})

@@ -144,6 +144,21 @@ def test_resume_is_exact_though_the_file_is_gone(train, search):
     assert "Comparing 6 of 30 actions" in (whole.path / "log.txt").read_text()
 
 
+def test_random_actions_are_random_though_all_are_compared(train):
+    run = train("wolpertinger", Picky, k="all", steps=900, warmup=900)
+    counts = np.unique(replay(run.path)["reward"], return_counts=True)[1]
+    assert len(counts) == 30
+    assert 12 < counts.min() < counts.max() < 52
+    assert "noise cannot explore" in (run.path / "log.txt").read_text()
+
+
+def test_a_search_too_bulky_to_compile_is_made_on_the_host():
+    search = ExactSearch(Choices.of(RNG.normal(size=(20_000, 2)), 0, (), "int64"), 1)
+    points = search.choices.units[:900]
+    found = jax.jit(search)(Query(points, np.zeros((900, 1)), np.ones(900, bool)))
+    assert found.sent.ravel().tolist() == list(range(900))
+
+
 def test_the_scale_of_embeddings_does_not_matter(train):
     np.save("plain.npy", EMBEDDINGS)
     np.save("odd.npy", EMBEDDINGS * [1e-4, 1, 1e5] + [0, 1800, 0])
@@ -206,6 +221,8 @@ def test_the_recommender_example(train):
         "1.5,2\n3,-4\n",
         "\ufeffMy items\r\n\r\nx;y;\r\n1,5;2;\r\n;;\r\n3;-4;\r\n",
         "# saved by numpy\n1.5e+00 2.0e+00\n3.0e+00 -4.0e+00",
+        "# id,x,y\n1,3,-4\n0,1.5,2\n# the end",
+        "Unnamed: 0,x,y\n1,3,-4\n0,1.5,2\n",
         ",0,1\n0,1.5,2\n1,3,-4\n",
         'ID\tx\ty\n8\t"3"\t-4\n7\t1.5\t2\n',
     ],
@@ -221,6 +238,9 @@ def test_files_as_people_save_them(text):
         ("1,2\n" * 29, {}, "29 rows for 30 actions: row 29 .* is missing"),
         ("x,y\n1,2\n1,2,3\n", {}, r"line 3 \(row 1, from 0\): it has 3 cells"),
         ("nan,nan\n1,2\n", {}, "line 1 .* 'nan' is not a finite"),
+        ("NA,NA\n1,2\n", {}, "line 1 .* 'NA' is not a finite"),
+        ("0,1\n0.5,2.0\n", {}, "may be a header"),
+        ("price\n1,5\n3,25\n", {}, "one number or two"),
         ("1,2\n,2\n", {}, "line 2 .* '' is not a finite"),
         ("id,x\n0,1\n0,2\n", {}, "each id once"),
         ("1,2\n" * 30, {"grid": 9}, "Set one of them"),

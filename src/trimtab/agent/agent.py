@@ -13,6 +13,7 @@ from trimtab.core.fields import setting
 from trimtab.core.protocols import Explorer, Layer, Learner, Replay, forward
 from trimtab.core.randomness import Stream, generator, key_for, key_table
 from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, Weights, clip
+from trimtab.nets.chooser import Lots
 from trimtab.nets.convolution import compiler_options
 from trimtab.nets.layers import Columns
 from trimtab.nets.moments import Moments
@@ -117,7 +118,7 @@ class Agent:
             action = clip(action, 1)
         sent = clip(action, 1) + plan.actuator_noise[t] if self.actuator_noise else action
         if chooser := self.learner.chooser:
-            action, sent = chooser(plan.weights, seen, observation, action)
+            action, sent = chooser(plan.weights, seen, observation, action, self._lots(plan, t))
         return action, sent, tuple(carried)
 
     def learn(
@@ -191,6 +192,12 @@ class Agent:
     def gauges(self, state: AgentState) -> Metrics:
         pairs = zip(self.explorers, state.explorers, strict=True)
         return {k: float(v) for explorer, own in pairs for k, v in explorer.gauges(own).items()}
+
+    def _lots(self, plan: Plan, t: Array) -> Lots:
+        pairs = zip(self.explorers, plan.draws, strict=True)
+        chosen = sum(explorer.is_random(draws, t) for explorer, draws in pairs) > 0
+        # The later digits of a normal number are uniform.
+        return Lots(chosen, 16 * plan.noise[t, :, 0] % 1)
 
     def _annotated(
         self, learner: Tree, senses: Senses, block: Transition

@@ -26,7 +26,7 @@ _SUBJECTS = {
     "outside space": ("should be in range", "should range"),
     "shape or type": ("should be numbers of shape", "should have shape", "is missing"),
     "type": ("should be", "should return"),
-    "crash": (" raised ",),
+    "crash": (" raised ", "reset()", "step()"),
 }
 
 
@@ -74,6 +74,9 @@ def check(source: Source, seconds: float) -> Checkup:
         result.findings.append(
             Finding(name, f"{text.rstrip('.')}.", fix * (name == "NaN"), "error")
         )
+    except SystemExit as error:
+        problem = f"The environment ended the program, with {error!r}."
+        result.findings.append(Finding("crash", problem, "Return terminated instead.", "error"))
     return result
 
 

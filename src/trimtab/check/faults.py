@@ -106,8 +106,15 @@ def in_endings(episodes: Sequence[Episode], limit: int | None, is_team: bool) ->
             yield Finding(
                 "no time limit",
                 f"No episode was cut by a time limit, in up to {longest:,} steps.",
-                "Set max_episode_steps, so that a policy that never fails still sees new starts.",
+                "Set max_episode_steps, so that a policy that never fails still sees new starts."
+                + " If it has a later limit, raise --seconds." * (not ended),
             )
+    if len(ended) > 3 and len(ended[0].rewards) > 1 == max(len(e.rewards) for e in ended[1:]):
+        yield Finding(
+            "reset",
+            f"The first episode took {len(ended[0].rewards):,} steps, and every later one only 1.",
+            "Have reset() set back all that ends an episode, such as a count of steps.",
+        )
     at_last = [episode for episode in ended if len(episode.rewards) == longest]
     by_the_clock = len(at_last) > 2 or any(episode.truncated for episode in at_last)
     mostly = 2 * len(at_last) >= len(ended) or limit == longest
@@ -151,7 +158,15 @@ def in_seeding_and_effects(trials: Trials) -> Iterator[Finding]:
     )
     # A slow simulator gets as many dimensions as fit in the time.
     affordable = max(int(trials.seconds / first.seconds), 2)
-    tried = np.flatnonzero(free)[:affordable].tolist()
+    # An effect may be delayed, so a probe that the clock cut short proves nothing.
+    is_whole = first.ended or len(first.rewards) == PROBE_STEPS
+    tried = np.flatnonzero(free)[: affordable * is_whole].tolist()
+    if len(tried) < free.sum():
+        yield Finding(
+            "time",
+            f"There was time to check the effect of {len(tried)} of {free.sum()} actions.",
+            "Raise --seconds to check all.",
+        )
     idle = [i for i in tried if all(probe(s, i, -1).equals(probe(s, i, 1)) for s in (1, 2))]
     if idle:
         yield Finding(

@@ -190,6 +190,10 @@ class Explorer:
         """The changed action [E, A] at step t of the block. It runs on NumPy arrays too."""
         return action, carry
 
+    def is_random(self, draws: Tree, t: Array) -> Array:
+        """For which environments [E] `act` replaces the action at step t by a random one."""
+        return False
+
     def gauges(self, state: Tree) -> Metrics:
         """Scalars to log."""
         return {}

@@ -40,8 +40,8 @@ class Teamwork:
         groups: dict[Any, list[Name]] = {}
         for name, interface in own.items():
             role = re.fullmatch(r"(.*?)[-_ ]?\d+", str(name))
-            likeness = {"roles": role and role[1], "spaces": None, "none": name}[self.groups]
-            groups.setdefault((likeness, interface), []).append(name)
+            likeness = {"roles": role[1] if role else name, "spaces": None, "none": name}
+            groups.setdefault((likeness[self.groups], interface), []).append(name)
         members = []
         for group, ((_, interface), names) in enumerate(groups.items()):
             for index, name in enumerate(names):

@@ -38,3 +38,6 @@ class RandomActions(Explorer):
         self, action: Array, carry: Tree, draws: Tree, t: Array, position: Array
     ) -> tuple[Array, Tree]:
         return namespace(action).where(draws["chosen"][t], draws["action"][t], action), carry
+
+    def is_random(self, draws: Tree, t: Array) -> Array:
+        return draws["chosen"][t, :, 0] != 0

@@ -22,4 +22,10 @@ def export(policy: AnyPolicy, path: Path, overwrite: bool) -> tuple[list[Path], 
     paths = [path, path.with_suffix(".h")] if kind == ".c" else [path]
     for each in () if overwrite else paths:
         require_free(each, ", or pass --force")
-    return paths, write_c(policy, *paths) if kind == ".c" else write_checked_onnx(policy, path)
+    note = write_c(policy, *paths) if kind == ".c" else write_checked_onnx(policy, path)
+    if wrappers := policy.about.get("wrappers"):
+        note += (
+            f"\nWarning: it was trained inside {', '.join(wrappers)}, which no file can hold. "
+            "Whatever they do to observations and actions, your program must do too."
+        )
+    return paths, note

@@ -23,7 +23,7 @@ MOST_NUMBERS = 20_000_000
 HEADER = """\
 /* A policy trained by trimtab {version} ({algorithm}, step {step}). C99; link with -lm.
  *
- * Observation, in the environment's own units:
+ * Observation, in the environment's own units{wrapped}:
 {observation}
  * Action:
 {action}
@@ -116,6 +116,7 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
         constants=program.constant_bytes, stack=program.stack_bytes,
         state=4 * interface.observation_size + 4, stacked=interface.observation_size,
         observations=len(inputs), actions=outputs,
+        wrapped=" (it and the action are those of its WRAPPERS)" * ("wrappers" in policy.about),
     )  # fmt: skip
     write_atomically(header, text.encode())
     text = SOURCE.format(
@@ -124,7 +125,7 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
         body="\n".join(f"    {line}" for line in program.lines),
     )  # fmt: skip
     write_atomically(source, text.encode())
-    return f"Call {name}_reset, then {name}_act. {header.name} gives the order and the units."
+    return f"Call {name}_reset, then {name}_act. {header.name} gives the order and the bounds."
 
 
 def _stacked(program: Program, interface: Interface) -> Vector:

@@ -1,10 +1,11 @@
 """Turns an actor's point into the best of the valid actions near it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.core.types import Array, Weights
+from trimtab.core.types import Array, Weights, namespace
 from trimtab.nets.critic import Wiring
 from trimtab.nets.search import Query, Search
 
@@ -12,28 +13,39 @@ PREFIX = "critic/"
 """Of the critic's weights among a policy's."""
 
 
+class Lots(NamedTuple):
+    """Rows [B] that get a random candidate. Left to the critic, a random point need not explore."""
+
+    chosen: Array
+    uniform: Array
+
+
 @dataclass(frozen=True)
 class Chooser:
     critic: Wiring
     search: Search
 
-    def best(self, critic: Weights, seen: Array, query: Query) -> tuple[Array, Array]:
+    def best(
+        self, critic: Weights, seen: Array, query: Query, lots: Lots | None = None
+    ) -> tuple[Array, Array]:
         """The embedding [B, A] of the candidate that is rated highest, and what to send for it."""
         units, sent = self.search(query)
         rows, k, _ = units.shape
         if k == 1:
             return units[:, 0], sent[:, 0]
         values = self.critic.apply_apart(critic, seen[:, None], units)[..., 0]
-        winners = np.arange(rows), values.argmax(1)
-        return units[winners], sent[winners]
+        places = values.argmax(1)
+        if lots is not None:
+            drawn = (k * lots.uniform).astype(places.dtype) % k
+            places = namespace(values).where(lots.chosen, drawn, places)
+        return units[np.arange(rows), places], sent[np.arange(rows), places]
 
     def __call__(
-        self, weights: Weights, seen: Array, raw: Array, point: Array
+        self, weights: Weights, seen: Array, raw: Array, point: Array, lots: Lots | None = None
     ) -> tuple[Array, Array]:
         """`best`, with a policy's weights."""
-        return self.best(
-            critic_weights(weights), seen, Query(point, raw, np.ones(len(point), bool))
-        )
+        query = Query(point, raw, np.ones(len(point), bool))
+        return self.best(critic_weights(weights), seen, query, lots)
 
 
 def critic_weights(weights: Weights) -> Weights:

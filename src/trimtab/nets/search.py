@@ -104,9 +104,10 @@ class ExactSearch:
 
     def __call__(self, query: Query) -> Candidates:
         point, units = query.point, self.choices.units
-        if len(units) > COMPILED_ROWS and namespace(point) is not np:
+        is_bulky = len(units) * len(point) > 2**24
+        if (is_bulky or len(units) > COMPILED_ROWS) and namespace(point) is not np:
             return on_host(self, query, 1)
-        if len(units) * len(point) > 2**24:
+        if is_bulky:
             parts = [self(query._replace(point=row[None])) for row in point]
             return Candidates(*map(np.concatenate, zip(*parts, strict=True)))
         if units.shape[1] <= 4:  # In few dimensions neighbors are too close for the form below.

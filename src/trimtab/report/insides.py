@@ -74,12 +74,15 @@ def _values(fresh: Rollouts, title: str) -> Plot:
         return Plot("values", title, "Episodes are cut too soon for the discount to show a return.")
     figure, (axes,) = panels(1, height=3.6)
     axes.scatter(fresh.real, fresh.predicted, s=10, alpha=0.6)
-    axes.axline((fresh.real.mean(),) * 2, slope=1, color="0.3", linewidth=1)
+    ends = np.percentile([fresh.real, fresh.predicted], [0, 100])
+    axes.plot(ends, ends, color="0.3", linewidth=1, label="a perfect prediction")
+    axes.legend()
     axes.set(xlabel="discounted return that followed", ylabel="predicted")
     caption = (
         f"Steps of {EPISODES} fresh episodes. Points above the line are overestimates; the mean "
         f"error is {(fresh.predicted - fresh.real).mean():+,.3g}. After a time limit the critic's "
-        "last value stands in. SAC's values include its entropy bonus, and PPO's its exploration."
+        "last value stands in. SAC's values include its entropy bonus, and PPO's its exploration. "
+        "Early in training, values lag far behind returns."
     )
     return Plot("values", title, caption, figure)
 
@@ -123,7 +126,7 @@ def _map(policy: Policy, states: np.ndarray, names: list[str], dimensions: Seque
             axes.plot(lines[0], actions[:, index])
             continue
         extent = [line[end] for line in lines for end in (0, -1)]
-        colors = {"cmap": "coolwarm", "vmin": box.low[index], "vmax": box.high[index]}
+        colors = {"cmap": "viridis", "vmin": box.low[index], "vmax": box.high[index]}
         picture = actions[:, index].reshape(MAP_SIDE, MAP_SIDE)
         figure.colorbar(
             axes.imshow(picture, extent=extent, origin="lower", aspect="auto", **colors)

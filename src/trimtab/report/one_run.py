@@ -23,7 +23,7 @@ def from_metrics(trace: Trace) -> Iterator[Plot]:
         yield Plot("agents", "Each agent's return", "In training, for up to 20 agents.", figure)
     figure, (axes,) = panels(1, height=2.2)
     legend(figure, *_both(trace, axes, "length", "step"))
-    axes.set_ylim(bottom=0)
+    axes.set(ylabel="length", ylim=(0, 1.05 * axes.get_ylim()[1]))
     yield Plot("lengths", "Episode lengths", "In steps.", figure)
     yield _losses(trace)
     yield _time(trace)

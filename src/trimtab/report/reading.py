@@ -1,6 +1,7 @@
 """Reads runs, finished or not, and groups the seeds of one config."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.errors import UsageError
-from trimtab.store.folder import CONFIG, METRICS, RunFolder, dotted
+from trimtab.store.folder import CONFIG, METRICS, SWEEP, RunFolder, dotted
 from trimtab.store.metrics import read_rows
 
 ENDED = ("finished", "solved", "stopped")
@@ -48,16 +49,19 @@ class Group:
     @property
     def task(self) -> str:
         """Returns can be compared only where this is the same."""
-        names = ("env", "eval_env", "wrappers", "max_episode_steps", "team.ends")
-        kept = {k: v for k, v in self.settings.items() if k in names or "env_kwargs." in k}
+        kept = {k: v for k, v in self.settings.items() if defines_task(k)}
         extras = [f"{k}={v}" for k, v in kept.items() if k != "env" and v not in ([], "all")]
         return ", ".join([str(self.settings.get("env")), *extras])
 
     @property
     def scores(self) -> np.ndarray:
-        """The last evaluation of each seed that has ended. One that is there twice counts once."""
-        ended = (trace for trace in self.traces if trace.status in ENDED)
-        return np.array(list({t.settings["seed"]: t.record["eval_return"] for t in ended}.values()))
+        """The last evaluation of each seed that has ended."""
+        return np.array([t.record["eval_return"] for t in self.traces if t.status in ENDED])
+
+
+def defines_task(setting: str) -> bool:
+    names = ("env", "eval_env", "wrappers", "max_episode_steps", "team.ends")
+    return setting in names or "env_kwargs" in setting
 
 
 def read_traces(paths: Sequence[Path]) -> tuple[list[Trace], list[str]]:
@@ -78,12 +82,18 @@ def read_traces(paths: Sequence[Path]) -> tuple[list[Trace], list[str]]:
 
 
 def grouped(traces: Sequence[Trace]) -> tuple[list[Group], list[str]]:
-    """The groups, and the settings in which they differ."""
-    alike: dict[str, list[Trace]] = {}
+    """The groups, and the settings in which they differ.
+
+    A seed that is there twice is no further sample, but a repeat, as after editing the simulator.
+    """
+    alike: dict[tuple[str, int], list[Trace]] = {}
+    repeats = Counter[tuple[str, int]]()
     for trace in traces:
         own = {k: v for k, v in trace.settings.items() if k not in _BESIDE_THE_POINT}
-        alike.setdefault(json.dumps(own, sort_keys=True, default=str), []).append(trace)
-    configs = [json.loads(key) for key in alike]
+        key, seed = json.dumps(own, sort_keys=True, default=str), trace.settings["seed"]
+        repeats[key, seed] += 1
+        alike.setdefault((key, repeats[key, seed]), []).append(trace)
+    configs = [json.loads(key) for key, _ in alike]
     names = dict.fromkeys(["algorithm", "env", *(name for config in configs for name in config)])
     differing = [n for n in names if any(c.get(n) != configs[0].get(n) for c in configs)]
     return [
@@ -99,6 +109,8 @@ def _label(traces: list[Trace]) -> str:
 def _runs_in(path: Path, depth: int = 3) -> list[Path]:
     if (path / CONFIG).is_file():
         return [path]
+    if (path / SWEEP).is_file():  # The winner's fresh seeds must not mix with those that picked it.
+        return _runs_in(path / "runs")
     inside = sorted(path.iterdir()) if path.is_dir() and depth else []
     return [run for child in inside for run in _runs_in(child, depth - 1)]
 

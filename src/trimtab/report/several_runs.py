@@ -97,7 +97,8 @@ def _curves(groups: Sequence[Group], task: str, number: int) -> Plot:
     legend(figure, lines, [group.label for group in groups])
     caption = (
         f"Interquartile means over seeds for the best {len(COLORS)} groups at most, with their "
-        "intervals. A seed that has ended keeps its last value, and failed seeds are left out."
+        "intervals. A seed that has ended keeps its last value, and failed seeds are left out. "
+        "A curve stops where its slowest unfinished seed does."
     )
     return Plot(f"curves-{number}", f"Learning on {task}", caption, figure)
 
@@ -110,7 +111,7 @@ def _aligned(group: Group, series: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         return np.empty(0), np.empty((0, 1))
     running = [x[-1] for trace, x, _ in kept if trace.status not in ENDED]
     stop = min(running, default=max(x[-1] for _, x, _ in kept))
-    places = np.linspace(min(x[0] for _, x, _ in kept), stop, 101)
+    places = np.linspace(min(max(x[0] for _, x, _ in kept), stop), stop, 101)
     return places, np.stack([np.interp(places, x, y) for _, x, y in kept], axis=1)
 
 

@@ -4,6 +4,7 @@ A row of replay never changes once written. So a save writes only the pieces wit
 costs the same time and memory whatever replay's size.
 """
 
+import hashlib
 import re
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,12 @@ class Checkpoint:
 
     def exists(self) -> bool:
         return (self.folder / STATE).exists()
+
+    def digest(self) -> bytes | None:
+        """Changes with every save that changes the checkpoint."""
+        return (
+            hashlib.sha256((self.folder / STATE).read_bytes()).digest() if self.exists() else None
+        )
 
     def save(self, arrays: dict[str, Any], header: dict[str, Any], rows: Tree, tick: int) -> None:
         """`rows` is a ring [ticks, E, ...] to which `tick` ticks have been written, or None."""

@@ -17,6 +17,7 @@ from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomic
 from trimtab.store.policy_file import BEST, LATEST
 
 CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"
+SWEEP = "sweep.json"
 _AT_STEP_0 = {
     *(CONFIG, RECORD, METRICS, LOG, LATEST, BEST),
     *("checkpoint", f"checkpoint/{STATE}"),

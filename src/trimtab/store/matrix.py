@@ -12,7 +12,8 @@ from trimtab.store.table import HEADER_WITHIN, read_lines, read_number
 MOST_ROWS = 2**24
 """A row's number travels as a float32."""
 MOST_NUMBERS = 2**28
-_ID_NAMES = ("", "id", "index", "item", "item id", "item_id", "action id", "action_id")
+_ID_NAMES = ("", "unnamed: 0", "id", "index", "item", "item id", "action id")
+_MISSING = {"nan", "na", "n/a", "#n/a", "null", "none"}
 
 
 def read_matrix(path: Path) -> np.ndarray:
@@ -46,18 +47,21 @@ def _from_npy(path: Path) -> np.ndarray:
 def _from_text(path: Path) -> np.ndarray:
     numbered = enumerate(read_lines(path), 1)
     lines = {n: text.strip("\r\n ") for n, text in numbered if text.strip(',;|" \t\r\n')}
-    lines = {n: text for n, text in lines.items() if not text.startswith("#")}
-    last = next(reversed(lines.values()), "")
+    last = next((text for text in reversed(lines.values()) if not text.startswith("#")), "")
     separator = next((mark for mark in ";\t|," if mark in last), " ")
-    reader = csv.reader(lines.values(), delimiter=separator, skipinitialspace=True)
     header: list[str] = []
     rows: list[list[float]] = []
-    for line, cells in zip(lines, reader, strict=False):
+    for line, text in lines.items():
+        cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
         while len(cells) > 1 and not cells[-1].strip():
             cells.pop()
+        if cells[0].startswith("#") and cells[0].casefold() not in _MISSING:
+            # NumPy writes its header as a comment.
+            header = header if rows else _as_header(header, text.lstrip("# ").split(separator))
+            continue
         numbers = [read_number(cell.strip(), separator) for cell in cells]
         if not rows and line <= HEADER_WITHIN and _is_heading(cells, numbers):
-            header = cells if len(cells) >= len(header) else header
+            header = _as_header(header, cells)
             continue
         place = f"{path}, line {line} (row {len(rows)}, from 0)"
         if rows and len(cells) != len(rows[0]):
@@ -67,22 +71,44 @@ def _from_text(path: Path) -> np.ndarray:
         if not math.isfinite(sum(numbers)):
             cell = next(c for c, n in zip(cells, numbers, strict=True) if not math.isfinite(n))
             raise UsageError(f"{place}: {cell!r} is not a finite number.")
+        if (
+            not rows
+            and cells == list(map(str, range(len(cells))))
+            and "." in last
+            and len(cells) > 1
+        ):
+            raise UsageError(
+                f"{place}: this may be a header, as pandas writes it, or a row. "
+                "Delete the line, or write its numbers with decimal points."
+            )
         rows.append(numbers)
     matrix = np.array(rows).reshape(len(rows), len(rows[0]) if rows else 0)
-    has_ids = matrix.shape[1] == len(header) > 1 and header[0].strip().casefold() in _ID_NAMES
+    if (separator, len(header), matrix.shape[1]) == (",", 1, 2) and not (matrix % 1).any():
+        raise UsageError(
+            f"{path} has one name above rows such as {last}, which may be one number or two. "
+            "Write decimal points, or name both columns."
+        )
+    first = header[0].strip().casefold().replace("_", " ") if header else None
+    has_ids = matrix.shape[1] == len(header) > 1 and first in _ID_NAMES
     return _by_id(path, matrix) if has_ids else matrix
+
+
+def _as_header(before: list[str], cells: list[str]) -> list[str]:
+    return cells if len(cells) >= len(before) else before
 
 
 def _is_heading(cells: list[str], numbers: list[float]) -> bool:
     """A title, names or units. pandas names columns 0, 1, … after a blank for its index."""
     if cells == ["", *map(str, range(len(cells) - 1))]:
         return True
-    return all(map(math.isnan, numbers)) and "nan" not in map(str.casefold, cells)
+    return all(map(math.isnan, numbers)) and _MISSING.isdisjoint(map(str.casefold, cells))
 
 
 def _by_id(path: Path, matrix: np.ndarray) -> np.ndarray:
     ordered: np.ndarray = matrix[matrix[:, 0].argsort()]
     for row in np.flatnonzero(np.diff(ordered[:, 0]) != 1)[:1]:
         before, after = ordered[row : row + 2, 0]
-        raise UsageError(f"{path} should have each id once, but after {before:g} comes {after:g}.")
+        raise UsageError(
+            f"{path} should have each id once, in a row, but {after:g} follows {before:g}."
+        )
     return ordered[:, 1:]

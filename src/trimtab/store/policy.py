@@ -62,7 +62,8 @@ class Policy:
         if np.count_nonzero(np.isnan(actions)):
             raise RunError("The policy's action is NaN, and was not sent.")
         if self.chooser is not None:
-            sent = self.chooser(self.weights, *np.atleast_2d(seen, stacked, actions))[1]
+            seen, stacked, point = np.atleast_2d(seen, stacked, actions)
+            sent = self.chooser(self.weights, seen, stacked, point)[1]
             actions = sent.reshape((*actions.shape[:-1], -1))
         return actions
 
@@ -98,7 +99,13 @@ class TeamPolicy:
                 f"This policy is for {show(list(self.agents))}. Give it a dict of observations by "
                 "agent, or load one agent's with load_policy(path, agent=name)."
             )
-        return {k: self.of(k)(own) for k, own in observations.items() if k != "__all__"}
+        actions: dict[str | int, np.ndarray] = {}
+        for name, observation in observations.items():
+            try:
+                actions |= {} if name == "__all__" else {name: self.of(name)(observation)}
+            except UsageError as error:
+                raise UsageError(f"{name}: {error}") from None
+        return actions
 
     def of(self, agent: str | int) -> Policy:
         for name, policy in self.agents.items():

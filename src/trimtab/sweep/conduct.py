@@ -7,11 +7,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import filelock
 import tomli_w
 
 from trimtab.core.errors import Interrupted, RunError, UsageError, require_extra
-from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomically
-from trimtab.store.folder import LOCK, RunFolder
+from trimtab.report.reading import defines_task
+from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomically, writing
+from trimtab.store.folder import LOCK, SWEEP, RunFolder
 from trimtab.sweep.batch import Batch
 from trimtab.sweep.cluster import Cluster
 from trimtab.sweep.plan import Plan, Point, label
@@ -23,7 +25,7 @@ from trimtab.training.events import Interruption
 from trimtab.training.opening import open_job
 from trimtab.training.preparation import prepare
 
-RECORD, REPORT = "sweep.json", "report.html"
+REPORT = "report.html"
 
 
 def conduct(plan: Plan, folder: Path, address: str | None, display: Display) -> dict[str, Any]:
@@ -36,9 +38,8 @@ def conduct(plan: Plan, folder: Path, address: str | None, display: Display) -> 
     interruption, said = Interruption(), Shared(display)
 
     def announce(trial: Trial) -> None:
-        said.say(
-            f"{trial.name}: {_outcome(trial, plan)}" + f" {_shown(trial.point)}" * bool(plan.search)
-        )
+        point = f" ({_shown(trial.point)})" * bool(plan.search)
+        said.say(f"{trial.name}{point}: {_outcome(trial, plan)}")
 
     with ExitStack() as stack:
         runner: Runner = Cluster(address, plan) if address else Here(plan.options)
@@ -52,7 +53,7 @@ def conduct(plan: Plan, folder: Path, address: str | None, display: Display) -> 
         count = plan.options.trials if plan.search else len(plan.points)
         tasks = len({_task(point) for point in plan.points})
         display.expect(count * len(plan.seeds) + tasks * len(plan.fresh_seeds))
-        display.say(f"{count:,} configs over {len(plan.seeds)} seeds each.")
+        display.say(f"Configs: {count:,}. Seeds for each: {len(plan.seeds)}.")
         try:
             trials = (run_search if plan.search else run_grid)(plan, batch, folder, announce)
             winners = _confirm(plan, batch, folder, trials)
@@ -69,27 +70,30 @@ def one_run(plan: Plan, folder: Path, number: int) -> Config:
         wanted = "a grid" if plan.search else f"a number from 0 to {len(runs) - 1}"
         raise UsageError(f"--only needs {wanted}.")
     _require_same_sweep(plan, folder)
+    if not (folder / SWEEP).exists():  # So that later commands are held to these settings.
+        with writing(folder), filelock.FileLock(folder / LOCK):  # The jobs start all at once.
+            _write_record(plan, folder, {"status": "running"})
     point, seed = runs[number]
     return plan.run(point, seed, folder / "runs" / label(point) / f"seed-{seed}")
 
 
 def _require_same_sweep(plan: Plan, folder: Path) -> None:
-    if not (folder / RECORD).exists():
+    if not (folder / SWEEP).exists():
         names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
         if folder.is_file() or any(n not in (LOCK, "runs") and PARTIAL not in n for n in names):
             raise UsageError(f"{folder} is not a sweep, and is not empty. Choose a new folder.")
         return
     try:
-        record = json.loads((folder / RECORD).read_bytes())
+        record = json.loads((folder / SWEEP).read_bytes())
     except ValueError as error:
-        raise UsageError(f"{folder / RECORD} is truncated or damaged ({error}).") from None
-    require_readable(folder / RECORD, "sweep", record.get("format"))
+        raise UsageError(f"{folder / SWEEP} is truncated or damaged ({error}).") from None
+    require_readable(folder / SWEEP, "sweep", record.get("format"))
     before, now = record["settings"], plan.identity
     if changed := [name for name in before | now if before.get(name) != now.get(name)]:
         raise UsageError(
             f"{folder} holds a sweep with other settings:\n"
             + "".join(f"  {k}: {before.get(k)!r} there, {now.get(k)!r} now\n" for k in changed)
-            + "Choose another folder. Only seeds, a grid and the rest of [sweep] may change."
+            + "Choose another folder. Only a grid, its seeds and the rest of [sweep] may change."
         )
 
 
@@ -100,7 +104,7 @@ def _rehearse(plan: Plan, folder: Path) -> None:
     """
     failures: dict[tuple[str, str], UsageError | None] = {}
     for point in plan.corners:
-        job = str(point.get("algorithm")), str(point.get("env"))
+        job = str(point.get("algorithm")), _task(point)
         if failures.get(job, True) is None:
             continue
         try:
@@ -119,7 +123,7 @@ def _rehearse(plan: Plan, folder: Path) -> None:
 
 def _task(point: Point) -> str:
     """Scores can be compared only where this is the same."""
-    own = {k: v for k, v in point.items() if k == "env" or k.startswith(("env_kwargs", "eval_env"))}
+    own = {k: v for k, v in point.items() if defines_task(k)}
     return label(own) if own else ""
 
 
@@ -157,7 +161,8 @@ def _conclude(
         lines += [f"Best: {_shown(winner.point)}. On fresh seeds: {_outcome(winner, plan)}"]
         lines += [f"To train it: trimtab train --config {shlex.quote(str(path))}"]
     entries = [_entry(trial, plan) for trial in trials]
-    status = "finished" if best else "failed"
+    unconfirmed = any(winner.state == "failed" for winner in winners.values())
+    status = "failed" if unconfirmed or not best else "finished"
     record = _write_record(plan, folder, {"status": status, "best": best, "trials": entries})
     header = ["trial", "settings", "outcome"]
     tables = [
@@ -184,6 +189,8 @@ def _conclude(
     print("\n".join(failed + lines))
     if not best:
         raise RunError("No trial completed with a score, so there is no best config.")
+    if unconfirmed:
+        raise RunError("The best config failed on a fresh seed. Repeat the command to try again.")
     return record
 
 
@@ -199,7 +206,7 @@ def _entry(trial: Trial, plan: Plan) -> dict[str, Any]:
 
 def _write_record(plan: Plan, folder: Path, entries: dict[str, Any]) -> dict[str, Any]:
     record = {"format": FORMATS["sweep"], "settings": plan.identity, **entries}
-    write_atomically(folder / RECORD, f"{json.dumps(record, indent=2, default=str)}\n".encode())
+    write_atomically(folder / SWEEP, f"{json.dumps(record, indent=2, default=str)}\n".encode())
     return record
 
 

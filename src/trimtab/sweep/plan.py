@@ -69,6 +69,8 @@ class Plan:
             if base.pop("format", None):
                 raise UsageError("a run's resolved config cannot be swept. Keep only what you set.")
             grid, search = (dict(_varied(own.pop(kind, {}), kind)) for kind in ("grid", "search"))
+            if not (grid or search):
+                raise UsageError("the sweep varies no setting. For seeds alone, use train --seeds.")
             known = [field.name for field in fields(Options)]
             for name in own.keys() - set(known):
                 nearest = get_close_matches(name, known, 1, 0)[0]
@@ -116,7 +118,9 @@ class Plan:
     def identity(self) -> dict[str, Any]:
         """What may not change when the sweep is continued."""
         fixed = {name: value for name, value in self.base.items() if name not in ("seeds", "out")}
-        own = {"sweep.search": self.search, "sweep.score": self.options.score}
+        own: dict[str, Any] = {"sweep.search": self.search, "sweep.score": self.options.score}
+        if self.search:  # A finished trial cannot be scored again.
+            own["seeds"] = len(self.seeds)
         return json.loads(json.dumps(fixed | own, default=str))
 
     def config(self, point: Point) -> Config:
@@ -185,7 +189,12 @@ def _varied(table: Any, kind: str, prefix: str = "") -> Iterator[tuple[str, Any]
         elif isinstance(values, dict) and kind == "search":
             yield name, _range(name, values)
         elif isinstance(values, list) and values:
-            yield name, [each for place, each in enumerate(values) if each not in values[:place]]
+            for twice in (each for place, each in enumerate(values) if each in values[:place]):
+                raise UsageError(
+                    f"sweep.{kind}.{name} lists {show(twice)} twice. "
+                    "For a setting that is itself a list, write a list of lists."
+                )
+            yield name, values
         else:
             wanted = " or a range such as {low = 1e-4, high = 1e-2, log = true}" * (
                 kind == "search"
@@ -204,5 +213,6 @@ def _range(name: str, table: dict[str, Any]) -> Range:
             if not rest and low < high < math.inf and low > (0 if log else -math.inf):
                 return Range(low, high, log)
     raise UsageError(
-        f"sweep.search.{name} should have low below high, and with log above 0, got {show(table)}."
+        f"sweep.search.{name} should have no keys but low, high and log, with low below high, "
+        f"and with log above 0, got {show(table)}."
     )

@@ -123,8 +123,15 @@ def _suggested(asked: Any, plan: Plan) -> Point:
         elif _is_whole(plan, name, values):
             point[name] = asked.suggest_int(name, int(values.low), int(values.high), log=values.log)
         else:
-            point[name] = float(f"{asked.suggest_float(name, *values[:2], log=values.log):.4g}")
+            point[name] = _rounded(asked.suggest_float(name, *values[:2], log=values.log), values)
     return point
+
+
+def _rounded(value: float, span: Range) -> float:
+    """To digits that can be read, and that still tell a thousandth of the range apart."""
+    narrowness = max(abs(span.low), abs(span.high)) / (span.high - span.low)
+    digits = 4 + max(round(math.log10(narrowness)), 0)
+    return float(min(max(float(f"{value:.{digits}g}"), span.low), span.high))
 
 
 def _is_whole(plan: Plan, name: str, values: Range) -> bool:

@@ -66,13 +66,22 @@ def build_search(config: Config, interface: Interface) -> tuple[Search, str]:
     if isinstance(actions, Bounds):
         counts = _grid(wanted.grid, actions)
         k, sides = _count(config, wanted, math.prod(counts)), "×".join(f"{n:,}" for n in counts)
-        return GridSearch(counts, k), f"Comparing {k:,} actions of a grid of {sides}."
+        text = f"Comparing {k:,} actions of a grid of {sides}."
+        return GridSearch(counts, k), text + _if_greedy(config, k, math.prod(counts))
     k = _count(config, wanted, actions.count)
     text = f"Comparing {k:,} of {actions.count:,} actions in {actions.size} dimensions"
     if wanted.search == "exact" or (wanted.search == "auto" and actions.count <= COMPILED_ROWS):
-        return ExactSearch(actions, k), f"{text}, found exactly."
+        return ExactSearch(
+            actions, k
+        ), f"{text}, found exactly.{_if_greedy(config, k, actions.count)}"
     index = IndexSearch(actions, k, wanted.recall)
     return index, f"{text}, found by an index with a recall of {index.recall:.2f}."
+
+
+def _if_greedy(config: Config, k: int, total: int) -> str:
+    if k < total or config.given["random.share"] or config.given["random.phase"]:
+        return ""
+    return " Warning: with all compared, noise cannot explore. Set random.share = 0.1, or lower k."
 
 
 def _grid(size: int | None, bounds: Bounds) -> tuple[int, ...]:

@@ -49,9 +49,11 @@ class Ledger:
 
 
 class Archive:
-    def __init__(self, folder: Path, agent: AnyAgent, interface: Interface, algorithm: str) -> None:
+    def __init__(
+        self, folder: Path, agent: AnyAgent, interface: Interface, about: dict[str, Any]
+    ) -> None:
         self._folder, self._agent, self._interface = folder, agent, interface
-        self._algorithm = algorithm
+        self._about = about
         self._checkpoint = Checkpoint(folder / "checkpoint")
         has_best = (folder / BEST).exists()
         self._best = (
@@ -78,8 +80,7 @@ class Archive:
         return Start(seed, state, Counters(**header["counters"]), own), Ledger(**header["ledger"])
 
     def policy(self, state: AgentState, step: int) -> AnyPolicy:
-        about = {"algorithm": self._algorithm, "step": step}
-        policy = policy_of(self._agent, self._interface, state, about)
+        policy = policy_of(self._agent, self._interface, state, self._about | {"step": step})
         _require_finite(policy.weights, step)
         return policy
 

@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,13 +37,16 @@ def train_here(
     config, (training, evaluation) = setup.config, simulators
     judge = Judge(evaluation, config.run.target(training.description))
     name = references.name_of(config.algorithm)
+    about: dict[str, Any] = {"algorithm": name}
+    if wrappers := setup.source.wrappers:
+        about["wrappers"] = [Path(references.name_of(each)).name for each in wrappers]
     shown = setup.source.with_env(config.run.eval_env, config.run.eval_env_kwargs)
     sessions = []
     for seed, folder in folders.items():
         companions = Companions(config.build(Watching), shown, folder.path)
         stack.callback(companions.abandon)
         run = config.changed(seed=seed).run
-        sessions.append(Session(run, name, folder, setup.agent, judge, audience, companions))
+        sessions.append(Session(run, about, folder, setup.agent, judge, audience, companions))
     failures = []
     # Seeds that were saved at different steps cannot share their counters.
     sessions.sort(key=lambda session: session.start.counters.step)

@@ -60,7 +60,8 @@ class Evaluation:
         return cls(*([item for items in column for item in items] for column in columns))
 
     def __str__(self) -> str:
-        text = f"return {self.mean:,.2f} ± {self.std:,.2f} over {len(self.returns)} episodes"
+        text = f"return {self.mean:,.2f} ± {self.std:,.2f} over {len(self.returns)} episode"
+        text += "s" * (len(self.returns) > 1)
         if not math.isclose(self.score, self.mean):
             text += f", score {self.score:,.2f}"
         if self.success_rate is not None:

@@ -140,37 +140,40 @@ class Agent:
 
     def policy(self) -> AnyPolicy:
         """A noise-free copy of the present policy."""
-        about = {"algorithm": self._name, "step": self._counters.step}
+        about = self._about | {"step": self._counters.step}
         return policy_of(self._core, self._interface, self._engine.state, about)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Into a new folder, or one that it has been saved to or loaded from."""
         self._require_idle("save")
         folder = RunFolder(Path(path).expanduser().absolute())
-        if folder.path not in self._archives:
+        # A save writes only the new rows, so the folder must be as this agent left it.
+        archive, left = self._archives.get(folder.path, (None, None))
+        if archive is None or left != _digest(folder.path):
             if folder.stored_config() is not None:
                 raise UsageError(f"{path} holds another agent or run. Load it, or save elsewhere.")
-            self._archives[folder.path] = Archive(
-                folder.path, self._core, self._interface, self._name
-            )
+            archive = Archive(folder.path, self._core, self._interface, self._about)
         with folder.claimed(), hardware.placed_on(self._device):
             folder.write_config(self._config.for_file())
             experience.keep(self._experience, self._interface, folder.path)
             snapshot, header = flatten(self._in_hand(len(self._waiting))), self._interface.as_dict()
-            self._archives[folder.path].save(
-                self._engine.state, self._counters, snapshot, Ledger(), interface=header
-            )
+            try:
+                state = self._engine.state
+                archive.save(state, self._counters, snapshot, Ledger(), interface=header)
+            finally:
+                self._archives[folder.path] = archive, _digest(folder.path)
 
     def _begin(self, config: Config, interface: Interface, folder: Path | None) -> None:
         self._config, self._interface, self._horizon = config, interface, config.given["horizon"]
         self._core, self._experience, self._device = own_setup.build(config, interface, folder)
-        self._name, run = references.name_of(config.algorithm), config.run
-        self._archives = (
-            {folder: Archive(folder, self._core, interface, self._name)} if folder else {}
-        )
+        self._about: dict[str, Any] = {"algorithm": references.name_of(config.algorithm)}
+        self._archives: dict[Path, tuple[Archive, bytes | None]] = {}
+        run = config.run
         with hardware.placed_on(self._device):
             if folder:
-                start = self._archives[folder].start(run.seed, None)[0]
+                archive = Archive(folder, self._core, interface, self._about)
+                self._archives[folder] = archive, _digest(folder)
+                start = archive.start(run.seed, None)[0]
             else:
                 start = first_start(self._core, run.seed, run.init_from)
             self._counters: Counters = start.counters
@@ -232,3 +235,7 @@ class Agent:
     def _require_idle(self, method: str) -> None:
         if self._action is not None:
             raise UsageError(f"Call observe() for the last action before {method}(), or reset().")
+
+
+def _digest(folder: Path) -> bytes | None:
+    return Checkpoint(folder / "checkpoint").digest()

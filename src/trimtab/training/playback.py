@@ -52,6 +52,11 @@ class Theater:
                 picture = film(self._env)
             except TrimtabError:
                 raise
+            except NotImplementedError:
+                raise UsageError(
+                    "The environment cannot draw. Have it take render_mode, and give it a "
+                    "render() that returns a uint8 array [height, width, 3]."
+                ) from None
             except Exception as error:
                 hint = " Without a display, set MUJOCO_GL=egl or osmesa." * (
                     "mujoco" in blame(error)

@@ -103,6 +103,8 @@ def evaluation_job(
     """The checked settings of an evaluation, and its environment."""
     run = settings_of(RunSettings, of._settings | {"eval_episodes": episodes, "seed": seed})
     source = settings_of(Source, of._settings).with_env(run.eval_env, run.eval_env_kwargs)
+    if env is None and source.env is None:
+        raise UsageError(f"{of.path} was saved by an Agent, and names no environment. Pass --env.")
     rows = stored_table(of.path)
     return run, replace(
         source.with_env(env, env_kwargs),

@@ -168,9 +168,10 @@ class Schema:
         by_tail |= {full: full for full in known}
         nearest = by_tail[difflib.get_close_matches(name, by_tail, 1, 0)[0]]
         if others:
+            is_near = difflib.get_close_matches(name, by_tail, 1)
             return UsageError(
-                f"{name} does not apply to {self.learner.__name__}, only to {', '.join(others)}. "
-                f"The nearest setting that does is {nearest}."
+                f"{name} does not apply to {self.learner.__name__}, only to {', '.join(others)}."
+                + f" The nearest setting that does is {nearest}." * bool(is_near)
             )
         return UsageError(f"There is no setting {name}. Did you mean {nearest}?")
 

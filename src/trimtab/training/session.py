@@ -36,7 +36,7 @@ class Session:
     def __init__(
         self,
         run: RunSettings,
-        algorithm: str,
+        about: dict[str, Any],
         folder: RunFolder,
         agent: AnyAgent,
         judge: Judge,
@@ -47,7 +47,7 @@ class Session:
         self._judge, self._audience, self._companions = judge, audience, companions
         self.listener = Listener(audience.callback, run.seed, judge.simulators.description)
         description = judge.simulators.description
-        self._archive = Archive(folder.path, agent, description.interface, algorithm)
+        self._archive = Archive(folder.path, agent, description.interface, about)
         self.start, self._ledger = self._archive.start(run.seed, run.init_from)
         if self._ledger.solved and self._ledger.solved["target"] != judge.target:
             self._ledger.solved = None

@@ -58,10 +58,14 @@ def build_team(config: Config, description: Description, notices: list[str]) -> 
             described = Description(own, description.limit, None, ())
             agent = build_agent(_scaled(config, agents), spec, described, notices, margin=margin)
             squads.append(Squad(agent, Apart(index, agents)))
-        names = (f"{own[0].name}" + f" to {own[-1].name}" * (len(own) > 1) for own in groups)
+        names = (_listed([str(member.name) for member in own]) for own in groups)
         notices.append(f"One policy for {'; one for '.join(names)}.")
     actions = sum(own.action_size for _, _, own in team.team)
     return Team(Spec(team.observation_size, actions, envs), team.roster, tuple(squads))
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
 
 
 def _together(config: Config, description: Description, notices: list[str]) -> Squad:

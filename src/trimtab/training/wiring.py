@@ -79,7 +79,7 @@ def check_observations(config: Config, interface: Interface) -> None:
     for key in config.given["privileged"]:
         if not any(field.is_under(key) for field in fields):
             there = interface.each[0].describe_fields()
-            raise UsageError(f"privileged names {key}, but there is {there}.")
+            raise UsageError(f"privileged names {key}, which is no key of {there}.")
     lacking = {
         ("encoder.", "pixels.size", "pixels.crop", "pixels.grey"): (
             not any(field.camera for field in fields)

@@ -1,5 +1,6 @@
 """A Unity player or the editor as a stage. Agent ids come and go, and are given lasting names."""
 
+import glob
 import math
 import queue
 import shutil
@@ -49,6 +50,9 @@ class UnityStage(Stage):
             raise UsageError(
                 f"{found}unity.python should be a Python with mlagents-envs. {_SET_UP}"
             )
+        # ML-Agents adds the ending that a build has on this system.
+        if settings.player and not glob.glob(f"{glob.escape(settings.player)}*"):
+            raise UsageError(f"unity.player names {settings.player}, which does not exist.")
         self._settings = settings
         self._child = Piped([python, player.__file__], {"PYTHONPATH": ""}, codec=player)
         self._names: dict[tuple[str, int], Name] = {}
