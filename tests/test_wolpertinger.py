@@ -223,6 +223,7 @@ def test_the_recommender_example(train):
         "# saved by numpy\n1.5e+00 2.0e+00\n3.0e+00 -4.0e+00",
         "# id,x,y\n1,3,-4\n0,1.5,2\n# the end",
         "Unnamed: 0,x,y\n1,3,-4\n0,1.5,2\n",
+        ",x,y,item_id,notes\n0,3,-4,1,\n1,1.5,2,0,\n",
         ",0,1\n0,1.5,2\n1,3,-4\n",
         'ID\tx\ty\n8\t"3"\t-4\n7\t1.5\t2\n',
     ],

@@ -88,9 +88,13 @@ def _from_text(path: Path) -> np.ndarray:
             f"{path} has one name above rows such as {last}, which may be one number or two. "
             "Write decimal points, or name both columns."
         )
-    first = header[0].strip().casefold().replace("_", " ") if header else None
-    has_ids = matrix.shape[1] == len(header) > 1 and first in _ID_NAMES
-    return _by_id(path, matrix) if has_ids else matrix
+    names = [name.strip().casefold().replace("_", " ") for name in header[: matrix.shape[1]]]
+    # A header is longer than its rows where last columns are empty, and a title's words may be too.
+    is_header = len(names) == matrix.shape[1] > 1 and (
+        separator != " " or len(header) == len(names)
+    )
+    ids = [n for n, name in enumerate(names) if name in _ID_NAMES and (name or not n)]
+    return _by_id(path, matrix, ids) if is_header and ids else matrix
 
 
 def _as_header(before: list[str], cells: list[str]) -> list[str]:
@@ -104,11 +108,12 @@ def _is_heading(cells: list[str], numbers: list[float]) -> bool:
     return all(map(math.isnan, numbers)) and _MISSING.isdisjoint(map(str.casefold, cells))
 
 
-def _by_id(path: Path, matrix: np.ndarray) -> np.ndarray:
-    ordered: np.ndarray = matrix[matrix[:, 0].argsort()]
-    for row in np.flatnonzero(np.diff(ordered[:, 0]) != 1)[:1]:
-        before, after = ordered[row : row + 2, 0]
+def _by_id(path: Path, matrix: np.ndarray, ids: list[int]) -> np.ndarray:
+    """The last of several id columns counts, as those before it are row numbers of pandas."""
+    ordered = matrix[matrix[:, ids[-1]].argsort()]
+    for row in np.flatnonzero(np.diff(ordered[:, ids[-1]]) != 1)[:1]:
+        before, after = ordered[row : row + 2, ids[-1]]
         raise UsageError(
             f"{path} should have each id once, in a row, but {after:g} follows {before:g}."
         )
-    return ordered[:, 1:]
+    return np.delete(ordered, ids, axis=1)
