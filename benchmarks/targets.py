@@ -7,17 +7,17 @@ confirm the target. A seed that has not got there within the task's steps counts
 """
 
 import argparse
-import json
 import math
-import subprocess
-import sys
+import os
 import time
 import tomllib
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from statistics import median
 
-from runners.launch import BENCHMARKS, interpreter, launch
+from overheads import command
+from runners.launch import BENCHMARKS, ask, interpreter, launch
 from runners.protocol import Job
 
 import trimtab
@@ -44,35 +44,38 @@ TARGETS = {
 CONTENDERS = ("td3", "sac", "sbx-published", "sbx-nearest")
 
 
-def train(algorithm: str, target: Target, seed: int, out: Path, *more: str) -> None:
-    words = f"train {algorithm} {target.env} --steps {target.steps} --seed {seed} --quiet"
-    words += f" --solve-at {target.score} --solve-episodes {target.episodes}"
-    subprocess.run(
-        [sys.executable, "-m", "trimtab", *words.split(), *more, "--out", out], check=True
-    )
-
-
-def race_trimtab(algorithm: str, target: Target, seed: int, out: Path) -> tuple[float, float]:
+def race_trimtab(algorithm: str, target: Target, seed: int, out: str) -> tuple[float, float]:
     """Seconds and steps."""
+    job = f"train {algorithm} {target.env} --steps {target.steps} --seed {seed} --out {out} --quiet"
     began = time.perf_counter()
-    train(algorithm, target, seed, out)
+    command(f"{job} --solve-at {target.score} --solve-episodes {target.episodes}")
     seconds, solved = time.perf_counter() - began, trimtab.Run(out).record["solved"]
     return (seconds, solved["steps"]) if solved else (math.inf, math.inf)
 
 
-def race_sbx(settings: dict, target: Target, seed: int, peers_dir: Path) -> tuple[float, float]:
-    order = json.dumps({"settings": settings, "seed": seed, **asdict(target)})
-    command = [interpreter("sbx", peers_dir), BENCHMARKS / "runners" / "race_sbx.py", order]
+def race_sbx(settings: dict, target: Target, seed: int, python: Path) -> tuple[float, float]:
+    order = {"settings": settings, "seed": seed, **asdict(target)}
     began = time.perf_counter()
-    result = json.loads(subprocess.check_output(command).splitlines()[-1])
+    result = ask(python, "race_sbx", order, f"sbx on {target.env}")
     seconds = time.perf_counter() - began - result["excused_seconds"]
     return (seconds, result["steps"]) if result["solved"] else (math.inf, math.inf)
 
 
-def rehearse(algorithm: str, target: Target, out: Path) -> dict:
-    """Fills the compilation cache with a run that any return solves, and gives its settings."""
-    train(algorithm, target, 0, out, "--solve-at=-1e9", "--solve-episodes", "1")
-    return tomllib.loads((out / "config.toml").read_text())
+@cache
+def rehearse(algorithm: str, target: Target) -> dict:
+    """Fills the compilation cache with a whole, untimed run, and gives its settings."""
+    out = f"{target.env}/{algorithm}/rehearsal"
+    race_trimtab(algorithm, target, 0, out)
+    return tomllib.loads(Path(out, "config.toml").read_text())
+
+
+def race(contender: str, target: Target, seeds: range, peers: Path) -> list[tuple[float, float]]:
+    if contender.startswith("sbx"):
+        ours = rehearse("td3", target) if contender == "sbx-nearest" else {}
+        return [race_sbx(ours, target, seed, interpreter("sbx", peers)) for seed in seeds]
+    rehearse(contender, target)
+    out = f"{target.env}/{contender}/seed"
+    return [race_trimtab(contender, target, seed, f"{out}-{seed}") for seed in seeds]
 
 
 def main() -> None:
@@ -85,20 +88,18 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.out.exists():
         parser.error(f"{arguments.out} exists, and a continued run cannot be timed")
-    flops = launch(Job("matmul", "square matrices"), arguments.peers_dir).rate
+    peers = arguments.peers_dir.absolute()
+    arguments.out.mkdir(parents=True)
+    os.chdir(arguments.out)
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    flops = launch(Job("matmul", "square matrices"), peers).rate
     print(f"{flops / 1e9:.0f} GFLOP/s in float32.\n")
     print("| task | aim here, s | contender | median, s | each seed, s | each seed, steps |")
     print("| --- | ---: | --- | ---: | --- | --- |")
     for name in arguments.tasks or TARGETS:
         target = TARGETS[name]
         for contender in arguments.contenders:
-            out, seeds = arguments.out / name / contender, range(arguments.seeds)
-            if contender.startswith("sbx"):
-                ours = rehearse("td3", target, out) if contender == "sbx-nearest" else {}
-                results = [race_sbx(ours, target, seed, arguments.peers_dir) for seed in seeds]
-            else:
-                rehearse(contender, target, arguments.out / "rehearsals" / f"{name}-{contender}")
-                results = [race_trimtab(contender, target, n, out / f"seed-{n}") for n in seeds]
+            results = race(contender, target, range(arguments.seeds), peers)
             seconds, steps = zip(*results, strict=True)
             cells = [name, f"{target.seconds * REFERENCE_FLOPS / flops:.1f}", contender]
             cells += [f"{median(seconds):.1f}", ", ".join(f"{each:.1f}" for each in seconds)]

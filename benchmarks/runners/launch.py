@@ -47,17 +47,22 @@ class Measurement:
 
 def launch(job: Job, peers_dir: Path) -> Measurement:
     module, _ = RUNNERS[job.library]
-    python = interpreter(job.library, peers_dir)
+    python, what = interpreter(job.library, peers_dir), f"{job.library} on {job.workload_name}"
+    return Measurement(**ask(python, module, asdict(job), what))
+
+
+def ask(python: Path, module: str, order: dict[str, Any], what: str) -> dict[str, Any]:
+    """A runner gets `order` as JSON, and the name of a file for its answer."""
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     search_path = os.pathsep.join(map(os.path.abspath, [BENCHMARKS, *inherited]))
     # The peers and the limit are measured on the CPU, so no runner may pick up an accelerator.
     variables = {**os.environ, "PYTHONPATH": search_path, "JAX_PLATFORMS": "cpu"}
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
-        command = [python, "-m", f"runners.{module}", json.dumps(asdict(job)), result]
+        command = [python, "-m", f"runners.{module}", json.dumps(order), result]
         # MuJoCo leaves a log file in the working directory.
-        _run(f"{job.library} on {job.workload_name}", command, env=variables, cwd=folder)
-        return Measurement(**json.loads(result.read_text()))
+        _run(what, command, env=variables, cwd=folder)
+        return json.loads(result.read_text())
 
 
 def interpreter(library: str, peers_dir: Path) -> Path:

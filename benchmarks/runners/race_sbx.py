@@ -8,6 +8,7 @@ actor, and no simulating while it learns.
 import json
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -19,17 +20,17 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import NormalActionNoise, VectorizedActionNoise
 from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
+from workloads import EXPLORATION_NOISE
 
 FRESH_SEEDS = 10**6
-STEPS_BETWEEN_LOOKS = 5
-"""In units of the task's time limit."""
+TIME_LIMITS_BETWEEN_LOOKS = 5
 
 
 def published(env: Any, seed: int) -> TD3:
     """The defaults are the paper's, but for its noise and its two lengths of warm-up."""
     zeros = np.zeros(env.action_space.shape)
     warmup = 1_000 if env.observation_space.shape[0] < 8 else 10_000
-    noise = NormalActionNoise(zeros, zeros + 0.1)
+    noise = NormalActionNoise(zeros, zeros + EXPLORATION_NOISE)
     return TD3("MlpPolicy", env, learning_starts=warmup, action_noise=noise, seed=seed)
 
 
@@ -69,7 +70,7 @@ def race(order: dict[str, Any]) -> dict[str, Any]:
     model.set_logger(Logger(folder=None, output_formats=[]))
     judge = make_vec_env(order["env"], 1, FRESH_SEEDS + seed)
     judge = VecNormalize(judge, training=False, norm_reward=False) if ours else judge
-    period = STEPS_BETWEEN_LOOKS * gymnasium.spec(order["env"]).max_episode_steps
+    period = TIME_LIMITS_BETWEEN_LOOKS * gymnasium.spec(order["env"]).max_episode_steps
 
     def passes(episodes: int) -> bool:
         return bool(evaluate_policy(model, judge, episodes)[0] >= order["score"])
@@ -86,4 +87,4 @@ def race(order: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(race(json.loads(sys.argv[1]))))
+    Path(sys.argv[2]).write_text(json.dumps(race(json.loads(sys.argv[1]))))
