@@ -109,7 +109,10 @@ def test_pictures_in_the_device_loop(train):
         ({"encoder": {"depth": 2}}, "encoder.depth has no effect"),
         ({"env": Toy, "pixels": {"render": "alone"}}, "render"),
         ({"env": Spot, "encoder": {"depth": 9}}, "16×24 is too small for 9"),
-        ({"env": Spot, "privileged": ["secrets"]}, r"names secrets, .*\['secret'\]"),
+        (
+            {"env": Spot, "privileged": ["secrets"]},
+            r"names secrets, which is no key of .*\['secret'\]",
+        ),
         ({"env": Spot, "privileged": ["camera"]}, "only numbers can be privileged"),
         ({"env": Gamble, "privileged": ["secret"], "algorithm": "naf"}, "an actor and a critic"),
         ({"env": Gamble, "privileged": ["secret", "noise"]}, "nothing to see"),
