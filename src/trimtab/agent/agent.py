@@ -1,7 +1,7 @@
 """One seed's agent. Every loop drives it the same way: plan, act for a block, learn."""
 
 import math
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from trimtab.core.randomness import Stream, generator, key_for, key_table
 from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, Weights, clip
 from trimtab.nets.chooser import Lots
 from trimtab.nets.convolution import compiler_options
+from trimtab.nets.kernels.fusing import fusing
 from trimtab.nets.layers import Columns
 from trimtab.nets.moments import Moments
 
@@ -59,6 +60,7 @@ class Agent:
         0.0, "σ of a noise on training actions that the learner is not told of.", least=0
     )
     mixed_precision: bool = setting(False, "Multiply matrices in bfloat16 while learning.")
+    c_kernels: bool = setting(True, "On a CPU with a C compiler, learn with trimtab's own kernels.")
 
     def init(self, seed: int) -> AgentState:
         """The first state, as NumPy arrays."""
@@ -125,7 +127,7 @@ class Agent:
         self, state: AgentState, block: Transition, clock: Clock, updates: Array, tally: Array
     ) -> tuple[AgentState, Array]:
         """Records a block [T, E, ...], makes that many updates, and adds them to the tally."""
-        with self._precision():
+        with self._arithmetic():
             learner, block = self._annotated(state.learner, state.senses, block)
         memory = self.replay.record(state.memory, block, clock)
         drawn = self.replay.draw(memory, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
@@ -137,7 +139,7 @@ class Agent:
             now = clock._replace(update=clock.update + index)
             batch, numbers = self.replay.read(memory._replace(own=own), _row(drawn, index), now)
             key = key_for(state.keys, Stream.UPDATE, now.update)
-            with self._precision():
+            with self._arithmetic():
                 senses = Senses(state.moments, encoder)
                 (learner, errors, metrics), encoder = self.perception.update(
                     self.learner, learner, senses, self._scaled(batch), key, now
@@ -223,9 +225,11 @@ class Agent:
         blocks = math.ceil(len(seen) / (self.replay.block * self.spec.envs))
         return jax.device_get(moments)._replace(blocks=np.uint32(blocks))
 
-    def _precision(self) -> AbstractContextManager[Any]:
-        # Only the operands of products are rounded, so discounts and targets stay float32.
-        return jax.default_matmul_precision("BF16_BF16_F32" if self.mixed_precision else None)
+    def _arithmetic(self) -> AbstractContextManager[Any]:
+        if self.mixed_precision:
+            # Only the operands of products are rounded, so discounts and targets stay float32.
+            return jax.default_matmul_precision("BF16_BF16_F32")
+        return fusing() if self.c_kernels else nullcontext()
 
     def _adapt(self, state: AgentState, block: Transition, drawn: Tree, clock: Clock) -> AgentState:
         def actions(weights: Weights) -> Array:

@@ -6,6 +6,7 @@ a tree of arrays that it is handed and hands back.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -29,9 +30,14 @@ class Layer(Protocol):
         """[..., inputs] -> [..., outputs]"""
 
 
+Step = Callable[[Weights, Array], Array]
+rewriting = ContextVar[Callable[[Sequence[Layer]], Sequence[Step]]]("rewriting", default=tuple)
+"""Turns layers into faster steps that compute the same. `nets.kernels` sets it while learning."""
+
+
 def forward(layers: Sequence[Layer], weights: Weights, x: Array) -> Array:
-    for layer in layers:
-        x = layer(weights, x)
+    for step in rewriting.get()(layers):
+        x = step(weights, x)
     return x
 
 

@@ -219,6 +219,8 @@ class Config:
         implied: dict[str, Any] = {}
         if self.given.get("init_from") and not self.schema.learner.on_policy:
             implied["random.during_warmup"] = False
+        if self.schema.learner not in LEARNERS.values():
+            implied["c_kernels"] = False  # It may take derivatives that they lack.
         if self.given.get("parameter_noise.distance"):
             implied |= dict.fromkeys(self.schema.shorthands.get("layer_norm", ()), True)
         if self.given.get("base", self._preset().get("base")) == "ddpg":

@@ -1,0 +1,79 @@
+"""A row of blocks as a differentiable JAX function that calls handlers.c."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.core.backend import jax
+from trimtab.core.types import Array, Tree
+from trimtab.nets.layers import Activation, Dense, LayerNorm
+
+# These four are as in the C files.
+STRIP = 64
+MOST_BLOCKS = 16
+ACTIVATIONS = {None: 0, Activation("relu"): 1, Activation("tanh"): 2}
+BLOCK = np.dtype("i4, i4, i4, i4, i4, i4, i4, f4")
+
+
+class Block(NamedTuple):
+    dense: Dense
+    norm: LayerNorm | None = None
+    activation: Activation | None = None
+
+
+def parameter_shapes(blocks: Sequence[Block], inputs: int) -> list[tuple[str, tuple[int, ...]]]:
+    """The names and shapes of the weights, in the order that the kernels take them."""
+    shapes: list[tuple[str, tuple[int, ...]]] = []
+    for dense, norm, _ in blocks:
+        shapes += [(f"{dense.name}.weight", (inputs, dense.width))]
+        vectors = [f"{norm.name}.gain", f"{norm.name}.shift"] if norm else []
+        shapes += [(name, (dense.width,)) for name in (f"{dense.name}.bias", *vectors)]
+        inputs = dense.width
+    return shapes
+
+
+@cache
+def network(blocks: tuple[Block, ...], inputs: int) -> Callable[[Array, list[Array]], Array]:
+    """x [B, inputs], parameters -> y [B, outputs]. Nothing checks their shapes from here on."""
+    table, length = _table(blocks, inputs)
+
+    def call(name: str, shapes: list[tuple[int, ...]], *arrays: Array) -> list[Array]:
+        results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+        handler = jax.ffi.ffi_call(f"trimtab_{name}", results, vmap_method="broadcast_all")
+        return list(handler(*arrays, blocks=table))
+
+    def taped(x: Array, parameters: list[Array]) -> list[Array]:
+        tapes = (math.ceil(len(x) / STRIP), length, STRIP)
+        return call("forward", [tapes, (len(x), blocks[-1].dense.width)], x, *parameters)
+
+    def forward(x: Tree, parameters: list[Tree]) -> tuple[Array, Tree]:
+        values = [parameter.value for parameter in parameters]
+        tapes, y = taped(x.value, values)
+        return y, (tapes, values, x.value if x.perturbed else None)
+
+    def backward(kept: Tree, dy: Array) -> Tree:
+        tapes, parameters, x = kept
+        shapes = [tapes.shape] if x is None else [tapes.shape, x.shape]
+        gradient_tapes, *dx = call("backward", shapes, dy, tapes, *parameters)
+        # A call of its own, which XLA drops where only the input needs a gradient.
+        shapes = [parameter.shape for parameter in parameters]
+        return dx[0] if dx else None, call("gradients", shapes, tapes, gradient_tapes)
+
+    function = jax.custom_vjp(lambda x, parameters: taped(x, parameters)[1])
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return function
+
+
+def _table(blocks: Sequence[Block], inputs: int) -> tuple[np.ndarray, int]:
+    """The blocks as network.h reads them, and the length of their tape."""
+    rows, parameter, start = [], 0, 0
+    for dense, norm, activation in blocks:
+        linear = start + inputs
+        output = linear + dense.width + 1 if norm else linear
+        kind, epsilon = ACTIVATIONS[activation], norm.epsilon if norm else 0
+        rows.append((inputs, dense.width, kind, parameter, start, linear, output, epsilon))
+        inputs, parameter, start = dense.width, parameter + (4 if norm else 2), output
+    return np.array(rows, BLOCK).view(np.int32), start + inputs

@@ -1,0 +1,76 @@
+"""Finds the rows of layers that the kernels can run."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from trimtab.core.backend import jax
+from trimtab.core.protocols import Layer, Step, rewriting
+from trimtab.core.types import Array, Weights
+from trimtab.nets.kernels import building
+from trimtab.nets.kernels.calls import ACTIVATIONS, MOST_BLOCKS, Block, network, parameter_shapes
+from trimtab.nets.layers import Activation, Dense, LayerNorm
+
+LEAST_ROWS = 32
+"""Below this, most of a strip is padding."""
+MOST_WEIGHTS = 2**17
+"""In one layer. XLA spreads a larger product over more cores than a batch has strips."""
+
+
+@contextmanager
+def fusing() -> Iterator[None]:
+    """Within it, `forward` traces to the kernels where it can. They have only first gradients."""
+    usable = building.suit(jax.config.values["jax_default_device"]) and not building.obstacle()
+    token = rewriting.set(fuse if usable else tuple)
+    try:
+        yield
+    finally:
+        rewriting.reset(token)
+
+
+@dataclass(frozen=True)
+class Fused:
+    blocks: tuple[Block, ...]
+
+    def __call__(self, weights: Weights, x: Array) -> Array:
+        *lead, inputs = x.shape
+        shapes = parameter_shapes(self.blocks, inputs)
+        parameters = [weights[name] for name, _ in shapes]
+        if (
+            isinstance(x, jax.Array)
+            and math.prod(lead) >= LEAST_ROWS
+            and all(array.dtype == np.float32 for array in (x, *parameters))
+            and all(0 < array.size <= MOST_WEIGHTS for array in parameters)
+            and all(weights[name].shape == shape for name, shape in shapes)
+        ):
+            y = network(self.blocks, inputs)(x.reshape(-1, inputs), parameters)
+            return y.reshape(*lead, -1)
+        for layer in (layer for block in self.blocks for layer in block if layer):
+            x = layer(weights, x)
+        return x
+
+
+def fuse(layers: Sequence[Layer]) -> list[Step]:
+    """Joins each row of Dense layers, with the LayerNorm and the activation after each."""
+    steps: list[Step] = []
+    row: list[Block] = []
+    for layer in layers:
+        is_open = bool(row) and not row[-1].activation
+        if type(layer) is Dense and len(row) < MOST_BLOCKS:
+            row.append(Block(layer))
+        elif type(layer) is LayerNorm and is_open and not row[-1].norm:
+            row[-1] = row[-1]._replace(norm=layer)
+        elif type(layer) is Activation and is_open and layer in ACTIVATIONS:
+            row[-1] = row[-1]._replace(activation=layer)
+        else:
+            steps, row = [*steps, *_as_steps(row), layer], []
+    return [*steps, *_as_steps(row)]
+
+
+def _as_steps(row: list[Block]) -> list[Step]:
+    if len(row) == 1 and not row[0].norm:  # One product gains less than turning its input costs.
+        return [layer for layer in row[0] if layer]
+    return [Fused(tuple(row))] if row else []

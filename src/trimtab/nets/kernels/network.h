@@ -1,0 +1,159 @@
+// A row of blocks, each a Dense layer with an optional LayerNorm and activation, and its gradients.
+// The forward pass leaves its results on a tape. The backward pass fills a second tape of the same
+// layout with their gradients, and the gradients of the parameters are read from the two.
+
+#include <math.h>
+
+#include "strips.h"
+
+enum { NONE, RELU, TANH };
+
+// As BLOCK in calls.py. `input`, `linear` and `output` are positions on the tape.
+typedef struct {
+  int32_t inputs, width, activation;
+  int32_t parameter;  // The index of its weight, which the bias, gain and shift follow.
+  int32_t input;
+  int32_t linear;  // Under LayerNorm the normalized values, then 1 / deviation. Else `output`.
+  int32_t output;
+  float epsilon;
+} Block;
+
+static int has_norm(Block block) { return block.linear != block.output; }
+
+// Lambert's continued fraction at x / 4, doubled twice. The error is below 1e-6.
+static inline float fast_tanh(float x) {
+  x = (x > 9 ? 9 : x < -9 ? -9 : x) / 4;
+  float square = x * x;
+  float p = x * (135135 + square * (17325 + square * (378 + square)));
+  float q = 135135 + square * (62370 + square * (3150 + square * 28));
+  float twice_p = 2 * p * q, twice_q = p * p + q * q;
+  return 2 * twice_p * twice_q / (twice_p * twice_p + twice_q * twice_q);
+}
+
+static void normalize(Block block, Strip *tape, const float *gain, const float *shift) {
+  Strip *x = tape + block.linear, *y = tape + block.output, mean = {0}, squares = {0}, scale;
+  Size width = block.width;
+  for (Size f = 0; f < width; f++) EACH(i) mean.at[i] += x[f].at[i];
+  EACH(i) mean.at[i] /= width;
+  for (Size f = 0; f < width; f++)
+    EACH(i) squares.at[i] += (x[f].at[i] - mean.at[i]) * (x[f].at[i] - mean.at[i]);
+  EACH(i) scale.at[i] = 1 / sqrtf(squares.at[i] / width + block.epsilon);
+  x[width] = scale;
+  for (Size f = 0; f < width; f++) {
+    float own_gain = gain[f], own_shift = shift[f];
+    EACH(i) {
+      x[f].at[i] = (x[f].at[i] - mean.at[i]) * scale.at[i];
+      y[f].at[i] = x[f].at[i] * own_gain + own_shift;
+    }
+  }
+}
+
+static void normalize_backward(Block block, const Strip *tape, Strip *gradients,
+                               const float *gain) {
+  const Strip *x = tape + block.linear, *dy = gradients + block.output;
+  Strip *dx = gradients + block.linear, mean = {0}, along = {0};
+  Size width = block.width;
+  for (Size f = 0; f < width; f++) {
+    float share = gain[f] / width;
+    EACH(i) {
+      mean.at[i] += share * dy[f].at[i];
+      along.at[i] += share * dy[f].at[i] * x[f].at[i];
+    }
+  }
+  Strip scale = x[width];
+  for (Size f = 0; f < width; f++) {
+    float own = gain[f];
+    EACH(i) dx[f].at[i] = scale.at[i] * (own * dy[f].at[i] - mean.at[i] - x[f].at[i] * along.at[i]);
+  }
+}
+
+static void block_forward(Block block, float **parameters, Strip *tape) {
+  float **own = parameters + block.parameter;
+  Strip *x = tape + block.linear, *y = tape + block.output;
+  for (Size f = 0; f < block.width; f++) {
+    float bias = own[1][f];
+    EACH(i) x[f].at[i] = bias;
+  }
+  add_product(x, (Matrix){own[0], block.width, block.inputs, 1, block.width}, tape + block.input);
+  if (has_norm(block)) normalize(block, tape, own[2], own[3]);
+  for (Size f = 0; f < block.width; f++) {  // Both let a NaN through, so that it is noticed.
+    if (block.activation == RELU) EACH(i) y[f].at[i] = y[f].at[i] < 0 ? 0 : y[f].at[i];
+    if (block.activation == TANH) EACH(i) y[f].at[i] = fast_tanh(y[f].at[i]);
+  }
+}
+
+// From the gradient of the block's output to that of its input, if that is wanted.
+static void block_backward(Block block, float **parameters, const Strip *tape, Strip *gradients,
+                           int to_input) {
+  float **own = parameters + block.parameter;
+  const Strip *y = tape + block.output;
+  Strip *dy = gradients + block.output, *dx = gradients + block.input;
+  for (Size f = 0; f < block.width; f++) {
+    if (block.activation == RELU) EACH(i) dy[f].at[i] = y[f].at[i] > 0 ? dy[f].at[i] : 0;
+    if (block.activation == TANH) EACH(i) dy[f].at[i] *= 1 - y[f].at[i] * y[f].at[i];
+  }
+  if (has_norm(block)) normalize_backward(block, tape, gradients, own[2]);
+  if (!to_input) return;
+  memset(dx, 0, block.inputs * sizeof *dx);
+  add_product(dx, (Matrix){own[0], block.inputs, block.width, block.width, 1},
+              gradients + block.linear);
+}
+
+// One tape for each STRIP rows of a batch.
+typedef struct {
+  Strip *data;
+  Size count, length;
+} Tapes;
+
+static Strip *on(Tapes tapes, Size index, Size position) {
+  return tapes.data + index * tapes.length + position;
+}
+
+// The square of at most STRIP x STRIP of the weight's gradient that begins at [row, column].
+static void weight_gradient(Block block, float *weight, Tapes tapes, Tapes gradients, Size row,
+                            Size column) {
+  Size rows = least(STRIP, block.inputs - row), columns = least(STRIP, block.width - column);
+  int upright = columns >= rows;  // The longer side goes along the strips.
+  Size along = upright ? columns : rows, across = upright ? rows : columns;
+  _Alignas(64) Strip sums[STRIP], turned[STRIP];
+  memset(sums, 0, across * sizeof *sums);
+  if (along < STRIP) memset(turned, 0, sizeof turned);
+  for (Size index = 0; index < tapes.count; index++) {
+    Strip *x = on(tapes, index, block.input + row);
+    Strip *dy = on(gradients, index, block.linear + column);
+    transpose(turned->at, STRIP, (upright ? dy : x)->at, STRIP, along, STRIP);
+    add_product(sums, (Matrix){(upright ? x : dy)->at, across, STRIP, STRIP, 1}, turned);
+  }
+  float *corner = weight + row * block.width + column;
+  if (upright) {
+    for (Size r = 0; r < rows; r++)
+      memcpy(corner + r * block.width, sums + r, columns * sizeof(float));
+  } else {
+    transpose(corner, block.width, sums->at, STRIP, columns, rows);
+  }
+}
+
+// The sum over the batch of a gradient, times the tape's values if `factor` is a position on it.
+static float batch_sum(Tapes gradients, Size position, Tapes tapes, Size factor) {
+  Strip sum = {0};
+  for (Size index = 0; index < tapes.count; index++) {
+    const float *gradient = on(gradients, index, position)->at;
+    if (factor < 0) EACH(i) sum.at[i] += gradient[i];
+    else EACH(i) sum.at[i] += gradient[i] * on(tapes, index, factor)->at[i];
+  }
+  return total(sum);
+}
+
+// The gradients of all that belongs to at most STRIP of the block's outputs, from `first` on.
+static void parameter_gradients(Block block, float **results, Tapes tapes, Tapes gradients,
+                                Size first) {
+  float **own = results + block.parameter;
+  for (Size row = 0; row < block.inputs; row += STRIP)
+    weight_gradient(block, own[0], tapes, gradients, row, first);
+  for (Size f = first; f < least(first + STRIP, block.width); f++) {
+    own[1][f] = batch_sum(gradients, block.linear + f, tapes, -1);
+    if (!has_norm(block)) continue;
+    own[2][f] = batch_sum(gradients, block.output + f, tapes, block.linear + f);
+    own[3][f] = batch_sum(gradients, block.output + f, tapes, -1);
+  }
+}

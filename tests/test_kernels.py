@@ -1,0 +1,165 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from helpers import COMMAND, saved_state
+from toys import Aim
+
+from trimtab.core.protocols import rewriting
+from trimtab.learners import TD3
+from trimtab.nets.kernels.building import suit
+from trimtab.nets.kernels.fusing import fusing
+from trimtab.parts import Activation, Dense, LayerNorm, Network, forward, init_layers
+
+pytestmark = pytest.mark.skipif(not (shutil.which("cc") and suit("cpu")), reason="needs cc on x86")
+
+RELU, TANH = Activation("relu"), Activation("tanh")
+CASES = {  # The shape of the input, and the layers.
+    "critic": ((128, 23), (*Network((64, 64), layer_norm=True).layers, Dense("q", 1))),
+    "ragged": ((101, 131), (*Network((70, 5), "tanh", True).layers, Dense("a", 3), TANH)),
+    "threads": ((200, 17), (*Network((200, 130)).layers, Dense("a", 6))),
+    "leading axes": ((7, 9, 1), Network((9, 66)).layers),
+    "deep": ((33, 4), Network((6,) * 20, "tanh", initializer="orthogonal").layers),
+    "odd order": (
+        (40, 3),
+        (
+            *(LayerNorm("m"), Dense("a", 9), Dense("b", 8), LayerNorm("n", 0.1), LayerNorm("o")),
+            *(Dense("c", 7), Dense("d", 6), RELU, LayerNorm("p"), Activation("elu")),
+        ),
+    ),
+}
+
+
+def drawn(name):
+    (shape, layers), rng = CASES[name], np.random.default_rng(0)
+    weights = init_layers(layers, rng, shape[-1])
+    moved = {k: v + 0.05 * rng.standard_normal(v.shape, np.float32) for k, v in weights.items()}
+    return layers, moved, rng.standard_normal(shape, np.float32)
+
+
+def everything(layers):
+    """The output, and the gradients of a sum in which each of its entries has its own weight."""
+
+    def loss(weights, x):
+        y = forward(layers, weights, x)
+        return (y * np.cos(np.arange(y.size, dtype=np.float32)).reshape(y.shape)).sum(), y
+
+    both, alone = jax.grad(loss, (0, 1), has_aux=True), jax.grad(loss, has_aux=True)
+    return lambda weights, x: (both(weights, x), alone(weights, x), loss(weights, x)[1])
+
+
+def fused(function):
+    return jax.jit(fusing()(function))
+
+
+def uses_kernels(function, *arguments):
+    return "trimtab_forward" in fused(function).lower(*arguments).as_text()
+
+
+def require_equal_to_float64(function, *arguments):
+    assert uses_kernels(function, *arguments)
+    got = fused(function)(*arguments)
+    with jax.enable_x64(True):
+        wanted = jax.jit(function)(*jax.tree.map(np.float64, arguments))
+    for ours, exact in zip(*map(jax.tree.leaves, jax.device_get((got, wanted))), strict=True):
+        np.testing.assert_allclose(ours, exact, atol=2e-5 * abs(exact).max(), rtol=0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_outputs_and_gradients_are_those_of_the_layers(name):
+    layers, weights, x = drawn(name)
+    require_equal_to_float64(everything(layers), weights, x)
+
+
+def test_under_two_vmaps():
+    layers, weights, x = drawn("ragged")
+    several = {name: np.stack([array, -array]) for name, array in weights.items()}
+    mapped = jax.vmap(jax.vmap(everything(layers), (None, 0)), (0, None))
+    require_equal_to_float64(mapped, several, np.stack([x, 2 * x, x + 1]))
+
+
+@pytest.mark.parametrize("activation", [RELU, TANH])
+def test_activations_at_their_extremes(activation):
+    layers = Dense("a", 1), Dense("b", 1), activation
+    weights = {f"{n}.weight": np.ones((1, 1), np.float32) for n in "ab"}
+    weights |= {f"{n}.bias": np.zeros(1, np.float32) for n in "ab"}
+    x = np.float32([*np.linspace(-12, 12, 999), 1e-20, 1e30, -np.inf, np.nan])[:, None]
+    y = fused(lambda x: forward(layers, weights, x))(x)
+    np.testing.assert_allclose(y, activation({}, x), rtol=1e-6)
+
+
+def test_shapes_that_do_not_fit_never_reach_c():
+    layers, weights, x = drawn("critic")
+    with pytest.raises(TypeError, match="contracting dimensions"):
+        fused(lambda x: forward(layers, weights, x))(x[:, 1:])
+
+
+def test_a_learner_of_ones_own_may_take_second_derivatives(train):
+    class Smooth(TD3):
+        def update(self, state, batch, key, clock):
+            def steepness(action):
+                slope = jax.grad(lambda a: self.predict(state, batch.observation, a).sum())
+                return (slope(action) ** 2).sum()
+
+            reward = batch.reward - jax.grad(steepness)(batch.action).sum(-1)
+            return super().update(state, batch._replace(reward=reward), key, clock)
+
+    assert train(Smooth, batch_size=32, layer_norm=True).record["status"] == "finished"
+
+
+def test_they_stay_off_other_devices():
+    layers = CASES["critic"][1]
+    with jax.default_device("gpu"), fusing():
+        assert rewriting.get()(layers) == layers
+    with jax.default_device(jax.devices("cpu")[0]), fusing():
+        assert len(rewriting.get()(layers)) == 1
+
+
+def digest_in_new_process(**environment):
+    code = """
+import hashlib, jax, test_kernels as t
+for name in ("ragged", "threads"):
+    layers, *arguments = t.drawn(name)
+    t.require_equal_to_float64(t.everything(layers), *arguments)
+leaves = jax.tree.leaves(t.fused(t.everything(layers))(*arguments))
+print(hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest())
+"""
+    own = os.environ | {"PYTHONPATH": os.path.dirname(__file__)} | environment
+    return subprocess.check_output([sys.executable, "-c", code], env=own)
+
+
+def test_threads_change_no_bit():
+    assert digest_in_new_process(PJRT_NPROC="1") == digest_in_new_process(PJRT_NPROC="3")
+
+
+def test_narrower_vectors_are_right_too():
+    digests = {digest_in_new_process(CC=f"cc -march={cpu}") for cpu in ("sandybridge", "haswell")}
+    assert len(digests) == 2  # Only the second has a fused multiply-add.
+
+
+@pytest.mark.parametrize("algorithm", ["td3", "sac", "ppo"])
+def test_a_run_learns_the_same_without_them(train, algorithm):
+    settings = {"hidden": [16, 16], "batch_size": 32, "block": 32, "learning_rate": 1e-4}
+    on, off = (
+        saved_state(train(algorithm, Aim, f"{on}", c_kernels=on, **settings).path, "agent/learner/")
+        for on in (True, False)
+    )
+    assert any((on[name] != off[name]).any() for name in on)
+    for name in on:
+        np.testing.assert_allclose(on[name], off[name], atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "cc --no-such-flag"])
+def test_a_run_without_a_working_compiler_says_so_and_goes_on(compiler):
+    job = "train td3 Pendulum-v1 --steps 100 --eval-episodes 1 --hidden 8 8 --out run"
+    command = [*COMMAND, *job.split()]
+    said = subprocess.check_output(
+        command, env=os.environ | {"CC": compiler}, stderr=subprocess.STDOUT, text=True
+    )
+    assert "slower without the C kernels" in said
+    assert "no-such-" in said
+    assert "Finished" in said
