@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from helpers import SMALL
 
 import trimtab
 from trimtab.core.types import Job
@@ -94,3 +95,11 @@ def test_mistakes_are_refused_by_name_before_a_folder_is_made(settings, message)
 def test_bad_files(text, message):
     with pytest.raises(trimtab.UsageError, match=message):
         resolved(text, algorithm="td3")
+
+
+def test_a_setting_without_effect_is_warned_of(capsys):
+    job = SMALL["off-policy"] | {"noise": {"scale": 0.5}, "steps": 8}
+    trimtab.train("sac", "Pendulum-v1", **job)
+    assert "noise.scale has no effect, as noise.kind is none" in capsys.readouterr().err
+    trimtab.train("td3", "Pendulum-v1", **job)
+    assert "no effect" not in capsys.readouterr().err

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import numpy as np
@@ -23,6 +24,10 @@ CASES = {  # The shape of the input, and the layers.
     "ragged": ((101, 131), (*Network((70, 5), "tanh", True).layers, Dense("a", 3), TANH)),
     "threads": ((200, 17), (*Network((200, 130)).layers, Dense("a", 6))),
     "leading axes": ((7, 9, 1), Network((9, 66)).layers),
+    "no epsilon": (
+        (40, 3),
+        (Dense("a", 9, "orthogonal"), LayerNorm("n", 0.0), Dense("b", 8), RELU, Dense("c", 1)),
+    ),
     "deep": ((33, 4), Network((6,) * 20, "tanh", initializer="orthogonal").layers),
     "odd order": (
         (40, 3),
@@ -88,7 +93,9 @@ def test_activations_at_their_extremes(activation):
     weights = {f"{n}.weight": np.ones((1, 1), np.float32) for n in "ab"}
     weights |= {f"{n}.bias": np.zeros(1, np.float32) for n in "ab"}
     x = np.float32([*np.linspace(-12, 12, 999), 1e-20, 1e30, -np.inf, np.nan])[:, None]
-    y = fused(lambda x: forward(layers, weights, x))(x)
+    function = partial(forward, layers, weights)
+    assert uses_kernels(function, x)
+    y = fused(function)(x)
     np.testing.assert_allclose(y, activation({}, x), rtol=1e-6)
 
 
@@ -125,8 +132,8 @@ import hashlib, jax, test_kernels as t
 for name in ("ragged", "threads"):
     layers, *arguments = t.drawn(name)
     t.require_equal_to_float64(t.everything(layers), *arguments)
-leaves = jax.tree.leaves(t.fused(t.everything(layers))(*arguments))
-print(hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest())
+    leaves = jax.tree.leaves(t.fused(t.everything(layers))(*arguments))
+    print(hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest())
 """
     own = os.environ | {"PYTHONPATH": os.path.dirname(__file__)} | environment
     return subprocess.check_output([sys.executable, "-c", code], env=own)
@@ -136,8 +143,13 @@ def test_threads_change_no_bit():
     assert digest_in_new_process(PJRT_NPROC="1") == digest_in_new_process(PJRT_NPROC="3")
 
 
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs Clang")
+def test_clang_builds_them_too():
+    assert len(digest_in_new_process(CC="env clang").split()) == 2
+
+
 def test_narrower_vectors_are_right_too():
-    digests = {digest_in_new_process(CC=f"cc -march={cpu}") for cpu in ("sandybridge", "haswell")}
+    digests = {digest_in_new_process(CFLAGS=f"-march={cpu}") for cpu in ("sandybridge", "haswell")}
     assert len(digests) == 2  # Only the second has a fused multiply-add.
 
 
@@ -153,7 +165,7 @@ def test_a_run_learns_the_same_without_them(train, algorithm):
         np.testing.assert_allclose(on[name], off[name], atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "cc --no-such-flag"])
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "env cc --no-such-flag"])
 def test_a_run_without_a_working_compiler_says_so_and_goes_on(compiler):
     job = "train td3 Pendulum-v1 --steps 100 --eval-episodes 1 --hidden 8 8 --out run"
     command = [*COMMAND, *job.split()]

@@ -17,7 +17,7 @@ from helpers import COMMAND, EXAMPLES, assert_same_agent, learning_metrics, wait
 import trimtab
 from trimtab.cli.main import main
 from trimtab.store.folder import RunFolder
-from trimtab.sweep.batch import Batch
+from trimtab.sweep.dispatch import Dispatcher
 from trimtab.sweep.plan import Plan
 from trimtab.sweep.trials import run_search
 from trimtab.training.display import Display
@@ -134,8 +134,8 @@ def test_trials_below_the_median_are_dropped_after_a_seed():
         "discount = {low = 0.9995, high = 0.99999}"
     )
     plan = Plan.read(Path("sweep.toml"))
-    with closing(Batch(plan, Oracle(), Display(), Interruption())) as batch:
-        trials = run_search(plan, batch, Path.cwd(), lambda trial: None)
+    with closing(Dispatcher(plan, Oracle(), Display(), Interruption())) as dispatcher:
+        trials = run_search(plan, dispatcher, Path.cwd(), lambda trial: None)
     kept = []
     for trial in trials:
         tau = trial.point["tau"]

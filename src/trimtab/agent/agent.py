@@ -60,7 +60,9 @@ class Agent:
         0.0, "σ of a noise on training actions that the learner is not told of.", least=0
     )
     mixed_precision: bool = setting(False, "Multiply matrices in bfloat16 while learning.")
-    c_kernels: bool = setting(True, "On a CPU with a C compiler, learn with trimtab's own kernels.")
+    c_kernels: bool = setting(
+        True, "On a CPU with a C compiler, learn with trimtab's own kernels.", adjustable=True
+    )
 
     def init(self, seed: int) -> AgentState:
         """The first state, as NumPy arrays."""

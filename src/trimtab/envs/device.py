@@ -13,7 +13,7 @@ from trimtab.core.errors import RunError, TrimtabError, UsageError
 from trimtab.core.randomness import as_key
 from trimtab.core.references import blame
 from trimtab.core.types import Array, Tree
-from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome, look_up
+from trimtab.envs.simulators import Description, Outcome, look_up, success_key
 
 
 class DeviceEnv(ABC):
@@ -112,8 +112,7 @@ class DeviceBatch:
         if jnp.result_type(reward) == np.bool and jnp.result_type(terminated).kind == "f":
             raise UsageError("it should return (state, observation, reward, terminated, info)")
         info = info or {}
-        success = next((key for key in SUCCESS_KEYS if key in info), "")
-        numbers = [look_up(info, key) for key in (success, *self.description.info_keys)]
+        numbers = [look_up(info, key) for key in (success_key(info), *self.description.info_keys)]
         outcome = Outcome(
             self._encode(observation),
             _scalar(reward, np.float32),

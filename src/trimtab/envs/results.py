@@ -9,7 +9,7 @@ import numpy as np
 from trimtab.core.errors import RunError, SimulatorError, TrimtabError, UsageError
 from trimtab.core.observations import show
 from trimtab.core.references import blame
-from trimtab.envs.simulators import SUCCESS_KEYS, look_up
+from trimtab.envs.simulators import look_up, success_key
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 
@@ -67,5 +67,5 @@ def read_info(info: Any, keys: tuple[str, ...]) -> list[float]:
         raise UsageError(f"info should be a dict, got {show(info)}")
     if not info:
         return [math.nan] * (1 + len(keys))
-    names = (SUCCESS_KEYS[0] if SUCCESS_KEYS[0] in info else SUCCESS_KEYS[1], *keys)
+    names = (success_key(info), *keys)
     return [_number(look_up(info, name), f"info[{name!r}]") for name in names]

@@ -10,7 +10,9 @@ import numpy as np
 from trimtab.core.interface import Interface
 from trimtab.core.types import Array, namespace
 
-SUCCESS_KEYS = ("is_success", "success")
+
+def success_key(info: Mapping[str, Any]) -> str:
+    return "is_success" if "is_success" in info else "success"
 
 
 def look_up(info: Mapping[str, Any], name: str, lead: tuple[int, ...] = ()) -> Any:

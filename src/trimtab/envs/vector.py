@@ -10,7 +10,7 @@ from gymnasium.wrappers import TransformObservation
 
 from trimtab.core.errors import RunError
 from trimtab.envs.results import LARGEST_REWARD, explain
-from trimtab.envs.simulators import SUCCESS_KEYS, Description, Outcome, look_up
+from trimtab.envs.simulators import Description, Outcome, look_up, success_key
 
 
 class VectorSimulators:
@@ -101,13 +101,12 @@ class VectorSimulators:
             )
 
     def _numbers(self, info: dict[str, Any]) -> np.ndarray:
-        success = next((key for key in SUCCESS_KEYS if key in info), "")
         columns = [
             np.where(
                 info.get(f"_{key.partition('[')[0]}", True),
                 look_up(info, key, (self.count,)),
                 np.nan,
             )
-            for key in (success, *self.description.info_keys)
+            for key in (success_key(info), *self.description.info_keys)
         ]
         return np.array([np.broadcast_to(column, self.count) for column in columns], float).T

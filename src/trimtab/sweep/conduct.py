@@ -14,8 +14,8 @@ from trimtab.core.errors import Interrupted, RunError, UsageError, require_extra
 from trimtab.report.reading import defines_task
 from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomically, writing
 from trimtab.store.folder import LOCK, SWEEP, RunFolder
-from trimtab.sweep.batch import Batch
 from trimtab.sweep.cluster import Cluster
+from trimtab.sweep.dispatch import Dispatcher
 from trimtab.sweep.plan import Plan, Point, label
 from trimtab.sweep.runners import Here, Runner
 from trimtab.sweep.trials import Trial, run_grid, run_search
@@ -49,14 +49,14 @@ def conduct(plan: Plan, folder: Path, address: str | None, display: Display) -> 
         stack.enter_context(RunFolder(folder).claimed())
         _write_record(plan, folder, {"status": "running"})
         stack.enter_context(interruption.listening())
-        batch = stack.enter_context(closing(Batch(plan, runner, said, interruption)))
+        dispatcher = stack.enter_context(closing(Dispatcher(plan, runner, said, interruption)))
         count = plan.options.trials if plan.search else len(plan.points)
         tasks = len({_task(point) for point in plan.points})
         display.expect(count * len(plan.seeds) + tasks * len(plan.fresh_seeds))
         display.say(f"Configs: {count:,}. Seeds for each: {len(plan.seeds)}.")
         try:
-            trials = (run_search if plan.search else run_grid)(plan, batch, folder, announce)
-            winners = _confirm(plan, batch, folder, trials)
+            trials = (run_search if plan.search else run_grid)(plan, dispatcher, folder, announce)
+            winners = _confirm(plan, dispatcher, folder, trials)
         except Interrupted:
             said.say("Stopping. Repeat the command to continue.")
             raise
@@ -127,7 +127,9 @@ def _task(point: Point) -> str:
     return label(own) if own else ""
 
 
-def _confirm(plan: Plan, batch: Batch, folder: Path, trials: list[Trial]) -> dict[str, Trial]:
+def _confirm(
+    plan: Plan, dispatcher: Dispatcher, folder: Path, trials: list[Trial]
+) -> dict[str, Trial]:
     """The best trial of each task, on fresh seeds. Its first score was inflated by being picked."""
     sign = -1 if plan.options.score == "return" else 1
     finished = [t for t in trials if t.state == "complete" and math.isfinite(t.score(plan))]
@@ -136,11 +138,14 @@ def _confirm(plan: Plan, batch: Batch, folder: Path, trials: list[Trial]) -> dic
         task = _task(trial.point) if plan.grid else ""
         winners.setdefault(task, Trial(trial.name, trial.point, "complete"))
     futures = [
-        [batch.submit(own.point, s, folder / "confirmation" / own.name) for s in plan.fresh_seeds]
+        [
+            dispatcher.submit(own.point, s, folder / "confirmation" / own.name)
+            for s in plan.fresh_seeds
+        ]
         for own in winners.values()
     ]
     for winner, own in zip(winners.values(), futures, strict=True):
-        winner.take(batch.results(own))
+        winner.take(dispatcher.results(own))
     return winners
 
 

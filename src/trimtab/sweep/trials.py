@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import require_extra
-from trimtab.sweep.batch import Batch, Result
+from trimtab.sweep.dispatch import Dispatcher, Result
 from trimtab.sweep.plan import Plan, Point, Range, label
 
 STUDY = "study.db"
@@ -40,35 +40,39 @@ class Trial:
 Announce = Callable[[Trial], None]
 
 
-def run_grid(plan: Plan, batch: Batch, folder: Path, announce: Announce) -> list[Trial]:
+def run_grid(plan: Plan, dispatcher: Dispatcher, folder: Path, announce: Announce) -> list[Trial]:
     trials = [Trial(label(point), point, "complete") for point in plan.points]
     seeds = plan.seeds
-    futures = [[batch.submit(t.point, s, folder / "runs" / t.name) for s in seeds] for t in trials]
+    futures = [
+        [dispatcher.submit(t.point, s, folder / "runs" / t.name) for s in seeds] for t in trials
+    ]
     for trial, own in zip(trials, futures, strict=True):
-        trial.take(batch.results(own))
+        trial.take(dispatcher.results(own))
         announce(trial)
     return trials
 
 
-def run_search(plan: Plan, batch: Batch, folder: Path, announce: Announce) -> list[Trial]:
+def run_search(plan: Plan, dispatcher: Dispatcher, folder: Path, announce: Announce) -> list[Trial]:
     """A trial's seeds run one after another, so that a poor one can be dropped early."""
     optuna, seeds = require_extra("optuna", "sweep", "A search"), plan.seeds
     states = optuna.trial.TrialState
     study, waiting = _open_study(optuna, plan, folder)
-    batch.skip(len(seeds) * (len(study.trials) - len(waiting)))
+    dispatcher.skip(len(seeds) * (len(study.trials) - len(waiting)))
     running: dict[Future[Result], tuple[Any, Trial]] = {}
 
     def advance(asked: Any, trial: Trial) -> None:
         seed, group = seeds[len(trial.scores)], folder / "runs" / trial.name
-        running[batch.submit(trial.point, seed, group)] = asked, trial
+        running[dispatcher.submit(trial.point, seed, group)] = asked, trial
 
     while True:
-        while len(running) < batch.slots and (waiting or len(study.trials) < plan.options.trials):
+        while len(running) < dispatcher.slots and (
+            waiting or len(study.trials) < plan.options.trials
+        ):
             asked = waiting.pop(0) if waiting else study.ask()
             advance(asked, Trial(f"trial-{asked.number}", _suggested(asked, plan)))
         if not running:
             return [Trial(**each.user_attrs["trial"]) for each in study.trials]
-        for future in batch.first_done(running):
+        for future in dispatcher.first_done(running):
             asked, trial = running.pop(future)
             trial.take([future.result()])
             if len(trial.scores) == len(seeds):
@@ -85,7 +89,7 @@ def run_search(plan: Plan, batch: Batch, folder: Path, announce: Announce) -> li
             state = {"complete": states.COMPLETE, "pruned": states.PRUNED, "failed": states.FAIL}
             score = trial.score(plan) if trial.state == "complete" else None
             study.tell(asked, score, state[trial.state])
-            batch.skip(len(seeds) - len(trial.scores) - (trial.state == "failed"))
+            dispatcher.skip(len(seeds) - len(trial.scores) - (trial.state == "failed"))
             announce(trial)
 
 

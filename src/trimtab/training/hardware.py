@@ -1,6 +1,6 @@
 """Chooses the device, and sets JAX up for a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from trimtab.core.backend import jax
 from trimtab.core.errors import UsageError
+from trimtab.nets.kernels import building
 
 GPU_WORK = 1e7
 """Multiplications in a pass over one batch, below which launching kernels outweighs them."""
@@ -35,6 +36,13 @@ def choose_device(wanted: str, work: float, simulators: int) -> tuple[Any, str]:
     if work < GPU_WORK and simulators < GPU_SIMULATORS:
         return jax.devices("cpu")[0], "the job is too small to gain from the GPU"
     return gpu, "the job is large enough to gain from it"
+
+
+def kernel_warning(settings: Mapping[str, Any], device: Any) -> str | None:
+    """Says so if the C kernels should run and cannot."""
+    wanted = settings["c_kernels"] and not settings["mixed_precision"] and building.suit(device)
+    cause = building.obstacle() if wanted else None
+    return cause and f"Learning is slower without the C kernels, which did not build: {cause}"
 
 
 def require_room(device: Any, needed: int) -> None:

@@ -14,7 +14,7 @@ from trimtab.core.types import Job
 from trimtab.envs.simulators import Simulators
 from trimtab.store import provenance
 from trimtab.store.folder import RunFolder
-from trimtab.training import experience, hardware, seeds
+from trimtab.training import experience, hardware, idle, seeds
 from trimtab.training.archive import require_checkpoint
 from trimtab.training.config import Config
 from trimtab.training.driver import train_here
@@ -37,6 +37,8 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
             audience.display.say(f"{folder.path} is {state}. To go on, resume it with {way}.")
             return folder, config
         setup = prepare(config, source, probe, folder.path, stack)
+        for warning in idle.warnings_about(asked, config):
+            audience.display.say(f"Warning: {warning}")
         stack.enter_context(hardware.computing_on(setup.device))
         several = config.run.seeds is not None
         here = not several or _shares_a_program(setup)

@@ -1,5 +1,6 @@
 """The settings and parts of a `trimtab.Agent`, which has spaces and no environment."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from trimtab.envs.simulators import Description
 from trimtab.envs.source import Source
 from trimtab.replay.buffer import Buffer
 from trimtab.store.folder import CONFIG, RunFolder
-from trimtab.training import experience, hardware
+from trimtab.training import experience, hardware, idle
 from trimtab.training.action_sets import action_table
 from trimtab.training.companions import Watching
 from trimtab.training.config import Config
@@ -54,6 +55,8 @@ def describe(
     interface = config.build(Source, action_table=table).interface(observed, acted)
     if config.run.init_from is not None:
         require_same_networks(config, Path(config.run.init_from), interface)
+    for warning in idle.warnings_about(asked, config):
+        warnings.warn(warning, stacklevel=3)
     return config, interface
 
 
@@ -78,4 +81,7 @@ def build(
     # `steps` spans the schedules, but the user may go on for longer.
     if isinstance(agent.replay, Buffer):
         agent = replace(agent, replay=replace(agent.replay, steps=None))
-    return agent, given, choose_device(config, agent)[0]
+    device = choose_device(config, agent)[0]
+    if warning := hardware.kernel_warning(config.given, device):
+        warnings.warn(warning, stacklevel=3)
+    return agent, given, device

@@ -16,7 +16,6 @@ from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.goals import GoalTask
 from trimtab.envs.simulators import Simulators
 from trimtab.envs.source import Source
-from trimtab.nets.kernels import building
 from trimtab.training import experience, hardware
 from trimtab.training.companions import Watching
 from trimtab.training.config import Config
@@ -85,8 +84,8 @@ def prepare(
         if own.layout.pictures or own.layout.privileged:
             stacked = f", {own.stack} frames at a time" * (own.stack > 1)
             notices.append(f"Reading {own.describe_fields()}{stacked}.")
-    if config.given["c_kernels"] and building.suit(device) and (cause := building.obstacle()):
-        notices.append(f"Learning is slower without the C kernels, which need cc ({cause}).")
+    if warning := hardware.kernel_warning(config.given, device):
+        notices.append(f"Warning: {warning}")
     notices.insert(0, f"Device: {device.platform} ({reason}).")
     return Setup(config, source, probe, agent, given, device, list(dict.fromkeys(notices)))
 

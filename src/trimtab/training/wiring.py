@@ -35,7 +35,13 @@ MOST_TICKS = 2**31 - 2**20
 MOST_DRAWS = 2**27
 """The random numbers of a whole block are drawn at once."""
 
-SWITCHES = ("priority.kind", "hindsight.kind", "elite.episodes", "demonstrations.load")
+SWITCHES = (
+    "priority.kind",
+    "hindsight.kind",
+    "elite.episodes",
+    "demonstrations.load",
+    "parameter_noise.distance",
+)
 """Each turns on the part that it belongs to."""
 
 
@@ -182,7 +188,7 @@ def _elite(config: Config, description: Description, loaded: list[Transition]) -
 
 def _check_switches(config: Config) -> None:
     changed = config.changed_settings
-    for switch in (*SWITCHES, "parameter_noise.distance"):
+    for switch in SWITCHES:
         for name in changed if switch not in changed else ():
             if name.startswith(switch.partition(".")[0] + "."):
                 raise UsageError(f"{name} has no effect unless {switch} is set.")

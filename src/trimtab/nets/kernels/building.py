@@ -24,7 +24,7 @@ HANDLERS = ("trimtab_forward", "trimtab_backward", "trimtab_gradients")
 
 
 def suit(device: Any) -> bool:
-    """Linux and macOS on x86. Elsewhere they have not been timed against XLA."""
+    """Linux on x86-64. Elsewhere they have not been timed against XLA."""
     kind = getattr(device, "platform", device) or jax.default_backend()
     return kind == "cpu" and platform.machine() == "x86_64"
 
@@ -33,8 +33,8 @@ def suit(device: Any) -> bool:
 def obstacle() -> str | None:
     """Makes the kernels ready, or says why they cannot be."""
     try:
-        library = ctypes.CDLL(built(shlex.split(os.environ.get("CC") or "cc")))
-    except OSError as error:
+        library = ctypes.CDLL(_built())
+    except (OSError, ValueError) as error:
         return str(error)
     except subprocess.CalledProcessError as error:
         return f"{error.cmd[0]} failed: {error.stderr.strip()[:200]}"
@@ -43,16 +43,16 @@ def obstacle() -> str | None:
     return None
 
 
-def built(compiler: list[str]) -> str:
+def _built() -> str:
+    compiler, more = shlex.split(os.getenv("CC") or "cc"), shlex.split(os.getenv("CFLAGS", ""))
+    command = [*compiler, *FLAGS, *more, "-I", jax.ffi.include_dir(), str(SOURCES / "handlers.c")]
+
     def run(*arguments: str | Path) -> str:
-        command = [compiler[0], *FLAGS, *compiler[1:], "-I", jax.ffi.include_dir(), *arguments]
-        return subprocess.run(
-            [*command, SOURCES / "handlers.c"], check=True, capture_output=True, text=True
-        ).stdout
+        return subprocess.check_output([*command, *arguments], stderr=subprocess.PIPE, text=True)
 
     # The macros name the compiler, XLA's interface and the processor's features. Machines of
     # several kinds may share a home folder.
-    parts = [*compiler, *FLAGS, *sorted(run("-E", "-dM").splitlines())]
+    parts = [*command, *sorted(run("-E", "-dM").splitlines())]
     parts += [file.read_text("utf-8") for file in sorted(SOURCES.glob("*.[ch]"))]
     name = hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
     library = platformdirs.user_cache_path("trimtab") / "kernels" / f"{name}.so"

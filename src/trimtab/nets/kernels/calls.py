@@ -11,11 +11,12 @@ from trimtab.core.backend import jax
 from trimtab.core.types import Array, Tree
 from trimtab.nets.layers import Activation, Dense, LayerNorm
 
-# These four are as in the C files.
+# These are as in the C files.
 STRIP = 64
 MOST_BLOCKS = 16
 ACTIVATIONS = {None: 0, Activation("relu"): 1, Activation("tanh"): 2}
-BLOCK = np.dtype("i4, i4, i4, i4, i4, i4, i4, f4")
+_WHOLE_NUMBERS = ("inputs", "width", "activation", "parameter", "input", "linear", "output")
+BLOCK = np.dtype([(name, "i4") for name in _WHOLE_NUMBERS] + [("epsilon", "f4")])
 
 
 class Block(NamedTuple):

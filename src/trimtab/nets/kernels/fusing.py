@@ -61,7 +61,7 @@ def fuse(layers: Sequence[Layer]) -> list[Step]:
         is_open = bool(row) and not row[-1].activation
         if type(layer) is Dense and len(row) < MOST_BLOCKS:
             row.append(Block(layer))
-        elif type(layer) is LayerNorm and is_open and not row[-1].norm:
+        elif type(layer) is LayerNorm and is_open and not row[-1].norm and layer.epsilon > 0:
             row[-1] = row[-1]._replace(norm=layer)
         elif type(layer) is Activation and is_open and layer in ACTIVATIONS:
             row[-1] = row[-1]._replace(activation=layer)

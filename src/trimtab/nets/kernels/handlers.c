@@ -8,7 +8,7 @@
 #include "network.h"
 #include "xla/ffi/api/c_api.h"
 
-enum { MOST_BUFFERS = 72 };      // Enough for MOST_BLOCKS of calls.py.
+enum { MOST_BLOCKS = 16, MOST_BUFFERS = 2 + 4 * MOST_BLOCKS };
 enum { SHARED_WORK = 1000000 };  // Multiplications below which a second thread gains nothing.
 
 // One network on one batch. A call under vmap has several, along the leading axes of all buffers.
@@ -40,20 +40,20 @@ static void backward(Call *call, Size strip) {
   Block first = call->blocks[0], last = call->blocks[call->depth - 1];
   Size row = strip * STRIP, rows = least(STRIP, call->batch - row);
   Strip *tape = on(tapes_in(call, call->in[1]), strip, 0);
-  Strip *gradients = on(tapes_in(call, call->out[0]), strip, 0);
-  to_strips(gradients + last.output, call->in[0] + row * last.width, rows, last.width);
+  Strip *slopes = on(tapes_in(call, call->out[0]), strip, 0);
+  to_strips(slopes + last.output, call->in[0] + row * last.width, rows, last.width);
   for (Size b = call->depth - 1; b >= 0; b--)
-    block_backward(call->blocks[b], call->in + 2, tape, gradients, b || call->wants_input_gradient);
+    block_backward(call->blocks[b], call->in + 2, tape, slopes, b || call->wants_input_gradient);
   if (call->wants_input_gradient)
-    from_strips(call->out[1] + row * first.inputs, gradients + first.input, rows, first.inputs);
+    from_strips(call->out[1] + row * first.inputs, slopes + first.input, rows, first.inputs);
 }
 
 // tapes, gradient tapes -> the gradient of each parameter
 static void gradients(Call *call, Size index) {
   const Block *block = call->blocks;
   for (; index >= strips_in(block->width); block++) index -= strips_in(block->width);
-  Tapes tapes = tapes_in(call, call->in[0]), gradients = tapes_in(call, call->in[1]);
-  parameter_gradients(*block, call->out, tapes, gradients, index * STRIP);
+  Tapes tapes = tapes_in(call, call->in[0]), gradient_tapes = tapes_in(call, call->in[1]);
+  parameter_gradients(*block, call->out, tapes, gradient_tapes, index * STRIP);
 }
 
 // On the heap, since a helper may start only after the caller has done all and returned.

@@ -24,7 +24,7 @@ class Result(NamedTuple):
     failure: str | None = None
 
 
-class Batch:
+class Dispatcher:
     def __init__(
         self, plan: Plan, runner: Runner, display: Display, interruption: Interruption
     ) -> None:
