@@ -2,7 +2,8 @@
 
     python benchmarks/learning.py [ROW ...] [--out runs/learning]
 
-A row that was stopped is continued, and a finished one is only evaluated again.
+A row that was stopped is continued, and a finished one is only evaluated again. Its evaluations
+are kept in benchmarks/curves, for curves.py to draw.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import curves
 import gymnasium
 import numpy as np
 
@@ -150,7 +152,10 @@ ROWS = {
     "sac-pendulum": Row(task("sac", "Pendulum-v1", steps=20_000), OVER_100),
     "naf-pendulum": Row(task("naf", "Pendulum-v1", steps=20_000), OVER_100),
     "naf": Row(example("naf"), OVER_100),
-    "td3-cheetah": Row(task("td3", "HalfCheetah-v5", steps=100_000)),
+    "td3-cheetah": Row(task("td3", "HalfCheetah-v5", steps=300_000)),
+    "sac-cheetah": Row(task("sac", "HalfCheetah-v5", steps=300_000)),
+    "td3-ant": Row(task("td3", "Ant-v5", steps=300_000)),
+    "sac-ant": Row(task("sac", "Ant-v5", steps=300_000)),
     "td3-paper": Row(task("td3", "HalfCheetah-v5", preset="paper", steps=300_000)),
     "sac-paper": Row(task("sac", "HalfCheetah-v5", preset="paper", steps=100_000)),
     "td3-inverted": Row(
@@ -203,6 +208,7 @@ def main() -> None:
         row = ROWS[name]
         settings = row.settings | row.inputs(arguments.out)
         runs = trimtab.train(**settings, seeds=row.seeds, out=arguments.out / name, quiet=True)
+        curves.keep(name, runs.seeds)
         columns = row.measures | {
             "steps": lambda run: run.record["steps"],
             "seconds": lambda run: run.record["seconds"]["total"],

@@ -58,6 +58,12 @@ def start() -> Rows:
         yield f"seconds to start on {env}, warm", warm
 
 
+def speed_ratios(*pair: Callable[[int], None]) -> list[float]:
+    """The second's over the first's, in short turns so that the machine's drift meets both."""
+    turns = np.array([[seconds(each, 20) for each in pair] for _ in range(26)])
+    return np.divide(*turns[1:].reshape(5, 5, 2).sum(1).T).tolist()
+
+
 def replay() -> Rows:
     standard = {"algorithm": "td3", "env": "HalfCheetah-v5"}
     plain = filled_trainer(10**6, **standard)
@@ -67,10 +73,19 @@ def replay() -> Rows:
         "3-step returns": filled_trainer(10**6, **standard, n_step=3),
     }
     for name, train in variants.items():
-        # Many short turns, so that a change in the machine's speed meets both sides.
-        turns = np.array([[seconds(each, 20) for each in (plain, train)] for _ in range(26)])
-        ratios = np.divide(*turns[1:].reshape(5, 5, 2).sum(1).T)
-        yield f"speed with {name}, over plain replay of 10⁶ rows", ratios.tolist()
+        yield f"speed with {name}, over plain replay of 10⁶ rows", speed_ratios(plain, train)
+
+
+def kernels() -> Rows:
+    cheetah = {"env": "HalfCheetah-v5"}
+    workloads = {
+        "standard": {"algorithm": "td3", **cheetah},
+        "small": {"algorithm": "td3", "env": "Pendulum-v1", "hidden": (64, 64)},
+        "sac": {"algorithm": "sac", **cheetah},
+    }
+    for name, settings in workloads.items():
+        pair = (filled_trainer(10**3, **settings, c_kernels=on) for on in (False, True))
+        yield f"speed of {name} with the C kernels, over XLA alone", speed_ratios(*pair)
 
 
 def memory() -> Rows:
@@ -138,4 +153,4 @@ def report_on(functions: list[Callable[[], Rows]], usage: str | None) -> None:
 
 
 if __name__ == "__main__":
-    report_on([start, replay, memory, workers, seeds, device], __doc__)
+    report_on([start, replay, kernels, memory, workers, seeds, device], __doc__)

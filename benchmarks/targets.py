@@ -11,7 +11,7 @@ import math
 import os
 import time
 import tomllib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -63,9 +63,9 @@ def race_sbx(settings: dict, target: Target, seed: int, python: Path) -> tuple[f
 
 @cache
 def rehearse(algorithm: str, target: Target) -> dict:
-    """Fills the compilation cache with a whole, untimed run, and gives its settings."""
+    """Fills the compilation cache with a run that is solved at once, and gives its settings."""
     out = f"{target.env}/{algorithm}/rehearsal"
-    race_trimtab(algorithm, target, 0, out)
+    race_trimtab(algorithm, replace(target, score=-100_000), 0, out)
     return tomllib.loads(Path(out, "config.toml").read_text())
 
 

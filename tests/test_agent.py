@@ -45,7 +45,7 @@ def test_it_learns_what_train_learns(train):
     agent = make(Aim(), stack=2)
     Driver(Aim(length=5)).run(agent, 150)
     agent.save("agent")
-    own = SMALL | {"steps": 150, "horizon": 1_000, "block": 1, "stack": 2}
+    own = SMALL | {"steps": 150, "horizon": 1_000, "block": 1, "stack": 2, "overlap": False}
     assert_same_agent(Path("agent"), train(env=Aim, env_kwargs={"length": 5}, **own).path, 1e-4)
 
 

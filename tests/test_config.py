@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -68,7 +69,7 @@ def test_the_paper_presets_are_the_published_settings(algorithm, expected):
         ({"env": "Pendulum-v9"}, "v9"),
         ({"env": "missing.py:Env"}, "no file missing.py"),
         ({"env": "toys:Tyo"}, "It defines: .*Toy"),
-        ({"priority": {"alpha": 0.5}}, "no effect unless priority.kind"),
+        ({"preset": "paper", "priority": {"alpha": 0.5}}, "no effect unless priority.kind"),
         ({"priority": {"kind": "lap"}, "atoms": 5, "value_range": [0, 1]}, "lap needs the Huber"),
         ({"atoms": 5}, "value_range should be"),
         ({"hindsight": {"kind": "future"}}, "needs a Dict observation"),
@@ -103,3 +104,17 @@ def test_a_setting_without_effect_is_warned_of(capsys):
     assert "noise.scale has no effect, as noise.kind is none" in capsys.readouterr().err
     trimtab.train("td3", "Pendulum-v1", **job)
     assert "no effect" not in capsys.readouterr().err
+
+
+def test_tuned_settings_follow_the_job_and_give_way():
+    def chosen(job, **settings):
+        config = Config.gather(None, {"algorithm": "td3"} | settings)
+        given = config.resolved(job).given
+        return [given[name] for name in ("envs", "n_step", "priority.kind", "priority.alpha")]
+
+    plain = Job(3, 1, 100_000, 4, False)
+    assert chosen(plain) == [4, 2, "lap", 0.4]
+    assert chosen(replace(plain, steps=20_000, envs=1)) == [1, 2, "lap", 0.4]
+    assert chosen(replace(plain, is_plain=False)) == [1, 1, "none", 0.6]
+    assert chosen(plain, priority={"kind": "per"}) == [4, 2, "per", 0.6]
+    assert chosen(plain, atoms=11, value_range=[0, 1]) == [4, 2, "none", 0.6]

@@ -9,10 +9,9 @@ from trimtab.envs.source import Source
 
 @pytest.mark.parametrize("algorithm", ["td3", "ppo"])
 def test_the_host_and_device_loops_agree(train, algorithm):
-    host, device = (
-        train(algorithm, Cart, envs=2, steps=192, stack=2, learning_rate=1e-3, loop=loop, out=loop)
-        for loop in ("host", "device")
-    )
+    own = {"envs": 2, "steps": 192, "stack": 2, "learning_rate": 1e-3}
+    own |= {} if algorithm == "ppo" else {"overlap": False}
+    host, device = (train(algorithm, Cart, loop=at, out=at, **own) for at in ("host", "device"))
     assert_same_agent(host.path, device.path, tolerance=1e-3)
     for name in "episodes", "return", "length", "eval_return":
         assert metrics(device.path)[-1][name] == pytest.approx(metrics(host.path)[-1][name], 1e-3)

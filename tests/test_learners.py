@@ -12,6 +12,8 @@ from helpers import EXAMPLES, LEARNERS, assert_same_agent, learning_metrics, sav
 from toys import Aim, Doors, Toy
 
 import trimtab
+from trimtab.core.types import Clock
+from trimtab.training import own_setup
 
 every_learner = pytest.mark.parametrize("algorithm", LEARNERS)
 
@@ -118,12 +120,14 @@ def test_mistakes_in_your_own_algorithm_are_named(train, tmp_path, old, new, mes
         train("mine.py:Cautious")
 
 
-def test_mixed_precision_rounds_only_the_products(train):
-    exact, mixed = (
-        saved_state(train(env=Aim, out=f"{on}", mixed_precision=on).path, "agent/learner/critics/")
-        for on in (False, True)
-    )
-    for name, array in exact.items():
-        assert mixed[name].dtype == array.dtype
-        np.testing.assert_allclose(mixed[name], array, atol=0.02)
-    assert any((mixed[name] != array).any() for name, array in exact.items())
+@pytest.mark.parametrize("mixed", [False, True])
+def test_mixed_precision_asks_for_bfloat16_only_in_products(mixed):
+    """A CPU does not heed the request, so it is read from the program."""
+    spaces = Aim().observation_space, Aim().action_space
+    own = {"mixed_precision": mixed, "preset": "paper", "hidden": [4], "batch_size": 4}
+    agent = own_setup.build(*own_setup.describe("td3", *spaces, own), None)[0]
+    arguments = agent.init(0), agent.empty_block(), Clock(0, 0, 0.0), 1, agent.empty_tally()
+    lines = jax.jit(agent.learn).lower(*arguments).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert len(products) > 10
+    assert [line for line in lines if "bf16" in line] == (products if mixed else [])

@@ -87,7 +87,7 @@ def test_metrics(train):
 
 
 def test_a_budget_in_episodes(train):
-    record = train(env=Toy, steps=None, episodes=25, replay={"capacity": 200}).record
+    record = train(env=Toy, steps=None, episodes=25, envs=1, replay={"capacity": 200}).record
     assert (record["status"], record["episodes"], record["steps"]) == ("finished", 25, 200)
 
 
@@ -172,7 +172,8 @@ def test_the_stored_config_reruns_as_it_is(train):
 
 def test_starting_from_another_run(train):
     first = train(env=Aim, out="first")
-    second = train(env=Aim, init_from=first.path, seed=1, eval_every=200, keep_every=1_000)
+    own = {"seed": 1, "eval_every": 200, "keep_every": 1_000, "noise.scale": 0.1}
+    second = train(env=Aim, init_from=first.path, **own)
     ours, theirs = saved_state(second.path), saved_state(first.path)
     assert ours["moments/blocks"] == 2 * theirs["moments/blocks"]
     assert ours["learner/critics/optimizer/count"] == 160

@@ -13,7 +13,7 @@ import trimtab
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_every_autoreset_mode_gives_true_transitions(train, mode):
     env = SyncVectorEnv([partial(Spelling, 3), partial(Spelling, 5, True)], autoreset_mode=mode)
-    run = train(env=env, eval_env=Spelling)
+    run = train(env=env, eval_env=Spelling, updates_per_step=1)
     rows = replay(run.path)
     real = rows["position"] >= 0
     assert (~real).any() == (mode is AutoresetMode.NEXT_STEP)

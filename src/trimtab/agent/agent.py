@@ -1,9 +1,10 @@
 """One seed's agent. Every loop drives it the same way: plan, act for a block, learn."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -59,7 +60,7 @@ class Agent:
     actuator_noise: float = setting(
         0.0, "σ of a noise on training actions that the learner is not told of.", least=0
     )
-    mixed_precision: bool = setting(False, "Multiply matrices in bfloat16 while learning.")
+    mixed_precision: bool = setting(False, "On a GPU, multiply in bfloat16 while learning.")
     c_kernels: bool = setting(
         True, "On a CPU with a C compiler, learn with trimtab's own kernels.", adjustable=True
     )
@@ -227,11 +228,12 @@ class Agent:
         blocks = math.ceil(len(seen) / (self.replay.block * self.spec.envs))
         return jax.device_get(moments)._replace(blocks=np.uint32(blocks))
 
-    def _arithmetic(self) -> AbstractContextManager[Any]:
-        if self.mixed_precision:
-            # Only the operands of products are rounded, so discounts and targets stay float32.
-            return jax.default_matmul_precision("BF16_BF16_F32")
-        return fusing() if self.c_kernels else nullcontext()
+    @contextmanager
+    def _arithmetic(self) -> Iterator[None]:
+        # Only the operands of products are rounded, so discounts and targets stay float32.
+        precision = "BF16_BF16_F32" if self.mixed_precision else None
+        with jax.default_matmul_precision(precision), fusing() if self.c_kernels else nullcontext():
+            yield
 
     def _adapt(self, state: AgentState, block: Transition, drawn: Tree, clock: Clock) -> AgentState:
         def actions(weights: Weights) -> Array:

@@ -20,6 +20,14 @@ Presets = Mapping[str, Mapping[str, Any]]
 """Settings by preset. A value may be a function of the `Job`."""
 
 
+class Tuned(dict[str, Any]):
+    """A preset with changes that were tuned on plain jobs. Any other job gets its `base`."""
+
+    def __init__(self, base: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
+        super().__init__({**base, **changes})
+        self.base = base
+
+
 class Layer(Protocol):
     """One step of a network. All layers of a network keep their weights in one flat dict."""
 

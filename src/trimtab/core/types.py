@@ -67,6 +67,9 @@ class Job:
     device_loop: bool
     picture_side: int = 0
     """The shortest of any picture in the observation, or 0 if there is none."""
+    time_limit: int | None = None
+    is_plain: bool = True
+    """Whether one agent learns from states, and without hindsight."""
 
 
 class Transition(NamedTuple):

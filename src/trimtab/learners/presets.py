@@ -16,6 +16,26 @@ OFF_POLICY_FAST: dict[str, Any] = {
     "block": lambda job: max(1, 20 // job.envs),
 }
 
+# For TD3 and SAC. docs/speed.md says how these were found.
+OFF_POLICY_TUNED: dict[str, Any] = {
+    "critic.hidden": (96, 96),
+    "layer_norm": True,
+    "learning_rate": 2e-3,
+    "n_step": 2,
+    "priority.kind": "lap",
+    "overlap": True,
+    # A short run would see too few whole episodes of several environments.
+    "envs": lambda job: min(max(job.steps // 25_000, 1), 4),
+    # One environment means a short budget, an instance or a robot, so its steps are dear.
+    "updates_per_step": lambda job: 1.0 if job.envs == 1 else 0.5,
+    "block": lambda job: max(1, 32 // job.envs),
+    # Often enough to notice a good policy soon, at a tenth or so of the time.
+    "eval_episodes": 4,
+    "eval_every": lambda job: min(
+        max(min(20 * (job.time_limit or 500), job.steps // 10), 2_000), 20_000
+    ),
+}
+
 # After FastTD3 (Seo et al. 2025).
 OFF_POLICY_LARGE: dict[str, Any] = {
     "steps": 50_000_000,

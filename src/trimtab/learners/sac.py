@@ -10,9 +10,14 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.fields import setting
-from trimtab.core.protocols import Layer, Learner, Presets, forward
+from trimtab.core.protocols import Layer, Learner, Presets, Tuned, forward
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, namespace
-from trimtab.learners.presets import OFF_POLICY_FAST, OFF_POLICY_LARGE, OFF_POLICY_PAPER
+from trimtab.learners.presets import (
+    OFF_POLICY_FAST,
+    OFF_POLICY_LARGE,
+    OFF_POLICY_PAPER,
+    OFF_POLICY_TUNED,
+)
 from trimtab.nets.critic import Critic
 from trimtab.nets.layers import Activation, Dense, init_layers
 from trimtab.nets.losses import gaussian_log_density
@@ -40,7 +45,10 @@ class SAC(Learner):
     metrics = ("critic_loss", "actor_loss", "q", "entropy", "temperature")
     presets: ClassVar[Presets] = {
         "paper": {**OFF_POLICY_PAPER, "warmup": 10_000, "noise.kind": "none"},
-        "fast": {**OFF_POLICY_FAST, "noise.kind": "none", "temperature_rate": 1e-3},
+        "fast": Tuned(
+            {**OFF_POLICY_FAST, "noise.kind": "none", "temperature_rate": 1e-3},
+            {**OFF_POLICY_TUNED, "tau": 0.012, "temperature": 0.2, "actor.learning_rate": 1e-3},
+        ),
         "large": {**OFF_POLICY_LARGE, "noise.kind": "none", "temperature": 0.01},
     }
 

@@ -9,9 +9,14 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.fields import setting
-from trimtab.core.protocols import Layer, Learner, Presets, forward
+from trimtab.core.protocols import Layer, Learner, Presets, Tuned, forward
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, clip
-from trimtab.learners.presets import OFF_POLICY_FAST, OFF_POLICY_LARGE, OFF_POLICY_PAPER
+from trimtab.learners.presets import (
+    OFF_POLICY_FAST,
+    OFF_POLICY_LARGE,
+    OFF_POLICY_PAPER,
+    OFF_POLICY_TUNED,
+)
 from trimtab.nets.critic import Critic
 from trimtab.nets.layers import Activation, init_layers
 from trimtab.nets.network import Network, Trainable
@@ -43,7 +48,15 @@ class TD3(Learner):
     presets: ClassVar[Presets] = {
         # The actor changes on every second update, so a block of 2 acts on the newest weights.
         "paper": {**OFF_POLICY_PAPER, "warmup": 25_000, "block": lambda job: max(2 // job.envs, 1)},
-        "fast": OFF_POLICY_FAST,
+        "fast": Tuned(
+            OFF_POLICY_FAST,
+            {
+                **OFF_POLICY_TUNED,
+                "tau": 0.025,
+                "noise.scale": lambda job: 0.3 if job.envs == 1 else 0.45,
+                "noise.spread": 0.8,
+            },
+        ),
         "large": {
             **OFF_POLICY_LARGE,
             "target_noise": 0.001,
@@ -132,6 +145,7 @@ class DDPG(TD3):
     """TD3 without the twin, the delay and the smoothing."""
 
     presets: ClassVar[Presets] = {
-        name: {**preset, **AS_DDPG} | ({"block": 1} if name == "paper" else {})
-        for name, preset in TD3.presets.items()
+        "paper": {**TD3.presets["paper"], **AS_DDPG, "block": 1},
+        "fast": {**OFF_POLICY_FAST, **AS_DDPG},
+        "large": {**TD3.presets["large"], **AS_DDPG},
     }

@@ -11,6 +11,7 @@ from typing import ClassVar, Literal
 from trimtab.core.fields import Reference, setting
 from trimtab.core.protocols import Presets
 from trimtab.core.types import Array, Batch, Weights
+from trimtab.learners.presets import OFF_POLICY_FAST
 from trimtab.learners.td3 import TD3, State
 from trimtab.nets.chooser import PREFIX, Chooser
 from trimtab.nets.search import Query, Search
@@ -23,7 +24,7 @@ class Wolpertinger(TD3):
 
     presets: ClassVar[Presets] = {
         "paper": {**TD3.presets["paper"], "base": "ddpg", "block": 1},
-        "fast": TD3.presets["fast"],
+        "fast": OFF_POLICY_FAST,
     }
 
     @cached_property

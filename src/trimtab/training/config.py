@@ -127,16 +127,19 @@ class Config:
         sizes = interface.observation_size, interface.action_size
         pictures = [shape for own in interface.each for shape in own.layout.pictures]
         side = min((min(shape[:2]) for shape in pictures), default=0)
-        job = Job(*sizes, steps or 100_000, 1, device_loop, side)
-        envs = self.given.get("envs", self._preset().get("envs", 1))
+        is_plain = not (
+            side or interface.team or self.given.get("hindsight.kind", "none") != "none"
+        )
+        job = Job(*sizes, steps or 100_000, 1, device_loop, side, description.limit, is_plain)
+        envs = self.given.get("envs", self._preset(is_plain).get("envs", 1))
         return replace(job, envs=envs(job) if callable(envs) else envs)
 
     def resolved(self, job: Job) -> "Config":
         """With the preset applied, and every setting present."""
         settings = self.schema.defaults()
         if not self.complete:
-            preset = self._preset() | (self._for_pictures() if job.picture_side else {})
-            preset |= self._implied()
+            preset = self._preset(job.is_plain) | (self._for_pictures() if job.picture_side else {})
+            preset |= self._implied(preset)
             settings |= self.schema.read(
                 {name: value(job) if callable(value) else value for name, value in preset.items()}
             )
@@ -200,12 +203,12 @@ class Config:
         both = [name for name in (*BUDGETS, "seeds") if self.given[name] and before[name]]
         return self.changed(**{name: max(self.given[name], before[name]) for name in both})
 
-    def _preset(self) -> dict[str, Any]:
+    def _preset(self, is_plain: bool = True) -> dict[str, Any]:
         presets = self.schema.presets
         name = self.given.get("preset", "fast").lower()
         if name not in presets:
             raise UsageError(f"preset should be {' or '.join(presets)}, got {name!r}.")
-        return dict(presets[name])
+        return dict(presets[name] if is_plain else self.schema.untuned[name])
 
     def _for_pictures(self) -> dict[str, Any]:
         """What pictures change in the preset, as far as the algorithm has those settings."""
@@ -214,7 +217,7 @@ class Config:
         )
         return {name: value for name, value in changes.items() if name in self.schema.names}
 
-    def _implied(self) -> dict[str, Any]:
+    def _implied(self, preset: Mapping[str, Any]) -> dict[str, Any]:
         """Defaults that follow from another setting."""
         implied: dict[str, Any] = {}
         if self.given.get("init_from") and not self.schema.learner.on_policy:
@@ -223,11 +226,11 @@ class Config:
             implied["c_kernels"] = False  # It may take derivatives that they lack.
         if self.given.get("parameter_noise.distance"):
             implied |= dict.fromkeys(self.schema.shorthands.get("layer_norm", ()), True)
-        if self.given.get("base", self._preset().get("base")) == "ddpg":
+        if self.given.get("base", preset.get("base")) == "ddpg":
             implied |= AS_DDPG
-        if self.given.get("hindsight.kind", "none") != "none" or self.given.get("candidates"):
-            implied["overlap"] = False  # An update calls the user's code, which may share state.
-        if self.given.get("priority.kind") == "lap":
+        if self.given.get("critic.atoms"):
+            implied["priority.kind"] = "none"  # LAP needs the loss that atoms replace.
+        if {**preset, **implied, **self.given}.get("priority.kind") == "lap":
             implied["priority.alpha"] = 0.4
         return implied
 

@@ -40,7 +40,7 @@ def choose_device(wanted: str, work: float, simulators: int) -> tuple[Any, str]:
 
 def kernel_warning(settings: Mapping[str, Any], device: Any) -> str | None:
     """Says so if the C kernels should run and cannot."""
-    wanted = settings["c_kernels"] and not settings["mixed_precision"] and building.suit(device)
+    wanted = settings["c_kernels"] and building.suit(device)
     cause = building.obstacle() if wanted else None
     return cause and f"Learning is slower without the C kernels, which did not build: {cause}"
 

@@ -47,8 +47,8 @@ def describe(
             raise UsageError(f"{name} does not apply to an Agent, as the loop is yours.")
     asked = asked.changed(envs=1)
     # With blocks of one, `learn` uses every row and `act` the newest weights.
-    if not asked.schema.learner.on_policy and "block" not in asked.given:
-        asked = asked.changed(block=1)
+    if not asked.schema.learner.on_policy:
+        asked = asked.changed(block=asked.given.get("block", 1), overlap=False)
     table = action_table(asked, None)
     first = asked.build(Source, action_table=table).interface(observed, acted)
     config = asked.resolved(asked.job(Description(first, None, None, ()), device_loop=False))

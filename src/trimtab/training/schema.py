@@ -14,7 +14,7 @@ from trimtab.agent.perception import Perception
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Rules
 from trimtab.core.observations import show
-from trimtab.core.protocols import Learner
+from trimtab.core.protocols import Learner, Tuned
 from trimtab.envs.source import Source
 from trimtab.explore.action_noise import ActionNoise
 from trimtab.explore.parameter_noise import ParameterNoise
@@ -89,6 +89,10 @@ class Schema:
         self.learner = learner
         presets = {"fast": {}, **learner.presets}
         self.presets = {name: {**_EVERY_PRESET, **preset} for name, preset in presets.items()}
+        self.untuned = {
+            name: {**_EVERY_PRESET, **(preset.base if isinstance(preset, Tuned) else preset)}
+            for name, preset in presets.items()
+        }
         own: dict[type, str] = {Rollout: ""} if learner.on_policy else OFF_POLICY_PARTS
         own = own | ({ActionSet: ""} if issubclass(learner, Wolpertinger) else {})
         self.parts: dict[type, str] = {
