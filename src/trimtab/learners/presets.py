@@ -5,6 +5,8 @@ A setting that a preset leaves out keeps its field's default, which is the publi
 
 from typing import Any
 
+from trimtab.core.types import Job
+
 OFF_POLICY_PAPER: dict[str, Any] = {"steps": 1_000_000, "eval_every": 5_000}
 
 OFF_POLICY_FAST: dict[str, Any] = {
@@ -16,6 +18,21 @@ OFF_POLICY_FAST: dict[str, Any] = {
     "block": lambda job: max(1, 20 // job.envs),
 }
 
+
+def _envs(job: Job) -> int:
+    """Up to four, as long as each gets through 25 episodes."""
+    return min(max(job.steps // (25 * _episode_steps(job)), 1), 4)
+
+
+def _eval_every(job: Job) -> int:
+    """Often enough to notice a good policy soon, at about a tenth of the time."""
+    return max(min(20 * _episode_steps(job), job.steps // 10, 20_000), 2_000)
+
+
+def _episode_steps(job: Job) -> int:
+    return max(job.time_limit or 1_000, 200)
+
+
 # For TD3 and SAC. docs/speed.md says how these were found.
 OFF_POLICY_TUNED: dict[str, Any] = {
     "critic.hidden": (96, 96),
@@ -24,16 +41,12 @@ OFF_POLICY_TUNED: dict[str, Any] = {
     "n_step": 2,
     "priority.kind": "lap",
     "overlap": True,
-    # A short run would see too few whole episodes of several environments.
-    "envs": lambda job: min(max(job.steps // 25_000, 1), 4),
+    "envs": _envs,
     # One environment means a short budget, an instance or a robot, so its steps are dear.
     "updates_per_step": lambda job: 1.0 if job.envs == 1 else 0.5,
     "block": lambda job: max(1, 32 // job.envs),
-    # Often enough to notice a good policy soon, at a tenth or so of the time.
     "eval_episodes": 4,
-    "eval_every": lambda job: min(
-        max(min(20 * (job.time_limit or 500), job.steps // 10), 2_000), 20_000
-    ),
+    "eval_every": _eval_every,
 }
 
 # After FastTD3 (Seo et al. 2025).
