@@ -1,4 +1,4 @@
-"""Draws the pictures of docs/results.md from the curves that learning.py has kept.
+"""Draws the pictures of the README and docs/results.md from the curves that learning.py has kept.
 
 python benchmarks/curves.py
 """
@@ -16,7 +16,7 @@ from trimtab.report.drawing import STYLE, along, panels
 CURVES = Path(__file__).absolute().parent / "curves"
 DOCS = CURVES.parent.parent / "docs"
 COLUMNS = ("seed", "step", "seconds", "return")
-HEADLINE = {"td3-cheetah": "TD3, defaults", "td3-paper": "TD3, published settings"}
+HEADLINE = {"td3-cheetah": "TD3 with its defaults, three seeds"}
 
 
 def keep(row: str, runs: Iterable[trimtab.Run]) -> None:

@@ -92,7 +92,7 @@ def memory() -> Rows:
     """With few updates a step, which makes saving's share larger than it is by default."""
     capacity, row_bytes = 20_000, 4 * (17 + 6 + 1 + 17 + 1) + 2
     job = f"train td3 HalfCheetah-v5 --updates-per-step 0.2 --replay.capacity {capacity}"
-    command(f"{job} --steps 200000 --out long")
+    command(f"{job} --priority.kind none --steps 200000 --out long")
     with open("long/metrics.csv") as file:
         used = [
             float(row["memory_mb"]) - capacity * row_bytes / 1e6 for row in csv.DictReader(file)
