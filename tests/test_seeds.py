@@ -30,6 +30,7 @@ def test_each_seed_is_a_whole_run_and_equals_itself_trained_alone(train):
 @pytest.mark.usefixtures("_in_one_vmap")
 def test_a_seed_in_a_vmap_matches_itself_alone_and_continues(train):
     settings = {"env": "trimtab/Pendulum-v0", "max_episode_steps": 25, "replay.capacity": 100}
+    settings["envs"] = 1  # The preset would choose by the budgets, which differ.
     alone = train(seed=1, out="alone", **settings)
     train(seeds=2, steps=10**4, horizon=200, log_every=80, callback=lambda e: e.stop(), **settings)
     together = trimtab.resume("run", steps=200, quiet=True)
