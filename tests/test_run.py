@@ -155,6 +155,17 @@ def test_repeating_is_a_no_op_and_more_steps_continue(train):
         trimtab.resume("run", steps=250)
 
 
+def test_a_larger_budget_keeps_what_the_preset_chose_for_the_first():
+    def train(steps, out):
+        own = {"warmup": 9_990, "hidden": [8], "eval_every": 0, "max_episode_steps": 8}
+        return trimtab.train("td3", "toys:Toy", steps=steps, out=out, quiet=True, **own)
+
+    assert train(10_000, "whole").record["job"]["envs"] == 2
+    train(200, "run")
+    longer = train(10_000, "run")
+    assert (longer.record["steps"], longer.record["job"]["envs"]) == (10_000, 1)
+
+
 def test_a_rate_that_has_fallen_to_zero_needs_a_new_horizon(train):
     train("ppo", "toys:Toy", final_rate=0)
     with pytest.raises(trimtab.UsageError, match="--horizon 400"):

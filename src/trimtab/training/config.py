@@ -120,10 +120,11 @@ class Config:
     def changed(self, **settings: Any) -> "Config":
         return replace(self, given=self.given | settings)
 
-    def job(self, description: Description, device_loop: bool) -> Job:
+    def job(self, description: Description, device_loop: bool, steps: int | None = None) -> Job:
+        """`steps` is the budget that presets go by, if it is not this config's own."""
         interface, episodes = description.interface, self.given.get("episodes")
         from_episodes = episodes and description.limit and episodes * description.limit
-        steps = self.given.get("steps") or from_episodes or self._preset().get("steps")
+        steps = steps or self.given.get("steps") or from_episodes or self._preset().get("steps")
         sizes = interface.observation_size, interface.action_size
         pictures = [shape for own in interface.each for shape in own.layout.pictures]
         side = min((min(shape[:2]) for shape in pictures), default=0)
@@ -208,7 +209,7 @@ class Config:
         name = self.given.get("preset", "fast").lower()
         if name not in presets:
             raise UsageError(f"preset should be {' or '.join(presets)}, got {name!r}.")
-        return dict(presets[name] if is_plain else self.schema.untuned[name])
+        return self.schema.preset(name, tuned=is_plain)
 
     def _for_pictures(self) -> dict[str, Any]:
         """What pictures change in the preset, as far as the algorithm has those settings."""

@@ -1,7 +1,6 @@
 """Opens a job's environment, and settles the settings that depend on it."""
 
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trimtab.core.errors import UsageError
@@ -60,10 +59,10 @@ def _resolve(
             )
         asked = asked.changed(envs=probe.count)
     device_loop = isinstance(probe, DeviceSimulators) and source.loop != "host"
-    job = asked.job(probe.description, device_loop)
     if stored is None:
+        job = asked.job(probe.description, device_loop)
         return job, asked.resolved(job)
     # Presets and the horizon follow the first start's budget, not today's.
-    job = replace(job, steps=folder.record().get("job", {}).get("steps", job.steps))
+    job = asked.job(probe.description, device_loop, folder.record().get("job", {}).get("steps"))
     asked = asked.changed(horizon=asked.given.get("horizon") or stored.get("horizon"))
     return job, asked.resolved(job).continuing(stored, folder.path, may_shorten=resuming)

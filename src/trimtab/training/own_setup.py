@@ -23,7 +23,7 @@ from trimtab.training.preparation import choose_device
 from trimtab.training.settings import RunSettings
 from trimtab.training.team_wiring import check_for_team
 from trimtab.training.warm_start import require_same_networks
-from trimtab.training.wiring import build_agent, check_observations
+from trimtab.training.wiring import build_agent
 
 _OF_A_RUN = ("preset", "steps", "horizon", "seed", "device", "init_from")
 _OF_SPACES = (
@@ -71,7 +71,7 @@ def build(
     config: Config, interface: Interface, folder: Path | None
 ) -> tuple[Agent, Experience, Any]:
     """The agent, the episodes that it is given, and its device."""
-    check_observations(config, interface)
+    idle.check_observations(config, interface)
     check_for_team(config, interface)
     hardware.use_compilation_cache()
     given = experience.gather(config, interface, folder)

@@ -16,14 +16,14 @@ from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.goals import GoalTask
 from trimtab.envs.simulators import Simulators
 from trimtab.envs.source import Source
-from trimtab.training import experience, hardware
+from trimtab.training import experience, hardware, idle
 from trimtab.training.companions import Watching
 from trimtab.training.config import Config
 from trimtab.training.evaluation import widened
 from trimtab.training.experience import Experience
 from trimtab.training.team_wiring import build_team, check_for_team
 from trimtab.training.warm_start import require_same_networks, with_weights_of
-from trimtab.training.wiring import build_agent, check_observations
+from trimtab.training.wiring import build_agent
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def prepare(
     hardware.use_compilation_cache()
     spec = Spec(interface.observation_size, interface.action_size, run.envs, probe.gaps)
     goals, notices = None, list[str]()
-    check_observations(config, interface)
+    idle.check_observations(config, interface)
     check_for_team(config, interface)
     if config.given.get("hindsight.kind", "none") != "none":
         if interface.action_repeat > 1:

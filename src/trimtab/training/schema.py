@@ -14,7 +14,7 @@ from trimtab.agent.perception import Perception
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Rules
 from trimtab.core.observations import show
-from trimtab.core.protocols import Learner, Tuned
+from trimtab.core.protocols import Learner, Presets, Tuned
 from trimtab.envs.source import Source
 from trimtab.explore.action_noise import ActionNoise
 from trimtab.explore.parameter_noise import ParameterNoise
@@ -87,12 +87,7 @@ class Entry:
 class Schema:
     def __init__(self, learner: type[Learner]) -> None:
         self.learner = learner
-        presets = {"fast": {}, **learner.presets}
-        self.presets = {name: {**_EVERY_PRESET, **preset} for name, preset in presets.items()}
-        self.untuned = {
-            name: {**_EVERY_PRESET, **(preset.base if isinstance(preset, Tuned) else preset)}
-            for name, preset in presets.items()
-        }
+        self.presets: Presets = {"fast": {}, **learner.presets}
         own: dict[type, str] = {Rollout: ""} if learner.on_policy else OFF_POLICY_PARTS
         own = own | ({ActionSet: ""} if issubclass(learner, Wolpertinger) else {})
         self.parts: dict[type, str] = {
@@ -123,9 +118,13 @@ class Schema:
     def defaults(self) -> dict[str, Any]:
         return {name: entry.default for name, entry in self.entries.items()}
 
+    def preset(self, name: str, tuned: bool = True) -> dict[str, Any]:
+        own = self.presets[name]
+        return {**_EVERY_PRESET, **(own.base if isinstance(own, Tuned) and not tuned else own)}
+
     def in_preset(self, preset: str, name: str) -> Any:
         """The value of a setting, by its full name. It may be a function of the job."""
-        own, short = self.presets[preset], name.partition(".")[2]
+        own, short = self.preset(preset), name.partition(".")[2]
         is_spread = name not in own and name in self.shorthands.get(short, ())
         return own.get(short if is_spread else name, self.entries[name].default)
 

@@ -25,6 +25,7 @@ from trimtab.replay.hindsight import Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rollout import Rollout
+from trimtab.training import idle
 from trimtab.training.action_sets import build_search
 from trimtab.training.config import Config
 from trimtab.training.experience import Experience
@@ -34,15 +35,6 @@ MOST_TICKS = 2**31 - 2**20
 """Counters on the device have 32 bits."""
 MOST_DRAWS = 2**27
 """The random numbers of a whole block are drawn at once."""
-
-SWITCHES = (
-    "priority.kind",
-    "hindsight.kind",
-    "elite.episodes",
-    "demonstrations.load",
-    "parameter_noise.distance",
-)
-"""Each turns on the part that it belongs to."""
 
 
 def build_agent(
@@ -69,7 +61,7 @@ def build_agent(
     if learner.on_policy:
         replay = config.build(Rollout, spec=spec, discount=learner.discount)
     else:
-        _check_switches(config)
+        idle.check_switches(config)
         replay = _buffer(config, learner, description, experience or {}, goals, margin)
         explorers = _explorers(config, spec, replay.cadence)
     _check_budget(config, learner, replay, description.limit)
@@ -77,27 +69,6 @@ def build_agent(
     agent = config.build(Agent, spec=spec, **parts)
     rehearse(agent)
     return agent
-
-
-def check_observations(config: Config, interface: Interface) -> None:
-    """Refuses settings for what the environment does not have."""
-    fields = [field for own in interface.each for field in own.fields]
-    for key in config.given["privileged"]:
-        if not any(field.is_under(key) for field in fields):
-            there = interface.each[0].describe_fields()
-            raise UsageError(f"privileged names {key}, which is no key of {there}.")
-    lacking = {
-        ("encoder.", "pixels.size", "pixels.crop", "pixels.grey"): (
-            not any(field.camera for field in fields)
-            and "the observation has no picture. To learn from what is drawn, set pixels.render"
-        ),
-        ("team.",): not interface.team and "the environment has one agent",
-        ("unity.",): config.given["env"] != "unity" and "env is not unity",
-    }
-    for prefixes, reason in lacking.items():
-        for name in config.changed_settings if reason else ():
-            if name.startswith(prefixes):
-                raise UsageError(f"{name} has no effect, as {reason}.")
 
 
 def build_learner(
@@ -184,14 +155,6 @@ def _elite(config: Config, description: Description, loaded: list[Transition]) -
         raise UsageError("Elite episodes need a known time limit. Set max_episode_steps.")
     longest = max([description.limit, *(len(episode.reward) for episode in loaded)])
     return config.build(Elite, longest=longest, loaded=loaded)
-
-
-def _check_switches(config: Config) -> None:
-    changed = config.changed_settings
-    for switch in SWITCHES:
-        for name in changed if switch not in changed else ():
-            if name.startswith(switch.partition(".")[0] + "."):
-                raise UsageError(f"{name} has no effect unless {switch} is set.")
 
 
 def _explorers(config: Config, spec: Spec, cadence: Cadence) -> tuple[Explorer, ...]:
