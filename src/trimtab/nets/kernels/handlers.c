@@ -121,9 +121,10 @@ static void point(float **pointers, void **buffers, Size count, Size lane, Size 
 }
 
 static XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, Task *task) {
-  XLA_FFI_Extension_Base *question = frame->extension_start;
-  if (question && question->type == XLA_FFI_Extension_Metadata) {
-    XLA_FFI_Metadata *answer = ((XLA_FFI_Metadata_Extension *)question)->metadata;
+  // Every extension begins with `extension_base`, whose type JAX 0.10 and 0.12 name differently.
+  XLA_FFI_Metadata_Extension *question = (void *)frame->extension_start;
+  if (question && question->extension_base.type == XLA_FFI_Extension_Metadata) {
+    XLA_FFI_Metadata *answer = question->metadata;
     XLA_FFI_Api_Version version = {sizeof version, NULL, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
     answer->api_version = version;
     answer->traits = 0;
