@@ -200,6 +200,14 @@ def test_starting_from_another_run(train):
             train(env=Aim, init_from=first.path, out="other", **{name: value})
 
 
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0)])
+def test_a_warm_start_may_add_or_drop_the_prediction(train, before, after):
+    first = train(env=Aim, out="first", prediction=before)
+    second = train(env=Aim, init_from=first.path, prediction=after, steps=2)
+    name = "learner/critics/weights/q0/value.weight"
+    assert np.array_equal(saved_state(second.path)[name], saved_state(first.path)[name])
+
+
 def test_ppo_starts_from_a_run_with_other_environments(train):
     first = train("ppo", "toys:Toy", final_rate=0, out="first")
     second = train("ppo", "toys:Toy", init_from=first.path, envs=2, steps=2)

@@ -46,6 +46,11 @@ def q_values(critics, observation, action, layer=0):
     return np.array([head(q, "value", observation, action, layer)[:, 0] for q in critics.values()])
 
 
+def mispredictions(critics, batch):
+    ahead = [head(q, "change", batch.observation, batch.action) for q in critics.values()]
+    return ((batch.observation + np.array(ahead) - batch.next_observation) ** 2).mean(-1)
+
+
 FORMS = {
     "td3": TD3(SPEC, actor=ACTOR, critic=CRITIC, tau=0.3, target_noise=1.5, target_noise_clip=0.9),
     "ddpg-2015": TD3(
@@ -63,6 +68,7 @@ FORMS = {
         tau=0.3,
         action_penalty=0.7,
     ),
+    "predicting": TD3(SPEC, actor=ACTOR, critic=replace(CRITIC, prediction=0.6), tau=0.3),
 }
 
 
@@ -89,7 +95,10 @@ def test_td3(form, huber):
 
         def critic_loss():
             error = q_values(critics, batch.observation, batch.action, layer) - y
-            return (batch.weight * (2 * special.huber(1, error) if huber else error**2)).sum() / B
+            losses = 2 * special.huber(1, error) if huber else error**2
+            if td3.critic.prediction:
+                losses += 0.6 * mispredictions(critics, batch)
+            return (batch.weight * losses).sum() / B
 
         def actor_loss():
             action = np.tanh(head(actor, "action", batch.observation))

@@ -69,6 +69,9 @@ class Critic(Network):
     atoms: int | None = setting(
         None, "Learn a distribution over this many points of value_range.", least=2
     )
+    prediction: float = setting(
+        0.0, "The weight of a second loss, for predicting how the observation changes.", least=0
+    )
 
     def __post_init__(self) -> None:
         bounds = self.value_range
@@ -84,7 +87,9 @@ class Critic(Network):
                 for layer in layers:
                     own, widths[side] = layer.init(rng, widths[side])
                     weights.update(own)
-            return weights | init_layers(self.wiring.joint, rng, sum(widths))
+            *body, value = self.wiring.joint
+            heads = [value, self.head("change", spec.observations)] if self.prediction else [value]
+            return weights | init_layers(body, rng, sum(widths), heads)
 
         return {f"q{index}": one() for index in range(self.critics)}
 
@@ -119,13 +124,13 @@ class Critic(Network):
             wanted = project(jax.nn.softmax(lowest), moved, self._support)
 
         def critic_loss(weights: Tree) -> tuple[Array, tuple[Array, Array]]:
-            outputs = self._outputs(weights, batch.observation, batch.action)
+            outputs, misprediction = self._predicting(weights, batch)
             values = self._means(outputs)
             loss, errors = td_loss(values, target, batch)
             if self.atoms:
                 cross_entropy = -(wanted * jax.nn.log_softmax(outputs)).sum(-1)
                 loss = (batch.weight * cross_entropy).mean(-1).sum()
-            return loss, (errors, values.mean())
+            return loss + self.prediction * misprediction, (errors, values.mean())
 
         (loss, (errors, mean)), gradient = jax.value_and_grad(critic_loss, has_aux=True)(
             critics.weights
@@ -157,6 +162,28 @@ class Critic(Network):
     def _outputs(self, weights: Tree, observation: Array, action: Array) -> Array:
         """[critics, B, atoms or 1]"""
         return jnp.stack([self.wiring.apply(own, observation, action) for own in weights.values()])
+
+    def _predicting(self, weights: Tree, batch: Batch) -> tuple[Array, Array]:
+        """`_outputs`, and the sum over critics of the mean squared error in s′ - s.
+
+        A reward is one number a step. The change has many, so hidden layers learn sooner from it.
+        """
+        if not self.prediction:
+            return self._outputs(weights, batch.observation, batch.action), 0.0
+        change = jax.lax.stop_gradient(batch.next_observation - batch.observation)
+        # As one wide layer, the two heads are a single product.
+        width = len(self._support)
+        joint = (*self.wiring.joint[:-1], Dense("both", width + change.shape[-1]))
+        rows = []
+        for own in weights.values():
+            both = {
+                f"both.{part}": jnp.concatenate([own[f"value.{part}"], own[f"change.{part}"]], -1)
+                for part in ("weight", "bias")
+            }
+            wide = self.wiring._replace(joint=joint)
+            rows.append(wide.apply(own | both, batch.observation, batch.action))
+        outputs, predicted = jnp.split(jnp.stack(rows), [width], axis=-1)
+        return outputs, (batch.weight * ((predicted - change) ** 2).mean(-1)).mean(-1).sum()
 
     def _means(self, outputs: Array) -> Array:
         return (jax.nn.softmax(outputs) * self._support).sum(-1) if self.atoms else outputs[..., 0]

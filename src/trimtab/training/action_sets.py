@@ -48,7 +48,7 @@ def action_table(config: Config, folder: Path | None) -> ActionTable | None:
 def build_search(config: Config, interface: Interface) -> tuple[Search, str]:
     """The search, and what to tell the user of it."""
     wanted, actions = config.build(ActionSet), interface.bounds
-    for name in "actuator_noise", "privileged", "critic.atoms":
+    for name in "actuator_noise", "privileged", "critic.atoms", "critic.prediction":
         if config.given[name]:
             raise UsageError(f"{name} does not apply to wolpertinger.")
     if wanted.grid and (isinstance(actions, Choices) or wanted.candidates):

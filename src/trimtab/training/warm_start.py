@@ -49,6 +49,8 @@ def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
     for name, array in flatten(own, "agent/").items():
         if array.shape == (envs,) != arrays.get(name, array).shape:  # One for each environment.
             arrays[name] = array
+        elif "/change." in name:  # The other run may have had no critic.prediction.
+            arrays.setdefault(name, array)
     try:
         taken = fill(own, arrays, "agent/")
     except UsageError as error:
