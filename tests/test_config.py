@@ -118,3 +118,14 @@ def test_tuned_settings_follow_the_job_and_give_way():
     assert chosen(replace(plain, is_plain=False)) == [1, 1, "none", 0.6]
     assert chosen(plain, priority={"kind": "per"}) == [4, 2, "per", 0.6]
     assert chosen(plain, atoms=11, value_range=[0, 1]) == [4, 2, "none", 0.6]
+
+
+def test_tuned_critics_predict_only_normalized_observations():
+    def weight(algorithm="td3", **settings):
+        config = Config.gather(None, {"algorithm": algorithm} | settings)
+        return config.resolved(Job(3, 1, 100_000, 4, False)).given["critic.prediction"]
+
+    assert weight() > 0
+    assert weight(normalize_observations=False) == 0
+    assert weight(normalize_observations=False, prediction=2) == 2
+    assert weight(preset="paper") == weight("sac") == 0

@@ -1,8 +1,8 @@
 """SBX's TD3 until it reaches a target, at the published settings or the nearest to trimtab's.
 
 It is looked at often, and is excused the time of every evaluation but the last, so that its figure
-does not depend on a schedule that it did not choose. It has no priorities, no LayerNorm in the
-actor, and no simulating while it learns.
+does not depend on a schedule that it did not choose. It has no priorities, no prediction in its
+critics, no saturation penalty, and no simulating while it learns.
 """
 
 import json

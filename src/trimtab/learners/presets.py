@@ -36,7 +36,7 @@ def _episode_steps(job: Job) -> int:
 # For TD3 and SAC. docs/speed.md says how these were found.
 OFF_POLICY_TUNED: dict[str, Any] = {
     "critic.hidden": (96, 96),
-    "layer_norm": True,
+    "critic.layer_norm": True,
     "learning_rate": 2e-3,
     "n_step": 2,
     "priority.kind": "lap",

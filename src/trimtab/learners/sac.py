@@ -47,7 +47,13 @@ class SAC(Learner):
         "paper": {**OFF_POLICY_PAPER, "warmup": 10_000, "noise.kind": "none"},
         "fast": Tuned(
             {**OFF_POLICY_FAST, "noise.kind": "none", "temperature_rate": 1e-3},
-            {**OFF_POLICY_TUNED, "tau": 0.012, "temperature": 0.2, "actor.learning_rate": 1e-3},
+            {
+                **OFF_POLICY_TUNED,
+                "actor.layer_norm": True,
+                "actor.learning_rate": 1e-3,
+                "tau": 0.012,
+                "temperature": 0.2,
+            },
         ),
         "large": {**OFF_POLICY_LARGE, "noise.kind": "none", "temperature": 0.01},
     }

@@ -53,7 +53,10 @@ class TD3(Learner):
             {
                 **OFF_POLICY_TUNED,
                 "tau": 0.025,
-                "noise.scale": lambda job: 0.3 if job.envs == 1 else 0.45,
+                "critic.prediction": 5.0,
+                "saturation_penalty": 0.01,
+                "warmup": lambda job: min(15_000, job.steps // 20),
+                "noise.scale": 0.3,
                 "noise.spread": 0.8,
             },
         ),

@@ -229,6 +229,8 @@ class Config:
             implied |= dict.fromkeys(self.schema.shorthands.get("layer_norm", ()), True)
         if self.given.get("base", preset.get("base")) == "ddpg":
             implied |= AS_DDPG
+        if "critic.prediction" in preset and self.given.get("normalize_observations") is False:
+            implied["critic.prediction"] = 0.0  # In raw units it could drown the values' loss.
         if self.given.get("critic.atoms"):
             implied["priority.kind"] = "none"  # LAP needs the loss that atoms replace.
         if {**preset, **implied, **self.given}.get("priority.kind") == "lap":
