@@ -28,7 +28,7 @@ def probe(train, algorithm, env, **settings):
     return train(
         algorithm, env, steps=2_500, discount=0.9, learning_rate=0.01, rate_schedule="linear",
         normalize_observations=False, activation="relu", initializer="uniform", batch_size=64,
-        **{"hidden": [32]} | own | settings,
+        **{"hidden": [32, 32]} | own | settings,
     )  # fmt: skip
 
 

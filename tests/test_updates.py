@@ -93,11 +93,11 @@ def test_td3(form, huber):
         ).min(0)
         y = y.clip(*td3.critic.value_range or (-np.inf, np.inf))
 
-        def critic_loss():
+        def critic_loss(prediction):
             error = q_values(critics, batch.observation, batch.action, layer) - y
             losses = 2 * special.huber(1, error) if huber else error**2
-            if td3.critic.prediction:
-                losses += 0.6 * mispredictions(critics, batch)
+            if prediction:
+                losses += prediction * (batch.discount != 0) * mispredictions(critics, batch)
             return (batch.weight * losses).sum() / B
 
         def actor_loss():
@@ -107,7 +107,8 @@ def test_td3(form, huber):
 
         values = q_values(critics, batch.observation, batch.action, layer)
         assert_close(errors, abs(values - y).max(0))
-        assert_close(metrics["critic_loss"], critic_adam.minimize(critic_loss))
+        assert_close(metrics["critic_loss"], critic_loss(prediction=0))
+        critic_adam.minimize(lambda: critic_loss(td3.critic.prediction))
         if td3.policy_delay == 1 or index % 2:
             assert_close(metrics["actor_loss"], actor_adam.minimize(actor_loss))
             move_toward(target_actor, actor, 0.3)

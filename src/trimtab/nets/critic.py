@@ -123,19 +123,17 @@ class Critic(Network):
             moved = td_target(batch, self._support[:, None] + bonus).T
             wanted = project(jax.nn.softmax(lowest), moved, self._support)
 
-        def critic_loss(weights: Tree) -> tuple[Array, tuple[Array, Array]]:
+        def critic_loss(weights: Tree) -> tuple[Array, tuple[Array, Array, Array]]:
             outputs, misprediction = self._predicting(weights, batch)
             values = self._means(outputs)
             loss, errors = td_loss(values, target, batch)
             if self.atoms:
                 cross_entropy = -(wanted * jax.nn.log_softmax(outputs)).sum(-1)
                 loss = (batch.weight * cross_entropy).mean(-1).sum()
-            return loss + self.prediction * misprediction, (errors, values.mean())
+            return loss + self.prediction * misprediction, (errors, loss, values.mean())
 
-        (loss, (errors, mean)), gradient = jax.value_and_grad(critic_loss, has_aux=True)(
-            critics.weights
-        )
-        return Fit(self.descend(critics, gradient, progress), errors, loss, mean)
+        gradient, figures = jax.grad(critic_loss, has_aux=True)(critics.weights)
+        return Fit(self.descend(critics, gradient, progress), *figures)
 
     def advise(self, mean_value: float) -> str | None:
         if self.atoms and abs(mean_value - self._support.mean()) > 0.4 * np.ptp(self._support):
@@ -183,7 +181,8 @@ class Critic(Network):
             wide = self.wiring._replace(joint=joint)
             rows.append(wide.apply(own | both, batch.observation, batch.action))
         outputs, predicted = jnp.split(jnp.stack(rows), [width], axis=-1)
-        return outputs, (batch.weight * ((predicted - change) ** 2).mean(-1)).mean(-1).sum()
+        weight = batch.weight * (batch.discount > 0)  # After a termination, s′ may be anything.
+        return outputs, (weight * ((predicted - change) ** 2).mean(-1)).mean(-1).sum()
 
     def _means(self, outputs: Array) -> Array:
         return (jax.nn.softmax(outputs) * self._support).sum(-1) if self.atoms else outputs[..., 0]
