@@ -16,7 +16,7 @@ from trimtab.report.drawing import STYLE, along, panels
 CURVES = Path(__file__).absolute().parent / "curves"
 DOCS = CURVES.parent.parent / "docs"
 COLUMNS = ("seed", "step", "seconds", "return")
-HEADLINE = {"td3-cheetah": "TD3 with its defaults, three seeds"}
+HEADLINE = {"td3-cheetah": "TD3 with its defaults", "td3-paper": "at the published settings"}
 
 
 def keep(row: str, runs: Iterable[trimtab.Run]) -> None:
