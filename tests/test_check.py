@@ -53,7 +53,8 @@ class Flawed(Toy):
             return np.inf
         self.state = 0.5 * self.state + np.tanh(action * np.float32([1, self.flaw != "idle"]))
         reward = float(self.state[0])
-        return {"text": "good", "loud": 1e4 * reward, "silent": 0.0}.get(self.flaw, reward)
+        flawed = {"text": "good", "loud": 1e4 * reward, "faint": 0.01 * reward, "silent": 0.0}
+        return flawed.get(self.flaw, reward)
 
 
 def check(capsys, env, *words):
@@ -75,6 +76,7 @@ def check(capsys, env, *words):
         ("large", 0, "scale", "normalize_observations"),
         ("offset", 0, "scale", "Subtract"),
         ("loud", 0, "scale", "reward_scale = 0.001"),
+        ("faint", 0, "scale", "reward_scale = 100."),
         ("silent", 0, "reward", "was 0 at every step"),
         ("unseeded", 0, "seeding", "self.np_random"),
         ("fixed", 0, "seeding", "Different seeds"),

@@ -56,6 +56,7 @@ def test_the_paper_presets_are_the_published_settings(algorithm, expected):
     ("settings", "message"),
     [
         ({"batchsize": 3}, "no setting batchsize. Did you mean batch_size"),
+        ({"actor": {"prediction": 1}}, r"Did you mean critic.prediction\?$"),
         ({"gamma": 0.9}, "Did you mean discount"),
         ({"noise": {"steps": 9}}, "Did you mean steps. In TOML, put it above"),
         ({"clip_range": 0.1}, "does not apply to TD3, only to ppo"),
@@ -69,7 +70,7 @@ def test_the_paper_presets_are_the_published_settings(algorithm, expected):
         ({"env": "Pendulum-v9"}, "v9"),
         ({"env": "missing.py:Env"}, "no file missing.py"),
         ({"env": "toys:Tyo"}, "It defines: .*Toy"),
-        ({"preset": "paper", "priority": {"alpha": 0.5}}, "no effect unless priority.kind"),
+        ({"preset": "paper", "priority": {"alpha": 0.5}}, "no effect while priority.kind is"),
         ({"priority": {"kind": "lap"}, "atoms": 5, "value_range": [0, 1]}, "lap needs the Huber"),
         ({"atoms": 5}, "value_range should be"),
         ({"hindsight": {"kind": "future"}}, "needs a Dict observation"),

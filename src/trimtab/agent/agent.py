@@ -194,6 +194,10 @@ class Agent:
         weights = self.learner.weights(state.learner) | self.perception.weights(senses)
         return {name: np.array(array) for name, array in weights.items()}
 
+    def rewards_in(self, state: AgentState) -> np.ndarray:
+        """[rows] of replay, unscaled, and 0 where nothing is written yet."""
+        return np.array(state.memory.rows.reward).ravel()
+
     def gauges(self, state: AgentState) -> Metrics:
         pairs = zip(self.explorers, state.explorers, strict=True)
         return {k: float(v) for explorer, own in pairs for k, v in explorer.gauges(own).items()}

@@ -9,6 +9,7 @@ from trimtab.check.trials import Episode, Trials
 from trimtab.core.actions import Choices
 from trimtab.core.interface import Interface
 from trimtab.core.observations import Field
+from trimtab.envs.rewards import scale_advice
 
 PROBE_STEPS = 30
 
@@ -82,19 +83,15 @@ def in_types(field: Field, space: Any, value: Any) -> Iterator[Finding]:
 
 def in_rewards(episodes: Sequence[Episode]) -> Iterator[Finding]:
     rewards = np.concatenate([episode.rewards for episode in episodes])
-    typical, lengths = abs(rewards).mean(), {len(each.rewards) for each in episodes if each.ended}
-    if not np.ptp(rewards) and (len(lengths) < 2 or not typical):
+    lengths = {len(each.rewards) for each in episodes if each.ended}
+    if not np.ptp(rewards) and (len(lengths) < 2 or not rewards.any()):
         yield Finding(
             "reward",
             f"The reward was {rewards[0]:g} at every step, so there is nothing to learn from yet.",
             "If it is sparse, shape it, or give demonstrations or goals.",
         )
-    elif typical > 100 or abs(rewards).max() < 1e-3:
-        yield Finding(
-            "scale",
-            f"A step's reward is about {typical:.3g} in size, and learning expects about 1.",
-            f"Set reward_scale = {10 ** -round(np.log10(typical)):g}.",
-        )
+    elif advice := scale_advice(rewards):
+        yield Finding("scale", *advice)
 
 
 def in_endings(episodes: Sequence[Episode], limit: int | None, is_team: bool) -> Iterator[Finding]:

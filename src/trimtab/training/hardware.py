@@ -42,7 +42,10 @@ def kernel_warning(settings: Mapping[str, Any], device: Any) -> str | None:
     """Says so if the C kernels should run and cannot."""
     wanted = settings["c_kernels"] and building.suit(device)
     cause = building.obstacle() if wanted else None
-    return cause and f"Learning is slower without the C kernels, which did not build: {cause}"
+    return cause and (
+        "Learning is slower without the C kernels. Install GCC or Clang, name it in CC, or pass "
+        f"--no-c-kernels. They did not build: {cause}"
+    )
 
 
 def require_room(device: Any, needed: int) -> None:

@@ -22,6 +22,7 @@ _NEVER_WITH = (  # The settings, the one that they depend on, and its values tha
     (("noise.theta", "noise.dt"), "noise.kind", ("none", "gaussian")),
     (("noise.anneal",), "noise.final_scale", (None,)),
     (("noise.spread",), "envs", (1,)),
+    (("critic.prediction",), "discount", (0,)),  # Every transition then counts as a last one.
     (("random.cycle",), "random.phase", (0,)),
     (("observation_clip",), "normalize_observations", (False,)),
     (("priority.epsilon", "priority.beta", "priority.final_beta"), "priority.kind", ("lap",)),
@@ -48,7 +49,7 @@ def check_switches(config: Config) -> None:
     for switch in _SWITCHES:
         for name in changed if switch not in changed else ():
             if name.startswith(switch.partition(".")[0] + "."):
-                raise UsageError(f"{name} has no effect unless {switch} is set.")
+                raise UsageError(f"{name} has no effect while {switch} is off. Leave it out.")
 
 
 def check_observations(config: Config, interface: Interface) -> None:

@@ -164,6 +164,8 @@ class Schema:
         known = [*self.entries, *self.shorthands]
         if (bare := name.partition(".")[2]) in known:
             hint = f"Did you mean {bare}? In TOML, put it above all tables."
+            if len(meant := self.shorthands.get(bare, ())) == 1:
+                hint = f"Did you mean {next(iter(meant))}?"
             return UsageError(f"There is no setting {name}. {hint}")
         others = [key for key, other in LEARNERS.items() if name in schema_of(other).names]
         by_tail = {full.rpartition(".")[2]: full for full in known if "." in full}

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
@@ -13,6 +13,7 @@ from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import TrimtabError
 from trimtab.core.randomness import Stream
 from trimtab.envs.episodes import RETURN, absent_info, episode_columns
+from trimtab.envs.rewards import scale_advice
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile
 from trimtab.store.policy import AnyPolicy
@@ -62,6 +63,7 @@ class Session:
         self._saved_when = time.perf_counter()
         companions.begin(self.say)
         self._advised: str | None = None
+        self._rewards_checked = agent.learner.on_policy  # PPO scales them itself.
         self.saved_at = self._ledger.saved_at
         self.status = "running"
 
@@ -215,16 +217,26 @@ class Session:
         row = self._meter.take(evaluation)
         if self._gauges:
             row |= self._agent.gauges(self.loop.state(self.lane))
-        if self._agent.learner.metrics[0] in row and not self._advised:
-            self._advised = self._agent.learner.advise(row)
-            if self._advised:
-                self.say(f"Warning: {self._advised}")
+        if self._agent.learner.metrics[0] in row:
+            self._advise(row)
         row |= {"step": self.step, "seconds": round(self._seconds(), 4)}
         row |= {"episodes": ledger.episodes, "updates": self.loop.counters.updates}
         row |= {f"{name}_seconds": round(ledger.seconds[name], 4) for name in ACTIVITIES}
         self._metrics.write(row)
         self._companions.logged(self.step, self._policy if evaluation else None)
         ledger.logged_at = self.step
+
+    def _advise(self, means: Mapping[str, float]) -> None:
+        agent = self._agent
+        if not self._advised:
+            self._advised = agent.learner.advise(means)
+            if self._advised:
+                self.say(f"Warning: {self._advised}")
+        if not self._rewards_checked:
+            self._rewards_checked = True
+            rewards = agent.rewards_in(self.loop.state(self.lane, with_rows=True))
+            if advice := scale_advice(rewards, agent.reward_scale):
+                self.say(f"Warning: {' '.join(advice)} Ignore this if other rewards are to come.")
 
     def _ending(self) -> str | None:
         if self._ledger.solved:
