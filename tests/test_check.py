@@ -75,7 +75,7 @@ def check(capsys, env, *words):
         ("outside", 0, "outside space", "[-10, 10]"),
         ("large", 0, "scale", "normalize_observations"),
         ("offset", 0, "scale", "Subtract"),
-        ("loud", 0, "scale", "reward_scale = 0.001"),
+        ("loud", 0, "scale", "reward_scale = 0.0001"),
         ("faint", 0, "scale", "reward_scale = 100."),
         ("silent", 0, "reward", "was 0 at every step"),
         ("unseeded", 0, "seeding", "self.np_random"),
