@@ -10,6 +10,7 @@ import pytest
 from helpers import COMMAND, saved_state
 from toys import Aim
 
+import trimtab
 from trimtab.core.protocols import rewriting
 from trimtab.learners import TD3
 from trimtab.nets.kernels.building import suit
@@ -85,6 +86,18 @@ def test_under_two_vmaps():
     several = {name: np.stack([array, -array]) for name, array in weights.items()}
     mapped = jax.vmap(jax.vmap(everything(layers), (None, 0)), (0, None))
     require_equal_to_float64(mapped, several, np.stack([x, 2 * x, x + 1]))
+
+
+def test_a_loss_can_be_differentiated_from_outside_its_own_gradient():
+    layers, weights, x = drawn("critic")
+
+    def update(x):
+        loss, gradient = jax.value_and_grad(lambda w: (forward(layers, w, x) ** 2).mean())(weights)
+        return loss, gradient
+
+    require_equal_to_float64(jax.grad(update, has_aux=True), x)
+    with pytest.raises(trimtab.UsageError, match="second derivatives"):
+        fused(jax.grad(lambda x: update(x)[1]["q.weight"].sum()))(x)
 
 
 @pytest.mark.parametrize("activation", [RELU, TANH])

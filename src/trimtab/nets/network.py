@@ -89,6 +89,8 @@ class Network:
     def descend(self, trainable: Trainable, gradient: Tree, progress: Array) -> Trainable:
         """One step of Adam."""
         weights, optimizer = trainable
+        if self.columns:  # The encoder follows the actor's loss, but not through the critics' step.
+            gradient = jax.lax.stop_gradient(gradient)
         if self.max_grad_norm is not None:
             shrink = jnp.minimum(1, self.max_grad_norm / optax.tree.norm(gradient))
             gradient = optax.tree.scale(shrink, gradient)

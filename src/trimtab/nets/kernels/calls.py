@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.core.backend import jax
+from trimtab.core.errors import UsageError
 from trimtab.core.types import Array, Tree
 from trimtab.nets.layers import Activation, Dense, LayerNorm
 
@@ -46,26 +47,46 @@ def network(blocks: tuple[Block, ...], inputs: int) -> Callable[[Array, list[Arr
         handler = jax.ffi.ffi_call(f"trimtab_{name}", results, vmap_method="broadcast_all")
         return list(handler(*arrays, blocks=table))
 
+    @jax.custom_vjp
     def taped(x: Array, parameters: list[Array]) -> list[Array]:
         tapes = (math.ceil(len(x) / STRIP), length, STRIP)
         return call("forward", [tapes, (len(x), blocks[-1].dense.width)], x, *parameters)
 
-    def forward(x: Tree, parameters: list[Tree]) -> tuple[Array, Tree]:
+    def forward(x: Tree, parameters: list[Tree]) -> tuple[list[Array], Tree]:
         values = [parameter.value for parameter in parameters]
+        # Through `taped` again, so that a loss can be differentiated from outside its own
+        # `jax.grad` as well, which is how an encoder learns.
         tapes, y = taped(x.value, values)
-        return y, (tapes, values, x.value if x.perturbed else None)
+        return [tapes, y], (tapes, values, x.value if x.perturbed else None)
 
-    def backward(kept: Tree, dy: Array) -> Tree:
-        tapes, parameters, x = kept
+    def backward(kept: Tree, slopes: list[Array]) -> Tree:
+        (tapes, parameters, x), dy = jax.lax.stop_gradient((kept, slopes[1]))
         shapes = [tapes.shape] if x is None else [tapes.shape, x.shape]
         gradient_tapes, *dx = call("backward", shapes, dy, tapes, *parameters)
         # A call of its own, which XLA drops where only the input needs a gradient.
         shapes = [parameter.shape for parameter in parameters]
-        return dx[0] if dx else None, call("gradients", shapes, tapes, gradient_tapes)
+        found = dx[0] if dx else None, call("gradients", shapes, tapes, gradient_tapes)
+        return _final()(found, (kept, slopes[1]))
 
-    function = jax.custom_vjp(lambda x, parameters: taped(x, parameters)[1])
-    function.defvjp(forward, backward, symbolic_zeros=True)
-    return function
+    taped.defvjp(forward, backward, symbolic_zeros=True)
+    return lambda x, parameters: taped(x, parameters)[1]
+
+
+@cache
+def _final() -> Callable[[Tree, Tree], Tree]:
+    """Passes on a gradient, and raises if that is differentiated by its sources in turn."""
+
+    def forward(*arguments: Tree) -> tuple[Tree, None]:
+        return final(*jax.custom_derivatives.custom_vjp_primal_tree_values(arguments)), None
+
+    def backward(_: None, slopes: Tree) -> tuple[None, None]:
+        if any(type(s) is not jax.custom_derivatives.SymbolicZero for s in jax.tree.leaves(slopes)):
+            raise UsageError("The C kernels have no second derivatives. Pass --no-c-kernels.")
+        return None, None
+
+    final = jax.custom_vjp(lambda gradient, sources: gradient)
+    final.defvjp(forward, backward, symbolic_zeros=True)
+    return final
 
 
 def _table(blocks: Sequence[Block], inputs: int) -> tuple[np.ndarray, int]:
