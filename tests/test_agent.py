@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_same_agent, replay
-from toys import Aim, Spot
+from toys import Aim, Spot, box
 
 import trimtab
 from trimtab.core.randomness import Stream, episode_seed
@@ -116,6 +116,24 @@ def test_calls_out_of_order_raise():
     for settings in {"eval_every": 5}, {"envs": 2}, {"hindsight.kind": "future"}:
         with pytest.raises(trimtab.UsageError, match="does not apply to an Agent"):
             make(Aim(), **settings)
+
+
+def test_load_on_an_instance_is_an_error():
+    agent = trimtab.Agent("ddpg", box(1), box(1), hidden=[4])
+    agent.save("agent")
+    with pytest.raises(trimtab.UsageError, match=r"Agent\.load\(path\)"):
+        agent.load("agent")
+
+
+def test_it_gives_the_notices_of_train(capsys):
+    with pytest.warns(UserWarning, match="noise cannot explore"):
+        agent = trimtab.Agent("wolpertinger", box(1), box(1), hidden=[4], grid=5, warmup=490)
+    assert "grid of 5" in capsys.readouterr().err
+    for step in range(500):
+        agent.act([9999 if step == 50 else np.sin(step)])
+        agent.observe([0], 0, False, True)
+    with pytest.warns(UserWarning, match=r"observation\[0\] has outliers"):
+        agent.learn()
 
 
 def test_a_save_trusts_no_folder_that_has_changed():

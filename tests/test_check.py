@@ -53,7 +53,7 @@ class Flawed(Toy):
             return np.inf
         self.state = 0.5 * self.state + np.tanh(action * np.float32([1, self.flaw != "idle"]))
         reward = float(self.state[0])
-        flawed = {"text": "good", "loud": 1e4 * reward, "faint": 0.01 * reward, "silent": 0.0}
+        flawed = {"text": "good", "silent": 0.0}
         return flawed.get(self.flaw, reward)
 
 
@@ -74,15 +74,13 @@ def check(capsys, env, *words):
         ("wide", 0, "bounds", "action_low"),
         ("outside", 0, "outside space", "[-10, 10]"),
         ("large", 0, "scale", "normalize_observations"),
-        ("offset", 0, "scale", "Subtract"),
-        ("loud", 0, "scale", "reward_scale = 0.0001"),
-        ("faint", 0, "scale", "reward_scale = 100."),
+        ("offset", 0, "scale", "float64"),
         ("silent", 0, "reward", "was 0 at every step"),
         ("unseeded", 0, "seeding", "self.np_random"),
         ("fixed", 0, "seeding", "Different seeds"),
         ("endless", 0, "no time limit", "max_episode_steps"),
         ("terminates", 0, "time limit as termination", "step 12"),
-        ("stuck", 0, "reset", "every later one only 1"),
+        ("stuck", 2, "reset", "every later one only 1"),
         ("exits", 2, "crash", "SystemExit(0)"),
         ("slow", 0, "time", "0 of 2 actions"),
         ("idle", 0, "no effect", "action[1] "),
@@ -94,6 +92,15 @@ def test_each_fault_is_named(capsys, flaw, status, name, words):
     assert found == status
     assert words in texts[name]
     assert len(texts) == 1 or flaw in ("outside", "offset", "slow")
+
+
+def test_too_few_steps_give_no_verdict(capsys):
+    assert (
+        main(["check", f"{__file__}:Flawed", "--env-kwargs", "flaw=slow", "--seconds", "0.02"]) == 0
+    )
+    said = capsys.readouterr().out
+    assert "too little" in said
+    assert not any(verdict in said for verdict in ("(reward)", "(seeding)", "can be trained"))
 
 
 def test_a_sound_environment(capsys):

@@ -59,7 +59,7 @@ def test_moments_keep_a_tiny_spread_far_from_zero_and_ignore_a_constant():
     flat = samples.reshape(-1, 3).astype(float)
     np.testing.assert_allclose(moments.mean, flat.mean(0), atol=2e-4)
     np.testing.assert_allclose(moments.variance, flat.var(0), rtol=1e-3)
-    assert moments.scale[1] == 0
+    assert moments.variance[1] == 0
 
 
 def test_moments_skip_gaps_and_keep_counting_past_two_to_the_31():

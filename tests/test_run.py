@@ -208,6 +208,12 @@ def test_a_warm_start_may_add_or_drop_the_prediction(train, before, after):
     assert np.array_equal(saved_state(second.path)[name], saved_state(first.path)[name])
 
 
+def test_a_warm_start_needs_atoms_that_stand_for_the_same_values(train):
+    first = train(env=Toy, atoms=5, value_range=[0, 9], steps=8, out="first")
+    with pytest.raises(trimtab.UsageError, match="value_range"):
+        train(env=Toy, atoms=5, value_range=[0, 90], init_from=first.path)
+
+
 def test_ppo_starts_from_a_run_with_other_environments(train):
     first = train("ppo", "toys:Toy", final_rate=0, out="first")
     second = train("ppo", "toys:Toy", init_from=first.path, envs=2, steps=2)

@@ -229,6 +229,8 @@ def test_ray_loses_a_node_and_gives_the_same_runs(cluster, tmp_path):
         ("[sweep.grid]", "varies no setting"),
         ("[sweep.grid]\nhidden = [64, 64]", "a list of lists"),
         ('[sweep.grid]\nwrappers = [[], ["nope.py:X"]]', "nope.py"),
+        ("[sweep.search]\nmax_episode_steps = [5, 9]", "cannot be compared"),
+        ("[sweep.search]\nenv_kwargs.g = [5, 9]", "eval_env_kwargs"),
         ("[sweep.grid]\nseed = [1, 2]", "Set seeds"),
         ('[sweep.grid]\nalgorithm = ["td3", "ppo"]', "warmup does not apply to PPO"),
         ('[sweep.grid]\nenv = ["Pendulum-v1", "Pendulun-v1"]', "Pendulun"),

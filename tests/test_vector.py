@@ -38,7 +38,7 @@ def test_filler_rows_reach_no_value_or_statistic_of_ppo(train):
         metrics(run.path)[-2]["critic_loss"] < 1e-3
     )  # A filler's reward of 0 could not be fitted.
     assert 3 < metrics(run.path)[-2]["length"] == metrics(run.path)[-2]["return"] < 5
-    assert saved_state(run.path)["moments/variance"] == 0
+    assert saved_state(run.path)["moments/scale"] == 0
 
 
 def test_an_envpool_pool(train):

@@ -246,3 +246,31 @@ class Spot(Aim):
         picture, column = np.zeros((16, 24, 3), np.uint8), round(10 + 10 * self.cue)
         picture[:, column : column + 4] = 255, 200, 100
         return picture
+
+
+class Slide(gymnasium.Env):
+    """Slides to a goal. The best return is about -1.6, and that of random actions -18."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = box(1)
+
+    def __init__(self, scale=1.0, offset=0.0):
+        self.scale, self.offset, self.total = scale, offset, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.goal = self.np_random.uniform(-1, 1, 2)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t += 1
+        self.total += 1
+        self.x = float(np.clip(self.x + 0.2 * float(action[0]), -2, 2))
+        return self.observe(), self.scale * self.pay() + self.offset, False, self.t >= 25, {}
+
+    def observe(self):
+        return np.array([self.x, self.goal])
+
+    def pay(self):
+        return -abs(self.x - self.goal)

@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from trimtab.agent.perception import Perception, Senses
+from trimtab.agent.reward_statistics import SIGHTINGS
+from trimtab.agent.rewards import RewardScaler
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Explorer, Layer, Learner, Replay, forward
@@ -16,15 +19,17 @@ from trimtab.core.randomness import Stream, generator, key_for, key_table
 from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, Weights, clip
 from trimtab.nets.chooser import Lots
 from trimtab.nets.convolution import compiler_options
+from trimtab.nets.critic import Critic
 from trimtab.nets.kernels.fusing import fusing
 from trimtab.nets.layers import Columns
-from trimtab.nets.moments import Moments
+from trimtab.nets.network import networks_of
 
 
 class AgentState(NamedTuple):
     keys: Array
     learner: Tree
-    moments: Moments
+    moments: Tree
+    rewards: Tree
     explorers: tuple[Tree, ...]
     memory: Memory
     encoder: Tree
@@ -56,7 +61,7 @@ class Agent:
     replay: Replay
     explorers: tuple[Explorer, ...]
     perception: Perception
-    reward_scale: float = setting(1.0, "Multiplies rewards for learning, not in reports.", above=0)
+    scaler: RewardScaler
     actuator_noise: float = setting(
         0.0, "σ of a noise on training actions that the learner is not told of.", least=0
     )
@@ -71,11 +76,13 @@ class Agent:
         learner = self.learner.init(rng)
         weights = self.learner.weights(learner)
         senses = self.perception.init(rng, self.learner)
-        block = jax.eval_shape(self._annotated, learner, senses, self.empty_block())[1]
+        rewards = self.scaler.init()
+        block = jax.eval_shape(self._annotated, learner, senses, rewards, self.empty_block())[1]
         memory = self.replay.init(block)
         explorers = tuple(explorer.init(weights, rng) for explorer in self.explorers)
-        moments = self._with_given(senses.moments)
-        return AgentState(key_table(seed), learner, moments, explorers, memory, senses.encoder)
+        moments, rewards = self._with_given(senses.moments, rewards)
+        keys = key_table(seed)
+        return AgentState(keys, learner, moments, rewards, explorers, memory, senses.encoder)
 
     @property
     def block(self) -> int:
@@ -130,8 +137,11 @@ class Agent:
         self, state: AgentState, block: Transition, clock: Clock, updates: Array, tally: Array
     ) -> tuple[AgentState, Array]:
         """Records a block [T, E, ...], makes that many updates, and adds them to the tally."""
+        shown = self._as_shown(self.perception.layout.set_apart(block))
+        rewards = self._count_rewards(state.rewards, shown)
+        state, scaled = state._replace(rewards=rewards), partial(self.scaler.scaled, rewards)
         with self._arithmetic():
-            learner, block = self._annotated(state.learner, state.senses, block)
+            learner, block = self._annotated(state.learner, state.senses, rewards, block)
         memory = self.replay.record(state.memory, block, clock)
         drawn = self.replay.draw(memory, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
         if self.spec.gaps:  # A whole group of agents may not have appeared yet.
@@ -140,13 +150,16 @@ class Agent:
         def update(index: Array, carry: tuple[Tree, ...]) -> tuple[Tree, ...]:
             learner, encoder, own, tally = carry
             now = clock._replace(update=clock.update + index)
-            batch, numbers = self.replay.read(memory._replace(own=own), _row(drawn, index), now)
+            picked = _row(drawn, index)
+            batch, numbers = self.replay.read(memory._replace(own=own), picked, now, scaled)
+            batch = batch._replace(units=self.scaler.units(rewards))
             key = key_for(state.keys, Stream.UPDATE, now.update)
             with self._arithmetic():
                 senses = Senses(state.moments, encoder)
                 (learner, errors, metrics), encoder = self.perception.update(
-                    self.learner, learner, senses, self._scaled(batch), key, now
+                    self.learner, learner, senses, batch, key, now
                 )
+            metrics = self._logged(rewards, metrics)
             added = tally + jnp.stack([*(metrics[name] for name in self.learner.metrics), 1.0])
             # A tally freezes at its first non-finite entry, which is then known as the cause.
             tally = jnp.where(jnp.isfinite(tally).all(), added, tally)
@@ -157,10 +170,7 @@ class Agent:
         state = state._replace(learner=learner, encoder=encoder, memory=memory._replace(own=own))
         state = self._adapt(state, block, _row(drawn, 0), clock)
         # Statistics move last, so that a block is learned from as it was seen when acting.
-        if self.perception.normalize_observations:
-            moments = self._counted(state.moments, block.observation, block.position >= 0)
-            state = state._replace(moments=moments)
-        return state, tally
+        return state._replace(moments=self._count_observations(state.moments, shown)), tally
 
     @property
     def policy(self) -> tuple[Layer, ...]:
@@ -194,10 +204,6 @@ class Agent:
         weights = self.learner.weights(state.learner) | self.perception.weights(senses)
         return {name: np.array(array) for name, array in weights.items()}
 
-    def rewards_in(self, state: AgentState) -> np.ndarray:
-        """[rows] of replay, unscaled, and 0 where nothing is written yet."""
-        return np.array(state.memory.rows.reward).ravel()
-
     def gauges(self, state: AgentState) -> Metrics:
         pairs = zip(self.explorers, state.explorers, strict=True)
         return {k: float(v) for explorer, own in pairs for k, v in explorer.gauges(own).items()}
@@ -209,28 +215,52 @@ class Agent:
         return Lots(chosen, 16 * plan.noise[t, :, 0] % 1)
 
     def _annotated(
-        self, learner: Tree, senses: Senses, block: Transition
+        self, learner: Tree, senses: Senses, rewards: Tree, block: Transition
     ) -> tuple[Tree, Transition]:
         """The learner's state after seeing a raw block, and the block as replay takes it."""
         block = self.perception.layout.set_apart(block)
-        seen = self.perception.prepared(senses, self._scaled(block))
+        seen = self.perception.prepared(senses, self.scaler.scaled(rewards, block))
         learner, extras = self.learner.annotate(learner, seen)
         return learner, block._replace(extras=extras)
 
-    def _scaled(self, rows: Tree) -> Tree:
-        return rows._replace(reward=self.reward_scale * rows.reward)
+    def _as_shown(self, block: Transition) -> Transition:
+        """The rows [T′, E, ...] that statistics are taken from."""
+        variants = self.replay.variants(block._replace(pictures=()))
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *variants)
 
-    def _counted(self, moments: Moments, observation: Array, valid: Array) -> Moments:
-        variants = self.replay.variants(observation)
-        return moments.merge(jnp.concatenate(variants), jnp.concatenate([valid] * len(variants)))
+    def _count_observations(self, moments: Tree, rows: Transition) -> Tree:
+        return moments and moments.merge(rows.observation, rows.position >= 0)
 
-    def _with_given(self, moments: Moments) -> Moments:
-        if not (self.perception.normalize_observations and self.replay.given):
-            return moments
-        seen = np.concatenate([episode.observation for episode in self.replay.given])[:, None]
-        moments = jax.jit(self._counted)(moments, seen, np.ones((len(seen), 1), bool))
-        blocks = math.ceil(len(seen) / (self.replay.block * self.spec.envs))
-        return jax.device_get(moments)._replace(blocks=np.uint32(blocks))
+    def _count_rewards(self, rewards: Tree, rows: Transition) -> Tree:
+        if not self.scaler.adapts:
+            return rewards
+        # A joint row's info says which of its agents were there.
+        valid = rows.info > 0 if self.spec.rewards else rows.position >= 0
+        return self.scaler.observe(rewards, rows.reward, rows.terminated, valid)
+
+    def _with_given(self, moments: Tree, rewards: Tree) -> tuple[Tree, Tree]:
+        """The statistics of the episodes that replay begins with, as if the run had made them."""
+        if not self.replay.given:
+            return moments, rewards
+        parts = (episode._replace(pictures=()) for episode in self.replay.given)
+        rows = jax.tree.map(lambda *fields: np.concatenate(fields)[:, None], *parts)
+        blocks = math.ceil(len(rows.reward) / (self.replay.block * self.spec.envs))
+
+        def count(moments: Tree, rewards: Tree, rows: Transition) -> tuple[Tree, Tree]:
+            shown = self._as_shown(rows)
+            for _ in range(SIGHTINGS):  # What the user gave is believed.
+                rewards = self._count_rewards(rewards, shown)
+            return self._count_observations(moments, shown), rewards
+
+        moments, rewards = jax.device_get(jax.jit(count)(moments, rewards, rows))
+        return moments and moments._replace(blocks=np.uint32(blocks)), rewards
+
+    def _logged(self, rewards: Tree, metrics: Metrics) -> Metrics:
+        if self.learner.on_policy:  # Its losses are in units of its own.
+            return metrics
+        networks = networks_of(self.learner)
+        has_atoms = any(isinstance(each, Critic) and each.atoms for each in networks)
+        return self.scaler.logged(rewards, metrics, is_squared=not has_atoms)
 
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trimtab.agent.observation_statistics import ObservationStatistics
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.layout import Layout
 from trimtab.core.protocols import Layer, Learner
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights
 from trimtab.nets.layers import Standardize
-from trimtab.nets.moments import Moments
 from trimtab.nets.network import networks_of
 from trimtab.nets.vision import Encoder
 
@@ -24,7 +24,8 @@ from trimtab.nets.vision import Encoder
 class Senses(NamedTuple):
     """The part of an agent's state that perception reads."""
 
-    moments: Moments
+    moments: Tree
+    """`ObservationStatistics`, if any numbers are standardized."""
     encoder: Tree
 
 
@@ -55,7 +56,8 @@ class Perception:
         return tuple(layers)
 
     def init(self, rng: np.random.Generator, learner: Learner) -> Senses:
-        moments = Moments.empty((self.layout.stack * self.layout.all_numbers,))
+        size = self.layout.stack * self.layout.all_numbers
+        moments = ObservationStatistics.empty(size) if self.normalize_observations and size else ()
         if not self.encoder:
             return Senses(moments, ())
         return Senses(
@@ -119,7 +121,7 @@ class Perception:
         """Features come as a pair, the actor's and the critic's, or not at all."""
 
         def view(numbers: Array, features: Tree) -> Array:
-            if self.normalize_observations:
+            if senses.moments:
                 statistics = self._standardize.weights(senses.moments.mean, senses.moments.scale)
                 numbers = self._standardize(statistics, numbers)
             parts = [self.layout.public(numbers), *features[:1]]

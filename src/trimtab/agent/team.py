@@ -34,10 +34,6 @@ class Team:
         return self.squads[0].agent.block
 
     @property
-    def reward_scale(self) -> float:
-        return self.squads[0].agent.reward_scale
-
-    @property
     def replay_bytes(self) -> int:
         return sum(agent.replay_bytes for agent, _ in self.squads)
 
@@ -98,11 +94,6 @@ class Team:
             own, tally = agent.learn(own, rows, clock, count, tally)
             states.append(own)
         return _joined(states), tally
-
-    def rewards_in(self, state: AgentState) -> np.ndarray:
-        return np.concatenate(
-            [agent.rewards_in(own) for (agent, _), own in self.with_states(state)]
-        )
 
     def gauges(self, state: AgentState) -> Metrics:
         each = [agent.gauges(own) for (agent, _), own in self.with_states(state)]

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from trimtab.check import faults
-from trimtab.check.faults import Finding
-from trimtab.check.trials import Episode, Trials
 from trimtab.core.errors import TrimtabError
 from trimtab.core.interface import Interface
+from trimtab.envs.checks import faults, reading
+from trimtab.envs.checks.faults import Finding
+from trimtab.envs.checks.preflight import Preflight
+from trimtab.envs.checks.trials import Episode, Trials
 from trimtab.envs.local import LocalSimulators
 from trimtab.envs.results import read_reset
 from trimtab.envs.source import Source
@@ -22,6 +23,8 @@ from trimtab.envs.spaces import ActionTable
 # What a message of training's own is about, by words in it. The first match counts.
 _SUBJECTS = {
     "NaN": (" is nan", " is inf", " is -inf", "not finite"),
+    "wrapper": ("NormalizeObservation",),
+    "shared state": ("drive one simulator",),
     "bounds": ("bounds", "action_low"),
     "outside space": ("should be in range", "should range"),
     "shape or type": ("should be numbers of shape", "should have shape", "is missing"),
@@ -43,11 +46,16 @@ def check(source: Source, seconds: float) -> Checkup:
     """Plays random actions for that long, and midpoint actions too."""
     result = Checkup()
     source = replace(source, workers=0, loop="host")
-    env = source.make()
+    preflight = Preflight(source)
     try:
-        space = getattr(env, "action_space", None)
+        space = getattr(preflight.env, "action_space", None)
         rows = np.arange(space.n)[:, None] if isinstance(space, spaces.Discrete) else None
-        source = replace(source, action_table=ActionTable(rows, ""))
+        preflight.source = replace(source, action_table=ActionTable(rows, ""))
+        preflight.require_plain_observations()
+        preflight.tell_tables_from_pictures()
+        preflight.find_origins()
+        env, source = preflight.finish(), preflight.source
+        result.findings += preflight.findings
         with closing(source.around(env)) as simulators:
             trials, limit = Trials(simulators, seconds), simulators.description.limit
             found, interface = result.findings, trials.interface
@@ -64,8 +72,7 @@ def check(source: Source, seconds: float) -> Checkup:
             found += _in_observations(interface, source.observation_spaces(env), played)
             if isinstance(simulators, LocalSimulators):
                 found += _in_types(source, env, interface)
-            found += faults.in_rewards(random + midpoint)
-            found += faults.in_endings(random + midpoint, limit, bool(interface.team))
+            found += _in_episodes(random + midpoint, limit, bool(interface.team))
             found += faults.in_seeding_and_effects(trials)
     except TrimtabError as error:
         text = str(error).replace("() of environment 0", "()")
@@ -89,17 +96,27 @@ def _in_observations(
     interface: Interface, declared: dict[Any, Any], episodes: Sequence[Episode]
 ) -> Iterator[Finding]:
     frames = np.concatenate([episode.frames for episode in episodes])
-    seen = [("", interface, declared[None], frames)] if not interface.team else []
-    for (name, group, own), seat in zip(interface.team, interface.seat_numbers, strict=True):
-        seats = interface.roster.seats(frames)[group]
-        values = seats.successor[seats.moved[:, seat] > 0, seat, -own.frame_size :]
-        seen.append((f"{name}: ", own, declared[name], values))
-    for label, own, space, values in seen:
-        start = 0
-        for part in own.fields:
-            columns = values[:, start : (start := start + part.size)]
-            if len(columns) and isinstance(part.find(space), spaces.Box) and not part.camera:
-                yield from faults.in_observations(label, part, part.find(space), columns)
+    for name, _, part, values in reading.columns(interface, frames):
+        if isinstance(space := part.find(declared[name]), spaces.Box) and not part.camera:
+            yield from faults.in_observations(f"{name}: " * (name is not None), part, space, values)
+
+
+def _in_episodes(
+    episodes: Sequence[Episode], limit: int | None, is_team: bool
+) -> Iterator[Finding]:
+    if (steps := sum(len(each.rewards) for each in episodes)) < faults.ENOUGH_STEPS:
+        yield Finding(
+            "too little",
+            f"There was time for only {steps} steps: too few to judge rewards and ends.",
+            "Raise --seconds.",
+        )
+        return
+    endings = [each.ending for each in episodes]
+    yield from faults.in_rewards(episodes)
+    yield from faults.in_limits(endings, limit)
+    yield from faults.in_resets([len(each.rewards) for each in episodes if each.ended])
+    if not is_team:
+        yield from faults.in_terminations(endings, limit)
 
 
 def _in_types(source: Source, env: Any, interface: Interface) -> Iterator[Finding]:

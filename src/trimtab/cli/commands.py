@@ -77,7 +77,7 @@ def evaluate(words: Sequence[str]) -> Result:
         _write_episodes(arguments.csv, parts)
     result: Result = {"mean": evaluation.mean, "std": evaluation.std}
     result |= {"returns": evaluation.returns, "lengths": evaluation.lengths}
-    result |= {"capped": sum(evaluation.capped)}
+    result |= {"capped": sum(evaluation.capped), "failed": sum(evaluation.failures)}
     if evaluation.success_rate is not None:
         result["success_rate"] = evaluation.success_rate
     if evaluation.agent_means:

@@ -20,6 +20,7 @@ _TITLES = {
     "Teamwork": "teams",
     "Agent": "learning",
     "Perception": "observations",
+    "RewardScaler": "rewards",
     "Cadence": "updates",
     "Buffer": "replay",
 }

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib import import_module
@@ -58,7 +59,10 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
         raise UsageError(f"There is no command {name!r}. Did you mean {nearest}?")
     module, function = COMMANDS[name].split(".")
     as_json = "--json" in words
-    with _output_to_stderr() if as_json else nullcontext():
+    with _output_to_stderr() if as_json else nullcontext(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"Warning: {message}", file=sys.stderr
+        )
         result = getattr(import_module(f"trimtab.cli.{module}"), function)(words)
     if as_json:
         print(json.dumps(result))

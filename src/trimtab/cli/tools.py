@@ -20,6 +20,7 @@ from trimtab.export import export as write_export
 from trimtab.learners.td3 import TD3
 from trimtab.store.files import require_free
 from trimtab.store.policy_file import load_policy, needs_candidates
+from trimtab.store.standing import shortfall
 from trimtab.sweep.conduct import conduct, one_run
 from trimtab.sweep.plan import Plan
 from trimtab.training import playback
@@ -64,7 +65,9 @@ def check(words: Sequence[str]) -> Result:
         print(f"{result.steps_per_second:,.0f} steps a second.", end=" ")
         print("Return of random actions: {}; of midpoint actions: {}.".format(*shown))
     usable = all(finding.level != "error" for finding in result.findings)
-    print("It can be trained on." if usable else "Training would stop.")
+    is_brief = any(finding.name == "too little" for finding in result.findings)
+    verdict = "It saw too little for a verdict." if is_brief else "It can be trained on."
+    print(verdict if usable else "Training would stop.")
     return asdict(result) | {"findings": [f._asdict() for f in result.findings], "ok": usable}
 
 
@@ -139,6 +142,8 @@ def export(words: Sequence[str]) -> Result:
     policy = load_policy(arguments.folder, best=arguments.best, agent=arguments.agent)
     files, note = write_export(policy, arguments.file, arguments.force)
     print(f"Wrote {' and '.join(map(str, files))}. {note}")
+    if not arguments.best and (warning := shortfall(arguments.folder.expanduser())):
+        print(f"Warning: {warning}")
     return {"files": list(map(str, files))}
 
 

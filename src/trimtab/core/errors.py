@@ -20,6 +20,25 @@ class SimulatorError(RunError):
     """A simulator raised, died or hung. What was learned before is sound, and is saved."""
 
 
+class NotFinite(RunError):
+    """A simulator gave a NaN or an infinity."""
+
+
+class EpisodeFailure(SimulatorError):
+    """Some simulators raised or gave a NaN. The others made their step, and all can be reset."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.causes: dict[int, TrimtabError] = {}
+        """By the number of the simulator."""
+
+    @classmethod
+    def of(cls, causes: dict[int, TrimtabError]) -> "EpisodeFailure":
+        failure = cls(str(first := next(iter(causes.values()))))
+        failure.causes, failure.__cause__ = causes, first
+        return failure
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, after it was saved."""
 

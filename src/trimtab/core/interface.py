@@ -129,6 +129,11 @@ class Interface:
             parts[field.path] = field.decode(stacked[start : (start := start + field.size)])
         return _nested(parts)
 
+    @cached_property
+    def origins(self) -> np.ndarray:
+        """[F] what was taken off each number of a frame."""
+        return np.concatenate([field.raw(np.zeros(field.size)) for field in self.fields])
+
     def first(self, frame: Array) -> Array:
         """The stack [..., D] at an episode's start: its first frame, repeated."""
         return namespace(frame).concatenate([frame] * self.stack, axis=-1)

@@ -1,15 +1,16 @@
 """One array of an observation, and how it becomes part of a flat frame."""
 
 import math
+import numbers
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from trimtab.core.camera import Camera
-from trimtab.core.errors import RunError, UsageError
+from trimtab.core.errors import NotFinite, UsageError
 from trimtab.core.types import Array
 
 
@@ -18,6 +19,21 @@ def show(value: Any) -> str:
     if isinstance(value, np.ndarray) and value.size > 1:
         return f"a {value.dtype} array of shape {value.shape}"
     return reprlib.repr(value)
+
+
+def as_numbers(value: Any) -> np.ndarray:
+    """An array, whose dtype is object only if it holds something other than numbers."""
+    array = np.asarray(value)
+    if array.dtype == object and all(map(_is_number, array.flat)):
+        return np.array([np.asarray(each, float).item() for each in array.flat]).reshape(
+            array.shape
+        )
+    return array
+
+
+def _is_number(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    return isinstance(value, numbers.Number) or (is_array and value.size == 1)
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,8 @@ class Field:
     """Whether only the critic sees it."""
     constant: int | None = None
     """The value of a field that is not in the observation: an agent's identity."""
+    origin: tuple[float, ...] = field(default=(), compare=False)
+    """Taken off in float64, where float32 could not hold a number such as 1.7e9 ± 50."""
 
     @property
     def name(self) -> str:
@@ -77,18 +95,26 @@ class Field:
                 raise UsageError(
                     f"{self.name} should be in {', '.join(map(str, allowed))}, got {show(value)}"
                 )
-        array = array.astype(np.float32)
+        array = self.from_origin(array).astype(np.float32)
         finite = np.isfinite(array)
         if not finite.all():
             *row, element = np.argwhere(~finite)[0]
             where = f" of {axis} {row[0]}" if row else ""
-            raise RunError(f"{self.name}[{element}]{where} is {array[*row, element]}")
+            raise NotFinite(f"{self.name}[{element}]{where} is {array[*row, element]}")
         return array
+
+    def from_origin(self, values: Array) -> Array:
+        """[..., size] in the user's units -> as frames hold them."""
+        return values - self._origin if self.origin else values
+
+    def raw(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `from_origin`, in float64."""
+        return values.astype(float) + (self._origin if self.origin else 0)
 
     def decode(self, flat: np.ndarray) -> Any:
         """The inverse of `encode`, for one observation that is no picture."""
         if not self.choices:
-            return flat.reshape(self.shape).copy()
+            return (self.raw(flat) if self.origin else flat.copy()).reshape(self.shape)
         values = np.flatnonzero(flat) - np.cumsum((0, *self.choices[:-1])) + self.starts
         return values.reshape(self.shape)[()]
 
@@ -109,7 +135,12 @@ class Field:
         if self.camera:
             return f"{self.name} as {self.camera}"
         form = f"with {self.choices} choices" if self.choices else f"of shape {self.shape}"
+        form += " in float64" * bool(self.origin)
         return f"{self.name} {form}" + ", for the critic only" * self.privileged
+
+    @cached_property
+    def _origin(self) -> np.ndarray:
+        return np.array(self.origin, float)
 
     def _check_levels(self, array: np.ndarray, black: float, white: float) -> None:
         """A picture in other units would be clipped or rounded to a blank without a word."""
@@ -124,8 +155,8 @@ class Field:
 
     def _as_array(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
         try:
-            array = np.asarray(value)
-        except (ValueError, TypeError):
+            array = as_numbers(value)
+        except (ValueError, TypeError, OverflowError):
             array = np.asarray(None)
         # Axes of length 1 cannot change the meaning; any other difference could be a transpose.
         fits = array.shape == shape or array.squeeze().shape == tuple(n for n in shape if n != 1)

@@ -101,9 +101,13 @@ class Learner(ABC):
         """The discounted return [B] that it expects, for reports. None if it cannot say."""
         return None
 
-    def advise(self, means: Mapping[str, float]) -> str | None:
-        """A warning for the user, given the recent means of the metrics."""
-        return None
+
+Scaling = Callable[[Transition], Transition]
+"""Changes the rewards of single steps, before any are summed."""
+
+
+def unscaled(rows: Transition) -> Transition:
+    return rows
 
 
 class Replay(ABC):
@@ -136,7 +140,9 @@ class Replay(ABC):
         """The random numbers [U, ...] of as many updates as a block can earn."""
 
     @abstractmethod
-    def read(self, memory: Memory, drawn: Tree, clock: Clock) -> tuple[Batch, Array]:
+    def read(
+        self, memory: Memory, drawn: Tree, clock: Clock, scaled: Scaling = unscaled
+    ) -> tuple[Batch, Array]:
         """The raw batch for one update's part of `draw`, and the numbers of its rows."""
 
     def init(self, block: Transition) -> Memory:
@@ -159,9 +165,9 @@ class Replay(ABC):
         """`Memory.own` after an update that had these TD errors."""
         return own
 
-    def variants(self, observation: Array) -> list[Array]:
-        """The forms in which batches will show these observations."""
-        return [observation]
+    def variants(self, block: Transition) -> list[Transition]:
+        """The forms in which batches will show these rows."""
+        return [block]
 
     @property
     def given(self) -> Sequence[Transition]:

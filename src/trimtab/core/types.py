@@ -109,6 +109,13 @@ class Memory(NamedTuple):
     """What else changes, by the name of its part."""
 
 
+class Units(NamedTuple):
+    """A learner's value v stands for offset + scale·v."""
+
+    offset: Array = 0.0
+    scale: Array = 1.0
+
+
 class Batch(NamedTuple):
     """What one update learns from, with leading axis [B]. Observations are normalized."""
 
@@ -128,6 +135,7 @@ class Batch(NamedTuple):
     """[B, 2, stack, P] as replay gives them. A learner gets their features instead."""
     raw_next_observation: Array = ()
     """Its numbers as the environment gave them."""
+    units: Units = Units()
 
 
 class Clock(NamedTuple):

@@ -130,7 +130,9 @@ class DeviceBatch:
                 raise UsageError(f"{field.name} should have shape {field.shape}, got {value.shape}")
             if field.camera:
                 value = field.camera(value.reshape(field.shape))
-            parts.append(field.one_hot(value.ravel()) if field.choices else value.ravel())
+            parts.append(
+                field.one_hot(value.ravel()) if field.choices else field.from_origin(value.ravel())
+            )
         return jnp.concatenate(parts, dtype=np.float32)
 
 

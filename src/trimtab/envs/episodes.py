@@ -11,6 +11,16 @@ RETURN, LENGTH, SECONDS, SUCCESS = range(4)
 """Columns of a table of finished episodes."""
 
 
+FIRST_ENDINGS = 20
+"""Enough to tell a fault in how episodes end from chance."""
+
+
+class Ending(NamedTuple):
+    length: int
+    terminated: bool
+    truncated: bool
+
+
 def episode_columns(description: Description) -> list[str]:
     means = [f"info.{key}" for key in description.info_keys]
     finals = [f"{name}.final" for name in means]

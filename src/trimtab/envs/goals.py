@@ -1,7 +1,9 @@
 """An environment's own judgment of goals, in a form that the compiled update can call."""
 
+import copy
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -30,6 +32,7 @@ class GoalTask:
         if spaces[0].shape != spaces[1].shape:
             raise UsageError("Hindsight needs achieved_goal and desired_goal of one shape.")
         self._space = spaces[0]
+        self._field = next(field for field in interface.fields if field.path == ("desired_goal",))
         if _method(env, REWARD) is None:
             raise UsageError(
                 f"Hindsight needs the environment's {REWARD}(achieved, desired, info)."
@@ -148,6 +151,8 @@ class GoalTask:
 
     def _shaped(self, goals: Array) -> Array:
         dtype = self._space.dtype
+        if self._field.origin:
+            goals, dtype = self._field.raw(goals), float
         dtype = dtype if isinstance(goals, np.ndarray) else jax.dtypes.canonicalize_dtype(dtype)
         return goals.reshape(goals.shape[:-1] + self._space.shape).astype(dtype)
 
@@ -182,6 +187,35 @@ class _Kept(dict[str, Any]):
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key]
+
+
+def apart_from(env: Any, interface: Interface) -> Any:
+    """What to ask about goals for a live instance: itself, or a copy if asking changes it."""
+    if not _is_moved_by(env, env, interface):
+        return env
+    with suppress(Exception):
+        if not _is_moved_by(other := copy.deepcopy(env), env, interface):
+            return other
+    raise UsageError(
+        f"{REWARD} or {TERMINATED} changes the goal of the running episode, so hindsight cannot "
+        "call them. Have them change nothing, or pass a class or a factory."
+    )
+
+
+def _is_moved_by(asked: Any, env: Any, interface: Interface) -> bool:
+    """Whether judging a goal as reached changes the one that the next step shows."""
+    action = interface.bounds.decode(np.zeros(interface.bounds.sent_size))
+
+    def moves(seed: int, names: tuple[str, ...]) -> bool:
+        env.reset(seed=seed)
+        observation, _, *ends, info = copy.deepcopy(env.step(action))
+        reached = observation["achieved_goal"]
+        for name in names:
+            _guarded(name, _method(asked, name) or (lambda *_: None), reached, reached, info)
+        goal = observation["desired_goal"] if any(ends) else env.step(action)[0]["desired_goal"]
+        return not np.array_equal(goal, observation["desired_goal"])
+
+    return any(moves(seed, (REWARD, TERMINATED)) and not moves(seed, ()) for seed in range(3))
 
 
 def _trial(simulators: Simulators) -> list[np.ndarray]:

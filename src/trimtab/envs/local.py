@@ -9,7 +9,7 @@ import numpy as np
 from trimtab.core.actions import one_of
 from trimtab.core.errors import UsageError
 from trimtab.core.observations import show
-from trimtab.envs.results import explain, read_flag, read_info, read_reset, read_reward
+from trimtab.envs.results import for_each, read_flag, read_info, read_reset, read_reward
 from trimtab.envs.simulators import Description, Outcome
 
 
@@ -38,23 +38,20 @@ class LocalSimulators:
         self._outcome = Outcome.empty(self.count, description)
 
     def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
-        frames = []
-        for index, seed in zip(indices, seeds, strict=True):
-            self._elapsed[index] = 0
-            try:
-                env = self._envs[index]
-                frames.append(self._interface.encode(self._observe(env, read_reset(env, seed))))
-            except Exception as error:
-                raise explain(error, f"environment {self._first_index + index}", "reset") from error
+        frames, seed_of = [], dict(zip(indices, seeds, strict=True))
+
+        def reset(index: int) -> None:
+            self._elapsed[index], env = 0, self._envs[index]
+            observation = self._observe(env, read_reset(env, seed_of[index]))
+            frames.append(self._interface.encode(observation))
+
+        for_each(indices, self._first_index, "reset", reset)
         return np.stack(frames)
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
         actions = self._interface.bounds.decode(actions)
-        for index in range(self.count) if running is None else np.flatnonzero(running).tolist():
-            try:
-                self._step(index, one_of(actions, index))
-            except Exception as error:
-                raise explain(error, f"environment {self._first_index + index}", "step") from error
+        indices = range(self.count) if running is None else np.flatnonzero(running).tolist()
+        for_each(indices, self._first_index, "step", lambda n: self._step(n, one_of(actions, n)))
         return self._outcome
 
     def close(self) -> None:

@@ -13,6 +13,12 @@ from trimtab.core.observations import show
 from trimtab.core.references import blame
 
 LONGEST_SIDE = 8192
+LARGEST_TABLE = 2_000
+"""The most numbers in an array that is taken for a table, if its bounds are not a picture's."""
+
+
+def has_picture_levels(black: float, white: float) -> bool:
+    return (black, white) in ((0, 1), (0, 255), (-1, 1), (-0.5, 0.5))
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,17 @@ class Pixels:
     )
     grey: bool = setting(False, "Turn red, green and blue into one channel.")
 
-    def camera(self, space: spaces.Box, name: str) -> Camera | None:
-        """How to read the space, or None if it holds plain numbers."""
+    @property
+    def is_set(self) -> bool:
+        """Whether the user has said how to read pictures, and so that there are some."""
+        return self.layout != "auto" or bool(self.crop or self.size or self.grey)
+
+    def camera(self, space: spaces.Box, name: str, is_picture: bool | None = None) -> Camera | None:
+        """How to read the space, or None if it holds plain numbers. `is_picture` settles which."""
         shape = tuple(map(int, space.shape))
-        if self.layout == "flat" or not self._is_picture(space):
+        if self.layout == "flat" or not (
+            self._is_picture(space) if is_picture is None else is_picture
+        ):
             return None
         if not space.is_bounded() or np.abs([space.low, space.high]).max() > 1e10:
             raise UsageError(
@@ -89,7 +102,10 @@ class Pixels:
         if self.layout != "auto" and len(space.shape) >= 3:
             return True
         shortest = 8 if space.dtype == np.uint8 else 16
-        return sum(length >= shortest for length in space.shape) >= 2
+        if sum(length >= shortest for length in space.shape) < 2:
+            return False
+        is_usual = space.dtype == np.uint8 or has_picture_levels(space.low.min(), space.high.max())
+        return is_usual or self.is_set or space.low.size > LARGEST_TABLE
 
     def _height_axis(self, shape: tuple[int, ...], name: str) -> int:
         if len(shape) == 2 or self.layout == "channels_first":

@@ -5,9 +5,10 @@ from collections import deque
 
 import numpy as np
 
+from trimtab.core.errors import EpisodeFailure
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.core.types import Transition
-from trimtab.envs.episodes import Totals
+from trimtab.envs.episodes import FIRST_ENDINGS, Ending, Totals
 from trimtab.envs.simulators import Outcome, Simulators
 
 JOURNAL_STEPS = 100_000
@@ -28,6 +29,10 @@ class Pool:
         self._journal: deque[np.ndarray] = deque(maxlen=JOURNAL_STEPS)
         # Resets wait for the next step, so that the simulators can be borrowed between episodes.
         self._waiting = list(range(count))
+        self._behind: np.ndarray | None = None
+        """[E] those that have yet to make this step, after a failure."""
+        self.first_endings: list[Ending] = []
+        """How the first episodes of environment 0 ended."""
 
     def observe(self) -> np.ndarray:
         """The observations [E, D] to act on, after starting the episodes that are due."""
@@ -44,9 +49,15 @@ class Pool:
     def step(self, actions: np.ndarray, row: Transition) -> np.ndarray | None:
         """Fills in the row [E, ...] but for its action. Returns a table of the episodes that ended.
 
-        If a simulator fails, the pool is left as it was before the step.
+        If a simulator fails, the pool is left as it was before the step. After `abandon`, the same
+        step can be made again, and only the failed ones take it, in their next episodes.
         """
-        outcome = self.simulators.step(actions)
+        try:
+            outcome = self.simulators.step(actions, self._behind)
+        except EpisodeFailure as failure:
+            self._behind = np.isin(range(len(actions)), list(failure.causes))
+            raise
+        self._behind = None
         self._journal.append(actions.copy())
         row.observation[...] = self.observation
         self.observation[...] = self._interface.push(self.observation, outcome.frame)
@@ -65,6 +76,12 @@ class Pool:
             self._totals = self._totals.without(fresh)
         ended = outcome.terminated | outcome.truncated
         return self._finish(ended, outcome) if np.count_nonzero(ended) else None
+
+    def abandon(self, failure: EpisodeFailure) -> None:
+        """Ends the failed episodes at their last good step, and never starts them again."""
+        failed = np.isin(range(self.simulators.count), list(failure.causes))
+        self._episode[failed & (self.position <= 0)] += self.simulators.count
+        self.cut(failed)
 
     def cut(self, chosen: np.ndarray) -> None:
         """Ends the chosen [E] episodes. Their last rows keep their next state's value."""
@@ -94,7 +111,10 @@ class Pool:
         self._journal.extend(saved["journal"])
         self._waiting = []
         running = self.position > 0
-        replayed = self._replay(running & (self.position <= len(self._journal)))
+        try:
+            replayed = self._replay(running & (self.position <= len(self._journal)))
+        except EpisodeFailure:
+            replayed = np.zeros_like(running)
         self.cut(~replayed)
         return int((running & ~replayed).sum())
 
@@ -119,6 +139,9 @@ class Pool:
     def _finish(self, ended: np.ndarray, outcome: Outcome) -> np.ndarray:
         seconds = time.perf_counter() - self._began
         table: np.ndarray = self._totals.table(outcome, self.position, seconds)[ended]
+        if ended[0] and len(self.first_endings) < FIRST_ENDINGS:
+            flags = bool(outcome.terminated[0]), bool(outcome.truncated[0])
+            self.first_endings.append(Ending(int(self.position[0]), *flags))
         self.cut(ended)
         return table
 

@@ -1,13 +1,13 @@
 """Reads what a simulator written by hand returns, and says what is wrong with it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from trimtab.core.errors import RunError, SimulatorError, TrimtabError, UsageError
-from trimtab.core.observations import show
+from trimtab.core.errors import EpisodeFailure, NotFinite, SimulatorError, TrimtabError, UsageError
+from trimtab.core.observations import as_numbers, show
 from trimtab.core.references import blame
 from trimtab.envs.simulators import look_up, success_key
 
@@ -19,6 +19,22 @@ def explain(error: Exception, who: str, method: str) -> TrimtabError:
     if isinstance(error, TrimtabError):
         return type(error)(f"{method}() of {who}: {error}")
     return SimulatorError(f"{method}() of {who} raised {blame(error)}")
+
+
+def for_each(indices: Iterable[int], first: int, method: str, call: Callable[[int], None]) -> None:
+    """Calls each simulator, even after one has failed. `first` is the user's number for 0."""
+    causes: dict[int, TrimtabError] = {}
+    for index in indices:
+        try:
+            call(index)
+        except Exception as error:
+            cause = explain(error, f"environment {first + index}", method)
+            cause.__cause__ = error
+            if not isinstance(cause, SimulatorError | NotFinite):
+                raise cause from error
+            causes[index] = cause
+    if causes:
+        raise EpisodeFailure.of(causes)
 
 
 def read_reset(env: Any, seed: int) -> Any:
@@ -38,10 +54,10 @@ def _number(value: Any, name: str) -> float:
     if isinstance(value, float | int):
         return value
     try:
-        array = np.asarray(value)
+        array = as_numbers(value)
         if array.dtype.kind in "biuf":
             return float(array.item())
-    except ValueError:
+    except (ValueError, TypeError):
         pass
     raise UsageError(f"{name} should be one number, got {show(value)}")
 
@@ -49,7 +65,7 @@ def _number(value: Any, name: str) -> float:
 def read_reward(value: Any) -> float:
     reward = _number(value, "reward")
     if not abs(reward) <= LARGEST_REWARD:
-        raise RunError(f"reward is {reward}")
+        raise NotFinite(f"reward is {reward}")
     return reward
 
 

@@ -35,6 +35,8 @@ class Description:
     info_keys: tuple[str, ...]
     lockstep: str | None = None
     """What, if anything, needs all agents of a team to decide at the same times."""
+    wrappers: tuple[str, ...] = ()
+    """Those that may change observations or actions."""
 
     @property
     def team_keys(self) -> tuple[str, ...]:

@@ -27,6 +27,7 @@ from trimtab.envs.team import TeamSimulators, Teamwork
 from trimtab.envs.unity.stage import Unity, UnityStage
 from trimtab.envs.vector import VectorSimulators
 from trimtab.envs.workers import WorkerSimulators
+from trimtab.envs.wrappers import changing_wrappers
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,10 @@ class Source:
     unity: Unity = Unity()
     action_table: ActionTable | None = None
     lockstep: str | None = None
+    reading: Interface | None = None
+    """Its fields say which arrays are pictures, and what origins numbers have."""
+    isolated: bool = False
+    """Whether each copy needs a process of its own."""
     seed: int = 0
     """For a simulator that takes one only when it starts."""
 
@@ -69,20 +74,21 @@ class Source:
     @property
     def is_instance(self) -> bool:
         """Whether there is only the one environment that the user made, or has open in Unity."""
-        return self._is_given or (self.env == "unity" and self.unity.player is None)
+        return self.is_given or (self.env == "unity" and self.unity.player is None)
 
     @property
-    def _is_given(self) -> bool:
+    def is_given(self) -> bool:
         return making.is_env(self._target) and not isinstance(self._target, DeviceEnv)
 
     def open(self, count: int, in_workers: bool = True) -> Simulators:
         """This many simulators, or as many as a vector environment brings."""
         if self.is_instance and self.workers:
             raise UsageError("Workers make their own environments. Pass a class or a factory.")
-        if not (self.workers and in_workers):
+        workers = count if self.isolated else self.workers
+        if not (workers and in_workers):
             return self.around(self.make(), count)
         opener = partial(_open_in_worker, self.for_child())
-        return WorkerSimulators(opener, count, self.workers, self.worker_timeout)
+        return WorkerSimulators(opener, count, workers, self.worker_timeout)
 
     def for_child(self) -> Callable[[], "Source"]:
         """Makes it again in another process, which lacks this one's registrations."""
@@ -109,11 +115,18 @@ class Source:
         """The same settings on another environment, or on this one with other arguments."""
         if env is None:
             return replace(self, env_kwargs=self.env_kwargs | env_kwargs) if env_kwargs else self
-        return replace(self, env=env, env_kwargs=env_kwargs or {}, loop="auto", workers=0)
+        return replace(
+            self, env=env, env_kwargs=env_kwargs or {}, loop="auto", workers=0, isolated=False
+        )
 
-    def around(self, env: Any, count: int = 1, first_index: int = 0) -> Simulators:
-        """Simulators in this process, of which the first is this result of `make`."""
-        owned = not self._is_given
+    def around(
+        self, env: Any, count: int = 1, first_index: int = 0, borrowed: bool = False
+    ) -> Simulators:
+        """Simulators in this process, of which the first is this result of `make`.
+
+        Closing them leaves a `borrowed` environment open.
+        """
+        owned = not (self.is_given or borrowed)
         try:
             description = self.describe(env)
         except TrimtabError:
@@ -155,7 +168,7 @@ class Source:
 
     def describe(self, env: Any) -> Description:
         if _is_team(env):
-            return self._describe_team(_as_stage(env))
+            return replace(self._describe_team(_as_stage(env)), wrappers=changing_wrappers(env))
         prefix = "single_" if isinstance(env, VectorEnv) else ""
         for name in ("observation_space", "action_space"):
             if getattr(env, prefix + name, None) is None:
@@ -172,7 +185,9 @@ class Source:
             limit = min(filter(None, limits), default=None)
             threshold = getattr(spec, "reward_threshold", None)
         decisions = limit and math.ceil(limit / self.action_repeat)
-        return Description(interface, decisions, threshold, self.log_info)
+        return Description(
+            interface, decisions, threshold, self.log_info, wrappers=changing_wrappers(env)
+        )
 
     def observation_spaces(self, env: Any) -> dict[Any, Any]:
         """By agent, or under None for the only one."""
@@ -190,14 +205,18 @@ class Source:
         each = {}
         for name, own in stage.spaces.items():
             try:
-                each[name] = self.interface(*own)
+                each[name] = self.interface(*own, agent=name)
             except UsageError as error:
                 raise UsageError(f"{name}: {error}") from None
         limit = self.max_episode_steps and math.ceil(self.max_episode_steps / self.action_repeat)
         return Description(self.team.interface(each), limit, None, self.log_info, self.lockstep)
 
-    def interface(self, observed: Any, acted: Any) -> Interface:
-        fields = observation_fields(observed, self.pixels, self.privileged)
+    def interface(self, observed: Any, acted: Any, agent: str | int | None = None) -> Interface:
+        members = {name: own for name, _, own in self.reading.team} if self.reading else {}
+        like = self.reading if agent is None else members.get(agent)
+        fields = observation_fields(
+            observed, self.pixels, self.privileged, like.fields if like else ()
+        )
         actions = action_set(acted, self.action_table, self.action_low, self.action_high)
         return Interface(fields, actions, self.stack, self.action_repeat)
 

@@ -18,11 +18,17 @@ MOST_ONE_HOT = 100
 """Discrete actions that can do without embeddings."""
 
 
-def observation_fields(space: Any, pixels: Pixels, privileged: Sequence[str]) -> tuple[Field, ...]:
-    """The arrays in an observation, in the order of a `Layout` and else by their sorted keys."""
+def observation_fields(
+    space: Any, pixels: Pixels, privileged: Sequence[str], known: Sequence[Field] = ()
+) -> tuple[Field, ...]:
+    """The arrays in an observation, in the order of a `Layout` and else by their sorted keys.
+
+    One that is among the `known` keeps its origin, and stays a picture or numbers.
+    """
+    by_place = {(field.path, field.shape): field for field in known if not field.choices}
     fields = [
         replace(field, privileged=any(map(field.is_under, privileged)))
-        for field in _walk(space, (), pixels)
+        for field in _walk(space, (), pixels, by_place)
         if field.size
     ]
     if all(field.privileged for field in fields):
@@ -112,6 +118,8 @@ def action_bounds(
                 f"action_low and action_high give dimension {index} the range [{least:g}, "
                 f"{most:g}], which is not within its own, [{lowest[index]:g}, {highest[index]:g}]."
             )
+    if (lows == highs).all():
+        raise UsageError("Every action has equal bounds, so a policy would have nothing to choose.")
     return Bounds(tuple(lows.tolist()), tuple(highs.tolist()), space.shape, space.dtype.name)
 
 
@@ -123,22 +131,27 @@ def _override(own: np.ndarray, given: tuple[float, ...] | None, name: str) -> np
     return np.broadcast_to(np.array(given, own.dtype), own.shape)
 
 
-def _walk(space: Any, path: tuple[str | int, ...], pixels: Pixels) -> Iterator[Field]:
+def _walk(
+    space: Any, path: tuple[str | int, ...], pixels: Pixels, known: dict[Any, Field]
+) -> Iterator[Field]:
     match space:
         case spaces.Dict():
             for key in sorted(space.spaces, key=str):
-                yield from _walk(space[key], (*path, key), pixels)
+                yield from _walk(space[key], (*path, key), pixels, known)
         case spaces.Tuple():
             for index, part in enumerate(space.spaces):
-                yield from _walk(part, (*path, index), pixels)
+                yield from _walk(part, (*path, index), pixels, known)
         case spaces.Discrete():
             yield Field(path, (), (int(space.n),), (int(space.start),))
         case spaces.MultiDiscrete():
             choices, starts = space.nvec.ravel().tolist(), space.start.ravel().tolist()
             yield Field(path, space.shape, tuple(choices), tuple(starts))
-        case spaces.Box() if camera := pixels.camera(space, Field(path, ()).name):
-            yield Field(path, camera.shape, camera=camera)
-        case spaces.Box() | spaces.MultiBinary():
+        case spaces.Box():
+            like = known.get((path, space.shape))
+            camera = pixels.camera(space, Field(path, ()).name, bool(like.camera) if like else None)
+            shape = tuple(map(int, space.shape))
+            yield Field(path, shape, camera=camera, origin=like.origin if like else ())
+        case spaces.MultiBinary():
             yield Field(path, tuple(int(length) for length in space.shape))
         case _:
             raise UsageError(

@@ -14,7 +14,7 @@ from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import setting
 from trimtab.core.interface import Interface, Member
 from trimtab.core.observations import Field
-from trimtab.envs.results import explain, read_info
+from trimtab.envs.results import for_each, read_info
 from trimtab.envs.simulators import Description, Outcome
 from trimtab.envs.stage import Name, Stage, Turn
 
@@ -69,11 +69,12 @@ class TeamSimulators:
         self._episodes = [_Episode(description.interface, frame) for frame in self._outcome.frame]
 
     def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
-        for index, seed in zip(indices, seeds, strict=True):
-            try:
-                self._episodes[index].begin(self._stages[index].reset(seed))
-            except Exception as error:
-                raise explain(error, f"environment {self._first + index}", "reset") from error
+        seed_of = dict(zip(indices, seeds, strict=True))
+
+        def reset(index: int) -> None:
+            self._episodes[index].begin(self._stages[index].reset(seed_of[index]))
+
+        for_each(indices, self._first, "reset", reset)
         return self._outcome.frame[indices]
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
@@ -81,11 +82,8 @@ class TeamSimulators:
         for name, _, interface in self.description.interface.team:
             own = actions[:, start : (start := start + interface.bounds.sent_size)]
             decoded[name] = interface.bounds.decode(own)
-        for index in range(self.count) if running is None else np.flatnonzero(running).tolist():
-            try:
-                self._step(index, decoded)
-            except Exception as error:
-                raise explain(error, f"environment {self._first + index}", "step") from error
+        indices = range(self.count) if running is None else np.flatnonzero(running).tolist()
+        for_each(indices, self._first, "step", lambda index: self._step(index, decoded))
         return self._outcome
 
     def close(self) -> None:

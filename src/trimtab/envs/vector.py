@@ -27,6 +27,10 @@ class VectorSimulators:
         self.gaps = self._mode is AutoresetMode.NEXT_STEP and self.count > 1
         self._frames = np.zeros((self.count, description.interface.frame_size), np.float32)
         self._ended = np.zeros(self.count, bool)
+        # Without shared memory, Gymnasium's workers keep an autoreset pending across a reset.
+        self._stays_pending = self._mode is AutoresetMode.NEXT_STEP and not getattr(
+            env.unwrapped, "shared_memory", True
+        )
         # In this mode `final_obs` is not copied, so an array that is reused shows the reset state.
         self._unguarded: list[Any] = []
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
@@ -64,9 +68,19 @@ class VectorSimulators:
     def _reset(self, seed: int | None, **arguments: Any) -> None:
         if not hasattr(self._env.unwrapped, "all_env_ids"):  # EnvPool is seeded when it is made.
             arguments["seed"] = seed
+        if self._stays_pending:  # Each gets a step that is no end, which leaves nothing pending.
+            self._settle()
         observation, _ = self._env.reset(**arguments)
         self._frames = self.description.interface.encode(observation, (self.count,))
         self._ended[:] = False
+
+    def _settle(self) -> None:
+        still = np.zeros((self.count, self.description.interface.bounds.sent_size))
+        for _ in range(100):
+            self._env.reset()
+            if not np.any(self._env.step(self.description.interface.bounds.decode(still))[2:4]):
+                return
+        raise RunError("its autoresets cannot be cleared. Make it with shared_memory=True")
 
     def _step(self, actions: np.ndarray) -> Outcome:
         interface, before = self.description.interface, self._frames

@@ -2,7 +2,7 @@
 
 import queue
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from trimtab.core.children import Channel, Child, Closed
-from trimtab.core.errors import SimulatorError, TrimtabError, UsageError
+from trimtab.core.errors import EpisodeFailure, SimulatorError, TrimtabError, UsageError
 from trimtab.core.references import blame
 from trimtab.envs.simulators import Description, Outcome, Simulators
 
@@ -47,19 +47,30 @@ class WorkerSimulators:
                 local = [indices[place] - share.start for place in own]
                 self._children[worker].channel.send(("reset", local, [seeds[at] for at in own]))
                 asked.append(worker)
-        return np.concatenate([self._reply(worker) for worker in asked])
+        return np.concatenate(self._replies(asked))
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
         for child, share in zip(self._children, self._shares, strict=True):
             child.channel.send(
                 ("step", actions[share], None if running is None else running[share])
             )
-        parts = [self._reply(worker) for worker in range(len(self._children))]
+        parts = self._replies(range(len(self._children)))
         return Outcome(*map(np.concatenate, zip(*parts, strict=True)))
 
     def close(self) -> None:
         for child in self._children:
             child.stop()
+
+    def _replies(self, workers: Iterable[int]) -> list[Any]:
+        replies, causes = [], dict[int, TrimtabError]()
+        for worker in workers:
+            try:
+                replies.append(self._reply(worker))
+            except EpisodeFailure as failure:
+                causes |= failure.causes
+        if causes:
+            raise EpisodeFailure.of(causes)
+        return replies
 
     def _reply(self, worker: int) -> Any:
         child, share = self._children[worker], self._shares[worker]
@@ -72,8 +83,17 @@ class WorkerSimulators:
             reply = SimulatorError(f"died: it {child.cause_of_death()}")
         if isinstance(reply, TrimtabError):
             name = f"worker {worker} (environments {share.start} to {share.stop - 1})"
-            raise type(reply)(f"{name}: {reply}") from reply
+            if isinstance(reply, EpisodeFailure):
+                causes = reply.causes.items()
+                raise EpisodeFailure.of({share.start + n: _named(name, e) for n, e in causes})
+            raise _named(name, reply)
         return reply
+
+
+def _named(name: str, error: TrimtabError) -> TrimtabError:
+    named = type(error)(f"{name}: {error}")
+    named.__cause__ = error
+    return named
 
 
 def _start(opener: Callable[[], Simulators]) -> Child:
@@ -94,7 +114,12 @@ def _work(opener: Callable[[], Simulators], channel: Channel) -> None:
         with threadpool_limits(1, "blas"):  # As in the main process, so that results are the same.
             while (request := channel.receive()) is not Closed:
                 method, *arguments = request
-                channel.send(getattr(simulators, method)(*arguments))
+                try:
+                    channel.send(getattr(simulators, method)(*arguments))
+                except EpisodeFailure as failure:
+                    for cause in failure.causes.values():
+                        cause.add_note("".join(traceback.format_exception(cause)))
+                    channel.send(failure)
     except TrimtabError as error:
         error.add_note(traceback.format_exc())
         channel.send(error)

@@ -54,7 +54,7 @@ void {name}_reset({name}_state *state);
 
 /* Returns 0. If an input is not finite or not one of its choices, or the action would be NaN,
  * it returns 1 and leaves the action as it was. Do not compile with -ffast-math. */
-int {name}_act({name}_state *state, const float *observation, {name}_real *action);
+int {name}_act({name}_state *state, const {reading} *observation, {name}_real *action);
 
 #ifdef __cplusplus
 }}
@@ -76,7 +76,7 @@ void {name}_reset({name}_state *state)
     state->started = 0;
 }}
 
-int {name}_act({name}_state *state, const float *observation, {name}_real *action)
+int {name}_act({name}_state *state, const {reading} *observation, {name}_real *action)
 {{
 {body}
     return 0;
@@ -97,6 +97,7 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
             f"C is limited to {MOST_NUMBERS:,} weights and embeddings. Export to .onnx."
         )
     program, real = Program(), _real(actions)
+    reading = "double" if interface.origins.any() else "float"
     seen = program.through(policy.perception, policy.weights, _stacked(program, interface))
     sent = program.through(policy.actor, policy.weights, seen)
     program.each(sent.size, f"if (isnan({sent.name}[i])) return 1")
@@ -109,18 +110,18 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
     outputs = math.prod(actions.shape)
     text = HEADER.format(
         version=__version__, algorithm=_inert(policy.about["algorithm"].rpartition(":")[2]),
-        step=int(policy.about["step"]), name=name, NAME=name.upper(), real=real,
+        step=int(policy.about["step"]), name=name, NAME=name.upper(), real=real, reading=reading,
         observation=_listing([_describe(*each) for each in inputs]),
         action=_listing([actions.describe_range(index) for index in range(outputs)]),
         hold=int(policy.action_repeat), frames=int(interface.stack),
         constants=program.constant_bytes, stack=program.stack_bytes,
         state=4 * interface.observation_size + 4, stacked=interface.observation_size,
         observations=len(inputs), actions=outputs,
-        wrapped=" (it and the action are those of its WRAPPERS)" * ("wrappers" in policy.about),
+        wrapped=_wrapped(policy.about.get("wrappers", ())),
     )  # fmt: skip
     write_atomically(header, text.encode())
     text = SOURCE.format(
-        version=__version__, header=header.name, name=name,
+        version=__version__, header=header.name, name=name, reading=reading,
         definitions="\n\n".join(program.definitions + program.routines),
         body="\n".join(f"    {line}" for line in program.lines),
     )  # fmt: skip
@@ -134,7 +135,10 @@ def _stacked(program: Program, interface: Interface) -> Vector:
     (frame, size), source, place = program.vector(interface.frame_size), 0, 0
     for field in interface.fields:
         if not field.choices:
-            program.each(field.size, f"{frame}[{place} + i] = observation[{source} + i]")
+            value = f"observation[{source} + i]"
+            if field.origin:
+                value = f"{value} - {program.constant(field.origin, 'double')}[i]"
+            program.each(field.size, f"{frame}[{place} + i] = (float)({value})")
             source, place = source + field.size, place + field.size
         for choices, first in zip(field.choices, field.starts, strict=True):
             value = f"observation[{source}]" if field.constant is None else literal(field.constant)
@@ -216,6 +220,13 @@ def _describe(field: Field, index: tuple[int, ...]) -> str:
     element = int(np.ravel_multi_index(index, field.shape)) if index else 0
     first = field.starts[element]
     return f"{name}, a whole number from {first} to {first + field.choices[element] - 1}"
+
+
+def _wrapped(names: list[str]) -> str:
+    """Whatever the wrappers did, the caller has to do."""
+    return f" (it and the action are those of its WRAPPERS: {_inert(', '.join(names))})" * bool(
+        names
+    )
 
 
 def _listing(entries: list[str]) -> str:

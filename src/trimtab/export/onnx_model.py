@@ -28,7 +28,8 @@ def input_names(policy: Policy) -> dict[str, Field]:
 
 def input_dtype(field: Field) -> type:
     is_bytes = field.camera and field.camera.levels == (0, 255)
-    return np.uint8 if is_bytes else np.int64 if field.choices else np.float32
+    real = np.float64 if field.origin else np.float32
+    return np.uint8 if is_bytes else np.int64 if field.choices else real
 
 
 def build_onnx(policy: Policy) -> bytes:
@@ -71,7 +72,11 @@ def _encoded(graph: Graph, raw: str, field: Field) -> str:
         return graph.reshape(_filmed(graph, raw, field.camera), -1, field.size)
     flat = graph.reshape(raw, -1, math.prod(field.shape))
     if not field.choices:
-        return flat
+        return (
+            graph.cast(graph.Sub(flat, np.array(field.origin)), np.float32)
+            if field.origin
+            else flat
+        )
     elements, meanings = field.one_hot_plan
     return graph.cast(graph.Equal(graph.Gather(flat, elements, axis=1), meanings), np.float32)
 

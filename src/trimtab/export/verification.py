@@ -76,7 +76,7 @@ def _trial_observations(policy: Policy, trials: int) -> dict[Field, np.ndarray]:
         else:
             own = slice(start, start + field.size)
             spread = rng.choice([1, 3, 15], (trials, 1, 1)) / np.where(scale[own], scale[own], 1)
-            values = mean[own] + spread * rng.standard_normal((*shape[:2], field.size))
+            values = field.raw(mean[own] + spread * rng.standard_normal((*shape[:2], field.size)))
         raw[field] = values.reshape(shape).astype(input_dtype(field))
         start += field.size
     return raw

@@ -15,7 +15,17 @@ import numpy as np
 from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.protocols import Layer, Presets, forward
 from trimtab.core.roster import Group
-from trimtab.core.types import Array, Batch, Clock, Metrics, Transition, Tree, Weights, namespace
+from trimtab.core.types import (
+    Array,
+    Batch,
+    Clock,
+    Metrics,
+    Transition,
+    Tree,
+    Units,
+    Weights,
+    namespace,
+)
 from trimtab.learners.td3 import AS_DDPG, TD3, State
 from trimtab.nets.layers import Activation, init_layers
 from trimtab.nets.network import Trainable
@@ -123,13 +133,20 @@ class MATD3(TD3):
         next_action, present = self.target_action(state, batch, key), batch.extras.T
 
         def fit(
-            critics: Trainable, targets: Tree, reward: Array, discount: Array, here: Array
+            critics: Trainable,
+            targets: Tree,
+            reward: Array,
+            discount: Array,
+            here: Array,
+            units: Units,
         ) -> Tree:
-            own = batch._replace(reward=reward, discount=discount, weight=batch.weight * here)
+            weight = batch.weight * here
+            own = batch._replace(reward=reward, discount=discount, weight=weight, units=units)
             return self.critic.fit(critics, targets, own, next_action, clock.progress)
 
+        units = Units(*(jnp.broadcast_to(each, len(present)) for each in batch.units))
         critics, errors, loss, q = jax.vmap(fit)(
-            state.critics, state.target_critics, batch.reward.T, batch.discount.T, present
+            state.critics, state.target_critics, batch.reward.T, batch.discount.T, present, units
         )
         state = state._replace(critics=critics)
         state = jax.lax.cond(

@@ -56,7 +56,6 @@ OFF_POLICY_LARGE: dict[str, Any] = {
     "actor.hidden": (512, 256, 128),
     "critic.hidden": (1_024, 512, 256),
     "atoms": 101,
-    "value_range": (-250, 250),
     "batch_size": lambda job: max(256, 32 * job.envs),
     "updates_per_step": lambda job: 2 / job.envs,
     "tau": 0.1,

@@ -1,7 +1,6 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -121,9 +120,6 @@ class SAC(Learner):
 
     def predict(self, state: State, observation: Array, action: Array) -> Array:
         return self.critic.values(state.critics.weights, observation, action).min(0)
-
-    def advise(self, means: Mapping[str, float]) -> str | None:
-        return self.critic.advise(means["q"])
 
     def sample(self, weights: Weights, observation: Array, noise: Array) -> tuple[Array, Array]:
         """Actions [B, A] and their log-densities [B]."""

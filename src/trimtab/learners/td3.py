@@ -1,6 +1,5 @@
 """TD3 (Fujimoto et al. 2018), and DDPG (Lillicrap et al. 2015) as its settings."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -120,9 +119,6 @@ class TD3(Learner):
 
     def predict(self, state: State, observation: Array, action: Array) -> Array:
         return self.critic.values(state.critics.weights, observation, action).min(0)
-
-    def advise(self, means: Mapping[str, float]) -> str | None:
-        return self.critic.advise(means["q"])
 
     def _update_actor_and_targets(self, state: State, batch: Batch, clock: Clock) -> State:
         def actor_loss(weights: Weights) -> Array:

@@ -15,6 +15,15 @@ from trimtab.nets.layers import Activation, Dense, init_layers
 from trimtab.nets.losses import project, td_loss, td_target
 from trimtab.nets.network import Network, Trainable
 
+ATOM_RANGE = 250.0
+"""The atoms span ± this, unless value_range says otherwise. It suits rewards near 1."""
+
+
+def checked_range(bounds: tuple[float, ...]) -> tuple[float, float]:
+    if len(bounds) != 2 or bounds[0] >= bounds[1]:
+        raise UsageError(f"value_range should be a lower and a higher number, got {bounds}.")
+    return bounds[0], bounds[1]
+
 
 class Wiring(NamedTuple):
     """The layers of one critic."""
@@ -65,20 +74,19 @@ class Critic(Network):
     action_embedding: int | None = setting(
         None, "Pass the action through a layer of this width first.", least=1
     )
-    value_range: tuple[float, ...] | None = setting(None, "Clip targets to these two bounds.")
+    value_range: tuple[float, ...] | None = setting(
+        None, "Clip targets to these two bounds, in the rewards' units."
+    )
     atoms: int | None = setting(
-        None, "Learn a distribution over this many points of value_range.", least=2
+        None, "Learn a distribution over this many values, which span any value_range.", least=2
     )
     prediction: float = setting(
         0.0, "The weight of a second loss, for predicting how the observation changes.", least=0
     )
 
     def __post_init__(self) -> None:
-        bounds = self.value_range
-        if (self.atoms or bounds is not None) and not (
-            bounds and len(bounds) == 2 and bounds[0] < bounds[1]
-        ):
-            raise UsageError(f"value_range should be a lower and a higher number, got {bounds}.")
+        if self.value_range is not None:
+            checked_range(self.value_range)
 
     def init(self, rng: np.random.Generator, spec: Spec) -> dict[str, Weights]:
         def one() -> Weights:
@@ -116,9 +124,11 @@ class Critic(Network):
         ahead = self._outputs(targets, batch.next_observation, next_action)
         next_values = self._means(ahead)
         target = td_target(batch, next_values.min(0) + bonus)
-        if self.value_range:
-            target = jnp.clip(target, *self.value_range)
+        if self.value_range and not self.atoms:
+            offset, scale = batch.units
+            target = jnp.clip(target, *((bound - offset) / scale for bound in self.value_range))
         if self.atoms:
+            target = jnp.clip(target, self._support[0], self._support[-1])
             lowest = jnp.take_along_axis(ahead, next_values.argmin(0)[None, :, None], 0)[0]
             moved = td_target(batch, self._support[:, None] + bonus).T
             wanted = project(jax.nn.softmax(lowest), moved, self._support)
@@ -135,11 +145,6 @@ class Critic(Network):
         gradient, figures = jax.grad(critic_loss, has_aux=True)(critics.weights)
         return Fit(self.descend(critics, gradient, progress), *figures)
 
-    def advise(self, mean_value: float) -> str | None:
-        if self.atoms and abs(mean_value - self._support.mean()) > 0.4 * np.ptp(self._support):
-            return "Values are near the edge of value_range. Widen it, or lower reward_scale."
-        return None
-
     @cached_property
     def wiring(self) -> Wiring:
         layers = (*self.layers, self.head("value", self.atoms or 1))
@@ -154,7 +159,7 @@ class Critic(Network):
 
     @cached_property
     def _support(self) -> np.ndarray:
-        low, high = self.value_range or (0, 0)
+        low, high = self.value_range or (-ATOM_RANGE, ATOM_RANGE)
         return np.linspace(low, high, self.atoms or 1, dtype=np.float32)
 
     def _outputs(self, weights: Tree, observation: Array, action: Array) -> Array:

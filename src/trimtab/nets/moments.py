@@ -1,13 +1,11 @@
-"""A running mean and variance that stay accurate in float32."""
+"""A running mean and variance that stay accurate in float32, and medians of a few samples."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from trimtab.core.backend import jnp
-from trimtab.core.types import Array, namespace
-
-_SMALLEST_DEVIATION = 1e-8
+from trimtab.core.types import Array
 
 
 class Moments(NamedTuple):
@@ -27,13 +25,6 @@ class Moments(NamedTuple):
     def mean(self) -> Array:
         return self.origin + self.offset
 
-    @property
-    def scale(self) -> Array:
-        """1 / deviation, or 0 for a feature that never varied, as nothing was learned of it."""
-        xp = namespace(self.variance)
-        deviation = xp.sqrt(self.variance)
-        return (deviation > 0) / xp.maximum(deviation, _SMALLEST_DEVIATION)
-
     def merge(self, samples: Array, valid: Array) -> "Moments":
         """Takes in a block of samples [T, E, ...], of which `valid` [T, E] count."""
         origin = jnp.where(self.blocks == 0, samples[0, 0], self.origin)
@@ -46,3 +37,14 @@ class Moments(NamedTuple):
         shift = mean - self.offset
         variance = (1 - rate) * (self.variance + rate * shift**2) + rate * variance
         return Moments(blocks, origin, self.offset + rate * shift, variance)
+
+
+def evenly_picked(samples: Array, valid: Array, count: int) -> Array:
+    """[N, ...] -> [count, ...] spread over the `valid` [N] ones, from the first to the last."""
+    ranks = np.arange(count) * (valid.sum() - 1) // max(count - 1, 1)
+    return samples[(jnp.cumsum(valid) > ranks[:, None]).argmax(1)]
+
+
+def middle(samples: Array) -> Array:
+    """The median along the first axis. It is always one of the samples."""
+    return jnp.sort(samples, 0, stable=False)[len(samples) // 2]

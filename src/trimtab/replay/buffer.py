@@ -12,7 +12,7 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
-from trimtab.core.protocols import Replay
+from trimtab.core.protocols import Replay, Scaling, unscaled
 from trimtab.core.types import Array, Batch, Clock, Memory, Spec, Transition, Tree
 from trimtab.replay import frames
 from trimtab.replay.cadence import Cadence
@@ -113,7 +113,9 @@ class Buffer(Replay):
             return memory.own["priorities"].tree[0].sum() > 0
         return take(memory.rows.position, drawn["ring"][0, 0]) >= 0
 
-    def read(self, memory: Memory, drawn: Tree, clock: Clock) -> tuple[Batch, Array]:
+    def read(
+        self, memory: Memory, drawn: Tree, clock: Clock, scaled: Scaling = unscaled
+    ) -> tuple[Batch, Array]:
         uniform, which_goal, whether = drawn.get("uniform", (None,) * 3)
         numbers, weight = self._pick(memory, drawn.get("ring"), uniform, clock)
 
@@ -124,7 +126,7 @@ class Buffer(Replay):
         window, goal = self._from_stores(look_up, memory, numbers, clock)
         if self.hindsight:
             window = self.hindsight.relabel(window, goal, whether)
-        batch, last = self.returns.fold(window)
+        batch, last = self.returns.fold(window._replace(rows=scaled(window.rows)))
         if self.picture_stack:
             read = partial(frames.stacks, last=last, stack=self.picture_stack)
             batch = batch._replace(pictures=self._from_stores(read, memory, numbers, clock))
@@ -137,9 +139,9 @@ class Buffer(Replay):
         rated = self.priorities.rerate(own["priorities"], numbers[:count], errors[:count])
         return own | {"priorities": rated}
 
-    def variants(self, observation: Array) -> list[Array]:
-        # Without these, a goal that is always the same would be standardized to nothing.
-        return [observation, *([self.hindsight.as_achieved(observation)] if self.hindsight else [])]
+    def variants(self, block: Transition) -> list[Transition]:
+        # Without these, a goal or a reward that is always the same would be standardized away.
+        return [block, *([self.hindsight.as_achieved(block)] if self.hindsight else [])]
 
     @property
     def given(self) -> list[Transition]:

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
 from trimtab.core.backend import jnp
 from trimtab.core.fields import setting
-from trimtab.core.types import Array, Goals
+from trimtab.core.types import Array, Goals, Transition
 from trimtab.replay.returns import Window
 from trimtab.replay.rows import Store, below, take
 
@@ -49,10 +47,12 @@ class Hindsight:
         )
         return Window(relabeled, within)
 
-    def as_achieved(self, observation: Array) -> Array:
-        """The observations [..., D] with what they achieved as their goal."""
-        everywhere = np.ones(observation.shape[:-1], bool)
-        return self._aimed_at(observation, self._achieved(observation), everywhere)
+    def as_achieved(self, rows: Transition) -> Transition:
+        """The rows [T, E, ...] with what each achieved as its goal."""
+        goal, real = self._achieved(rows.next_observation), rows.position >= 0
+        reward, terminated = self.goals.judge(goal, goal, rows.info, real)
+        observation = self._aimed_at(rows.observation, goal, real)
+        return rows._replace(observation=observation, reward=reward, terminated=terminated)
 
     def _achieved(self, observation: Array) -> Array:
         return observation[..., self.goals.achieved]

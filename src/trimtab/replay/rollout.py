@@ -6,7 +6,7 @@ import numpy as np
 
 from trimtab.core.backend import jax
 from trimtab.core.fields import setting
-from trimtab.core.protocols import Replay
+from trimtab.core.protocols import Replay, Scaling, unscaled
 from trimtab.core.types import Array, Batch, Clock, Memory, Spec
 from trimtab.replay.returns import Returns
 from trimtab.replay.rows import Store, take, without_gaps
@@ -48,7 +48,10 @@ class Rollout(Replay):
     def found_rows(self, memory: Memory, drawn: Array) -> Array:
         return take(memory.rows.position, drawn[0, 0]) >= 0
 
-    def read(self, memory: Memory, drawn: Array, clock: Clock) -> tuple[Batch, Array]:
+    def read(
+        self, memory: Memory, drawn: Array, clock: Clock, scaled: Scaling = unscaled
+    ) -> tuple[Batch, Array]:
         returns = Returns(self.discount)
-        batch, _ = returns.fold(returns.window(Store.full(memory.rows), drawn))
+        window = returns.window(Store.full(memory.rows), drawn)
+        batch, _ = returns.fold(window._replace(rows=scaled(window.rows)))
         return batch._replace(pictures=take(memory.rows.pictures, drawn)), drawn

@@ -53,7 +53,7 @@ def from_checkpoint(folder: Path, dimensions: Sequence[int] | None, play: bool) 
     elif states is not None and not interface.layout.pictures:
         yield _saturation(_unit_actions(policy, states), "on the states in replay")
     if states is not None and names:
-        yield _states(states[:, -len(names) :], names, source)
+        yield _states(states[:, -len(names) :] + _origins(interface), names, source)
         if not interface.layout.pictures:
             yield _map(policy, states, names, dimensions or range(min(len(names), 2)))
 
@@ -61,6 +61,10 @@ def from_checkpoint(folder: Path, dimensions: Sequence[int] | None, play: bool) 
 def _names(interface: Interface) -> list[str]:
     fields = (field for field in interface.fields if not field.camera)
     return [f"{field.name}[{index}]" for field in fields for index in range(field.size)]
+
+
+def _origins(interface: Interface) -> np.ndarray:
+    return interface.origins[: interface.layout.numbers]
 
 
 def _unit_actions(policy: Policy, states: np.ndarray) -> np.ndarray:
@@ -115,6 +119,9 @@ def _map(policy: Policy, states: np.ndarray, names: list[str], dimensions: Seque
     grid = np.tile(np.median(states, 0), (MAP_SIDE ** len(lines), 1))
     for dimension, values in zip(dimensions, np.meshgrid(*lines), strict=True):
         grid[:, dimension :: len(names)] = values.reshape(-1, 1)
+    lines = [
+        line + _origins(policy.interface)[n] for line, n in zip(lines, dimensions, strict=True)
+    ]
     box: Bounds = policy.interface.bounds.box
     actions = box.decode(_unit_actions(policy, grid)).reshape(len(grid), -1)
     figure, each = panels(

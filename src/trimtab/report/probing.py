@@ -60,9 +60,10 @@ def roll_out(folder: Path, policy: AnyPolicy) -> Rollouts:
         policy.interface.require_same_spaces(interface.public, "The policy", "the environment")
         hardware.use_compilation_cache()
         spec = Spec(interface.observation_size, interface.action_size, config.run.envs)
-        learner, perception = build_learner(config, spec, interface)
+        learner, perception, scaler = build_learner(config, spec, interface)
         rng = np.random.default_rng(0)
         blank = {"learner": learner.init(rng), **perception.init(rng, learner)._asdict()}
+        blank["rewards"] = scaler.init()
         saved = fill(blank, Checkpoint(folder / "checkpoint").load()[0], "agent/")
         episodes = [_play(policy, opened.probe, number) for number in range(EPISODES)]
 
@@ -70,9 +71,10 @@ def roll_out(folder: Path, policy: AnyPolicy) -> Rollouts:
     def predict(saved: Tree, rows: Transition) -> Array:
         rows = interface.layout.set_apart(rows)
         seen = perception.prepared(Senses(saved["moments"], saved["encoder"]), rows)
-        return learner.predict(saved["learner"], seen.observation, seen.action)
+        values = learner.predict(saved["learner"], seen.observation, seen.action)
+        return None if values is None else scaler.value(saved["rewards"], values)
 
-    predicted, real, scale = [], [], config.given["reward_scale"]
+    predicted, real = [], []
     for frames, actions, rewards, terminated in episodes:
         steps = np.linspace(0, len(rewards) - 1, POINTS_EACH).astype(int)
         history = np.maximum(steps[:, None] + np.arange(1 - interface.stack, 1), 0)
@@ -80,7 +82,7 @@ def roll_out(folder: Path, policy: AnyPolicy) -> Rollouts:
         values = predict(saved, Transition(stacks, actions[steps], (), stacks, (), (), (), ()))
         if values is None:
             raise UsageError(f"{type(learner).__name__} has no predict method.")
-        values = np.asarray(values) / scale
+        values = np.asarray(values)
         # Past a time limit only the critic knows the value, so steps that rest on it are left out.
         beyond = (not terminated) * learner.discount ** (len(rewards) - 1.0 - steps)
         earned = np.append(rewards[:-1], rewards[-1] if terminated else values[-1])

@@ -15,6 +15,7 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.types import Array, Tree
 from trimtab.store.files import load_tensors, save_tensors
 from trimtab.store.trees import fill, flatten
+from trimtab.store.upgrades import upgraded_checkpoint
 
 STATE = "state.safetensors"
 PIECE_BYTES = 2**22
@@ -49,7 +50,7 @@ class Checkpoint:
     def load(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         arrays, header = load_tensors(self.folder / STATE, "checkpoint")
         self._pieces = header["pieces"]
-        return arrays, header
+        return upgraded_checkpoint(arrays, header["format"]), header
 
     def load_rows(self, rows: Tree) -> Tree:
         """Writes the saved rows into an empty ring on the device, which may be a larger one."""

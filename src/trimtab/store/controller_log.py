@@ -119,7 +119,7 @@ def _frames(
         raise table.error(row, f"{names[index][0]} is empty")
     for field in interface.fields:
         values = numbers[:, start : (start := start + math.prod(field.shape))]
-        parts.append(field.one_hot(values) if field.choices else values)
+        parts.append(field.one_hot(values) if field.choices else field.from_origin(values))
         if field.choices:
             for row in np.flatnonzero((parts[-1].sum(1) != len(field.choices)) & needed):
                 raise table.error(row, f"{field.name} is not one of its choices")

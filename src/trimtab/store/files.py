@@ -14,14 +14,14 @@ import safetensors.numpy
 from trimtab.core.errors import RunError, UsageError
 
 FORMATS = {
-    "policy": 1,
-    "checkpoint": 1,
+    "policy": 2,
+    "checkpoint": 2,
     "replay": 1,
-    "episodes": 1,
-    "config": 1,
+    "episodes": 2,
+    "config": 2,
     "run": 1,
     "metrics": 1,
-    "sweep": 1,
+    "sweep": 2,
 }
 """The version that this release writes of each kind of file."""
 
@@ -58,7 +58,7 @@ def require_free(path: Path, way_out: str = "") -> None:
 
 
 def require_readable(path: Path, kind: str, version: Any) -> None:
-    if not isinstance(version, int) or version > FORMATS[kind]:
+    if not isinstance(version, int) or not 0 < version <= FORMATS[kind]:
         raise UsageError(
             f"{path} has {kind} format {version}, newer than the {FORMATS[kind]} that this "
             "version of trimtab reads. Upgrade trimtab."

@@ -75,7 +75,8 @@ def load_recordings(path: Path, interface: Interface) -> list[Recording]:
     if theirs.action_repeat != interface.action_repeat:
         raise UsageError(f"{path} was recorded with action_repeat = {theirs.action_repeat}.")
     lengths = arrays["lengths"]
-    frames = np.split(arrays["frames"], np.cumsum(lengths + 1)[:-1])
+    moved = (arrays["frames"] + (theirs.origins - interface.origins)).astype(np.float32)
+    frames = np.split(moved, np.cumsum(lengths + 1)[:-1])
     actions, rewards = (
         np.split(arrays[k], np.cumsum(lengths)[:-1]) for k in ("actions", "rewards")
     )

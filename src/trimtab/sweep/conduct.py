@@ -4,6 +4,7 @@ import json
 import math
 import shlex
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def conduct(plan: Plan, folder: Path, address: str | None, display: Display) -> 
     require_extra("matplotlib", "sweep", "A sweep")
     if plan.search:
         require_extra("optuna", "sweep", "A search")
-    _require_same_sweep(plan, folder)
+    plan = _continuing(plan, folder)
     _rehearse(plan, folder)
     interruption, said = Interruption(), Shared(display)
 
@@ -69,7 +70,7 @@ def one_run(plan: Plan, folder: Path, number: int) -> Config:
     if plan.search or not 0 <= number < len(runs):
         wanted = "a grid" if plan.search else f"a number from 0 to {len(runs) - 1}"
         raise UsageError(f"--only needs {wanted}.")
-    _require_same_sweep(plan, folder)
+    plan = _continuing(plan, folder)
     if not (folder / SWEEP).exists():  # So that later commands are held to these settings.
         with writing(folder), filelock.FileLock(folder / LOCK):  # The jobs start all at once.
             _write_record(plan, folder, {"status": "running"})
@@ -77,12 +78,14 @@ def one_run(plan: Plan, folder: Path, number: int) -> Config:
     return plan.run(point, seed, folder / "runs" / label(point) / f"seed-{seed}")
 
 
-def _require_same_sweep(plan: Plan, folder: Path) -> None:
+def _continuing(plan: Plan, folder: Path) -> Plan:
+    """The plan under the defaults that its folder began with, or an error if it holds another."""
     if not (folder / SWEEP).exists():
         names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
         if folder.is_file() or any(n not in (LOCK, "runs") and PARTIAL not in n for n in names):
             raise UsageError(f"{folder} is not a sweep, and is not empty. Choose a new folder.")
-        return
+        plan.require_one_task()
+        return plan
     try:
         record = json.loads((folder / SWEEP).read_bytes())
     except ValueError as error:
@@ -95,6 +98,7 @@ def _require_same_sweep(plan: Plan, folder: Path) -> None:
             + "".join(f"  {k}: {before.get(k)!r} there, {now.get(k)!r} now\n" for k in changed)
             + "Choose another folder. Only a grid, its seeds and the rest of [sweep] may change."
         )
+    return replace(plan, defaults=record.get("defaults", record["format"]))
 
 
 def _rehearse(plan: Plan, folder: Path) -> None:
@@ -111,9 +115,9 @@ def _rehearse(plan: Plan, folder: Path) -> None:
             with ExitStack() as stack:
                 place = RunFolder(folder / "rehearsal")
                 config = plan.run(point, 0, place.path).changed(device="cpu")
-                _, config, source, probe = open_job(config, place, None, False, stack)
-                config.run.target(probe.description)
-                prepare(config, source, probe, place.path, stack)
+                opened = open_job(config, place, None, False, stack)
+                opened.config.run.target(opened.probe.description)
+                prepare(opened, place.path, stack)
             failures[job] = None
         except UsageError as error:
             failures.setdefault(job, UsageError(f"{plan.file.name}, with {_shown(point)}: {error}"))
@@ -210,7 +214,8 @@ def _entry(trial: Trial, plan: Plan) -> dict[str, Any]:
 
 
 def _write_record(plan: Plan, folder: Path, entries: dict[str, Any]) -> dict[str, Any]:
-    record = {"format": FORMATS["sweep"], "settings": plan.identity, **entries}
+    record: dict[str, Any] = {"format": FORMATS["sweep"], "defaults": plan.defaults}
+    record |= {"settings": plan.identity, **entries}
     write_atomically(folder / SWEEP, f"{json.dumps(record, indent=2, default=str)}\n".encode())
     return record
 

@@ -15,7 +15,10 @@ from typing import Any, Literal, NamedTuple
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import setting
 from trimtab.core.observations import show
+from trimtab.report.reading import defines_task
+from trimtab.store.files import FORMATS
 from trimtab.store.folder import read_config
+from trimtab.store.upgrades import earlier_defaults
 from trimtab.training.config import Config
 from trimtab.training.schema import plain_name, settings_of
 
@@ -58,6 +61,8 @@ class Plan:
     options: Options
     grid: dict[str, list[Any]]
     search: dict[str, list[Any] | Range]
+    defaults: int = FORMATS["sweep"]
+    """The format whose default settings its runs get."""
 
     @classmethod
     def read(cls, file: Path) -> "Plan":
@@ -131,7 +136,25 @@ class Plan:
             for table in tables:
                 place = place.setdefault(table, {})
             place[key] = value
-        return Config.of_settings(written, self.file.parent, {})
+        config = Config.of_settings(written, self.file.parent, {})
+        earlier = earlier_defaults(self.defaults, config.run.preset.lower()).items()
+        return replace(
+            config, given={k: v for k, v in earlier if k in config.schema.entries} | config.given
+        )
+
+    def require_one_task(self) -> None:
+        """A search ranks its trials, so all must be evaluated alike."""
+        fixed = self.base.get("eval_env_kwargs", {})
+        for name in filter(defines_task, self.search):
+            kind, _, key = name.partition(".")
+            for_training = "eval_env" in self.base or key in fixed
+            if not (kind == "env_kwargs" and for_training):
+                raise UsageError(
+                    f"{self.file}: {name} changes the task, and scores of different tasks cannot "
+                    "be compared. Use a grid"
+                    + ", or fix it for evaluation in eval_env_kwargs" * (kind == "env_kwargs")
+                    + "."
+                )
 
     def run(self, point: Point, seed: int, folder: Path) -> Config:
         return replace(self.config(point).changed(seed=seed, seeds=None), out=str(folder))
@@ -140,8 +163,6 @@ class Plan:
         size = self.options.trials if self.search else math.prod(map(len, self.grid.values()))
         if size > MOST_RUNS or size * len(self.seeds) > MOST_RUNS:
             raise UsageError(f"a sweep is limited to {MOST_RUNS:,} runs.")
-        if "env" in self.search:
-            raise UsageError("scores of different environments cannot be compared. Use a grid.")
         for point in self.points if self.grid else self.corners:
             run = self.config(point).run
             if self.options.score != "return" and run.solve_at is None:

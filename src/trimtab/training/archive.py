@@ -31,6 +31,7 @@ class Ledger:
     """The bookkeeping of a run that a checkpoint holds."""
 
     episodes: int = 0
+    failed_episodes: int = 0
     evaluated_at: int = -1
     logged_at: int = 0
     kept_at: int = 0
@@ -55,7 +56,8 @@ class Archive:
         self._folder, self._agent, self._interface = folder, agent, interface
         self._about = about
         self._checkpoint = Checkpoint(folder / "checkpoint")
-        has_best = (folder / BEST).exists()
+        # Without a checkpoint the run starts again, perhaps on a simulator that has been mended.
+        has_best = (folder / BEST).exists() and self._checkpoint.exists()
         self._best = (
             load_tensors(folder / BEST, "policy")[1]["about"]["return"] if has_best else -math.inf
         )
@@ -104,12 +106,12 @@ class Archive:
         counters: Counters,
         snapshot: Weights,
         ledger: Ledger,
-        **header: Any,
     ) -> None:
         arrays = flatten(state.without_rows(), "agent/")
         _require_finite(arrays, counters.step)
         arrays |= {f"loop/{name}": array for name, array in snapshot.items()}
-        header |= {"counters": asdict(counters), "ledger": asdict(ledger)}
+        header = {"counters": asdict(counters), "ledger": asdict(ledger)}
+        header["interface"] = self._interface.as_dict()
         self._checkpoint.save(
             arrays, header, state.memory.rows if self.keeps_rows else None, counters.tick
         )
@@ -124,6 +126,17 @@ def first_start(agent: AnyAgent, seed: int, init_from: str | None) -> Start:
     if init_from is not None:
         state = with_weights_of(Path(init_from), state, agent.spec.envs)
     return Start(seed, _to_device(state), Counters(), None)
+
+
+def stored_reading(folder: Path) -> Interface | None:
+    """How the run in this folder, or the first of its seeds, has read observations so far."""
+    for place in folder, *sorted(folder.glob("seed-*")):
+        checkpoint = Checkpoint(place / "checkpoint")
+        if checkpoint.exists() and "interface" in (header := checkpoint.load()[1]):
+            return Interface.from_dict(header["interface"])
+        if (place / LATEST).exists():
+            return stored_interface(place)
+    return None
 
 
 def require_checkpoint(folder: Path) -> None:

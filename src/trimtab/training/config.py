@@ -178,6 +178,19 @@ class Config:
         rest = {key: value for key, value in stored.items() if key not in ("algorithm", "format")}
         return self.schema.defaults() | self.schema.read(rest)
 
+    def under(self, stored: Mapping[str, Any], named_before: Sequence[str]) -> "Config":
+        """With a stored run's values in place of defaults, which may have changed since it began.
+
+        What was named then and is left out now does go back to its default, and so may differ.
+        """
+        if self.complete or stored.get("algorithm") != references.name_of(self.algorithm):
+            return self
+        before, own = (
+            self.read_stored(stored),
+            (*named_before, *BUDGETS, "seed", "seeds", "loop", "preset"),
+        )
+        return replace(self, given={k: v for k, v in before.items() if k not in own} | self.given)
+
     def continuing(self, stored: Mapping[str, Any], folder: Path, may_shorten: bool) -> "Config":
         """These settings as the continuation of a stored run, or an error with the difference."""
         name, mine = stored.get("algorithm"), references.name_of(self.algorithm)

@@ -12,10 +12,14 @@ import numpy as np
 from trimtab.agent.agent import Agent
 from trimtab.core import references
 from trimtab.core.errors import Interrupted, RunError, SimulatorError, TrimtabError
+from trimtab.envs.checks.endings import EndingCheck
 from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.pool import Pool
-from trimtab.envs.simulators import Simulators
+from trimtab.envs.simulators import Description, Simulators
+from trimtab.envs.source import Source
+from trimtab.nets.kernels.fusing import noting_use
 from trimtab.store.folder import LOG, RunFolder
+from trimtab.training.advice import Advisor
 from trimtab.training.companions import Companions, Watching
 from trimtab.training.device_loop import DeviceLoop
 from trimtab.training.evaluation import Judge
@@ -38,15 +42,18 @@ def train_here(
     judge = Judge(evaluation, config.run.target(training.description))
     name = references.name_of(config.algorithm)
     about: dict[str, Any] = {"algorithm": name}
-    if wrappers := setup.source.wrappers:
-        about["wrappers"] = [Path(references.name_of(each)).name for each in wrappers]
+    if wrappers := _wrapper_names(setup.source, training.description):
+        about["wrappers"] = wrappers
     shown = setup.source.with_env(config.run.eval_env, config.run.eval_env_kwargs)
     sessions = []
     for seed, folder in folders.items():
         companions = Companions(config.build(Watching), shown, folder.path)
         stack.callback(companions.abandon)
         run = config.changed(seed=seed).run
-        sessions.append(Session(run, about, folder, setup.agent, judge, audience, companions))
+        advisor = Advisor(setup.agent, training.description.interface, config.given)
+        sessions.append(
+            Session(run, about, folder, setup.agent, judge, audience, companions, advisor)
+        )
     failures = []
     # Seeds that were saved at different steps cannot share their counters.
     sessions.sort(key=lambda session: session.start.counters.step)
@@ -55,9 +62,11 @@ def train_here(
         for session in group:
             session.say(_opening(setup, name, step))
         audience.display.say("Compiling. The first time takes some seconds; then it is cached.")
-        loop = _build_loop(setup, training, group, judge, audience)
+        with noting_use() as kernels:
+            loop = _build_loop(setup, training, group, judge, audience)
         for lane, session in enumerate(group):
             session.loop, session.lane = loop, lane
+            session.folder.update_record(kernels=min(kernels, default=None))
             del session.start  # Lets go of the seed's own copy of replay.
             if loop.episodes_cut:
                 session.say(
@@ -66,6 +75,13 @@ def train_here(
                 )
         failures += _turn(loop, group, audience)
     return failures
+
+
+def _wrapper_names(source: Source, description: Description) -> list[str]:
+    """Those inside the environment, and then those of the setting."""
+    named = [Path(references.name_of(each)).name for each in source.wrappers]
+    inner = [each for each in description.wrappers if not any(each in name for name in named)]
+    return inner + named
 
 
 def _opening(setup: Setup, algorithm: str, step: int) -> str:
@@ -104,6 +120,9 @@ def _build_loop(
     )
     overlap = setup.config.given.get("overlap", False)
     loop = HostLoop(setup.agent, pool, horizon, session.start, on_step, overlap)
+    if not loop.counters.step:
+        check = EndingCheck(pool.first_endings, training.description, setup.longest)
+        session.check_endings = lambda: session.warn(check())
     if judge.simulators is training:
         judge.give_back = lambda: pool.cut(np.ones(training.count, bool))
         if training.count == 1:

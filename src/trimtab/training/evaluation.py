@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
 
+from trimtab.core.errors import EpisodeFailure
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.simulators import Outcome, Simulators
@@ -30,6 +31,8 @@ class Evaluation:
     """What `solve_at` goes by: for several agents their `team.score`, and else the return."""
     agents: list[dict[str | int, float]]
     """The return of each agent that took part. Empty for one agent."""
+    failures: list[int]
+    """How many episodes, in which the simulator failed, each one stands in for."""
 
     @property
     def mean(self) -> float:
@@ -69,6 +72,8 @@ class Evaluation:
         if any(self.capped):
             text += f" ({sum(self.capped)} did not end, and were cut at the cap of "
             text += f"eval_max_steps = {max(self.lengths):,})"
+        if failed := sum(self.failures):
+            text += f" (the simulator failed in {failed} more, which do not count)"
         return text
 
 
@@ -102,11 +107,27 @@ def evaluate(
 ) -> Evaluation:
     """Plays one episode for each seed. `cap` applies where no time limit is known.
 
-    Episodes are handed out beforehand: taking the first to finish would favor short ones.
+    Episodes are handed out beforehand: taking the first to finish would favor short ones. One in
+    which the simulator fails is replaced, as a cut one would seem to have cost less.
     """
     count, cap = simulators.count, simulators.description.limit or cap
     rounds = [list(seeds[first : first + count]) for first in range(0, len(seeds), count)]
-    return Evaluation.joined([_play(policy, simulators, own, cap, each_step) for own in rounds])
+    parts, allowed = [], 3 + len(seeds) // 2
+    for own in rounds:
+        failures = [0] * len(own)
+        while True:
+            try:
+                parts.append(
+                    replace(_play(policy, simulators, own, cap, each_step), failures=failures)
+                )
+                break
+            except EpisodeFailure as failure:
+                for index in {min(index, len(own) - 1) for index in failure.causes}:
+                    own[index] = episode_seed(own[index], Stream.SIMULATE, 0)
+                    failures[index] += 1
+                    if (allowed := allowed - 1) < 0:
+                        raise
+    return Evaluation.joined(parts)
 
 
 def _play(
@@ -117,7 +138,7 @@ def _play(
     each_step: Callable[[], None],
 ) -> Evaluation:
     count, used = simulators.count, len(seeds)
-    frames = simulators.reset(list(range(count)), seeds + seeds[:1] * (count - used))
+    frames = simulators.reset(list(range(count)), seeds + seeds[-1:] * (count - used))
     interface = simulators.description.interface
     observation = interface.first(frames)
     running = np.arange(count) < used
@@ -145,4 +166,4 @@ def _play(
     totals, counts, capped, scored = (
         x[:used].tolist() for x in (returns, lengths, running, scores)
     )
-    return Evaluation(totals, counts, flags, seeds, capped, scored, agents)
+    return Evaluation(totals, counts, flags, seeds, capped, scored, agents, [0] * used)

@@ -43,11 +43,16 @@ class Listener:
 
     def __init__(self, callback: Callback | None, seed: int, description: Description) -> None:
         self._callback, self._seed, self._description = callback, seed, description
+        self._origins = np.tile(description.interface.origins, description.interface.stack)
         self.stop_asked = False
 
     def on_step(self, step: int, row: Transition, action: np.ndarray) -> None:
         data = {name: getattr(row, name).copy() for name in Transition._fields[:7]}
         data["action"] = self._description.interface.bounds.decode(action)
+        if self._origins.any():
+            data |= {
+                name: data[name] + self._origins for name in ("observation", "next_observation")
+            }
         flags = {name: data[name].astype(bool) for name in ("terminated", "truncated")}
         self._tell("step", step, data | flags)
 

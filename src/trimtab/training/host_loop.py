@@ -9,11 +9,12 @@ import numpy as np
 
 from trimtab.agent.agent import AgentState
 from trimtab.agent.team import AnyAgent
-from trimtab.core.errors import RunError, TrimtabError
+from trimtab.core.errors import EpisodeFailure, RunError, TrimtabError
 from trimtab.core.types import Transition
 from trimtab.envs.pool import Pool
 from trimtab.store.trees import fill, flatten
 from trimtab.training.engine import Engine
+from trimtab.training.failures import FailureBudget
 from trimtab.training.loop import Report, Start
 from trimtab.training.packing import assign
 
@@ -37,6 +38,7 @@ class HostLoop:
         self._rows = self._engine.rows
         self._carry = agent.start()
         self._filled = 0
+        self._budget, self._failed = FailureBudget(), list[TrimtabError]()
         self.episodes_cut = 0 if start.saved is None else self._restore(start.saved)
 
     def run(self, until: int, interrupted: Callable[[], object]) -> list[Report]:
@@ -52,7 +54,8 @@ class HostLoop:
             raise type(error)(f"At step {self.counters.step + 1:,}, {error}") from error
         if self._filled == len(self._rows):
             tally, self._filled = self._engine.learn(), 0
-        return [Report(episodes, tally, now - began, time.perf_counter() - now)]
+        failed, self._failed = self._failed, []
+        return [Report(episodes, tally, now - began, time.perf_counter() - now, None, failed)]
 
     def state(self, lane: int, with_rows: bool = False) -> AgentState:
         return self._engine.state
@@ -64,13 +67,22 @@ class HostLoop:
 
     def _step(self) -> np.ndarray | None:
         pool, row, plan = self.pool, self._rows[self._filled], self._engine.plan
-        observation = pool.observe()
-        action, sent, carry = self._agent.act(
-            plan, self._filled, self._carry, observation, pool.position
-        )
-        if not math.isfinite(np.vdot(action, action)):
-            raise RunError("the policy's action is not finite. Try a lower learning_rate")
-        episodes = pool.step(sent, row)
+        while True:
+            try:
+                observation = pool.observe()
+                action, sent, carry = self._agent.act(
+                    plan, self._filled, self._carry, observation, pool.position
+                )
+                if not math.isfinite(np.vdot(action, action)):
+                    raise RunError("the policy's action is not finite. Try a lower learning_rate")
+                episodes = pool.step(sent, row)
+                break
+            except EpisodeFailure as failure:
+                self._budget.spend(failure, self.counters.step)
+                self._failed += failure.causes.values()
+                pool.abandon(failure)
+        if episodes is not None:
+            self._budget.add_good(len(episodes))
         row.action[...] = action
         self._carry = carry
         self._filled += 1

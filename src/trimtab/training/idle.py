@@ -24,6 +24,7 @@ _NEVER_WITH = (  # The settings, the one that they depend on, and its values tha
     (("noise.spread",), "envs", (1,)),
     (("critic.prediction",), "discount", (0,)),  # Every transition then counts as a last one.
     (("random.cycle",), "random.phase", (0,)),
+    (("reward_scale",), "standardize_rewards", (True,)),
     (("observation_clip",), "normalize_observations", (False,)),
     (("priority.epsilon", "priority.beta", "priority.final_beta"), "priority.kind", ("lap",)),
     (("priority.weigh_actor",), "priority.kind", ("lap",)),

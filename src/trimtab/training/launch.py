@@ -30,13 +30,14 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
         folder.clear_false_start()
     stored = folder.stored_config()
     with ExitStack() as stack:
-        job, config, source, probe = open_job(asked, folder, stored, resuming, stack)
+        opened = open_job(asked, folder, stored, resuming, stack)
+        job, config, _, probe, *_ = opened
         if stored is not None and _is_done(config, folder, probe, resuming):
             solved = folder.record()["status"] == "solved"
             state, way = ("solved", "--solve-at none") if solved else ("finished", "more --steps")
             audience.display.say(f"{folder.path} is {state}. To go on, resume it with {way}.")
             return folder, config
-        setup = prepare(config, source, probe, folder.path, stack)
+        setup = prepare(opened, folder.path, stack)
         for warning in idle.warnings_about(asked, config):
             audience.display.say(f"Warning: {warning}")
         stack.enter_context(hardware.computing_on(setup.device))
@@ -44,6 +45,8 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
         here = not several or _shares_a_program(setup)
         simulators = open_simulators(setup, stack) if here else None
         provenance_entries = _provenance(setup, job)
+        if not (stored and asked.complete):
+            provenance_entries["named"] = list(asked.given)
 
         def claim(folder: RunFolder, config: Config, expected: Any) -> RunFolder:
             stack.enter_context(folder.claimed())

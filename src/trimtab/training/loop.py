@@ -8,7 +8,7 @@ import numpy as np
 
 from trimtab.agent.agent import AgentState
 from trimtab.agent.team import AnyAgent
-from trimtab.core.errors import RunError
+from trimtab.core.errors import RunError, TrimtabError
 from trimtab.core.types import Clock
 
 
@@ -54,6 +54,8 @@ class Report(NamedTuple):
     collect_seconds: float = 0.0
     learn_seconds: float = 0.0
     failure: str | None = None
+    failed_episodes: Sequence[TrimtabError] = ()
+    """Why each failed. The run outlasts these."""
 
     def require_sound(self, metrics: Sequence[str], step: int) -> None:
         """Names the cause, if anything was not finite."""
@@ -64,8 +66,7 @@ class Report(NamedTuple):
         if broken:
             raise RunError(
                 f"Training diverged by step {step:,}: {metrics[broken[0]]} "
-                "is the first value that is not finite. Try a lower learning_rate, max_grad_norm "
-                "or a smaller reward_scale"
+                "is the first value that is not finite. Try a lower learning_rate or max_grad_norm"
             )
 
 

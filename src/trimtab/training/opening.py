@@ -1,17 +1,22 @@
 """Opens a job's environment, and settles the settings that depend on it."""
 
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Job
+from trimtab.envs.checks import faults
+from trimtab.envs.checks.preflight import Preflight
 from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.simulators import Simulators
 from trimtab.envs.source import Source
 from trimtab.store.folder import RunFolder
 from trimtab.training.action_sets import action_table
+from trimtab.training.archive import stored_reading
 from trimtab.training.config import Config
 from trimtab.training.team_wiring import needs_lockstep
+from trimtab.training.warm_start import with_units_of
 
 
 class Opened(NamedTuple):
@@ -19,6 +24,9 @@ class Opened(NamedTuple):
     config: Config
     source: Source
     probe: Simulators
+    warnings: list[str]
+    longest: int
+    """The most steps that an episode took in the checks."""
 
 
 def open_job(
@@ -29,18 +37,38 @@ def open_job(
     stack: ExitStack,
 ) -> Opened:
     """`stored` is the config that the folder holds, if any."""
+    reading = stored_reading(folder.path) if stored else None
+    if stored:
+        asked = asked.under(stored, folder.record().get("named", ()))
+    if init_from := asked.run.init_from:
+        reading = reading or stored_reading(Path(init_from))
+        asked = asked if stored else with_units_of(Path(init_from), asked)
     wiring: dict[str, Any] = {
         "action_table": action_table(asked, folder.path),
         "seed": asked.run.seed,
     }
-    source = asked.build(Source, **wiring)
-    env = source.make()
+    preflight = Preflight(asked.build(Source, reading=reading, **wiring))
+    with ExitStack() as on_error:
+        on_error.callback(preflight.abandon)
+        if not stored:
+            preflight.require_plain_observations()
+        if not reading:
+            preflight.tell_tables_from_pictures()
+        source = preflight.source
+        with closing(source.around(preflight.env, borrowed=True)) as probe:
+            job, config = _resolve(asked, source, probe, folder, stored, resuming)
+        if job.picture_side or probe.description.interface.team:  # The preset has a say in these.
+            wiring |= {"reading": source.reading, "lockstep": needs_lockstep(config, job)}
+            preflight.source = config.build(Source, **wiring)
+        if not reading and config.given["normalize_observations"]:
+            preflight.find_origins()
+        preflight.try_seeds()
+        env, source = preflight.finish(), preflight.source
+        on_error.pop_all()
     probe = stack.enter_context(closing(source.around(env)))
-    job, config = _resolve(asked, source, probe, folder, stored, resuming)
-    if job.picture_side or probe.description.interface.team:  # The preset has a say in these.
-        source = config.build(Source, **wiring, lockstep=needs_lockstep(config, job))
-        probe = source.around(env)
-    return Opened(job, config, source, probe)
+    found = [*faults.in_bounds(probe.description.interface), *preflight.findings]
+    warnings = [str(finding) for finding in found if finding.name != "discrete"]
+    return Opened(job, config, source, probe, warnings, preflight.longest)
 
 
 def _resolve(

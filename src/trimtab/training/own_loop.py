@@ -1,5 +1,6 @@
 """`trimtab.Agent`: an agent for a loop that the user owns."""
 
+import copy
 import math
 import os
 import warnings
@@ -15,6 +16,7 @@ from trimtab.core.fields import Reference
 from trimtab.core.interface import Interface
 from trimtab.core.observations import show
 from trimtab.core.types import Transition, Tree
+from trimtab.envs.checks.reading import has_origins, with_origins
 from trimtab.envs.results import read_flag, read_reward
 from trimtab.nets.network import networks_of
 from trimtab.store.checkpoint import Checkpoint
@@ -23,12 +25,26 @@ from trimtab.store.policy import AnyPolicy
 from trimtab.store.policy_file import stored_table
 from trimtab.store.trees import fill, flatten
 from trimtab.training import experience, hardware, own_setup
+from trimtab.training.advice import Advisor
 from trimtab.training.archive import Archive, Ledger, first_start
 from trimtab.training.config import Config
 from trimtab.training.engine import Engine
 from trimtab.training.loop import Counters, Report
 from trimtab.training.packing import assign
 from trimtab.training.policies import policy_of
+
+ADVICE_STEPS = 500
+
+
+class _class_only(classmethod):  # type: ignore[type-arg]
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        def refuse(*_: Any, **__: Any) -> None:
+            raise UsageError(
+                "load() makes a new agent, and would leave this one as it is. "
+                "Write: agent = trimtab.Agent.load(path)"
+            )
+
+        return super().__get__(None, owner) if instance is None else refuse
 
 
 class Agent:
@@ -50,13 +66,13 @@ class Agent:
     ) -> None:
         self._begin(*own_setup.describe(algorithm, observation_space, action_space, settings), None)
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], **settings: Any) -> "Agent":
+    @_class_only
+    def load(cls: Any, path: str | os.PathLike[str], **settings: Any) -> "Agent":
         """The agent as it was saved. Pass again any setting that was given as an object."""
         folder = Path(path).expanduser().absolute()
         config = own_setup.stored(folder, settings)
-        header = Checkpoint(folder / "checkpoint").load()[1]
-        if "interface" not in header:
+        arrays, header = Checkpoint(folder / "checkpoint").load()
+        if "loop/waiting/reward" not in arrays:
             raise UsageError(f"{folder} was made by train, not by Agent.save. Use init_from.")
         agent = cls.__new__(cls)
         agent._begin(config, Interface.from_dict(header["interface"], stored_table(folder)), folder)
@@ -80,6 +96,7 @@ class Agent:
         if not math.isfinite(np.vdot(action, action)):
             raise RunError("The policy's action is not finite. Try a lower learning_rate.")
         self._seen, self._action, self._carry = seen, action[0], carry
+        self._first = None if self._steps else copy.deepcopy(observation)
         result: np.ndarray = interface.bounds.decode(sent[0])
         return result
 
@@ -94,6 +111,8 @@ class Agent:
         """What came of the last action. Pass `action` if another was really applied."""
         if self._action is None:
             raise UsageError("observe() tells what came of an action, so call act() first.")
+        if not self._steps:
+            self._find_origins(next_observation)
         successor = self._interface.push(self._seen, self._encode(next_observation, "observe"))
         try:
             ends = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
@@ -136,7 +155,10 @@ class Agent:
         if learned and stalls and counters.step > self._horizon:
             warnings.warn("The learning rate has fallen to 0: steps was too low.", stacklevel=2)
         means = (total[:-1] / max(total[-1], 1)).tolist()
-        return dict(zip(learner.metrics, means, strict=True)) if total[-1] else {}
+        metrics = dict(zip(learner.metrics, means, strict=True)) if total[-1] else {}
+        if metrics and counters.step >= self._advice_due:
+            self._advise(metrics)
+        return metrics
 
     def policy(self) -> AnyPolicy:
         """A noise-free copy of the present policy."""
@@ -156,10 +178,10 @@ class Agent:
         with folder.claimed(), hardware.placed_on(self._device):
             folder.write_config(self._config.for_file())
             experience.keep(self._experience, self._interface, folder.path)
-            snapshot, header = flatten(self._in_hand(len(self._waiting))), self._interface.as_dict()
+            snapshot = flatten(self._in_hand(len(self._waiting)))
             try:
                 state = self._engine.state
-                archive.save(state, self._counters, snapshot, Ledger(), interface=header)
+                archive.save(state, self._counters, snapshot, Ledger())
             finally:
                 self._archives[folder.path] = archive, _digest(folder.path)
 
@@ -168,6 +190,7 @@ class Agent:
         self._core, self._experience, self._device = own_setup.build(config, interface, folder)
         self._about: dict[str, Any] = {"algorithm": references.name_of(config.algorithm)}
         self._archives: dict[Path, tuple[Archive, bytes | None]] = {}
+        self._advisor, self._advice_due = Advisor(self._core, interface, config.given), 0
         run = config.run
         with hardware.placed_on(self._device):
             if folder:
@@ -192,6 +215,34 @@ class Agent:
             self._seen, self._carry = own["seen"], own["carry"]
             self._steps, self._filled, self._position = own["counts"].tolist()
             assign(self._engine.plan, own["plan"])
+
+    def _find_origins(self, second: Any) -> None:
+        """From the first step, as nothing is stored yet."""
+        settings, interface = self._config.given, self._interface
+        if not settings["normalize_observations"] or settings["init_from"]:
+            return
+        self._encode(second, "observe")
+        found = with_origins(
+            interface, lambda own: np.stack([own.encode(self._first), own.encode(second)])
+        )
+        if not has_origins(found):
+            return
+        # Loaded episodes are in float32 already, and would not match.
+        if self._experience or self._archives:
+            warnings.warn(
+                "float32 rounds a number that is far from zero. Subtract a typical value from it.",
+                stacklevel=3,
+            )
+            return
+        self._interface, self._seen = found, found.first(found.encode(self._first))
+        self._advisor = Advisor(self._core, found, settings)
+
+    def _advise(self, metrics: dict[str, float]) -> None:
+        self._advice_due = self._counters.step + ADVICE_STEPS
+        state, advisor = self._engine.state, self._advisor
+        advice = advisor.on_state(state) + advisor.on_metrics(metrics)
+        for text in advice + (advisor.on_rows(state) if advisor.wants_rows else []):
+            warnings.warn(text, stacklevel=3)
 
     def _in_hand(self, waiting: int) -> Tree:
         blocks = [*self._waiting, *[self._block] * (waiting + 1 - len(self._waiting))]

@@ -1,5 +1,6 @@
 """The settings and parts of a `trimtab.Agent`, which has spaces and no environment."""
 
+import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -10,19 +11,21 @@ from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference
 from trimtab.core.interface import Interface
 from trimtab.core.types import Spec
+from trimtab.envs.checks import faults
 from trimtab.envs.simulators import Description
 from trimtab.envs.source import Source
 from trimtab.replay.buffer import Buffer
 from trimtab.store.folder import CONFIG, RunFolder
 from trimtab.training import experience, hardware, idle
 from trimtab.training.action_sets import action_table
+from trimtab.training.archive import stored_reading
 from trimtab.training.companions import Watching
 from trimtab.training.config import Config
 from trimtab.training.experience import Experience
-from trimtab.training.preparation import choose_device
+from trimtab.training.preparation import choose_device, notices_of
 from trimtab.training.settings import RunSettings
 from trimtab.training.team_wiring import check_for_team
-from trimtab.training.warm_start import require_same_networks
+from trimtab.training.warm_start import require_same_networks, with_units_of
 from trimtab.training.wiring import build_agent
 
 _OF_A_RUN = ("preset", "steps", "horizon", "seed", "device", "init_from")
@@ -49,10 +52,13 @@ def describe(
     # With blocks of one, `learn` uses every row and `act` the newest weights.
     if not asked.schema.learner.on_policy:
         asked = asked.changed(block=asked.given.get("block", 1), overlap=False)
-    table = action_table(asked, None)
-    first = asked.build(Source, action_table=table).interface(observed, acted)
+    wiring: dict[str, Any] = {"action_table": action_table(asked, None)}
+    if init_from := asked.run.init_from:
+        wiring["reading"] = stored_reading(Path(init_from))
+        asked = with_units_of(Path(init_from), asked)
+    first = asked.build(Source, **wiring).interface(observed, acted)
     config = asked.resolved(asked.job(Description(first, None, None, ()), device_loop=False))
-    interface = config.build(Source, action_table=table).interface(observed, acted)
+    interface = config.build(Source, **wiring).interface(observed, acted)
     if config.run.init_from is not None:
         require_same_networks(config, Path(config.run.init_from), interface)
     for warning in idle.warnings_about(asked, config):
@@ -77,11 +83,17 @@ def build(
     given = experience.gather(config, interface, folder)
     description = Description(interface, config.given["max_episode_steps"], None, ())
     spec = Spec(interface.observation_size, interface.action_size)
-    agent = build_agent(config, spec, description, [], given)
+    notices: list[str] = []
+    agent = build_agent(config, spec, description, notices, given)
     # `steps` spans the schedules, but the user may go on for longer.
     if isinstance(agent.replay, Buffer):
         agent = replace(agent, replay=replace(agent.replay, steps=None))
     device = choose_device(config, agent)[0]
-    if warning := hardware.kernel_warning(config.given, device):
-        warnings.warn(warning, stacklevel=3)
+    notices += notices_of(config, interface, given, device)
+    notices += [f"Warning: {f}" for f in faults.in_bounds(interface) if f.name != "discrete"]
+    for notice in notices:
+        text, _, warning = notice.partition("Warning: ")
+        print(text, file=sys.stderr, end="\n" * bool(text))
+        if warning:
+            warnings.warn(warning, stacklevel=4)
     return agent, given, device

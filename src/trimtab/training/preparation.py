@@ -11,9 +11,10 @@ from trimtab.agent.team import AnyAgent
 from trimtab.core.backend import jax
 from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import UsageError
+from trimtab.core.interface import Interface
 from trimtab.core.types import Spec
 from trimtab.envs.device import DeviceSimulators
-from trimtab.envs.goals import GoalTask
+from trimtab.envs.goals import GoalTask, apart_from
 from trimtab.envs.simulators import Simulators
 from trimtab.envs.source import Source
 from trimtab.training import experience, hardware, idle
@@ -21,6 +22,7 @@ from trimtab.training.companions import Watching
 from trimtab.training.config import Config
 from trimtab.training.evaluation import widened
 from trimtab.training.experience import Experience
+from trimtab.training.opening import Opened
 from trimtab.training.team_wiring import build_team, check_for_team
 from trimtab.training.warm_start import require_same_networks, with_weights_of
 from trimtab.training.wiring import build_agent
@@ -38,11 +40,12 @@ class Setup:
     experience: Experience
     device: Any
     notices: list[str]
+    longest: int
+    """The most steps that an episode took in the checks."""
 
 
-def prepare(
-    config: Config, source: Source, probe: Simulators, folder: Path, stack: ExitStack
-) -> Setup:
+def prepare(opened: Opened, folder: Path, stack: ExitStack) -> Setup:
+    _, config, source, probe, warnings, longest = opened
     run, interface = config.run, probe.description.interface
     if run.seeds is not None and source.is_instance:
         raise UsageError("Each seed needs its own environment. Pass a class or a factory.")
@@ -55,7 +58,10 @@ def prepare(
     if config.given.get("hindsight.kind", "none") != "none":
         if interface.action_repeat > 1:
             raise UsageError("Hindsight cannot recompute a reward that action_repeat has summed.")
-        task = GoalTask(stack.enter_context(source.single()), interface)
+        asked = stack.enter_context(source.single())
+        if source.is_instance and probe.independent:
+            asked = apart_from(asked, interface)
+        task = GoalTask(asked, interface)
         if needed := task.info_needed():
             probe.close()
             source = replace(source, log_info=tuple(dict.fromkeys(source.log_info + needed)))
@@ -74,6 +80,15 @@ def prepare(
     if run.init_from is not None and not (folder / "checkpoint").exists():
         require_same_networks(config, Path(run.init_from), interface)
         with_weights_of(Path(run.init_from), agent.init(run.seed), run.envs)
+    notices += notices_of(config, interface, given, device)
+    notices += [f"Warning: {warning}" for warning in warnings]
+    notices.insert(0, f"Device: {device.platform} ({reason}).")
+    return Setup(config, source, probe, agent, given, device, list(dict.fromkeys(notices)), longest)
+
+
+def notices_of(config: Config, interface: Interface, given: Experience, device: Any) -> list[str]:
+    """What the user should know of the episodes, the observations and the device."""
+    notices = []
     for part, recordings in given.items():
         steps = sum(len(each.rewards) for each in recordings)
         mean = np.mean([each.rewards.sum() for each in recordings])
@@ -81,13 +96,12 @@ def prepare(
             f"{part}: {len(recordings):,} episodes, {steps:,} steps, return {mean:,.2f}."
         )
     for own in interface.each:
-        if own.layout.pictures or own.layout.privileged:
+        if own.layout.pictures or own.layout.privileged or any(f.origin for f in own.fields):
             stacked = f", {own.stack} frames at a time" * (own.stack > 1)
             notices.append(f"Reading {own.describe_fields()}{stacked}.")
     if warning := hardware.kernel_warning(config.given, device):
         notices.append(f"Warning: {warning}")
-    notices.insert(0, f"Device: {device.platform} ({reason}).")
-    return Setup(config, source, probe, agent, given, device, list(dict.fromkeys(notices)))
+    return notices
 
 
 def open_simulators(setup: Setup, stack: ExitStack) -> tuple[Simulators, Simulators]:
@@ -102,14 +116,14 @@ def open_simulators(setup: Setup, stack: ExitStack) -> tuple[Simulators, Simulat
             if same_device
             else _opened(source, run.envs, stack)
         )
-    elif probe.count != run.envs or source.workers:
+    elif probe.count != run.envs or source.workers or source.isolated:
         probe.close()
         training = _opened(source, run.envs, stack)
     episodes = max(run.eval_episodes, run.solve_episodes if run.solve_at is not None else 0)
     other = source.with_env(run.eval_env, run.eval_env_kwargs)
     if other is source and (source.is_instance or isinstance(probe, DeviceSimulators)):
         return training, widened(training, episodes)
-    count = 1 if other.is_instance else min(run.envs, run.eval_episodes)
+    count = 1 if other.is_instance or source.isolated else min(run.envs, run.eval_episodes)
     evaluation = _opened(other, count, stack)
     training.description.interface.public.require_same_spaces(
         evaluation.description.interface.public, "The policy", "eval_env"

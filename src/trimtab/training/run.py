@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +13,15 @@ from trimtab.core import references
 from trimtab.core.errors import Interrupted, UsageError
 from trimtab.core.fields import Reference
 from trimtab.core.randomness import Stream, episode_seed
+from trimtab.envs.checks.faults import UNSEEDED
+from trimtab.envs.checks.sharing import repeats
 from trimtab.envs.source import Source
 from trimtab.envs.spaces import ActionTable
 from trimtab.store.folder import CONFIG, RunFolder
 from trimtab.store.policy import AnyPolicy
 from trimtab.store.policy_file import load_policy, stored_table
 from trimtab.training import evaluation, hardware
+from trimtab.training.archive import stored_reading
 from trimtab.training.config import Config
 from trimtab.training.display import choose_display
 from trimtab.training.evaluation import Evaluation
@@ -88,7 +92,10 @@ class Run:
             if simulators is not opened:
                 hardware.use_compilation_cache()
             seeds = evaluation.episode_seeds(run.seed, Stream.TEST_EPISODES, run.eval_episodes)
-            return evaluation.evaluate(policy, simulators, seeds, run.eval_max_steps)
+            result = evaluation.evaluate(policy, simulators, seeds, run.eval_max_steps)
+            if simulators is opened and source.env != "unity" and not repeats(opened):
+                warnings.warn(str(UNSEEDED), stacklevel=2)
+            return result
 
     def _with_objects(self, settings: dict[str, Any]) -> "Run":
         """Remembers what was passed as objects, which the folder cannot name."""
@@ -110,6 +117,7 @@ def evaluation_job(
         source.with_env(env, env_kwargs),
         workers=0,
         loop="host",
+        reading=stored_reading(of.path),
         action_table=None if rows is None else ActionTable(rows, "The policy's table of actions"),
         seed=episode_seed(run.seed, Stream.TEST_EPISODES, 0),
     )

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from trimtab.agent.agent import Agent
 from trimtab.agent.perception import Perception
+from trimtab.agent.rewards import RewardScaler
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Rules
 from trimtab.core.observations import show
@@ -96,6 +97,7 @@ class Schema:
             Source: "",
             Agent: "",
             Perception: "",
+            RewardScaler: "",
             Encoder: "encoder.",
             learner: "",
             **own,
@@ -120,7 +122,12 @@ class Schema:
 
     def preset(self, name: str, tuned: bool = True) -> dict[str, Any]:
         own = self.presets[name]
-        return {**_EVERY_PRESET, **(own.base if isinstance(own, Tuned) and not tuned else own)}
+        units = {"standardize_rewards": name in ("fast", "large")}
+        return {
+            **_EVERY_PRESET,
+            **units,
+            **(own.base if isinstance(own, Tuned) and not tuned else own),
+        }
 
     def in_preset(self, preset: str, name: str) -> Any:
         """The value of a setting, by its full name. It may be a function of the job."""

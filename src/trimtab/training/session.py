@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
@@ -13,10 +13,11 @@ from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import TrimtabError
 from trimtab.core.randomness import Stream
 from trimtab.envs.episodes import RETURN, absent_info, episode_columns
-from trimtab.envs.rewards import scale_advice
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile
 from trimtab.store.policy import AnyPolicy
+from trimtab.store.standing import shortfall
+from trimtab.training.advice import Advisor
 from trimtab.training.archive import Archive
 from trimtab.training.companions import Companions
 from trimtab.training.display import Standing
@@ -26,6 +27,8 @@ from trimtab.training.loop import Loop, Report
 from trimtab.training.meter import ACTIVITIES, Meter
 from trimtab.training.settings import RunSettings
 
+FAILURES_SHOWN = 3
+"""Later ones go to the log alone."""
 SAVE_SECONDS = 300.0
 """A slow simulator may take hours to reach `checkpoint_every`."""
 
@@ -33,6 +36,7 @@ SAVE_SECONDS = 300.0
 class Session:
     loop: Loop
     lane: int
+    check_endings: Callable[[], None] = staticmethod(lambda: None)
 
     def __init__(
         self,
@@ -43,8 +47,9 @@ class Session:
         judge: Judge,
         audience: Audience,
         companions: Companions,
+        advisor: Advisor,
     ) -> None:
-        self._run, self.folder, self._agent = run, folder, agent
+        self._run, self.folder, self._agent, self._advisor = run, folder, agent, advisor
         self._judge, self._audience, self._companions = judge, audience, companions
         self.listener = Listener(audience.callback, run.seed, judge.simulators.description)
         description = judge.simulators.description
@@ -62,8 +67,6 @@ class Session:
         self._earlier_seconds = self._ledger.seconds["total"]
         self._saved_when = time.perf_counter()
         companions.begin(self.say)
-        self._advised: str | None = None
-        self._rewards_checked = agent.learner.on_policy  # PPO scales them itself.
         self.saved_at = self._ledger.saved_at
         self.status = "running"
 
@@ -125,11 +128,19 @@ class Session:
         self._write_record(error=error, failed_at=None if error is None else self.step)
         self._companions.close(status)
         if error is None:
+            if failed := self._ledger.failed_episodes:
+                self.say(f"The simulator failed in {failed:,} training episode(s).")
+            if status != "interrupted" and (warning := shortfall(self.folder.path)):
+                self.warn([warning])
             self.say(f"{status.capitalize()} at step {self.step:,} after {self._seconds():,.1f} s.")
 
     def say(self, text: str) -> None:
         self.folder.log(text)
         self._audience.display.say(f"seed {self._run.seed}: " * self._audience.names_seeds + text)
+
+    def warn(self, warnings: Iterable[object]) -> None:
+        for warning in warnings:
+            self.say(f"Warning: {warning}")
 
     def absorb(self, report: Report) -> None:
         """Takes in what the loop did."""
@@ -139,6 +150,10 @@ class Session:
         report.require_sound(self._agent.learner.metrics, self.step)
         if tally is not None:
             self._meter.add_updates(tally)
+        for cause in report.failed_episodes:
+            ledger.failed_episodes += 1
+            tell = self.say if ledger.failed_episodes <= FAILURES_SHOWN else self.folder.log
+            tell(f"Warning: by step {self.step:,}, {cause}. That episode ends as truncated.")
         if report.episodes is not None:
             self._absorb_episodes(report.episodes)
 
@@ -155,6 +170,7 @@ class Session:
         ledger.latest_return = fmean(ledger.recent_returns)
         if len(ledger.recent_returns) == window:
             self._consider(ledger.latest_return)
+        self.check_endings()
         self.listener.on_episodes(self.step, table)
 
     def _evaluate(self) -> Evaluation:
@@ -164,6 +180,7 @@ class Session:
         )
         ledger.evaluated_at, ledger.eval_return = self.step, evaluation.mean
         self.say(f"step {self.step:,}: {evaluation}")
+        self.warn(self._advisor.on_state(self.loop.state(self.lane)))
         self._consider(evaluation.score)
         self.listener.on_evaluation(self.step, evaluation)
         return evaluation
@@ -217,26 +234,15 @@ class Session:
         row = self._meter.take(evaluation)
         if self._gauges:
             row |= self._agent.gauges(self.loop.state(self.lane))
-        if self._agent.learner.metrics[0] in row:
-            self._advise(row)
+        self.warn(self._advisor.on_metrics(row))
+        if self._advisor.wants_rows and self._agent.learner.metrics[0] in row:
+            self.warn(self._advisor.on_rows(self.loop.state(self.lane, with_rows=True)))
         row |= {"step": self.step, "seconds": round(self._seconds(), 4)}
         row |= {"episodes": ledger.episodes, "updates": self.loop.counters.updates}
         row |= {f"{name}_seconds": round(ledger.seconds[name], 4) for name in ACTIVITIES}
         self._metrics.write(row)
         self._companions.logged(self.step, self._policy if evaluation else None)
         ledger.logged_at = self.step
-
-    def _advise(self, means: Mapping[str, float]) -> None:
-        agent = self._agent
-        if not self._advised:
-            self._advised = agent.learner.advise(means)
-            if self._advised:
-                self.say(f"Warning: {self._advised}")
-        if not self._rewards_checked:
-            self._rewards_checked = True
-            rewards = agent.rewards_in(self.loop.state(self.lane, with_rows=True))
-            if advice := scale_advice(rewards, agent.reward_scale):
-                self.say(f"Warning: {' '.join(advice)} Ignore this if other rewards are to come.")
 
     def _ending(self) -> str | None:
         if self._ledger.solved:
@@ -281,6 +287,7 @@ class Session:
             status=self.status,
             steps=self.saved_at,
             episodes=ledger.episodes,
+            failed_episodes=ledger.failed_episodes,
             eval_return=ledger.eval_return,
             solved=ledger.solved,
             seconds={name: round(value, 3) for name, value in seconds.items()},

@@ -5,15 +5,17 @@ from typing import Any
 
 from trimtab.agent.agent import Agent
 from trimtab.agent.perception import Perception
+from trimtab.agent.rewards import RewardScaler
 from trimtab.core.errors import UsageError
 from trimtab.core.interface import Interface
 from trimtab.core.protocols import Explorer, Learner, Replay
-from trimtab.core.types import Goals, Spec, Transition
+from trimtab.core.types import Goals, Spec, Transition, Units
 from trimtab.envs.simulators import Description
 from trimtab.explore.action_noise import ActionNoise
 from trimtab.explore.parameter_noise import ParameterNoise
 from trimtab.explore.random_actions import RandomActions
 from trimtab.learners.wolpertinger import Wolpertinger
+from trimtab.nets.critic import ATOM_RANGE, checked_range
 from trimtab.nets.layers import Columns
 from trimtab.nets.network import Network, networks_of
 from trimtab.nets.vision import Encoder
@@ -51,7 +53,7 @@ def build_agent(
 
     `margin` is given for the agents of a team, whose rings must all be of one length.
     """
-    learner, perception = build_learner(config, spec, description.interface, **wiring)
+    learner, perception, scaler = build_learner(config, spec, description.interface, **wiring)
     if isinstance(learner, Wolpertinger):
         search, notice = build_search(config, description.interface)
         learner = dataclasses.replace(learner, search=search)
@@ -66,19 +68,36 @@ def build_agent(
         explorers = _explorers(config, spec, replay.cadence)
     _check_budget(config, learner, replay, description.limit)
     parts = {"learner": learner, "replay": replay, "explorers": explorers, "perception": perception}
-    agent = config.build(Agent, spec=spec, **parts)
+    agent = config.build(Agent, spec=spec, scaler=scaler, **parts)
     rehearse(agent)
     return agent
 
 
 def build_learner(
     config: Config, spec: Spec, interface: Interface, **wiring: Any
-) -> tuple[Learner, Perception]:
+) -> tuple[Learner, Perception, RewardScaler]:
     layout = interface.layout
     encoder = config.build(Encoder, layout=layout) if layout.pictures else None
     perception = config.build(Perception, layout=layout, encoder=encoder)
     seen = dataclasses.replace(spec, observations=perception.size)
-    return _fitted(config.build(config.schema.learner, spec=seen, **wiring), perception), perception
+    config, fixed = _with_atoms_placed(config)
+    learner = _fitted(config.build(config.schema.learner, spec=seen, **wiring), perception)
+    scaler = config.build(RewardScaler, discount=learner.discount, shape=spec.rewards, fixed=fixed)
+    return learner, perception, scaler
+
+
+def _with_atoms_placed(config: Config) -> tuple[Config, Units | None]:
+    """Atoms cannot move, so a range that the user gives them sets the units once and for all."""
+    for name in (name for name, on in config.given.items() if name.endswith(".atoms") and on):
+        name = name.replace(".atoms", ".value_range")
+        bounds = config.given[name]
+        if not (bounds or config.given["standardize_rewards"]):
+            raise UsageError("atoms need a value_range, unless standardize_rewards is on.")
+        if bounds and config.given["standardize_rewards"]:
+            low, high = checked_range(bounds)
+            units = Units((low + high) / 2, (high - low) / (2 * ATOM_RANGE))
+            return config.changed(**{name: None}), units
+    return config, None
 
 
 def _fitted(learner: Any, perception: Perception) -> Learner:

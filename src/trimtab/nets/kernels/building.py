@@ -43,22 +43,38 @@ def obstacle() -> str | None:
     return None
 
 
-def _built() -> str:
+def instruction_set() -> str:
+    """The widest that the kernels are built for."""
+    macros = _macros()
+    return next(
+        (name for name in ("avx512f", "avx2", "avx") if f"__{name.upper()}__ " in macros), "sse2"
+    )
+
+
+def _compile(*arguments: str | Path) -> str:
+    return subprocess.check_output([*_command(), *arguments], stderr=subprocess.PIPE, text=True)
+
+
+def _command() -> list[str]:
     compiler, more = shlex.split(os.getenv("CC") or "cc"), shlex.split(os.getenv("CFLAGS", ""))
-    command = [*compiler, *FLAGS, *more, "-I", jax.ffi.include_dir(), str(SOURCES / "handlers.c")]
+    return [*compiler, *FLAGS, *more, "-I", jax.ffi.include_dir(), str(SOURCES / "handlers.c")]
 
-    def run(*arguments: str | Path) -> str:
-        return subprocess.check_output([*command, *arguments], stderr=subprocess.PIPE, text=True)
 
+@cache
+def _macros() -> str:
+    return _compile("-E", "-dM")
+
+
+def _built() -> str:
     # The macros name the compiler, XLA's interface and the processor's features. Machines of
     # several kinds may share a home folder.
-    parts = [*command, *sorted(run("-E", "-dM").splitlines())]
+    parts = [*_command(), *sorted(_macros().splitlines())]
     parts += [file.read_text("utf-8") for file in sorted(SOURCES.glob("*.[ch]"))]
     name = hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
     library = platformdirs.user_cache_path("trimtab") / "kernels" / f"{name}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            run("-shared", "-o", Path(folder, library.name))
+            _compile("-shared", "-o", Path(folder, library.name))
             Path(folder, library.name).replace(library)
     return str(library)

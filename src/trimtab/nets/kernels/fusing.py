@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,19 @@ LEAST_ROWS = 32
 """Below this, most of a strip is padding."""
 MOST_WEIGHTS = 2**17
 """In one layer. XLA spreads a larger product over more cores than a batch has strips."""
+
+
+_used = ContextVar[set[str] | None]("used", default=None)
+
+
+@contextmanager
+def noting_use() -> Iterator[set[str]]:
+    """The set gets the kernels' instruction set, if what is traced meanwhile calls them."""
+    token = _used.set(used := set[str]())
+    try:
+        yield used
+    finally:
+        _used.reset(token)
 
 
 @contextmanager
@@ -46,6 +60,8 @@ class Fused:
             and all(0 < array.size <= MOST_WEIGHTS for array in parameters)
             and all(weights[name].shape == shape for name, shape in shapes)
         ):
+            if (used := _used.get()) is not None:
+                used.add(building.instruction_set())
             y = network(self.blocks, inputs)(x.reshape(-1, inputs), parameters)
             return y.reshape(*lead, -1)
         for layer in (layer for block in self.blocks for layer in block if layer):

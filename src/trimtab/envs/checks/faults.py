@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trimtab.check.trials import Episode, Trials
 from trimtab.core.actions import Choices
 from trimtab.core.interface import Interface
 from trimtab.core.observations import Field
-from trimtab.envs.rewards import scale_advice
+from trimtab.envs.checks.trials import Episode, Trials
+from trimtab.envs.episodes import Ending
 
 PROBE_STEPS = 30
+ENOUGH_STEPS = 20
+"""Fewer say nothing of rewards, ranges or ends."""
 
 
 class Finding(NamedTuple):
@@ -21,11 +23,27 @@ class Finding(NamedTuple):
     level: str = "warning"
     """An error would stop training."""
 
+    def __str__(self) -> str:
+        return f"{self.problem} {self.fix}".strip()
+
+
+UNSEEDED = Finding(
+    "seeding",
+    "The same seed and actions gave different episodes, so results cannot repeat, and a run cannot "
+    "resume exactly.",
+    "Call super().reset(seed=seed), draw from self.np_random, and reset all state.",
+)
+SHARED_STATE = Finding(
+    "shared state",
+    "Copies of the environment in one process disturb one another, so each gets a process.",
+    "That is slower: to avoid it, keep all state, random numbers included, in the instance.",
+)
+
 
 def in_bounds(interface: Interface) -> Iterator[Finding]:
     for actions in dict.fromkeys(own.bounds for own in interface.each):
         if isinstance(actions, Choices):
-            yield Finding("bounds", "The actions are discrete.", "Only wolpertinger takes those.")
+            yield Finding("discrete", "The actions are discrete.", "Only wolpertinger takes those.")
             continue
         ranges = np.subtract(actions.high, actions.low)
         for index in np.flatnonzero(ranges == 0)[:1]:
@@ -39,7 +57,7 @@ def in_bounds(interface: Interface) -> Iterator[Finding]:
 
 
 def in_observations(label: str, field: Field, space: Any, values: np.ndarray) -> Iterator[Finding]:
-    """`values` [N, size] are those of one Box."""
+    """`values` [N, size] are those of one Box, in the user's units."""
 
     def named(index: Any) -> str:
         return f"{label}{field.name}[{index}]"
@@ -56,11 +74,12 @@ def in_observations(label: str, field: Field, space: Any, values: np.ndarray) ->
             "Check its units, or widen the space.",
         )
     size, spread = abs(values).max(0), values.astype(float).std(0)
-    for index in np.flatnonzero((size > 1e6) & (spread < 1e-5 * size))[:1]:
+    is_kept = np.array(field.origin or [0]) != 0
+    for index in np.flatnonzero((size > 1e6) & (spread < 1e-5 * size) & ~is_kept)[:1]:
         yield Finding(
             "scale",
             f"{named(index)} is near {size[index]:.4g}, where float32 loses its small changes.",
-            "Subtract a typical value from it.",
+            "Give it as float64, or subtract a typical value from it.",
         )
         return
     for index in np.flatnonzero((size > 1e3) | ((size > 0) & (size < 1e-4) & (spread > 0)))[:1]:
@@ -73,7 +92,8 @@ def in_observations(label: str, field: Field, space: Any, values: np.ndarray) ->
 
 def in_types(field: Field, space: Any, value: Any) -> Iterator[Finding]:
     dtype = getattr(value, "dtype", space.dtype)
-    if not np.can_cast(dtype, space.dtype) or (dtype.kind in "iu" and space.dtype.kind == "f"):
+    is_rounded = dtype.kind in "iu" and space.dtype.kind == "f"
+    if not field.origin and (is_rounded or not np.can_cast(dtype, space.dtype)):
         yield Finding(
             "type",
             f"{field.name} is {dtype}, and its space says {space.dtype}.",
@@ -90,38 +110,41 @@ def in_rewards(episodes: Sequence[Episode]) -> Iterator[Finding]:
             f"The reward was {rewards[0]:g} at every step, so there is nothing to learn from yet.",
             "If it is sparse, shape it, or give demonstrations or goals.",
         )
-    elif advice := scale_advice(rewards):
-        yield Finding("scale", *advice)
 
 
-def in_endings(episodes: Sequence[Episode], limit: int | None, is_team: bool) -> Iterator[Finding]:
-    ended = [episode for episode in episodes if episode.ended]
-    longest = max(len(episode.rewards) for episode in episodes)
-    if limit is None and not any(episode.truncated for episode in ended):
-        fixed = len(ended) > 2 and {len(episode.rewards) for episode in ended} == {longest}
-        if not fixed:
-            yield Finding(
-                "no time limit",
-                f"No episode was cut by a time limit, in up to {longest:,} steps.",
-                "Set max_episode_steps, so that a policy that never fails still sees new starts."
-                + " If it has a later limit, raise --seconds." * (not ended),
-            )
-    if len(ended) > 3 and len(ended[0].rewards) > 1 == max(len(e.rewards) for e in ended[1:]):
+def in_limits(episodes: Sequence[Ending], limit: int | None) -> Iterator[Finding]:
+    ended = [each.length for each in episodes if each.terminated or each.truncated]
+    longest = max(each.length for each in episodes)
+    is_fixed = len(ended) > 2 and set(ended) == {longest}
+    if limit is None and not (is_fixed or any(each.truncated for each in episodes)):
+        yield Finding(
+            "no time limit",
+            f"No episode was cut by a time limit, in up to {longest:,} steps.",
+            "Set max_episode_steps, so that a policy that never fails still sees new starts."
+            + " If it has a later limit, raise --seconds." * (not ended),
+        )
+
+
+def in_resets(lengths: Sequence[int]) -> Iterator[Finding]:
+    """`lengths` are those of one environment's episodes, from its first."""
+    if len(lengths) > 3 and lengths[0] > 1 == max(lengths[1:]):
+        # A task that is easy to fail does this by chance, but not for long.
+        is_sure = lengths[0] >= 5 and len(lengths) > 15
         yield Finding(
             "reset",
-            f"The first episode took {len(ended[0].rewards):,} steps, and every later one only 1.",
+            f"The first episode took {lengths[0]:,} steps or more, and every later one only 1.",
             "Have reset() set back all that ends an episode, such as a count of steps.",
+            "error" if is_sure else "warning",
         )
-    at_last = [episode for episode in ended if len(episode.rewards) == longest]
-    by_the_clock = len(at_last) > 2 or any(episode.truncated for episode in at_last)
+
+
+def in_terminations(episodes: Sequence[Ending], limit: int | None) -> Iterator[Finding]:
+    ended = [each for each in episodes if each.terminated or each.truncated]
+    longest = max(each.length for each in episodes)
+    at_last = [each for each in ended if each.length == longest]
+    by_the_clock = len(at_last) > 2 or any(each.truncated for each in at_last)
     mostly = 2 * len(at_last) >= len(ended) or limit == longest
-    if (
-        not is_team
-        and longest > 1
-        and by_the_clock
-        and mostly
-        and all(e.terminated for e in at_last)
-    ):
+    if longest > 1 and by_the_clock and mostly and all(each.terminated for each in at_last):
         yield Finding(
             "time limit as termination",
             f"Episodes reported terminated at step {longest:,}, whatever happened in them.",
@@ -136,14 +159,11 @@ def in_seeding_and_effects(trials: Trials) -> Iterator[Finding]:
 
     first, other, again = probe(1), probe(2), probe(1)
     if not first.equals(again):
-        yield Finding(
-            "seeding",
-            "The same seed and actions gave different episodes, so runs cannot repeat or resume "
-            "exactly, and the actions' effect was not checked.",
-            "Call super().reset(seed=seed), draw from self.np_random, and reset all state.",
-        )
+        yield UNSEEDED._replace(problem=f"{UNSEEDED.problem} The actions' effect was not checked.")
         return
-    if first.equals(other) and first.equals(probe(3)):
+    # An effect may be delayed, so a probe that the clock cut short proves nothing.
+    is_whole = first.ended or len(first.rewards) == PROBE_STEPS
+    if is_whole and first.equals(other) and first.equals(probe(3)):
         yield Finding(
             "seeding",
             "Different seeds gave the same episode, so an evaluation repeats one case.",
@@ -155,8 +175,6 @@ def in_seeding_and_effects(trials: Trials) -> Iterator[Finding]:
     )
     # A slow simulator gets as many dimensions as fit in the time.
     affordable = max(int(trials.seconds / first.seconds), 2)
-    # An effect may be delayed, so a probe that the clock cut short proves nothing.
-    is_whole = first.ended or len(first.rewards) == PROBE_STEPS
     tried = np.flatnonzero(free)[: affordable * is_whole].tolist()
     if len(tried) < free.sum():
         yield Finding(

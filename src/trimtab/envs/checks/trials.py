@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.core.actions import Choices
+from trimtab.envs.episodes import Ending
 from trimtab.envs.simulators import Simulators
 
 Rule = Callable[[int], np.ndarray]
@@ -32,6 +33,10 @@ class Episode(NamedTuple):
         )
 
     @property
+    def ending(self) -> Ending:
+        return Ending(len(self.rewards), self.terminated, self.truncated)
+
+    @property
     def ended(self) -> bool:
         return self.terminated or self.truncated
 
@@ -40,6 +45,8 @@ class Trials:
     def __init__(self, simulators: Simulators, seconds: float) -> None:
         self._simulators, self.seconds = simulators, seconds
         self.interface = simulators.description.interface
+        self.longest = 0
+        """The most steps that an episode has taken."""
         self.size = self.interface.bounds.sent_size
         # For each number that is sent, how many listed actions it picks among, or 0.
         self._counts = np.array([
@@ -65,19 +72,34 @@ class Trials:
                 break
         return episodes
 
-    def play(self, seed: int, rule: Rule, steps: int = 0, seconds: float = 0) -> Episode:
-        count, began = self._simulators.count, time.perf_counter()
-        first = self._simulators.reset(list(range(count)), [seed + n for n in range(count)])
+    def sent(self, unit: np.ndarray) -> np.ndarray:
+        """An action [A] in [-1, 1] units, as every simulator is to be sent it [E, A]."""
+        number = np.minimum((unit + 1) / 2 * self._counts // 1, self._counts - 1)
+        sent = np.where(self._counts, number, unit).astype(np.float32)
+        return np.tile(sent, (self._simulators.count, 1))
+
+    def play(
+        self,
+        seed: int,
+        rule: Rule,
+        steps: int = 0,
+        seconds: float = 0,
+        before: Callable[[int], None] = lambda step: None,
+    ) -> Episode:
+        """An episode of the first simulator. `before` is called ahead of each step."""
+        simulators, began = self._simulators, time.perf_counter()
+        used = 1 if simulators.independent else simulators.count
+        first = simulators.reset(list(range(used)), [seed + n for n in range(used)])
         assert first is not None
         frames, rewards, ends = [first[0].copy()], list[float](), (False, False)
         while not any(ends) and len(rewards) < (steps or self._most_steps):
-            unit = rule(len(rewards))
-            number = np.minimum((unit + 1) / 2 * self._counts // 1, self._counts - 1)
-            sent = np.where(self._counts, number, unit).astype(np.float32)
-            outcome = self._simulators.step(np.tile(sent, (count, 1)))
+            before(len(rewards))
+            running = np.arange(simulators.count) < used
+            outcome = simulators.step(self.sent(rule(len(rewards))), running)
             frames.append(outcome.frame[0].copy())
             rewards.append(float(outcome.reward[0]))
             ends = bool(outcome.terminated[0]), bool(outcome.truncated[0])
             if time.perf_counter() - began > (seconds or self.seconds / 4):
                 break
+        self.longest = max(self.longest, len(rewards))
         return Episode(np.array(frames), np.array(rewards), *ends, time.perf_counter() - began)

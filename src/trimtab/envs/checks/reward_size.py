@@ -1,4 +1,4 @@
-"""Whether rewards have a size that learning can use."""
+"""Whether rewards that are not standardized have a size that learning can use."""
 
 import numpy as np
 
@@ -18,5 +18,5 @@ def scale_advice(rewards: np.ndarray, scale: float = 1.0) -> tuple[str, str] | N
     factor = f" (times {scale:g})" * (scale != 1)
     return (
         f"A step's reward is about {size:.3g}{factor} in size, and learning expects about 1.",
-        f"Set reward_scale = {10 ** -round(np.log10(size)):g}.",
+        f"Set reward_scale = {10 ** -round(np.log10(size)):g}, or standardize_rewards.",
     )

@@ -1,0 +1,135 @@
+"""The mean and scale of each number of the observation, which outliers do not move.
+
+Sums are kept apart by how far a reading lies from a typical one, in bins a factor of 4 wide. A few
+readings beyond an empty bin are outliers, whether they came first or last.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.core.backend import jnp
+from trimtab.core.types import Array
+from trimtab.nets.moments import evenly_picked, middle
+
+BINS = 64
+EDGES = (4.0 ** np.arange(-22, BINS - 22)).astype(np.float32)
+"""Bin k holds distances from EDGES[k] on. Bin 0 has all below EDGES[1], which count as none."""
+RECENT = 7
+OUTLIER_SHARE, PLACEHOLDER_SHARE = 0.02, 0.3
+"""The most that outliers may make up: of any size, and if all are one value, such as 9999."""
+SMALLEST_DEVIATION = 1e-12
+"""Below this, a feature is a simulator's rounding error."""
+
+
+class ObservationStatistics(NamedTuple):
+    blocks: Array
+    """Blocks are counted, not samples: samples overflow 32 bits, and a float stops counting."""
+    origin: Array
+    """A typical reading. Distances from it keep the digits of a feature like 1800 ± 0.001."""
+    recent: Array
+    """[RECENT, D] some of the latest readings."""
+    sums: Array
+    """[3, BINS, D] the means of 1, d and d² over all readings, with d in units of a bin's edge."""
+    mean: Array
+    scale: Array
+    """1 / deviation, or 0 for a feature that never varied, as nothing was learned of it."""
+    outlier: Array
+    """The mean of the readings that were left out, where `outlier_share` is above 0."""
+    outlier_share: Array
+
+    @classmethod
+    def empty(cls, size: int) -> "ObservationStatistics":
+        zeros = np.zeros(size, np.float32)
+        recent, sums = (np.zeros((*n, size), np.float32) for n in ([RECENT], [3, BINS]))
+        return cls(np.zeros((), np.uint32), zeros, recent, sums, zeros, zeros + 1, zeros, zeros)
+
+    @classmethod
+    def of_moments(
+        cls, blocks: int, mean: np.ndarray, variance: np.ndarray
+    ) -> "ObservationStatistics":
+        """As if that many blocks had had this mean and variance, and no outliers."""
+        empty, deviation = cls.empty(len(mean)), np.sqrt(variance)
+        if not blocks:
+            return empty
+        bins, features = (
+            np.maximum(np.searchsorted(EDGES, deviation, "right") - 1, 0),
+            np.arange(len(mean)),
+        )
+        empty.sums[0, bins, features], empty.sums[2, bins, features] = (
+            1,
+            (deviation / EDGES[bins]) ** 2,
+        )
+        return empty._replace(
+            blocks=np.array(blocks, np.uint32),
+            origin=mean,
+            recent=np.tile(mean, (RECENT, 1)),
+            mean=mean,
+            scale=(deviation > 0) / np.maximum(deviation, SMALLEST_DEVIATION),
+        )
+
+    def merge(self, samples: Array, valid: Array) -> "ObservationStatistics":
+        """Takes in a block of samples [T, E, D], of which `valid` [T, E] count."""
+        picks = min(len(samples), RECENT)
+        samples, valid = samples.reshape((valid.size, -1)), valid.ravel()
+        picked = evenly_picked(samples, valid, picks)
+        earlier = jnp.where(self.blocks == 0, picked[0], self.recent[picks:])
+        recent = jnp.where(valid.any(), jnp.concatenate([earlier, picked]), self.recent)
+        afresh = (self.blocks == 0) | self._began_on_placeholder(recent)
+        origin, sums = jnp.where(afresh, middle(recent), self.origin), self.sums * ~afresh
+        blocks = self.blocks + valid.any()
+        sums += valid.any() / jnp.maximum(blocks, 1) * (_binned(samples - origin, valid) - sums)
+        wild = _outlying(sums)
+        _, offset, deviation = _pooled(sums, ~wild)
+        share, far, _ = _pooled(sums, wild)
+        scale = (deviation > 0) / jnp.maximum(deviation, SMALLEST_DEVIATION)
+        mean, scale = (
+            jnp.where(blocks > 0, new, old)
+            for new, old in ((origin + offset, self.mean), (scale, self.scale))
+        )
+        return self._make([blocks, origin, recent, sums, mean, scale, origin + far, share])
+
+    def _began_on_placeholder(self, recent: Array) -> Array:
+        """[D] whether the origin has turned out to be an outlier itself."""
+        share, offset, deviation = _pooled(self.sums, np.arange(BINS)[:, None] > 0)
+        is_rare = self.sums[0, 0] < PLACEHOLDER_SHARE * (self.sums[0, 0] + share)
+        others = jnp.where(recent == self.origin, middle(recent), recent)
+        spread, away = jnp.ptp(others, 0), abs(others[0] - self.origin)
+        return is_rare & (16 * deviation < abs(offset)) & (spread > 0) & (16 * spread < away)
+
+
+def _binned(distances: Array, valid: Array) -> Array:
+    """[N, D], [N] -> the block's own sums [3, BINS, D]"""
+    distances = jnp.clip(distances, -2 * EDGES[-1], 2 * EDGES[-1])
+    exponents = jnp.frexp(jnp.maximum(abs(distances), EDGES[0]))[1]
+    bins = (exponents - np.frexp(EDGES[0])[1]) // 2
+    d = distances / jnp.asarray(EDGES)[bins]
+    terms = (valid / jnp.maximum(valid.sum(), 1))[:, None] * jnp.stack([d * 0 + 1, d, d * d])
+    size = distances.shape[1]
+    return jnp.zeros((3, BINS, size)).at[:, bins, np.arange(size)].add(terms)
+
+
+def _outlying(sums: Array) -> Array:
+    """[BINS, D] which bins hold outliers."""
+    number = np.arange(BINS)[:, None]
+    # Readings equal to the typical one say nothing of the feature's size.
+    varied = sums[0] * (number > 0)
+    beyond = jnp.dot(np.tri(BINS, dtype=np.float32).T, varied, precision="highest")
+
+    def past_gap(share: float) -> Array:
+        gaps = (varied == 0) & (beyond < share * beyond[0])
+        return number > jnp.where(gaps, number, BINS).min(0)
+
+    common = past_gap(PLACEHOLDER_SHARE)
+    _, level, deviation = _pooled(sums, common)
+    return jnp.where(deviation < 0.01 * abs(level), common, past_gap(OUTLIER_SHARE))
+
+
+def _pooled(sums: Array, chosen: Array) -> tuple[Array, Array, Array]:
+    """The share, mean and deviation [D] of the readings in the chosen bins."""
+    edges = EDGES[:, None] * (chosen & (sums[0] > 0))
+    unit = jnp.maximum(edges.max(0), EDGES[0])  # Squares in any other could overflow.
+    share = (sums[0] * chosen).sum(0)
+    weight = jnp.where(share > 0, share, 1)
+    mean, square = ((sums[n] * (edges / unit) ** n).sum(0) / weight for n in (1, 2))
+    return share, unit * mean, unit * jnp.sqrt(jnp.maximum(square - mean**2, 0))

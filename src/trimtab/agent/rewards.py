@@ -1,0 +1,77 @@
+"""What a learner sees of rewards, and the way back to the user's units."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from trimtab.agent.reward_statistics import RewardStatistics
+from trimtab.core.backend import jax, jnp
+from trimtab.core.fields import setting
+from trimtab.core.types import Array, Metrics, Transition, Tree, Units
+
+
+@dataclass(frozen=True)
+class RewardScaler:
+    discount: float
+    shape: tuple[int, ...]
+    """Of a row's reward. Each agent of a team has its own units."""
+    fixed: Units | None = None
+    """Takes the place of the statistics, where the user has said what range values have."""
+    standardize_rewards: bool = setting(
+        False, "Learn from rewards in units that follow the recent ones."
+    )
+    reward_scale: float = setting(
+        1.0, "Multiplies rewards for learning, if they are not standardized.", above=0
+    )
+
+    @property
+    def adapts(self) -> bool:
+        return self.standardize_rewards and not self.fixed
+
+    def init(self) -> Tree:
+        if not self.adapts:
+            return ()
+        return jax.tree.map(lambda x: np.full(self.shape + x.shape, x), RewardStatistics.empty())
+
+    def observe(self, state: Tree, reward: Array, terminated: Array, valid: Array) -> Tree:
+        """The state after a block. The three arrays are [T, E, *shape]."""
+        merge = partial(RewardStatistics.merge, discount=self.discount)
+        merge = jax.vmap(merge, (0, 1, 1, 1)) if self.shape else merge
+        rows = self.reward_scale * reward, terminated, valid
+        return merge(state, *(each.reshape((-1, *self.shape)) for each in rows))
+
+    def scaled(self, state: Tree, rows: Transition) -> Transition:
+        """Single steps, with the rewards that a learner gets."""
+        reward = self.reward_scale * rows.reward
+        if self.adapts:
+            reward = state.standardized(reward, rows.terminated)
+        elif self.fixed:
+            lost = jnp.where(rows.terminated, 1, 1 - self.discount)
+            reward = (reward - self.fixed.offset * lost) / self.fixed.scale
+        return rows._replace(reward=reward)
+
+    def units(self, state: Tree) -> Units:
+        """Those of a learner's values, against rewards that `reward_scale` has multiplied."""
+        return Units(state.offsets[..., 1], state.scale) if self.adapts else self.fixed or Units()
+
+    def value(self, state: Tree, learned: Array) -> Array:
+        """A learner's value in the user's units."""
+        offset, scale = self.units(state)
+        return (offset + scale * learned) / self.reward_scale
+
+    def logged(self, state: Tree, metrics: Metrics, is_squared: bool) -> Metrics:
+        """An off-policy learner's metrics in the user's units; for a team, in their mean units.
+
+        `is_squared` says that the critic's loss is a squared error.
+        """
+        offset, scale = (jnp.mean(each) / self.reward_scale for each in self.units(state))
+        forms = {"q": (offset, scale), "actor_loss": (-offset, scale), "temperature": (0, scale)}
+        forms |= {"critic_loss": (0, scale**2)} if is_squared else {}
+
+        def converted(value: Array, shift: Array, factor: Array) -> Array:
+            # Large units must not pass for a divergence.
+            within = jnp.clip(shift + jnp.minimum(factor, 1e35) * value, -1e35, 1e35)
+            return jnp.where(jnp.isfinite(value), within, value)
+
+        return metrics | {k: converted(v, *forms[k]) for k, v in metrics.items() if k in forms}

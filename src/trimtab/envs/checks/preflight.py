@@ -1,0 +1,132 @@
+"""The few steps that a run takes before its first, to see how its simulator has to be handled.
+
+A fault that stops a trial is left for the run to meet, which names the step and may outlast it.
+"""
+
+import math
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.core.interface import Interface
+from trimtab.envs.checks import faults, reading
+from trimtab.envs.checks.faults import Finding
+from trimtab.envs.checks.sharing import STEPS, repeats, share_state
+from trimtab.envs.checks.trials import Trials
+from trimtab.envs.device import DeviceEnv
+from trimtab.envs.local import LocalSimulators
+from trimtab.envs.simulators import Simulators
+from trimtab.envs.source import Source
+from trimtab.envs.wrappers import learns_statistics
+
+EPISODES, CONFIRMING_STEPS = 3, 50
+
+
+class Preflight:
+    """Each method may change `source`. `finish` comes last."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.env = source, source.make()
+        self.findings: list[Finding] = []
+        self.longest = 0
+        """The most steps that an episode took."""
+        # A device environment is pure, and Unity gives float32 from a process of its own.
+        self._applies = not isinstance(self.env, DeviceEnv) and source.env != "unity"
+
+    def require_plain_observations(self) -> None:
+        if learns_statistics(self.env):
+            raise UsageError(
+                "The environment is wrapped in NormalizeObservation, whose statistics reach "
+                "neither evaluation nor the policy. Remove it: normalize_observations does the "
+                "same, and is on unless the preset is paper."
+            )
+
+    def tell_tables_from_pictures(self) -> None:
+        interface = self.source.describe(self.env).interface
+        if (
+            self._applies
+            and reading.has_doubtful_pictures(interface)
+            and not self.source.pixels.is_set
+        ):
+            with suppress(TrimtabError):
+                read = reading.without_blank_pictures(interface, self._frames(interface))
+                self.source = replace(self.source, reading=read)
+
+    def find_origins(self) -> None:
+        interface = self.source.describe(self.env).interface
+        if not (self._applies and any(own.layout.all_numbers for own in interface.each)):
+            return
+        with suppress(TrimtabError):
+            # A longer look follows, as a number may only be slow to start.
+            if reading.has_origins(reading.with_origins(interface, self._frames)):
+                read = reading.with_origins(
+                    interface, lambda own: self._frames(own, CONFIRMING_STEPS)
+                )
+                self.source = replace(self.source, reading=read)
+
+    def try_seeds(self) -> None:
+        if self._applies and not isinstance(self.env, VectorEnv):
+            is_seeded = repeats(self.source.around(self.env, borrowed=True))
+            self.findings += [] if is_seeded else [faults.UNSEEDED]
+
+    def finish(self) -> Any:
+        """Isolates copies that would disturb one another. Returns an environment to go on with,
+        which is a fresh one where that is possible."""
+        source, env = self.source, self.env
+        if not self._applies:
+            return env
+        if isinstance(env, VectorEnv):
+            self._check_vector(env.unwrapped)
+        if source.is_instance or isinstance(env, VectorEnv):
+            return env
+        if _shares(source.around(env, 2)):
+            self.source = replace(source, isolated=True)
+            if _shares(self.source.open(2)):
+                raise UsageError(
+                    "Copies of the environment drive one simulator, even from separate processes. "
+                    "Give each its own, or pass one instance in place of the class."
+                )
+            self.findings.append(faults.SHARED_STATE)
+        self.env = self.source.make()
+        return self.env
+
+    def abandon(self) -> None:
+        if not self.source.is_given:
+            with suppress(Exception):
+                self.env.close()
+
+    def _frames(self, interface: Interface, steps: int = STEPS) -> np.ndarray:
+        source = replace(self.source, reading=interface)
+        with closing(source.around(self.env, borrowed=True)) as simulators:
+            trials = Trials(simulators, math.inf)
+            episodes = [trials.play(seed, trials.random(seed), steps) for seed in range(EPISODES)]
+        self.longest = max(self.longest, trials.longest)
+        return np.concatenate([episode.frames for episode in episodes])
+
+    def _check_vector(self, vector: Any) -> None:
+        if not (isinstance(vector, SyncVectorEnv) and vector.num_envs > 1):
+            return
+        try:
+            description = self.source.describe(vector.envs[0])
+        except TrimtabError:  # It is the vector's wrappers that make its spaces usable.
+            return
+        if _shares(LocalSimulators(vector.envs[:2], description, None, owned=False)):
+            raise UsageError(
+                "The environments of this SyncVectorEnv drive one simulator. Pass the class or a "
+                "factory of one environment, and each copy gets a process of its own."
+            )
+
+
+def _shares(pair: Simulators) -> bool:
+    """Closes the pair."""
+    try:
+        return share_state(pair)
+    except TrimtabError:
+        return False
+    finally:
+        with suppress(Exception):  # What they share may refuse to be closed twice.
+            pair.close()

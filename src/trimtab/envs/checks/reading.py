@@ -1,0 +1,123 @@
+"""Settles what a space does not say: a far number's origin, and whether an array is a picture."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.interface import Interface
+from trimtab.core.observations import Field
+from trimtab.envs.pixels import has_picture_levels
+
+FAR = 2**18
+"""At this many times its spread from zero, a number has about 50 values left in float32."""
+NEAR = 10
+"""Below this, a number that barely moves is mostly a body at rest."""
+FAINTEST = 8
+"""Of 255 levels. A picture that uses fewer is nearly blank."""
+
+Key = tuple[int, tuple[str | int, ...]]
+"""A field's group of agents and its path."""
+
+
+def columns(
+    interface: Interface, frames: np.ndarray
+) -> Iterator[tuple[str | int | None, int, Field, np.ndarray]]:
+    """For each agent and field: its name, its group, the field and its values [N, size]."""
+    name: str | int | None
+    each: list[tuple[Any, ...]] = [(None, 0, interface, frames)] if not interface.team else []
+    for (name, group, own), seat in zip(interface.team, interface.seat_numbers, strict=True):
+        seats = interface.roster.seats(frames)[group]
+        there = (seats.deciding + seats.moved)[:, seat] > 0
+        each.append((name, group, own, seats.observation[there, seat, -own.frame_size :]))
+    for name, group, own, values in each:
+        start = 0
+        for field in own.fields if len(values) else ():
+            yield name, group, field, field.raw(values[:, start : (start := start + field.size)])
+
+
+def with_origins(interface: Interface, sample: Callable[[Interface], np.ndarray]) -> Interface:
+    """`sample` gives frames [N, F] as an interface encodes them."""
+    # Seen in float32, such a number seems constant. Its digits show once an origin is taken off.
+    tentative = _shifted(interface, sample(interface), _is_steady)
+    if not has_origins(tentative):
+        return interface
+    return _shifted(interface, sample(tentative), _loses_digits, tentative)
+
+
+def has_origins(interface: Interface) -> bool:
+    return any(field.origin for own in interface.each for field in own.fields)
+
+
+def has_doubtful_pictures(interface: Interface) -> bool:
+    return any(_is_doubtful(field) for own in interface.each for field in own.fields)
+
+
+def _is_doubtful(field: Field) -> bool:
+    return bool(field.camera and not has_picture_levels(*field.camera.levels))
+
+
+def without_blank_pictures(interface: Interface, frames: np.ndarray) -> Interface:
+    """An array that fills little of loose bounds is a table, and would be rounded away."""
+    blank = {
+        (group, field.path)
+        for _, group, field, values in columns(interface, frames)
+        if _is_doubtful(field) and np.ptp(values) < FAINTEST
+    }
+    return _changed(
+        interface, lambda key, field: replace(field, camera=None) if key in blank else field
+    )
+
+
+def _shifted(
+    interface: Interface,
+    frames: np.ndarray,
+    needs_one: Callable[[np.ndarray], np.ndarray],
+    encoded_by: Interface | None = None,
+) -> Interface:
+    def shared(key: Key) -> Key:
+        """Hindsight puts the one goal in the other's place, so they need one origin."""
+        return (key[0], ("desired_goal",)) if key[1] == ("achieved_goal",) else key
+
+    seen = defaultdict(list)
+    for _, group, field, values in columns(encoded_by or interface, frames):
+        if not (field.choices or field.camera):
+            seen[shared((group, field.path)), field.size].append(values)
+
+    def shift(key: Key, field: Field) -> Field:
+        if not (parts := seen.get((shared(key), field.size))):
+            return field
+        values = np.concatenate(parts)
+        origin = np.where(needs_one(values), np.median(values, 0), 0)
+        return replace(field, origin=tuple(origin.tolist()) if origin.any() else ())
+
+    return _changed(interface, shift)
+
+
+def _spread(values: np.ndarray) -> np.ndarray:
+    """Of most of the values [N, size], so that a dropout does not count."""
+    return np.quantile(abs(values - np.median(values, 0)), 0.8, axis=0)
+
+
+def _is_steady(values: np.ndarray) -> np.ndarray:
+    return abs(np.median(values, 0)) > np.maximum(FAR * _spread(values), NEAR)
+
+
+def _loses_digits(values: np.ndarray) -> np.ndarray:
+    size = abs(np.median(values, 0))
+    # An origin is a guess for a number that has not moved: it may be a placeholder, such as 1e30.
+    moves = (_spread(values) > 1e-14 * size) | ((size > 1e5) & (size < 1e15))
+    return _is_steady(values) & moves & (values != values.astype(np.float32)).any(0)
+
+
+def _changed(interface: Interface, change: Callable[[Key, Field], Field]) -> Interface:
+    def one(group: int, own: Interface) -> Interface:
+        return replace(own, fields=tuple(change((group, f.path), f) for f in own.fields))
+
+    if not interface.team:
+        return one(0, interface)
+    return Interface.of_team(
+        [m._replace(interface=one(m.group, m.interface)) for m in interface.team]
+    )

@@ -1,0 +1,54 @@
+"""Finds the wrappers that stand between a simulator and its policy."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import gymnasium
+from gymnasium import wrappers
+from gymnasium.vector import VectorEnv, VectorRewardWrapper, VectorWrapper
+
+_TRANSPARENT = {
+    "Autoreset", "ClipAction", "DictInfoToList", "HumanRendering", "NormalizeReward",
+    "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo",
+    "RenderCollection", "TimeLimit",
+}  # fmt: skip
+"""Those of Gymnasium that pass on observations, and actions within bounds, as they are."""
+_NORMALIZERS = wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation
+
+
+def changing_wrappers(env: Any) -> tuple[str, ...]:
+    """The names of those that may change observations or actions, innermost first."""
+    return tuple(type(each).__name__ for each in _chain(env) if _may_change(each))[::-1]
+
+
+def learns_statistics(env: Any) -> bool:
+    """Whether a wrapper normalizes observations by statistics that only it holds."""
+    return any(isinstance(each, _NORMALIZERS) and each.update_running_mean for each in _chain(env))
+
+
+def _chain(env: Any) -> Iterator[Any]:
+    """From the outermost in."""
+    while isinstance(env, gymnasium.Wrapper | VectorWrapper) or _wraps_a_team(env):
+        yield env
+        env = env.env
+    if isinstance(env, gymnasium.vector.SyncVectorEnv):
+        yield from _chain(env.envs[0])
+    elif isinstance(env, VectorEnv) and hasattr(env, "env_fns"):
+        with closing(env.env_fns[0]()) as single:
+            yield from _chain(single)
+
+
+def _wraps_a_team(env: Any) -> bool:
+    return any(base.__name__ == "BaseParallelWrapper" for base in type(env).__mro__)
+
+
+def _may_change(wrapper: Any) -> bool:
+    kind = type(wrapper)
+    if kind.__module__.startswith("gymnasium.") and kind.__name__ in _TRANSPARENT:
+        return False
+    harmless = gymnasium.Wrapper, VectorWrapper, gymnasium.RewardWrapper, VectorRewardWrapper
+    return not all(
+        any(getattr(kind, method) is getattr(base, method) for base in harmless)
+        for method in ("step", "reset")
+    )

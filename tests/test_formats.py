@@ -1,0 +1,88 @@
+"""What each release stored opens, and goes on under the settings that it began with."""
+
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, learning_metrics, replay
+from safetensors.numpy import load_file
+from stored_runs import COMMANDS, SWEEP, drive
+
+import trimtab
+from trimtab.cli.main import main
+from trimtab.learners import TD3
+from trimtab.store.files import FORMATS
+
+
+@pytest.fixture(params=range(1, FORMATS["checkpoint"] + 1))
+def version(request):
+    shutil.unpack_archive(ROOT / "tests" / "formats" / f"runs-{request.param}.zip")
+    return request.param
+
+
+def settings(folder):
+    return tomllib.loads(Path(folder, "config.toml").read_text())
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_run_goes_on_by_its_command_and_by_resume(version, name):
+    folder = Path(name, "seed-1" if name == "seeds" else "")
+    before, logged = settings(folder), learning_metrics(folder)
+    rows = {} if name == "ppo" else replay(folder)
+    weights = trimtab.load_policy(folder).weights
+    assert main(["eval", name, "--episodes", "1"]) == 0
+    assert main(["train", *COMMANDS[name].split(), "--steps", "90", "--out", name]) == 0
+    assert main(["resume", name, "--steps", "110"]) == 0
+
+    after = settings(folder)
+    assert {key for key in before if before[key] != after[key]} <= {"steps", "format"}
+    assert after["standardize_rewards"] == (version > 1 and name != "paper")
+    assert learning_metrics(folder)[: len(logged)] == logged
+    assert learning_metrics(folder)[-1]["updates"] > logged[-1]["updates"]
+    for field, kept in rows.items():
+        np.testing.assert_array_equal(replay(folder)[field][: len(kept)], kept)
+    moved = trimtab.load_policy(folder).weights
+    assert {k: v.shape for k, v in moved.items()} == {k: v.shape for k, v in weights.items()}
+
+
+def test_observation_statistics_carry_over(version):
+    policy = trimtab.resume("td3", steps=120, quiet=True).policy()
+    seen = replay(Path("td3"))["observation"][:, 0]
+    # With `overlap`, the statistics cover all that has been handed over.
+    np.testing.assert_allclose(policy.weights["observation.mean"], seen.mean(0), atol=1e-4)
+    np.testing.assert_allclose(policy.weights["observation.scale"], 1 / seen.std(0), rtol=1e-3)
+
+
+def test_a_changed_default_does_not_reach_a_stored_run(version, monkeypatch):
+    monkeypatch.setitem(TD3.presets["fast"], "tau", 0.5)
+    assert main(["train", *COMMANDS["td3"].split(), "--steps", "90", "--out", "td3"]) == 0
+    assert settings("td3")["tau"] == 0.025
+    assert main(["train", *COMMANDS["td3"].split(), "--tau", "0.5", "--out", "td3"]) == 2
+    without_a_setting = COMMANDS["td3"].replace("--block 4", "").split()
+    assert main(["train", *without_a_setting, "--out", "td3"]) == 2
+
+
+@pytest.mark.parametrize("name", ["td3", "large"])
+def test_a_new_run_can_start_from_one(version, name):
+    assert main(["train", *COMMANDS[name].split(), "--init-from", name, "--out", "new"]) == 0
+    assert settings("new")["standardize_rewards"] == (version > 1)
+
+
+def test_a_sweep_gives_its_later_runs_the_same_defaults(version):
+    Path("sweep.toml").write_text(SWEEP.replace("[0.01]", "[0.01, 0.02]"))
+    assert main(["sweep", "sweep.toml", "--out", "sweep"]) == 0
+    assert main(["sweep", "sweep.toml", "--out", "sweep"]) == 0
+    (new,) = Path("sweep/runs").glob("tau=0.02*/seed-0")
+    assert settings(new)["standardize_rewards"] == (version > 1)
+    assert json.loads(Path("sweep/sweep.json").read_text())["defaults"] == version
+
+
+def test_a_saved_agent_goes_on(version):
+    agent, stored = trimtab.Agent.load("agent"), load_file("agent/policy.safetensors")
+    assert all((agent.policy().weights[name] == array).all() for name, array in stored.items())
+    drive(agent, 10)
+    agent.save("agent")
+    assert trimtab.Agent.load("agent").steps == 40
