@@ -87,7 +87,7 @@ class ObservationStatistics(NamedTuple):
             jnp.where(blocks > 0, new, old)
             for new, old in ((origin + offset, self.mean), (scale, self.scale))
         )
-        return self._make([blocks, origin, recent, sums, mean, scale, origin + far, share])
+        return ObservationStatistics(blocks, origin, recent, sums, mean, scale, origin + far, share)
 
     def _began_on_placeholder(self, recent: Array) -> Array:
         """[D] whether the origin has turned out to be an outlier itself."""
