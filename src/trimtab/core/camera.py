@@ -8,6 +8,7 @@ import numpy as np
 
 from trimtab.core.types import Array, namespace
 
+LONGEST_SIDE = 8192
 LUMA = (77, 150, 29)
 """The shares of red, green and blue in grey, out of 256 (ITU-R BT.601)."""
 

@@ -12,12 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trimtab.core.actions import Bounds, Choices
-from trimtab.core.camera import Camera
 from trimtab.core.errors import UsageError
 from trimtab.core.layout import Layout
 from trimtab.core.observations import Field, show
 from trimtab.core.roster import Group, Roster
+from trimtab.core.stored import from_json, typed
 from trimtab.core.types import Array, namespace
+
+MOST_OBSERVED, MOST_ACTIONS, MOST_AGENTS = 2**24, 10_000, 1_000
+"""The first two count numbers: in all agents' stacked observations, and in one action."""
 
 
 class Member(NamedTuple):
@@ -47,22 +50,20 @@ class Interface:
     @classmethod
     def from_dict(cls, stored: dict[str, Any], table: Array = None) -> "Interface":
         """The inverse of `as_dict`, after a trip through JSON. `table` is that of `Choices`."""
-
-        def with_tuples(values: dict[str, Any]) -> dict[str, Any]:
-            return {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
-
-        def field(values: dict[str, Any]) -> Field:
-            camera = values.get("camera") and Camera(**with_tuples(values["camera"]))
-            return replace(Field(**with_tuples(values)), camera=camera)
-
         if members := stored.get("team"):
-            return cls.of_team(
-                [Member(name, group, cls.from_dict(own, table)) for name, group, own in members]
-            )
-        fields = tuple(map(field, stored["fields"]))
-        actions = with_tuples(stored["bounds"])
-        bounds = Bounds(**actions) if "low" in actions else Choices(**actions, table=table)
-        return cls(fields, bounds, stored["stack"], stored["action_repeat"])
+            return cls.of_team([
+                Member(typed(str | int, name), typed(int, group), cls.from_dict(own, table))
+                for name, group, own in members
+            ])  # fmt: skip
+        actions = stored["bounds"]
+        bounds = (
+            from_json(Bounds, actions)
+            if "low" in actions
+            else from_json(Choices, actions, table=table)
+        )
+        return from_json(
+            cls, {k: stored[k] for k in ("fields", "stack", "action_repeat")}, bounds=bounds
+        )
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self, dict_factory=lambda items: {k: v for k, v in items if k != "table"})

@@ -12,13 +12,12 @@ import numpy as np
 from trimtab.core.actions import one_of
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import setting
-from trimtab.core.interface import Interface, Member
+from trimtab.core.interface import MOST_AGENTS, Interface, Member
 from trimtab.core.observations import Field
 from trimtab.envs.results import for_each, read_info
 from trimtab.envs.simulators import Description, Outcome
 from trimtab.envs.stage import Name, Stage, Turn
 
-MOST_AGENTS = 1_000
 SCORES: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "sum": math.fsum, "max": max}
 
 

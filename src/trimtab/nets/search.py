@@ -16,6 +16,10 @@ from trimtab.core.observations import show
 from trimtab.core.references import blame
 from trimtab.core.types import Array, namespace
 
+MOST_RATED = 2**22
+"""Candidates that one update may rate."""
+MOST_ON_AN_AXIS = 2**22
+"""float32 cannot tell more apart."""
 COMPILED_ROWS = 20_000
 """The largest set that exact search keeps inside the compiled program."""
 

@@ -2,8 +2,9 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from trimtab.core.errors import RunError, UsageError
+from trimtab.core.errors import RunError, TrimtabError, UsageError
 
 FORMATS = {
     "policy": 2,
@@ -38,6 +39,34 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Around code that takes a file's content at its word."""
+    try:
+        yield
+    except TrimtabError:
+        raise
+    except OSError as error:
+        raise UsageError(f"Could not read {path}: {error.strerror or error}.") from None
+    except (
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
+        cause = error if type(error) is ValueError else repr(error)
+        raise UsageError(f"{path} is truncated or damaged: {str(cause)[:200]}.") from None
+
+
+def read_json(path: Path, kind: str) -> dict[str, Any]:
+    with reading(path):
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        require_readable(path, kind, record.get("format"))
+    return record
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}{PARTIAL}")
     with writing(path):
@@ -47,9 +76,19 @@ def write_atomically(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _replace(new: Path, path: Path) -> None:
+    # Windows refuses while another program, such as a virus scanner, has the file open.
+    for _ in range(50 if os.name == "nt" else 0):
+        with suppress(PermissionError):
+            new.replace(path)
+            return
+        time.sleep(0.1)
+    new.replace(path)
 
 
 def require_free(path: Path, way_out: str = "") -> None:
@@ -58,7 +97,9 @@ def require_free(path: Path, way_out: str = "") -> None:
 
 
 def require_readable(path: Path, kind: str, version: Any) -> None:
-    if not isinstance(version, int) or not 0 < version <= FORMATS[kind]:
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{path} is damaged: it does not say which {kind} format it has.")
+    if version > FORMATS[kind]:
         raise UsageError(
             f"{path} has {kind} format {version}, newer than the {FORMATS[kind]} that this "
             "version of trimtab reads. Upgrade trimtab."
@@ -76,11 +117,11 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, np.ndarray], dict[str
     if not path.is_file():
         raise UsageError(f"There is no {kind} file at {path}.")
     try:
-        with safetensors.safe_open(path, "numpy") as file:
+        with reading(path), safetensors.safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {}).get("trimtab", "{}"))
             if header.get("kind") != kind:
                 raise UsageError(f"{path} is not a trimtab {kind} file.")
             require_readable(path, kind, header.get("format"))
             return {name: file.get_tensor(name) for name in file.keys()}, header  # noqa: SIM118
-    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+    except safetensors.SafetensorError as error:
         raise UsageError(f"{path} is truncated, damaged or no {kind} file ({error}).") from None

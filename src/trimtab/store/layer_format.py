@@ -7,6 +7,7 @@ from trimtab.core.actions import Choices
 from trimtab.core.errors import UsageError
 from trimtab.core.interface import Interface
 from trimtab.core.protocols import Layer
+from trimtab.core.stored import from_json, typed
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.critic import Wiring
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
@@ -32,7 +33,7 @@ def write_layers(layers: Sequence[Layer]) -> list[dict[str, Any]]:
 
 def read_layers(stored: list[dict[str, Any]]) -> tuple[Layer, ...]:
     return tuple(
-        PORTABLE[layer["type"]](**{k: v for k, v in layer.items() if k != "type"})
+        from_json(PORTABLE[layer["type"]], {k: v for k, v in layer.items() if k != "type"})
         for layer in stored
     )
 
@@ -52,17 +53,18 @@ def read_chooser(
     stored: dict[str, Any], interface: Interface, candidates: Callable[..., Any] | None
 ) -> Chooser:
     search: Search
+    k = typed(int, stored["k"])
     if candidates is not None:
-        search = OwnSearch(candidates, interface, stored["k"])
+        search = OwnSearch(candidates, interface, k)
     elif stored["own_candidates"]:
         raise UsageError(
             "This policy chooses among your own candidates, and a file holds no code. "
             "Pass the function: load_policy(path, candidates=function)"
         )
     elif isinstance(interface.bounds, Choices):
-        search = ExactSearch(interface.bounds, stored["k"])
+        search = ExactSearch(interface.bounds, k)
     else:
-        search = GridSearch(tuple(stored["grid"]), stored["k"])
+        search = GridSearch(typed(tuple[int, ...], stored["grid"]), k)
     return Chooser(
         Wiring(*(read_layers(stored["critic"][side]) for side in Wiring._fields)), search
     )

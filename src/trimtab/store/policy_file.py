@@ -1,8 +1,10 @@
 """The policy file."""
 
+import json
 import os
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,11 @@ import numpy as np
 from trimtab.core.actions import Choices
 from trimtab.core.errors import UsageError
 from trimtab.core.interface import Interface
-from trimtab.core.protocols import forward
-from trimtab.store.files import load_tensors, save_tensors
+from trimtab.core.stored import typed
+from trimtab.store.files import load_tensors, reading, save_tensors
 from trimtab.store.layer_format import read_chooser, read_layers, write_chooser, write_layers
 from trimtab.store.policy import AnyPolicy, Policy, TeamPolicy
+from trimtab.store.policy_check import check_interface, check_policy
 
 LATEST, BEST = "policy.safetensors", "best.safetensors"
 TABLE = "actions"
@@ -49,29 +52,49 @@ def load_policy(
     """
     path = _file(Path(path), best)
     tensors, header = load_tensors(path, "policy")
-    try:
+    with reading(path):
         interface = Interface.from_dict(header["interface"], tensors.pop(TABLE, None))
+        check_interface(interface)
+        about = header["about"]
+        json.dumps(about, ensure_ascii=False).encode()
+        typed(tuple[str, int], [about["algorithm"], about["step"]])
+        typed(tuple[str, ...], about.get("wrappers", []))
         if not interface.team:
             if agent is not None:
                 raise UsageError(f"{path} is the policy of one agent, so there is none to pick.")
             return _policy(interface, tensors, header, header["about"], candidates)
         team = _team(interface, tensors, header)
         return team if agent is None else team.of(agent)
-    except UsageError:
-        raise
-    except (LookupError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} is damaged: its parts do not fit ({error!r}).") from None
 
 
 def needs_candidates(path: Path, best: bool) -> bool:
-    header = load_tensors(_file(path, best), "policy")[1]
-    return bool(header.get("chooser", {}).get("own_candidates"))
+    header = load_tensors(file := _file(path, best), "policy")[1]
+    with reading(file):
+        return bool(header.get("chooser", {}).get("own_candidates"))
+
+
+def best_return(folder: Path) -> tuple[float, int] | None:
+    """The best policy's score and step, unless its file is missing or damaged."""
+    with suppress(UsageError), reading(folder / BEST):
+        about = load_tensors(folder / BEST, "policy")[1]["about"]
+        return typed(float, about["return"]), typed(int, about["step"])
+    return None
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        load_policy(path, candidates=(lambda *_: ()) if needs_candidates(path, False) else None)
+    except UsageError:
+        return False
+    return True
 
 
 def stored_interface(folder: Path) -> Interface:
     """That of a run's latest policy."""
     tensors, header = load_tensors(folder / LATEST, "policy")
-    return Interface.from_dict(header["interface"], tensors.get(TABLE))
+    with reading(folder / LATEST):
+        check_interface(interface := Interface.from_dict(header["interface"], tensors.get(TABLE)))
+    return interface
 
 
 def stored_table(folder: Path) -> np.ndarray | None:
@@ -115,10 +138,10 @@ def _policy(
     candidates: Candidates | None,
 ) -> Policy:
     layers = read_layers(header["layers"])
-    forward(layers, weights, np.zeros(interface.observation_size, np.float32))
     if "chooser" not in header and candidates is not None:
         raise UsageError("candidates applies only to a policy that wolpertinger trained.")
     chooser = (
         read_chooser(header["chooser"], interface, candidates) if "chooser" in header else None
     )
-    return Policy(interface, layers, weights, about, chooser)
+    check_policy(policy := Policy(interface, layers, weights, about, chooser))
+    return policy

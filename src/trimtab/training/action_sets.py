@@ -12,6 +12,8 @@ from trimtab.learners.wolpertinger import ActionSet
 from trimtab.nets.index import IndexSearch
 from trimtab.nets.search import (
     COMPILED_ROWS,
+    MOST_ON_AN_AXIS,
+    MOST_RATED,
     ExactSearch,
     GridSearch,
     OwnSearch,
@@ -21,11 +23,6 @@ from trimtab.nets.search import (
 from trimtab.store.matrix import read_matrix
 from trimtab.store.policy_file import LATEST, stored_table
 from trimtab.training.config import Config
-
-MOST_RATED = 2**22
-"""Candidates that one update may rate."""
-MOST_ON_AN_AXIS = 2**22
-"""float32 cannot tell more apart."""
 
 
 def action_table(config: Config, folder: Path | None) -> ActionTable | None:

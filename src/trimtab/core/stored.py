@@ -1,0 +1,43 @@
+"""Builds a dataclass from a file's JSON, which may say anything."""
+
+import dataclasses
+import math
+import types
+import typing
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+_hints = cache(typing.get_type_hints)
+
+
+def from_json(kind: type[T], values: Any, **others: Any) -> T:
+    """Raises a TypeError unless each value has its field's type. `others` are not checked."""
+    if not isinstance(values, dict):
+        raise TypeError(f"{kind.__name__} should be a table")
+    hints = _hints(kind)
+    return kind(**{name: typed(hints[name], value) for name, value in values.items()}, **others)
+
+
+def typed(kind: Any, value: Any) -> Any:
+    origin, members = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        fitting = (each for each in members if type(value) is each)
+        return typed(next(fitting, members[0]), value)
+    if origin is tuple and isinstance(value, list):
+        kinds = members[:1] * len(value) if members[-1] is ... else members
+        return tuple(typed(*pair) for pair in zip(kinds, value, strict=True))
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
+        return from_json(kind, value)
+    is_number = kind in (int, float) and type(value) in (int, kind)
+    if is_number and (abs(value) < 2**63 if type(value) is int else math.isfinite(value)):
+        return kind(value)
+    if isinstance(value, str):
+        value.encode()  # JSON can hold half of a surrogate pair, and no export can.
+    if (kind in (str, bool, type(None)) and type(value) is kind) or (
+        origin is Literal and value in members
+    ):
+        return value
+    raise TypeError(
+        f"a {type(value).__name__} stands where {getattr(kind, '__name__', kind)} belongs"
+    )
