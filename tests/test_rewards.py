@@ -14,7 +14,7 @@ from trimtab.envs.checks.reward_size import scale_advice
 from trimtab.report.probing import roll_out
 
 DISCOUNT = 0.99
-merge = jax.jit(RewardStatistics.merge, static_argnums=4)
+merge = jax.jit(RewardStatistics.merge, static_argnums=5)
 
 
 def statistics_of(rewards, terminated=False, block=32):
@@ -22,12 +22,12 @@ def statistics_of(rewards, terminated=False, block=32):
     terminated = np.broadcast_to(terminated, rewards.shape)
     for at in range(0, len(rewards), block):
         rows = rewards[at : at + block], terminated[at : at + block]
-        state = merge(state, *rows, np.ones(block, bool), DISCOUNT)
+        state = merge(state, *rows, np.zeros(block, bool), np.ones(block, bool), DISCOUNT)
     return state
 
 
 def learned(state, rewards, terminated=False):
-    return np.array(state.standardized(np.float32(rewards), terminated))
+    return np.array(state.standardized(jax.numpy.float32(rewards), terminated, False))
 
 
 def noise(count=6_400):
@@ -43,7 +43,7 @@ def test_values_change_by_one_offset_and_one_scale_whether_episodes_end_or_not()
     assert abs(seen).mean() == pytest.approx(1, abs=0.1)
     for start in 0, 20, 36:
         weights = DISCOUNT ** np.arange(37 - start)
-        value = state.offsets[1] + state.scale * (seen[start:37] @ weights)
+        value = state.offsets[2] + state.scale * (seen[start:37] @ weights)
         assert value == pytest.approx(rewards[start:37] @ weights, rel=1e-4)
 
 
@@ -76,7 +76,18 @@ def test_a_sparse_prize_counts_in_full(clutter):
 def test_the_first_prize_at_an_end_counts_in_full():
     ends = np.arange(6_400) == 5_000
     state = statistics_of(100 * ends - 0.1 * np.tanh(noise()) ** 2, ends)
-    assert state.offsets[1] + state.scale * learned(state, 100, True) == pytest.approx(100)
+    assert state.offsets[2] + state.scale * learned(state, 100, True) == pytest.approx(100)
+
+
+@pytest.mark.parametrize("sign", [-1, 1])
+@pytest.mark.parametrize("at_an_end", [False, True])
+def test_huge_rewards_that_keep_coming_keep_their_order(sign, at_an_end):
+    due = np.arange(6_400) % 200 == 199
+    state = statistics_of(noise() * 0.1 + due * sign * (5e4 + 1e3 * noise()), due & at_an_end)
+    gap = state.scale * (
+        learned(state, sign * 5e4, at_an_end) - learned(state, sign * 4.9e4, at_an_end)
+    )
+    assert sign * gap == pytest.approx(1e3, rel=0.01) if at_an_end else sign * gap > 0.5
 
 
 def test_the_scale_follows_costs_that_fall():

@@ -18,6 +18,8 @@ from toys import Reach, Slide, Toy
 import trimtab
 from trimtab.agent.observation_statistics import ObservationStatistics
 from trimtab.cli.main import main
+from trimtab.envs.checks.preflight import Preflight
+from trimtab.envs.source import Source
 
 merge = jax.jit(ObservationStatistics.merge)
 MOST = float(np.finfo(np.float32).max)
@@ -99,6 +101,8 @@ def test_a_far_number_keeps_its_signal_in_training_and_in_every_export():
     inputs = np.array([[EPOCH + x, 0.0] for x in np.linspace(-4, 4, 9)])
     wanted = np.array([run.policy()(each) for each in inputs])
     assert wanted[0] > 0.3 > -0.3 > wanted[-1]
+    with pytest.raises(trimtab.UsageError, match="float64"):
+        run.policy()(np.float32(inputs[0]))
     for file in "p.onnx", "p.c":
         assert main(["export", str(run.path), file]) == 0
     (found,) = onnxruntime.InferenceSession("p.onnx").run(None, {"observation": inputs})
@@ -130,6 +134,19 @@ def test_a_far_number_across_workers_a_resume_a_log_and_a_callback(train):
     np.testing.assert_allclose(
         frames["frames"][:, 0] + origin, [EPOCH + 1.5, EPOCH + 2], rtol=0, atol=1e-4
     )
+
+
+class Unreliable(Far):
+    def observe(self):
+        if self.t == 3 and self.goal > 0:
+            raise ArithmeticError
+        return super().observe() if self.t % 4 != 1 else np.array([1e300, self.goal])
+
+
+def test_failures_and_placeholders_do_not_hide_a_far_number():
+    preflight = Preflight(Source(Unreliable))
+    preflight.find_origins()
+    assert preflight.source.reading.origins == pytest.approx([EPOCH, 0], abs=50)
 
 
 class FarChase(Chase):
@@ -172,9 +189,6 @@ def test_an_agent_finds_the_origin_at_its_first_step():
 
 @pytest.mark.parametrize("env", ["Hopper-v5", "FetchPush-v4", "toys:Slide", "toys:Toy"])
 def test_ordinary_numbers_get_no_origin(env):
-    from trimtab.envs.checks.preflight import Preflight
-    from trimtab.envs.source import Source
-
     preflight = Preflight(Source(env))
     preflight.find_origins()
     assert not preflight.source.describe(preflight.env).interface.origins.any()

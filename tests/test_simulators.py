@@ -1,6 +1,7 @@
 """Simulators as people write them: shared state, failing solvers, wrappers, forgotten resets."""
 
 import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -40,6 +41,21 @@ class SharedAndNoisy(Shared, Noisy):
     pass
 
 
+class Clock(Slide):
+    def reset(self, **arguments):
+        time.sleep(0.005)
+        return super().reset(**arguments)
+
+    def observe(self):
+        return np.array([self.x, time.perf_counter()])
+
+
+class Once(Slide):
+    def __init__(self):
+        super().__init__()
+        assert WORLD.setdefault("licence", self) is self
+
+
 class OnDisk(Slide):
     x = property(
         lambda self: float(Path("plant").read_text()),
@@ -57,6 +73,8 @@ def test_copies_that_share_state_get_processes_and_true_rows(train):
     ("env", "is_shared"),
     [
         (SharedAndNoisy, True),
+        (Once, True),
+        (Clock, False),
         (Noisy, False),
         (Unrepeatable, False),
         (Spelling, False),

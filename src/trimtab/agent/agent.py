@@ -236,7 +236,7 @@ class Agent:
             return rewards
         # A joint row's info says which of its agents were there.
         valid = rows.info > 0 if self.spec.rewards else rows.position >= 0
-        return self.scaler.observe(rewards, rows.reward, rows.terminated, valid)
+        return self.scaler.observe(rewards, rows, valid)
 
     def _with_given(self, moments: Tree, rewards: Tree) -> tuple[Tree, Tree]:
         """The statistics of the episodes that replay begins with, as if the run had made them."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.core.backend import jnp
-from trimtab.core.types import Array
+from trimtab.core.types import Array, namespace
 from trimtab.nets.moments import evenly_picked, middle
 
 FORGETTING = 6
@@ -20,8 +20,9 @@ ORDINARY = 20
 """A reward within this many typical sizes of the level is believed at once."""
 SIGHTINGS = 3
 """A larger one is believed once this many blocks have had its like."""
-OUTWEIGHING = np.array([10, 30], np.float32)
-"""None counts for more than this many horizons of ordinary rewards: in a step, and at an end."""
+KNEE = 5
+"""Within an episode, what is beyond this many horizons of ordinary rewards is squeezed into as
+many more. It may be a glitch that recurs, and would drown all else."""
 LARGEST = 100
 """The scale is raised until no reward that a learner gets is larger."""
 
@@ -30,7 +31,8 @@ _UNSEEN = np.finfo(np.float32).min
 
 
 class RewardStatistics(NamedTuple):
-    """An axis of 2 kinds is for steps that go on and for terminations; of 2 sides, low and high."""
+    """The 3 kinds of step are those that go on, are truncated and terminate. The 2 sides are low
+    and high."""
 
     blocks: Array
     median: Array
@@ -49,33 +51,43 @@ class RewardStatistics(NamedTuple):
     """[SIGHTINGS, sides, kinds] the extremes of as many blocks, with the low ones negated."""
     bounds: Array
     """[sides, kinds] what rewards are clipped to."""
+    knees: Array
+    slopes: Array
+    """[sides] how rewards beyond the knees are squeezed."""
     offsets: Array
     """[kinds] c·(1 − d)"""
     scale: Array
 
     @classmethod
     def empty(cls) -> "RewardStatistics":
-        zero, bounds = np.zeros((), np.float32), np.full((2, 2), _UNSEEN) * -_SIGNS
-        records, offsets = np.full((SIGHTINGS, 2, 2), _UNSEEN), np.zeros(2, np.float32)
-        return cls._make([np.zeros((), np.uint32), *[zero] * 7, records, bounds, offsets, zero + 1])
+        zero, bounds = np.zeros((), np.float32), np.full((2, 3), _UNSEEN) * -_SIGNS
+        limits = np.full((SIGHTINGS, 2, 3), _UNSEEN), bounds, bounds[:, 0], np.ones(2, np.float32)
+        return cls._make(
+            [np.zeros((), np.uint32), *[zero] * 7, *limits, np.zeros(3, np.float32), zero + 1]
+        )
 
-    def standardized(self, reward: Array, terminated: Array) -> Array:
+    def standardized(self, reward: Array, terminated: Array, truncated: Array) -> Array:
         """For one agent, or for each of N along the last axis, with statistics [N, ...]."""
+        offset = _by_kind(self.offsets, terminated, truncated)
+        return (self.limited(reward, terminated, truncated) - offset) / self.scale
 
-        def by_kind(pair: Array) -> Array:
-            return jnp.where(terminated, pair[..., 1], pair[..., 0])
+    def limited(self, reward: Array, terminated: Array, truncated: Array) -> Array:
+        """What rewards count as, in their own units."""
+        xp = namespace(reward)
+        low, high = (_by_kind(self.bounds[..., n, :], terminated, truncated) for n in (0, 1))
+        reward = xp.clip(reward, low, high)
+        within = xp.clip(reward, self.knees[..., 0], self.knees[..., 1])
+        slope = xp.where(reward < within, self.slopes[..., 0], self.slopes[..., 1])
+        return xp.where(terminated | truncated, reward, within + slope * (reward - within))
 
-        reward = jnp.clip(reward, by_kind(self.bounds[..., 0, :]), by_kind(self.bounds[..., 1, :]))
-        return (reward - by_kind(self.offsets)) / self.scale
-
-    def clipped(self) -> tuple[np.ndarray, np.ndarray]:
-        """The most extreme rewards [..., sides, kinds] so far, and what they now count as."""
-        records, bounds = np.array(self.records)[..., 0, :, :], np.array(self.bounds)
-        allowed = np.clip(_SIGNS * records, bounds[..., :1, :], bounds[..., 1:, :])
-        return np.where(records > _UNSEEN, _SIGNS * records, allowed), allowed
+    def extremes(self) -> tuple[Array, Array, Array]:
+        """For one agent, [sides, kinds]: the most extreme rewards so far, what they now count as,
+        and whether there has been any."""
+        seen, kind = _SIGNS * self.records[0], np.arange(3)
+        return seen, self.limited(seen, kind == 2, kind == 1), self.records[0] > _UNSEEN
 
     def merge(
-        self, reward: Array, terminated: Array, valid: Array, discount: float
+        self, reward: Array, terminated: Array, truncated: Array, valid: Array, discount: float
     ) -> "RewardStatistics":
         """Takes in a block's rewards [N], of which the `valid` count."""
         share = valid / jnp.maximum(valid.sum(), 1)
@@ -98,24 +110,42 @@ class RewardStatistics(NamedTuple):
         level += rate * jnp.clip(median - level, -ordinary, ordinary)
         ending = moved(self.ending, terminated)
 
-        kinds = jnp.stack([valid & ~terminated, valid & terminated])
-        records = _with_records(self.records, reward, kinds, level, rate)
-        bounds = _bounds(records, level, typical, ending, discount)
-        kind = terminated.astype(np.int32)
-        reward = jnp.clip(reward, bounds[0, kind], bounds[1, kind])
+        kind = _by_kind(jnp.arange(3), terminated, truncated)
+        records = _with_records(
+            self.records, reward, valid & (kind == np.arange(3)[:, None]), level, rate
+        )
+        new = self._replace(
+            blocks=self.blocks + valid.any(), median=median, level=level, typical=typical,
+            differing=differing, ending=ending, records=records,
+        )._with_limits(discount)  # fmt: skip
+        reward = new.limited(reward, terminated, truncated)
 
         mean = moved(mean, reward)
-        lost = jnp.stack([1 - discount, 1.0])  # 1 − d
+        lost = np.array([1 - discount, 1 - discount, 1], np.float32)  # 1 − d
         expected = lost[0] + discount * ending
         offsets = mean * jnp.where(expected > 0, lost / expected, 0)
         spread = moved(self.spread, abs(reward - offsets[kind]))
-        extremes = jnp.clip(_SIGNS * records[0], *bounds)
-        largest = jnp.where(records[0] > _UNSEEN, abs(extremes - offsets), 0).max()
-        scale = jnp.maximum(spread, largest / LARGEST)
-        return RewardStatistics(
-            self.blocks + valid.any(), median, level, typical, differing, ending, mean, spread,
-            records, bounds, offsets, jnp.where(scale > 0, scale, 1),
-        )  # fmt: skip
+        _, extremes, exist = new.extremes()
+        scale = jnp.maximum(spread, jnp.where(exist, abs(extremes - offsets), 0).max() / LARGEST)
+        scale = jnp.where(scale > 0, scale, 1)
+        return new._replace(mean=mean, spread=spread, offsets=offsets, scale=scale)
+
+    def _with_limits(self, discount: float) -> "RewardStatistics":
+        horizon, level = 1 / np.clip(1 - discount, 1e-4, 1e-2), self.level
+        typical = jnp.where(self.typical > 0, self.typical, np.inf)  # Nothing has varied yet.
+        # A termination gives up all later rewards, their level included, so it may be that large.
+        at_an_end = (typical + abs(level)) / jnp.maximum(self.ending, 1 / horizon)
+        at_once = ORDINARY * jnp.stack([typical, typical, at_an_end])
+        reach = jnp.maximum(at_once, self.records[-1] - _SIGNS * level)
+        knee = KNEE * horizon * typical
+        bounds, knees = (jnp.clip(level + _SIGNS * far, _UNSEEN, -_UNSEEN) for far in (reach, knee))
+        slopes = jnp.where(reach[:, 0] > 2 * knee, knee / (reach[:, 0] - knee), 1)
+        return self._replace(bounds=bounds, knees=knees[:, 0], slopes=slopes)
+
+
+def _by_kind(values: Array, terminated: Array, truncated: Array) -> Array:
+    xp = namespace(values)
+    return xp.where(terminated, values[..., 2], xp.where(truncated, values[..., 1], values[..., 0]))
 
 
 def _with_records(records: Array, reward: Array, kinds: Array, level: Array, rate: Array) -> Array:
@@ -123,15 +153,5 @@ def _with_records(records: Array, reward: Array, kinds: Array, level: Array, rat
     # Costs that the policy has left behind need new sightings. A prize is never forgotten.
     fading = (np.arange(SIGHTINGS) > 0)[:, None, None] & (_SIGNS < 0) & (records > -level)
     records = jnp.where(fading, records - rate * (records + level), records)
-    above = jnp.concatenate([jnp.full((1, 2, 2), np.inf), records[:-1]])
+    above = jnp.concatenate([jnp.full((1, 2, 3), np.inf), records[:-1]])
     return jnp.maximum(records, jnp.minimum(above, offered))
-
-
-def _bounds(records: Array, level: Array, typical: Array, ending: Array, discount: float) -> Array:
-    horizon = 1 / np.clip(1 - discount, 1e-4, 1e-2)
-    # An end gives up all later rewards, their level included, so it may be that much larger.
-    sizes = jnp.stack([typical, typical + abs(level)])
-    at_once = ORDINARY * sizes / jnp.stack([1, jnp.maximum(ending, 1 / horizon)])
-    believed = jnp.minimum(records[-1] - _SIGNS * level, OUTWEIGHING * horizon * sizes)
-    reach = jnp.where(typical > 0, jnp.maximum(at_once, believed), np.inf)
-    return jnp.clip(level + _SIGNS * reach, _UNSEEN, -_UNSEEN)

@@ -34,18 +34,18 @@ class RewardScaler:
             return ()
         return jax.tree.map(lambda x: np.full(self.shape + x.shape, x), RewardStatistics.empty())
 
-    def observe(self, state: Tree, reward: Array, terminated: Array, valid: Array) -> Tree:
-        """The state after a block. The three arrays are [T, E, *shape]."""
+    def observe(self, state: Tree, block: Transition, valid: Array) -> Tree:
+        """The state after a block, of whose rewards the `valid` [T, E, *shape] count."""
         merge = partial(RewardStatistics.merge, discount=self.discount)
-        merge = jax.vmap(merge, (0, 1, 1, 1)) if self.shape else merge
-        rows = self.reward_scale * reward, terminated, valid
+        merge = jax.vmap(merge, (0, 1, 1, 1, 1)) if self.shape else merge
+        rows = self.reward_scale * block.reward, block.terminated, block.truncated, valid
         return merge(state, *(each.reshape((-1, *self.shape)) for each in rows))
 
     def scaled(self, state: Tree, rows: Transition) -> Transition:
         """Single steps, with the rewards that a learner gets."""
         reward = self.reward_scale * rows.reward
         if self.adapts:
-            reward = state.standardized(reward, rows.terminated)
+            reward = state.standardized(reward, rows.terminated, rows.truncated)
         elif self.fixed:
             lost = jnp.where(rows.terminated, 1, 1 - self.discount)
             reward = (reward - self.fixed.offset * lost) / self.fixed.scale
@@ -53,7 +53,7 @@ class RewardScaler:
 
     def units(self, state: Tree) -> Units:
         """Those of a learner's values, against rewards that `reward_scale` has multiplied."""
-        return Units(state.offsets[..., 1], state.scale) if self.adapts else self.fixed or Units()
+        return Units(state.offsets[..., 2], state.scale) if self.adapts else self.fixed or Units()
 
     def value(self, state: Tree, learned: Array) -> Array:
         """A learner's value in the user's units."""

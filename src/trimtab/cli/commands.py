@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.cli import flags
+from trimtab.core.observations import figure
 from trimtab.learners import LEARNERS
 from trimtab.store.files import require_free, write_atomically
 from trimtab.store.folder import RunFolder, read_config
@@ -82,7 +83,7 @@ def evaluate(words: Sequence[str]) -> Result:
         result["success_rate"] = evaluation.success_rate
     if evaluation.agent_means:
         result |= {"score": evaluation.score, "agents": evaluation.agent_means}
-        print("\n".join(f"{name}: {mean:,.2f}" for name, mean in evaluation.agent_means.items()))
+        print("\n".join(f"{name}: {figure(mean)}" for name, mean in evaluation.agent_means.items()))
     if len(parts) > 1:
         result["seeds"] = {name: part.mean for name, part in parts.items()}
         print("\n".join(f"seed {name}: {part}" for name, part in parts.items()))

@@ -21,6 +21,15 @@ def show(value: Any) -> str:
     return reprlib.repr(value)
 
 
+def figure(value: float, digits: int = 2) -> str:
+    """A return for the eye, with that many decimals unless they would hide it."""
+    return (
+        f"{value:,.{digits}f}"
+        if not value or 10 ** (1 - digits) <= abs(value) < 1e12
+        else f"{value:.3g}"
+    )
+
+
 def as_numbers(value: Any) -> np.ndarray:
     """An array, whose dtype is object only if it holds something other than numbers."""
     array = np.asarray(value)
@@ -95,10 +104,13 @@ class Field:
                 raise UsageError(
                     f"{self.name} should be in {', '.join(map(str, allowed))}, got {show(value)}"
                 )
-        array = self.from_origin(array).astype(np.float32)
+        with np.errstate(over="ignore"):
+            given, array = array, self.from_origin(array).astype(np.float32)
         finite = np.isfinite(array)
-        if not finite.all():
-            *row, element = np.argwhere(~finite)[0]
+        if not finite.all() and np.isfinite(given).all():  # A placeholder, such as 1e300.
+            array = np.nan_to_num(array)
+        elif not finite.all():
+            *row, element = np.argwhere(~np.isfinite(given))[0]
             where = f" of {axis} {row[0]}" if row else ""
             raise NotFinite(f"{self.name}[{element}]{where} is {array[*row, element]}")
         return array

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
-_hints = cache(typing.get_type_hints)
+_hints: Any = cache(typing.get_type_hints)
 
 
 def from_json(kind: type[T], values: Any, **others: Any) -> T:

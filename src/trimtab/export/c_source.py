@@ -216,7 +216,8 @@ def _given(interface: Interface) -> list[Field]:
 def _describe(field: Field, index: tuple[int, ...]) -> str:
     name = field.name + "".join(f"[{n}]" for n in index)
     if not field.choices:
-        return name
+        is_far = field.origin and np.reshape(field.origin, field.shape)[index]
+        return name + ", which needs all the digits of a double" * bool(is_far)
     element = int(np.ravel_multi_index(index, field.shape)) if index else 0
     first = field.starts[element]
     return f"{name}, a whole number from {first} to {first + field.choices[element] - 1}"

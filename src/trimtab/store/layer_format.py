@@ -14,7 +14,9 @@ from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
 from trimtab.nets.search import ExactSearch, GridSearch, OwnSearch, Search
 from trimtab.nets.vision import Vision
 
-PORTABLE = {kind.__name__: kind for kind in (Dense, LayerNorm, Activation, Standardize, Vision)}
+PORTABLE: dict[str, Any] = {
+    kind.__name__: kind for kind in (Dense, LayerNorm, Activation, Standardize, Vision)
+}
 """The layers that a policy file can hold."""
 
 

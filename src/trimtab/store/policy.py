@@ -34,6 +34,7 @@ class Policy:
         self.about = about
         """The algorithm, the step and, if it was evaluated there, the return."""
         self._stacked: np.ndarray | None = None
+        self._far = [field for field in interface.fields if field.origin]
 
     @property
     def action_repeat(self) -> int:
@@ -43,6 +44,11 @@ class Policy:
     def __call__(self, observation: Any) -> np.ndarray:
         try:
             frame = self.interface.encode(observation)
+            for field in self._far:
+                if getattr(field.find(observation), "dtype", None) == np.float32:
+                    raise UsageError(
+                        f"{field.name} should be float64, as float32 rounds its signal away"
+                    )
         except TrimtabError as error:
             raise UsageError(f"This policy cannot take the observation: {error}.") from None
         if self.interface.stack > 1:

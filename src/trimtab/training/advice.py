@@ -95,17 +95,19 @@ def _outliers(state: AgentState, numbers: list[tuple[str, float]]) -> Iterator[t
 
 
 def _clipped_rewards(agent: Agent, state: AgentState) -> Iterator[tuple[str, str]]:
-    if not state.rewards:
-        return
-    seen, allowed = (
-        np.array(each, float) / agent.scaler.reward_scale for each in state.rewards.clipped()
-    )
-    # What was left behind as the policy improved is clipped too, but is no news.
-    for at in map(tuple, np.argwhere(abs(seen) > 100 * abs(allowed))):
-        yield (
-            "reward",
-            (
-                f"A reward of {seen[at]:.6g} is far beyond the recent ones, and is learned from as "
-                f"{allowed[at]:.4g}. Returns count it in full."
-            ),
-        )
+    for index in np.ndindex(agent.scaler.shape) if state.rewards else ():
+        own = type(state.rewards)(*(np.array(each)[index] for each in state.rewards))
+        seen, counted, exist = own.extremes()
+        # Costs that the policy has left behind are cut too, but are no news.
+        is_news = (abs(seen - own.level) > 1_000 * abs(counted - own.level)) | (
+            own.slopes[:, None] < 1
+        ) & (seen != counted)
+        for at in map(tuple, np.argwhere(exist & is_news)):
+            before, after = (each[at] / agent.scaler.reward_scale for each in (seen, counted))
+            yield (
+                "reward",
+                (
+                    f"A reward of {before:.6g} is far beyond the usual ones, and is learned from "
+                    f"as {after:.6g}. Returns count it in full."
+                ),
+            )

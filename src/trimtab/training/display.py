@@ -7,6 +7,8 @@ from datetime import timedelta
 from statistics import fmean
 from typing import NamedTuple
 
+from trimtab.core.observations import figure
+
 
 class Standing(NamedTuple):
     """How far one seed has come."""
@@ -66,7 +68,7 @@ class Lines(Display):
         steps = sum(standing.step for standing in latest)
         parts = [f"step {steps:,}"]
         if returns := [s.latest_return for s in latest if s.latest_return is not None]:
-            parts.append(f"return {fmean(returns):,.1f}")
+            parts.append(f"return {figure(fmean(returns), 1)}")
         if gained > 0 and elapsed > 0:
             parts.append(f"{(steps - sum(s.step for s in first)) / elapsed:,.0f} steps/s")
             parts.append(f"{timedelta(seconds=round((1 - share) * elapsed / gained))} left")

@@ -8,6 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from trimtab.core.errors import EpisodeFailure
+from trimtab.core.observations import figure
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.simulators import Outcome, Simulators
@@ -63,10 +64,10 @@ class Evaluation:
         return cls(*([item for items in column for item in items] for column in columns))
 
     def __str__(self) -> str:
-        text = f"return {self.mean:,.2f} ± {self.std:,.2f} over {len(self.returns)} episode"
+        text = f"return {figure(self.mean)} ± {figure(self.std)} over {len(self.returns)} episode"
         text += "s" * (len(self.returns) > 1)
         if not math.isclose(self.score, self.mean):
-            text += f", score {self.score:,.2f}"
+            text += f", score {figure(self.score)}"
         if self.success_rate is not None:
             text += f", success {self.success_rate:.0%}"
         if any(self.capped):

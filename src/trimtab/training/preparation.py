@@ -12,6 +12,7 @@ from trimtab.core.backend import jax
 from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import UsageError
 from trimtab.core.interface import Interface
+from trimtab.core.observations import figure
 from trimtab.core.types import Spec
 from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.goals import GoalTask, apart_from
@@ -93,7 +94,7 @@ def notices_of(config: Config, interface: Interface, given: Experience, device: 
         steps = sum(len(each.rewards) for each in recordings)
         mean = np.mean([each.rewards.sum() for each in recordings])
         notices.append(
-            f"{part}: {len(recordings):,} episodes, {steps:,} steps, return {mean:,.2f}."
+            f"{part}: {len(recordings):,} episodes, {steps:,} steps, return {figure(mean)}."
         )
     for own in interface.each:
         if own.layout.pictures or own.layout.privileged or any(f.origin for f in own.fields):

@@ -9,6 +9,7 @@ from functools import partial
 
 from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import Interrupted, RunError, TrimtabError, UsageError
+from trimtab.core.observations import figure
 from trimtab.store.folder import RunFolder
 from trimtab.training import apart
 from trimtab.training.config import Config
@@ -91,8 +92,10 @@ def summarize(
         seconds={"total": round(time.perf_counter() - audience.began, 3)},
     )
     if mean is not None:
-        text = f"Mean return of {len(scores)} of {len(records)} seeds: {mean:,.2f}"
-        text += f" (95% interval {interval[0]:,.2f} to {interval[1]:,.2f})." if interval else "."
+        text = f"Mean return of {len(scores)} of {len(records)} seeds: {figure(mean)}"
+        text += (
+            f" (95% interval {figure(interval[0])} to {figure(interval[1])})." if interval else "."
+        )
         steps = {records[seed]["steps"] for seed in scores}
         if len(steps) > 1:
             text += f" They ran for {min(steps):,} to {max(steps):,} steps."

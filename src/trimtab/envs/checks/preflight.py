@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.core.errors import EpisodeFailure, SimulatorError, TrimtabError, UsageError
 from trimtab.core.interface import Interface
 from trimtab.envs.checks import faults, reading
 from trimtab.envs.checks.faults import Finding
 from trimtab.envs.checks.sharing import STEPS, repeats, share_state
-from trimtab.envs.checks.trials import Trials
+from trimtab.envs.checks.trials import Episode, Trials
 from trimtab.envs.device import DeviceEnv
 from trimtab.envs.local import LocalSimulators
 from trimtab.envs.simulators import Simulators
@@ -83,15 +83,23 @@ class Preflight:
             self._check_vector(env.unwrapped)
         if source.is_instance or isinstance(env, VectorEnv):
             return env
-        if _shares(source.around(env, 2)):
-            self.source = replace(source, isolated=True)
-            if _shares(self.source.open(2)):
-                raise UsageError(
-                    "Copies of the environment drive one simulator, even from separate processes. "
-                    "Give each its own, or pass one instance in place of the class."
-                )
-            self.findings.append(faults.SHARED_STATE)
-        self.env = self.source.make()
+        try:
+            pair = source.around(env, 2)
+        except TrimtabError as error:
+            if not error.__cause__:  # It is not the simulator that refuses a second copy.
+                raise
+        else:
+            is_shared = _shares(pair)
+            self.env = source.make()
+            if not is_shared:
+                return self.env
+        self.source = replace(source, isolated=True)
+        if _shares(self.source.open(2)):
+            raise UsageError(
+                "Copies of the environment drive one simulator, even from separate processes. "
+                "Give each its own, or pass one instance in place of the class."
+            )
+        self.findings.append(faults.SHARED_STATE)
         return self.env
 
     def abandon(self) -> None:
@@ -103,7 +111,14 @@ class Preflight:
         source = replace(self.source, reading=interface)
         with closing(source.around(self.env, borrowed=True)) as simulators:
             trials = Trials(simulators, math.inf)
-            episodes = [trials.play(seed, trials.random(seed), steps) for seed in range(EPISODES)]
+            episodes: list[Episode] = []
+            for seed in range(10 * EPISODES):
+                with suppress(EpisodeFailure):
+                    episodes.append(trials.play(seed, trials.random(seed), steps))
+                if len(episodes) == EPISODES:
+                    break
+        if not episodes:
+            raise SimulatorError("every episode failed")
         self.longest = max(self.longest, trials.longest)
         return np.concatenate([episode.frames for episode in episodes])
 

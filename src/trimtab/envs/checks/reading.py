@@ -98,7 +98,7 @@ def _shifted(
 
 def _spread(values: np.ndarray) -> np.ndarray:
     """Of most of the values [N, size], so that a dropout does not count."""
-    return np.quantile(abs(values - np.median(values, 0)), 0.8, axis=0)
+    return np.quantile(abs(values - np.median(values, 0)), 0.65, axis=0)
 
 
 def _is_steady(values: np.ndarray) -> np.ndarray:

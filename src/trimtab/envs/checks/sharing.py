@@ -63,4 +63,8 @@ def _follows_the_other(pair: Simulators, trials: Trials) -> bool:
     # Number by number, as only a part of the state may be shared.
     to_own, to_other = (reached - left) ** 2, (reached - put) ** 2
     mostly = (to_other < to_own).mean(0) > 0.7
-    return bool((mostly & (8 * to_other.sum(0) < to_own.sum(0))).any())
+    # A wall clock is nearer to any later reading, whoever took it.
+    is_clock = ((put - left) * (reached - put) >= 0).all(0) & (
+        abs(np.sign(put - left).mean(0)) > 0.9
+    )
+    return bool((mostly & ~is_clock & (8 * to_other.sum(0) < to_own.sum(0))).any())
