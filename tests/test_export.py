@@ -1,6 +1,9 @@
 """ONNX Runtime, compiled C and `load_policy` on the same raw observations."""
 
 import ctypes
+import itertools
+import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,7 +12,7 @@ import onnx
 import onnxruntime
 import pytest
 from gymnasium import spaces
-from helpers import LEARNERS
+from helpers import LEARNERS, ROOT
 from toy_teams import Shifts
 from toys import Spot, Toy, box
 
@@ -164,3 +167,18 @@ def test_wrappers_are_not_exported_in_silence(train, capsys):
     compiled(train(wrappers=["gymnasium.wrappers:RecordEpisodeStatistics"]))
     assert "trained inside gymnasium.wrappers:RecordEpisodeStatistics" in capsys.readouterr().out
     assert "WRAPPERS" in Path("policy.h").read_text()
+
+
+@pytest.mark.parametrize(
+    "compiler", [["gcc"], ["arm-none-eabi-gcc", "-mcpu=cortex-m4", "-mfloat-abi=hard"]]
+)
+def test_the_stack_figure_is_an_upper_bound(compiler):
+    if not shutil.which(compiler[0]):
+        pytest.skip(f"needs {compiler[0]}")
+    shutil.unpack_archive(ROOT / "tests" / "formats" / "runs-2.zip")
+    for name, level in itertools.product(["sac", "wolpertinger", "table"], ["-O0", "-Os", "-O3"]):
+        assert main(["export", name, "p.c", "--force"]) == 0
+        subprocess.run([*compiler, level, "-fstack-usage", "-c", "p.c"], check=True)
+        used = sum(int(line.split("\t")[1]) for line in Path("p.su").read_text().splitlines())
+        stated = re.search(r"at most ([\d,]+) of stack", Path("p.h").read_text())[1]
+        assert used + 256 <= int(stated.replace(",", ""))  # The rest is for libm.

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import trimtab
+from trimtab.cli.main import main
 from trimtab.store.files import load_tensors, save_tensors
 
 STORED = ROOT / "tests" / "formats" / "1"
@@ -62,6 +63,54 @@ def test_bad_files_say_what_is_wrong():
     for name, message in messages.items():
         with pytest.raises(trimtab.UsageError, match=message):
             trimtab.load_policy(name)
+
+
+def changed(header, path, value):
+    *parents, last = path
+    for key in parents:
+        header = header[key]
+    header[last] = value
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        (["layers"], []),
+        (["layers", 1, "width"], 10**12),
+        (["layers", 0, "limit"], -1),
+        (["interface", "stack"], 10**12),
+        (["interface", "fields", 0, "shape"], [10**6, 10**6]),
+        (["interface", "fields", 0, "choices"], [10**12] * 3),
+        (["interface", "bounds", "dtype"], "object"),
+        (["interface", "bounds", "low"], [float("nan")]),
+        (["about"], []),
+        (["about", "algorithm"], "\ud800"),
+        (["format"], True),
+    ],
+)
+def test_a_header_that_lies_is_refused(path, value):
+    tensors, header = load_tensors(POLICY, "policy")
+    changed(header, path, value)
+    save_file(tensors, "policy", {"trimtab": json.dumps(header)})
+    with pytest.raises(trimtab.UsageError, match="damaged"):
+        trimtab.load_policy("policy")
+
+
+def test_whole_numbers_in_a_header_export_as_floats():
+    tensors, header = load_tensors(POLICY, "policy")
+    header["interface"]["bounds"] |= {"low": [-2], "high": [2]}
+    save_file(tensors, "policy", {"trimtab": json.dumps(header)})
+    assert main(["export", "policy", "p.onnx"]) == 0
+
+
+@pytest.mark.parametrize("text", ["[]", "7", "[" * 100_000], ids=len)
+def test_json_of_another_form_is_refused(text):
+    shutil.copytree(STORED, "run")
+    save_file({}, "policy", {"trimtab": text})
+    Path("run/run.json").write_text(text)
+    for read in lambda: trimtab.load_policy("policy"), lambda: trimtab.Run("run").record:
+        with pytest.raises(trimtab.UsageError, match="damaged"):
+            read()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Grids and searches, here and on a real Ray cluster."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -19,9 +20,9 @@ from trimtab.cli.main import main
 from trimtab.store.folder import RunFolder
 from trimtab.sweep.dispatch import Dispatcher
 from trimtab.sweep.plan import Plan
-from trimtab.sweep.trials import run_search
+from trimtab.sweep.trials import Trial, _is_behind, run_search
 from trimtab.training.display import Display
-from trimtab.training.events import Interruption
+from trimtab.training.signals import Interruption
 
 SIMULATOR = '''
 import os, pathlib, time
@@ -168,6 +169,28 @@ def test_a_grid_scored_by_steps_with_a_run_from_an_array_job(capsys):
     assert log.read_text() == text
 
 
+@pytest.mark.parametrize(
+    ("score", "scores", "others", "is_behind"),
+    [
+        ("return", [9, -9], [[1, 1, 1]] * 3, True),  # Its first seed alone was ahead.
+        ("return", [2], [[1, 9, 9]] * 3, False),
+        ("steps", [math.inf], [[5, 5], [6, 6], [math.inf, 7]], True),
+        ("steps", [9], [[5, 5], [math.inf, 6], [math.inf, 7]], False),
+        ("return", [0], [[1, 1]] * 2, False),
+    ],
+)
+def test_pruning_compares_like_with_like(score, scores, others, is_behind):
+    import optuna
+
+    write(f'solve_at = 0\n[sweep]\nscore = "{score}"\n[sweep.search]\ntau = [0.1]')
+    study = optuna.create_study()
+    for own in others:
+        study.ask().set_user_attr("trial", {"state": "complete", "scores": own})
+    assert (
+        _is_behind(Trial("", {}, scores=scores), Plan.read(Path("sweep.toml")), study) == is_behind
+    )
+
+
 @pytest.fixture
 def cluster(monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
@@ -185,10 +208,11 @@ def cluster(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray has clusters on Linux only")
-def test_ray_loses_a_node_and_gives_the_same_runs(cluster, tmp_path):
+def test_ray_loses_a_node_and_gives_the_same_runs(cluster, tmp_path, monkeypatch):
     cluster, doomed = cluster
+    monkeypatch.setenv("WANDB_MODE", "offline")  # The cluster has started without it.
     grid = "[sweep]\nconfirm_seeds = 1\nleg_seconds = 0.8\n[sweep.grid]\ntau = [0.01]"
-    write(f'env_kwargs.gate = "{tmp_path}/gate"\n{grid}')
+    write(f'env_kwargs.gate = "{tmp_path}/gate"\ntrack = "wandb"\n{grid}')
     driver = sweep("there", "--ray", cluster.address)
     raylet = psutil.Process(doomed.all_processes["raylet"][0].process.pid)
 
@@ -216,6 +240,7 @@ def test_ray_loses_a_node_and_gives_the_same_runs(cluster, tmp_path):
         assert learning_metrics(here) == learning_metrics(there)
         for name in "policy.safetensors", "config.toml":
             assert (here / name).read_bytes() == (there / name).read_bytes()
+    assert all(any(Path("there", run).glob("wandb/offline-run-*")) for run in runs)
     assert any("from step" in log.read_text() for log in Path("there").rglob("log.txt"))
 
 

@@ -2,15 +2,20 @@
 
 import os
 import shlex
+import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
-from helpers import EXAMPLES, ROOT, metrics
+from helpers import EXAMPLES, ROOT, metrics, wait_until
 from test_teams import squad
 
 import trimtab
+from trimtab.envs.unity import player
+from trimtab.envs.unity.stage import Unity
 
 
 @pytest.fixture
@@ -112,3 +117,20 @@ def test_a_missing_interpreter(train, python, message):
 def test_a_missing_player(train):
     with pytest.raises(trimtab.UsageError, match="builds/Typo, which does not exist"):
         train(env="unity", unity={"python": sys.executable, "player": "builds/Typo"})
+
+
+def test_the_real_server_listens_on_loopback_only():
+    python = os.environ.get("UNITY_PYTHON") or pytest.skip("UNITY_PYTHON is not set")
+    with subprocess.Popen([python, player.__file__], stdin=subprocess.PIPE) as process:
+        player.dump(asdict(Unity()) | {"seed": 0}, process.stdin)
+        process.stdin.flush()
+
+        def addresses():
+            found = psutil.Process(process.pid).net_connections()
+            return [each.laddr.ip for each in found if each.status == psutil.CONN_LISTEN]
+
+        try:
+            wait_until(addresses, 60)
+            assert set(addresses()) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+        finally:
+            process.kill()

@@ -4,10 +4,12 @@ from functools import partial
 
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import TimeLimit
 from helpers import metrics, replay, saved_state
 from toys import Spelling, Toy
 
 import trimtab
+from trimtab.envs.source import Source
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
@@ -55,3 +57,16 @@ def test_an_envpool_pool(train):
 def test_a_vector_brings_its_own_number_of_environments(train):
     with pytest.raises(trimtab.UsageError, match="envs is 3, but the environment passed in is 2"):
         train(env=SyncVectorEnv([Toy, Toy]), envs=3)
+
+
+def test_a_time_limit_is_known_wherever_it_is_stated():
+    def limited(*limits):
+        return [partial(TimeLimit, Toy(), limit) if limit else Toy for limit in limits]
+
+    def limit_of(env):
+        return Source(env).describe(env).limit
+
+    assert limit_of(SyncVectorEnv(limited(5, 7))) == limit_of(limited(7)[0]()) == 7
+    assert limit_of(SyncVectorEnv(limited(5, None))) is None
+    envpool = pytest.importorskip("envpool")
+    assert limit_of(envpool.make_gymnasium("Pendulum-v1", num_envs=2, max_episode_steps=33)) == 33

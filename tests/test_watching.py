@@ -3,13 +3,15 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 
 import imageio.v2 as imageio
 import numpy as np
 import pytest
-from helpers import assert_same_agent, metrics, wait_until
+from helpers import ROOT, assert_same_agent, metrics, wait_until
 from toys import Spot
 
 import trimtab
@@ -165,3 +167,38 @@ def test_a_failing_tracker_does_not_stop_training(train, monkeypatch):
     assert "mlflow is off" in (run.path / "log.txt").read_text()
     with pytest.raises(trimtab.UsageError, match="unless track is set"):
         train(histograms=True, out="other")
+
+
+def test_seeds_share_a_new_mlflow_store_and_find_it_from_elsewhere(train, monkeypatch, tmp_path):
+    from mlflow import MlflowClient
+
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    train("ddpg", seeds=2, steps=60, track="mlflow")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    trimtab.resume(tmp_path / "run" / "seed-1", steps=80, quiet=True)
+    assert not any("is off" in log.read_text() for log in tmp_path.rglob("log.txt"))
+    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("trimtab").experiment_id])
+    assert sorted(run.data.metrics["updates"] for run in runs) == [20, 40]
+
+
+@pytest.mark.parametrize("name", ["tensorboard", "wandb"])
+def test_a_trackers_mark_never_runs_ahead_of_its_data(name):
+    shutil.copytree(ROOT / "tests" / "formats" / "1", "run")
+    code = f"""
+import os, pathlib
+from trimtab.store.trackers import Mirror, Subject
+Mirror("{name}", Subject(pathlib.Path("run").absolute(), "p")).catch_up()
+os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    marked = json.loads(Path(f"run/{name}.json").read_text())["step"]
+    if name == "wandb":
+        assert marked == -1
+    else:
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+        assert (
+            EventAccumulator("run/tensorboard").Reload().Scalars("updates")[-1].step == marked == 82
+        )

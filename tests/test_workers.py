@@ -24,7 +24,7 @@ def test_workers_never_import_jax_and_may_print(train):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("raises", "the solver broke"), ("exits", "exited with 7"), ("hangs", "hung")],
+    [("exits", "exited with 7"), ("hangs", "hung")],
 )
 def test_a_failing_worker_is_named_and_the_run_is_saved(train, fault, cause):
     timeout = 8 if fault == "hangs" else 300

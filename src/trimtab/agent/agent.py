@@ -18,7 +18,7 @@ from trimtab.core.protocols import Explorer, Layer, Learner, Replay, forward
 from trimtab.core.randomness import Stream, generator, key_for, key_table
 from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, Weights, clip
 from trimtab.nets.chooser import Lots
-from trimtab.nets.convolution import compiler_options
+from trimtab.nets.convolution import BFLOAT16, compiler_options
 from trimtab.nets.critic import Critic
 from trimtab.nets.kernels.fusing import fusing
 from trimtab.nets.layers import Columns
@@ -265,8 +265,8 @@ class Agent:
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:
         # Only the operands of products are rounded, so discounts and targets stay float32.
-        precision = "BF16_BF16_F32" if self.mixed_precision else None
-        with jax.default_matmul_precision(precision), fusing() if self.c_kernels else nullcontext():
+        rounding = jax.default_matmul_precision(BFLOAT16) if self.mixed_precision else nullcontext()
+        with rounding, fusing() if self.c_kernels else nullcontext():
             yield
 
     def _adapt(self, state: AgentState, block: Transition, drawn: Tree, clock: Clock) -> AgentState:

@@ -21,8 +21,8 @@ ORDINARY = 20
 SIGHTINGS = 3
 """A larger one is believed once this many blocks have had its like."""
 KNEE = 5
-"""Within an episode, what is beyond this many horizons of ordinary rewards is squeezed into as
-many more. It may be a glitch that recurs, and would drown all else."""
+"""Beyond this many horizons of ordinary rewards, one within an episode or a crash's penalty is
+squeezed into as many more. It still outweighs all else, but no longer drowns it."""
 LARGEST = 100
 """The scale is raised until no reward that a learner gets is larger."""
 
@@ -53,7 +53,7 @@ class RewardStatistics(NamedTuple):
     """[sides, kinds] what rewards are clipped to."""
     knees: Array
     slopes: Array
-    """[sides] how rewards beyond the knees are squeezed."""
+    """[sides, kinds] how rewards beyond the knees are squeezed."""
     offsets: Array
     """[kinds] c·(1 − d)"""
     scale: Array
@@ -61,7 +61,7 @@ class RewardStatistics(NamedTuple):
     @classmethod
     def empty(cls) -> "RewardStatistics":
         zero, bounds = np.zeros((), np.float32), np.full((2, 3), _UNSEEN) * -_SIGNS
-        limits = np.full((SIGHTINGS, 2, 3), _UNSEEN), bounds, bounds[:, 0], np.ones(2, np.float32)
+        limits = np.full((SIGHTINGS, 2, 3), _UNSEEN), bounds, bounds, np.ones((2, 3), np.float32)
         return cls._make(
             [np.zeros((), np.uint32), *[zero] * 7, *limits, np.zeros(3, np.float32), zero + 1]
         )
@@ -74,17 +74,20 @@ class RewardStatistics(NamedTuple):
     def limited(self, reward: Array, terminated: Array, truncated: Array) -> Array:
         """What rewards count as, in their own units."""
         xp = namespace(reward)
-        low, high = (_by_kind(self.bounds[..., n, :], terminated, truncated) for n in (0, 1))
-        reward = xp.clip(reward, low, high)
-        within = xp.clip(reward, self.knees[..., 0], self.knees[..., 1])
-        slope = xp.where(reward < within, self.slopes[..., 0], self.slopes[..., 1])
-        return xp.where(terminated | truncated, reward, within + slope * (reward - within))
+        bounds, knees, slopes = (
+            [_by_kind(each[..., side, :], terminated, truncated) for side in (0, 1)]
+            for each in (self.bounds, self.knees, self.slopes)
+        )
+        reward = xp.clip(reward, *bounds)
+        within = xp.clip(reward, *knees)
+        return within + xp.where(reward < within, *slopes) * (reward - within)
 
     def extremes(self) -> tuple[Array, Array, Array]:
         """For one agent, [sides, kinds]: the most extreme rewards so far, what they now count as,
         and whether there has been any."""
-        seen, kind = _SIGNS * self.records[0], np.arange(3)
-        return seen, self.limited(seen, kind == 2, kind == 1), self.records[0] > _UNSEEN
+        exist, kind = self.records[0] > _UNSEEN, np.arange(3)
+        seen = namespace(exist).where(exist, _SIGNS * self.records[0], self.level)
+        return seen, self.limited(seen, kind == 2, kind == 1), exist
 
     def merge(
         self, reward: Array, terminated: Array, truncated: Array, valid: Array, discount: float
@@ -137,10 +140,15 @@ class RewardStatistics(NamedTuple):
         at_an_end = (typical + abs(level)) / jnp.maximum(self.ending, 1 / horizon)
         at_once = ORDINARY * jnp.stack([typical, typical, at_an_end])
         reach = jnp.maximum(at_once, self.records[-1] - _SIGNS * level)
-        knee = KNEE * horizon * typical
+        # A termination is a crash if episodes can also run out of time. Other ends are a floor.
+        crash = jnp.maximum(
+            KNEE * horizon * (typical + abs(level)), jnp.maximum(reach[:, 1].max(), reach[1, 2])
+        )
+        crash = jnp.where(self.records[0, 0, 1] > _UNSEEN, crash, np.inf)
+        knee = jnp.full((2, 3), np.inf).at[:, 0].set(KNEE * horizon * typical).at[0, 2].set(crash)
         bounds, knees = (jnp.clip(level + _SIGNS * far, _UNSEEN, -_UNSEEN) for far in (reach, knee))
-        slopes = jnp.where(reach[:, 0] > 2 * knee, knee / (reach[:, 0] - knee), 1)
-        return self._replace(bounds=bounds, knees=knees[:, 0], slopes=slopes)
+        slopes = jnp.where(reach > 2 * knee, knee / (reach - knee), 1)
+        return self._replace(bounds=bounds, knees=knees, slopes=slopes)
 
 
 def _by_kind(values: Array, terminated: Array, truncated: Array) -> Array:

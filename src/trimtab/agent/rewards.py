@@ -22,7 +22,7 @@ class RewardScaler:
         False, "Learn from rewards in units that follow the recent ones."
     )
     reward_scale: float = setting(
-        1.0, "Multiplies rewards for learning, if they are not standardized.", above=0
+        1.0, "Multiplies rewards for learning, if they are not standardized.", above=0, tunable=True
     )
 
     @property

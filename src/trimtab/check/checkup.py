@@ -81,9 +81,6 @@ def check(source: Source, seconds: float) -> Checkup:
         result.findings.append(
             Finding(name, f"{text.rstrip('.')}.", fix * (name == "NaN"), "error")
         )
-    except SystemExit as error:
-        problem = f"The environment ended the program, with {error!r}."
-        result.findings.append(Finding("crash", problem, "Return terminated instead.", "error"))
     return result
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from trimtab.training.config import Config, algorithm_in, find_learner
 from trimtab.training.evaluation import Evaluation
 from trimtab.training.run import Run, execute, stored_config
 from trimtab.training.schema import Schema, schema_of
+from trimtab.training.trust import require_trusted
 
 Result = dict[str, Any]
 
@@ -31,13 +31,13 @@ def train(words: Sequence[str]) -> Result:
     parser.add_argument("environment", nargs="?", metavar="env", help="as --env, below")
     parser.add_argument("--out", metavar="FOLDER", help="the run folder [a new one under runs/]")
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings in TOML; flags win")
-    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    _add_run_options(parser)
     schema = _schema_for(words)
     flags.add_settings(parser, schema)
     arguments, settings = flags.parse(parser, schema, words)
     named = {"algorithm": arguments.algorithm, "env": arguments.environment, "out": arguments.out}
     keywords = {name: value for name, value in named.items() if value is not None} | settings
-    return _train(Config.gather(arguments.config, keywords), arguments.quiet, resuming=False)
+    return _train(Config.gather(arguments.config, keywords), arguments, resuming=False)
 
 
 def resume(words: Sequence[str]) -> Result:
@@ -48,14 +48,25 @@ def resume(words: Sequence[str]) -> Result:
         "A setting that is left out stays as it was.",
     )
     parser.add_argument("folder", type=Path, help="the run folder")
-    parser.add_argument("--quiet", action="store_true", help="show no progress")
-    folder = Path(words[0]).expanduser() if words and not words[0].startswith("-") else None
-    schema = schema_of(
-        find_learner(RunFolder(folder).config().get("algorithm") if folder else "td3")
+    _add_run_options(parser)
+    flags.add_trust(parser)
+    algorithm = "td3"
+    if words and not words[0].startswith("-"):
+        folder = Path(words[0]).expanduser()
+        named = algorithm_in(RunFolder(folder).config(), folder)
+        wants_help = not {"-h", "--help"}.isdisjoint(words)
+        # Help runs no code. It then lists the settings of TD3, which most algorithms share.
+        if not (wants_help and ":" in str(named)):
+            require_trusted(folder, {"algorithm": named}, "--trust" in words)
+            algorithm = named
+    schema = schema_of(find_learner(algorithm))
+    flags.add_settings(
+        parser, schema, only=lambda name, entry: entry.rules.adjustable or entry.rules.tunable
     )
-    flags.add_settings(parser, schema, only=lambda name, entry: entry.rules.adjustable)
     arguments, settings = flags.parse(parser, schema, words)
-    return _train(stored_config(arguments.folder, settings), arguments.quiet, resuming=True)
+    return _train(
+        stored_config(arguments.folder, settings, arguments.trust), arguments, resuming=True
+    )
 
 
 def evaluate(words: Sequence[str]) -> Result:
@@ -68,7 +79,7 @@ def evaluate(words: Sequence[str]) -> Result:
     if arguments.csv:
         require_free(arguments.csv)
     options = {name: getattr(arguments, name) for name in ("seed", "best", "env", "env_kwargs")}
-    runs = Run(arguments.folder).seeds
+    runs = Run(arguments.folder, trust=arguments.trust)._trained()
     seeds = [RunFolder(run.path).config()["seed"] for run in runs]
     parts = {
         n: run.evaluate(arguments.episodes, **options) for n, run in zip(seeds, runs, strict=True)
@@ -104,8 +115,17 @@ def _schema_for(words: Sequence[str]) -> Schema:
     return schema_of(find_learner(algorithm_in(read_config(file), file.parent) if file else "td3"))
 
 
-def _train(config: Config, quiet: bool, resuming: bool) -> Result:
-    run = execute(config, None, quiet, resuming, time.perf_counter())
+def _add_run_options(parser: flags.Parser) -> None:
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.add_argument(
+        "--accept-changed-env",
+        action="store_true",
+        help="continue even if the simulator no longer behaves as it did",
+    )
+
+
+def _train(config: Config, arguments: Any, resuming: bool) -> Result:
+    run = execute(config, None, arguments.quiet, resuming, arguments.accept_changed_env)
     return {"out": str(run.path), **run.record}
 
 

@@ -63,10 +63,15 @@ def add_episode_options(parser: Parser, episodes: int) -> None:
     parser.add_argument("--episodes", default=episodes, metavar="N", help=f"how many [{episodes}]")
     parser.add_argument("--seed", default=0, metavar="N", help="which episodes [0]")
     parser.add_argument("--best", action="store_true", help="the best policy, not the latest")
+    add_trust(parser)
     parser.add_argument("--env", help="another environment with the same spaces")
     parser.add_argument(
         "--env-kwargs", nargs="+", action=KeyValues, metavar="KEY=VALUE", help="its arguments"
     )
+
+
+def add_trust(parser: Parser) -> None:
+    parser.add_argument("--trust", action="store_true", help="run the code that the folder names")
 
 
 def positive(text: str) -> float:

@@ -1,6 +1,7 @@
 """Picks the command, and turns its outcome into output and an exit status."""
 
 import difflib
+import io
 import json
 import os
 import signal
@@ -41,6 +42,9 @@ Exit status: 0 done, 2 a mistake in the call, config or environment, 1 a failure
 
 def main(words: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if words is None else words
+    for stream in sys.stdout, sys.stderr:  # A pipe on Windows has no σ.
+        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
+            stream.reconfigure(errors="backslashreplace")
     if not words or words[0] in ("-h", "--help", "--version"):
         print(f"trimtab {__version__}" if "--version" in words else HELP)
         return 0 if words else 2

@@ -1,7 +1,6 @@
 """`check`, `play`, `report`, `export` and `sweep`. Each returns what `--json` prints."""
 
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -77,7 +76,7 @@ def play(words: Sequence[str]) -> Result:
     parser.add_argument("--video", type=Path, metavar="FILE", help=".mp4 or .gif; else a window")
     parser.add_argument("--force", action="store_true", help="replace the file if it exists")
     arguments = parser.parse_args(words)
-    run = Run(arguments.folder)
+    run = Run(arguments.folder, trust=arguments.trust)
     policy = run.policy(best=arguments.best)
     settings, source = evaluation_job(
         run, arguments.episodes, arguments.seed, arguments.env, arguments.env_kwargs
@@ -115,13 +114,20 @@ def report(words: Sequence[str]) -> Result:
     parser.add_argument(
         "--no-play",
         action="store_true",
-        help="play no episodes, and so import none of the run's code",
+        help="play no episodes",
     )
+    flags.add_trust(parser)
     arguments = parser.parse_args(words)
     require_extra("matplotlib", "report", "A report")
     from trimtab.report.writing import Options, write_report
 
-    options = Options(arguments.figures, arguments.format, arguments.map, not arguments.no_play)
+    options = Options(
+        arguments.figures,
+        arguments.format,
+        arguments.map,
+        not arguments.no_play,
+        trust=arguments.trust,
+    )
     files, skipped = write_report(arguments.folders, arguments.out, options)
     for line in skipped:
         print(f"Left out: {line}", file=sys.stderr)
@@ -164,7 +170,7 @@ def sweep(words: Sequence[str]) -> Result:
     plan, folder = Plan.read(arguments.file), arguments.out.expanduser()
     if arguments.only is not None:
         config = one_run(plan, folder, arguments.only)
-        run = execute(config, None, arguments.quiet, False, time.perf_counter())
+        run = execute(config, None, arguments.quiet, False)
         return {"out": str(run.path), **run.record}
     with closing(choose_display(arguments.quiet)) as display:
         return conduct(plan, folder, arguments.ray, display)

@@ -13,7 +13,10 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["collector_paused", "jax", "jnp", "optax", "restrain"]
+__all__ = ["collector_paused", "jax", "jnp", "optax", "restore_environment", "restrain"]
+
+_added: set[str] = set()
+"""The environment variables that trimtab has set, or that importing JAX has."""
 
 
 def restrain() -> None:
@@ -24,8 +27,22 @@ def restrain() -> None:
     """
     from trimtab.core.cores import allocated_cores
 
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("PJRT_NPROC", str(allocated_cores()))
+    with _noting_variables():
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        os.environ.setdefault("PJRT_NPROC", str(allocated_cores()))
+
+
+def restore_environment() -> None:
+    """XLA reads its variables once, as it starts."""
+    while _added:
+        os.environ.pop(_added.pop(), None)
+
+
+@contextmanager
+def _noting_variables() -> Iterator[None]:
+    before = set(os.environ)
+    yield
+    _added.update(os.environ.keys() - before)
 
 
 @contextmanager
@@ -43,7 +60,7 @@ def collector_paused() -> Iterator[None]:
 @cache
 def _load(name: str) -> ModuleType:
     restrain()
-    with collector_paused():
+    with collector_paused(), _noting_variables():
         return import_module(name)
 
 

@@ -21,6 +21,12 @@ import cloudpickle
 import psutil
 
 GRACE_SECONDS = 3.0
+SIGNALS = [
+    getattr(signal, f"SIG{name}")
+    for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "XCPU", "ALRM", "BREAK")
+    if hasattr(signal, f"SIG{name}")
+]
+"""Those that ask a program to end."""
 
 
 class Closed:
@@ -84,6 +90,7 @@ class Piped:
             stdout=subprocess.PIPE,
             env={**os.environ, **(environment or {})},
             start_new_session=True,  # Ctrl-C is the parent's to handle.
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # On Windows too.
         )
         assert self.process.stdout is not None
         assert self.process.stdin is not None
@@ -125,12 +132,18 @@ class Child(Piped):
         self.channel.send(payload)
 
 
+def ignore(*_: object) -> None:
+    """Unlike SIG_IGN, a child's own children do not inherit it."""
+
+
 def serve() -> None:
     """The child's side."""
-    for name in ("SIGTERM", "SIGUSR1"):  # Schedulers signal a whole job, and the parent must save.
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda *_: None)
-    channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+    for number in SIGNALS:  # Schedulers signal a whole job, and the parent must save.
+        signal.signal(number, ignore)
+    source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # On Windows, importing NumPy hangs while a thread waits on the standard input.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    channel = Channel(source, sink)
     os.dup2(2, 1)  # What the user's code prints must not reach the pipe.
 
     def leave_with_parent() -> None:

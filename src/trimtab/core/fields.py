@@ -16,6 +16,8 @@ class Rules:
     above: float | None
     most: float | None
     adjustable: bool
+    tunable: bool
+    is_program: bool
 
 
 def setting(
@@ -26,10 +28,13 @@ def setting(
     above: float | None = None,
     most: float | None = None,
     adjustable: bool = False,
+    tunable: bool = False,
+    is_program: bool = False,
 ) -> T:
     """A field that users can set, between inclusive (`least`, `most`) or strict (`above`) bounds.
 
-    An `adjustable` setting may be changed when a run is continued.
+    An `adjustable` setting may be changed when a run is continued. A `tunable` one changes what
+    is learned, so only `resume` may change it. `is_program` marks the path of one that is run.
     """
-    rules = Rules(help, least, above, most, adjustable)
+    rules = Rules(help, least, above, most, adjustable, tunable, is_program)
     return field(default_factory=lambda: default, metadata={"rules": rules, "default": default})

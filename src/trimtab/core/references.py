@@ -84,7 +84,7 @@ def _import(source: str) -> ModuleType:
         sys.path.append(folder)  # For the modules beside it.
     try:
         return _import_file(Path(source).resolve()) if is_file else importlib.import_module(source)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"Importing {source} raised {blame(error)}.") from error
 
 

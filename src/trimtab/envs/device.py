@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trimtab.core.backend import jax, jnp
-from trimtab.core.errors import RunError, TrimtabError, UsageError
+from trimtab.core.errors import NotFinite, TrimtabError, UsageError
 from trimtab.core.randomness import as_key
 from trimtab.core.references import blame
 from trimtab.core.types import Array, Tree
@@ -23,6 +23,10 @@ class DeviceEnv(ABC):
     action_space: Any
     max_episode_steps: int | None = None
     reward_threshold: float | None = None
+    _action_repeat = 1
+    """The default for that setting."""
+    _shares_buffers = False
+    """Whether parts of its state belong to a whole batch, so that batches cannot be nested."""
 
     @abstractmethod
     def reset(self, key: Array) -> tuple[Tree, Any]:
@@ -32,23 +36,16 @@ class DeviceEnv(ABC):
     def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, Any, Array, Array, Any]:
         """Returns (state, observation, reward, terminated, info)."""
 
+    def _where(self, chosen: Array, new: Tree, old: Tree) -> Tree:
+        """For one environment, and any tree that holds its state."""
+        return jax.tree.map(lambda new, old: jnp.where(chosen, new, old), new, old)
+
 
 class Episode(NamedTuple):
     state: Tree
     key: Array
     """The data of a JAX key."""
     elapsed: Array
-
-
-def select(chosen: Array, new: Tree, old: Tree) -> Tree:
-    """`new` for the environments that are chosen [E], and `old` for the rest."""
-
-    def pick(new: Array, old: Array) -> Array:
-        if old.shape[:1] != chosen.shape:  # Warp keeps scratch space that all environments share.
-            return old
-        return jnp.where(chosen.reshape(chosen.shape + (1,) * (old.ndim - 1)), new, old)
-
-    return jax.tree.map(pick, new, old)
 
 
 @dataclass(frozen=True)
@@ -67,6 +64,10 @@ class DeviceBatch:
     def step(self, episodes: Episode, actions: Array) -> tuple[Episode, Outcome]:
         result: tuple[Episode, Outcome] = self._traced("step", self._step, episodes, actions)
         return result
+
+    def select(self, chosen: Array, new: Tree, old: Tree) -> Tree:
+        """`new` for the environments that are chosen [E], and `old` for the rest."""
+        return jax.vmap(self.env._where)(chosen, new, old)
 
     def _traced(self, name: str, function: Any, *arguments: Any) -> Any:
         before = _hidden_state(self.env)
@@ -95,7 +96,7 @@ class DeviceBatch:
             episode, outcome = self._physical_step(before[0], action)
             after = episode, outcome._replace(reward=before[1].reward + outcome.reward)
             ended = before[1].terminated | before[1].truncated
-            return jax.tree.map(lambda old, new: jnp.where(ended, old, new), before, after)
+            return self.env._where(~ended, after, before)
 
         result = self._physical_step(episode, action)
         if (repeats := self.description.interface.action_repeat) > 1:
@@ -149,7 +150,7 @@ class DeviceSimulators:
         self._episodes: Tree = None
         self._reset = jax.jit(batch.reset)
         self._step = jax.jit(batch.step)
-        self._select = jax.jit(select)
+        self._select = jax.jit(batch.select)
 
     def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
         keys = np.zeros((self.count, 2), np.uint32)
@@ -169,7 +170,7 @@ class DeviceSimulators:
         on_host = Outcome(*map(np.asarray, outcome))
         for name, values in ("observation", on_host.frame), ("reward", on_host.reward[:, None]):
             for index in np.flatnonzero(running & ~np.isfinite(values).all(1)):
-                raise RunError(f"step() of environment {index}: {name} is not finite")
+                raise NotFinite(f"step() of environment {index}: {name} is not finite")
         return on_host
 
     def close(self) -> None:

@@ -237,7 +237,7 @@ def _trial(simulators: Simulators) -> list[np.ndarray]:
 def _guarded(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"{name} raised {blame(error)}") from error
 
 

@@ -47,7 +47,7 @@ def call(make: Callable[..., Any], doing: str, /, *args: Any, **kwargs: Any) -> 
         raise
     except gymnasium.error.Error as error:
         raise UsageError(f"{doing} failed: {error}") from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"{doing} raised {references.blame(error)}") from error
     if not is_env(env):
         raise UsageError(f"{doing} gave {show(env)}, which has no reset() and step().")

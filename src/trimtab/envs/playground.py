@@ -30,6 +30,9 @@ class PlaygroundEnv(DeviceEnv):
         on_gpu = any(device.platform == "gpu" for device in jax.numpy.zeros(()).devices())
         overrides = {"impl": "warp" if on_gpu else "jax", **overrides}
         self._task = registry.load(name, config, overrides)
+        self._shares_buffers = overrides["impl"] == "warp"
+        # Playground leaves this to its training wrapper.
+        self._action_repeat = int(overrides.get("action_repeat", config.get("action_repeat", 1)))
         self.max_episode_steps = int(overrides.get("episode_length", config.episode_length))
         observation = jax.eval_shape(self.reset, jax.random.key(0))[1]
         self.observation_space = spaces.Box(-np.inf, np.inf, observation.shape)
@@ -45,6 +48,19 @@ class PlaygroundEnv(DeviceEnv):
         state = state.replace(info=dict(state.info), metrics=dict(state.metrics))
         state = self._task.step(state, action)
         return state, _sensors(state), state.reward, state.done > 0, state.metrics
+
+    def _where(self, chosen: Array, new: Tree, old: Tree) -> Tree:
+        """Warp keeps buffers that all environments share, which only MJX can tell apart."""
+        from mujoco import mjx
+
+        def pick(new: Any, old: Any) -> Any:
+            return (
+                new.where(~chosen, old)
+                if isinstance(old, mjx.Data)
+                else jax.numpy.where(chosen, new, old)
+            )
+
+        return jax.tree.map(pick, new, old, is_leaf=lambda node: isinstance(node, mjx.Data))
 
 
 def _sensors(state: Tree) -> Array:

@@ -1,7 +1,10 @@
 """The training episodes of a set of simulators: their seeds, ends, totals and exact resumption."""
 
+import operator
 import time
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +13,18 @@ from trimtab.core.randomness import Stream, episode_seed
 from trimtab.core.types import Transition
 from trimtab.envs.episodes import FIRST_ENDINGS, Ending, Totals
 from trimtab.envs.simulators import Outcome, Simulators
+from trimtab.envs.witness import Witness
 
 JOURNAL_STEPS = 100_000
 """The longest episode that can be replayed. The bound keeps memory flat when none ever ends."""
 
 
 class Pool:
-    def __init__(self, simulators: Simulators, seed: int) -> None:
+    def __init__(
+        self, simulators: Simulators, seed: int, outside: Callable[..., Any] = operator.call
+    ) -> None:
+        """`outside` makes each call to the simulators. The pool can be saved during any."""
+        self._outside, self.witness = outside, Witness()
         self.simulators = simulators
         self._seed = seed
         self._interface = simulators.description.interface
@@ -37,11 +45,14 @@ class Pool:
     def observe(self) -> np.ndarray:
         """The observations [E, D] to act on, after starting the episodes that are due."""
         if self._waiting:
-            frames = self.simulators.reset(self._waiting, self._seeds(self._waiting))
+            seeds = self._seeds(self._waiting)
+            frames = self._outside(self.simulators.reset, self._waiting, seeds)
             if frames is None:
                 self.position[self._waiting] = -1
             else:
                 self.observation[self._waiting] = self._interface.first(frames)
+                if self._waiting[0] == 0 and self.simulators.independent:
+                    self.witness.begin(seeds[0], frames[0])
             self._began[self._waiting] = time.perf_counter()
             self._waiting = []
         return self.observation
@@ -53,12 +64,13 @@ class Pool:
         step can be made again, and only the failed ones take it, in their next episodes.
         """
         try:
-            outcome = self.simulators.step(actions, self._behind)
+            outcome = self._outside(self.simulators.step, actions, self._behind)
         except EpisodeFailure as failure:
             self._behind = np.isin(range(len(actions)), list(failure.causes))
             raise
         self._behind = None
         self._journal.append(actions.copy())
+        self.witness.add(actions[0], outcome)
         row.observation[...] = self.observation
         self.observation[...] = self._interface.push(self.observation, outcome.frame)
         row.next_observation[...] = self.observation
@@ -100,6 +112,7 @@ class Pool:
             "episode": self._episode,
             "journal": np.array(self._journal, np.float32).reshape(shape),
             **self._totals._asdict(),
+            **self.witness.snapshot(),
         }
 
     def restore(self, saved: dict[str, np.ndarray]) -> int:
@@ -112,7 +125,7 @@ class Pool:
         self._waiting = []
         running = self.position > 0
         try:
-            replayed = self._replay(running & (self.position <= len(self._journal)))
+            replayed = self._outside(self._replay, running & (self.position <= len(self._journal)))
         except EpisodeFailure:
             replayed = np.zeros_like(running)
         self.cut(~replayed)

@@ -14,10 +14,12 @@ from trimtab.envs.simulators import look_up, success_key
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
-def explain(error: Exception, who: str, method: str) -> TrimtabError:
+def explain(error: BaseException, who: str, method: str) -> TrimtabError:
     """Adds to an error whose call it came from."""
     if isinstance(error, TrimtabError):
         return type(error)(f"{method}() of {who}: {error}")
+    if isinstance(error, SystemExit):
+        return SimulatorError(f"{method}() of {who} ended the program, with {error!r}")
     return SimulatorError(f"{method}() of {who} raised {blame(error)}")
 
 
@@ -27,10 +29,10 @@ def for_each(indices: Iterable[int], first: int, method: str, call: Callable[[in
     for index in indices:
         try:
             call(index)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             cause = explain(error, f"environment {first + index}", method)
             cause.__cause__ = error
-            if not isinstance(cause, SimulatorError | NotFinite):
+            if isinstance(error, SystemExit) or not isinstance(cause, SimulatorError | NotFinite):
                 raise cause from error
             causes[index] = cause
     if causes:

@@ -14,7 +14,7 @@ from gymnasium.vector import VectorEnv
 from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Reference, setting
-from trimtab.core.interface import Interface
+from trimtab.core.interface import MOST_OBSERVED, Interface
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs import making
 from trimtab.envs.device import DeviceBatch, DeviceEnv, DeviceSimulators
@@ -27,7 +27,7 @@ from trimtab.envs.team import TeamSimulators, Teamwork
 from trimtab.envs.unity.stage import Unity, UnityStage
 from trimtab.envs.vector import VectorSimulators
 from trimtab.envs.workers import WorkerSimulators
-from trimtab.envs.wrappers import changing_wrappers
+from trimtab.envs.wrappers import changing_wrappers, time_limit
 
 
 @dataclass(frozen=True)
@@ -40,18 +40,30 @@ class Source:
     max_episode_steps: int | None = setting(
         None, "A time limit, in the environment's own steps; replaces a registered one.", least=1
     )
-    action_repeat: int = setting(1, "Environment steps that each action is held for.", least=1)
-    stack: int = setting(1, "How many of the latest observations the policy sees.", least=1)
+    action_repeat: int = setting(
+        1, "Environment steps that each action is held for.", least=1, most=100_000
+    )
+    stack: int = setting(
+        1, "How many of the latest observations the policy sees.", least=1, most=1_000
+    )
     privileged: tuple[str, ...] = setting((), "Keys of the observation that only critics see.")
     pixels: Pixels = Pixels()
     action_low: tuple[float, ...] | None = setting(None, "Lower bounds: one, or one an action.")
     action_high: tuple[float, ...] | None = setting(None, "Upper bounds: one, or one an action.")
     log_info: tuple[str, ...] = setting((), "Keys of numbers in `info` to log.")
     workers: int = setting(
-        0, "Processes that step the environments; 0 steps them here.", least=0, adjustable=True
+        0,
+        "Processes that step the environments; 0 steps them here.",
+        least=0,
+        most=512,
+        adjustable=True,
     )
     worker_timeout: float = setting(
-        300.0, "Seconds after which a silent worker counts as hung.", above=0, adjustable=True
+        300.0,
+        "Seconds after which a silent worker counts as hung.",
+        above=0,
+        most=1e6,
+        adjustable=True,
     )
     loop: Literal["auto", "host", "device"] = setting(
         "auto", "Step the environment from Python, or inside the compiled loop if it is in JAX."
@@ -182,7 +194,7 @@ class Source:
         else:
             spec = getattr(env, "spec", None)
             limits = (self.max_episode_steps, getattr(spec, "max_episode_steps", None))
-            limit = min(filter(None, limits), default=None)
+            limit = min(filter(None, limits), default=None) or time_limit(env)
             threshold = getattr(spec, "reward_threshold", None)
         decisions = limit and math.ceil(limit / self.action_repeat)
         return Description(
@@ -218,7 +230,11 @@ class Source:
             observed, self.pixels, self.privileged, like.fields if like else ()
         )
         actions = action_set(acted, self.action_table, self.action_low, self.action_high)
-        return Interface(fields, actions, self.stack, self.action_repeat)
+        interface = Interface(fields, actions, self.stack, self.action_repeat)
+        # A picture is judged once the preset has shrunk it.
+        if self.stack * interface.layout.all_numbers > MOST_OBSERVED:
+            raise UsageError(f"The stacked observations are limited to {MOST_OBSERVED:,} numbers.")
+        return interface
 
     @cached_property
     def _target(self) -> Any:

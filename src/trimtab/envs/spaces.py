@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from trimtab.core.actions import Bounds, Choices
 from trimtab.core.errors import UsageError
+from trimtab.core.interface import MOST_ACTIONS
 from trimtab.core.observations import Field
 from trimtab.envs.pixels import Pixels
 
@@ -105,6 +106,10 @@ def action_bounds(
         )
     if not isinstance(space, spaces.Box) or space.dtype is None or space.dtype.kind != "f":
         raise UsageError(f"The action space should be a Box of floats, got {space}.")
+    if space.low.size > MOST_ACTIONS:
+        raise UsageError(
+            f"An action is limited to {MOST_ACTIONS:,} numbers, got {space.low.size:,}."
+        )
     lowest, highest = space.low.ravel(), space.high.ravel()
     lows, highs = _override(lowest, low, "action_low"), _override(highest, high, "action_high")
     for index, (least, most) in enumerate(zip(lows.tolist(), highs.tolist(), strict=True)):

@@ -47,7 +47,7 @@ class VectorSimulators:
                 self._reset(seeds[0], options={"reset_mask": np.isin(range(self.count), indices)})
             elif self._mode is AutoresetMode.NEXT_STEP:
                 return None
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise explain(error, "the vector environment", "reset") from error
         return self._frames[indices]
 
@@ -56,7 +56,7 @@ class VectorSimulators:
             if self._mode is AutoresetMode.DISABLED and self._ended.any():
                 self._reset(None, options={"reset_mask": self._ended.copy()})
             return self._step(actions)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise explain(error, "the vector environment", "step") from error
 
     def close(self) -> None:

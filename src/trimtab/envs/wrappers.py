@@ -27,6 +27,20 @@ def learns_statistics(env: Any) -> bool:
     return any(isinstance(each, _NORMALIZERS) and each.update_running_mean for each in _chain(env))
 
 
+def time_limit(env: Any) -> int | None:
+    """The most steps in an episode, if wrappers or an EnvPool pool say so."""
+    inner, name = getattr(env, "unwrapped", env), "_max_episode_steps"
+    if hasattr(inner, "all_env_ids"):
+        return int(inner.config["max_episode_steps"])
+    if isinstance(inner, VectorEnv):
+        ask = getattr(inner, "call", None)
+        return max(ask(name)) if ask and all(ask("has_wrapper_attr", name)) else None
+    return min(
+        (getattr(each, name) for each in _chain(env) if isinstance(each, wrappers.TimeLimit)),
+        default=None,
+    )
+
+
 def _chain(env: Any) -> Iterator[Any]:
     """From the outermost in."""
     while isinstance(env, gymnasium.Wrapper | VectorWrapper) or _wraps_a_team(env):

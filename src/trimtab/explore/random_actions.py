@@ -15,7 +15,9 @@ class RandomActions(Explorer):
     block: int
     warmup: int
     during_warmup: bool = setting(True, "Warm up with random actions, not with the noisy policy.")
-    share: float = setting(0.0, "The chance that any one action is random.", least=0, most=1)
+    share: float = setting(
+        0.0, "The chance that any one action is random.", least=0, most=1, tunable=True
+    )
     phase: float = setting(0.0, "The share of each cycle that is a random phase.", least=0, most=1)
     cycle: int = setting(
         10_000, "Transitions in a policy phase and the random phase after it.", least=1

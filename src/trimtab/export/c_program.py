@@ -11,6 +11,11 @@ from trimtab.core.types import Array, Weights
 from trimtab.export.c_routines import ACTIVATIONS, ROUTINES
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
 
+FRAME_BYTES = 768
+"""For registers, loop counters and the calls below policy_act, those to libm among them."""
+ARRAY_BYTES = 64
+"""For an array's alignment, and the counters of the loops around it."""
+
 
 class Vector(NamedTuple):
     name: str
@@ -21,7 +26,7 @@ class Program:
     def __init__(self) -> None:
         self.definitions: list[str] = []
         self.lines: list[str] = []
-        self.constant_bytes = self.stack_bytes = 0
+        self.constant_bytes, self.stack_bytes = 0, FRAME_BYTES
         self._routines: set[str] = set()
 
     def constant(self, array: Array, kind: str = "float") -> str:
@@ -38,7 +43,7 @@ class Program:
     def vector(self, size: int) -> Vector:
         vector = Vector(f"x{len(self.lines)}", size)
         self.lines.append(f"float {vector.name}[{size}];")
-        self.stack_bytes += 4 * size
+        self.stack_bytes += 4 * size + ARRAY_BYTES
         return vector
 
     def each(self, size: int, statement: str) -> None:

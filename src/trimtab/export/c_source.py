@@ -21,14 +21,14 @@ from trimtab.store.policy import Policy
 MOST_NUMBERS = 20_000_000
 
 HEADER = """\
-/* A policy trained by trimtab {version} ({algorithm}, step {step}). C99; link with -lm.
+/* A policy trained by trimtab {version} ({algorithm}, step {step}). C99, no heap; needs -lm.
  *
  * Observation, in the environment's own units{wrapped}:
 {observation}
  * Action:
 {action}
  * Hold each action for {hold} step(s) of the environment.
- * Memory: {constants:,} bytes of constants, {state:,} of state, about {stack:,} of stack, no heap.
+ * Memory: {constants:,} bytes of constants, {state:,} of state, at most {stack:,} of stack.
  */
 #ifndef {NAME}_H_INCLUDED
 #define {NAME}_H_INCLUDED

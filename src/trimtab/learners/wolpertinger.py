@@ -50,7 +50,10 @@ class ActionSet:
     allowed_actions: str | None = setting(None, "For a Box: a CSV or .npy file, an action a row.")
     embeddings: str | None = setting(None, "For Discrete actions: such a file of their vectors.")
     k: float | Literal["all"] = setting(
-        10.0, "How many near actions the critic compares; below 1, a share of all.", above=0
+        10.0,
+        "How many near actions the critic compares; below 1, a share of all.",
+        above=0,
+        tunable=True,
     )
     search: Literal["auto", "exact", "index"] = setting(
         "auto", "How to search a file's actions; auto takes the index above 20,000."

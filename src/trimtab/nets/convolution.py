@@ -13,6 +13,7 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.types import Array, namespace
 
 KERNEL = 3
+BFLOAT16 = "BF16_BF16_F32"
 
 
 def convolve(x: Array, weight: Array, stride: int) -> Array:
@@ -23,7 +24,7 @@ def convolve(x: Array, weight: Array, stride: int) -> Array:
         x,
         weight,
         cpu=_unstrided() if stride == 1 else lambda x, weight: _by_patches(x, weight, stride),
-        default=lambda x, weight: _native(x, weight, stride),
+        default=lambda x, weight: _on_accelerator(x, weight, stride),
     )
 
 
@@ -50,6 +51,13 @@ def _by_patches(x: Array, weight: Array, stride: int) -> Array:
     patches = namespace(x).concatenate([corner(*at) for at in np.ndindex(KERNEL, KERNEL)], axis=-1)
     product = patches.reshape((-1, patches.shape[-1])) @ weight.reshape((-1, weight.shape[-1]))
     return product.reshape((*patches.shape[:3], -1))
+
+
+def _on_accelerator(x: Array, weight: Array, stride: int) -> Array:
+    # JAX applies that precision to products alone.
+    if jax.config.values["jax_default_matmul_precision"] != BFLOAT16:
+        return _native(x, weight, stride)
+    return _native(x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16), stride).astype(x.dtype)
 
 
 def _native(x: Array, weight: Array, stride: int) -> Array:

@@ -69,22 +69,28 @@ class Fit(NamedTuple):
 class Critic(Network):
     """Independent networks Q(observation, action) of one shape."""
 
-    critics: int = setting(2, "How many; the smallest of their values is the target.", least=1)
+    critics: int = setting(
+        2, "How many; the smallest of their values is the target.", least=1, most=100
+    )
     action_layer: int = setting(0, "The layer, from 0, that the action enters.", least=0)
     action_embedding: int | None = setting(
-        None, "Pass the action through a layer of this width first.", least=1
+        None, "Pass the action through a layer of this width first.", least=1, most=2**14
     )
     value_range: tuple[float, ...] | None = setting(
         None, "Clip targets to these two bounds, in the rewards' units."
     )
     atoms: int | None = setting(
-        None, "Learn a distribution over this many values, which span any value_range.", least=2
+        None,
+        "Learn a distribution over this many values, which span any value_range.",
+        least=2,
+        most=1_001,
     )
     prediction: float = setting(
         0.0, "The weight of a second loss, for predicting how the observation changes.", least=0
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.value_range is not None:
             checked_range(self.value_range)
 

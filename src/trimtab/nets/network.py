@@ -11,10 +11,13 @@ import numpy as np
 
 from trimtab.core import references
 from trimtab.core.backend import jax, jnp, optax
+from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference, setting
 from trimtab.core.protocols import Layer, Learner
 from trimtab.core.types import Array, Tree
 from trimtab.nets.layers import Activation, Columns, Dense, Initializer, LayerNorm, Nonlinearity
+
+MOST_DEPTH = 100
 
 
 class Trainable(NamedTuple):
@@ -24,7 +27,9 @@ class Trainable(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
-    hidden: tuple[int, ...] = setting((256, 256), "Widths of the hidden layers.", least=1)
+    hidden: tuple[int, ...] = setting(
+        (256, 256), "Widths of the hidden layers.", least=1, most=2**14
+    )
     activation: Nonlinearity = setting("relu", "The function after each hidden layer.")
     layer_norm: bool = setting(False, "Put a LayerNorm before each activation.")
     body: Reference | None = setting(
@@ -34,7 +39,7 @@ class Network:
     output_scale: float | None = setting(
         None, "The bound (uniform) or gain (orthogonal) of the last layer's first weights.", least=0
     )
-    learning_rate: float = setting(3e-4, "Adam's step size.", least=0)
+    learning_rate: float = setting(3e-4, "Adam's step size.", least=0, tunable=True)
     rate_schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant", "How the learning rate falls over the horizon."
     )
@@ -47,10 +52,16 @@ class Network:
     decoupled_decay: bool = setting(
         False, "Apply weight decay after Adam's scaling, as AdamW does."
     )
-    max_grad_norm: float | None = setting(None, "Clip the gradient to this length.", above=0)
+    max_grad_norm: float | None = setting(
+        None, "Clip the gradient to this length.", above=0, tunable=True
+    )
     adam_epsilon: float = setting(1e-8, "Added to Adam's denominator.", above=0)
     columns: Columns | None = None
     """Its own view of the observation, where some of that is privileged."""
+
+    def __post_init__(self) -> None:
+        if len(self.hidden) > MOST_DEPTH:
+            raise UsageError(f"hidden is limited to {MOST_DEPTH} layers, got {len(self.hidden):,}.")
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:

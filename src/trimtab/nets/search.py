@@ -162,7 +162,7 @@ class OwnSearch:
             offered = np.array(answer, float).reshape(len(answer), math.prod(actions.shape))
         except TrimtabError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise RunError(f"candidates should list actions, but led to {blame(error)}") from error
         if not 1 <= len(offered) <= self.k:
             raise RunError(f"candidates should give 1 to k = {self.k} actions, got {len(offered)}")

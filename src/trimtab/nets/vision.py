@@ -86,8 +86,12 @@ class Encoder:
     depth: int = setting(4, "Convolutions of 3×3.", least=1, most=20)
     strided: int = setting(1, "How many of them, from the first, halve the picture.", least=0)
     width: float = setting(1.0, "Multiplies their 32 channels.", above=0, most=64)
-    features: int = setting(50, "The numbers that the pictures are reduced to.", least=2)
-    shift: int = setting(4, "Move each picture at random by up to this many pixels.", least=0)
+    features: int = setting(
+        50, "The numbers that the pictures are reduced to.", least=2, most=2**14
+    )
+    shift: int = setting(
+        4, "Move each picture at random by up to this many pixels.", least=0, most=256
+    )
 
     @cached_property
     def layer(self) -> Vision:

@@ -10,15 +10,16 @@ from trimtab.core.fields import setting
 
 @dataclass(frozen=True)
 class Cadence:
-    batch_size: int = setting(256, "Rows in each update.", least=1)
+    batch_size: int = setting(256, "Rows in each update.", least=1, most=2**20)
     updates_per_step: float = setting(
-        1.0, "Updates for each transition; may be a fraction.", above=0
+        1.0, "Updates for each transition; may be a fraction.", above=0, most=1_000
     )
     warmup: int = setting(1_000, "Transitions before the first update.", least=0)
     block: int = setting(
         1,
         "Steps of each environment between rounds of updates; 1 acts on the newest weights.",
         least=1,
+        most=2**20,
     )
     overlap: bool = setting(
         False, "Step a Python simulator while learning, on weights that are one block older."

@@ -29,7 +29,9 @@ class Elite:
     longest: int
     loaded: Sequence[Transition]
     """Episodes [T, ...] to begin with."""
-    episodes: int = setting(0, "Turns it on: how many of the best episodes to keep.", least=0)
+    episodes: int = setting(
+        0, "Turns it on: how many of the best episodes to keep.", least=0, most=10_000
+    )
     share: float = setting(0.25, "The share of each batch that comes from them.", least=0, most=1)
     load: tuple[str, ...] = setting((), "Run folders or archives whose episodes to begin with.")
 

@@ -11,6 +11,7 @@ from trimtab.core.interface import Interface
 from trimtab.core.protocols import forward
 from trimtab.report.drawing import Plot, panels, shortened
 from trimtab.report.probing import EPISODES, Rollouts, replay_states, roll_out
+from trimtab.store.folder import RunFolder
 from trimtab.store.policy import Policy
 from trimtab.store.policy_file import LATEST, load_policy, stored_interface
 from trimtab.training.run import Run
@@ -18,7 +19,9 @@ from trimtab.training.run import Run
 MOST_PANELS, MAP_SIDE = 24, 60
 
 
-def from_checkpoint(folder: Path, dimensions: Sequence[int] | None, play: bool) -> Iterator[Plot]:
+def from_checkpoint(
+    folder: Path, dimensions: Sequence[int] | None, play: bool, trust: bool
+) -> Iterator[Plot]:
     """`dimensions` are those of the map. With `play`, the run's environment is imported and run."""
     if not (folder / LATEST).exists():
         yield Plot("policy", "The policy", "The run has saved no checkpoint yet.")
@@ -32,15 +35,19 @@ def from_checkpoint(folder: Path, dimensions: Sequence[int] | None, play: bool) 
         raise UsageError(f"--map takes two different numbers below {len(names)}, got {dimensions}.")
     fresh, title = None, "Predicted value against real return"
     try:
-        policy = Run(folder).policy() if play else load_policy(folder)
+        policy = Run(folder, trust=trust).policy() if play else load_policy(folder)
         assert isinstance(policy, Policy)
     except TrimtabError as error:
         yield Plot("policy", "The policy", f"It could not be loaded: {error}")
         return
     try:
-        fresh = roll_out(folder, policy) if play else None
+        fresh = roll_out(folder, policy, trust) if play else None
     except TrimtabError as error:
-        yield Plot("values", title, f"No episodes could be played: {error}")
+        yield Plot(
+            "values",
+            title,
+            f"No episodes could be played: {RunFolder(folder).scrubbed(str(error))}",
+        )
     if fresh:
         yield _values(fresh, title)
     stored = replay_states(folder, interface)

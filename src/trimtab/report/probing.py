@@ -20,7 +20,7 @@ from trimtab.store.folder import RunFolder
 from trimtab.store.policy import AnyPolicy
 from trimtab.store.recordings import Recording
 from trimtab.store.trees import fill
-from trimtab.training import hardware
+from trimtab.training.guest import as_guest, use_compilation_cache
 from trimtab.training.opening import open_job
 from trimtab.training.run import stored_config
 from trimtab.training.wiring import build_learner
@@ -51,14 +51,15 @@ def replay_states(folder: Path, interface: Interface) -> np.ndarray | None:
     return np.concatenate(samples)[::every] if samples else None
 
 
-def roll_out(folder: Path, policy: AnyPolicy) -> Rollouts:
-    """Imports the code that the run's config names."""
+@as_guest()
+def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
+    """Imports the code that the run's config names, if the user trusts it."""
     with ExitStack() as stack:
         place = RunFolder(folder)
-        opened = open_job(stored_config(folder, {}), place, place.config(), True, stack)
+        opened = open_job(stored_config(folder, {}, trust), place, place.config(), True, stack)
         config, interface = opened.config, opened.probe.description.interface
         policy.interface.require_same_spaces(interface.public, "The policy", "the environment")
-        hardware.use_compilation_cache()
+        use_compilation_cache()
         spec = Spec(interface.observation_size, interface.action_size, config.run.envs)
         learner, perception, scaler = build_learner(config, spec, interface)
         rng = np.random.default_rng(0)

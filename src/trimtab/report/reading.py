@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.errors import UsageError
-from trimtab.store.folder import CONFIG, METRICS, SWEEP, RunFolder, dotted
+from trimtab.store.folder import CONFIG, ENDED, METRICS, SWEEP, RunFolder, dotted
 from trimtab.store.metrics import read_rows
+from trimtab.store.secrets import masked
+from trimtab.training.schema import settings_of
+from trimtab.training.settings import RunSettings
 
-ENDED = ("finished", "solved", "stopped")
 _BESIDE_THE_POINT = {
     "format", "seed", "seeds", "device", "workers", "worker_timeout", "log_every", "eval_every",
     "checkpoint_every", "keep_every", "track", "project", "histograms", "video", "watch_from",
@@ -117,14 +119,16 @@ def _runs_in(path: Path, depth: int = 3) -> list[Path]:
 
 def _read(path: Path) -> list[Trace]:
     folder = RunFolder(path)
-    settings = dotted(folder.config())
+    settings, record = dotted(masked(folder.config())), folder.true_record()
+    record["error"] = folder.scrubbed(str(record.get("error") or ""))
     if "seeds" not in settings:
         rows = read_rows(path / METRICS)[0] if (path / METRICS).exists() else []
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}
-        return [Trace(path, settings, folder.record(), columns)]
+        return [Trace(path, settings, record, columns)]
     traces = []
-    for seed in range(settings["seed"], settings["seed"] + settings["seeds"]):
+    run = settings_of(RunSettings, settings)
+    for seed in range(run.seed, run.seed + (run.seeds or 1)):
         own = path / f"seed-{seed}"
         waiting = [Trace(own, settings | {"seed": seed}, {}, {})]
         traces += _read(own) if (own / CONFIG).exists() else waiting

@@ -9,7 +9,8 @@ from matplotlib import colormaps
 from trimtab.report import statistics
 from trimtab.report.drawing import Plot, along, curve, legend, panels, shortened
 from trimtab.report.page import Table
-from trimtab.report.reading import ENDED, Group
+from trimtab.report.reading import Group
+from trimtab.store.folder import ENDED
 
 MOST_COMPARED = 8
 _PAIRS = colormaps["tab20"](range(20))

@@ -24,6 +24,7 @@ class Options:
     play: bool = True
     within: Path | None = None
     """A folder to leave out of the runs' names."""
+    trust: bool = False
 
 
 def write_report(
@@ -39,7 +40,9 @@ def write_report(
         if len(traces) == 1:
             title, trace = title or str(traces[0].path), traces[0]
             sections += [_summary(trace), *one_run.from_metrics(trace)]
-            sections += insides.from_checkpoint(trace.path, options.dimensions, options.play)
+            sections += insides.from_checkpoint(
+                trace.path, options.dimensions, options.play, options.trust
+            )
             sections.append(
                 Table("Settings", "As in config.toml.", (), list(trace.settings.items()))
             )

@@ -13,7 +13,7 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp
 from trimtab.core.types import Array, Tree
-from trimtab.store.files import load_tensors, save_tensors
+from trimtab.store.files import load_tensors, reading, save_tensors
 from trimtab.store.trees import fill, flatten
 from trimtab.store.upgrades import upgraded_checkpoint
 
@@ -49,7 +49,8 @@ class Checkpoint:
 
     def load(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         arrays, header = load_tensors(self.folder / STATE, "checkpoint")
-        self._pieces = header["pieces"]
+        with reading(self.folder / STATE):
+            self._pieces = [[int(start), int(stop)] for start, stop in header["pieces"]]
         return upgraded_checkpoint(arrays, header["format"]), header
 
     def load_rows(self, rows: Tree) -> Tree:

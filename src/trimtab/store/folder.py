@@ -1,9 +1,10 @@
 """The folder of a run."""
 
 import json
+import shutil
 import tomllib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,21 @@ import tomli_w
 
 from trimtab.core.errors import UsageError
 from trimtab.store.checkpoint import STATE
-from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomically, writing
+from trimtab.store.files import (
+    FORMATS,
+    PARTIAL,
+    read_json,
+    require_readable,
+    write_atomically,
+    writing,
+)
 from trimtab.store.policy_file import BEST, LATEST
+from trimtab.store.secrets import scrubbed
 
 CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"
 SWEEP = "sweep.json"
+ENDED = ("finished", "solved", "stopped")
+"""The statuses of a run whose last evaluation is its result."""
 _AT_STEP_0 = {
     *(CONFIG, RECORD, METRICS, LOG, LATEST, BEST),
     *("checkpoint", f"checkpoint/{STATE}"),
@@ -35,6 +46,8 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not UTF-8 text, which TOML must be. Save it so.") from None
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply.") from None
     if "format" in config:
         require_readable(path, "config", config["format"])
     return config
@@ -53,6 +66,7 @@ def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._settings: Mapping[str, Any] | None = None
 
     def stored_config(self) -> dict[str, Any] | None:
         """The run's settings, or None if the folder is free. Anything else in it is refused."""
@@ -73,15 +87,18 @@ class RunFolder:
             )
         return None
 
-    def clear_false_start(self) -> None:
-        """Frees the folder of a run that failed at step 0, so that the corrected command works."""
-        if self.stored_config() is None or self.record().get("failed_at") != 0:
-            return
-        with self.claimed():
-            entries = [entry for entry in self.path.rglob("*") if entry.name != LOCK]
-            if all(entry.relative_to(self.path).as_posix() in _AT_STEP_0 for entry in entries):
-                for entry in sorted(entries, reverse=True):
-                    entry.rmdir() if entry.is_dir() else entry.unlink()
+    def is_false_start(self) -> bool:
+        """Whether it holds only a run that failed before it saved a step."""
+        record = self.record()
+        if record.get("status") != "failed" or record.get("steps") != 0 or "seeds" in record:
+            return False
+        names = (entry.relative_to(self.path).as_posix() for entry in self.path.rglob("*"))
+        return all(name in _AT_STEP_0 or name == LOCK for name in names)
+
+    def clear(self) -> None:
+        for entry in sorted(self.path.rglob("*"), reverse=True):
+            if entry.name != LOCK:
+                entry.rmdir() if entry.is_dir() else entry.unlink()
 
     def config(self) -> dict[str, Any]:
         config = self.stored_config()
@@ -90,33 +107,51 @@ class RunFolder:
         return config
 
     def write_config(self, config: dict[str, Any]) -> None:
+        self._settings = config
         text = tomli_w.dumps({"format": FORMATS["config"], **config})
         write_atomically(self.path / CONFIG, text.encode())
 
     def record(self) -> dict[str, Any]:
-        path = self.path / RECORD
-        if not path.exists():
-            return {}
-        try:
-            record: dict[str, Any] = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise UsageError(f"{path} is truncated or damaged ({error}).") from None
-        require_readable(path, "run", record.get("format"))
-        return record
+        return read_json(self.path / RECORD, "run") if (self.path / RECORD).exists() else {}
+
+    def true_record(self) -> dict[str, Any]:
+        """A run that is killed cannot say so, but leaves its folder unlocked."""
+        if self.record().get("status") == "running":
+            with (
+                suppress(filelock.Timeout, OSError),
+                filelock.FileLock(self.path / LOCK, timeout=0),
+            ):
+                record = self.record()
+                return record | {"status": "killed"} if record["status"] == "running" else record
+        return self.record()
 
     def update_record(self, **entries: Any) -> None:
         versions = {"format": FORMATS["run"], "metrics_format": FORMATS["metrics"]}
+        if entries.get("error"):
+            entries["error"] = self.scrubbed(entries["error"])
         text = json.dumps(versions | self.record() | entries, indent=2)
         write_atomically(self.path / RECORD, f"{text}\n".encode())
 
+    def note_changes(self, step: int, changes: Mapping[str, Any]) -> None:
+        """Adds to the record what is different from this step on, each as [before, after]."""
+        earlier = self.record().get("changes", [])
+        self.update_record(changes=[*earlier, {"step": step, **changes}])
+
+    def scrubbed(self, text: str) -> str:
+        """Without the credentials in the run's config."""
+        if self._settings is None and (self.path / CONFIG).is_file():
+            self._settings = read_config(self.path / CONFIG)
+        return scrubbed(text, self._settings or {})
+
     def log(self, text: str) -> None:
         with writing(self.path / LOG), (self.path / LOG).open("a", encoding="utf-8") as file:
-            file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}\n")
+            file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {self.scrubbed(text)}\n")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keeps other jobs out. The system drops the lock if this process is killed."""
-        lock = filelock.FileLock(self.path / LOCK, timeout=0)
+        # A reader holds it for a moment, to see whether the run is alive.
+        lock, is_new = filelock.FileLock(self.path / LOCK, timeout=0.2), not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -130,3 +165,5 @@ class RunFolder:
             yield
         finally:
             lock.release()
+            if is_new and all(entry.name == LOCK for entry in self.path.iterdir()):
+                shutil.rmtree(self.path, ignore_errors=True)

@@ -14,7 +14,8 @@ class MetricsFile:
         """Drops what follows `keep_bytes`: rows after the checkpoint are about to be made again."""
         self._path = path
         self._file = path.open("a", newline="", encoding="utf-8")
-        self._file.truncate(min(keep_bytes, path.stat().st_size))
+        with writing(path), path.open("rb") as file:  # A file that was cut may end in mid-row.
+            self._file.truncate(file.read(keep_bytes).rfind(b"\n") + 1)
         self._writer = csv.DictWriter(self._file, columns, lineterminator="\n")
         if not path.stat().st_size:
             self._writer.writeheader()

@@ -5,19 +5,24 @@ checkpoint again, gives one curve, and a tracker that was away catches up.
 """
 
 import json
+import os
 import time
 import uuid
 from abc import ABC, abstractmethod
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+import filelock
 import numpy as np
 
 from trimtab.store.files import write_atomically
 from trimtab.store.folder import METRICS, RunFolder, dotted
 from trimtab.store.metrics import read_rows
+from trimtab.store.secrets import masked
 
 Histogram = tuple[np.ndarray, np.ndarray]
 """Counts, and the edges of their bins."""
@@ -37,7 +42,7 @@ class Subject:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return dotted(RunFolder(self.folder).config())
+        return dotted(masked(RunFolder(self.folder).config()))
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -51,9 +56,13 @@ class Tracker(ABC):
     module: str
     id: str
     """Under which the service knows the run."""
+    store: str | None = None
+    """The local file that holds it, if that is outside the run folder."""
+    is_prompt = True
+    """Whether a row is safe once `log` has returned. If not, it is only after `close`."""
 
     @abstractmethod
-    def __init__(self, subject: Subject, known_as: str | None) -> None: ...
+    def __init__(self, subject: Subject, mark: dict[str, Any]) -> None: ...
 
     @abstractmethod
     def log(self, rows: list[dict[str, float]]) -> None: ...
@@ -68,19 +77,23 @@ class Tracker(ABC):
 class TensorBoard(Tracker):
     module = "tensorboardX"
 
-    def __init__(self, subject: Subject, known_as: str | None) -> None:
-        self.id = uuid.uuid4().hex
-        # The suffix keeps a second start within one second from replacing the first one's file.
-        folder, suffix = str(subject.folder / "tensorboard"), f".{time.time_ns()}"
-        self._writer = import_module(self.module).SummaryWriter(folder, filename_suffix=suffix)
+    def __init__(self, subject: Subject, mark: dict[str, Any]) -> None:
+        self.id, self._summary = uuid.uuid4().hex, import_module("tensorboardX.summary")
+        self._files = import_module("tensorboardX.event_file_writer")
+        (folder := subject.folder / "tensorboard").mkdir(exist_ok=True)
+        # SummaryWriter's flush leaves events in its queue. The suffix keeps a second start within
+        # one second from replacing the first one's file.
+        self._writer = self._files.EventsWriter(str(folder / "events"), f".{time.time_ns()}")
         for title, table in ("settings", subject.settings), ("provenance", subject.provenance):
             lines = (f"    {name} = {json.dumps(value)}" for name, value in table.items())
-            self._writer.add_text(title, "\n".join(lines))  # Indented, it is not read as Markdown.
+            self._write(
+                0, self._summary.text(title, "\n".join(lines))
+            )  # Indented, it is not Markdown.
 
     def log(self, rows: list[dict[str, float]]) -> None:
         for row in rows:
             for name in row.keys() - {"step"}:
-                self._writer.add_scalar(name, row[name], int(row["step"]))
+                self._write(int(row["step"]), self._summary.scalar(name, row[name]))
         self._writer.flush()
 
     def log_histograms(self, step: int, histograms: dict[str, Histogram]) -> None:
@@ -88,17 +101,24 @@ class TensorBoard(Tracker):
             middles = (edges[1:] + edges[:-1]) / 2
             sums = counts.sum(), counts @ middles, counts @ middles**2
             limits = edges[1:].tolist(), counts.tolist()
-            self._writer.add_histogram_raw(name, edges[0], edges[-1], *sums, *limits, step)
+            self._write(
+                step, self._summary.histogram_raw(name, edges[0], edges[-1], *sums, *limits)
+            )
 
     def close(self, status: str) -> None:
         self._writer.close()
 
+    def _write(self, step: int, summary: Any) -> None:
+        event = self._files.event_pb2.Event(wall_time=time.time(), step=step, summary=summary)
+        self._writer.write_event(event)
+
 
 class WeightsAndBiases(Tracker):
     module = "wandb"
+    is_prompt = False  # Rows wait in its own process. It drops those of steps that it has had.
 
-    def __init__(self, subject: Subject, known_as: str | None) -> None:
-        self._wandb, self.id = import_module(self.module), known_as or uuid.uuid4().hex[:12]
+    def __init__(self, subject: Subject, mark: dict[str, Any]) -> None:
+        self._wandb, self.id = import_module(self.module), mark.get("id") or uuid.uuid4().hex[:12]
         self._run = self._wandb.init(
             id=self.id,
             resume="allow",
@@ -122,13 +142,30 @@ class WeightsAndBiases(Tracker):
         self._run.finish(exit_code=int(status == "failed"))
 
 
+_SQLITE = "sqlite:///"
+
+
 class MLflow(Tracker):
     module = "mlflow"
 
-    def __init__(self, subject: Subject, known_as: str | None) -> None:
+    def __init__(self, subject: Subject, mark: dict[str, Any]) -> None:
         self._mlflow = mlflow = import_module(self.module)
-        mlflow.set_experiment(subject.project)
-        self.id = mlflow.start_run(known_as, run_name=subject.name).info.run_id
+        uri = mlflow.get_tracking_uri()
+        if uri.startswith(_SQLITE):
+            # The default is relative to the working directory, which may be another by now.
+            store = Path(unquote(uri.removeprefix(_SQLITE))).absolute()
+            is_default = "MLFLOW_TRACKING_URI" not in os.environ
+            if (is_default or not store.exists()) and Path(mark.get("store") or "").is_file():
+                store = Path(mark["store"])
+            self.store = str(store)
+            mlflow.set_tracking_uri(_SQLITE + self.store)
+        # Seeds start together, and MLflow makes its tables and experiments with no lock.
+        with filelock.FileLock(f"{self.store}.lock") if self.store else nullcontext():
+            try:
+                mlflow.set_experiment(subject.project)
+            except mlflow.MlflowException:  # On a server, another seed may just have made it.
+                mlflow.set_experiment(subject.project)
+        self.id = mlflow.start_run(mark.get("id"), run_name=subject.name).info.run_id
         # Parameters cannot change, so those that did since the first start go in as tags.
         settings = {name: str(value) for name, value in subject.settings.items()}
         first = mlflow.get_run(self.id).data.params or settings
@@ -163,9 +200,11 @@ TRACKERS: dict[str, type[Tracker]] = {
 class Mirror:
     def __init__(self, name: str, subject: Subject) -> None:
         self._metrics, self._mark = subject.folder / METRICS, subject.folder / f"{name}.json"
-        mark = json.loads(self._mark.read_bytes()) if self._mark.exists() else {}
+        mark = {}
+        with suppress(OSError, ValueError):  # Without one, the tracker gets all rows as a new run.
+            mark = json.loads(self._mark.read_bytes())
         self._step, self._offset = mark.get("step", -1), 0
-        self.tracker = TRACKERS[name](subject, mark.get("id"))
+        self.tracker = TRACKERS[name](subject, mark)
         self._remember()
 
     def catch_up(self, until: float = np.inf) -> bool:
@@ -174,13 +213,18 @@ class Mirror:
         if fresh := [row for row in rows if row["step"] > self._step]:
             self.tracker.log(fresh)
             self._step = fresh[-1]["step"]
-            self._remember()
+            if self.tracker.is_prompt:
+                self._remember()
         return bool(fresh)
 
+    def close(self, status: str) -> None:
+        self.catch_up()
+        self.tracker.close(status)
+        self._remember()
+
     def _remember(self) -> None:
-        write_atomically(
-            self._mark, json.dumps({"id": self.tracker.id, "step": self._step}).encode()
-        )
+        mark = {"id": self.tracker.id, "store": self.tracker.store, "step": self._step}
+        write_atomically(self._mark, json.dumps(mark).encode())
 
 
 def _for_mlflow(name: str) -> str:

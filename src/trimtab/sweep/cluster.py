@@ -8,18 +8,22 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import Interrupted, UsageError, require_extra
 from trimtab.core.references import blame
+from trimtab.envs.source import Source
 from trimtab.store import provenance
-from trimtab.store.folder import RunFolder
+from trimtab.store.folder import METRICS, RunFolder
+from trimtab.store.policy_file import load_policy
 from trimtab.sweep import parcels
 from trimtab.sweep.plan import Options, Plan
 from trimtab.sweep.runners import variables
 from trimtab.training import apart
+from trimtab.training.companions import Companions, Watching
 from trimtab.training.config import Config, rebuild
 from trimtab.training.display import Display, Standing
 from trimtab.training.events import Audience
@@ -74,6 +78,7 @@ class Cluster:
             parcels.unpack(parcel, folder.path)
             if standing:
                 display.progress(0, standing)
+            _mirror(config, folder, display)
             if not unfinished:
                 if folder.record():
                     folder.update_record(git=provenance.git_state(Path.cwd()))
@@ -136,7 +141,19 @@ def _leg(
 
 def _launch_in(folder: Path, config: Config, audience: Audience) -> None:
     os.chdir(folder)
-    launch(config, audience)
+    launch(config, replace(audience, has_trackers=False))
+
+
+def _mirror(config: Config, folder: RunFolder, display: Display) -> None:
+    """Trackers run here, where the user's settings, credentials and local stores are."""
+    wishes, record = config.build(Watching), folder.record()
+    if wishes.track and (folder.path / METRICS).exists():
+        companions = Companions(replace(wishes, video="none"), Source(), folder.path)
+        companions.begin(display.say)
+        companions.logged(
+            record["steps"], partial(load_policy, folder.path) if wishes.histograms else None
+        )
+        companions.close(record["status"])
 
 
 def _rewrite_config(run: RunFolder, move: Callable[[str], str]) -> None:

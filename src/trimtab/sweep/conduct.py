@@ -13,8 +13,16 @@ import tomli_w
 
 from trimtab.core.errors import Interrupted, RunError, UsageError, require_extra
 from trimtab.report.reading import defines_task
-from trimtab.store.files import FORMATS, PARTIAL, require_readable, write_atomically, writing
+from trimtab.store.files import (
+    FORMATS,
+    PARTIAL,
+    read_json,
+    reading,
+    write_atomically,
+    writing,
+)
 from trimtab.store.folder import LOCK, SWEEP, RunFolder
+from trimtab.store.secrets import masked
 from trimtab.sweep.cluster import Cluster
 from trimtab.sweep.dispatch import Dispatcher
 from trimtab.sweep.plan import Plan, Point, label
@@ -22,9 +30,11 @@ from trimtab.sweep.runners import Here, Runner
 from trimtab.sweep.trials import Trial, run_grid, run_search
 from trimtab.training.config import Config
 from trimtab.training.display import Display, Shared
-from trimtab.training.events import Interruption
+from trimtab.training.guest import as_guest
 from trimtab.training.opening import open_job
 from trimtab.training.preparation import prepare
+from trimtab.training.signals import Interruption
+from trimtab.training.trust import code_in, remember
 
 REPORT = "report.html"
 
@@ -35,7 +45,10 @@ def conduct(plan: Plan, folder: Path, address: str | None, display: Display) -> 
     if plan.search:
         require_extra("optuna", "sweep", "A search")
     plan = _continuing(plan, folder)
-    _rehearse(plan, folder)
+    for point in plan.corners:
+        remember(code_in(plan.config(point)))
+    with as_guest():
+        _rehearse(plan, folder)
     interruption, said = Interruption(), Shared(display)
 
     def announce(trial: Trial) -> None:
@@ -75,7 +88,7 @@ def one_run(plan: Plan, folder: Path, number: int) -> Config:
         with writing(folder), filelock.FileLock(folder / LOCK):  # The jobs start all at once.
             _write_record(plan, folder, {"status": "running"})
     point, seed = runs[number]
-    return plan.run(point, seed, folder / "runs" / label(point) / f"seed-{seed}")
+    return plan.run(point, seed, folder / "runs" / plan.label(point) / f"seed-{seed}")
 
 
 def _continuing(plan: Plan, folder: Path) -> Plan:
@@ -86,12 +99,9 @@ def _continuing(plan: Plan, folder: Path) -> Plan:
             raise UsageError(f"{folder} is not a sweep, and is not empty. Choose a new folder.")
         plan.require_one_task()
         return plan
-    try:
-        record = json.loads((folder / SWEEP).read_bytes())
-    except ValueError as error:
-        raise UsageError(f"{folder / SWEEP} is truncated or damaged ({error}).") from None
-    require_readable(folder / SWEEP, "sweep", record.get("format"))
-    before, now = record["settings"], plan.identity
+    record = read_json(folder / SWEEP, "sweep")
+    with reading(folder / SWEEP):
+        before, now = dict(masked(record["settings"])), plan.identity
     if changed := [name for name in before | now if before.get(name) != now.get(name)]:
         raise UsageError(
             f"{folder} holds a sweep with other settings:\n"
@@ -117,7 +127,7 @@ def _rehearse(plan: Plan, folder: Path) -> None:
                 config = plan.run(point, 0, place.path).changed(device="cpu")
                 opened = open_job(config, place, None, False, stack)
                 opened.config.run.target(opened.probe.description)
-                prepare(opened, place.path, stack)
+                prepare(opened, None, stack)
             failures[job] = None
         except UsageError as error:
             failures.setdefault(job, UsageError(f"{plan.file.name}, with {_shown(point)}: {error}"))
@@ -128,7 +138,7 @@ def _rehearse(plan: Plan, folder: Path) -> None:
 def _task(point: Point) -> str:
     """Scores can be compared only where this is the same."""
     own = {k: v for k, v in point.items() if defines_task(k)}
-    return label(own) if own else ""
+    return label(own, masked(own)) if own else ""
 
 
 def _confirm(
@@ -208,6 +218,7 @@ def _entry(trial: Trial, plan: Plan) -> dict[str, Any]:
         return score if math.isfinite(score) else None
 
     return vars(trial) | {
+        "point": masked(trial.point),
         "score": known(trial.score(plan)),
         "scores": list(map(known, trial.scores)),
     }
@@ -229,4 +240,7 @@ def _outcome(trial: Trial, plan: Plan) -> str:
 
 
 def _shown(point: Point) -> str:
-    return ", ".join(f"{name} = {value}" for name, value in point.items()) or "the file's settings"
+    return (
+        ", ".join(f"{name} = {value}" for name, value in masked(point).items())
+        or "the file's settings"
+    )

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from trimtab.core.errors import TrimtabError
 from trimtab.store.folder import RunFolder
+from trimtab.store.secrets import scrubbed
 from trimtab.sweep.plan import Plan, Point
 from trimtab.sweep.runners import Runner
 from trimtab.training.display import Display, Standing
-from trimtab.training.events import Interruption
+from trimtab.training.signals import Interruption
 
 
 class Result(NamedTuple):
@@ -74,7 +75,8 @@ class Dispatcher:
             failure, record = str(error), {}
         display.progress(seed, Standing(1, record.get("steps", 0), None))
         if record.get("status") not in ("finished", "solved"):
-            return Result(None, record.get("error") or failure or "It was stopped.")
+            cause = record.get("error") or failure or "It was stopped."
+            return Result(None, scrubbed(cause, self._plan.config(point).given))
         if score == "return":
             return Result(record["eval_return"])
         return Result(record["solved"][score] if record["solved"] else math.inf)

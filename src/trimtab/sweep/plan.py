@@ -18,6 +18,7 @@ from trimtab.core.observations import show
 from trimtab.report.reading import defines_task
 from trimtab.store.files import FORMATS
 from trimtab.store.folder import read_config
+from trimtab.store.secrets import masked
 from trimtab.store.upgrades import earlier_defaults
 from trimtab.training.config import Config
 from trimtab.training.schema import plain_name, settings_of
@@ -36,12 +37,14 @@ class Options:
         "return", "The mean final return, or the median seconds or steps to reach solve_at."
     )
     prune: bool = setting(
-        True, "For a search: drop a trial whose first seeds are below the median."
+        True, "For a search: drop a trial whose first seeds are worse than the median trial's."
     )
-    confirm_seeds: int = setting(3, "Fresh seeds for the winner.", least=1)
-    cpus: int = setting(1, "Cores for each run.", least=1)
+    confirm_seeds: int = setting(3, "Fresh seeds for the winner.", least=1, most=1_000)
+    cpus: int = setting(1, "Cores for each run.", least=1, most=1_024)
     gpus: float = setting(0.0, "GPUs for each run; may be a fraction.", least=0)
-    parallel: int | None = setting(None, "Runs at once; if none, as many as fit.", least=1)
+    parallel: int | None = setting(
+        None, "Runs at once; if none, as many as fit.", least=1, most=1_024
+    )
     files: tuple[str, ...] = setting((), "With Ray: more files or folders to send to workers.")
     leg_seconds: float = setting(
         300.0, "With Ray: how long a run trains before its checkpoint comes back.", above=0
@@ -126,7 +129,7 @@ class Plan:
         own: dict[str, Any] = {"sweep.search": self.search, "sweep.score": self.options.score}
         if self.search:  # A finished trial cannot be scored again.
             own["seeds"] = len(self.seeds)
-        return json.loads(json.dumps(fixed | own, default=str))
+        return json.loads(json.dumps(masked(fixed | own), default=str))
 
     def config(self, point: Point) -> Config:
         written = copy.deepcopy(self.base)
@@ -156,6 +159,10 @@ class Plan:
                     + "."
                 )
 
+    def label(self, point: Point) -> str:
+        """Format 1 left credentials in it, and its folders keep their names."""
+        return label(point, masked(point) if self.defaults > 1 else point)
+
     def run(self, point: Point, seed: int, folder: Path) -> Config:
         return replace(self.config(point).changed(seed=seed, seeds=None), out=str(folder))
 
@@ -173,11 +180,11 @@ class Plan:
                 raise UsageError("device = gpu needs sweep.gpus.")
 
 
-def label(point: Point) -> str:
+def label(point: Point, shown: Point) -> str:
     """A folder's name that tells the point, and is no other point's."""
     words = (
         Path(str(value)).name if name == "env" else f"{name}={value}"
-        for name, value in point.items()
+        for name, value in shown.items()
     )
     text = re.sub(r"[^\w=.,-]+", "_", ",".join(words).replace(", ", "-"), flags=re.ASCII)
     digest = hashlib.sha256(json.dumps(point, sort_keys=True, default=str).encode()).hexdigest()

@@ -12,9 +12,11 @@ from typing import Any
 
 from trimtab.core.errors import require_extra
 from trimtab.sweep.dispatch import Dispatcher, Result
-from trimtab.sweep.plan import Plan, Point, Range, label
+from trimtab.sweep.plan import Plan, Point, Range
 
 STUDY = "study.db"
+FIRST_TRIALS = 3
+"""Until this many are complete, none is dropped."""
 
 
 @dataclass
@@ -41,7 +43,7 @@ Announce = Callable[[Trial], None]
 
 
 def run_grid(plan: Plan, dispatcher: Dispatcher, folder: Path, announce: Announce) -> list[Trial]:
-    trials = [Trial(label(point), point, "complete") for point in plan.points]
+    trials = [Trial(plan.label(point), point, "complete") for point in plan.points]
     seeds = plan.seeds
     futures = [
         [dispatcher.submit(t.point, s, folder / "runs" / t.name) for s in seeds] for t in trials
@@ -80,7 +82,7 @@ def run_search(plan: Plan, dispatcher: Dispatcher, folder: Path, announce: Annou
             if trial.state != "failed":
                 with warnings.catch_warnings(action="ignore"):  # A continued trial reports again.
                     asked.report(trial.score(plan), len(trial.scores))
-            if trial.state == "running" and plan.options.prune and asked.should_prune():
+            if trial.state == "running" and plan.options.prune and _is_behind(trial, plan, study):
                 trial.state = "pruned"
             if trial.state == "running":
                 advance(asked, trial)
@@ -93,6 +95,22 @@ def run_search(plan: Plan, dispatcher: Dispatcher, folder: Path, announce: Annou
             announce(trial)
 
 
+def _is_behind(trial: Trial, plan: Plan, study: Any) -> bool:
+    """Whether its score so far is worse than the median of complete trials over the same seeds.
+
+    Optuna's own pruner goes by a trial's best report, and an infinite time makes its median NaN.
+    """
+    others = [
+        Trial("", {}, scores=own["scores"][: len(trial.scores)]).score(plan)
+        for each in study.trials
+        if (own := each.user_attrs.get("trial", {})).get("state") == "complete"
+    ]
+    sign = 1 if plan.options.score == "return" else -1
+    return len(others) >= FIRST_TRIALS and sign * trial.score(plan) < sign * statistics.median(
+        others
+    )
+
+
 def _open_study(optuna: Any, plan: Plan, folder: Path) -> tuple[Any, list[Any]]:
     """The study, and the trials that an earlier start left running."""
     from sqlalchemy import URL
@@ -103,7 +121,6 @@ def _open_study(optuna: Any, plan: Plan, folder: Path) -> tuple[Any, list[Any]]:
         storage=storage,
         study_name="sweep",
         direction="maximize" if plan.options.score == "return" else "minimize",
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=3),
         load_if_exists=True,
     )
     with warnings.catch_warnings(action="ignore"):

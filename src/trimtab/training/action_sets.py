@@ -21,7 +21,7 @@ from trimtab.nets.search import (
     grid_counts,
 )
 from trimtab.store.matrix import read_matrix
-from trimtab.store.policy_file import LATEST, stored_table
+from trimtab.store.policy_file import LATEST, is_whole, stored_table
 from trimtab.training.config import Config
 
 
@@ -38,7 +38,7 @@ def action_table(config: Config, folder: Path | None) -> ActionTable | None:
         return ActionTable(None, "")
     policies = [*folder.glob(LATEST), *folder.glob(f"seed-*/{LATEST}")] if folder else []
     own = min(policies, default=None)
-    rows = None if own is None else stored_table(own.parent)
+    rows = stored_table(own.parent) if own and is_whole(own) else None
     return ActionTable(read_matrix(Path(file)) if rows is None else rows, file, named[0])
 
 

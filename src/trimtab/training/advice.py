@@ -38,7 +38,7 @@ class Advisor:
         is_near = abs(self._reward_scale * means["q"] - np.mean(self._range)) > 0.4 * np.ptp(
             self._range
         )
-        text = "Values are near the edge of value_range. Widen it."
+        text = "Values are near the edge of value_range. A new run needs a wider one, or none."
         return self._new([("value_range", text)] * bool(is_near))
 
     def on_rows(self, state: AgentState) -> list[str]:
@@ -96,12 +96,12 @@ def _outliers(state: AgentState, numbers: list[tuple[str, float]]) -> Iterator[t
 
 def _clipped_rewards(agent: Agent, state: AgentState) -> Iterator[tuple[str, str]]:
     for index in np.ndindex(agent.scaler.shape) if state.rewards else ():
-        own = type(state.rewards)(*(np.array(each)[index] for each in state.rewards))
+        own = type(state.rewards)(*(np.array(each, float)[index] for each in state.rewards))
         seen, counted, exist = own.extremes()
         # Costs that the policy has left behind are cut too, but are no news.
-        is_news = (abs(seen - own.level) > 1_000 * abs(counted - own.level)) | (
-            own.slopes[:, None] < 1
-        ) & (seen != counted)
+        is_news = (abs(seen - own.level) > 1_000 * abs(counted - own.level)) | (own.slopes < 1) & (
+            seen != counted
+        )
         for at in map(tuple, np.argwhere(exist & is_news)):
             before, after = (each[at] / agent.scaler.reward_scale for each in (seen, counted))
             yield (

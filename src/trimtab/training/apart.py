@@ -11,7 +11,8 @@ from trimtab.core.errors import Interrupted, RunError, TrimtabError, UsageError
 from trimtab.core.references import blame
 from trimtab.training.config import Config
 from trimtab.training.display import Display, Standing
-from trimtab.training.events import Audience, Interruption
+from trimtab.training.events import Audience
+from trimtab.training.signals import Interruption
 
 Launcher = Callable[[Config, Audience], object]
 

@@ -1,6 +1,7 @@
 """What one seed keeps on disk as it trains, and where it starts from."""
 
 import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,16 @@ from trimtab.core.interface import Interface
 from trimtab.core.types import Weights
 from trimtab.replay.elite import kept_episodes
 from trimtab.store.checkpoint import Checkpoint
-from trimtab.store.files import load_tensors
+from trimtab.store.files import reading
 from trimtab.store.policy import AnyPolicy
-from trimtab.store.policy_file import BEST, LATEST, save_policy, stored_interface
+from trimtab.store.policy_file import (
+    BEST,
+    LATEST,
+    best_return,
+    is_whole,
+    save_policy,
+    stored_interface,
+)
 from trimtab.store.recordings import ELITE, Recording, save_recordings
 from trimtab.store.trees import fill, flatten
 from trimtab.training.loop import Counters, Start
@@ -47,6 +55,8 @@ class Ledger:
     needs_confirming: bool = False
     confirmation_episodes: int = 0
     solved: dict[str, float] | None = None
+    fingerprint: list[list[float]] | None = None
+    """Of a device environment: what it gave for a fixed seed and fixed actions."""
 
 
 class Archive:
@@ -57,10 +67,14 @@ class Archive:
         self._about = about
         self._checkpoint = Checkpoint(folder / "checkpoint")
         # Without a checkpoint the run starts again, perhaps on a simulator that has been mended.
-        has_best = (folder / BEST).exists() and self._checkpoint.exists()
-        self._best = (
-            load_tensors(folder / BEST, "policy")[1]["about"]["return"] if has_best else -math.inf
+        found = (
+            best_return(folder) if self._checkpoint.exists() and is_whole(folder / BEST) else None
         )
+        self._best = found[0] if found else -math.inf
+
+    @property
+    def has_best(self) -> bool:
+        return self._best > -math.inf
 
     def start(self, seed: int, init_from: str | None) -> tuple[Start, Ledger]:
         """From the checkpoint if there is one, and else from the beginning."""
@@ -68,9 +82,10 @@ class Archive:
             return first_start(self._agent, seed, init_from), Ledger()
         state = self._agent.init(seed)
         arrays, header = self._checkpoint.load()
-        saved = stored_interface(self._folder) if (self._folder / LATEST).exists() else None
         public = self._interface.public
-        (saved or public).require_same_spaces(public, "The run", "the environment")
+        (stored_reading(self._folder) or public).public.require_same_spaces(
+            public, "The run", "the environment"
+        )
         try:
             loaded = fill(state.without_rows(), arrays, "agent/")
         except UsageError as error:
@@ -79,7 +94,10 @@ class Archive:
         rows = self._checkpoint.load_rows(state.memory.rows)
         state = state._replace(memory=state.memory._replace(rows=rows))
         own = {k.removeprefix("loop/"): v for k, v in arrays.items() if k.startswith("loop/")}
-        return Start(seed, state, Counters(**header["counters"]), own), Ledger(**header["ledger"])
+        with reading(self._checkpoint.folder):
+            return Start(seed, state, Counters(**header["counters"]), own), Ledger(
+                **header["ledger"]
+            )
 
     def policy(self, state: AgentState, step: int) -> AnyPolicy:
         policy = policy_of(self._agent, self._interface, state, self._about | {"step": step})
@@ -133,8 +151,9 @@ def stored_reading(folder: Path) -> Interface | None:
     for place in folder, *sorted(folder.glob("seed-*")):
         checkpoint = Checkpoint(place / "checkpoint")
         if checkpoint.exists() and "interface" in (header := checkpoint.load()[1]):
-            return Interface.from_dict(header["interface"])
-        if (place / LATEST).exists():
+            with reading(checkpoint.folder):
+                return Interface.from_dict(header["interface"])
+        with suppress(UsageError):  # Format 1 has it only in the policy, which may be lost.
             return stored_interface(place)
     return None
 

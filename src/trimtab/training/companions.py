@@ -148,8 +148,7 @@ def _mirror(name: str, subject: Subject, channel: Channel) -> None:
         step, histograms = message
         if mirror.catch_up(step) and histograms:
             mirror.tracker.log_histograms(step, histograms)
-    mirror.catch_up()
-    mirror.tracker.close("interrupted" if message is Closed else message)
+    mirror.close("interrupted" if message is Closed else message)
 
 
 def _record(source: Callable[[], Source], folder: Path, kind: str, channel: Channel) -> None:

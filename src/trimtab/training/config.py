@@ -24,6 +24,7 @@ from trimtab.learners.presets import for_pictures
 from trimtab.learners.td3 import AS_DDPG
 from trimtab.nets.network import Network
 from trimtab.store.folder import read_config
+from trimtab.store.secrets import masked
 from trimtab.training.schema import Part, Schema, plain_name, schema_of
 from trimtab.training.settings import RunSettings
 
@@ -178,10 +179,19 @@ class Config:
         rest = {key: value for key, value in stored.items() if key not in ("algorithm", "format")}
         return self.schema.defaults() | self.schema.read(rest)
 
+    def changes_from(self, stored: Mapping[str, Any]) -> dict[str, list[Any]]:
+        """Each setting but credentials that differs from a stored run's, as [there, here]."""
+        before = self.read_stored(stored)
+        pairs = {
+            k: [masked(_written(own)) for own in (before[k], v)] for k, v in self.given.items()
+        }
+        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
     def under(self, stored: Mapping[str, Any], named_before: Sequence[str]) -> "Config":
         """With a stored run's values in place of defaults, which may have changed since it began.
 
         What was named then and is left out now does go back to its default, and so may differ.
+        Code is never taken from the folder.
         """
         if self.complete or stored.get("algorithm") != references.name_of(self.algorithm):
             return self
@@ -189,7 +199,15 @@ class Config:
             self.read_stored(stored),
             (*named_before, *BUDGETS, "seed", "seeds", "loop", "preset"),
         )
-        return replace(self, given={k: v for k, v in before.items() if k not in own} | self.given)
+        return replace(
+            self,
+            given={
+                k: v
+                for k, v in before.items()
+                if k not in own and not self.schema.entries[k].is_code
+            }
+            | self.given,
+        )
 
     def continuing(self, stored: Mapping[str, Any], folder: Path, may_shorten: bool) -> "Config":
         """These settings as the continuation of a stored run, or an error with the difference."""
@@ -198,13 +216,13 @@ class Config:
             raise UsageError(f"{folder} holds a {name} run, not {mine}. Choose another folder.")
         before = self.read_stored(stored)
         differences = [
-            f"  {name}: {_written(before[name])!r} there, {_written(value)!r} now"
-            for name, value in self.given.items()
-            if _written(value) != _written(before[name])
-            and (
-                not self.schema.entries[name].rules.adjustable
-                or _changes_layout(name, value, before)
+            f"  {name}: {there!r} there, {now!r} now"
+            for name, (there, now) in self.changes_from(stored).items()
+            if not (
+                (rules := self.schema.entries[name].rules).adjustable
+                or (rules.tunable and may_shorten)
             )
+            or _changes_layout(name, self.given[name], before)
         ]
         if differences:
             raise UsageError(

@@ -11,9 +11,10 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
 from trimtab.core.randomness import Stream
 from trimtab.core.types import Array, Clock, Transition, Tree
-from trimtab.envs.device import DeviceBatch, Episode, select
+from trimtab.envs.device import DeviceBatch, Episode
 from trimtab.envs.episodes import LENGTH, Totals, episode_columns
 from trimtab.store.trees import fill, flatten
+from trimtab.training.hardware import compiler_options
 from trimtab.training.loop import Report, Start
 
 # One call cannot be interrupted, so its work is bounded.
@@ -52,7 +53,7 @@ class DeviceLoop:
         self._lanes = jax.tree.map(lambda *x: jnp.stack(x), *lanes) if self._stacked else lanes[0]
         advance = jax.vmap(self._advance, (0, None, None)) if self._stacked else self._advance
         lowered = jax.jit(advance, donate_argnums=0).lower(self._lanes, *self._schedule(0))
-        self._compiled = lowered.compile(agent.compiler_options)
+        self._compiled = lowered.compile(compiler_options(agent))
 
     def run(self, until: int, interrupted: Callable[[], object]) -> list[Report]:
         began = time.perf_counter()
@@ -155,7 +156,9 @@ class DeviceLoop:
 
         def restart() -> Tree:
             fresh, frames = self._envs.reset(episodes.key + np.array([0, len(ended)], np.uint32))
-            return select(ended, (fresh, interface.first(frames)), (episodes, observation))
+            return self._envs.select(
+                ended, (fresh, interface.first(frames)), (episodes, observation)
+            )
 
         # Resetting can cost as much as stepping, and most steps end no episode.
         episodes, observation = jax.lax.cond(ended.any(), restart, lambda: (episodes, observation))

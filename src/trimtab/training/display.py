@@ -1,8 +1,11 @@
 """What the user sees while a run trains. It all goes to standard error."""
 
+import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from statistics import fmean
 from typing import NamedTuple
@@ -46,7 +49,8 @@ class Lines(Display):
         self._seeds = seeds
 
     def say(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        with _unless_gone():
+            print(text, file=sys.stderr, flush=True)
 
     def progress(self, seed: int, standing: Standing) -> None:
         now = time.monotonic()
@@ -96,14 +100,19 @@ class Bar(Lines):
         self._task = self._bar.add_task("", total=1)
 
     def say(self, text: str) -> None:
-        self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        with _unless_gone():
+            self._bar.console.print(
+                text, markup=False, highlight=False, emoji=False, soft_wrap=True
+            )
 
     def close(self) -> None:
-        self._bar.stop()
+        with _unless_gone():
+            self._bar.stop()
 
     def _show(self, share: float, text: str) -> None:
-        self._bar.start()
-        self._bar.update(self._task, completed=share, description=text, refresh=True)
+        with _unless_gone():
+            self._bar.start()
+            self._bar.update(self._task, completed=share, description=text, refresh=True)
 
 
 class Shared(Display):
@@ -119,6 +128,16 @@ class Shared(Display):
     def progress(self, seed: int, standing: Standing) -> None:
         with self._lock:
             self._display.progress(seed, standing)
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    """A terminal or a pipe that has closed must not keep the run from saving."""
+    try:
+        yield
+    except OSError:
+        with open(os.devnull, "w") as nowhere, suppress(OSError):
+            os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
 def choose_display(quiet: bool) -> Display:

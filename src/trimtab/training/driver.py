@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +11,27 @@ import numpy as np
 
 from trimtab.agent.agent import Agent
 from trimtab.core import references
-from trimtab.core.errors import Interrupted, RunError, SimulatorError, TrimtabError
+from trimtab.core.errors import Interrupted, TrimtabError, UsageError
 from trimtab.envs.checks.endings import EndingCheck
 from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.pool import Pool
 from trimtab.envs.simulators import Description, Simulators
 from trimtab.envs.source import Source
+from trimtab.envs.witness import replayed
 from trimtab.nets.kernels.fusing import noting_use
-from trimtab.store.folder import LOG, RunFolder
+from trimtab.store.folder import RunFolder
 from trimtab.training.advice import Advisor
 from trimtab.training.companions import Companions, Watching
 from trimtab.training.device_loop import DeviceLoop
+from trimtab.training.ending import end
 from trimtab.training.evaluation import Judge
 from trimtab.training.events import Audience
 from trimtab.training.host_loop import HostLoop
 from trimtab.training.loop import Loop
 from trimtab.training.preparation import Setup
 from trimtab.training.session import Session
+
+FINGERPRINT_STEPS, FINGERPRINT_NUMBERS = 20, 64
 
 
 def train_here(
@@ -36,8 +40,13 @@ def train_here(
     folders: dict[int, RunFolder],
     audience: Audience,
     stack: contextlib.ExitStack,
+    commit: Callable[[RunFolder], None],
+    accepts_changes: bool,
 ) -> list[TrimtabError]:
-    """Trains a seed in each folder; more than one only in the device loop. Returns the failures."""
+    """Trains a seed in each folder; more than one only in the device loop. Returns the failures.
+
+    `commit` is called for a folder once nothing can refuse the run any more.
+    """
     config, (training, evaluation) = setup.config, simulators
     judge = Judge(evaluation, config.run.target(training.description))
     name = references.name_of(config.algorithm)
@@ -47,7 +56,9 @@ def train_here(
     shown = setup.source.with_env(config.run.eval_env, config.run.eval_env_kwargs)
     sessions = []
     for seed, folder in folders.items():
-        companions = Companions(config.build(Watching), shown, folder.path)
+        wishes = config.build(Watching)
+        wishes = wishes if audience.has_trackers else replace(wishes, track=())
+        companions = Companions(wishes, shown, folder.path)
         stack.callback(companions.abandon)
         run = config.changed(seed=seed).run
         advisor = Advisor(setup.agent, training.description.interface, config.given)
@@ -59,15 +70,35 @@ def train_here(
     sessions.sort(key=lambda session: session.start.counters.step)
     for step, together in itertools.groupby(sessions, lambda s: s.start.counters.step):
         group = list(together)
+        opening = _opening(setup, name, step)
         for session in group:
-            session.say(_opening(setup, name, step))
+            session.show(opening)
         audience.display.say("Compiling. The first time takes some seconds; then it is cached.")
+        pool = (
+            None
+            if config.given["loop"] == "device"
+            else Pool(training, group[0].start.seed, audience.interruption.outside)
+        )
+        has_changed = audience.interruption.outside(
+            _has_changed, setup, group, pool, training, judge
+        )
+        if has_changed and not accepts_changes:
+            raise UsageError(
+                f"The simulator no longer behaves as it did in {group[0].folder.path}: the same "
+                "seed and actions give other results. It may have been edited, or it keeps a count "
+                "that starts again, as a curriculum does. To go on with the old experience all the "
+                "same, pass --accept-changed-env. For a new run from this one, use --init-from."
+            )
         with noting_use() as kernels:
-            loop = _build_loop(setup, training, group, judge, audience)
+            loop = _build_loop(setup, training, pool, group, judge, audience)
         for lane, session in enumerate(group):
-            session.loop, session.lane = loop, lane
+            commit(session.folder)
             session.folder.update_record(kernels=min(kernels, default=None))
-            del session.start  # Lets go of the seed's own copy of replay.
+            session.folder.log(opening)
+            session.begin(loop, lane)
+            if has_changed:
+                session.folder.note_changes(step, {"simulator": ["as it began", "changed"]})
+                session.say("The simulator has changed, and the run goes on as you asked.")
             if loop.episodes_cut:
                 session.say(
                     f"Could not bring {loop.episodes_cut} running episode(s) back, so they end "
@@ -100,26 +131,56 @@ def _opening(setup: Setup, algorithm: str, step: int) -> str:
     return text
 
 
+def _has_changed(
+    setup: Setup, group: Sequence[Session], pool: Pool | None, training: Simulators, judge: Judge
+) -> bool:
+    """Whether the simulator differs from the one that the checkpoint was made with."""
+    if pool is None:
+        simulators = judge.simulators  # Their programs are compiled in any case.
+        if getattr(simulators, "batch", None) is not getattr(training, "batch", ()):
+            return False
+        size = training.description.interface.bounds.sent_size
+        actions = (
+            np.random.default_rng(0).uniform(0, 1, (FINGERPRINT_STEPS, size)).astype(np.float32)
+        )
+        table = replayed(simulators, 0, list(actions))[:, -FINGERPRINT_NUMBERS:]
+        same_device = group[0].folder.record().get("device") == setup.device.platform
+        return any([session.sees_a_change(table) for session in group]) and same_device  # noqa: C419
+    saved = group[0].start.saved or {}
+    pool.witness.restore({name.removeprefix("pool/"): array for name, array in saved.items()})
+    is_fresh = not setup.source.is_instance and setup.source.env != "unity"
+    if has_changed := pool.witness.sees_a_change(training, is_fresh, setup.repeats):
+        pool.witness.forget()
+    return has_changed
+
+
 def _build_loop(
-    setup: Setup, training: Simulators, group: Sequence[Session], judge: Judge, audience: Audience
+    setup: Setup,
+    training: Simulators,
+    pool: Pool | None,
+    group: Sequence[Session],
+    judge: Judge,
+    audience: Audience,
 ) -> Loop:
     horizon = setup.config.given["horizon"]
-    if isinstance(training, DeviceSimulators) and setup.config.given["loop"] == "device":
+    if pool is None:
+        assert isinstance(training, DeviceSimulators)
         assert isinstance(setup.agent, Agent)
         if audience.callback:
-            group[0].say(
+            group[0].show(
                 "The callback gets no step events in the device loop; loop = host has them."
             )
         return DeviceLoop(
             setup.agent, training.batch, horizon, [session.start for session in group]
         )
     (session,) = group
-    pool = Pool(training, session.start.seed)
     on_step = (
         session.listener.on_step if audience.callback and isinstance(setup.agent, Agent) else None
     )
     overlap = setup.config.given.get("overlap", False)
-    loop = HostLoop(setup.agent, pool, horizon, session.start, on_step, overlap)
+    loop = HostLoop(
+        setup.agent, pool, horizon, session.start, on_step, overlap, audience.interruption.outside
+    )
     if not loop.counters.step:
         check = EndingCheck(pool.first_endings, training.description, setup.longest)
         session.check_endings = lambda: session.warn(check())
@@ -128,7 +189,7 @@ def _build_loop(
         if training.count == 1:
             judge.is_free = lambda: not pool.position[0]
         else:
-            session.say(
+            session.show(
                 "Each evaluation cuts the running episodes short. Give eval_env to avoid it."
             )
     return loop
@@ -140,41 +201,44 @@ def _turn(loop: Loop, sessions: Sequence[Session], audience: Audience) -> list[T
     def running() -> list[Session]:
         return [session for session in sessions if session.status == "running"]
 
+    def fail(session: Session, error: BaseException) -> None:
+        ending = end(session, error, interruption.is_sound)
+        if isinstance(ending, TrimtabError):
+            failures.append(ending)
+
     def each(work: Callable[[Session], None]) -> None:
         for session in running():
+            interruption.is_sound = False
             try:
                 work(session)
             except TrimtabError as error:  # One seed's failure spares the others.
-                failures.append(_fail(session, error))
+                fail(session, error)
 
     def interrupted() -> object:
         return interruption.signal or sessions[0].listener.stop_asked
 
+    def rescue(is_final: bool) -> None:
+        for session in running():
+            if is_final:
+                fail(session, Interrupted(interruption.signal or 0))
+            else:
+                session.save()
+
+    interruption.rescue = rescue
     try:
         each(Session.attend)
         while live := running():
             interruption.check()
             reports = loop.run(min(session.next_stop() for session in live), interrupted)
             each(lambda session: session.absorb(reports[session.lane]))  # noqa: B023
+            each(Session.tell)
             each(Session.attend)
-    except Interrupted:
+    except BaseException as error:
+        interruption.rescue, before = None, len(failures)
         for session in running():
-            session.save()
-            session.close("interrupted")
-        raise
-    except TrimtabError as error:  # From the host loop, which has one seed.
-        if isinstance(error, SimulatorError):
-            sessions[0].save()
-        failures.append(_fail(sessions[0], error))
+            fail(session, error)
+        if len(failures) == before:
+            raise
+    finally:
+        interruption.rescue = None
     return failures
-
-
-def _fail(session: Session, error: TrimtabError) -> TrimtabError:
-    with contextlib.suppress(OSError, RunError):  # The disk may be what failed.
-        session.folder.log("".join(traceback.format_exception(error)))
-        session.close("failed", str(error))
-    saved = session.saved_at
-    kept = f"The run is saved at step {saved:,}." if saved else "No step was saved."
-    failure = type(error)(f"{str(error).rstrip('.')}.\n{kept} Details: {session.folder.path / LOG}")
-    failure.__cause__ = error
-    return failure

@@ -15,6 +15,7 @@ from trimtab.agent.team import AnyAgent
 from trimtab.core.backend import collector_paused, jax
 from trimtab.core.errors import RunError
 from trimtab.core.types import Array, Clock, Transition, Tree
+from trimtab.training.hardware import compiler_options
 from trimtab.training.loop import Counters
 from trimtab.training.packing import Bundling, Packing, assign
 
@@ -50,7 +51,7 @@ class Engine:
             # XLA compiles the one while Python traces the other.
             planning = compiler.submit(jax.jit(self._plan).lower(self._state, clock).compile)
             lowered = jax.jit(self._advance, donate_argnums=0).lower(self._state, self._sent.words)
-            self._compiled = lowered.compile(agent.compiler_options)
+            self._compiled = lowered.compile(compiler_options(agent))
         self._planning = planning.result()
         self.replan(clock)
         self._coming: Array = self._planning(self._state, self._lagged(clock))

@@ -1,26 +1,20 @@
-"""How a run is watched and stopped from outside: callbacks and signals."""
+"""How a run is watched and stopped from outside."""
 
 import math
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from trimtab.core.errors import Interrupted
 from trimtab.core.types import Transition
 from trimtab.envs.episodes import episode_columns
 from trimtab.envs.simulators import Description
 from trimtab.training.display import Display
 from trimtab.training.evaluation import Evaluation
+from trimtab.training.signals import Interruption
 
 Kind = Literal["step", "episode", "evaluation"]
-SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
-]
 
 
 @dataclass(frozen=True)
@@ -39,12 +33,13 @@ Callback = Callable[[Event], object]
 
 
 class Listener:
-    """Tells a callback, if there is one, of one seed's events."""
+    """Keeps one seed's events for a callback, until a point where the run could be saved."""
 
     def __init__(self, callback: Callback | None, seed: int, description: Description) -> None:
         self._callback, self._seed, self._description = callback, seed, description
         self._origins = np.tile(description.interface.origins, description.interface.stack)
         self.stop_asked = False
+        self.waiting: list[Event] = []
 
     def on_step(self, step: int, row: Transition, action: np.ndarray) -> None:
         data = {name: getattr(row, name).copy() for name in Transition._fields[:7]}
@@ -66,36 +61,14 @@ class Listener:
 
     def _tell(self, kind: Kind, step: int, data: dict[str, Any]) -> None:
         if self._callback is not None:
-            self._callback(Event(kind, self._seed, step, data, self._ask_to_stop))
+            self.waiting.append(Event(kind, self._seed, step, data, self._ask_to_stop))
+
+    def deliver(self) -> None:
+        while self._callback and self.waiting:
+            self._callback(self.waiting.pop(0))
 
     def _ask_to_stop(self) -> None:
         self.stop_asked = True
-
-
-class Interruption:
-    """A signal that has come, and waits for a point where the run can be saved."""
-
-    def __init__(self) -> None:
-        self.signal: int | None = None
-
-    def check(self) -> None:
-        if self.signal is not None:
-            raise Interrupted(self.signal)
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        def note(number: int, _frame: object) -> None:
-            if self.signal is not None and number == signal.SIGINT:
-                raise KeyboardInterrupt  # The second Ctrl-C does not wait.
-            self.signal = number
-
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, note) for number in SIGNALS if on_main_thread}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler or signal.SIG_DFL)
 
 
 @dataclass(frozen=True)
@@ -107,3 +80,5 @@ class Audience:
     interruption: Interruption
     began: float
     names_seeds: bool = False
+    has_trackers: bool = True
+    """False where another process mirrors the run."""

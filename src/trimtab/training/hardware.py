@@ -5,10 +5,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import psutil
 from threadpoolctl import threadpool_limits
 
+from trimtab.agent.team import AnyAgent
 from trimtab.core.backend import jax
 from trimtab.core.errors import UsageError
 from trimtab.nets.kernels import building
@@ -17,7 +17,6 @@ GPU_WORK = 1e7
 """Multiplications in a pass over one batch, below which launching kernels outweighs them."""
 GPU_SIMULATORS = 64
 """Device environments, below which a CPU steps them as fast."""
-CACHE_BYTES = 2**30
 
 
 def choose_device(wanted: str, work: float, simulators: int) -> tuple[Any, str]:
@@ -28,7 +27,8 @@ def choose_device(wanted: str, work: float, simulators: int) -> tuple[Any, str]:
     if wanted == "gpu":
         if gpu is None:
             raise UsageError(
-                "device is gpu, but JAX finds none. Install the cuda extra, or pass --device cpu."
+                "device is gpu, but JAX finds none. Install the cuda or cuda12 extra, or "
+                "pass --device cpu."
             )
         return gpu, "as asked"
     if gpu is None:
@@ -42,15 +42,12 @@ def kernel_warning(settings: Mapping[str, Any], device: Any) -> str | None:
     """Says so if the C kernels should run and cannot."""
     wanted = settings["c_kernels"] and building.suit(device)
     cause = building.obstacle() if wanted else None
-    return cause and (
-        "Learning is slower without the C kernels. Install GCC or Clang, name it in CC, or pass "
-        f"--no-c-kernels. They did not build: {cause}"
-    )
+    return cause and f"Learning is slower without the C kernels: {cause}"
 
 
 def require_room(device: Any, needed: int) -> None:
     stats = device.memory_stats()
-    free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else _free_memory()
+    free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else free_memory()
     if needed > free:
         raise UsageError(
             f"Replay needs {needed / 1e9:,.1f} GB, and the {device.platform} has "
@@ -58,28 +55,46 @@ def require_room(device: Any, needed: int) -> None:
         )
 
 
-def _free_memory() -> int:
-    free = psutil.virtual_memory().available
+def free_memory() -> int:
+    """On the host, within the limits of its container and its process."""
+    free, process = psutil.virtual_memory().available, psutil.Process()
     with suppress(OSError, ValueError):  # No control group, or "max".
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    with suppress(AttributeError):  # Only Linux tells.
+        if (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            free = min(free, cap - process.memory_info().vms)
     return free
 
 
-def use_compilation_cache() -> None:
-    """Keeps compiled programs between runs, unless the user has set that up already."""
-    if jax.config.values["jax_compilation_cache_dir"]:
-        return
-    from jax.experimental.compilation_cache import compilation_cache
+def matmul_precision(device: Any) -> str | None:
+    """Left alone, a GPU multiplies in TF32, with ten bits, which can unsettle training."""
+    return jax.config.values["jax_default_matmul_precision"] or (
+        "highest" if device.platform == "gpu" else None
+    )
 
-    compilation_cache.reset_cache()  # JAX decides at its first compilation whether it has a cache.
-    compilation_cache.set_cache_dir(str(platformdirs.user_cache_path("trimtab") / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+
+def compiler_options(agent: AnyAgent) -> dict[str, str | bool]:
+    """For the device that is in use. A GPU's scatters otherwise add up in any order."""
+    device = jax.config.values["jax_default_device"]
+    exact = (
+        {"xla_gpu_exclude_nondeterministic_ops": True}
+        if getattr(device, "platform", "") == "gpu"
+        else {}
+    )
+    return agent.compiler_options | exact
+
+
+def require_bfloat16(device: Any) -> None:
+    if device.platform == "gpu" and float(getattr(device, "compute_capability", 8)) < 8:
+        raise UsageError(
+            f"mixed_precision needs an Ampere GPU or a newer one, not a {device.device_kind}."
+        )
 
 
 @contextmanager
 def placed_on(device: Any) -> Iterator[None]:
-    with jax.default_device(device), jax.enable_x64(False):
+    precision = jax.default_matmul_precision(matmul_precision(device))
+    with jax.default_device(device), jax.enable_x64(False), precision:
         yield
 
 

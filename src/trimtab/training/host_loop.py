@@ -1,8 +1,10 @@
 """The loop for simulators that run in Python. It acts in NumPy for a block, and then learns."""
 
 import math
+import operator
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,10 +32,13 @@ class HostLoop:
         start: Start,
         on_step: Callable[[int, Transition, np.ndarray], None] | None = None,
         overlap: bool = False,
+        outside: Callable[..., Any] = operator.call,
     ) -> None:
         self.counters = start.counters
         self.pool = pool
         self._agent, self._on_step = agent, on_step
+        # Acting may call the user's own candidates.
+        self._act = partial(outside, agent.act) if agent.learner.chooser else agent.act
         self._engine = Engine(agent, start.state, start.counters, horizon, overlap)
         self._rows = self._engine.rows
         self._carry = agent.start()
@@ -48,7 +53,7 @@ class HostLoop:
             while self._filled < len(self._rows) and episodes is None and not interrupted():
                 episodes = self._step()
                 now = time.perf_counter()
-                if self.counters.step >= until or now - began > REPORT_SECONDS:
+                if self._on_step or self.counters.step >= until or now - began > REPORT_SECONDS:
                     break
         except TrimtabError as error:
             raise type(error)(f"At step {self.counters.step + 1:,}, {error}") from error
@@ -70,11 +75,13 @@ class HostLoop:
         while True:
             try:
                 observation = pool.observe()
-                action, sent, carry = self._agent.act(
+                action, sent, carry = self._act(
                     plan, self._filled, self._carry, observation, pool.position
                 )
                 if not math.isfinite(np.vdot(action, action)):
-                    raise RunError("the policy's action is not finite. Try a lower learning_rate")
+                    raise RunError(
+                        "the policy's action is not finite. Resume with a lower --learning-rate"
+                    )
                 episodes = pool.step(sent, row)
                 break
             except EpisodeFailure as failure:

@@ -9,27 +9,31 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core import references
-from trimtab.core.errors import Interrupted, TrimtabError, UsageError
+from trimtab.core.errors import Interrupted, UsageError
 from trimtab.core.types import Job
+from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.simulators import Simulators
 from trimtab.store import provenance
 from trimtab.store.folder import RunFolder
-from trimtab.training import experience, hardware, idle, seeds
-from trimtab.training.archive import require_checkpoint
+from trimtab.store.policy_file import BEST, LATEST, is_whole
+from trimtab.training import hardware, idle, seeds
+from trimtab.training.claims import Claims
 from trimtab.training.config import Config
 from trimtab.training.driver import train_here
 from trimtab.training.events import Audience
+from trimtab.training.guest import as_guest
 from trimtab.training.opening import open_job
 from trimtab.training.preparation import Setup, open_simulators, prepare
 
 
-def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[RunFolder, Config]:
+def launch(
+    asked: Config, audience: Audience, resuming: bool = False, accepts_changes: bool = False
+) -> tuple[RunFolder, Config]:
     """Starts the run, or continues it if its folder exists. Returns its folder and settings."""
     folder = RunFolder(Path(asked.out).expanduser() if asked.out else _free_folder(asked))
-    if not resuming:
-        folder.clear_false_start()
-    stored = folder.stored_config()
-    with ExitStack() as stack:
+    found = folder.stored_config()
+    stored = None if found and not resuming and folder.is_false_start() else found
+    with as_guest(), ExitStack() as stack:
         opened = open_job(asked, folder, stored, resuming, stack)
         job, config, _, probe, *_ = opened
         if stored is not None and _is_done(config, folder, probe, resuming):
@@ -37,57 +41,51 @@ def launch(asked: Config, audience: Audience, resuming: bool = False) -> tuple[R
             state, way = ("solved", "--solve-at none") if solved else ("finished", "more --steps")
             audience.display.say(f"{folder.path} is {state}. To go on, resume it with {way}.")
             return folder, config
-        setup = prepare(opened, folder.path, stack)
+        setup = prepare(opened, folder.path if stored else None, stack)
         for warning in idle.warnings_about(asked, config):
             audience.display.say(f"Warning: {warning}")
         stack.enter_context(hardware.computing_on(setup.device))
         several = config.run.seeds is not None
-        here = not several or _shares_a_program(setup)
-        simulators = open_simulators(setup, stack) if here else None
-        provenance_entries = _provenance(setup, job)
+        simulators = (
+            open_simulators(setup, stack) if not several or _shares_a_program(setup) else None
+        )
+        entries = _provenance(setup, job)
         if not (stored and asked.complete):
-            provenance_entries["named"] = list(asked.given)
-
-        def claim(folder: RunFolder, config: Config, expected: Any) -> RunFolder:
-            stack.enter_context(folder.claimed())
-            if folder.stored_config() != expected:
-                raise UsageError(f"Another job has just changed {folder.path}.")
-            require_checkpoint(folder.path)
-            folder.write_config(config.for_file())
-            experience.keep(setup.experience, probe.description.interface, folder.path)
-            first = {key: value for key, value in folder.record().items() if key == "git"}
-            folder.update_record(status="running", failed_at=None, **provenance_entries | first)
-            return folder
-
+            entries["named"] = list(asked.given)
         stack.enter_context(audience.interruption.listening())
-        claim(folder, config, stored)
+        claims = Claims(setup, entries, stack)
+        claims.take(folder, config, found, clear=found is not stored)
         try:
             if simulators is None:
                 setup.probe.close()
-                failures = seeds.train_apart(
-                    partial(launch, resuming=resuming),
-                    config,
-                    folder,
-                    audience,
-                    setup.device.platform,
-                )
-            else:
-                folders = {config.run.seed: folder}
-                if several:
-                    folders = {
-                        own.run.seed: claim(place, own, place.stored_config())
-                        for place, own in seeds.unfinished(config, folder, resuming)
-                    }
-                    audience = replace(audience, names_seeds=True)
-                    audience.display.expect(len(folders))
-                failures = train_here(setup, simulators, folders, audience, stack)
-        except Interrupted:
-            folder.update_record(status="interrupted")
-            if not audience.names_seeds or several:
+                own = partial(launch, resuming=resuming, accepts_changes=accepts_changes)
+                with claims.provisionally(
+                    folder, [place for place, _ in seeds.each(config, folder)]
+                ):
+                    failures = seeds.train_apart(
+                        own, config, folder, audience, setup.device.platform
+                    )
+                    seeds.summarize(config, folder, audience, failures)
+                return folder, config
+            folders = {config.run.seed: folder}
+            if several:
+                folders = {}
+                for place, own_config in seeds.unfinished(config, folder, resuming):
+                    claims.take(place, own_config, place.stored_config())
+                    folders[own_config.run.seed] = place
+                audience = replace(audience, names_seeds=True)
+                audience.display.expect(len(folders))
+            failures = train_here(
+                setup, simulators, folders, audience, stack, claims.commit, accepts_changes
+            )
+        except BaseException as error:
+            claims.end(error)
+            if (
+                isinstance(error, Interrupted)
+                and claims.has_begun
+                and (several or not audience.names_seeds)
+            ):
                 audience.display.say(f"Saved. To continue: {_how_to_continue(config, folder)}")
-            raise
-        except TrimtabError as error:
-            folder.update_record(status="failed", error=str(error))
             raise
         if several:
             seeds.summarize(config, folder, audience, failures)
@@ -107,6 +105,8 @@ def _is_done(config: Config, folder: RunFolder, probe: Simulators, resuming: boo
     reached = record.get("steps", 0)
     if resuming and run.steps and run.steps < min(reached, folder.config().get("steps") or 0):
         raise UsageError(f"--steps is the new total, and the run is already at step {reached:,}.")
+    if not (is_whole(folder.path / LATEST) and is_whole(folder.path / BEST)):
+        return False  # They are written again from the checkpoint.
     if record.get("status") == "solved" and record["solved"]["target"] == target:
         return True
     spent = [(reached, run.steps), (record.get("episodes", 0), run.episodes)]
@@ -115,7 +115,12 @@ def _is_done(config: Config, folder: RunFolder, probe: Simulators, resuming: boo
 
 def _shares_a_program(setup: Setup) -> bool:
     """Whether seeds train in one `vmap`. On a CPU, a process for each core is faster."""
-    return setup.config.given["loop"] == "device" and setup.device.platform == "gpu"
+    on_gpu = setup.config.given["loop"] == "device" and setup.device.platform == "gpu"
+    return (
+        on_gpu
+        and isinstance(setup.probe, DeviceSimulators)
+        and not setup.probe.batch.env._shares_buffers
+    )
 
 
 def _provenance(setup: Setup, job: Job) -> dict[str, Any]:
@@ -124,6 +129,7 @@ def _provenance(setup: Setup, job: Job) -> dict[str, Any]:
         "versions": provenance.versions(),
         "device": setup.device.platform,
         "device_name": setup.device.device_kind,
+        "matmul_precision": hardware.matmul_precision(setup.device) or "float32",
         "git": provenance.git_state(file.parent if file.suffix == ".py" else Path.cwd()),
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "job": asdict(job),

@@ -66,7 +66,8 @@ class Report(NamedTuple):
         if broken:
             raise RunError(
                 f"Training diverged by step {step:,}: {metrics[broken[0]]} "
-                "is the first value that is not finite. Try a lower learning_rate or max_grad_norm"
+                "is the first value that is not finite. Resume with a lower --learning-rate, or "
+                "with --max-grad-norm 1"
             )
 
 

@@ -1,6 +1,7 @@
 """Opens a job's environment, and settles the settings that depend on it."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,13 +9,14 @@ from trimtab.core.errors import UsageError
 from trimtab.core.types import Job
 from trimtab.envs.checks import faults
 from trimtab.envs.checks.preflight import Preflight
-from trimtab.envs.device import DeviceSimulators
+from trimtab.envs.device import DeviceEnv, DeviceSimulators
 from trimtab.envs.simulators import Simulators
 from trimtab.envs.source import Source
 from trimtab.store.folder import RunFolder
 from trimtab.training.action_sets import action_table
 from trimtab.training.archive import stored_reading
 from trimtab.training.config import Config
+from trimtab.training.limits import MOST_WORKERS, require_fitting
 from trimtab.training.team_wiring import needs_lockstep
 from trimtab.training.warm_start import with_units_of
 
@@ -25,6 +27,7 @@ class Opened(NamedTuple):
     source: Source
     probe: Simulators
     warnings: list[str]
+    repeats: bool
     longest: int
     """The most steps that an episode took in the checks."""
 
@@ -44,7 +47,7 @@ def open_job(
         reading = reading or stored_reading(Path(init_from))
         asked = asked if stored else with_units_of(Path(init_from), asked)
     wiring: dict[str, Any] = {
-        "action_table": action_table(asked, folder.path),
+        "action_table": action_table(asked, folder.path if stored else None),
         "seed": asked.run.seed,
     }
     preflight = Preflight(asked.build(Source, reading=reading, **wiring))
@@ -54,21 +57,27 @@ def open_job(
             preflight.require_plain_observations()
         if not reading:
             preflight.tell_tables_from_pictures()
-        source = preflight.source
+        source, own_repeat = preflight.source, getattr(preflight.env, "_action_repeat", 1)
+        if isinstance(preflight.env, DeviceEnv) and "action_repeat" not in asked.given:
+            asked = asked.changed(action_repeat=own_repeat)
+            source = preflight.source = replace(source, action_repeat=own_repeat)
         with closing(source.around(preflight.env, borrowed=True)) as probe:
             job, config = _resolve(asked, source, probe, folder, stored, resuming)
         if job.picture_side or probe.description.interface.team:  # The preset has a say in these.
             wiring |= {"reading": source.reading, "lockstep": needs_lockstep(config, job)}
             preflight.source = config.build(Source, **wiring)
+        require_fitting(config, preflight.source.describe(preflight.env).interface)
         if not reading and config.given["normalize_observations"]:
             preflight.find_origins()
         preflight.try_seeds()
         env, source = preflight.finish(), preflight.source
+        if source.isolated and config.run.envs > MOST_WORKERS:
+            raise UsageError(f"envs is limited to {MOST_WORKERS}, as each needs a process.")
         on_error.pop_all()
     probe = stack.enter_context(closing(source.around(env)))
     found = [*faults.in_bounds(probe.description.interface), *preflight.findings]
     warnings = [str(finding) for finding in found if finding.name != "discrete"]
-    return Opened(job, config, source, probe, warnings, preflight.longest)
+    return Opened(job, config, source, probe, warnings, preflight.repeats, preflight.longest)
 
 
 def _resolve(

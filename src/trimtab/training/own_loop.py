@@ -29,6 +29,7 @@ from trimtab.training.advice import Advisor
 from trimtab.training.archive import Archive, Ledger, first_start
 from trimtab.training.config import Config
 from trimtab.training.engine import Engine
+from trimtab.training.guest import as_guest
 from trimtab.training.loop import Counters, Report
 from trimtab.training.packing import assign
 from trimtab.training.policies import policy_of
@@ -64,18 +65,25 @@ class Agent:
     def __init__(
         self, algorithm: Reference, observation_space: Any, action_space: Any, **settings: Any
     ) -> None:
-        self._begin(*own_setup.describe(algorithm, observation_space, action_space, settings), None)
+        with as_guest():
+            self._begin(
+                *own_setup.describe(algorithm, observation_space, action_space, settings), None
+            )
 
     @_class_only
-    def load(cls: Any, path: str | os.PathLike[str], **settings: Any) -> "Agent":
+    @as_guest()
+    def load(
+        cls: Any, path: str | os.PathLike[str], *, trust: bool = False, **settings: Any
+    ) -> "Agent":
         """The agent as it was saved. Pass again any setting that was given as an object."""
         folder = Path(path).expanduser().absolute()
-        config = own_setup.stored(folder, settings)
+        config = own_setup.stored(folder, settings, trust)
         arrays, header = Checkpoint(folder / "checkpoint").load()
         if "loop/waiting/reward" not in arrays:
             raise UsageError(f"{folder} was made by train, not by Agent.save. Use init_from.")
         agent = cls.__new__(cls)
-        agent._begin(config, Interface.from_dict(header["interface"], stored_table(folder)), folder)
+        table = stored_table(folder) if "count" in header["interface"]["bounds"] else None
+        agent._begin(config, Interface.from_dict(header["interface"], table), folder)
         return agent
 
     @property
@@ -94,7 +102,9 @@ class Agent:
             self._engine.plan, self._filled, self._carry, seen[None], np.array([self._position])
         )
         if not math.isfinite(np.vdot(action, action)):
-            raise RunError("The policy's action is not finite. Try a lower learning_rate.")
+            raise RunError(
+                "The policy's action is not finite. Load the agent with a lower learning_rate."
+            )
         self._seen, self._action, self._carry = seen, action[0], carry
         self._first = None if self._steps else copy.deepcopy(observation)
         result: np.ndarray = interface.bounds.decode(sent[0])

@@ -15,16 +15,19 @@ from trimtab.envs.checks import faults
 from trimtab.envs.simulators import Description
 from trimtab.envs.source import Source
 from trimtab.replay.buffer import Buffer
-from trimtab.store.folder import CONFIG, RunFolder
-from trimtab.training import experience, hardware, idle
+from trimtab.store.folder import RunFolder
+from trimtab.training import experience, idle
 from trimtab.training.action_sets import action_table
 from trimtab.training.archive import stored_reading
 from trimtab.training.companions import Watching
 from trimtab.training.config import Config
 from trimtab.training.experience import Experience
+from trimtab.training.guest import use_compilation_cache
+from trimtab.training.limits import require_fitting
 from trimtab.training.preparation import choose_device, notices_of
 from trimtab.training.settings import RunSettings
 from trimtab.training.team_wiring import check_for_team
+from trimtab.training.trust import code_in, remember, trusted_config
 from trimtab.training.warm_start import require_same_networks, with_units_of
 from trimtab.training.wiring import build_agent
 
@@ -44,6 +47,7 @@ def describe(
     algorithm: Reference, observed: Any, acted: Any, settings: dict[str, Any]
 ) -> tuple[Config, Interface]:
     asked = Config.gather(None, {"algorithm": algorithm, **settings})
+    remember(code_in(asked))
     for name in [*asked.given, *["out"] * bool(asked.out)]:
         part = name == "out" or asked.schema.entries[name].part in (RunSettings, Source, Watching)
         if (part and name not in _OF_A_RUN + _OF_SPACES) or name in _OTHERS_NEEDING_ONE:
@@ -66,9 +70,9 @@ def describe(
     return config, interface
 
 
-def stored(folder: Path, settings: dict[str, Any]) -> Config:
+def stored(folder: Path, settings: dict[str, Any], trust: bool) -> Config:
     before = RunFolder(folder).config()
-    config = Config.gather(folder / CONFIG, settings)
+    config = trusted_config(folder, settings, trust)
     config = replace(config, given=config.schema.defaults() | config.given)
     return config.continuing(before, folder, may_shorten=True)
 
@@ -79,11 +83,11 @@ def build(
     """The agent, the episodes that it is given, and its device."""
     idle.check_observations(config, interface)
     check_for_team(config, interface)
-    hardware.use_compilation_cache()
+    require_fitting(config, interface)
+    notices = [f"Warning: {text}" for text in [use_compilation_cache()] if text]
     given = experience.gather(config, interface, folder)
     description = Description(interface, config.given["max_episode_steps"], None, ())
     spec = Spec(interface.observation_size, interface.action_size)
-    notices: list[str] = []
     agent = build_agent(config, spec, description, notices, given)
     # `steps` spans the schedules, but the user may go on for longer.
     if isinstance(agent.replay, Buffer):

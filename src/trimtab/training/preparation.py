@@ -23,6 +23,7 @@ from trimtab.training.companions import Watching
 from trimtab.training.config import Config
 from trimtab.training.evaluation import widened
 from trimtab.training.experience import Experience
+from trimtab.training.guest import use_compilation_cache
 from trimtab.training.opening import Opened
 from trimtab.training.team_wiring import build_team, check_for_team
 from trimtab.training.warm_start import require_same_networks, with_weights_of
@@ -41,17 +42,19 @@ class Setup:
     experience: Experience
     device: Any
     notices: list[str]
+    repeats: bool
     longest: int
     """The most steps that an episode took in the checks."""
 
 
-def prepare(opened: Opened, folder: Path, stack: ExitStack) -> Setup:
-    _, config, source, probe, warnings, longest = opened
+def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> Setup:
+    """`folder` is that of a run which is being continued."""
+    _, config, source, probe, warnings, repeats, longest = opened
     run, interface = config.run, probe.description.interface
     if run.seeds is not None and source.is_instance:
         raise UsageError("Each seed needs its own environment. Pass a class or a factory.")
     config.build(Watching).check(source.with_env(run.eval_env, run.eval_env_kwargs))
-    hardware.use_compilation_cache()
+    warnings = [*warnings, *filter(None, [use_compilation_cache()])]
     spec = Spec(interface.observation_size, interface.action_size, run.envs, probe.gaps)
     goals, notices = None, list[str]()
     idle.check_observations(config, interface)
@@ -78,13 +81,15 @@ def prepare(opened: Opened, folder: Path, stack: ExitStack) -> Setup:
     else:
         agent = build_agent(config, spec, probe.description, notices, given, goals)
     device, reason = choose_device(config, agent)
-    if run.init_from is not None and not (folder / "checkpoint").exists():
+    if run.init_from is not None and not (folder and (folder / "checkpoint").exists()):
         require_same_networks(config, Path(run.init_from), interface)
         with_weights_of(Path(run.init_from), agent.init(run.seed), run.envs)
     notices += notices_of(config, interface, given, device)
     notices += [f"Warning: {warning}" for warning in warnings]
     notices.insert(0, f"Device: {device.platform} ({reason}).")
-    return Setup(config, source, probe, agent, given, device, list(dict.fromkeys(notices)), longest)
+    return Setup(
+        config, source, probe, agent, given, device, list(dict.fromkeys(notices)), repeats, longest
+    )
 
 
 def notices_of(config: Config, interface: Interface, given: Experience, device: Any) -> list[str]:
@@ -143,6 +148,8 @@ def choose_device(config: Config, agent: AnyAgent) -> tuple[Any, str]:
     lanes = (run.seeds or 1) if on_device else 1
     work = lanes * agent.multiplications * config.given["batch_size"]
     device, reason = hardware.choose_device(run.device, work, on_device * run.envs * lanes)
+    if config.given["mixed_precision"]:
+        hardware.require_bfloat16(device)
     # Seeds that share a program are there twice while they are stacked.
     stacked = device.platform == "gpu" and lanes > 1
     copies = 2 * lanes if stacked else min(run.seeds or 1, allocated_cores())

@@ -13,7 +13,7 @@ from trimtab.agent.agent import Agent
 from trimtab.agent.perception import Perception
 from trimtab.agent.rewards import RewardScaler
 from trimtab.core.errors import UsageError
-from trimtab.core.fields import Rules
+from trimtab.core.fields import Reference, Rules
 from trimtab.core.observations import show
 from trimtab.core.protocols import Learner, Presets, Tuned
 from trimtab.envs.source import Source
@@ -77,6 +77,10 @@ class Entry:
     default: Any
     rules: Rules
     part: type
+
+    @property
+    def is_code(self) -> bool:
+        return self.rules.is_program or Reference in (self.kind, *typing.get_args(self.kind))
 
     def read(self, name: str, value: Any) -> Any:
         try:

@@ -10,7 +10,7 @@ from functools import partial
 from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import Interrupted, RunError, TrimtabError, UsageError
 from trimtab.core.observations import figure
-from trimtab.store.folder import RunFolder
+from trimtab.store.folder import ENDED, RunFolder
 from trimtab.training import apart
 from trimtab.training.config import Config
 from trimtab.training.display import Shared
@@ -77,9 +77,10 @@ def summarize(
 ) -> None:
     """Records the mean of the seeds' last evaluations. Raises if any seed failed."""
     records = {own.run.seed: place.record() for place, own in each(config, folder)}
-    ended = ("finished", "solved", "stopped")
-    scores = {k: r["eval_return"] for k, r in records.items() if r.get("status") in ended}
+    scores = {k: r["eval_return"] for k, r in records.items() if r.get("status") in ENDED}
     failed = [seed for seed in records if seed not in scores]
+    if failures and not failed:  # They were refused, and are as they were.
+        raise failures[0]
     mean = statistics.fmean(scores.values()) if scores else None
     interval = _interval(list(scores.values()))
     stopped = any(record.get("status") == "stopped" for record in records.values())

@@ -13,9 +13,11 @@ from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import TrimtabError
 from trimtab.core.randomness import Stream
 from trimtab.envs.episodes import RETURN, absent_info, episode_columns
+from trimtab.envs.witness import ROUNDING, differs
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile
 from trimtab.store.policy import AnyPolicy
+from trimtab.store.policy_file import BEST, LATEST, is_whole
 from trimtab.store.standing import shortfall
 from trimtab.training.advice import Advisor
 from trimtab.training.archive import Archive
@@ -61,14 +63,29 @@ class Session:
         self._gauges = list(agent.gauges(self.start.state))
         self._meter = Meter(self._episode_columns, agent.learner.metrics, self._gauges)
         self._meter.window[...] = self._ledger.window or 0
-        self._metrics = MetricsFile(
-            folder.path / METRICS, self._meter.columns, self._ledger.metrics_bytes
-        )
         self._earlier_seconds = self._ledger.seconds["total"]
         self._saved_when = time.perf_counter()
-        companions.begin(self.say)
         self.saved_at = self._ledger.saved_at
         self.status = "running"
+
+    def begin(self, loop: Loop, lane: int) -> None:
+        """Nothing is written to the folder before this."""
+        self.loop, self.lane = loop, lane
+        is_continued = self.start.saved is not None
+        del self.start  # Lets go of the seed's own copy of replay.
+        path, columns = self.folder.path, self._meter.columns
+        self._metrics = MetricsFile(path / METRICS, columns, self._ledger.metrics_bytes)
+        self._companions.begin(self.say)
+        if is_continued and not is_whole(path / LATEST):
+            self.save()
+        self._lacks_best = (
+            is_continued and self._ledger.evaluated_at >= 0 and not self._archive.has_best
+        )
+
+    def sees_a_change(self, table: np.ndarray) -> bool:
+        """Whether a device environment gave other numbers before than this table of a `Take`."""
+        before, self._ledger.fingerprint = self._ledger.fingerprint, table.tolist()
+        return before is not None and differs(np.array(before), table, ROUNDING)
 
     @property
     def step(self) -> int:
@@ -85,6 +102,10 @@ class Session:
         """Does what has come due."""
         run, ledger, step = self._run, self._ledger, self.step
         evaluation = None
+        if self._lacks_best and self._judge.is_free():
+            self._lacks_best = False
+            self.say(f"{BEST} is missing or damaged. The best policy is chosen from here on.")
+            self._play(episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes))
         first = ledger.evaluated_at < 0 < run.eval_every
         if (first or self._due(run.eval_every, ledger.evaluated_at)) and self._judge.is_free():
             evaluation = self._evaluate()
@@ -92,6 +113,7 @@ class Session:
             if self._ending() and not evaluation:
                 evaluation = self._evaluate()
             self._log(evaluation)
+            self.tell()
         if self._due(run.keep_every, ledger.kept_at):
             self._archive.keep(self._policy())
             ledger.kept_at = step
@@ -100,6 +122,7 @@ class Session:
         if status := self._ending():
             if ledger.evaluated_at != step:
                 self._log(self._evaluate())
+                self.tell()
             self.save()
             self.close(status)
         elif self._due(run.checkpoint_every, ledger.saved_at) or self._long_unsaved():
@@ -107,6 +130,10 @@ class Session:
         if self.status == "running":
             self._companions.show(step, self._policy)
         self._show_progress()
+
+    def tell(self) -> None:
+        if self.listener.waiting:
+            self._audience.interruption.outside(self.listener.deliver)
 
     def save(self) -> None:
         ledger = self._ledger
@@ -136,7 +163,11 @@ class Session:
 
     def say(self, text: str) -> None:
         self.folder.log(text)
-        self._audience.display.say(f"seed {self._run.seed}: " * self._audience.names_seeds + text)
+        self.show(text)
+
+    def show(self, text: str) -> None:
+        prefix = f"seed {self._run.seed}: " * self._audience.names_seeds
+        self._audience.display.say(prefix + self.folder.scrubbed(text))
 
     def warn(self, warnings: Iterable[object]) -> None:
         for warning in warnings:
@@ -218,11 +249,11 @@ class Session:
     def _play(self, seeds: list[int]) -> Evaluation:
         with self._timing("eval"):
             policy = self._policy()
-            cap, check = self._run.eval_max_steps, self._audience.interruption.check
+            interruption, simulators = self._audience.interruption, self._judge.simulators
+            arguments = policy, simulators, seeds, self._run.eval_max_steps, interruption.check
             try:
-                evaluation = evaluate(policy, self._judge.simulators, seeds, cap, check)
+                evaluation = interruption.outside(evaluate, *arguments)
             except TrimtabError as error:
-                self.save()  # Training itself is sound.
                 raise type(error)(f"Evaluating at step {self.step:,}, {error}") from error
             self._archive.offer(policy, evaluation.score)
         if not self._ending():

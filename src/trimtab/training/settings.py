@@ -14,16 +14,28 @@ class RunSettings:
         "fast",
         "fast: the soonest good policy. paper: as published. large: for a GPU's worth of envs.",
     )
-    steps: int | None = setting(100_000, "Transitions to train for.", least=1, adjustable=True)
-    episodes: int | None = setting(None, "Episodes to train for.", least=1, adjustable=True)
+    steps: int | None = setting(
+        100_000, "Transitions to train for.", least=1, most=10**13, adjustable=True
+    )
+    episodes: int | None = setting(
+        None, "Episodes to train for.", least=1, most=10**13, adjustable=True
+    )
     horizon: int | None = setting(
-        None, "Transitions that schedules span; at first, the budget.", least=1, adjustable=True
+        None,
+        "Transitions that schedules span; at first, the budget.",
+        least=1,
+        most=10**13,
+        adjustable=True,
     )
     seed: int = setting(0, "Every random number comes from this.", least=0, most=2**62)
     seeds: int | None = setting(
-        None, "Train this many seeds from `seed` on, in OUT/seed-N.", least=1, adjustable=True
+        None,
+        "Train this many seeds from `seed` on, in OUT/seed-N.",
+        least=1,
+        most=1_000,
+        adjustable=True,
     )
-    envs: int = setting(1, "Environments for each seed.", least=1)
+    envs: int = setting(1, "Environments for each seed.", least=1, most=2**18)
     device: Literal["auto", "cpu", "gpu"] = setting("auto", "Where to learn.", adjustable=True)
     init_from: str | None = setting(
         None, "A run folder whose weights and statistics to start from."
@@ -31,7 +43,9 @@ class RunSettings:
     eval_every: int = setting(
         10_000, "Transitions between evaluations; 0 leaves the last.", least=0, adjustable=True
     )
-    eval_episodes: int = setting(10, "Episodes in an evaluation.", least=1, adjustable=True)
+    eval_episodes: int = setting(
+        10, "Episodes in an evaluation.", least=1, most=100_000, adjustable=True
+    )
     eval_env: Reference | None = setting(None, "Another environment to evaluate on.")
     eval_env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for evaluation's environment.")
     eval_max_steps: int = setting(
@@ -41,10 +55,14 @@ class RunSettings:
         None, "Stop at this return; env takes the environment's own threshold.", adjustable=True
     )
     solve_window: int = setting(
-        10, "Training episodes whose mean calls for a confirmation.", least=1, adjustable=True
+        10,
+        "Training episodes whose mean calls for a confirmation.",
+        least=1,
+        most=100_000,
+        adjustable=True,
     )
     solve_episodes: int = setting(
-        20, "Fresh episodes that must confirm it.", least=1, adjustable=True
+        20, "Fresh episodes that must confirm it.", least=1, most=100_000, adjustable=True
     )
     log_every: int = setting(
         1_000, "Transitions between rows of metrics.", least=1, adjustable=True

@@ -15,6 +15,9 @@ import tomli_w
 
 from trimtab.core.fields import Reference, Rules
 
+MOST_ITEMS = 10_000
+MOST_COUNT = 2**31 - 1
+"""For a whole number with no limit of its own. Counters on the device have 32 bits."""
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WORDS = {
     int: "a whole number",
@@ -53,6 +56,8 @@ def convert(value: Any, kind: Any, rules: Rules) -> Any:
             converted = _as(value, member)
         except (TypeError, ValueError, OverflowError):
             continue
+        if isinstance(converted, tuple) and len(converted) > MOST_ITEMS:
+            raise ValueError(f"a list of at most {MOST_ITEMS:,}")
         for item in converted if isinstance(converted, tuple) else [converted]:
             if isinstance(item, int | float):
                 _check_range(item, rules)
@@ -114,5 +119,6 @@ def _check_range(number: float, rules: Rules) -> None:
         raise ValueError(f"at least {rules.least}")
     if rules.above is not None and number <= rules.above:
         raise ValueError(f"above {rules.above}")
-    if rules.most is not None and number > rules.most:
-        raise ValueError(f"at most {rules.most}")
+    most = MOST_COUNT if rules.most is None and isinstance(number, int) else rules.most
+    if most is not None and number > most:
+        raise ValueError(f"at most {most:,.15g}" if most < 1e15 else f"at most {most:,}")

@@ -32,6 +32,7 @@ class Preflight:
     def __init__(self, source: Source) -> None:
         self.source, self.env = source, source.make()
         self.findings: list[Finding] = []
+        self.repeats = False
         self.longest = 0
         """The most steps that an episode took."""
         # A device environment is pure, and Unity gives float32 from a process of its own.
@@ -70,8 +71,8 @@ class Preflight:
 
     def try_seeds(self) -> None:
         if self._applies and not isinstance(self.env, VectorEnv):
-            is_seeded = repeats(self.source.around(self.env, borrowed=True))
-            self.findings += [] if is_seeded else [faults.UNSEEDED]
+            self.repeats = repeats(self.source.around(self.env, borrowed=True))
+            self.findings += [] if self.repeats else [faults.UNSEEDED]
 
     def finish(self) -> Any:
         """Isolates copies that would disturb one another. Returns an environment to go on with,

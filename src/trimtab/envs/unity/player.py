@@ -36,11 +36,27 @@ def load(file: IO[bytes]) -> Any:
     return json.loads(line, object_hook=revive)
 
 
+def keep_to_loopback() -> None:
+    """mlagents-envs listens on every interface, with no authentication and no setting for it."""
+    import grpc
+
+    make_server = grpc.server
+
+    def local_server(*arguments: Any, **options: Any) -> Any:
+        server = make_server(*arguments, **options)
+        add_port = server.add_insecure_port
+        server.add_insecure_port = lambda address: add_port(address.replace("[::]", "localhost"))
+        return server
+
+    grpc.server = local_server
+
+
 def connect(settings: dict[str, Any]) -> Any:
     from mlagents_envs.environment import UnityEnvironment
     from mlagents_envs.exception import UnityWorkerInUseException
     from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
 
+    keep_to_loopback()
     engine = EngineConfigurationChannel()
     engine.set_configuration_parameters(time_scale=settings["time_scale"])
     first, player = settings["worker_id"], settings["player"]

@@ -26,16 +26,18 @@ _OLD = "Builds from before ML-Agents 1.0 speak another protocol: rebuild with 1.
 @dataclass(frozen=True)
 class Unity:
     python: str | None = setting(
-        None, "For env = unity: a Python 3.10 with mlagents-envs.", adjustable=True
+        None, "For env = unity: a Python 3.10 with mlagents-envs.", adjustable=True, is_program=True
     )
-    player: str | None = setting(None, "A player build; if none, the editor.", adjustable=True)
+    player: str | None = setting(
+        None, "A player build; if none, the editor.", adjustable=True, is_program=True
+    )
     worker_id: int = setting(
         0, "Each player takes the first free one from here on.", least=0, adjustable=True
     )
     time_scale: float = setting(20.0, "How much faster than real time.", above=0, adjustable=True)
     no_graphics: bool = setting(False, "Run without a window. Cameras then see nothing.")
     agents: int | None = setting(
-        None, "The most agents of a behavior at once, if more come later.", least=1
+        None, "The most agents of a behavior at once, if more come later.", least=1, most=1_000
     )
     timeout: int = setting(60, "Seconds to wait for Unity.", least=10, adjustable=True)
 

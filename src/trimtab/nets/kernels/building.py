@@ -5,8 +5,10 @@ import hashlib
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -33,11 +35,13 @@ def suit(device: Any) -> bool:
 def obstacle() -> str | None:
     """Makes the kernels ready, or says why they cannot be."""
     try:
-        library = ctypes.CDLL(_built())
-    except (OSError, ValueError) as error:
-        return str(error)
-    except subprocess.CalledProcessError as error:
-        return f"{error.cmd[0]} failed: {error.stderr.strip()[:200]}"
+        _macros()
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        return f"{_failure(error)}. Install GCC or Clang, name it in CC, or pass --no-c-kernels."
+    try:
+        library = _loaded()
+    except (OSError, subprocess.CalledProcessError) as error:
+        return _failure(error)
     for name in HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return None
@@ -65,16 +69,33 @@ def _macros() -> str:
     return _compile("-E", "-dM")
 
 
-def _built() -> str:
+def _failure(error: Exception) -> str:
+    if isinstance(error, subprocess.CalledProcessError):
+        return f"{error.cmd[0]} failed: {error.stderr.strip()[:200]}"
+    return str(error)
+
+
+def _loaded() -> ctypes.CDLL:
     # The macros name the compiler, XLA's interface and the processor's features. Machines of
     # several kinds may share a home folder.
     parts = [*_command(), *sorted(_macros().splitlines())]
     parts += [file.read_text("utf-8") for file in sorted(SOURCES.glob("*.[ch]"))]
     name = hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
-    library = platformdirs.user_cache_path("trimtab") / "kernels" / f"{name}.so"
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            _compile("-shared", "-o", Path(folder, library.name))
-            Path(folder, library.name).replace(library)
-    return str(library)
+    kept = platformdirs.user_cache_path("trimtab") / "kernels"
+    # Loading a library that was cut short kills the process, so its name holds its own digest.
+    with suppress(OSError):
+        for library in kept.glob(f"{name}-*.so"):
+            if library.name == _named(name, library):
+                return ctypes.CDLL(str(library))
+            library.unlink()
+    with tempfile.TemporaryDirectory() as folder:
+        _compile("-shared", "-o", library := Path(folder, "kernels.so"))
+        with suppress(OSError):  # Without a cache, each start builds it.
+            kept.mkdir(parents=True, exist_ok=True)
+            partial = shutil.copy(library, kept / Path(folder).name)
+            library = Path(partial).replace(kept / _named(name, library))
+        return ctypes.CDLL(str(library))
+
+
+def _named(name: str, library: Path) -> str:
+    return f"{name}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"

@@ -1,0 +1,81 @@
+"""The folders that a job holds. None is written to until the job can no longer be refused."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from trimtab.core.errors import RunError, UsageError
+from trimtab.store.files import write_atomically
+from trimtab.store.folder import CONFIG, RECORD, RunFolder
+from trimtab.training import experience
+from trimtab.training.archive import require_checkpoint
+from trimtab.training.config import Config
+from trimtab.training.ending import status_after
+from trimtab.training.preparation import Setup
+
+
+class Claims:
+    def __init__(self, setup: Setup, entries: dict[str, Any], stack: ExitStack) -> None:
+        """`entries` go into the record of each folder."""
+        self._setup, self._entries, self._stack = setup, entries, stack
+        self._waiting: dict[RunFolder, Config] = {}
+        self._held: list[RunFolder] = []
+
+    @property
+    def has_begun(self) -> bool:
+        return len(self._waiting) < len(self._held)
+
+    def take(self, folder: RunFolder, config: Config, expected: Any, clear: bool = False) -> None:
+        """Locks it. The first is the job's own, and any others are its seeds'."""
+        self._stack.enter_context(folder.claimed())
+        if folder.stored_config() != expected:
+            raise UsageError(f"Another job has just changed {folder.path}.")
+        if clear:
+            folder.clear()
+        require_checkpoint(folder.path)
+        self._waiting[folder] = config
+        self._held.append(folder)
+
+    def commit(self, folder: RunFolder) -> None:
+        for each in self._held[0], folder:
+            if config := self._waiting.pop(each, None):
+                self._write(each, config)
+
+    @contextmanager
+    def provisionally(self, folder: RunFolder, seeds: Sequence[RunFolder]) -> Iterator[None]:
+        """For a folder whose seeds judge the job themselves. If all refuse, it is put back."""
+        kept = {
+            path: path.read_bytes()
+            for path in (folder.path / CONFIG, folder.path / RECORD)
+            if path.exists()
+        }
+        records = [seed.record() for seed in seeds]
+        self.commit(folder)
+        try:
+            yield
+        except UsageError:
+            if kept and records == [seed.record() for seed in seeds]:
+                for path, content in kept.items():
+                    write_atomically(path, content)
+                self._held.remove(folder)
+            raise
+
+    def end(self, error: BaseException) -> None:
+        for folder in self._held:
+            with suppress(RunError):  # The disk may be what failed.
+                if folder not in self._waiting and folder.record().get("status") == "running":
+                    folder.update_record(**status_after(error))
+
+    def _write(self, folder: RunFolder, config: Config) -> None:
+        stored, record = folder.stored_config(), folder.record()
+        changes = config.changes_from(stored).items() if stored else ()
+        folder.write_config(config.for_file())
+        experience.keep(
+            self._setup.experience, self._setup.probe.description.interface, folder.path
+        )
+        first = {key: value for key, value in record.items() if key == "git"}
+        folder.update_record(status="running", error=None, failed_at=None, **self._entries | first)
+        if tuned := {
+            name: pair for name, pair in changes if config.schema.entries[name].rules.tunable
+        }:
+            folder.note_changes(record.get("steps", 0), tuned)

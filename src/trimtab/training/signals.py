@@ -1,0 +1,139 @@
+"""Signals, and how a run is saved when the user's code does not come back.
+
+The main thread holds a lock except while it is in the user's code. A run can always be saved there,
+so whoever gets the lock may save it.
+"""
+
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
+
+from trimtab.core.children import SIGNALS, ignore
+from trimtab.core.errors import Interrupted
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 5.0
+"""After a signal, for the user's code to return; and as long again once it is interrupted."""
+STUCK_SECONDS = 60.0
+"""A call that takes this long gets a checkpoint, as a kill may be all that ends it."""
+_ALWAYS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interruption:
+    """A signal that has come, and waits for a point where the run can be saved."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self.is_sound = False
+        """Whether the exception in flight left the run in a state that can be saved."""
+        self.rescue: Callable[[bool], None] | None = None
+        """Saves the run, and with True closes it."""
+        self._lock, self._calls, self._noted = threading.Lock(), 0, 0
+        self._lock.acquire()
+        self._is_listening = False
+
+    def check(self) -> None:
+        if self.signal is not None:
+            self.is_sound = True
+            raise Interrupted(self.signal)
+
+    def outside(self, call: Callable[..., T], *arguments: Any) -> T:
+        """Calls the user's code, at a point where the run could be saved."""
+        self._calls += 1
+        self.is_sound = True
+        self._lock.release()
+        try:
+            result = call(*arguments)
+        finally:
+            self._lock.acquire()
+        self.is_sound = False
+        return result
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        if self._is_listening:
+            yield
+            return
+        with ExitStack() as stack:
+            ear, mouth = map(stack.enter_context, socket.socketpair())
+            mouth.setblocking(False)
+            if threading.current_thread() is threading.main_thread():
+                for number in SIGNALS:
+                    # Other signals may be the host's own, or ignored, as under nohup.
+                    if number in _ALWAYS or signal.getsignal(number) in (signal.SIG_DFL, ignore):
+                        before = signal.signal(number, self._note)
+                        stack.callback(signal.signal, number, before or signal.SIG_DFL)
+                # Python's handlers wait while C code runs, but this socket hears at once.
+                stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(mouth.fileno()))
+            watchdog = threading.Thread(target=self._watch, args=(ear,), daemon=True)
+            watchdog.start()
+            stack.callback(watchdog.join)
+            stack.callback(mouth.shutdown, socket.SHUT_WR)
+            self._is_listening = True
+            stack.callback(setattr, self, "_is_listening", False)
+            yield
+
+    def _note(self, number: int, _frame: object) -> None:
+        self._noted += 1
+        self.signal = self.signal or number
+        # A second signal breaks into the user's code. Only a third breaks into a save.
+        if self._noted > (2 if self._lock.locked() else 1):
+            raise Interrupted(self.signal)
+
+    def _watch(self, ear: socket.socket) -> None:
+        heard, calls, since = 0, -1, time.monotonic()
+        asked = forced = saved = None
+        while True:
+            if select.select([ear], [], [], 0.2)[0]:
+                if not (numbers := ear.recv(64)):
+                    return
+                for number in (n for n in numbers if signal.getsignal(n) == self._note):
+                    heard, self.signal = heard + 1, self.signal or number
+            now = time.monotonic()
+            if self._calls != calls or self._lock.locked():
+                calls, since, forced = self._calls, now, None
+            asked = asked or (now if self.signal else None)
+            if (
+                asked
+                and not forced
+                and now - max(asked, since) > (0.5 if heard > 1 else PATIENCE_SECONDS)
+            ):
+                forced, heard = now, heard - 1
+                self._break_in()
+            elif forced and now - forced > PATIENCE_SECONDS:
+                # One Ctrl-C must not end a notebook.
+                is_final = self.signal != signal.SIGINT or heard > 1
+                if is_final or saved != calls:
+                    saved = self._save(is_final)
+            elif now - since > STUCK_SECONDS and saved != calls:
+                saved = self._save(False)
+            if heard > 2 and asked and now - asked > 3 * PATIENCE_SECONDS:  # It hangs in an update.
+                os._exit(128 + (self.signal or 0))
+
+    def _break_in(self) -> None:
+        self._noted = 1
+        number = self.signal if signal.getsignal(self.signal or 0) == self._note else None
+        if number and hasattr(signal, "pthread_kill"):
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+        elif number:
+            signal.raise_signal(number)
+
+    def _save(self, is_final: bool) -> int | None:
+        """Returns the call during which it saved."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        with suppress(Exception):  # A failure is the main thread's to meet.
+            if self.rescue:
+                self.rescue(is_final)
+        if is_final:
+            os._exit(128 + (self.signal or 0))
+        calls = self._calls
+        self._lock.release()
+        return calls
