@@ -31,21 +31,27 @@ def test_limits_keep_the_final_observation_and_starts_are_fresh(train):
     assert run.evaluate(3).returns == [8, 8, 8]
 
 
-def test_a_step_that_is_not_pure_gets_a_warning():
-    class Impure(DeviceToy):
-        def __init__(self):
-            super().__init__()
+def test_a_step_that_is_not_pure_is_refused():
+    class Counting(DeviceToy):
+        t = 0
+
+        def reset(self, key):
             self.t = 0
+            return super().reset(key)
 
         def step(self, state, action, key):
             self.t += 1
+            return super().step(state, action, key)
+
+    class Drawing(DeviceToy):
+        def step(self, state, action, key):
             return state, state, np.random.rand(), False, {}
 
-    simulators = Source(Impure).open(1)
-    simulators.reset([0], [0])
-    with pytest.warns(UserWarning, match="runs only once") as caught:
-        simulators.step(np.zeros((1, 1), np.float32))
-    assert [str(each.message).split()[2] for each in caught] == ["self.t,", "numpy.random,"]
+    for env, cause in (Counting, r"self\.t"), (Drawing, r"numpy\.random"):
+        simulators = Source(env).open(1)
+        simulators.reset([0], [0])
+        with pytest.raises(trimtab.UsageError, match=cause):
+            simulators.step(np.zeros((1, 1), np.float32))
 
 
 @pytest.mark.parametrize(

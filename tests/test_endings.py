@@ -62,11 +62,7 @@ SENT = [
     getattr(signal, f"SIG{name}", 0) for name in ("TERM", "HUP", "QUIT", "USR1", "USR2", "XCPU")
 ]
 WAYS = [  # Where, how, what the caller gets, and the status.
-    *(
-        ("simulator", partial(signal.raise_signal, n), SystemExit, "interrupted")
-        for n in SENT
-        for at in ("simulator",)
-    ),
+    *(("simulator", partial(signal.raise_signal, n), SystemExit, "interrupted") for n in SENT),
     ("step", partial(signal.raise_signal, signal.SIGINT), KeyboardInterrupt, "interrupted"),
     *(
         (at, partial(raises, KeyError()), KeyError, "failed")

@@ -33,7 +33,7 @@ def test_a_run_goes_on_by_its_command_and_by_resume(version, name):
     before, logged = settings(folder), learning_metrics(folder)
     rows = {} if name == "ppo" else replay(folder)
     weights = trimtab.load_policy(folder).weights
-    assert main(["eval", name, "--episodes", "1"]) == 0
+    assert main(["eval", name, "--episodes", "1", "--trust"]) == 0
     assert main(["train", *COMMANDS[name].split(), "--steps", "90", "--out", name]) == 0
     assert main(["resume", name, "--steps", "110"]) == 0
 

@@ -1,9 +1,10 @@
 """Vector environments give the same rows as single ones."""
 
+from contextlib import closing
 from functools import partial
 
 import pytest
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 from helpers import metrics, replay, saved_state
 from toys import Spelling, Toy
@@ -70,3 +71,11 @@ def test_a_time_limit_is_known_wherever_it_is_stated():
     assert limit_of(SyncVectorEnv(limited(5, None))) is None
     envpool = pytest.importorskip("envpool")
     assert limit_of(envpool.make_gymnasium("Pendulum-v1", num_envs=2, max_episode_steps=33)) == 33
+
+
+def test_a_final_observation_that_would_be_overwritten_is_refused(train):
+    with (
+        closing(AsyncVectorEnv([Spelling], autoreset_mode=AutoresetMode.SAME_STEP)) as env,
+        pytest.raises(trimtab.UsageError, match="reuses"),
+    ):
+        train(env=env)

@@ -1,7 +1,6 @@
 """Environments written in JAX, which run inside the compiled loop."""
 
 import pickle
-import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -78,10 +77,9 @@ class DeviceBatch:
             raise UsageError(f"{name}() of the device environment failed: {cause}") from error
         for key, value in _hidden_state(self.env).items():
             if before.get(key, value) != value:
-                warnings.warn(
+                raise UsageError(
                     f"{name}() changes {key}, but runs only once, to be compiled. Keep what "
-                    "changes in the state, and draw random numbers from the key.",
-                    stacklevel=1,
+                    "changes in the state, and draw random numbers from the key."
                 )
         return result
 

@@ -1,7 +1,6 @@
 """A Gymnasium `VectorEnv` or an EnvPool pool, in any autoreset mode."""
 
 import copy
-import warnings
 from typing import Any
 
 import numpy as np
@@ -83,7 +82,7 @@ class VectorSimulators:
         raise RunError("its autoresets cannot be cleared. Make it with shared_memory=True")
 
     def _step(self, actions: np.ndarray) -> Outcome:
-        interface, before = self.description.interface, self._frames
+        interface = self.description.interface
         observation, reward, terminated, truncated, info = self._env.step(
             interface.bounds.decode(actions)
         )
@@ -102,17 +101,7 @@ class VectorSimulators:
             for index in np.flatnonzero(self._ended):
                 outcome.frame[index] = interface.encode(info["final_obs"][index])
             outcome.info[self._ended] = self._numbers(info.get("final_info", {}))[self._ended]
-            self._warn_of_reuse(outcome, before)
         return outcome
-
-    def _warn_of_reuse(self, outcome: Outcome, before: np.ndarray) -> None:
-        jumped_to_start = (outcome.frame == self._frames).all(1) & (outcome.frame != before).any(1)
-        if not self._unguarded and (outcome.truncated & jumped_to_start).any():
-            warnings.warn(
-                "An episode's final observation equals the next one's first. If your environment "
-                "reuses one array, return a copy: same-step autoreset has overwritten it.",
-                stacklevel=1,
-            )
 
     def _numbers(self, info: dict[str, Any]) -> np.ndarray:
         columns = [

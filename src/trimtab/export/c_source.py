@@ -53,7 +53,7 @@ typedef struct {{
 void {name}_reset({name}_state *state);
 
 /* Returns 0. If an input is not finite or not one of its choices, or the action would be NaN,
- * it returns 1 and leaves the action as it was. Do not compile with -ffast-math. */
+ * it returns 1 and leaves the action as it was. */
 int {name}_act({name}_state *state, const {reading} *observation, {name}_real *action);
 
 #ifdef __cplusplus
@@ -68,6 +68,10 @@ SOURCE = """\
 #include "{header}"
 
 #include <math.h>
+
+#if defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
+#error "-ffast-math would remove the checks for NaN. Add -fno-finite-math-only for this file."
+#endif
 
 {definitions}
 

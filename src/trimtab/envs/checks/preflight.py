@@ -3,13 +3,15 @@
 A fault that stops a trial is left for the run to meet, which names the step and may outlast it.
 """
 
+import copy
 import math
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from trimtab.core.errors import EpisodeFailure, SimulatorError, TrimtabError, UsageError
 from trimtab.core.interface import Interface
@@ -124,6 +126,17 @@ class Preflight:
         return np.concatenate([episode.frames for episode in episodes])
 
     def _check_vector(self, vector: Any) -> None:
+        if isinstance(vector, AsyncVectorEnv) and vector.autoreset_mode is AutoresetMode.SAME_STEP:
+            with closing(vector.env_fns[0]()) as single:
+                single.reset(seed=0)
+                final = single.step(single.action_space.sample())[0]
+                kept = copy.deepcopy(final)
+                single.reset(seed=1)
+            if not data_equivalence(final, kept, exact=True):
+                raise UsageError(
+                    "The environment reuses its observation's array, so a same-step autoreset "
+                    "overwrites each episode's final one. Return a copy, or use another mode."
+                )
         if not (isinstance(vector, SyncVectorEnv) and vector.num_envs > 1):
             return
         try:
