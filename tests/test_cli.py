@@ -39,7 +39,11 @@ def test_train_resume_and_eval_print_only_json(capfd):
         (["train", "td3", "Pendulum-v1", "--noise.knd", "ou"], 2, "Did you mean noise.kind?"),
         (["train", "--config", "absent.toml"], 2, "Could not read absent.toml"),
         (["resume", "absent"], 2, "There is no run in absent"),
-        (["train", "td3", "toys:Faulty", "--env-kwargs", "fault=raises", *flags()], 1, "solver"),
+        (
+            ["train", "td3", "toys:Faulty", "--env-kwargs", "fault=raises", "at=1", *flags()],
+            1,
+            "solver",
+        ),
     ],
 )
 def test_errors_have_a_status_and_no_traceback(capsys, words, status, message):

@@ -72,7 +72,7 @@ def test_the_paper_presets_are_the_published_settings(algorithm, expected):
         ({"env": "toys:Tyo"}, "It defines: .*Toy"),
         ({"preset": "paper", "priority": {"alpha": 0.5}}, "no effect while priority.kind is"),
         ({"priority": {"kind": "lap"}, "atoms": 5, "value_range": [0, 1]}, "lap needs the Huber"),
-        ({"atoms": 5}, "value_range should be"),
+        ({"atoms": 5, "preset": "paper"}, "need a value_range"),
         ({"hindsight": {"kind": "future"}}, "needs a Dict observation"),
         ({"elite": {"episodes": 2, "share": 1}}, "no row of a batch"),
         ({"env": "toys:Toy", "elite": {"episodes": 2}}, "known time limit"),

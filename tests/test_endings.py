@@ -1,6 +1,7 @@
 """However a run stops, it is saved with a true status. A refused command changes nothing."""
 
 import json
+import multiprocessing
 import os
 import pty
 import random
@@ -161,6 +162,32 @@ def test_a_long_call_gets_a_checkpoint(train, monkeypatch):
     assert_same_agent(
         train(env=Slide, callback=wait_for_a_save).path, train(env=Slide, out="b").path
     )
+
+
+class Forking(Slide):
+    def reset(self, **arguments):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+        child.start()
+        child.terminate()
+        child.join()
+        return super().reset(**arguments)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_simulator_may_end_children_of_its_own(train):
+    assert train(env=Forking, steps=60).record["status"] == "finished"
+
+
+def test_a_longer_episode_is_a_change_and_a_simulator_that_is_down_is_none(train, monkeypatch):
+    train(env=Slide)
+    step = Slide.step
+    monkeypatch.setattr(Slide, "step", lambda *both: (*step(*both)[:3], False, {}))
+    with pytest.raises(trimtab.UsageError, match="--accept-changed-env"):
+        train(env=Slide, steps=300)
+    monkeypatch.setattr(Slide, "step", lambda *_: raises(ConnectionError()))
+    with pytest.raises(trimtab.RunError, match="ConnectionError"):
+        train(env=Slide, steps=300)
+    assert trimtab.Run("run").record["status"] == "finished"
 
 
 class Edited(Slide):

@@ -37,12 +37,15 @@ def value(run, algorithm, observation):
     name = {"ppo": "critic/weights/", "naf": "network/weights/"}.get(algorithm)
     weights = saved_state(run.path, f"agent/learner/{name or 'critics/weights/q0/'}")
     action = None if name else run.policy()([observation])[None]
-    return by_hand.head(weights, "value", np.array([[observation]]), action).item()
+    units = saved_state(run.path, "agent/rewards/")
+    learned = by_hand.head(weights, "value", np.array([[observation]]), action).item()
+    return units["offsets"][2] + units["scale"] * learned if units else learned
 
 
 @every_learner
 def test_a_time_limit_keeps_the_value_and_a_termination_ends_it(train, algorithm):
-    endless = probe(train, algorithm, Toy, out="endless")
+    # Standardized, a reward that never varies would be 0, and so would prove nothing.
+    endless = probe(train, algorithm, Toy, out="endless", standardize_rewards=False)
     assert value(endless, algorithm, 0.0) == pytest.approx(10, abs=0.3)
     doors = probe(train, algorithm, Doors, out="doors")
     assert value(doors, algorithm, 1.0) == pytest.approx(1, abs=0.03)

@@ -99,7 +99,7 @@ def test_pictures_in_the_device_loop(train):
             state, _, *rest = super().step(state, action, key)
             return state, state[1] + np.zeros((16, 16)), *rest
 
-    pictures = replay(train(env=Screen, **TINY).path)["pictures"]
+    pictures = replay(train(env=Screen, pixels={"size": 16}, **TINY).path)["pictures"]
     assert pictures[:3, 0, :, 0, 0].tolist() == [[0, 32], [32, 64], [64, 96]]
 
 

@@ -129,6 +129,7 @@ def test_parallel_evaluation_does_not_favor_short_episodes_and_no_seed_is_shared
         played = events[-1].data
         assert played["lengths"] == [1_000 if seed % 2 else 10 for seed in played["seeds"]]
         assert (len(played["lengths"]), len(set(played["lengths"]))) == (12, 2)
+    seeds = [seed for seed in seeds if seed > 200]  # The checks before a run use small ones.
     assert len(set(seeds)) == len(seeds) > 24
 
 
@@ -215,8 +216,8 @@ def test_a_warm_start_needs_atoms_that_stand_for_the_same_values(train):
 
 
 def test_ppo_starts_from_a_run_with_other_environments(train):
-    first = train("ppo", "toys:Toy", final_rate=0, out="first")
-    second = train("ppo", "toys:Toy", init_from=first.path, envs=2, steps=2)
+    first = train("ppo", "toys:Aim", final_rate=0, out="first")
+    second = train("ppo", "toys:Aim", init_from=first.path, envs=2, steps=2)
     assert second.policy()([0]) == first.policy()([0]) != 0
 
 

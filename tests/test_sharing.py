@@ -33,6 +33,8 @@ def body(hidden): return []
         {"url": f"postgresql://ann:{SECRET}@plant/db"}, {"url": f"opc.tcp://ann:p@{SECRET}@plant"},
         {"url": f"https://{SECRET}@plant"}, {"url": f"https://plant/?unit=3&access_token={SECRET}"},
         {"odbc": f"Server=plant;Pwd={SECRET};"}, {"header": f"Bearer {SECRET}"},
+        {"api_key2": SECRET}, {"token_2": SECRET}, {"dsn": f"host=a password='{SECRET}'"},
+        {"json": f'{{"token": "{SECRET}"}}'}, {"arguments": ["--password", SECRET]},
         {"options": f"url=mqtt://ann:{SECRET}@plant"},
     ],
 )  # fmt: skip
@@ -42,7 +44,7 @@ def test_credentials_are_masked(settings):
 
 
 def test_other_settings_are_not():
-    plain = {"goal_key": "x", "max_tokens": 5, "url": "http://plant:80/a@b", "passes": 3, "spin": 1}
+    plain = {"goal_key": "x", "max_tokens": 5, "url": "http://plant:80/a@b", "passes": 3, "pin": 1}
     assert masked(plain) == plain
 
 
@@ -68,7 +70,7 @@ def leaks(folder):
 def test_credentials_stay_in_the_config(train, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///mlflow.db")
-    with pytest.raises(trimtab.RunError):
+    with pytest.raises(trimtab.RunError, match=r"refused \('\*\*\*'"):
         train(env=Remote, env_kwargs=LOGIN, track=["tensorboard", "wandb", "mlflow"])
     assert main(["report", "run"]) == main(["export", "run", "p.c"]) == 0
     assert Path("mlflow.db").exists()
@@ -101,7 +103,8 @@ def test_and_out_of_a_sweeps_results():
 def received(train):
     """Makes a folder whose config names these."""
     train(env=Slide, out="theirs", steps=48)
-    Path("theirs/trap.py").write_text(TRAP)
+    for name in "theirs/trap.py", "<trap.py":
+        Path(name).write_text(TRAP)
 
     def with_code(**settings):
         config = Path("theirs/config.toml")
@@ -116,6 +119,7 @@ def received(train):
         {"env": "theirs/trap.py:Env"},
         {"env": "builtins:open", "env_kwargs": {"file": "ran", "mode": "w"}},
         {"env": "theirs.trap:Env-v0"},
+        {"env": "<trap:Env"},
         {"eval_env": "theirs/trap.py:Env"},
         {"wrappers": ["theirs/trap.py:wrap"]},
         {"algorithm": "trap.py:Algorithm"},
@@ -142,7 +146,7 @@ def test_a_strangers_code_does_not_run(received, capsys, settings):
 
 
 def test_trust_is_remembered_and_a_repeated_command_needs_none(received, train, monkeypatch):
-    received(env="theirs/trap.py:Env")
+    received(env=f"{Path.cwd()}/theirs/trap.py:Env")
     assert main(["eval", "theirs", "--trust"]) == 0
     assert Path("ran").exists()
     monkeypatch.setattr(trust, "_named_here", set())

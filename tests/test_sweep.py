@@ -82,7 +82,7 @@ def record(out="out"):
 
 def test_a_search_lists_failures_and_survives_its_drivers_death():
     write(
-        "[sweep]\ntrials = 6\nconfirm_seeds = 1\n"
+        'eval_env = "code/dial.py:Dial"\n[sweep]\ntrials = 6\nconfirm_seeds = 1\n'
         "[sweep.search]\nenv_kwargs.pay = {low = -200.0, high = 0.0}\nhidden = [[8]]"
     )
 
@@ -108,9 +108,12 @@ def test_a_search_lists_failures_and_survives_its_drivers_death():
             (trial["state"] == "failed") == (pay < -90) == ("reward is nan" in str(trial["cause"]))
         )
         assert len(made) == (2 if trial["state"] == "complete" else 1)
-        assert pay < -90 or trial["score"] == pytest.approx(7 * pay, abs=0.1)
+        assert pay < -90 or -0.1 < trial["score"] <= 0
     assert "failed" in {trial["state"] for trial in trials}
-    assert best["point"]["env_kwargs.pay"] == max(t["point"]["env_kwargs.pay"] for t in trials)
+    assert (
+        best["name"]
+        == max((t for t in trials if t["state"] == "complete"), key=lambda t: t["score"])["name"]
+    )
     confirmed = trimtab.Run(f"out/confirmation/{best['name']}/seed-10000")
     assert best["score"] == confirmed.record["eval_return"]
     again = trimtab.train(config="out/best.toml", seed=10_000, out="again", quiet=True)

@@ -77,7 +77,7 @@ def test_values_pass_a_time_limit(train, algorithm):
 
 @pytest.mark.parametrize("algorithm", ["sac", "ppo"])
 def test_a_shared_policy_learns_by_identity(train, algorithm):
-    own = {"steps": 2_000} if algorithm == "ppo" else {"steps": 600, "temperature": 0.01}
+    own = {"steps": 2_000} if algorithm == "ppo" else {"steps": 600}
     run = train(algorithm, Sides, team={"identity": True}, learning_rate=0.01, **own)
     actions = run.policy()({"player_0": [0], "player_1": [0]})
     assert [actions[name][0] for name in actions] == pytest.approx([0.5, -0.5], abs=0.15)

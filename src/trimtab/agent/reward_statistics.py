@@ -20,6 +20,8 @@ ORDINARY = 20
 """A reward within this many typical sizes of the level is believed at once."""
 SIGHTINGS = 3
 """A larger one is believed once this many blocks have had its like."""
+LINGERING = 8
+"""A cost stays believed while it is within this factor of a fading record of the latest ones."""
 KNEE = 5
 """Beyond this many horizons of ordinary rewards, one within an episode or a crash's penalty is
 squeezed into as many more. It still outweighs all else, but no longer drowns it."""
@@ -49,6 +51,8 @@ class RewardStatistics(NamedTuple):
     spread: Array
     records: Array
     """[SIGHTINGS, sides, kinds] the extremes of as many blocks, with the low ones negated."""
+    worst: Array
+    """[kinds] how far below the level recent rewards have gone. It fades."""
     bounds: Array
     """[sides, kinds] what rewards are clipped to."""
     knees: Array
@@ -61,7 +65,13 @@ class RewardStatistics(NamedTuple):
     @classmethod
     def empty(cls) -> "RewardStatistics":
         zero, bounds = np.zeros((), np.float32), np.full((2, 3), _UNSEEN) * -_SIGNS
-        limits = np.full((SIGHTINGS, 2, 3), _UNSEEN), bounds, bounds, np.ones((2, 3), np.float32)
+        limits = (
+            np.full((SIGHTINGS, 2, 3), _UNSEEN),
+            np.zeros(3, np.float32),
+            bounds,
+            bounds,
+            np.ones((2, 3), np.float32),
+        )
         return cls._make(
             [np.zeros((), np.uint32), *[zero] * 7, *limits, np.zeros(3, np.float32), zero + 1]
         )
@@ -114,12 +124,14 @@ class RewardStatistics(NamedTuple):
         ending = moved(self.ending, terminated)
 
         kind = _by_kind(jnp.arange(3), terminated, truncated)
-        records = _with_records(
-            self.records, reward, valid & (kind == np.arange(3)[:, None]), level, rate
-        )
+        kinds = valid & (kind == np.arange(3)[:, None])
+        offered = jnp.where(kinds, (_SIGNS * reward)[:, None], _UNSEEN).max(-1)
+        above = jnp.concatenate([jnp.full((1, 2, 3), np.inf), self.records[:-1]])
+        records = jnp.maximum(self.records, jnp.minimum(above, offered))
+        worst = jnp.maximum((1 - rate) * self.worst, offered[0] + level)
         new = self._replace(
             blocks=self.blocks + valid.any(), median=median, level=level, typical=typical,
-            differing=differing, ending=ending, records=records,
+            differing=differing, ending=ending, records=records, worst=worst,
         )._with_limits(discount)  # fmt: skip
         reward = new.limited(reward, terminated, truncated)
 
@@ -139,7 +151,9 @@ class RewardStatistics(NamedTuple):
         # A termination gives up all later rewards, their level included, so it may be that large.
         at_an_end = (typical + abs(level)) / jnp.maximum(self.ending, 1 / horizon)
         at_once = ORDINARY * jnp.stack([typical, typical, at_an_end])
-        reach = jnp.maximum(at_once, self.records[-1] - _SIGNS * level)
+        # Costs that the policy has left behind are cut down to size. A prize is never forgotten.
+        believed = (self.records[-1] - _SIGNS * level).at[0].min(LINGERING * self.worst)
+        reach = jnp.maximum(at_once, believed)
         # A termination is a crash if episodes can also run out of time. Other ends are a floor.
         crash = jnp.maximum(
             KNEE * horizon * (typical + abs(level)), jnp.maximum(reach[:, 1].max(), reach[1, 2])
@@ -154,12 +168,3 @@ class RewardStatistics(NamedTuple):
 def _by_kind(values: Array, terminated: Array, truncated: Array) -> Array:
     xp = namespace(values)
     return xp.where(terminated, values[..., 2], xp.where(truncated, values[..., 1], values[..., 0]))
-
-
-def _with_records(records: Array, reward: Array, kinds: Array, level: Array, rate: Array) -> Array:
-    offered = jnp.where(kinds, (_SIGNS * reward)[:, None], _UNSEEN).max(-1)
-    # Costs that the policy has left behind need new sightings. A prize is never forgotten.
-    fading = (np.arange(SIGHTINGS) > 0)[:, None, None] & (_SIGNS < 0) & (records > -level)
-    records = jnp.where(fading, records - rate * (records + level), records)
-    above = jnp.concatenate([jnp.full((1, 2, 3), np.inf), records[:-1]])
-    return jnp.maximum(records, jnp.minimum(above, offered))

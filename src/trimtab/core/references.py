@@ -15,14 +15,14 @@ from trimtab.core.backend import restrain
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference
 
-_PYTHON_ONLY = "<python "
+PYTHON_ONLY = "<python "
 
 
 def load(reference: Reference) -> Any:
     """The object that `file.py:name` or `module:name` stands for. Objects pass through."""
     if not isinstance(reference, str):
         return reference
-    if reference.startswith(_PYTHON_ONLY):
+    if reference.startswith(PYTHON_ONLY):
         raise UsageError(
             f"This run was given {reference} as an object, which no file can name. "
             "Pass it again from Python, or name an environment with --env when evaluating."
@@ -45,10 +45,10 @@ def name_of(reference: Reference) -> str:
     name = getattr(reference, "__qualname__", None)
     if name is None:
         kind = getattr(getattr(reference, "spec", None), "id", type(reference).__name__)
-        return f"{_PYTHON_ONLY}{kind} instance>"
+        return f"{PYTHON_ONLY}{kind} instance>"
     module = sys.modules.get(reference.__module__)
     if module is None or module.__name__ == "__main__" or getattr(module, name, 0) is not reference:
-        return f"{_PYTHON_ONLY}{name}>"
+        return f"{PYTHON_ONLY}{name}>"
     file = getattr(module, "__file__", None)
     # A lone file is importable only from its own folder, whereas its path works from anywhere.
     return f"{file}:{name}" if file and not module.__package__ else f"{module.__name__}:{name}"

@@ -87,4 +87,4 @@ def _names_code(name: str) -> bool:
     if name.endswith(".py"):
         raise UsageError(f"Say which class or function of {name} to use: {name}:NAME")
     is_attribute = bool(colon) and attribute.replace(".", "").isidentifier()
-    return name.startswith("<") or source.endswith(".py") or is_attribute
+    return name.startswith(references.PYTHON_ONLY) or source.endswith(".py") or is_attribute

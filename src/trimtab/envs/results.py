@@ -31,8 +31,8 @@ def for_each(indices: Iterable[int], first: int, method: str, call: Callable[[in
             call(index)
         except (Exception, SystemExit) as error:
             cause = explain(error, f"environment {first + index}", method)
-            cause.__cause__ = error
-            if isinstance(error, SystemExit) or not isinstance(cause, SimulatorError | NotFinite):
+            cause.__cause__, is_gone = error, isinstance(error, SystemExit | SimulatorError)
+            if is_gone or not isinstance(cause, SimulatorError | NotFinite):
                 raise cause from error
             causes[index] = cause
     if causes:

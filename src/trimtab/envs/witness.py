@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trimtab.core.errors import EpisodeFailure, NotFinite
+from trimtab.core.errors import EpisodeFailure
 from trimtab.envs.simulators import Outcome, Simulators
 
 MOST_STEPS, MOST_NUMBERS = 2_000, 2**16
 """Of one episode."""
 ROUNDING = 1e-4
-"""On another machine, a first difference below this share is put down to rounding."""
+"""On another machine, differences that creep up to this share are put down to rounding."""
+_MIXED = 0
+"""The tag of episodes from several machines."""
 _NAMES = ("first", "last", "running")
 
 
@@ -23,45 +25,39 @@ class Take:
     seed: int
     frames: list[np.ndarray]
     actions: list[np.ndarray] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
+    results: list[tuple[float, bool, bool]] = field(default_factory=list)
+    """The reward, terminated and truncated."""
 
     @property
     def table(self) -> np.ndarray:
-        """[steps + 1, F + 1]"""
-        return np.column_stack([self.frames, [0.0, *self.rewards]])
+        """[steps + 1, F + 3]"""
+        return np.column_stack([self.frames, np.array([(0, 0, 0), *self.results], float)])
 
     def add(self, action: np.ndarray, outcome: Outcome) -> None:
         self.actions.append(action.copy())
         self.frames.append(outcome.frame[0].copy())
-        self.rewards.append(float(outcome.reward[0]))
+        self.results.append((outcome.reward[0], outcome.terminated[0], outcome.truncated[0]))
 
 
 def replayed(simulators: Simulators, seed: int, actions: list[np.ndarray]) -> np.ndarray:
     """The table of a `Take`, as far as the episode goes now."""
-    take, first = (
-        Take(seed, [np.zeros(simulators.description.interface.frame_size)]),
-        np.arange(simulators.count) == 0,
-    )
-    try:
-        frames = simulators.reset([0], [seed])
-        assert frames is not None
-        take.frames[0] = frames[0].copy()
-        for action in actions:
-            take.add(action, outcome := simulators.step(np.tile(action, (len(first), 1)), first))
-            if outcome.terminated[0] or outcome.truncated[0]:
-                break
-    except (EpisodeFailure, NotFinite):
-        pass
+    frames, first = simulators.reset([0], [seed]), np.arange(simulators.count) == 0
+    assert frames is not None
+    take = Take(seed, [frames[0].copy()])
+    for action in actions:
+        take.add(action, outcome := simulators.step(np.tile(action, (len(first), 1)), first))
+        if outcome.terminated[0] or outcome.truncated[0]:
+            break
     return take.table
 
 
 def differs(then: np.ndarray, now: np.ndarray, tolerance: float = 0.0) -> bool:
-    """It goes by the first step that differs, as rounding errors grow from there."""
-    for before, after in zip(then, now, strict=False):
-        if (before != after).any():
-            sizes = abs(then).max(0)
-            return bool((abs(after - before) > tolerance * (sizes + 1e-6 * sizes.max())).any())
-    return len(then) != len(now)
+    """Rounding errors take time to grow, whereas an edit shows soon or all at once."""
+    steps, sizes = min(len(then), len(now)), abs(then).max(0)
+    errors = (abs(now[:steps] - then[:steps]) / (sizes + 1e-6 * sizes.max() + 1e-300)).max(1)
+    for step in np.flatnonzero(errors > tolerance)[:1]:
+        return not tolerance or step < 20 or bool(errors[step] > 1_000 * errors[step - 1])
+    return False
 
 
 class Witness:
@@ -92,9 +88,10 @@ class Witness:
     def restore(self, saved: dict[str, np.ndarray]) -> None:
         for name in _NAMES:
             if (prefix := f"witness/{name}/") + "seed" in saved:
-                lists = (list(saved[prefix + part]) for part in ("frames", "actions", "rewards"))
+                lists = (list(saved[prefix + part]) for part in ("frames", "actions", "results"))
                 self._takes[name] = Take(int(saved[prefix + "seed"]), *lists)
-        self._machine = int(saved.get("witness/machine", self._machine))
+        if saved.get("witness/machine", self._machine) != self._machine:
+            self._machine = _MIXED
 
     def sees_a_change(self, simulators: Simulators, is_fresh: bool, repeats: bool) -> bool:
         """Replays the episodes. One that comes out differently proves a change only where chance
@@ -107,13 +104,18 @@ class Witness:
         if not (is_fresh or repeats):
             return False  # It may be a real plant.
         tolerance, began_alike = ROUNDING * (self._machine != _this_machine()), False
-        for take in takes if is_fresh else takes[-2:]:
-            now = replayed(simulators, take.seed, take.actions)
-            if differs(take.table, now, tolerance):
-                if not repeats:  # It keeps a count of its own, as a curriculum does.
-                    return began_alike
-                return not differs(now, replayed(simulators, take.seed, take.actions))
-            began_alike = True
+        takes, failures = takes if is_fresh else takes[-2:], 0
+        for take in takes:
+            try:
+                now = replayed(simulators, take.seed, take.actions)
+                if differs(take.table, now, tolerance):
+                    if not repeats:  # It keeps a count of its own, as a curriculum does.
+                        return began_alike
+                    return not differs(now, replayed(simulators, take.seed, take.actions))
+                began_alike = True
+            except EpisodeFailure:
+                if (failures := failures + 1) == len(takes) > 1:
+                    raise  # It is down, which is no change.
         return False
 
     def forget(self) -> None:

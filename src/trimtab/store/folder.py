@@ -112,7 +112,11 @@ class RunFolder:
         write_atomically(self.path / CONFIG, text.encode())
 
     def record(self) -> dict[str, Any]:
-        return read_json(self.path / RECORD, "run") if (self.path / RECORD).exists() else {}
+        try:
+            return read_json(self.path / RECORD, "run") if (self.path / RECORD).exists() else {}
+        except UsageError as error:
+            hint = " If you delete it, resume writes it again." * ("damaged" in str(error))
+            raise UsageError(f"{error}{hint}") from None
 
     def true_record(self) -> dict[str, Any]:
         """A run that is killed cannot say so, but leaves its folder unlocked."""

@@ -1,66 +1,62 @@
 """Keeps credentials in a run's config out of everything else that is written."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 MASK = "***"
 _NAME = re.compile(
-    r"passw(or)?d|passphrase|secret|credential|(api|access|private|licen[cs]e|auth)key|token$"
-    r"|(^|_)(pass|pwd|pw|pin|token|auth|authorization|bearer|cookies?|signature|sig|jwt)(_|$)"
-    r"|(^|(api|access|account|private|licen[cs]e|ssh|auth|subscription|app|signing|encryption)_)key$"
+    r"passw(or)?d|passphrase|secret|credential|token(?![a-z])"
+    r"|(api|access|account|private|licen[cs]e|ssh|auth|subscription|app|signing|encryption)_?key"
+    r"|(^|_)(pwd|auth|authorization|bearer|cookies?|signature|jwt)(?![a-z])"
+    r"|(^|_)(pass|pw|pin|sig)\d*$|^key$"
 )
 _IN_TEXT = re.compile(
-    r"(?<=://)(?:[^\s/:@]*:(?P<password>[^\s]*)|(?P<user>[^\s/:@]+))@"
+    r"(?<=://)(?:[^\s/:@]*:(?!\d+/)(?P<password>\S*)|(?P<user>[^\s/:@]+))@"
     r"|\b(?:Bearer|Basic) (?P<header>[\w.~+/=-]{8,})"
-    r"|(?P<name>[\w-]{1,64})=(?P<value>[^\s&;'\"]+)"
+    r"""|(?P<name>[\w-]{1,64})(?: ?= ?|['"]: ?)(?:(['"])(?P<quoted>.*?)\5|(?P<value>[^\s&;'"]+))"""
 )
 
 
-def masked(value: Any, is_secret: bool = False) -> Any:
+def masked(settings: Any) -> Any:
     """Settings, nested or dotted, with each credential replaced."""
-    if isinstance(value, Mapping):
-        return {k: masked(v, is_secret or _is_secret(str(k))) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return [masked(item, is_secret) for item in value]
-    if is_secret and not isinstance(value, bool | float):
-        return MASK
-    return _IN_TEXT.sub(_without_secret, value) if isinstance(value, str) else value
+    return _replaced(settings, lambda secret: MASK)
 
 
 def scrubbed(text: str, settings: Mapping[str, Any]) -> str:
     """Free text, such as a simulator's error, without the credentials of these settings."""
-    for secret in sorted(set(_secrets(settings)), key=len, reverse=True):
+    found: set[str] = set()
+
+    def note(secret: str) -> str:
+        found.update((secret, repr(secret)[1:-1]))
+        return secret
+
+    _replaced(settings, note)
+    for secret in sorted(found, key=len, reverse=True):
         text = text.replace(secret, MASK) if len(secret) > 3 else text
-    return _IN_TEXT.sub(_without_secret, text)
+    return text
 
 
-def _secrets(value: Any, is_secret: bool = False) -> Iterator[str]:
+def _replaced(value: Any, replace: Callable[[str], str], is_secret: bool = False) -> Any:
     if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _secrets(item, is_secret or _is_secret(str(key)))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _secrets(item, is_secret)
-    elif is_secret and not isinstance(value, bool | float):
-        yield str(value)
-    elif isinstance(value, str):
-        yield from filter(None, map(_secret_in, _IN_TEXT.finditer(value)))
+        return {k: _replaced(v, replace, is_secret or _is_secret(k)) for k, v in value.items()}
+    if isinstance(value, list | tuple):  # It may be a command line.
+        is_flag = [False, *(str(item).startswith("-") and _is_secret(item) for item in value)]
+        return [_replaced(item, replace, is_secret or is_flag[n]) for n, item in enumerate(value)]
+    # A small number is a parameter, such as the pin of a board.
+    if is_secret and (isinstance(value, str) or (type(value) is int and value > 999)):
+        return replace(str(value))
+
+    def within(match: re.Match[str]) -> str:
+        if not (part := match["password"] or match["user"] or match["header"]):
+            part = match["quoted"] or match["value"] or ""
+            if not _is_secret(match["name"] or ""):  # Its value may be a URL in turn.
+                return _replaced(part, replace).join(match[0].rsplit(part, 1)) if part else match[0]
+        return replace(part).join(match[0].rsplit(part, 1)) if part else match[0]
+
+    return _IN_TEXT.sub(within, value) if isinstance(value, str) else value
 
 
-def _is_secret(name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower().split(".")
+def _is_secret(name: Any) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", str(name)).lower().split(".")
     return any(map(_NAME.search, words))
-
-
-def _secret_in(match: re.Match[str]) -> str | None:
-    if match["name"]:
-        # The value may be a URL in turn.
-        inner = _IN_TEXT.search(match["value"])
-        return match["value"] if _is_secret(match["name"]) else inner and _secret_in(inner)
-    return match["password"] or match["user"] or match["header"]
-
-
-def _without_secret(match: re.Match[str]) -> str:
-    secret = _secret_in(match)
-    return MASK.join(match[0].rsplit(secret, 1)) if secret else match[0]

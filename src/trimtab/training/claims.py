@@ -1,7 +1,7 @@
 """The folders that a job holds. None is written to until the job can no longer be refused."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from trimtab.core.errors import RunError, UsageError
@@ -26,7 +26,7 @@ class Claims:
         return len(self._waiting) < len(self._held)
 
     def take(self, folder: RunFolder, config: Config, expected: Any, clear: bool = False) -> None:
-        """Locks it. The first is the job's own, and any others are its seeds'."""
+        """Locks it, and checks that it is as the job found it."""
         self._stack.enter_context(folder.claimed())
         if folder.stored_config() != expected:
             raise UsageError(f"Another job has just changed {folder.path}.")
@@ -37,13 +37,15 @@ class Claims:
         self._held.append(folder)
 
     def commit(self, folder: RunFolder) -> None:
-        for each in self._held[0], folder:
-            if config := self._waiting.pop(each, None):
-                self._write(each, config)
+        self._write(folder, self._waiting.pop(folder))
 
-    @contextmanager
-    def provisionally(self, folder: RunFolder, seeds: Sequence[RunFolder]) -> Iterator[None]:
-        """For a folder whose seeds judge the job themselves. If all refuse, it is put back."""
+    def commit_provisionally(
+        self, folder: RunFolder, seeds: Sequence[RunFolder]
+    ) -> Callable[[], bool]:
+        """For a folder whose seeds judge the job themselves.
+
+        The function that it returns puts the folder back if no seed has changed, and says whether.
+        """
         kept = {
             path: path.read_bytes()
             for path in (folder.path / CONFIG, folder.path / RECORD)
@@ -51,14 +53,15 @@ class Claims:
         }
         records = [seed.record() for seed in seeds]
         self.commit(folder)
-        try:
-            yield
-        except UsageError:
-            if kept and records == [seed.record() for seed in seeds]:
-                for path, content in kept.items():
-                    write_atomically(path, content)
-                self._held.remove(folder)
-            raise
+
+        def undo() -> bool:
+            if not kept or records != [seed.record() for seed in seeds]:
+                return False
+            for path, content in kept.items():
+                write_atomically(path, content)
+            return True
+
+        return undo
 
     def end(self, error: BaseException) -> None:
         for folder in self._held:
@@ -75,7 +78,6 @@ class Claims:
         )
         first = {key: value for key, value in record.items() if key == "git"}
         folder.update_record(status="running", error=None, failed_at=None, **self._entries | first)
-        if tuned := {
-            name: pair for name, pair in changes if config.schema.entries[name].rules.tunable
-        }:
+        tuned = {name: pair for name, pair in changes if config.schema.entries[name].rules.tunable}
+        if tuned and config.run.seeds is None:  # Each seed has its own list.
             folder.note_changes(record.get("steps", 0), tuned)

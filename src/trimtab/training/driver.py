@@ -11,7 +11,7 @@ import numpy as np
 
 from trimtab.agent.agent import Agent
 from trimtab.core import references
-from trimtab.core.errors import Interrupted, TrimtabError, UsageError
+from trimtab.core.errors import Interrupted, NotFinite, TrimtabError, UsageError
 from trimtab.envs.checks.endings import EndingCheck
 from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.pool import Pool
@@ -143,7 +143,10 @@ def _has_changed(
         actions = (
             np.random.default_rng(0).uniform(0, 1, (FINGERPRINT_STEPS, size)).astype(np.float32)
         )
-        table = replayed(simulators, 0, list(actions))[:, -FINGERPRINT_NUMBERS:]
+        try:
+            table = replayed(simulators, 0, list(actions))[:, -FINGERPRINT_NUMBERS:]
+        except NotFinite:  # The run will say where.
+            return False
         same_device = group[0].folder.record().get("device") == setup.device.platform
         return any([session.sees_a_change(table) for session in group]) and same_device  # noqa: C419
     saved = group[0].start.saved or {}

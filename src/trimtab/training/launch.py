@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core import references
-from trimtab.core.errors import Interrupted, UsageError
+from trimtab.core.errors import Interrupted, TrimtabError, UsageError
 from trimtab.core.types import Job
 from trimtab.envs.device import DeviceSimulators
 from trimtab.envs.simulators import Simulators
@@ -55,42 +55,33 @@ def launch(
         stack.enter_context(audience.interruption.listening())
         claims = Claims(setup, entries, stack)
         claims.take(folder, config, found, clear=found is not stored)
+        places = [place for place, _ in seeds.each(config, folder)] if several else []
+        undo = claims.commit_provisionally(folder, places) if several else lambda: False
         try:
             if simulators is None:
                 setup.probe.close()
                 own = partial(launch, resuming=resuming, accepts_changes=accepts_changes)
-                with claims.provisionally(
-                    folder, [place for place, _ in seeds.each(config, folder)]
-                ):
-                    failures = seeds.train_apart(
-                        own, config, folder, audience, setup.device.platform
-                    )
-                    seeds.summarize(config, folder, audience, failures)
-                return folder, config
-            folders = {config.run.seed: folder}
-            if several:
-                folders = {}
-                for place, own_config in seeds.unfinished(config, folder, resuming):
-                    claims.take(place, own_config, place.stored_config())
-                    folders[own_config.run.seed] = place
-                audience = replace(audience, names_seeds=True)
-                audience.display.expect(len(folders))
-            failures = train_here(
-                setup, simulators, folders, audience, stack, claims.commit, accepts_changes
-            )
+                failures = seeds.train_apart(own, config, folder, audience, setup.device.platform)
+            else:
+                folders = {} if several else {config.run.seed: folder}
+                for place, its in seeds.unfinished(config, folder, resuming) if several else ():
+                    claims.take(place, its, place.stored_config())
+                    folders[its.run.seed] = place
+                    audience.display.expect(len(folders))
+                shown = replace(audience, names_seeds=audience.names_seeds or several)
+                failures = train_here(
+                    setup, simulators, folders, shown, stack, claims.commit, accepts_changes
+                )
         except BaseException as error:
-            claims.end(error)
-            if (
-                isinstance(error, Interrupted)
-                and claims.has_begun
-                and (several or not audience.names_seeds)
-            ):
-                audience.display.say(f"Saved. To continue: {_how_to_continue(config, folder)}")
+            if not (isinstance(error, TrimtabError) and undo()):
+                claims.end(error)
+            if isinstance(error, Interrupted) and claims.has_begun and not audience.names_seeds:
+                audience.display.say(f"To continue: {_how_to_continue(config, folder)}")
             raise
+        if failures and (not several or undo()):
+            raise failures[0]
         if several:
             seeds.summarize(config, folder, audience, failures)
-        elif failures:
-            raise failures[0]
     return folder, config
 
 

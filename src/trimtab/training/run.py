@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core import references
-from trimtab.core.errors import Interrupted, UsageError
+from trimtab.core.errors import Interrupted, TrimtabError, UsageError
 from trimtab.core.fields import Reference
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs.checks.faults import UNSEEDED
@@ -23,6 +23,7 @@ from trimtab.envs.spaces import ActionTable
 from trimtab.store.folder import CONFIG, ENDED, RunFolder
 from trimtab.store.policy import AnyPolicy
 from trimtab.store.policy_file import LATEST, load_policy, needs_candidates, stored_table
+from trimtab.store.secrets import scrubbed
 from trimtab.training import evaluation
 from trimtab.training.archive import stored_reading
 from trimtab.training.config import Config
@@ -217,7 +218,11 @@ def execute(
         remember(code_in(config))
     with closing(choose_display(quiet)) as display:
         audience = Audience(display, callback, Interruption(), began)
-        folder, config = launch(config, audience, resuming, accepts_changes)
+        try:
+            folder, config = launch(config, audience, resuming, accepts_changes)
+        except TrimtabError as error:  # It may end up in a scheduler's log.
+            error.args = (scrubbed(str(error), config.given),)
+            raise
         display.say(f"The run is in {folder.path}.")
     return Run(folder.path)._with_objects(config.given)
 

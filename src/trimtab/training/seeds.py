@@ -79,8 +79,6 @@ def summarize(
     records = {own.run.seed: place.record() for place, own in each(config, folder)}
     scores = {k: r["eval_return"] for k, r in records.items() if r.get("status") in ENDED}
     failed = [seed for seed in records if seed not in scores]
-    if failures and not failed:  # They were refused, and are as they were.
-        raise failures[0]
     mean = statistics.fmean(scores.values()) if scores else None
     interval = _interval(list(scores.values()))
     stopped = any(record.get("status") == "stopped" for record in records.values())
@@ -102,6 +100,8 @@ def summarize(
             text += f" They ran for {min(steps):,} to {max(steps):,} steps."
         folder.log(text)
         audience.display.say(text)
+    if failures and not failed:  # One was refused, and is as it was.
+        raise failures[0]
     if failed:
         mistaken = not scores and all(isinstance(failure, UsageError) for failure in failures)
         causes = "\n".join(dict.fromkeys(map(str, failures)))

@@ -159,7 +159,10 @@ class Session:
                 self.say(f"The simulator failed in {failed:,} training episode(s).")
             if status != "interrupted" and (warning := shortfall(self.folder.path)):
                 self.warn([warning])
-            self.say(f"{status.capitalize()} at step {self.step:,} after {self._seconds():,.1f} s.")
+            text = f"{status.capitalize()} at step {self.step:,} after {self._seconds():,.1f} s."
+            if self.saved_at != self.step:
+                text += f" It was last saved at step {self.saved_at:,}."
+            self.say(text)
 
     def say(self, text: str) -> None:
         self.folder.log(text)

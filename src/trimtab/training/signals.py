@@ -26,6 +26,30 @@ STUCK_SECONDS = 60.0
 _ALWAYS = (signal.SIGINT, signal.SIGTERM)
 
 
+def _block_signals() -> None:
+    _masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS))
+
+
+def _unblock_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _masks.pop())
+
+
+def _disown_signals() -> None:
+    """A simulator's own forked child must end as usual, and not report its signals as the run's."""
+    handlers = {number: getattr(signal.getsignal(number), "__self__", None) for number in SIGNALS}
+    for number in (n for n, owner in handlers.items() if isinstance(owner, Interruption)):
+        signal.signal(number, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+    _unblock_signals()
+
+
+_masks: list[Any] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_block_signals, after_in_parent=_unblock_signals, after_in_child=_disown_signals
+    )
+
+
 class Interruption:
     """A signal that has come, and waits for a point where the run can be saved."""
 

@@ -74,7 +74,7 @@ def _names(setting: str, value: Any) -> Iterator[str]:
         # Without a colon it is a registered id or a built-in algorithm.
         elif (
             ":" in name
-            and not name.startswith("<")
+            and not name.startswith(references.PYTHON_ONLY)
             and not (setting == "algorithm" and name in _BUILT_IN)
         ):
             yield name

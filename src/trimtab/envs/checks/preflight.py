@@ -73,7 +73,8 @@ class Preflight:
 
     def try_seeds(self) -> None:
         if self._applies and not isinstance(self.env, VectorEnv):
-            self.repeats = repeats(self.source.around(self.env, borrowed=True))
+            with closing(self._one(self.source)) as simulators:
+                self.repeats = repeats(simulators)
             self.findings += [] if self.repeats else [faults.UNSEEDED]
 
     def finish(self) -> Any:
@@ -87,13 +88,13 @@ class Preflight:
         if source.is_instance or isinstance(env, VectorEnv):
             return env
         try:
-            pair = source.around(env, 2)
+            pair = replace(source, workers=1).open(2) if source.workers else source.around(env, 2)
         except TrimtabError as error:
             if not error.__cause__:  # It is not the simulator that refuses a second copy.
                 raise
         else:
             is_shared = _shares(pair)
-            self.env = source.make()
+            self.env = env if source.workers else source.make()
             if not is_shared:
                 return self.env
         self.source = replace(source, isolated=True)
@@ -110,9 +111,14 @@ class Preflight:
             with suppress(Exception):
                 self.env.close()
 
+    def _one(self, source: Source) -> Simulators:
+        """A user who asks for workers may do so because the simulator can crash or hang."""
+        in_worker = source.workers and not (source.is_instance or isinstance(self.env, VectorEnv))
+        return source.open(1) if in_worker else source.around(self.env, borrowed=True)
+
     def _frames(self, interface: Interface, steps: int = STEPS) -> np.ndarray:
         source = replace(self.source, reading=interface)
-        with closing(source.around(self.env, borrowed=True)) as simulators:
+        with closing(self._one(source)) as simulators:
             trials = Trials(simulators, math.inf)
             episodes: list[Episode] = []
             for seed in range(10 * EPISODES):
