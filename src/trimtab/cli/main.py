@@ -1,6 +1,8 @@
 """Picks the command, and turns its outcome into output and an exit status."""
 
+import atexit
 import difflib
+import gc
 import io
 import json
 import os
@@ -41,7 +43,9 @@ Exit status: 0 done, 2 a mistake in the call, config or environment, 1 a failure
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if words is None else words
+    if words is None:
+        words = sys.argv[1:]
+        atexit.register(gc.freeze)  # Looking through JAX's objects on the way out takes a while.
     for stream in sys.stdout, sys.stderr:  # A pipe on Windows has no σ.
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors="backslashreplace")

@@ -13,6 +13,9 @@ from trimtab.core.camera import Camera
 from trimtab.core.errors import NotFinite, UsageError
 from trimtab.core.types import Array
 
+LARGEST = 1e26
+"""A placeholder such as 1e300 is cut to this, so that standardizing it cannot overflow."""
+
 
 def show(value: Any) -> str:
     """A short account of a value for an error message."""
@@ -92,6 +95,9 @@ class Field:
         return self.encode_array(self.find(observation), lead, axis)
 
     def encode_array(self, value: Any, lead: tuple[int, ...], axis: str = "row") -> np.ndarray:
+        is_usual = type(value) is np.ndarray and value.shape == self.shape and not lead
+        if is_usual and self._is_plain and value.dtype.kind == "f":
+            return self._bounded(value.ravel(), axis)
         array = self._as_array(value, lead + self.shape)
         if self.camera:
             self._check_levels(array, *self.camera.levels)
@@ -104,16 +110,7 @@ class Field:
                 raise UsageError(
                     f"{self.name} should be in {', '.join(map(str, allowed))}, got {show(value)}"
                 )
-        with np.errstate(over="ignore"):
-            given, array = array, self.from_origin(array).astype(np.float32)
-        finite = np.isfinite(array)
-        if not finite.all() and np.isfinite(given).all():  # A placeholder, such as 1e300.
-            array = np.nan_to_num(array)
-        elif not finite.all():
-            *row, element = np.argwhere(~np.isfinite(given))[0]
-            where = f" of {axis} {row[0]}" if row else ""
-            raise NotFinite(f"{self.name}[{element}]{where} is {array[*row, element]}")
-        return array
+        return self._bounded(self.from_origin(array), axis)
 
     def from_origin(self, values: Array) -> Array:
         """[..., size] in the user's units -> as frames hold them."""
@@ -149,6 +146,18 @@ class Field:
         form = f"with {self.choices} choices" if self.choices else f"of shape {self.shape}"
         form += " in float64" * bool(self.origin)
         return f"{self.name} {form}" + ", for the critic only" * self.privileged
+
+    def _bounded(self, array: np.ndarray, axis: str) -> np.ndarray:
+        if not float(np.maximum.reduce(np.abs(array), None)) <= LARGEST:
+            for *row, element in np.argwhere(~np.isfinite(array)):
+                where = f" of {axis} {row[0]}" if row else ""
+                raise NotFinite(f"{self.name}[{element}]{where} is {array[*row, element]}")
+            array = array.clip(-LARGEST, LARGEST)
+        return array.astype(np.float32)
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        return not (self.camera or self.choices or self.origin)
 
     @cached_property
     def _origin(self) -> np.ndarray:

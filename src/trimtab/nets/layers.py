@@ -99,8 +99,7 @@ class Standardize:
     def __call__(self, weights: Weights, x: Array) -> Array:
         mean, scale = weights[f"{self.name}.mean"], weights[f"{self.name}.scale"]
         if len(mean) == x.shape[-1]:
-            # The inner bound keeps a placeholder such as 3e38 from overflowing.
-            return clip(clip(x - mean, 1e26) * scale, self.limit)
+            return clip((x - mean) * scale, self.limit)
         parts = [self(weights, x[..., : len(mean)]), x[..., len(mean) :]]
         return namespace(x).concatenate(parts, axis=-1)
 

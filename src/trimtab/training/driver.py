@@ -11,6 +11,7 @@ import numpy as np
 
 from trimtab.agent.agent import Agent
 from trimtab.core import references
+from trimtab.core.backend import collector_paused
 from trimtab.core.errors import Interrupted, NotFinite, TrimtabError, UsageError
 from trimtab.envs.checks.endings import EndingCheck
 from trimtab.envs.device import DeviceSimulators
@@ -89,7 +90,7 @@ def train_here(
                 "that starts again, as a curriculum does. To go on with the old experience all the "
                 "same, pass --accept-changed-env. For a new run from this one, use --init-from."
             )
-        with noting_use() as kernels:
+        with noting_use() as kernels, collector_paused():
             loop = _build_loop(setup, training, pool, group, judge, audience)
         for lane, session in enumerate(group):
             commit(session.folder)
