@@ -43,8 +43,9 @@ FAULTS = {
     ),
     "stale-normalizer": Fault(
         "agent/agent.py",
-        "block.observation, block.position >= 0)",
-        "block.observation, (block.position >= 0) & (clock.tick < 40))",
+        "_count_observations(state.moments, shown)",
+        "_count_observations(state.moments, "
+        "shown._replace(position=40 - clock.tick + 0 * shown.position))",
         "test_run.py::test_statistics_are_those_of_all_observations_so_far",
     ),
     "next-observation-not-normalized": Fault(

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from trimtab.envs.pool import Pool
-from trimtab.envs.source import Source
 from trimtab.replay import sum_tree
+from trimtab.store.folder import RunFolder
 from trimtab.training.config import Config
 from trimtab.training.host_loop import HostLoop
 from trimtab.training.loop import Counters, Start
+from trimtab.training.opening import open_job
 from trimtab.training.preparation import prepare
 
 REAL_ROWS = 1_000
@@ -23,10 +24,9 @@ REAL_ROWS = 1_000
 def filled_trainer(rows: int, **settings: Any) -> Callable[[int], None]:
     """A function that trains for a number of steps, by default with the `paper` preset."""
     asked = Config.gather(None, {"preset": "paper", "steps": 2e6, "warmup": REAL_ROWS} | settings)
-    source = asked.build(Source)
-    simulators = source.open(1)
-    config = asked.resolved(asked.job(simulators.description, device_loop=False))
-    agent = prepare(config, source, simulators, Path(), ExitStack()).agent
+    stack = ExitStack()
+    setup = prepare(open_job(asked, RunFolder(Path()), None, False, stack), None, stack)
+    config, agent, simulators = setup.config, setup.agent, setup.source.open(1)
 
     def loop_from(state: Any, counters: Counters) -> HostLoop:
         start = Start(0, jax.device_put(state, may_alias=False), counters, None)
