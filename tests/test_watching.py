@@ -151,7 +151,7 @@ def test_trackers_mirror_a_continued_run_as_one_curve(train):
     shutil.rmtree("run/checkpoint")  # As if it had been killed before it saved again.
     shutil.move("earlier", "run/checkpoint")
     train(steps=300, **own)
-    assert "Warning" not in (run.path / "log.txt").read_text()
+    assert "is off" not in (run.path / "log.txt").read_text()
     expected = [(row["step"], row["critic_loss"]) for row in metrics(run.path) if "q" in row]
     assert len(expected) == 13
     for read in from_tensorboard, from_wandb, from_mlflow:

@@ -23,7 +23,9 @@ class Graph:
         def add(*inputs: Any, results: int = 1, **attributes: Any) -> Any:
             names = [f"/{operator}{len(self._nodes)}.{n}" for n in range(results)]
             given = [each if isinstance(each, str) else self._constant(each) for each in inputs]
-            self._nodes.append(self.onnx.helper.make_node(operator, given, names, **attributes))
+            # ONNX Runtime 1.19 gives fused nodes one name if theirs have none.
+            node = self.onnx.helper.make_node(operator, given, names, names[0], **attributes)
+            self._nodes.append(node)
             return names[0] if results == 1 else names
 
         return add
