@@ -27,7 +27,7 @@ TD3, SAC, PPO = (f"test_updates.py::test_{name}" for name in ("td3", "sac", "ppo
 REPLAY = "test_replay.py::test_batches_match_the_model"
 FAULTS = {
     "truncation-as-termination": Fault(
-        "envs/pool.py",
+        "loops/collector.py",
         "row.terminated[...] = outcome.terminated",
         "row.terminated[...] = outcome.terminated | outcome.truncated",
         "test_learners.py::test_a_time_limit_keeps_the_value_and_a_termination_ends_it[td3]",
@@ -42,14 +42,14 @@ FAULTS = {
         "test_exploration.py::test_noise_is_independent_across_steps_environments_and_actions",
     ),
     "stale-normalizer": Fault(
-        "agent/agent.py",
+        "agent/actor_learner.py",
         "_count_observations(state.moments, shown)",
         "_count_observations(state.moments, "
         "shown._replace(position=40 - clock.tick + 0 * shown.position))",
         "test_run.py::test_statistics_are_those_of_all_observations_so_far",
     ),
     "next-observation-not-normalized": Fault(
-        "agent/perception.py",
+        "agent/preprocessor.py",
         "next_observation=view(rows.next_observation, successors)",
         "next_observation=rows.next_observation",
         "test_spaces.py::test_observation_units_do_not_change_learning",
@@ -85,7 +85,7 @@ FAULTS = {
     "no-tanh-correction": Fault("learners/sac.py", " - log_slope.sum(-1)", "", SAC),
     "advantages-across-episodes": Fault("learners/ppo.py", ", 1) * continues", ", 1)", PPO),
     "clipped-action-in-ppo": Fault(
-        "agent/agent.py",
+        "agent/actor_learner.py",
         "if not self.learner.on_policy:\n            action = clip",
         "if True:\n            action = clip",
         "test_exploration.py::test_a_critic_learns_the_applied_action_and_ppo_the_drawn_one",

@@ -19,13 +19,13 @@ from overheads import Rows, command, report_on, seconds
 from runners.filled import filled_trainer
 
 import trimtab
-from trimtab.core.actions import Choices
-from trimtab.core.roster import Group
 from trimtab.core.types import Batch, Clock, Spec
 from trimtab.learners.maddpg import MADDPG
 from trimtab.nets.index import IndexSearch
 from trimtab.nets.search import ExactSearch, Query
 from trimtab.parts import Critic, Network
+from trimtab.spaces.actions import Choices
+from trimtab.spaces.roster import Group
 
 BENCHMARKS = Path(__file__).absolute().parent
 RNG = np.random.default_rng(0)

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from trimtab.cli import flags
+from trimtab.config.schema import schema_of
 from trimtab.learners import LEARNERS
-from trimtab.training.schema import schema_of
 
 OPENING = """\
 # Settings

@@ -5,8 +5,8 @@ import pytest
 from helpers import SMALL
 
 import trimtab
+from trimtab.config.request import Config
 from trimtab.core.types import Job
-from trimtab.training.config import Config
 
 
 def resolved(text=None, **keywords):

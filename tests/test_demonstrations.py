@@ -8,9 +8,9 @@ from toys import Aim, Spelling
 
 import trimtab
 from trimtab.envs.source import Source
-from trimtab.store.controller_log import read_log
-from trimtab.store.datasets import read_dataset
-from trimtab.store.recordings import load_recordings
+from trimtab.store.datasets.controller_log import read_log
+from trimtab.store.datasets.minari_dataset import read_dataset
+from trimtab.store.datasets.recordings import load_recordings
 
 CLEAN = """\
 obs,action,reward,terminated,truncated

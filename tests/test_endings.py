@@ -21,8 +21,8 @@ from toys import Cart, Slide
 
 import trimtab
 from trimtab.cli.main import main
-from trimtab.envs import witness
-from trimtab.training import signals
+from trimtab.loops import witness
+from trimtab.monitor import signals
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows has few signals")
 SETTINGS = {"steps": 400, "envs": 2, "eval_every": 100, "log_every": 30}

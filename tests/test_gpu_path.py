@@ -8,8 +8,9 @@ import pytest
 from helpers import replay
 
 import trimtab
+from trimtab.build import hardware
 from trimtab.nets.convolution import BFLOAT16, convolve
-from trimtab.training import hardware, launch
+from trimtab.training import launch
 
 GPU = SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
 

@@ -12,8 +12,8 @@ from helpers import EXAMPLES, LEARNERS, assert_same_agent, learning_metrics, sav
 from toys import Aim, Doors, Toy
 
 import trimtab
+from trimtab.build import from_spaces
 from trimtab.core.types import Clock
-from trimtab.training import own_setup
 
 every_learner = pytest.mark.parametrize("algorithm", LEARNERS)
 
@@ -128,7 +128,7 @@ def test_mixed_precision_asks_for_bfloat16_only_in_products(mixed):
     """A CPU does not heed the request, so it is read from the program."""
     spaces = Aim().observation_space, Aim().action_space
     own = {"mixed_precision": mixed, "preset": "paper", "hidden": [4], "batch_size": 4}
-    agent = own_setup.build(*own_setup.describe("td3", *spaces, own), None)[0]
+    agent = from_spaces.build(*from_spaces.describe("td3", *spaces, own), None)[0]
     arguments = agent.init(0), agent.empty_block(), Clock(0, 0, 0.0), 1, agent.empty_tally()
     lines = jax.jit(agent.learn).lower(*arguments).as_text().splitlines()
     products = [line for line in lines if "dot_general" in line]

@@ -9,9 +9,9 @@ import pytest
 from by_hand import Adam, assert_close, doubled, head, move_toward
 from test_updates import ACTOR, CRITIC, EPSILON, q_values
 
-from trimtab.core.roster import Group
 from trimtab.core.types import Batch, Clock, Spec
 from trimtab.learners import MATD3
+from trimtab.spaces.roster import Group
 
 B, GROUPS = 10, (Group(2, 3, 2), Group(1, 2, 1))
 SEATS = [(0, 0), (0, 1), (1, 0)]

@@ -15,8 +15,7 @@ from test_replay import BLOCK, ENVS, EPISODES, GAP, SHOWN, TICKS, episode, judge
 from test_updates import ACTOR, CRITIC, EPSILON
 
 import trimtab
-from trimtab.agent.perception import Perception
-from trimtab.core.layout import Layout
+from trimtab.agent.preprocessor import Perception
 from trimtab.core.types import Batch, Clock, Goals, Spec
 from trimtab.envs.pixels import Pixels
 from trimtab.envs.spaces import observation_fields
@@ -25,12 +24,13 @@ from trimtab.nets.convolution import convolve
 from trimtab.nets.vision import Encoder
 from trimtab.replay import frames
 from trimtab.replay.buffer import Buffer
-from trimtab.replay.cadence import Cadence
 from trimtab.replay.demonstrations import Demonstrations
 from trimtab.replay.elite import Elite
 from trimtab.replay.hindsight import Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
+from trimtab.replay.update_schedule import Cadence
+from trimtab.spaces.layout import Layout
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
 

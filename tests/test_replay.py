@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from trimtab.core.types import Clock, Goals, Spec, Transition
 from trimtab.replay.buffer import Buffer
-from trimtab.replay.cadence import Cadence
 from trimtab.replay.demonstrations import Demonstrations
 from trimtab.replay.elite import Elite, kept_episodes
 from trimtab.replay.hindsight import Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rollout import Rollout
+from trimtab.replay.update_schedule import Cadence
 
 ENVS, BLOCK, TICKS, BATCH, DISCOUNT, LONGEST = 3, 2, 10, 600, 0.5, 13
 SHOWN = ENVS  # Demonstrations pose as one more environment.

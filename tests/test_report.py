@@ -17,7 +17,7 @@ from toys import Spot
 import trimtab
 from trimtab.cli.main import main
 from trimtab.report import statistics
-from trimtab.report.probing import roll_out
+from trimtab.report.rollouts import roll_out
 
 STORED = ROOT / "tests" / "formats" / "1"
 NAME = "<script>alert(1)$x^$"

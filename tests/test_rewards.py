@@ -11,7 +11,7 @@ from toys import Reach, Slide, Toy, box
 import trimtab
 from trimtab.agent.reward_statistics import LARGEST, RewardStatistics
 from trimtab.envs.checks.reward_size import scale_advice
-from trimtab.report.probing import roll_out
+from trimtab.report.rollouts import roll_out
 
 DISCOUNT = 0.99
 merge = jax.jit(RewardStatistics.merge, static_argnums=5)

@@ -11,8 +11,8 @@ from toys import Slide
 
 import trimtab
 from trimtab.cli.main import main
+from trimtab.config import trust
 from trimtab.store.secrets import masked, scrubbed
-from trimtab.training import trust
 
 SECRET = "hunter2-x9"
 TRAP = """

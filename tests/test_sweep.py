@@ -17,12 +17,12 @@ from helpers import COMMAND, EXAMPLES, assert_same_agent, learning_metrics, wait
 
 import trimtab
 from trimtab.cli.main import main
+from trimtab.monitor.progress import Display
+from trimtab.monitor.signals import Interruption
 from trimtab.store.folder import RunFolder
 from trimtab.sweep.dispatch import Dispatcher
 from trimtab.sweep.plan import Plan
 from trimtab.sweep.trials import Trial, _is_behind, run_search
-from trimtab.training.display import Display
-from trimtab.training.signals import Interruption
 
 SIMULATOR = '''
 import os, pathlib, time

@@ -10,8 +10,8 @@ from toy_teams import Chase, Game, Shifts, Sides
 from toys import box
 
 import trimtab
+from trimtab.envs.multi_agent.team import Teamwork
 from trimtab.envs.source import Source
-from trimtab.envs.team import Teamwork
 
 RETURNS = {"worker_0": 3, "worker_1": 81, "worker_2": 75, "boss": 99}
 OBSERVATIONS = {"worker_0": [0, 1, 5], "worker_2": [2, 3, 5], "boss": {"note": [3, 1, 5]}}

@@ -14,8 +14,8 @@ from helpers import EXAMPLES, ROOT, metrics, wait_until
 from test_teams import squad
 
 import trimtab
-from trimtab.envs.unity import player
-from trimtab.envs.unity.stage import Unity
+from trimtab.envs.multi_agent import unity_player
+from trimtab.envs.multi_agent.unity import Unity
 
 
 @pytest.fixture
@@ -121,8 +121,8 @@ def test_a_missing_player(train):
 
 def test_the_real_server_listens_on_loopback_only():
     python = os.environ.get("UNITY_PYTHON") or pytest.skip("UNITY_PYTHON is not set")
-    with subprocess.Popen([python, player.__file__], stdin=subprocess.PIPE) as process:
-        player.dump(asdict(Unity()) | {"seed": 0}, process.stdin)
+    with subprocess.Popen([python, unity_player.__file__], stdin=subprocess.PIPE) as process:
+        unity_player.dump(asdict(Unity()) | {"seed": 0}, process.stdin)
         process.stdin.flush()
 
         def addresses():

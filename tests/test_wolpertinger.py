@@ -17,12 +17,12 @@ from test_updates import ACTOR, CRITIC, SPEC, q_values, random_batch
 from toys import Toy, box
 
 import trimtab
-from trimtab.core.actions import Choices
 from trimtab.core.types import Clock
 from trimtab.learners.wolpertinger import Wolpertinger
 from trimtab.nets.index import IndexSearch
 from trimtab.nets.search import ExactSearch, GridSearch, Query, grid_counts
-from trimtab.store.matrix import read_matrix
+from trimtab.spaces.actions import Choices
+from trimtab.store.datasets.matrix import read_matrix
 
 RNG = np.random.default_rng(0)
 

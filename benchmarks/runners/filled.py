@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from trimtab.envs.pool import Pool
+from trimtab.build.environment import open_job
+from trimtab.build.setup import prepare
+from trimtab.config.request import Config
+from trimtab.loops.base import Counters, Start
+from trimtab.loops.collector import Pool
+from trimtab.loops.host import HostLoop
 from trimtab.replay import sum_tree
 from trimtab.store.folder import RunFolder
-from trimtab.training.config import Config
-from trimtab.training.host_loop import HostLoop
-from trimtab.training.loop import Counters, Start
-from trimtab.training.opening import open_job
-from trimtab.training.preparation import prepare
 
 REAL_ROWS = 1_000
 """Whole episodes of every task that is timed. Replay is filled with copies of them."""

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 from trimtab.core.errors import RunError, UsageError
 from trimtab.core.protocols import Learner
 from trimtab.core.version import __version__
-from trimtab.store.policy import Policy, TeamPolicy
-from trimtab.store.policy_file import load_policy
+from trimtab.store.policies.file import load_policy
+from trimtab.store.policies.policy import Policy, TeamPolicy
 
 if TYPE_CHECKING:
-    from trimtab.envs.device import DeviceEnv
-    from trimtab.training.evaluation import Evaluation
-    from trimtab.training.events import Event
-    from trimtab.training.own_loop import Agent
-    from trimtab.training.run import Run, resume, train
+    from trimtab.envs.simulators.device import DeviceEnv
+    from trimtab.monitor.callbacks import Event
+    from trimtab.monitor.evaluation import Evaluation
+    from trimtab.training.agent_api import Agent
+    from trimtab.training.api import Run, resume, train
 
 __all__ = [
     "Agent",
@@ -36,13 +36,13 @@ __all__ = [
 
 # Imported on first use, so that a policy loads where only NumPy and safetensors are installed.
 _HOMES = {
-    "Agent": "training.own_loop",
-    "DeviceEnv": "envs.device",
-    "Evaluation": "training.evaluation",
-    "Event": "training.events",
-    "Run": "training.run",
-    "resume": "training.run",
-    "train": "training.run",
+    "Agent": "training.agent_api",
+    "DeviceEnv": "envs.simulators.device",
+    "Evaluation": "monitor.evaluation",
+    "Event": "monitor.callbacks",
+    "Run": "training.api",
+    "resume": "training.api",
+    "train": "training.api",
 }
 
 

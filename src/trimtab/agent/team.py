@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.agent.agent import Agent, AgentState, blank_block
+from trimtab.agent.actor_learner import Agent, AgentState, blank_block
 from trimtab.agent.views import View
 from trimtab.core.protocols import Learner
-from trimtab.core.roster import Roster
 from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, namespace
+from trimtab.spaces.roster import Roster
 
 
 class Squad(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from trimtab.core.backend import jax, jnp
-from trimtab.core.roster import Seats
 from trimtab.core.types import Array, Transition, namespace
+from trimtab.spaces.roster import Seats
 
 
 class View(Protocol):

@@ -10,15 +10,15 @@ import numpy as np
 from gymnasium import spaces
 
 from trimtab.core.errors import TrimtabError
-from trimtab.core.interface import Interface
 from trimtab.envs.checks import faults, reading
 from trimtab.envs.checks.faults import Finding
 from trimtab.envs.checks.preflight import Preflight
 from trimtab.envs.checks.trials import Episode, Trials
-from trimtab.envs.local import LocalSimulators
-from trimtab.envs.results import read_reset
+from trimtab.envs.simulators.local import LocalSimulators
+from trimtab.envs.simulators.results import read_reset
 from trimtab.envs.source import Source
 from trimtab.envs.spaces import ActionTable
+from trimtab.spaces.interface import Interface
 
 # What a message of training's own is about, by words in it. The first match counts.
 _SUBJECTS = {

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.cli import flags
-from trimtab.core.observations import figure
+from trimtab.config.request import Config, algorithm_in, find_learner
+from trimtab.config.schema import Schema, schema_of
+from trimtab.config.trust import require_trusted
 from trimtab.learners import LEARNERS
+from trimtab.monitor.evaluation import Evaluation
+from trimtab.spaces.observations import figure
 from trimtab.store.files import require_free, write_atomically
 from trimtab.store.folder import RunFolder, read_config
-from trimtab.training.config import Config, algorithm_in, find_learner
-from trimtab.training.evaluation import Evaluation
-from trimtab.training.run import Run, execute, stored_config
-from trimtab.training.schema import Schema, schema_of
-from trimtab.training.trust import require_trusted
+from trimtab.training.api import Run, execute, stored_config
 
 Result = dict[str, Any]
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+from trimtab.config import values
+from trimtab.config.schema import Entry, Schema, plain_name
 from trimtab.core.errors import UsageError
-from trimtab.training import values
-from trimtab.training.schema import Entry, Schema, plain_name
 
 _SETTING = "setting:"
 _TITLES = {

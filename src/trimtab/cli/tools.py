@@ -9,25 +9,25 @@ from typing import Any
 
 from trimtab.check.checkup import check as run_checks
 from trimtab.cli import flags
+from trimtab.config.request import Config
+from trimtab.config.schema import schema_of
 from trimtab.core.errors import UsageError, require_extra
 from trimtab.core.randomness import Stream
+from trimtab.envs.multi_agent.team import Teamwork
+from trimtab.envs.multi_agent.unity import Unity
 from trimtab.envs.pixels import Pixels
 from trimtab.envs.source import Source
-from trimtab.envs.team import Teamwork
-from trimtab.envs.unity.stage import Unity
 from trimtab.export import export as write_export
 from trimtab.learners.td3 import TD3
+from trimtab.monitor import video
+from trimtab.monitor.evaluation import episode_seeds
+from trimtab.monitor.progress import choose_display
 from trimtab.store.files import require_free
-from trimtab.store.policy_file import load_policy, needs_candidates
+from trimtab.store.policies.file import load_policy, needs_candidates
 from trimtab.store.standing import shortfall
-from trimtab.sweep.conduct import conduct, one_run
 from trimtab.sweep.plan import Plan
-from trimtab.training import playback
-from trimtab.training.config import Config
-from trimtab.training.display import choose_display
-from trimtab.training.evaluation import episode_seeds
-from trimtab.training.run import Run, evaluation_job, execute
-from trimtab.training.schema import schema_of
+from trimtab.sweep.run import conduct, one_run
+from trimtab.training.api import Run, evaluation_job, execute
 
 Result = dict[str, Any]
 _OF_THE_TASK = (Source, Pixels, Teamwork, Unity)
@@ -88,7 +88,7 @@ def play(words: Sequence[str]) -> Result:
     if arguments.video and not arguments.force:
         require_free(arguments.video, ", or pass --force")
     seeds = episode_seeds(settings.seed, Stream.TEST_EPISODES, settings.eval_episodes)
-    with closing(playback.Theater(source)) as theater, theater.screen(arguments.video) as screen:
+    with closing(video.Theater(source)) as theater, theater.screen(arguments.video) as screen:
         evaluation = theater.play(policy, seeds, settings.eval_max_steps, screen)
     print(evaluation)
     return {

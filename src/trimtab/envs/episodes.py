@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.core.types import Array, namespace
-from trimtab.envs.simulators import Description, Outcome
+from trimtab.envs.simulators.base import Description, Outcome
 
 RETURN, LENGTH, SECONDS, SUCCESS = range(4)
 """Columns of a table of finished episodes."""

@@ -11,12 +11,12 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
-from trimtab.core.interface import Interface
-from trimtab.core.observations import show
 from trimtab.core.references import blame
 from trimtab.core.types import Array, Goals
-from trimtab.envs.device import DeviceEnv
-from trimtab.envs.simulators import Simulators
+from trimtab.envs.simulators.base import Simulators
+from trimtab.envs.simulators.device import DeviceEnv
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.observations import show
 
 REWARD, TERMINATED = "compute_reward", "compute_terminated"
 TRIAL_STEPS = 50

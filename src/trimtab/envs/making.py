@@ -15,10 +15,10 @@ from gymnasium.envs.registration import EnvSpec
 from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError, require_extra
 from trimtab.core.fields import Reference
-from trimtab.core.observations import show
 from trimtab.envs.playground import PlaygroundEnv
 from trimtab.envs.tasks import TASKS
 from trimtab.envs.tasks.task import DeviceTask
+from trimtab.spaces.observations import show
 
 
 def find(env: Reference, time_limit: int | None, on_device: bool) -> Any:

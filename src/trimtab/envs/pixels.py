@@ -6,11 +6,11 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
-from trimtab.core.camera import LONGEST_SIDE, Camera
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import setting
-from trimtab.core.observations import show
 from trimtab.core.references import blame
+from trimtab.spaces.camera import LONGEST_SIDE, Camera
+from trimtab.spaces.observations import show
 
 LARGEST_TABLE = 2_000
 """The most numbers in an array that is taken for a table, if its bounds are not a picture's."""

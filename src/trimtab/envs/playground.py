@@ -11,7 +11,7 @@ from gymnasium import spaces
 from trimtab.core.backend import jax
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Array, Tree
-from trimtab.envs.device import DeviceEnv
+from trimtab.envs.simulators.device import DeviceEnv
 
 
 class PlaygroundEnv(DeviceEnv):

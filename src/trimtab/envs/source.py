@@ -14,20 +14,20 @@ from gymnasium.vector import VectorEnv
 from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Reference, setting
-from trimtab.core.interface import MOST_OBSERVED, Interface
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs import making
-from trimtab.envs.device import DeviceBatch, DeviceEnv, DeviceSimulators
-from trimtab.envs.local import LocalSimulators
+from trimtab.envs.multi_agent.adapter import PettingZooStage, Stage
+from trimtab.envs.multi_agent.team import TeamSimulators, Teamwork
+from trimtab.envs.multi_agent.unity import Unity, UnityStage
 from trimtab.envs.pixels import Pixels
-from trimtab.envs.simulators import Description, Simulators
+from trimtab.envs.simulators.base import Description, Simulators
+from trimtab.envs.simulators.device import DeviceBatch, DeviceEnv, DeviceSimulators
+from trimtab.envs.simulators.local import LocalSimulators
+from trimtab.envs.simulators.vector import VectorSimulators
+from trimtab.envs.simulators.workers import WorkerSimulators
 from trimtab.envs.spaces import ActionTable, action_set, observation_fields
-from trimtab.envs.stage import PettingZooStage, Stage
-from trimtab.envs.team import TeamSimulators, Teamwork
-from trimtab.envs.unity.stage import Unity, UnityStage
-from trimtab.envs.vector import VectorSimulators
-from trimtab.envs.workers import WorkerSimulators
 from trimtab.envs.wrappers import changing_wrappers, time_limit
+from trimtab.spaces.interface import MOST_OBSERVED, Interface
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from trimtab.core.actions import Bounds, Choices
 from trimtab.core.errors import UsageError
-from trimtab.core.interface import MOST_ACTIONS
-from trimtab.core.observations import Field
 from trimtab.envs.pixels import Pixels
+from trimtab.spaces.actions import Bounds, Choices
+from trimtab.spaces.interface import MOST_ACTIONS
+from trimtab.spaces.observations import Field
 
 UNBOUNDED = 1e10
 """Simulators write this, or more, for "no limit"."""

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.core.actions import Bounds, Choices
 from trimtab.core.errors import UsageError
-from trimtab.core.interface import Interface
-from trimtab.core.observations import Field
 from trimtab.core.version import __version__
 from trimtab.export.c_program import Program, Vector, literal
 from trimtab.nets.chooser import Chooser, critic_weights
 from trimtab.nets.search import GridSearch
+from trimtab.spaces.actions import Bounds, Choices
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.observations import Field
 from trimtab.store.files import write_atomically
-from trimtab.store.policy import Policy
+from trimtab.store.policies.policy import Policy
 
 MOST_NUMBERS = 20_000_000
 

@@ -6,9 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trimtab.core.actions import Bounds
-from trimtab.core.camera import LUMA, Camera
-from trimtab.core.observations import Field
 from trimtab.core.protocols import Layer
 from trimtab.core.types import Weights
 from trimtab.export.graph import Graph
@@ -16,7 +13,10 @@ from trimtab.nets.chooser import Chooser, critic_weights
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
 from trimtab.nets.search import ExactSearch, GridSearch, pairs_of_ranks
 from trimtab.nets.vision import Vision
-from trimtab.store.policy import Policy
+from trimtab.spaces.actions import Bounds
+from trimtab.spaces.camera import LUMA, Camera
+from trimtab.spaces.observations import Field
+from trimtab.store.policies.policy import Policy
 
 END = 2**62
 

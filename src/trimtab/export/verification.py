@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from trimtab.core.actions import Bounds
 from trimtab.core.errors import RunError, require_extra
-from trimtab.core.observations import Field
 from trimtab.export.onnx_model import build_onnx, input_dtype, input_names
+from trimtab.spaces.actions import Bounds
+from trimtab.spaces.observations import Field
 from trimtab.store.files import write_atomically
-from trimtab.store.policy import Policy
+from trimtab.store.policies.policy import Policy
 
 TOLERANCE = 1e-4
 """Of an action's range. Rounding alone stays ten times below it for inputs of a usual size."""

@@ -14,7 +14,6 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.protocols import Layer, Presets, forward
-from trimtab.core.roster import Group
 from trimtab.core.types import (
     Array,
     Batch,
@@ -29,6 +28,7 @@ from trimtab.core.types import (
 from trimtab.learners.td3 import AS_DDPG, TD3, State
 from trimtab.nets.layers import Activation, init_layers
 from trimtab.nets.network import Trainable
+from trimtab.spaces.roster import Group
 
 _PAPER: dict[str, Any] = {
     "steps": 1_500_000,

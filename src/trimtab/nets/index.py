@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
-from trimtab.core.actions import Choices
 from trimtab.core.errors import require_extra
 from trimtab.core.types import namespace
 from trimtab.nets.search import Candidates, ExactSearch, Query, by_number, on_host
+from trimtab.spaces.actions import Choices
 
 TRIAL_POINTS = 100
 

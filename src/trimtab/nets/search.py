@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from trimtab.core.actions import Choices
 from trimtab.core.backend import jax
 from trimtab.core.errors import RunError, TrimtabError
-from trimtab.core.interface import Interface
-from trimtab.core.observations import show
 from trimtab.core.references import blame
 from trimtab.core.types import Array, namespace
+from trimtab.spaces.actions import Choices
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.observations import show
 
 MOST_RATED = 2**22
 """Candidates that one update may rate."""

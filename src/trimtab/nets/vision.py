@@ -10,11 +10,11 @@ import numpy as np
 from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import setting
-from trimtab.core.layout import Layout
 from trimtab.core.protocols import Layer, forward
 from trimtab.core.types import Array, Weights, namespace
 from trimtab.nets.convolution import KERNEL, convolve, side_after
 from trimtab.nets.layers import Activation, Dense, LayerNorm, init_layers
+from trimtab.spaces.layout import Layout
 
 
 @dataclass(frozen=True)

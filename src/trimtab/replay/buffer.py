@@ -15,13 +15,13 @@ from trimtab.core.fields import setting
 from trimtab.core.protocols import Replay, Scaling, unscaled
 from trimtab.core.types import Array, Batch, Clock, Memory, Spec, Transition, Tree
 from trimtab.replay import frames
-from trimtab.replay.cadence import Cadence
 from trimtab.replay.demonstrations import Demonstrations
 from trimtab.replay.elite import Elite
 from trimtab.replay.hindsight import Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rows import Store, below, take, without_gaps
+from trimtab.replay.update_schedule import Cadence
 
 
 @dataclass(frozen=True)

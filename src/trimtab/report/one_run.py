@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from trimtab.monitor.metrics import ACTIVITIES
 from trimtab.report.drawing import Plot, along, curve, legend, panels
 from trimtab.report.reading import Trace
-from trimtab.training.meter import ACTIVITIES
 
 _ACTIVITY_NAMES = ("collecting", "learning", "evaluating", "saving", "starting, and the rest")
 

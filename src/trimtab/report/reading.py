@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from trimtab.config.schema import settings_of
+from trimtab.config.settings import RunSettings
 from trimtab.core.errors import UsageError
 from trimtab.store.folder import CONFIG, ENDED, METRICS, SWEEP, RunFolder, dotted
 from trimtab.store.metrics import read_rows
 from trimtab.store.secrets import masked
-from trimtab.training.schema import settings_of
-from trimtab.training.settings import RunSettings
 
 _BESIDE_THE_POINT = {
     "format", "seed", "seeds", "device", "workers", "worker_timeout", "log_every", "eval_every",

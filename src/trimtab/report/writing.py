@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib
 
 from trimtab.core.errors import UsageError
-from trimtab.report import insides, one_run, page, several_runs
+from trimtab.report import diagnostics, one_run, page, several_runs
 from trimtab.report.drawing import STYLE, Plot
 from trimtab.report.page import Table
 from trimtab.report.reading import Trace, grouped, read_traces
@@ -40,7 +40,7 @@ def write_report(
         if len(traces) == 1:
             title, trace = title or str(traces[0].path), traces[0]
             sections += [_summary(trace), *one_run.from_metrics(trace)]
-            sections += insides.from_checkpoint(
+            sections += diagnostics.from_checkpoint(
                 trace.path, options.dimensions, options.play, options.trust
             )
             sections.append(

@@ -6,14 +6,18 @@ costs the same time and memory whatever replay's size.
 
 import hashlib
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trimtab.core.backend import jax, jnp
+from trimtab.core.errors import UsageError
 from trimtab.core.types import Array, Tree
+from trimtab.spaces.interface import Interface
 from trimtab.store.files import load_tensors, reading, save_tensors
+from trimtab.store.policies.file import stored_interface
 from trimtab.store.trees import fill, flatten
 from trimtab.store.upgrades import upgraded_checkpoint
 
@@ -109,3 +113,15 @@ def _write_window(rows: Tree, window: Tree, start: Array, stop: Array) -> Tree:
     size, ticks = _ring_ticks(rows), start + jnp.arange(_ring_ticks(window))
     slots = jnp.where(ticks < stop, ticks % size, size)
     return jax.tree.map(lambda ring, new: ring.at[slots].set(new, mode="drop"), rows, window)
+
+
+def stored_reading(folder: Path) -> Interface | None:
+    """How the run in this folder, or the first of its seeds, has read observations so far."""
+    for place in folder, *sorted(folder.glob("seed-*")):
+        checkpoint = Checkpoint(place / "checkpoint")
+        if checkpoint.exists() and "interface" in (header := checkpoint.load()[1]):
+            with reading(checkpoint.folder):
+                return Interface.from_dict(header["interface"])
+        with suppress(UsageError):  # Format 1 has it only in the policy, which may be lost.
+            return stored_interface(place)
+    return None

@@ -22,7 +22,7 @@ from trimtab.store.files import (
     write_atomically,
     writing,
 )
-from trimtab.store.policy_file import BEST, LATEST
+from trimtab.store.policies.file import BEST, LATEST
 from trimtab.store.secrets import scrubbed
 
 CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trimtab.store.folder import METRICS
 from trimtab.store.metrics import read_rows
-from trimtab.store.policy_file import best_return
+from trimtab.store.policies.file import best_return
 
 OF_RETURN, OF_PROGRESS = 0.2, 0.5
 """Far below is either share: of the best return, or of the way to it from the first."""

@@ -13,20 +13,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trimtab.config.request import Config, rebuild
+from trimtab.config.settings import Watching
 from trimtab.core.errors import Interrupted, UsageError, require_extra
 from trimtab.core.references import blame
 from trimtab.envs.source import Source
+from trimtab.monitor.background import Companions
+from trimtab.monitor.callbacks import Audience
+from trimtab.monitor.progress import Display, Standing
 from trimtab.store import provenance
 from trimtab.store.folder import METRICS, RunFolder
-from trimtab.store.policy_file import load_policy
-from trimtab.sweep import parcels
+from trimtab.store.policies.file import load_policy
+from trimtab.sweep import transfer
 from trimtab.sweep.plan import Options, Plan
 from trimtab.sweep.runners import variables
-from trimtab.training import apart
-from trimtab.training.companions import Companions, Watching
-from trimtab.training.config import Config, rebuild
-from trimtab.training.display import Display, Standing
-from trimtab.training.events import Audience
+from trimtab.training import parallel
 from trimtab.training.launch import launch
 
 RETRIES = 3
@@ -43,7 +44,7 @@ class Cluster:
             if not path.exists():
                 raise UsageError(f"sweep.files names {path}, which does not exist.")
         for point in plan.corners:
-            parcels.inputs(plan.config(point), self._more)
+            transfer.inputs(plan.config(point), self._more)
         if address == "local":
             raise UsageError(
                 "--ray takes the address of a running cluster. For here, leave it out."
@@ -64,9 +65,9 @@ class Cluster:
 
     def train(self, config: Config, display: Display, stop: threading.Event) -> str | None:
         folder, ray = RunFolder(Path(str(config.out))), self._ray
-        job = config.algorithm, config.given, self._inputs(config), parcels.below_root(Path.cwd())
+        job = config.algorithm, config.given, self._inputs(config), transfer.below_root(Path.cwd())
         while True:
-            leg = self._leg.remote(*job, parcels.pack_folder(folder.path), self._options)
+            leg = self._leg.remote(*job, transfer.pack_folder(folder.path), self._options)
             while not ray.wait([leg], timeout=0.2)[0]:
                 if stop.is_set():
                     ray.cancel(leg, force=True)
@@ -75,7 +76,7 @@ class Cluster:
                 parcel, standing, failure, unfinished = ray.get(leg)
             except ray.exceptions.RayError as error:
                 return f"Ray gave up on it: {blame(error)}"
-            parcels.unpack(parcel, folder.path)
+            transfer.unpack(parcel, folder.path)
             if standing:
                 display.progress(0, standing)
             _mirror(config, folder, display)
@@ -88,10 +89,10 @@ class Cluster:
         self._ray.shutdown()
 
     def _inputs(self, config: Config) -> Any:
-        files = parcels.inputs(config, self._more)
+        files = transfer.inputs(config, self._more)
         with self._sending:
             if frozenset(files) not in self._sent:
-                self._sent[frozenset(files)] = self._ray.put(parcels.pack(files))
+                self._sent[frozenset(files)] = self._ray.put(transfer.pack(files))
             return self._sent[frozenset(files)]
 
 
@@ -117,26 +118,26 @@ def _leg(
     """The folder, how far it is, the cause if it failed, and whether it needs another leg."""
     with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
         root, run = Path(scratch, "root").resolve(), RunFolder(Path(scratch, "run"))
-        parcels.unpack(inputs, root)
-        parcels.unpack(saved, run.path)
+        transfer.unpack(inputs, root)
+        transfer.unpack(saved, run.path)
         (root / start).mkdir(parents=True, exist_ok=True)
 
         def inward(text: str) -> str:
             file = text.rpartition(":")[0] if ".py:" in text else text
-            is_sent = Path(file).is_absolute() and (root / parcels.below_root(Path(file))).exists()
-            return str(root / parcels.below_root(Path(text))) if is_sent else text
+            is_sent = Path(file).is_absolute() and (root / transfer.below_root(Path(file))).exists()
+            return str(root / transfer.below_root(Path(text))) if is_sent else text
 
         _rewrite_config(run, inward)
         config = partial(
-            rebuild, inward(algorithm), parcels.relocated(given, inward), str(run.path)
+            rebuild, inward(algorithm), transfer.relocated(given, inward), str(run.path)
         )
-        work, timer = partial(apart.work, partial(_launch_in, root / start), config), _Timer()
+        work, timer = partial(parallel.work, partial(_launch_in, root / start), config), _Timer()
         is_over = partial(timer.has_run, options.leg_seconds)
-        outcome = apart.supervise(work, variables(options), timer, is_over)
+        outcome = parallel.supervise(work, variables(options), timer, is_over)
         _rewrite_config(run, lambda text: text.removeprefix(str(root)))
         unfinished = isinstance(outcome, Interrupted)
         failure = None if unfinished or outcome is None else str(outcome).replace(str(root), "")
-        return parcels.pack_folder(run.path), timer.latest, failure, unfinished
+        return transfer.pack_folder(run.path), timer.latest, failure, unfinished
 
 
 def _launch_in(folder: Path, config: Config, audience: Audience) -> None:
@@ -158,4 +159,4 @@ def _mirror(config: Config, folder: RunFolder, display: Display) -> None:
 
 def _rewrite_config(run: RunFolder, move: Callable[[str], str]) -> None:
     if stored := run.stored_config():
-        run.write_config(parcels.relocated(stored, move))
+        run.write_config(transfer.relocated(stored, move))

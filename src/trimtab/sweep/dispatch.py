@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trimtab.core.errors import TrimtabError
+from trimtab.monitor.progress import Display, Standing
+from trimtab.monitor.signals import Interruption
 from trimtab.store.folder import RunFolder
 from trimtab.store.secrets import scrubbed
 from trimtab.sweep.plan import Plan, Point
 from trimtab.sweep.runners import Runner
-from trimtab.training.display import Display, Standing
-from trimtab.training.signals import Interruption
 
 
 class Result(NamedTuple):

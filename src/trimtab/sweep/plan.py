@@ -12,16 +12,16 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from trimtab.config.request import Config
+from trimtab.config.schema import plain_name, settings_of
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import setting
-from trimtab.core.observations import show
 from trimtab.report.reading import defines_task
+from trimtab.spaces.observations import show
 from trimtab.store.files import FORMATS
 from trimtab.store.folder import read_config
 from trimtab.store.secrets import masked
 from trimtab.store.upgrades import earlier_defaults
-from trimtab.training.config import Config
-from trimtab.training.schema import plain_name, settings_of
 
 Point = dict[str, Any]
 """A value for each setting that is varied."""

@@ -8,13 +8,13 @@ from typing import Protocol
 
 import filelock
 
+from trimtab.config.request import Config
 from trimtab.core.children import GRACE_SECONDS
 from trimtab.core.cores import allocated_cores
+from trimtab.monitor.progress import Display
 from trimtab.store.folder import LOCK
 from trimtab.sweep.plan import Options
-from trimtab.training import apart
-from trimtab.training.config import Config
-from trimtab.training.display import Display
+from trimtab.training import parallel
 from trimtab.training.launch import launch
 
 
@@ -40,8 +40,8 @@ class Here:
         if (lock := Path(str(config.out), LOCK)).exists():
             with suppress(filelock.Timeout), filelock.FileLock(lock, timeout=3 * GRACE_SECONDS):
                 pass
-        work = partial(apart.work, launch, config.for_child())
-        outcome = apart.supervise(work, variables(self._options), display, stop.is_set)
+        work = partial(parallel.work, launch, config.for_child())
+        outcome = parallel.supervise(work, variables(self._options), display, stop.is_set)
         return None if outcome is None else str(outcome)
 
     def close(self) -> None:
@@ -50,4 +50,4 @@ class Here:
 
 def variables(options: Options) -> dict[str, str]:
     """The same on every machine, since a result depends on the number of threads."""
-    return apart.variables(options.cpus, on_cpu=not options.gpus)
+    return parallel.variables(options.cpus, on_cpu=not options.gpus)

@@ -1,1 +1,1 @@
-"""Settings, wiring, loops and evaluation."""
+"""One run, from its start to its end."""

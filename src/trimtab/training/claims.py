@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from trimtab.build import datasets
+from trimtab.build.setup import Setup
+from trimtab.config.request import Config
 from trimtab.core.errors import RunError, UsageError
 from trimtab.store.files import write_atomically
 from trimtab.store.folder import CONFIG, RECORD, RunFolder
-from trimtab.training import experience
-from trimtab.training.archive import require_checkpoint
-from trimtab.training.config import Config
+from trimtab.training.checkpointing import require_checkpoint
 from trimtab.training.ending import status_after
-from trimtab.training.preparation import Setup
 
 
 class Claims:
@@ -73,9 +73,7 @@ class Claims:
         stored, record = folder.stored_config(), folder.record()
         changes = config.changes_from(stored).items() if stored else ()
         folder.write_config(config.for_file())
-        experience.keep(
-            self._setup.experience, self._setup.probe.description.interface, folder.path
-        )
+        datasets.keep(self._setup.experience, self._setup.probe.description.interface, folder.path)
         first = {key: value for key, value in record.items() if key == "git"}
         folder.update_record(status="running", error=None, failed_at=None, **self._entries | first)
         tuned = {name: pair for name, pair in changes if config.schema.entries[name].rules.tunable}

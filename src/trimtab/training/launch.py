@@ -8,22 +8,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trimtab.build import hardware
+from trimtab.build.environment import open_job
+from trimtab.build.host_state import as_guest
+from trimtab.build.setup import Setup, open_simulators, prepare
+from trimtab.config import validate
+from trimtab.config.request import Config
 from trimtab.core import references
 from trimtab.core.errors import Interrupted, TrimtabError, UsageError
 from trimtab.core.types import Job
-from trimtab.envs.device import DeviceSimulators
-from trimtab.envs.simulators import Simulators
+from trimtab.envs.simulators.base import Simulators
+from trimtab.envs.simulators.device import DeviceSimulators
+from trimtab.monitor.callbacks import Audience
 from trimtab.store import provenance
 from trimtab.store.folder import RunFolder
-from trimtab.store.policy_file import BEST, LATEST, is_whole
-from trimtab.training import hardware, idle, seeds
+from trimtab.store.policies.file import BEST, LATEST, is_whole
+from trimtab.training import seeds
 from trimtab.training.claims import Claims
-from trimtab.training.config import Config
-from trimtab.training.driver import train_here
-from trimtab.training.events import Audience
-from trimtab.training.guest import as_guest
-from trimtab.training.opening import open_job
-from trimtab.training.preparation import Setup, open_simulators, prepare
+from trimtab.training.runner import train_here
 
 
 def launch(
@@ -42,7 +44,7 @@ def launch(
             audience.display.say(f"{folder.path} is {state}. To go on, resume it with {way}.")
             return folder, config
         setup = prepare(opened, folder.path if stored else None, stack)
-        for warning in idle.warnings_about(asked, config):
+        for warning in validate.warnings_about(asked, config):
             audience.display.say(f"Warning: {warning}")
         stack.enter_context(hardware.computing_on(setup.device))
         several = config.run.seeds is not None

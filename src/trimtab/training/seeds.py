@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
+from trimtab.config.request import Config
 from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import Interrupted, RunError, TrimtabError, UsageError
-from trimtab.core.observations import figure
+from trimtab.monitor.callbacks import Audience
+from trimtab.monitor.progress import Shared
+from trimtab.spaces.observations import figure
 from trimtab.store.folder import ENDED, RunFolder
-from trimtab.training import apart
-from trimtab.training.config import Config
-from trimtab.training.display import Shared
-from trimtab.training.events import Audience
+from trimtab.training import parallel
 
 
 def each(config: Config, folder: RunFolder) -> list[tuple[RunFolder, Config]]:
@@ -41,7 +41,7 @@ def unfinished(config: Config, folder: RunFolder, resuming: bool) -> list[tuple[
 
 
 def train_apart(
-    launch: apart.Launcher, config: Config, folder: RunFolder, audience: Audience, platform: str
+    launch: parallel.Launcher, config: Config, folder: RunFolder, audience: Audience, platform: str
 ) -> list[TrimtabError]:
     """Trains each seed in a process of its own, as many at once as there are cores."""
     waiting = [own for _, own in each(config, folder)]
@@ -49,17 +49,17 @@ def train_apart(
     if audience.callback is not None:  # It belongs to this process, so the seeds take turns here.
         mine = replace(audience, names_seeds=True)
         each_began = (replace(mine, began=time.perf_counter()) for _ in waiting)
-        return list(filter(None, map(partial(apart.attempt, launch), waiting, each_began)))
+        return list(filter(None, map(partial(parallel.attempt, launch), waiting, each_began)))
 
     cores = allocated_cores()
     at_once = min(len(waiting), max(cores // max(config.given["workers"], 1), 1))
-    environment = apart.variables(cores // at_once, platform == "cpu")
+    environment = parallel.variables(cores // at_once, platform == "cpu")
     interruption, display = audience.interruption, Shared(audience.display)
 
     def train(own: Config) -> TrimtabError | Interrupted | None:
-        work = partial(apart.work, launch, own.for_child())
+        work = partial(parallel.work, launch, own.for_child())
         seed = own.run.seed
-        outcome = apart.supervise(
+        outcome = parallel.supervise(
             work, environment, display, lambda: bool(interruption.signal), seed
         )
         if isinstance(outcome, Interrupted):  # A signal to one seed stops them all.

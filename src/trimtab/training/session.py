@@ -10,24 +10,24 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.team import AnyAgent
+from trimtab.config.settings import RunSettings
 from trimtab.core.errors import TrimtabError
 from trimtab.core.randomness import Stream
 from trimtab.envs.episodes import RETURN, absent_info, episode_columns
-from trimtab.envs.witness import ROUNDING, differs
+from trimtab.loops.base import Loop, Report
+from trimtab.loops.witness import ROUNDING, differs
+from trimtab.monitor.advice import Advisor
+from trimtab.monitor.background import Companions
+from trimtab.monitor.callbacks import Audience, Listener
+from trimtab.monitor.evaluation import Evaluation, Judge, episode_seeds, evaluate
+from trimtab.monitor.metrics import ACTIVITIES, Meter
+from trimtab.monitor.progress import Standing
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile
-from trimtab.store.policy import AnyPolicy
-from trimtab.store.policy_file import BEST, LATEST, is_whole
+from trimtab.store.policies.file import BEST, LATEST, is_whole
+from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.standing import shortfall
-from trimtab.training.advice import Advisor
-from trimtab.training.archive import Archive
-from trimtab.training.companions import Companions
-from trimtab.training.display import Standing
-from trimtab.training.evaluation import Evaluation, Judge, episode_seeds, evaluate
-from trimtab.training.events import Audience, Listener
-from trimtab.training.loop import Loop, Report
-from trimtab.training.meter import ACTIVITIES, Meter
-from trimtab.training.settings import RunSettings
+from trimtab.training.checkpointing import Archive
 
 FAILURES_SHOWN = 3
 """Later ones go to the log alone."""

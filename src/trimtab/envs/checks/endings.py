@@ -4,7 +4,7 @@ from trimtab.core.errors import UsageError
 from trimtab.envs.checks import faults
 from trimtab.envs.checks.faults import Finding
 from trimtab.envs.episodes import FIRST_ENDINGS, Ending
-from trimtab.envs.simulators import Description
+from trimtab.envs.simulators.base import Description
 
 ENDINGS_FOR_LIMIT = 4
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trimtab.core.actions import Choices
-from trimtab.core.interface import Interface
-from trimtab.core.observations import Field
 from trimtab.envs.checks.trials import Episode, Trials
 from trimtab.envs.episodes import Ending
+from trimtab.spaces.actions import Choices
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.observations import Field
 
 PROBE_STEPS = 30
 ENOUGH_STEPS = 20

@@ -14,16 +14,16 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from trimtab.core.errors import EpisodeFailure, SimulatorError, TrimtabError, UsageError
-from trimtab.core.interface import Interface
 from trimtab.envs.checks import faults, reading
 from trimtab.envs.checks.faults import Finding
 from trimtab.envs.checks.sharing import STEPS, repeats, share_state
 from trimtab.envs.checks.trials import Episode, Trials
-from trimtab.envs.device import DeviceEnv
-from trimtab.envs.local import LocalSimulators
-from trimtab.envs.simulators import Simulators
+from trimtab.envs.simulators.base import Simulators
+from trimtab.envs.simulators.device import DeviceEnv
+from trimtab.envs.simulators.local import LocalSimulators
 from trimtab.envs.source import Source
 from trimtab.envs.wrappers import learns_statistics
+from trimtab.spaces.interface import Interface
 
 EPISODES, CONFIRMING_STEPS = 3, 50
 

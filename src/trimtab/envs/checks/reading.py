@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.core.interface import Interface
-from trimtab.core.observations import Field
 from trimtab.envs.pixels import has_picture_levels
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.observations import Field
 
 FAR = 2**18
 """At this many times its spread from zero, a number has about 50 values left in float32."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from trimtab.core.errors import EpisodeFailure, TrimtabError
 from trimtab.envs.checks.trials import Trials
-from trimtab.envs.simulators import Simulators
+from trimtab.envs.simulators.base import Simulators
 
 STEPS, ROUNDS = 6, 16
 FIRST, SECOND = np.array([True, False]), np.array([False, True])

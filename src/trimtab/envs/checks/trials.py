@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.core.actions import Choices
 from trimtab.envs.episodes import Ending
-from trimtab.envs.simulators import Simulators
+from trimtab.envs.simulators.base import Simulators
+from trimtab.spaces.actions import Choices
 
 Rule = Callable[[int], np.ndarray]
 """The action [A] in [-1, 1] units for each step."""

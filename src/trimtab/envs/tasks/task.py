@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from trimtab.core.backend import jax
 from trimtab.core.types import Array
-from trimtab.envs.device import DeviceEnv
+from trimtab.envs.simulators.device import DeviceEnv
 from trimtab.envs.tasks.drawing import Stroke, Window, paint
 
 

@@ -1,0 +1,304 @@
+"""One seed's agent. Every loop drives it the same way: plan, act for a block, learn."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.agent.preprocessor import Perception, Senses
+from trimtab.agent.reward_statistics import SIGHTINGS
+from trimtab.agent.rewards import RewardScaler
+from trimtab.core.backend import jax, jnp
+from trimtab.core.fields import setting
+from trimtab.core.protocols import Explorer, Layer, Learner, Replay, forward
+from trimtab.core.randomness import Stream, generator, key_for, key_table
+from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, Weights, clip
+from trimtab.nets.chooser import Lots
+from trimtab.nets.convolution import BFLOAT16, compiler_options
+from trimtab.nets.critic import Critic
+from trimtab.nets.kernels.fusing import fusing
+from trimtab.nets.layers import Columns
+from trimtab.nets.network import networks_of
+
+
+class AgentState(NamedTuple):
+    keys: Array
+    learner: Tree
+    moments: Tree
+    rewards: Tree
+    explorers: tuple[Tree, ...]
+    memory: Memory
+    encoder: Tree
+
+    @property
+    def senses(self) -> Senses:
+        return Senses(self.moments, self.encoder)
+
+    def without_rows(self) -> "AgentState":
+        """All but the stores that are too large to copy at every save."""
+        return self._replace(memory=Memory((), (), self.memory.own))
+
+
+class Plan(NamedTuple):
+    """All that acting needs for one block, so that it can run in NumPy with no call to JAX."""
+
+    weights: Weights
+    noise: Array
+    """[T, E, A] standard normal, for the learner's own sampling."""
+    actuator_noise: Tree
+    draws: tuple[Tree, ...]
+    """One tree for each explorer."""
+
+
+@dataclass(frozen=True)
+class Agent:
+    spec: Spec
+    learner: Learner
+    replay: Replay
+    explorers: tuple[Explorer, ...]
+    perception: Perception
+    scaler: RewardScaler
+    actuator_noise: float = setting(
+        0.0, "σ of a noise on training actions that the learner is not told of.", least=0
+    )
+    mixed_precision: bool = setting(False, "On a GPU, multiply in bfloat16 while learning.")
+    c_kernels: bool = setting(
+        True, "On a CPU with a C compiler, learn with trimtab's own kernels.", adjustable=True
+    )
+
+    def init(self, seed: int) -> AgentState:
+        """The first state, as NumPy arrays."""
+        rng = generator(seed, Stream.INIT)
+        learner = self.learner.init(rng)
+        weights = self.learner.weights(learner)
+        senses = self.perception.init(rng, self.learner)
+        rewards = self.scaler.init()
+        block = jax.eval_shape(self._annotated, learner, senses, rewards, self.empty_block())[1]
+        memory = self.replay.init(block)
+        explorers = tuple(explorer.init(weights, rng) for explorer in self.explorers)
+        moments, rewards = self._with_given(senses.moments, rewards)
+        keys = key_table(seed)
+        return AgentState(keys, learner, moments, rewards, explorers, memory, senses.encoder)
+
+    @property
+    def block(self) -> int:
+        return self.replay.block
+
+    def updates_between(self, before: int, after: int) -> int:
+        return self.replay.updates_between(before, after)
+
+    def empty_block(self) -> Transition:
+        return blank_block(self.block, self.spec)
+
+    def empty_tally(self) -> np.ndarray:
+        """The sum of each of the learner's metrics, then the number of updates in those sums."""
+        return np.zeros(len(self.learner.metrics) + 1, np.float32)
+
+    def start(self) -> tuple[Tree, ...]:
+        """What `act` carries from step to step, before the first."""
+        return tuple(explorer.start() for explorer in self.explorers)
+
+    def plan(self, state: AgentState, clock: Clock) -> Plan:
+        key = key_for(state.keys, Stream.ACT, clock.tick)
+        own_key, *keys = jax.random.split(key, len(self.explorers) + 1)
+        weights, draws = self.learner.weights(state.learner), []
+        for explorer, own, key in zip(self.explorers, state.explorers, keys, strict=True):
+            weights, drawn = explorer.plan(own, weights, key, clock)
+            draws.append(drawn)
+        shape = (2, self.replay.block, self.spec.envs, self.spec.actions)
+        noise, shake = jax.random.normal(own_key, shape)
+        shake = self.actuator_noise * shake if self.actuator_noise else ()
+        return Plan(weights | self.perception.weights(state.senses), noise, shake, tuple(draws))
+
+    def act(
+        self, plan: Plan, t: Array, carry: tuple[Tree, ...], observation: Array, position: Array
+    ) -> tuple[Array, Array, tuple[Tree, ...]]:
+        """Step t of a block: the action to record [E, A], the action to send, and the carry."""
+        public = self.perception.layout.public(observation)
+        seen = forward(self.perception.layers, plan.weights, public)
+        action = self.learner.propose(plan.weights, seen, plan.noise[t])
+        carried = []
+        for explorer, own, draws in zip(self.explorers, carry, plan.draws, strict=True):
+            action, own = explorer.act(action, own, draws, t, position)
+            carried.append(own)
+        # A critic must see the action that was applied; a policy gradient, the one that was drawn.
+        if not self.learner.on_policy:
+            action = clip(action, 1)
+        sent = clip(action, 1) + plan.actuator_noise[t] if self.actuator_noise else action
+        if chooser := self.learner.chooser:
+            action, sent = chooser(plan.weights, seen, observation, action, self._lots(plan, t))
+        return action, sent, tuple(carried)
+
+    def learn(
+        self, state: AgentState, block: Transition, clock: Clock, updates: Array, tally: Array
+    ) -> tuple[AgentState, Array]:
+        """Records a block [T, E, ...], makes that many updates, and adds them to the tally."""
+        shown = self._as_shown(self.perception.layout.set_apart(block))
+        rewards = self._count_rewards(state.rewards, shown)
+        state, scaled = state._replace(rewards=rewards), partial(self.scaler.scaled, rewards)
+        with self._arithmetic():
+            learner, block = self._annotated(state.learner, state.senses, rewards, block)
+        memory = self.replay.record(state.memory, block, clock)
+        drawn = self.replay.draw(memory, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
+        if self.spec.gaps:  # A whole group of agents may not have appeared yet.
+            updates *= self.replay.found_rows(memory, drawn)
+
+        def update(index: Array, carry: tuple[Tree, ...]) -> tuple[Tree, ...]:
+            learner, encoder, own, tally = carry
+            now = clock._replace(update=clock.update + index)
+            picked = _row(drawn, index)
+            batch, numbers = self.replay.read(memory._replace(own=own), picked, now, scaled)
+            batch = batch._replace(units=self.scaler.units(rewards))
+            key = key_for(state.keys, Stream.UPDATE, now.update)
+            with self._arithmetic():
+                senses = Senses(state.moments, encoder)
+                (learner, errors, metrics), encoder = self.perception.update(
+                    self.learner, learner, senses, batch, key, now
+                )
+            metrics = self._logged(rewards, metrics)
+            added = tally + jnp.stack([*(metrics[name] for name in self.learner.metrics), 1.0])
+            # A tally freezes at its first non-finite entry, which is then known as the cause.
+            tally = jnp.where(jnp.isfinite(tally).all(), added, tally)
+            return learner, encoder, self.replay.rerate(own, numbers, errors), tally
+
+        first = learner, state.encoder, memory.own, tally
+        learner, encoder, own, tally = jax.lax.fori_loop(0, updates, update, first)
+        state = state._replace(learner=learner, encoder=encoder, memory=memory._replace(own=own))
+        state = self._adapt(state, block, _row(drawn, 0), clock)
+        # Statistics move last, so that a block is learned from as it was seen when acting.
+        return state._replace(moments=self._count_observations(state.moments, shown)), tally
+
+    @property
+    def policy(self) -> tuple[Layer, ...]:
+        """The layers from the public part of a raw, flat observation to the noise-free action."""
+        own = (layer for layer in self.learner.policy if not isinstance(layer, Columns))
+        return (*self.perception.layers, *own)
+
+    @property
+    def replay_bytes(self) -> int:
+        row = jax.tree.map(lambda field: field[:1, :1], self.empty_block())
+        kept = self.replay.kept(self.perception.layout.set_apart(row))
+        return self.replay.size * sum(field.nbytes for field in jax.tree.leaves(kept))
+
+    @property
+    def multiplications(self) -> int:
+        """Roughly how many the policy makes for one action."""
+        weights = self.learner.weights(self.learner.init(np.random.default_rng(0)))
+        encoder = self.perception.encoder
+        seeing = (
+            encoder.layout.stack * encoder.layout.pixels * encoder.layer.channels if encoder else 0
+        )
+        return seeing + sum(array.size for array in weights.values())
+
+    @property
+    def compiler_options(self) -> dict[str, str | bool]:
+        return compiler_options() if self.perception.encoder else {}
+
+    def policy_weights(self, state: AgentState) -> dict[str, np.ndarray]:
+        """A copy on the host. A view would keep the next block from reusing the buffers."""
+        senses = Senses(jax.tree.map(np.array, state.moments), state.encoder)
+        weights = self.learner.weights(state.learner) | self.perception.weights(senses)
+        return {name: np.array(array) for name, array in weights.items()}
+
+    def gauges(self, state: AgentState) -> Metrics:
+        pairs = zip(self.explorers, state.explorers, strict=True)
+        return {k: float(v) for explorer, own in pairs for k, v in explorer.gauges(own).items()}
+
+    def _lots(self, plan: Plan, t: Array) -> Lots:
+        pairs = zip(self.explorers, plan.draws, strict=True)
+        chosen = sum(explorer.is_random(draws, t) for explorer, draws in pairs) > 0
+        # The later digits of a normal number are uniform.
+        return Lots(chosen, 16 * plan.noise[t, :, 0] % 1)
+
+    def _annotated(
+        self, learner: Tree, senses: Senses, rewards: Tree, block: Transition
+    ) -> tuple[Tree, Transition]:
+        """The learner's state after seeing a raw block, and the block as replay takes it."""
+        block = self.perception.layout.set_apart(block)
+        seen = self.perception.prepared(senses, self.scaler.scaled(rewards, block))
+        learner, extras = self.learner.annotate(learner, seen)
+        return learner, block._replace(extras=extras)
+
+    def _as_shown(self, block: Transition) -> Transition:
+        """The rows [T′, E, ...] that statistics are taken from."""
+        variants = self.replay.variants(block._replace(pictures=()))
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *variants)
+
+    def _count_observations(self, moments: Tree, rows: Transition) -> Tree:
+        return moments and moments.merge(rows.observation, rows.position >= 0)
+
+    def _count_rewards(self, rewards: Tree, rows: Transition) -> Tree:
+        if not self.scaler.adapts:
+            return rewards
+        # A joint row's info says which of its agents were there.
+        valid = rows.info > 0 if self.spec.rewards else rows.position >= 0
+        return self.scaler.observe(rewards, rows, valid)
+
+    def _with_given(self, moments: Tree, rewards: Tree) -> tuple[Tree, Tree]:
+        """The statistics of the episodes that replay begins with, as if the run had made them."""
+        if not self.replay.given:
+            return moments, rewards
+        parts = (episode._replace(pictures=()) for episode in self.replay.given)
+        rows = jax.tree.map(lambda *fields: np.concatenate(fields)[:, None], *parts)
+        blocks = math.ceil(len(rows.reward) / (self.replay.block * self.spec.envs))
+
+        def count(moments: Tree, rewards: Tree, rows: Transition) -> tuple[Tree, Tree]:
+            shown = self._as_shown(rows)
+            for _ in range(SIGHTINGS):  # What the user gave is believed.
+                rewards = self._count_rewards(rewards, shown)
+            return self._count_observations(moments, shown), rewards
+
+        moments, rewards = jax.device_get(jax.jit(count)(moments, rewards, rows))
+        return moments and moments._replace(blocks=np.uint32(blocks)), rewards
+
+    def _logged(self, rewards: Tree, metrics: Metrics) -> Metrics:
+        if self.learner.on_policy:  # Its losses are in units of its own.
+            return metrics
+        networks = networks_of(self.learner)
+        has_atoms = any(isinstance(each, Critic) and each.atoms for each in networks)
+        return self.scaler.logged(rewards, metrics, is_squared=not has_atoms)
+
+    @contextmanager
+    def _arithmetic(self) -> Iterator[None]:
+        # Only the operands of products are rounded, so discounts and targets stay float32.
+        rounding = jax.default_matmul_precision(BFLOAT16) if self.mixed_precision else nullcontext()
+        with rounding, fusing() if self.c_kernels else nullcontext():
+            yield
+
+    def _adapt(self, state: AgentState, block: Transition, drawn: Tree, clock: Clock) -> AgentState:
+        def actions(weights: Weights) -> Array:
+            batch = self.replay.read(state.memory, drawn, clock)[0]
+            seen = self.perception.prepared(state.senses, batch).observation
+            return forward(self.learner.policy, weights, seen)
+
+        weights = self.learner.weights(state.learner)
+        keys = jax.random.split(key_for(state.keys, Stream.ADAPT, clock.tick), len(self.explorers))
+        explorers = tuple(
+            explorer.adapt(own, weights, actions, block, key, clock)
+            for explorer, own, key in zip(self.explorers, state.explorers, keys, strict=True)
+        )
+        return state._replace(explorers=explorers)
+
+
+def _row(tree: Tree, index: Array) -> Tree:
+    return jax.tree.map(lambda array: array[index], tree)
+
+
+def blank_block(steps: int, spec: Spec) -> Transition:
+    def zeros(*shape: int, dtype: type = np.float32) -> np.ndarray:
+        return np.zeros((steps, spec.envs, *shape), dtype)
+
+    return Transition(
+        observation=zeros(spec.observations),
+        action=zeros(spec.actions),
+        reward=zeros(*spec.rewards),
+        next_observation=zeros(spec.observations),
+        terminated=zeros(*spec.rewards, dtype=bool),
+        truncated=zeros(*spec.rewards, dtype=bool),
+        position=zeros(dtype=np.int32),
+        info=zeros(spec.info),
+    )

@@ -1,0 +1,136 @@
+"""What a learner sees of raw rows: standardized numbers, and features in place of pictures.
+
+A learner never meets a picture. The encoder is trained here, by the slope of the learner's own
+loss with respect to the features that it was handed.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.agent.observation_statistics import ObservationStatistics
+from trimtab.core.backend import jax, jnp
+from trimtab.core.fields import setting
+from trimtab.core.protocols import Layer, Learner
+from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights
+from trimtab.nets.layers import Standardize
+from trimtab.nets.network import networks_of
+from trimtab.nets.vision import Encoder
+from trimtab.spaces.layout import Layout
+
+
+class Senses(NamedTuple):
+    """The part of an agent's state that perception reads."""
+
+    moments: Tree
+    """`ObservationStatistics`, if any numbers are standardized."""
+    encoder: Tree
+
+
+@dataclass(frozen=True)
+class Perception:
+    layout: Layout
+    encoder: Encoder | None
+    normalize_observations: bool = setting(False, "Standardize observations by running statistics.")
+    observation_clip: float = setting(10.0, "The bound of standardized observations.", above=0)
+
+    @property
+    def actor_size(self) -> int:
+        features = self.encoder.features if self.encoder else 0
+        return self.layout.stack * self.layout.numbers + features
+
+    @property
+    def size(self) -> int:
+        """With privileged numbers a learner gets the actor's view, and then the critic's."""
+        secret = self.layout.stack * self.layout.privileged
+        return 2 * self.actor_size + secret if secret else self.actor_size
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        """From the public part of a raw, flat observation to the actor's view."""
+        layers: list[Layer] = [self.encoder.layer] if self.encoder else []
+        if self.normalize_observations and self.layout.numbers:
+            layers.append(self._standardize)
+        return tuple(layers)
+
+    def init(self, rng: np.random.Generator, learner: Learner) -> Senses:
+        size = self.layout.stack * self.layout.all_numbers
+        moments = ObservationStatistics.empty(size) if self.normalize_observations and size else ()
+        if not self.encoder:
+            return Senses(moments, ())
+        return Senses(
+            moments, networks_of(learner)[-1].trainable(self.encoder.layer.init(rng, 0)[0])
+        )
+
+    def weights(self, senses: Senses) -> Weights:
+        """Those that `layers` read."""
+        weights = dict(senses.encoder.weights) if self.encoder else {}
+        if self._standardize in self.layers:
+            statistics = senses.moments.mean, senses.moments.scale
+            weights |= self._standardize.weights(*map(self.layout.public, statistics))
+        return weights
+
+    def prepared(self, senses: Senses, rows: Tree) -> Tree:
+        """Rows [T, E, ...] or a batch as the learner sees them, with no augmentation."""
+        if not self.encoder:
+            return self._viewed(senses, rows, (), ())
+        layer = self.encoder.layer
+
+        def encode(pictures: Array) -> Array:
+            features = layer.features(senses.encoder.weights, layer.images(pictures))
+            return features.reshape((len(pictures), 2, -1))
+
+        # A rollout goes a step at a time, as the activations of all of it would not fit.
+        is_block = rows.observation.ndim == 3
+        features = jax.lax.map(encode, rows.pictures) if is_block else encode(rows.pictures)
+        return self._viewed(senses, rows, (features[..., 0, :],) * 2, (features[..., 1, :],) * 2)
+
+    def update(
+        self, learner: Learner, state: Tree, senses: Senses, batch: Batch, key: Array, clock: Clock
+    ) -> tuple[tuple[Tree, Array, Metrics], Tree]:
+        """The results of the learner's update on a raw batch, and the encoder's new state."""
+        batch = batch._replace(raw_next_observation=batch.next_observation)
+        if not self.encoder:
+            return learner.update(state, self.prepared(senses, batch), key, clock), ()
+        layer, weights = self.encoder.layer, senses.encoder.weights
+        key, *keys = jax.random.split(key, 3)
+        now, later = (self.encoder.shifted(batch.pictures[:, at], keys[at]) for at in (0, 1))
+        features, pull_back = jax.vjp(lambda weights: layer.features(weights, now), weights)
+        successors = (layer.features(weights, later),) * 2
+
+        def loss(name: str, actors: Array, critics: Array) -> tuple[Array, Tree]:
+            seen = self._viewed(senses, batch, (actors, critics), successors)
+            results = learner.update(state, seen, key, clock)
+            return results[2][name], results
+
+        critics_view = 2 if self.layout.privileged else 1
+        slope, results = jax.grad(loss, critics_view, has_aux=True)("critic_loss", *[features] * 2)
+        # A critic that is told the state has no use for pictures, and PPO's learns too little.
+        if self.layout.privileged or learner.on_policy:
+            slope += jax.grad(loss, 1, has_aux=True)("actor_loss", features, features)[0]
+        optimizer = networks_of(learner)[-1]
+        return results, optimizer.descend(senses.encoder, pull_back(slope)[0], clock.progress)
+
+    @cached_property
+    def _standardize(self) -> Standardize:
+        return Standardize("observation", self.observation_clip)
+
+    def _viewed(self, senses: Senses, rows: Tree, features: Tree, successors: Tree) -> Tree:
+        """Features come as a pair, the actor's and the critic's, or not at all."""
+
+        def view(numbers: Array, features: Tree) -> Array:
+            if senses.moments:
+                statistics = self._standardize.weights(senses.moments.mean, senses.moments.scale)
+                numbers = self._standardize(statistics, numbers)
+            parts = [self.layout.public(numbers), *features[:1]]
+            if self.layout.privileged:
+                parts += [parts[0], *features[1:], self.layout.secret(numbers)]
+            return jnp.concatenate(parts, -1)
+
+        return rows._replace(
+            observation=view(rows.observation, features),
+            next_observation=view(rows.next_observation, successors),
+            pictures=(),
+        )

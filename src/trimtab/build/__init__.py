@@ -1,0 +1,1 @@
+"""From settings to objects, refusing what makes no sense together."""

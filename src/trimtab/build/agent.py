@@ -1,0 +1,209 @@
+"""Builds an agent from a run's settings, and refuses those that make no sense together."""
+
+import dataclasses
+from typing import Any
+
+from trimtab.agent.actor_learner import Agent
+from trimtab.agent.preprocessor import Perception
+from trimtab.agent.rewards import RewardScaler
+from trimtab.build.action_search import build_search
+from trimtab.build.datasets import Experience
+from trimtab.build.dry_run import rehearse
+from trimtab.config import validate
+from trimtab.config.request import Config
+from trimtab.core.errors import UsageError
+from trimtab.core.protocols import Explorer, Learner, Replay
+from trimtab.core.types import Goals, Spec, Transition, Units
+from trimtab.envs.simulators.base import Description
+from trimtab.explore.action_noise import ActionNoise
+from trimtab.explore.parameter_noise import ParameterNoise
+from trimtab.explore.random_actions import RandomActions
+from trimtab.learners.wolpertinger import Wolpertinger
+from trimtab.nets.critic import ATOM_RANGE, checked_range
+from trimtab.nets.layers import Columns
+from trimtab.nets.network import Network, networks_of
+from trimtab.nets.vision import Encoder
+from trimtab.replay.buffer import Buffer
+from trimtab.replay.demonstrations import Demonstrations
+from trimtab.replay.elite import Elite
+from trimtab.replay.hindsight import Hindsight
+from trimtab.replay.priorities import Priorities
+from trimtab.replay.returns import Returns
+from trimtab.replay.rollout import Rollout
+from trimtab.replay.update_schedule import Cadence
+from trimtab.spaces.interface import Interface
+
+MOST_TICKS = 2**31 - 2**20
+"""Counters on the device have 32 bits."""
+MOST_DRAWS = 2**27
+"""The random numbers of a whole block are drawn at once."""
+
+
+def build_agent(
+    config: Config,
+    spec: Spec,
+    description: Description,
+    notices: list[str],
+    experience: Experience | None = None,
+    goals: Goals | None = None,
+    margin: int | None = None,
+    **wiring: Any,
+) -> Agent:
+    """Adds to the notices what the user should know of it. `wiring` goes to the learner.
+
+    `margin` is given for the agents of a team, whose rings must all be of one length.
+    """
+    learner, perception, scaler = build_learner(config, spec, description.interface, **wiring)
+    if isinstance(learner, Wolpertinger):
+        search, notice = build_search(config, description.interface)
+        learner = dataclasses.replace(learner, search=search)
+        notices.append(notice)
+    replay: Replay
+    explorers: tuple[Explorer, ...] = ()
+    if learner.on_policy:
+        replay = config.build(Rollout, spec=spec, discount=learner.discount)
+    else:
+        validate.check_switches(config)
+        replay = _buffer(config, learner, description, experience or {}, goals, margin)
+        explorers = _explorers(config, spec, replay.cadence)
+    _check_budget(config, learner, replay, description.limit)
+    parts = {"learner": learner, "replay": replay, "explorers": explorers, "perception": perception}
+    agent = config.build(Agent, spec=spec, scaler=scaler, **parts)
+    rehearse(agent)
+    return agent
+
+
+def build_learner(
+    config: Config, spec: Spec, interface: Interface, **wiring: Any
+) -> tuple[Learner, Perception, RewardScaler]:
+    layout = interface.layout
+    encoder = config.build(Encoder, layout=layout) if layout.pictures else None
+    perception = config.build(Perception, layout=layout, encoder=encoder)
+    seen = dataclasses.replace(spec, observations=perception.size)
+    config, fixed = _with_atoms_placed(config)
+    learner = _fitted(config.build(config.schema.learner, spec=seen, **wiring), perception)
+    scaler = config.build(RewardScaler, discount=learner.discount, shape=spec.rewards, fixed=fixed)
+    return learner, perception, scaler
+
+
+def _with_atoms_placed(config: Config) -> tuple[Config, Units | None]:
+    """Atoms cannot move, so a range that the user gives them sets the units once and for all."""
+    for name in (name for name, on in config.given.items() if name.endswith(".atoms") and on):
+        name = name.replace(".atoms", ".value_range")
+        bounds = config.given[name]
+        if not (bounds or config.given["standardize_rewards"]):
+            raise UsageError("atoms need a value_range, unless standardize_rewards is on.")
+        if bounds and config.given["standardize_rewards"]:
+            low, high = checked_range(bounds)
+            units = Units((low + high) / 2, (high - low) / (2 * ATOM_RANGE))
+            return config.changed(**{name: None}), units
+    return config, None
+
+
+def _fitted(learner: Any, perception: Perception) -> Learner:
+    name = type(learner).__name__
+    if perception.encoder and not (networks_of(learner) and "critic_loss" in learner.metrics):
+        raise UsageError(f"To train an encoder, {name} needs a Network and a metric critic_loss.")
+    if not perception.layout.privileged:
+        return learner
+    if not all(isinstance(getattr(learner, part, None), Network) for part in ("actor", "critic")):
+        raise UsageError(
+            f"privileged needs an actor and a critic, which {name} does not keep apart."
+        )
+    border = perception.actor_size
+    return dataclasses.replace(
+        learner,
+        actor=dataclasses.replace(learner.actor, columns=Columns(0, border)),
+        critic=dataclasses.replace(learner.critic, columns=Columns(border, perception.size)),
+    )
+
+
+def _buffer(
+    config: Config,
+    learner: Learner,
+    description: Description,
+    experience: Experience,
+    goals: Goals | None,
+    margin: int | None,
+) -> Buffer:
+    spec, given, steps = learner.spec, config.given, config.run.steps
+    stack = description.interface.stack if description.interface.layout.pictures else 0
+    if steps and spec.gaps and margin is None:
+        steps *= 2  # A vector environment's gaps are not counted, and may be every other row.
+    rows = {
+        part: [each.rows(description.interface) for each in own] for part, own in experience.items()
+    }
+    if rows and spec.info:
+        raise UsageError("compute_reward reads info, which loaded episodes do not hold.")
+    shown = config.build(Demonstrations, loaded=rows.get("demonstrations", ()))
+    buffer = config.build(
+        Buffer,
+        spec=spec,
+        cadence=config.build(Cadence),
+        returns=config.build(Returns, discount=learner.discount),
+        steps=steps,
+        priorities=config.build(Priorities) if given["priority.kind"] != "none" else None,
+        hindsight=config.build(Hindsight, goals=goals) if goals else None,
+        elite=_elite(config, description, rows.get("elite", [])),
+        demonstrations=shown if shown.loaded else None,
+        picture_stack=stack,
+        margin=max(stack - 1, 0) if margin is None else margin,
+    )
+    if buffer.counts[0] < 1:
+        raise UsageError("elite.share and demonstrations.share leave no row of a batch to replay.")
+    if buffer.cadence.most_updates(spec.envs) * buffer.cadence.batch_size > MOST_DRAWS:
+        raise UsageError(
+            f"A block would draw more than {MOST_DRAWS:,} rows. "
+            "Lower block, updates_per_step or batch_size."
+        )
+    if buffer.elite and buffer.capacity < (
+        needed := (buffer.elite.longest + buffer.block) * spec.envs
+    ):
+        raise UsageError(
+            f"Elite episodes are copied from replay: set replay.capacity to {needed:,} or more."
+        )
+    if buffer.priorities and buffer.priorities.kind == "lap" and given.get("critic.atoms"):
+        raise UsageError("lap needs the Huber loss, which atoms replace. Use priority.kind = per.")
+    return buffer
+
+
+def _elite(config: Config, description: Description, loaded: list[Transition]) -> Elite | None:
+    if not config.given["elite.episodes"]:
+        return None
+    if description.limit is None:
+        raise UsageError("Elite episodes need a known time limit. Set max_episode_steps.")
+    longest = max([description.limit, *(len(episode.reward) for episode in loaded)])
+    return config.build(Elite, longest=longest, loaded=loaded)
+
+
+def _explorers(config: Config, spec: Spec, cadence: Cadence) -> tuple[Explorer, ...]:
+    on_weights = config.build(ParameterNoise, spec=spec, block=cadence.block)
+    on_actions = config.build(ActionNoise, spec=spec, block=cadence.block)
+    random = config.build(RandomActions, spec=spec, block=cadence.block, warmup=cadence.warmup)
+    if on_actions.kind == "ou" and on_actions.theta * on_actions.dt >= 2:
+        raise UsageError(
+            "noise.theta × noise.dt must be below 2, or the noise grows without bound."
+        )
+    in_use = {on_weights: on_weights.distance, on_actions: on_actions.kind != "none", random: True}
+    return tuple(explorer for explorer, used in in_use.items() if used)
+
+
+def _check_budget(config: Config, learner: Learner, replay: Replay, limit: int | None) -> None:
+    run = config.run
+    if run.steps and max(run.steps // run.envs, replay.updates_between(0, run.steps)) > MOST_TICKS:
+        raise UsageError(
+            f"A run is limited to {MOST_TICKS:,} updates, and steps of each environment."
+        )
+    if not any(network.stops_learning for network in networks_of(learner)):
+        return
+    steps = run.steps or (run.episodes or 0) * (limit or 0)
+    if not steps:
+        raise UsageError(
+            "The learning rate falls to 0, and the run's length is not known beforehand. "
+            "Set steps, max_episode_steps, or a final_rate above 0."
+        )
+    if steps > (run.horizon or steps):
+        raise UsageError(
+            f"The learning rate falls to 0 at the horizon of {run.horizon:,} steps, so nothing "
+            f"would be learned after it. Give a new one: --horizon {steps}"
+        )

@@ -1,0 +1,61 @@
+"""Finds mistakes in the user's own learner or networks before the run has a folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from trimtab.agent.actor_learner import Agent
+from trimtab.core.backend import jax
+from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.core.references import blame
+from trimtab.core.types import Batch, Clock, Transition, Tree
+from trimtab.learners import LEARNERS
+from trimtab.learners.maddpg import MATD3
+from trimtab.store.policies.layers import require_portable
+
+
+def rehearse(agent: Agent) -> None:
+    learner, block = agent.learner, agent.empty_block()
+    seen = np.zeros((*block.position.shape, learner.spec.observations), np.float32)
+    block = block._replace(observation=seen, next_observation=seen)
+    with _naming("init"):
+        state = learner.init(np.random.default_rng(0))
+    with _naming("policy, a property that gives layers,"):
+        require_portable(
+            sum(learner.actors.layers, ()) if isinstance(learner, MATD3) else agent.policy
+        )
+        if learner.chooser:
+            require_portable(sum(learner.chooser.critic, ()))
+    with _naming("policy, on the dict of arrays that weights() should give,"):
+        action = learner.propose(learner.weights(state), block.observation[0], block.action[0])
+    if action.shape != block.action[0].shape:
+        raise UsageError(f"The policy gives {action.shape[1:]} actions, not {agent.spec.actions}.")
+    if type(learner) in LEARNERS.values():  # Tracing would add to every start.
+        return
+
+    def update(state: Tree, block: Transition, clock: Clock) -> Tree:
+        state, extras = learner.annotate(state, block)
+        parts = (*block[:4], block.reward, extras)
+        batch = Batch(*jax.tree.map(lambda field: field[np.zeros(3, int), 0], parts))
+        return learner.update(state, batch, jax.random.key(0), clock)
+
+    with _naming("update"):
+        after, errors, metrics = jax.eval_shape(update, state, block, Clock(0, 0, 0.0))
+        shapes = {name: value.shape for name, value in metrics.items()}
+    if jax.tree.map(np.shape, after) != jax.tree.map(np.shape, state):
+        raise UsageError("update should return a state of the same form as that of init.")
+    if np.shape(errors) != (3,):
+        raise UsageError("update should return a TD error for each row of the batch, of shape [B].")
+    if shapes != dict.fromkeys(getattr(learner, "metrics", ()), ()):
+        raise UsageError(f"update should return a scalar for each name in metrics, got {shapes}.")
+
+
+@contextmanager
+def _naming(member: str) -> Iterator[None]:
+    try:
+        yield
+    except TrimtabError:
+        raise
+    except Exception as error:
+        raise UsageError(f"The learner's {member} raised {blame(error)}") from error

@@ -1,0 +1,59 @@
+"""Refuses a job that is too large, from its settings alone, before any of it is made."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+from trimtab.build.hardware import free_memory
+from trimtab.config.request import Config
+from trimtab.core.backend import jax
+from trimtab.core.errors import UsageError
+from trimtab.spaces.interface import Interface
+
+MOST_HOST_ENVS, MOST_WORKERS = 4_096, 512
+
+
+def require_fitting(config: Config, interface: Interface) -> None:
+    if (envs := config.given["envs"]) > MOST_HOST_ENVS and config.given["loop"] == "host":
+        raise UsageError(f"envs is limited to {MOST_HOST_ENVS:,} in the host loop, got {envs:,}.")
+    needs = dict(_needs(config, interface))
+    if (total := 4 * sum(needs.values())) > (free := free_memory()):
+        raise UsageError(
+            f"This job needs about {total / 1e9:,.1f} GB beside replay, and {free / 1e9:,.1f} GB "
+            f"are free. Lower {max(needs, key=needs.__getitem__)}."
+        )
+
+
+def _needs(config: Config, interface: Interface) -> Iterator[tuple[str, float]]:
+    """The settings behind each large part, and roughly how many numbers it holds on the host."""
+    given, each = config.given, interface.each
+    numbers = sum(own.stack * own.layout.all_numbers for own in each)
+    actions, pixels = (
+        sum(own.action_size for own in each),
+        sum(own.stack * own.layout.pixels for own in each),
+    )
+    on_host, batch = given["loop"] == "host", given["batch_size"]
+    if config.schema.learner.on_policy:
+        batch = min(batch, given["block"] * given["envs"] * len(each))
+    # A GPU holds the batch itself, and says so if it cannot.
+    batch *= given["device"] == "cpu" or not _has_gpu()
+    rows = given["block"] * given["envs"] * (on_host or bool(batch))
+    yield "block, envs or stack", 4 * rows * (numbers + pixels + actions + 8)
+    yield "stack", 800 * numbers * given["normalize_observations"]
+    groups = len({member.group for member in interface.team}) or 1
+    for name in (name for name in given if name.endswith(".hidden")):
+        part = name.removesuffix("hidden")
+        copies, atoms = groups * given.get(f"{part}critics", 1), given.get(f"{part}atoms") or 1
+        widths = [numbers // len(each) + actions, *given[name], atoms]
+        # With gradients, Adam's two means, a target, and the copy that is saved.
+        yield f"{name} or critics", 8 * copies * sum(map(math.prod, pairwise(widths)))
+        yield f"batch_size or {name}", batch * (4 * copies * sum(widths) + atoms**2)
+    if config.algorithm == "naf":  # Its triangle of advantages is picked out by products.
+        yield "the number of actions", actions**3
+    if pixels:
+        channels = 32 * given["encoder.width"] / max(own.stack for own in each)
+        yield "batch_size, pixels.size or encoder.width", batch * pixels * (4 + channels / 2)
+
+
+def _has_gpu() -> bool:
+    return any(device.platform == "gpu" for device in jax.devices())

@@ -1,0 +1,95 @@
+"""Builds the agents of a team."""
+
+from itertools import groupby
+
+from trimtab.agent.team import Squad, Team
+from trimtab.agent.views import Apart, Together
+from trimtab.build.agent import build_agent
+from trimtab.config.request import Config
+from trimtab.core.errors import UsageError
+from trimtab.core.types import Job, Spec
+from trimtab.envs.simulators.base import Description
+from trimtab.learners.maddpg import MATD3
+from trimtab.spaces.actions import Choices
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.observations import Field
+
+_FOR_ONE_AGENT = ("hindsight.kind", "elite.episodes", "demonstrations.load", "candidates")
+_IN_TRANSITIONS = (
+    "steps",
+    "warmup",
+    "replay.capacity",
+    "random.cycle",
+    "parameter_noise.check_every",
+)
+
+
+def check_for_team(config: Config, interface: Interface) -> None:
+    if not interface.team and issubclass(config.schema.learner, MATD3):
+        raise UsageError(f"{config.algorithm} needs several agents. For one, use td3.")
+    listed = [own.bounds for own in interface.each if isinstance(own.bounds, Choices)]
+    if listed and any(own.bounds != listed[0] for own in interface.each):
+        raise UsageError("With Discrete or listed actions, all agents need the same ones.")
+    for name in _FOR_ONE_AGENT if interface.team else ():
+        if name in config.changed_settings:
+            raise UsageError(f"{name} does not apply to an environment with several agents.")
+
+
+def needs_lockstep(config: Config, job: Job) -> str | None:
+    """What, if anything, needs all agents to decide at the same times."""
+    if issubclass(config.schema.learner, MATD3):
+        return "a centralized critic"
+    stacked = job.picture_side and config.given["stack"] > 1
+    return "a stack of pictures" if stacked and not config.schema.learner.on_policy else None
+
+
+def build_team(config: Config, description: Description, notices: list[str]) -> Team:
+    team, envs = description.interface, config.run.envs
+    groups = [list(members) for _, members in groupby(team.team, lambda member: member.group)]
+    if issubclass(config.schema.learner, MATD3):
+        squads = [_together(config, description, notices)]
+        notices.append(f"An actor and a centralized critic for each of {len(team.team)} agents.")
+    else:
+        margin = max(own.stack - 1 if own.layout.pictures else 0 for _, _, own in team.team)
+        squads = []
+        for index, members in enumerate(groups):
+            own, agents = members[0].interface, len(members)
+            spec = Spec(own.observation_size, own.action_size, envs * agents, gaps=True)
+            described = Description(own, description.limit, None, ())
+            agent = build_agent(_scaled(config, agents), spec, described, notices, margin=margin)
+            squads.append(Squad(agent, Apart(index, agents)))
+        names = (_listed([str(member.name) for member in own]) for own in groups)
+        notices.append(f"One policy for {'; one for '.join(names)}.")
+    actions = sum(own.action_size for _, _, own in team.team)
+    return Team(Spec(team.observation_size, actions, envs), team.roster, tuple(squads))
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+
+
+def _together(config: Config, description: Description, notices: list[str]) -> Squad:
+    team = description.interface
+    if any(own.layout.pictures or own.layout.privileged for _, _, own in team.team):
+        raise UsageError(
+            "Centralized critics take neither pictures nor privileged keys. "
+            "A shared policy, as with td3, takes both."
+        )
+    size = sum(own.observation_size + 1 for _, _, own in team.team)
+    joint = Description(Interface((Field((), (size,)),), team.bounds), description.limit, None, ())
+    agents = len(team.team)
+    spec = Spec(size, team.action_size, config.run.envs, info=agents, rewards=(agents,))
+    return Squad(build_agent(config, spec, joint, notices, groups=team.roster.groups), Together())
+
+
+def _scaled(config: Config, agents: int) -> Config:
+    """Settings count the team's steps, each of which gives a group one row for each agent."""
+    given = config.given
+    perturbs = given.get("parameter_noise.distance")
+    names = [n for n in _IN_TRANSITIONS if given.get(n) and (perturbs or "parameter" not in n)]
+    scaled = {name: given[name] * agents for name in (*names, "horizon", "envs")}
+    if given["episodes"]:
+        scaled["episodes"] = given["episodes"] * agents
+    if "updates_per_step" in given:
+        scaled["updates_per_step"] = given["updates_per_step"] / agents
+    return config.changed(**scaled)

@@ -1,0 +1,95 @@
+"""Starting a new run from another's networks."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.agent.actor_learner import AgentState
+from trimtab.config.request import Config
+from trimtab.core import references
+from trimtab.core.backend import jax, optax
+from trimtab.core.errors import UsageError
+from trimtab.core.types import Tree
+from trimtab.spaces.interface import Interface
+from trimtab.store.checkpoint import Checkpoint
+from trimtab.store.folder import CONFIG, RunFolder
+from trimtab.store.policies.file import stored_interface
+from trimtab.store.trees import fill, flatten
+
+MEANING = (
+    "hidden", "activation", "layer_norm", "body", "critics", "action_layer", "atoms", "stack",
+    "normalize_observations", "observation_clip", "action_embedding", "privileged", "strided",
+    "standardize_rewards",
+)  # fmt: skip
+"""The settings that decide what a weight means."""
+
+
+MOST_REWARD_BLOCKS = 200
+"""How settled the reward statistics are taken to be. The new task's rewards may differ."""
+
+
+def with_units_of(run: Path, config: Config) -> Config:
+    """Unless they are set, values keep the other run's units, whatever today's defaults are."""
+    stored = RunFolder(run).stored_config() if (run / CONFIG).is_file() else None
+    if config.complete or not stored or _short(stored["algorithm"]) != _short(config.algorithm):
+        return config
+    theirs = config.read_stored(stored)
+    names = ["standardize_rewards", *["critic.value_range"] * bool(theirs.get("critic.atoms"))]
+    return config.changed(**{name: theirs[name] for name in names if name not in config.given})
+
+
+def require_same_networks(config: Config, run: Path, interface: Interface) -> None:
+    if not Checkpoint(run / "checkpoint").exists():
+        hint = "".join(
+            f" Name one seed, such as {seed}." for seed in sorted(run.glob("seed-*"))[:1]
+        )
+        raise UsageError(f"init_from should be a run folder with a checkpoint, not {run}.{hint}")
+    stored_interface(run).require_same_spaces(interface.public, str(run), "this environment")
+    stored = RunFolder(run).config()
+    pairs = {"algorithm": (stored["algorithm"], config.algorithm)}
+    if _short(stored["algorithm"]) == _short(config.algorithm):
+        theirs = config.read_stored(stored)
+        pairs |= {k: (theirs[k], v) for k, v in config.given.items() if k.split(".")[-1] in MEANING}
+        if config.given.get("critic.atoms"):  # It says what value each atom stands for.
+            pairs["value_range"] = theirs["critic.value_range"], config.given["critic.value_range"]
+    for name, (there, here) in pairs.items():
+        if _short(there) != _short(here):
+            raise UsageError(
+                f"init_from needs the same algorithm and networks as {run}, "
+                f"but {name} is {_short(there)} there and {_short(here)} here."
+            )
+
+
+def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
+    """The fresh state with another run's networks and statistics, but its own optimizers."""
+    own = {name: getattr(state, name) for name in ("learner", "moments", "rewards", "encoder")}
+    arrays = Checkpoint(run / "checkpoint").load()[0]
+    for name, array in flatten(own, "agent/").items():
+        if name.startswith("agent/rewards/") and name.endswith("/blocks") and name in arrays:
+            arrays[name] = np.minimum(arrays[name], np.uint32(MOST_REWARD_BLOCKS))
+        elif array.shape == (envs,) != arrays.get(name, array).shape:  # One for each environment.
+            arrays[name] = array
+        elif "/change." in name:  # The other run may have had no critic.prediction.
+            arrays.setdefault(name, array)
+    try:
+        taken = fill(own, arrays, "agent/")
+    except UsageError as error:
+        raise UsageError(f"init_from needs the same networks as {run}, but {error}.") from None
+
+    def is_optimizer(node: Tree) -> bool:
+        return isinstance(node, optax.ScaleByAdamState)
+
+    merged = jax.tree.map(
+        lambda own, other: own if is_optimizer(own) else other,
+        own,
+        taken,
+        is_leaf=is_optimizer,
+    )
+    return state._replace(**merged)
+
+
+def _short(value: Any) -> Any:
+    """Code counts by its name alone, as its file may have moved."""
+    is_code = isinstance(value, str) or callable(value)
+    return references.name_of(value).rpartition(":")[2] if is_code else value

@@ -1,0 +1,244 @@
+"""All the settings of one algorithm under their dotted names, gathered from its parts' fields."""
+
+import dataclasses
+import difflib
+import typing
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+from trimtab.agent.actor_learner import Agent
+from trimtab.agent.preprocessor import Perception
+from trimtab.agent.rewards import RewardScaler
+from trimtab.config import values
+from trimtab.config.settings import RunSettings, Watching
+from trimtab.core.errors import UsageError
+from trimtab.core.fields import Reference, Rules
+from trimtab.core.protocols import Learner, Presets, Tuned
+from trimtab.envs.source import Source
+from trimtab.explore.action_noise import ActionNoise
+from trimtab.explore.parameter_noise import ParameterNoise
+from trimtab.explore.random_actions import RandomActions
+from trimtab.learners import LEARNERS
+from trimtab.learners.wolpertinger import ActionSet, Wolpertinger
+from trimtab.nets.vision import Encoder
+from trimtab.replay.buffer import Buffer
+from trimtab.replay.demonstrations import Demonstrations
+from trimtab.replay.elite import Elite
+from trimtab.replay.hindsight import Hindsight
+from trimtab.replay.priorities import Priorities
+from trimtab.replay.returns import Returns
+from trimtab.replay.rollout import Rollout
+from trimtab.replay.update_schedule import Cadence
+from trimtab.spaces.observations import show
+
+Part = TypeVar("Part")
+
+OFF_POLICY_PARTS: dict[type, str] = {
+    Cadence: "",
+    Returns: "",
+    Buffer: "replay.",
+    Priorities: "priority.",
+    Hindsight: "hindsight.",
+    Elite: "elite.",
+    Demonstrations: "demonstrations.",
+    ActionNoise: "noise.",
+    RandomActions: "random.",
+    ParameterNoise: "parameter_noise.",
+}
+
+# Intervals follow the budget, so that reporting stays a small share of any run.
+_EVERY_PRESET: dict[str, Any] = {
+    "eval_every": lambda job: max(5_000, job.steps // 10),
+    "log_every": lambda job: max(1_000, job.steps // 1_000),
+    "checkpoint_every": lambda job: max(20_000, job.steps // 20),
+}
+
+# What people who come from Stable-Baselines3 will type.
+_KNOWN_ELSEWHERE = {
+    "gamma": "discount",
+    "lr": "learning_rate",
+    "total_timesteps": "steps",
+    "learning_starts": "warmup",
+    "buffer_size": "replay.capacity",
+    "net_arch": "hidden",
+    "gradient_steps": "updates_per_step",
+    "n_envs": "envs",
+    "n_steps": "block",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Any
+    default: Any
+    rules: Rules
+    part: type
+
+    @property
+    def is_code(self) -> bool:
+        return self.rules.is_program or Reference in (self.kind, *typing.get_args(self.kind))
+
+    def read(self, name: str, value: Any) -> Any:
+        try:
+            return values.convert(value, self.kind, self.rules)
+        except ValueError as wanted:
+            raise UsageError(f"{name} should be {wanted}, got {show(value)}.") from None
+
+
+class Schema:
+    def __init__(self, learner: type[Learner]) -> None:
+        self.learner = learner
+        self.presets: Presets = {"fast": {}, **learner.presets}
+        own: dict[type, str] = {Rollout: ""} if learner.on_policy else OFF_POLICY_PARTS
+        own = own | ({ActionSet: ""} if issubclass(learner, Wolpertinger) else {})
+        self.parts: dict[type, str] = {
+            RunSettings: "",
+            Watching: "",
+            Source: "",
+            Agent: "",
+            Perception: "",
+            RewardScaler: "",
+            Encoder: "encoder.",
+            learner: "",
+            **own,
+        }
+        """With the prefix of each one's settings."""
+        self.entries: dict[str, Entry] = {}
+        self.shorthands: dict[str, list[str]] = defaultdict(list)
+        """`hidden` stands for `actor.hidden` and `critic.hidden`, and so on for each network."""
+        for part, prefix in self.parts.items():
+            for name, entry in _entries(part):
+                if prefix + name in self.entries:
+                    raise UsageError(
+                        f"{learner.__name__} cannot name a setting {name}: it is taken."
+                    )
+                self.entries[prefix + name] = entry
+                if part is learner and "." in name:
+                    self.shorthands[name.partition(".")[2]].append(name)
+        self.shorthands = {k: v for k, v in self.shorthands.items() if k not in self.entries}
+
+    def defaults(self) -> dict[str, Any]:
+        return {name: entry.default for name, entry in self.entries.items()}
+
+    def preset(self, name: str, tuned: bool = True) -> dict[str, Any]:
+        own = self.presets[name]
+        units = {"standardize_rewards": name in ("fast", "large")}
+        return {
+            **_EVERY_PRESET,
+            **units,
+            **(own.base if isinstance(own, Tuned) and not tuned else own),
+        }
+
+    def in_preset(self, preset: str, name: str) -> Any:
+        """The value of a setting, by its full name. It may be a function of the job."""
+        own, short = self.preset(preset), name.partition(".")[2]
+        is_spread = name not in own and name in self.shorthands.get(short, ())
+        return own.get(short if is_spread else name, self.entries[name].default)
+
+    def entry(self, name: str) -> Entry:
+        """Of a setting or a shorthand."""
+        if name not in self.entries and name not in self.shorthands:
+            raise self.unknown(name)
+        return self.entries[self.shorthands.get(name, [name])[0]]
+
+    def read(self, raw: Mapping[str, Any]) -> dict[str, Any]:
+        """Checked values by full name, from nested or dotted ones. Full names beat shorthands."""
+        given: dict[str, Any] = {}
+        for name, value in self._flatten(raw):
+            entry = self.entry(name)
+            if name in given:
+                raise UsageError(f"{name} is set twice, under two spellings.")
+            given[name] = entry.read(name, value)
+        spread = {full: given[k] for k in given for full in self.shorthands.get(k, ())}
+        return spread | {name: value for name, value in given.items() if name in self.entries}
+
+    def shortened(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings with a shorthand wherever all networks agree."""
+        names = {
+            full: short
+            for short, members in self.shorthands.items()
+            if all(m in settings and settings[m] == settings[members[0]] for m in members)
+            for full in members
+        }
+        return {names.get(name, name): value for name, value in settings.items()}
+
+    def build(self, part: type[Part], settings: Mapping[str, Any], **wiring: Any) -> Part:
+        """The part, from its settings and the fields that are not settings."""
+        own = {name: settings[self.parts[part] + name] for name, _ in _entries(part)}
+        return _assemble(part, own | wiring)
+
+    def unknown(self, name: str) -> UsageError:
+        known = [*self.entries, *self.shorthands]
+        if (bare := name.partition(".")[2]) in known:
+            hint = f"Did you mean {bare}? In TOML, put it above all tables."
+            if len(meant := self.shorthands.get(bare, ())) == 1:
+                hint = f"Did you mean {next(iter(meant))}?"
+            return UsageError(f"There is no setting {name}. {hint}")
+        others = [key for key, other in LEARNERS.items() if name in schema_of(other).names]
+        by_tail = {full.rpartition(".")[2]: full for full in known if "." in full}
+        by_tail |= {k: v for k, v in _KNOWN_ELSEWHERE.items() if v in known}
+        by_tail |= {full: full for full in known}
+        nearest = by_tail[difflib.get_close_matches(name, by_tail, 1, 0)[0]]
+        if others:
+            is_near = difflib.get_close_matches(name, by_tail, 1)
+            return UsageError(
+                f"{name} does not apply to {self.learner.__name__}, only to {', '.join(others)}."
+                + f" The nearest setting that does is {nearest}." * bool(is_near)
+            )
+        return UsageError(f"There is no setting {name}. Did you mean {nearest}?")
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.entries, *self.shorthands}
+
+    def _flatten(self, raw: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+        for key, value in raw.items():
+            name = prefix + plain_name(key)
+            if isinstance(value, Mapping) and name not in self.names:
+                yield from self._flatten(value, f"{name}.")
+            else:
+                yield name, value
+
+
+def settings_of(part: type[Part], stored: Mapping[str, Any]) -> Part:
+    """A part with no prefix from a stored config, with no need to load the run's algorithm."""
+    tables = {k: v for k, v in stored.items() if isinstance(v, dict)}
+    flat = {**stored, **{f"{k}.{name}": v[name] for k, v in tables.items() for name in v}}
+    return _assemble(part, {k: entry.read(k, flat[k]) for k, entry in _entries(part) if k in flat})
+
+
+def _assemble(part: type[Part], settings: Mapping[str, Any]) -> Part:
+    groups: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, value in settings.items():
+        group, _, inner = name.rpartition(".")
+        groups[group][inner] = value
+    own = groups.pop("", {})
+    return part(**own, **{k: dataclasses.replace(getattr(part, k), **v) for k, v in groups.items()})
+
+
+def plain_name(key: str) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+@cache
+def schema_of(learner: type[Learner]) -> Schema:
+    return Schema(learner)
+
+
+def _entries(part: type) -> list[tuple[str, Entry]]:
+    found, kinds = [], typing.get_type_hints(part)
+    for field in dataclasses.fields(part):
+        if "rules" in field.metadata:
+            default = field.metadata["default"]
+            found.append(
+                (field.name, Entry(kinds[field.name], default, field.metadata["rules"], part))
+            )
+        elif dataclasses.is_dataclass(nested := field.default):
+            found += [
+                (f"{field.name}.{name}", dataclasses.replace(entry, default=getattr(nested, name)))
+                for name, entry in _entries(type(nested))
+            ]
+    return found

@@ -1,0 +1,121 @@
+"""The settings of a run as a whole, and of how it is watched."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trimtab.core.errors import UsageError, require_extra
+from trimtab.core.fields import Reference, setting
+from trimtab.envs.simulators.base import Description
+from trimtab.envs.source import Source
+from trimtab.store.trackers import TRACKERS
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    preset: str = setting(
+        "fast",
+        "fast: the soonest good policy. paper: as published. large: for a GPU's worth of envs.",
+    )
+    steps: int | None = setting(
+        100_000, "Transitions to train for.", least=1, most=10**13, adjustable=True
+    )
+    episodes: int | None = setting(
+        None, "Episodes to train for.", least=1, most=10**13, adjustable=True
+    )
+    horizon: int | None = setting(
+        None,
+        "Transitions that schedules span; at first, the budget.",
+        least=1,
+        most=10**13,
+        adjustable=True,
+    )
+    seed: int = setting(0, "Every random number comes from this.", least=0, most=2**62)
+    seeds: int | None = setting(
+        None,
+        "Train this many seeds from `seed` on, in OUT/seed-N.",
+        least=1,
+        most=1_000,
+        adjustable=True,
+    )
+    envs: int = setting(1, "Environments for each seed.", least=1, most=2**18)
+    device: Literal["auto", "cpu", "gpu"] = setting("auto", "Where to learn.", adjustable=True)
+    init_from: str | None = setting(
+        None, "A run folder whose weights and statistics to start from."
+    )
+    eval_every: int = setting(
+        10_000, "Transitions between evaluations; 0 leaves the last.", least=0, adjustable=True
+    )
+    eval_episodes: int = setting(
+        10, "Episodes in an evaluation.", least=1, most=100_000, adjustable=True
+    )
+    eval_env: Reference | None = setting(None, "Another environment to evaluate on.")
+    eval_env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for evaluation's environment.")
+    eval_max_steps: int = setting(
+        10_000, "Where evaluation cuts an episode that has no time limit.", least=1, adjustable=True
+    )
+    solve_at: float | Literal["env"] | None = setting(
+        None, "Stop at this return; env takes the environment's own threshold.", adjustable=True
+    )
+    solve_window: int = setting(
+        10,
+        "Training episodes whose mean calls for a confirmation.",
+        least=1,
+        most=100_000,
+        adjustable=True,
+    )
+    solve_episodes: int = setting(
+        20, "Fresh episodes that must confirm it.", least=1, most=100_000, adjustable=True
+    )
+    log_every: int = setting(
+        1_000, "Transitions between rows of metrics.", least=1, adjustable=True
+    )
+    checkpoint_every: int = setting(
+        20_000, "Transitions between checkpoints; 0 leaves the last.", least=0, adjustable=True
+    )
+    keep_every: int = setting(
+        0, "Transitions between numbered policies in OUT/policies.", least=0, adjustable=True
+    )
+
+    def target(self, description: Description) -> float | None:
+        """The return at which to stop."""
+        if self.solve_at != "env":
+            return self.solve_at
+        if description.reward_threshold is None:
+            raise UsageError(
+                "solve_at is env, but the environment has no threshold. Give a number."
+            )
+        return float(description.reward_threshold)
+
+
+@dataclass(frozen=True)
+class Watching:
+    track: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = setting(
+        (), "Mirror metrics.csv to tensorboard, wandb or mlflow.", adjustable=True
+    )
+    project: str = setting("trimtab", "The W&B project or MLflow experiment.", adjustable=True)
+    histograms: bool = setting(
+        False, "Track the policy's weights too, at each evaluation.", adjustable=True
+    )
+    video: Literal["none", "mp4", "gif"] = setting(
+        "none", "Record an episode at each evaluation, in OUT/videos.", adjustable=True
+    )
+    watch_from: int | None = setting(
+        None, "From this step on, a window shows the newest policy.", least=0, adjustable=True
+    )
+
+    def check(self, source: Source) -> None:
+        """What is sure to fail is refused before the run starts."""
+        for name in self.track:
+            if importlib.util.find_spec(TRACKERS[name].module) is None:
+                require_extra(TRACKERS[name].module, name, f"track = {name}")
+        if self.histograms and not self.track:
+            raise UsageError("histograms has no effect unless track is set.")
+        if self.video != "none" or self.watch_from is not None:
+            if importlib.util.find_spec("imageio_ffmpeg") is None:
+                require_extra("imageio_ffmpeg", "render", "Watching a run")
+            if source.is_instance or source.env == "unity":
+                raise UsageError(
+                    "video and watch_from draw an environment of their own, which an instance or "
+                    "Unity cannot give. Pass a class or a factory, as env or as eval_env."
+                )

@@ -1,0 +1,91 @@
+"""Code that a run folder names runs only if this user has named it too.
+
+What a user names in a command is remembered in their data folder, as one empty file for each name.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from trimtab.config.request import Config, algorithm_in
+from trimtab.core import references
+from trimtab.core.errors import UsageError
+from trimtab.learners import LEARNERS
+from trimtab.store.folder import CONFIG, RunFolder
+
+_named_here: set[Path] = set()
+"""For a process that cannot write to its home."""
+_BUILT_IN = set(map(references.name_of, LEARNERS.values()))
+
+
+def code_in(config: Config) -> list[str]:
+    kinds = config.schema.entries
+    return _code(
+        {name: value for name, value in config.given.items() if kinds[name].is_code}
+        | {"algorithm": config.algorithm}
+    )
+
+
+def trusted_config(folder: Path, settings: Mapping[str, Any], trust: bool) -> Config:
+    """A stored run's settings under the user's. Even reading them loads the algorithm."""
+    stored = RunFolder(folder).config()
+    if "algorithm" not in settings:
+        require_trusted(folder, {"algorithm": algorithm_in(stored, folder)}, trust)
+    config = Config.gather(folder / CONFIG, settings)
+    remember(code_in(Config.gather(None, {"algorithm": config.algorithm, **settings})))
+    require_trusted(folder, config, trust)
+    return config
+
+
+def remember(names: Iterable[str]) -> None:
+    for mark in map(_mark, names):
+        _named_here.add(mark)
+        with suppress(OSError):
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+
+
+def require_trusted(folder: Path, code: Config | Mapping[str, Any], trust: bool) -> None:
+    """`code` is a config, or settings that may name code. With `trust`, the user vouches for it."""
+    names = code_in(code) if isinstance(code, Config) else _code(code)
+    if trust:
+        remember(names)
+    unknown = [name for name in names if not (_mark(name) in _named_here or _is_marked(name))]
+    if unknown:
+        raise UsageError(
+            f"{folder} names code that you have not: {', '.join(map(ascii, unknown))}. It was not "
+            "run. If you trust it, pass --trust, or trust=True in Python."
+        )
+
+
+def _code(settings: Mapping[str, Any]) -> list[str]:
+    return list(dict.fromkeys(name for pair in settings.items() for name in _names(*pair)))
+
+
+def _names(setting: str, value: Any) -> Iterator[str]:
+    for each in value if isinstance(value, tuple | list) else [value]:
+        name = "" if each is None else references.name_of(references.anchored(each, Path.cwd()))
+        if setting.startswith("unity."):
+            yield from [name] * bool(name)
+        # Without a colon it is a registered id or a built-in algorithm.
+        elif (
+            ":" in name
+            and not name.startswith(references.PYTHON_ONLY)
+            and not (setting == "algorithm" and name in _BUILT_IN)
+        ):
+            yield name
+
+
+def _is_marked(name: str) -> bool:
+    with suppress(OSError):
+        return _mark(name).exists()
+    return False
+
+
+def _mark(name: str) -> Path:
+    digest = hashlib.sha256(ascii(name).encode()).hexdigest()
+    return platformdirs.user_data_path("trimtab") / "trusted" / digest

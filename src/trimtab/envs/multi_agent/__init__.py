@@ -1,0 +1,1 @@
+"""Simulators of several agents, which the loops see as one environment."""

@@ -1,0 +1,186 @@
+"""Simulators of several agents, each of which the loops see as one environment."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+
+from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.core.fields import setting
+from trimtab.envs.multi_agent.adapter import Name, Stage, Turn
+from trimtab.envs.simulators.base import Description, Outcome
+from trimtab.envs.simulators.results import for_each, read_info
+from trimtab.spaces.actions import one_of
+from trimtab.spaces.interface import MOST_AGENTS, Interface, Member
+from trimtab.spaces.observations import Field
+
+SCORES: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "sum": math.fsum, "max": max}
+
+
+@dataclass(frozen=True)
+class Teamwork:
+    groups: Literal["roles", "spaces", "none"] = setting(
+        "roles", "Which agents share a policy: those alike in name and spaces, in spaces, or none."
+    )
+    identity: bool = setting(False, "Tell a shared policy which agent it acts for.")
+    score: Literal["mean", "sum", "max"] = setting(
+        "mean", "How the agents' returns make the score that solve_at and the best policy go by."
+    )
+    ends: Literal["all", "any"] = setting("all", "End an episode when all agents have, or any.")
+
+    def interface(self, own: dict[Name, Interface]) -> Interface:
+        """The team's, from that of each agent."""
+        if not 0 < len(own) <= MOST_AGENTS:
+            raise UsageError(f"There should be 1 to {MOST_AGENTS:,} agents, not {len(own):,}.")
+        groups: dict[Any, list[Name]] = {}
+        for name, interface in own.items():
+            role = re.fullmatch(r"(.*?)[-_ ]?\d+", str(name))
+            likeness = {"roles": role[1] if role else name, "spaces": None, "none": name}
+            groups.setdefault((likeness[self.groups], interface), []).append(name)
+        members = []
+        for group, ((_, interface), names) in enumerate(groups.items()):
+            for index, name in enumerate(names):
+                badge = Field((), (), (len(names),), (0,), constant=index)
+                told = self.identity and len(names) > 1
+                members.append(Member(name, group, _with(interface, badge) if told else interface))
+        return Interface.of_team(members)
+
+
+class TeamSimulators:
+    independent = True
+    gaps = False
+
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        description: Description,
+        rules: Teamwork,
+        owned: bool,
+        first: int,
+    ) -> None:
+        self.description, self.count = description, len(stages)
+        self._stages, self._rules, self._owned, self._first = stages, rules, owned, first
+        self._outcome = Outcome.empty(self.count, description)
+        self._episodes = [_Episode(description.interface, frame) for frame in self._outcome.frame]
+
+    def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
+        seed_of = dict(zip(indices, seeds, strict=True))
+
+        def reset(index: int) -> None:
+            self._episodes[index].begin(self._stages[index].reset(seed_of[index]))
+
+        for_each(indices, self._first, "reset", reset)
+        return self._outcome.frame[indices]
+
+    def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
+        decoded, start = {}, 0
+        for name, _, interface in self.description.interface.team:
+            own = actions[:, start : (start := start + interface.bounds.sent_size)]
+            decoded[name] = interface.bounds.decode(own)
+        indices = range(self.count) if running is None else np.flatnonzero(running).tolist()
+        for_each(indices, self._first, "step", lambda index: self._step(index, decoded))
+        return self._outcome
+
+    def close(self) -> None:
+        for stage in self._stages if self._owned else ():
+            stage.close()
+
+    def _step(self, index: int, actions: dict[Name, np.ndarray]) -> None:
+        stage, episode, outcome = self._stages[index], self._episodes[index], self._outcome
+        own = {name: one_of(actions[name], index) for name in episode.deciding}
+        turn = stage.hold(own, self.description.interface.action_repeat)
+        before = fmean(episode.returns.values())
+        episode.advance(turn, first_lives_only=stage.respawns)
+        returns = list(episode.returns.values())
+        over = episode.ended >= episode.returns.keys() if stage.respawns else not turn.deciding
+        over = over or bool(self._rules.ends == "any" and episode.ended)
+        over = over or episode.steps >= (self.description.limit or math.inf)
+        if self.description.lockstep and not over and episode.living - turn.deciding.keys():
+            raise UsageError(
+                f"agents decide at different times, which {self.description.lockstep} cannot follow"
+            )
+        # These rewards add up to the mean of the agents' returns, even as agents join.
+        outcome.reward[index] = fmean(returns) - before
+        outcome.truncated[index] = over
+        each = (
+            episode.returns.get(member.name, math.nan) for member in self.description.interface.team
+        )
+        numbers = _pooled(turn, self.description.info_keys)
+        outcome.info[index] = [*numbers, SCORES[self._rules.score](returns), *each]
+
+
+class _Episode:
+    """Keeps one environment's frame up to date."""
+
+    def __init__(self, team: Interface, frame: np.ndarray) -> None:
+        self._frame, self._groups = frame, team.roster.seats(frame)
+        self._places = {
+            name: (interface, self._groups[group], seat)
+            for (name, group, interface), seat in zip(team.team, team.seat_numbers, strict=True)
+        }
+        self.deciding: list[Name] = []
+        self.returns: dict[Name, float] = {}
+        self.living: set[Name] = set()
+        self.ended: set[Name] = set()
+        self.steps = 0
+
+    def begin(self, turn: Turn) -> None:
+        if not turn.deciding:
+            raise UsageError("no agent is there to act")
+        self._frame[:] = 0
+        self.returns, self.living, self.ended, self.steps = {}, set(), set(), -1
+        self.advance(turn, False)
+
+    def advance(self, turn: Turn, first_lives_only: bool) -> None:
+        self.steps += 1
+        for seats in self._groups:
+            for flags in seats.deciding, *seats[4:]:
+                flags[:] = 0
+        for name, arrival in turn.arrivals.items():
+            interface, seats, seat = self._places[name]
+            seen = seats.observation[seat]
+            if arrival.observation is not None:
+                seen = interface.push(seen, _encode(interface, name, arrival.observation))
+            seats.successor[seat] = seats.observation[seat] = seen
+            seats.position[seat] += 1
+            seats.moved[seat] = 1
+            seats.reward[seat], seats.terminated[seat], seats.truncated[seat] = arrival[1:]
+            if not (first_lives_only and name in self.ended):
+                self.returns[name] += arrival.reward
+            if arrival.ended:
+                self.living.remove(name)
+                self.ended.add(name)
+        for name, observation in turn.deciding.items():
+            interface, seats, seat = self._places[name]
+            seats.deciding[seat] = 1
+            if name not in self.living:
+                seats.observation[seat] = interface.first(_encode(interface, name, observation))
+                seats.position[seat] = 0
+                self.living.add(name)
+                self.returns.setdefault(name, 0.0)
+        self.deciding = list(turn.deciding)
+
+
+def _encode(interface: Interface, name: Name, observation: Any) -> np.ndarray:
+    try:
+        return interface.encode(observation)
+    except TrimtabError as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def _pooled(turn: Turn, keys: tuple[str, ...]) -> list[float]:
+    """Success if no agent reports a failure, and the mean over agents of each other number."""
+    rows = [read_info(turn.infos[name], keys) for name in turn.arrivals if turn.infos.get(name)]
+    success, *others = (
+        [row[n] for row in rows if not math.isnan(row[n])] for n in range(1 + len(keys))
+    )
+    return [min(success, default=math.nan), *(fmean(own or [math.nan]) for own in others)]
+
+
+def _with(interface: Interface, field: Field) -> Interface:
+    fields = sorted((*interface.fields, field), key=lambda own: own.camera is not None)
+    return replace(interface, fields=tuple(fields))

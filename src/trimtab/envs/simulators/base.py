@@ -1,0 +1,84 @@
+"""What the loops need from a set of simulators, wherever these run."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from trimtab.core.types import Array, namespace
+from trimtab.spaces.interface import Interface
+
+
+def success_key(info: Mapping[str, Any]) -> str:
+    return "is_success" if "is_success" in info else "success"
+
+
+def look_up(info: Mapping[str, Any], name: str, lead: tuple[int, ...] = ()) -> Any:
+    """The entry `key`, or the element `key[3]` of an array, or NaN where there is none."""
+    key, _, index = name.removesuffix("]").rpartition("[")
+    if name not in info and index.isdecimal() and info.get(key) is not None:
+        xp = namespace(info[key]) if hasattr(info[key], "__array_namespace__") else np
+        return xp.asarray(info[key]).reshape((*lead, -1))[..., int(index)]
+    return math.nan if info.get(name) is None else info[name]
+
+
+@dataclass(frozen=True)
+class Description:
+    """What is known of an environment before it runs."""
+
+    interface: Interface
+    limit: int | None
+    """The most decisions in an episode, if that is known."""
+    reward_threshold: float | None
+    info_keys: tuple[str, ...]
+    lockstep: str | None = None
+    """What, if anything, needs all agents of a team to decide at the same times."""
+    wrappers: tuple[str, ...] = ()
+    """Those that may change observations or actions."""
+
+    @property
+    def team_keys(self) -> tuple[str, ...]:
+        """What a team's outcomes tell beside `info`."""
+        names = [f"return.{member.name}" for member in self.interface.team]
+        return ("score", *names) if names else ()
+
+
+class Outcome(NamedTuple):
+    """One step of each of E simulators. The arrays may be reused by the next step."""
+
+    frame: Array
+    """[E, F] the true next observation, flat and not stacked."""
+    reward: Array
+    terminated: Array
+    truncated: Array
+    info: Array
+    """[E, 1 + K + …] success, the numbers chosen from `info`, `team_keys`. NaN where absent."""
+
+    @classmethod
+    def empty(cls, count: int, description: Description) -> "Outcome":
+        return cls(
+            np.zeros((count, description.interface.frame_size), np.float32),
+            np.zeros(count),
+            np.zeros(count, bool),
+            np.zeros(count, bool),
+            np.full((count, 1 + len(description.info_keys + description.team_keys)), np.nan),
+        )
+
+
+class Simulators(Protocol):
+    description: Description
+    count: int
+    independent: bool
+    """Whether each can be seeded and stepped alone, which replaying an episode needs."""
+    gaps: bool
+    """Whether `reset` may leave its work to the next step."""
+
+    def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray | None:
+        """The first frames [len(indices), F], or None if the next step will bring them."""
+
+    def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
+        """Applies actions [E, A] in [-1, 1] units. Only rows that are `running` mean anything."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,206 @@
+"""Environments written in JAX, which run inside the compiled loop."""
+
+import pickle
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.errors import NotFinite, TrimtabError, UsageError
+from trimtab.core.randomness import as_key
+from trimtab.core.references import blame
+from trimtab.core.types import Array, Tree
+from trimtab.envs.simulators.base import Description, Outcome, Simulators, look_up, success_key
+
+MOST_AT_ONCE = 1024
+
+
+class DeviceEnv(ABC):
+    """One environment as two pure JAX functions. trimtab batches, limits and resets it."""
+
+    observation_space: Any
+    action_space: Any
+    max_episode_steps: int | None = None
+    reward_threshold: float | None = None
+    _action_repeat = 1
+    """The default for that setting."""
+    _shares_buffers = False
+    """Whether parts of its state belong to a whole batch, so that batches cannot be nested."""
+
+    @abstractmethod
+    def reset(self, key: Array) -> tuple[Tree, Any]:
+        """Returns (state, observation)."""
+
+    @abstractmethod
+    def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, Any, Array, Array, Any]:
+        """Returns (state, observation, reward, terminated, info)."""
+
+    def _where(self, chosen: Array, new: Tree, old: Tree) -> Tree:
+        """For one environment, and any tree that holds its state."""
+        return jax.tree.map(lambda new, old: jnp.where(chosen, new, old), new, old)
+
+
+class Episode(NamedTuple):
+    state: Tree
+    key: Array
+    """The data of a JAX key."""
+    elapsed: Array
+
+
+@dataclass(frozen=True)
+class DeviceBatch:
+    """Pure functions over E environments, in flat observations and [-1, 1] actions."""
+
+    env: DeviceEnv
+    description: Description
+    time_limit: int | None
+
+    def reset(self, keys: Array) -> tuple[Episode, Array]:
+        """Key data [E, 2] -> new episodes and their first frames [E, F]."""
+        result: tuple[Episode, Array] = self._traced("reset", self._reset, keys)
+        return result
+
+    def step(self, episodes: Episode, actions: Array) -> tuple[Episode, Outcome]:
+        result: tuple[Episode, Outcome] = self._traced("step", self._step, episodes, actions)
+        return result
+
+    def select(self, chosen: Array, new: Tree, old: Tree) -> Tree:
+        """`new` for the environments that are chosen [E], and `old` for the rest."""
+        return jax.vmap(self.env._where)(chosen, new, old)
+
+    def _traced(self, name: str, function: Any, *arguments: Any) -> Any:
+        before = _hidden_state(self.env)
+        try:
+            result = jax.vmap(function)(*arguments)
+        except Exception as error:
+            cause = error if isinstance(error, TrimtabError) else blame(error)
+            raise UsageError(f"{name}() of the device environment failed: {cause}") from error
+        for key, value in _hidden_state(self.env).items():
+            if before.get(key, value) != value:
+                raise UsageError(
+                    f"{name}() changes {key}, but runs only once, to be compiled. Keep what "
+                    "changes in the state, and draw random numbers from the key."
+                )
+        return result
+
+    def _reset(self, data: Array) -> tuple[Episode, Array]:
+        state, observation = self.env.reset(jax.random.fold_in(as_key(data), 0))
+        return Episode(_firm(state), data, jnp.zeros((), jnp.int32)), self._encode(observation)
+
+    def _step(self, episode: Episode, unit: Array) -> tuple[Episode, Outcome]:
+        action = self.description.interface.bounds.decode(unit)
+
+        def repeat(_: Array, before: tuple[Episode, Outcome]) -> Tree:
+            episode, outcome = self._physical_step(before[0], action)
+            after = episode, outcome._replace(reward=before[1].reward + outcome.reward)
+            ended = before[1].terminated | before[1].truncated
+            return self.env._where(~ended, after, before)
+
+        result = self._physical_step(episode, action)
+        if (repeats := self.description.interface.action_repeat) > 1:
+            result = jax.lax.fori_loop(1, repeats, repeat, result)
+        return result
+
+    def _physical_step(self, episode: Episode, action: Array) -> tuple[Episode, Outcome]:
+        elapsed = episode.elapsed + 1
+        key = jax.random.fold_in(as_key(episode.key), elapsed)
+        state, observation, reward, terminated, info = self.env.step(episode.state, action, key)
+        state = _firm(state)
+        if (kept := _layout(episode.state)) != (changed := _layout(state)):
+            raise UsageError(f"the state must keep its form, but went from {kept} to {changed}")
+        if jnp.result_type(reward) == np.bool and jnp.result_type(terminated).kind == "f":
+            raise UsageError("it should return (state, observation, reward, terminated, info)")
+        info = info or {}
+        numbers = [look_up(info, key) for key in (success_key(info), *self.description.info_keys)]
+        outcome = Outcome(
+            self._encode(observation),
+            _scalar(reward, np.float32),
+            _scalar(terminated, bool),
+            _scalar(self.time_limit is not None and elapsed >= self.time_limit, bool),
+            jnp.stack([_scalar(number, np.float32) for number in numbers]),
+        )
+        return Episode(state, episode.key, elapsed), outcome
+
+    def _encode(self, observation: Any) -> Array:
+        parts = []
+        for field in self.description.interface.fields:
+            value = jnp.asarray(field.find(observation))
+            if value.squeeze().shape != tuple(length for length in field.shape if length != 1):
+                raise UsageError(f"{field.name} should have shape {field.shape}, got {value.shape}")
+            if field.camera:
+                value = field.camera(value.reshape(field.shape))
+            parts.append(
+                field.one_hot(value.ravel()) if field.choices else field.from_origin(value.ravel())
+            )
+        return jnp.concatenate(parts, dtype=np.float32)
+
+
+class DeviceSimulators:
+    """A `DeviceBatch` stepped from the host, for evaluation and for the host loop."""
+
+    independent = True
+    gaps = False
+
+    def __init__(self, batch: DeviceBatch, count: int) -> None:
+        self.batch = batch
+        self.description = batch.description
+        self.count = count
+        self._episodes: Tree = None
+        self._reset = jax.jit(batch.reset)
+        self._step = jax.jit(batch.step)
+        self._select = jax.jit(batch.select)
+
+    def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
+        keys = np.zeros((self.count, 2), np.uint32)
+        keys[indices, 0] = seeds
+        episodes, frames = self._reset(keys)
+        if self._episodes is not None and len(indices) < self.count:
+            episodes = self._select(np.isin(range(self.count), indices), episodes, self._episodes)
+        self._episodes = episodes
+        return np.asarray(frames)[indices]
+
+    def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
+        episodes, outcome = self._step(self._episodes, actions)
+        running = np.ones(self.count, bool) if running is None else running
+        if not running.all():
+            episodes = self._select(running, episodes, self._episodes)
+        self._episodes = episodes
+        on_host = Outcome(*map(np.asarray, outcome))
+        for name, values in ("observation", on_host.frame), ("reward", on_host.reward[:, None]):
+            for index in np.flatnonzero(running & ~np.isfinite(values).all(1)):
+                raise NotFinite(f"step() of environment {index}: {name} is not finite")
+        return on_host
+
+    def close(self) -> None:
+        self._episodes = None
+
+
+def _hidden_state(env: DeviceEnv) -> dict[str, Any]:
+    """What a function that is not pure most often changes."""
+    counters = {f"self.{k}": v for k, v in vars(env).items() if isinstance(v, int)}
+    return counters | {"numpy.random": pickle.dumps(np.random.get_state())}
+
+
+def _scalar(value: Any, dtype: type) -> Array:
+    return jnp.asarray(value).reshape(()).astype(dtype)
+
+
+def _firm(state: Tree) -> Tree:
+    """Python numbers as arrays of a settled type, so that each step has the same signature."""
+    return jax.tree.map(
+        lambda leaf: jnp.array(leaf, leaf.dtype) if jax.typeof(leaf).weak_type else leaf,
+        jax.tree.map(jnp.asarray, state),
+    )
+
+
+def _layout(state: Tree) -> list[str]:
+    return [f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(state)]
+
+
+def widened(simulators: Simulators, episodes: int) -> Simulators:
+    """A device environment plays all episodes at once. Any other stays as it is."""
+    if isinstance(simulators, DeviceSimulators):
+        return DeviceSimulators(simulators.batch, min(episodes, MOST_AT_ONCE))
+    return simulators

@@ -1,0 +1,85 @@
+"""Gymnasium environments stepped in this process, with all that they return checked."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.errors import UsageError
+from trimtab.envs.simulators.base import Description, Outcome
+from trimtab.envs.simulators.results import for_each, read_flag, read_info, read_reset, read_reward
+from trimtab.spaces.actions import one_of
+from trimtab.spaces.observations import show
+
+
+class LocalSimulators:
+    independent = True
+    gaps = False
+
+    def __init__(
+        self,
+        envs: Sequence[Any],
+        description: Description,
+        time_limit: int | None,
+        owned: bool = True,
+        first_index: int = 0,
+        observe: Callable[[Any, Any], Any] = lambda env, observation: observation,
+    ) -> None:
+        self.description = description
+        self.count = len(envs)
+        self._envs = envs
+        self._interface = description.interface
+        self._time_limit = time_limit or math.inf
+        self._owned = owned
+        self._first_index = first_index
+        self._observe = observe
+        self._elapsed = [0] * self.count
+        self._outcome = Outcome.empty(self.count, description)
+
+    def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
+        frames, seed_of = [], dict(zip(indices, seeds, strict=True))
+
+        def reset(index: int) -> None:
+            self._elapsed[index], env = 0, self._envs[index]
+            observation = self._observe(env, read_reset(env, seed_of[index]))
+            frames.append(self._interface.encode(observation))
+
+        for_each(indices, self._first_index, "reset", reset)
+        return np.stack(frames)
+
+    def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
+        actions = self._interface.bounds.decode(actions)
+        indices = range(self.count) if running is None else np.flatnonzero(running).tolist()
+        for_each(indices, self._first_index, "step", lambda n: self._step(n, one_of(actions, n)))
+        return self._outcome
+
+    def close(self) -> None:
+        for env in self._envs if self._owned else ():
+            if hasattr(env, "close"):
+                env.close()
+
+    def _step(self, index: int, action: np.ndarray) -> None:
+        total = 0.0
+        for _ in range(self._interface.action_repeat):
+            result = self._envs[index].step(action.copy())
+            if not isinstance(result, tuple | list) or len(result) != 5:
+                raise UsageError(
+                    "it should return (observation, reward, terminated, truncated, info), with a "
+                    f"time limit reported as truncated, but returned {show(result)}"
+                )
+            observation, reward, terminated, truncated, info = result
+            total += read_reward(reward)
+            self._elapsed[index] += 1
+            terminated = read_flag(terminated, "terminated")
+            truncated = (
+                read_flag(truncated, "truncated") or self._elapsed[index] >= self._time_limit
+            )
+            if terminated or truncated:
+                break
+        outcome = self._outcome
+        outcome.frame[index] = self._interface.encode(self._observe(self._envs[index], observation))
+        outcome.reward[index] = total
+        outcome.terminated[index] = terminated
+        outcome.truncated[index] = truncated
+        outcome.info[index] = read_info(info, self.description.info_keys)

@@ -1,0 +1,128 @@
+"""Simulators stepped in other processes."""
+
+import queue
+import traceback
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from trimtab.core.children import Channel, Child, Closed
+from trimtab.core.errors import EpisodeFailure, SimulatorError, TrimtabError, UsageError
+from trimtab.core.references import blame
+from trimtab.envs.simulators.base import Description, Outcome, Simulators
+
+Opener = Callable[[int, int], Simulators]
+"""Opens this many simulators, numbered from the second argument."""
+
+
+class WorkerSimulators:
+    independent = True
+    gaps = False
+
+    def __init__(self, opener: Opener, count: int, workers: int, timeout: float) -> None:
+        self.count = count
+        self._timeout = timeout
+        shares = np.array_split(np.arange(count), min(workers, count))
+        self._shares = [slice(int(share[0]), int(share[-1]) + 1) for share in shares]
+        self._children: list[Child] = []
+        try:
+            for share in self._shares:
+                self._children.append(
+                    _start(partial(opener, share.stop - share.start, share.start))
+                )
+            descriptions = [self._reply(worker) for worker in range(len(shares))]
+        except BaseException:
+            self.close()
+            raise
+        self.description: Description = descriptions[0]
+
+    def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
+        asked = []
+        for worker, share in enumerate(self._shares):
+            own = [place for place, i in enumerate(indices) if share.start <= i < share.stop]
+            if own:
+                local = [indices[place] - share.start for place in own]
+                self._children[worker].channel.send(("reset", local, [seeds[at] for at in own]))
+                asked.append(worker)
+        return np.concatenate(self._replies(asked))
+
+    def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
+        for child, share in zip(self._children, self._shares, strict=True):
+            child.channel.send(
+                ("step", actions[share], None if running is None else running[share])
+            )
+        parts = self._replies(range(len(self._children)))
+        return Outcome(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def close(self) -> None:
+        for child in self._children:
+            child.stop()
+
+    def _replies(self, workers: Iterable[int]) -> list[Any]:
+        replies, causes = [], dict[int, TrimtabError]()
+        for worker in workers:
+            try:
+                replies.append(self._reply(worker))
+            except EpisodeFailure as failure:
+                causes |= failure.causes
+        if causes:
+            raise EpisodeFailure.of(causes)
+        return replies
+
+    def _reply(self, worker: int) -> Any:
+        child, share = self._children[worker], self._shares[worker]
+        try:
+            reply = child.channel.receive(self._timeout)
+        except queue.Empty:
+            child.stop(patience=0)
+            reply = SimulatorError(f"hung: no answer in worker_timeout = {self._timeout:g} seconds")
+        if reply is Closed:
+            reply = SimulatorError(f"died: it {child.cause_of_death()}")
+        if isinstance(reply, TrimtabError):
+            name = f"worker {worker} (environments {share.start} to {share.stop - 1})"
+            if isinstance(reply, EpisodeFailure):
+                causes = reply.causes.items()
+                raise EpisodeFailure.of({share.start + n: _named(name, e) for n, e in causes})
+            raise _named(name, reply)
+        return reply
+
+
+def _named(name: str, error: TrimtabError) -> TrimtabError:
+    named = type(error)(f"{name}: {error}")
+    named.__cause__ = error
+    return named
+
+
+def _start(opener: Callable[[], Simulators]) -> Child:
+    try:
+        return Child(partial(_work, opener))
+    except Exception as error:
+        raise UsageError(
+            f"The environment cannot be sent to a worker ({blame(error)}). "
+            "Put it in a file and name it as file.py:name, or set workers = 0."
+        ) from error
+
+
+def _work(opener: Callable[[], Simulators], channel: Channel) -> None:
+    simulators = None
+    try:
+        simulators = opener()
+        channel.send(simulators.description)
+        with threadpool_limits(1, "blas"):  # As in the main process, so that results are the same.
+            while (request := channel.receive()) is not Closed:
+                method, *arguments = request
+                try:
+                    channel.send(getattr(simulators, method)(*arguments))
+                except EpisodeFailure as failure:
+                    for cause in failure.causes.values():
+                        cause.add_note("".join(traceback.format_exception(cause)))
+                    channel.send(failure)
+    except TrimtabError as error:
+        error.add_note(traceback.format_exc())
+        channel.send(error)
+    finally:
+        if simulators is not None:
+            simulators.close()

@@ -1,1 +1,0 @@
-"""Unity ML-Agents, whose Python package cannot share an interpreter with JAX."""

@@ -1,0 +1,1 @@
+"""Stepping simulators and learning. It writes no file."""

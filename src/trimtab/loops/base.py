@@ -1,0 +1,87 @@
+"""What the host loop and the device loop have in common."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from trimtab.agent.actor_learner import AgentState
+from trimtab.agent.team import AnyAgent
+from trimtab.core.errors import RunError, TrimtabError
+from trimtab.core.types import Clock
+
+
+@dataclass
+class Counters:
+    step: int = 0
+    """Transitions collected."""
+    learned: int = 0
+    """Transitions in the blocks that have been learned from."""
+    tick: int = 0
+    """Steps of each environment in those blocks."""
+    updates: int = 0
+
+    def clock(self, horizon: int) -> Clock:
+        progress = np.float32(min(self.learned / horizon, 1))
+        return Clock(np.int32(self.tick), np.int32(self.updates), progress)
+
+    def close_block(self, agent: AnyAgent) -> int:
+        """Moves past a block that ends at `step`, and returns the updates that it earns."""
+        updates = agent.updates_between(self.learned, self.step)
+        self.learned = self.step
+        self.tick += agent.block
+        self.updates += updates
+        return updates
+
+
+class Start(NamedTuple):
+    """Where one seed begins."""
+
+    seed: int
+    state: AgentState
+    counters: Counters
+    saved: dict[str, np.ndarray] | None
+    """The loop's own `snapshot`, if the run is being continued."""
+
+
+class Report(NamedTuple):
+    """What one seed did in a call to `Loop.run`."""
+
+    episodes: np.ndarray | None = None
+    """A table of the episodes that ended."""
+    tally: np.ndarray | None = None
+    collect_seconds: float = 0.0
+    learn_seconds: float = 0.0
+    failure: str | None = None
+    failed_episodes: Sequence[TrimtabError] = ()
+    """Why each failed. The run outlasts these."""
+
+    def require_sound(self, metrics: Sequence[str], step: int) -> None:
+        """Names the cause, if anything was not finite."""
+        broken = [] if self.tally is None else np.flatnonzero(~np.isfinite(self.tally)).tolist()
+        # A simulator's NaN causes that of a loss, which in turn causes that of an action.
+        if self.failure and not (broken and "action" in self.failure):
+            raise RunError(self.failure)
+        if broken:
+            raise RunError(
+                f"Training diverged by step {step:,}: {metrics[broken[0]]} "
+                "is the first value that is not finite. Resume with a lower --learning-rate, or "
+                "with --max-grad-norm 1"
+            )
+
+
+class Loop(Protocol):
+    """Drives one or more seeds in step. Each has a lane."""
+
+    counters: Counters
+    episodes_cut: int
+    """How many running episodes could not be brought back from the checkpoint."""
+
+    def run(self, until: int, interrupted: Callable[[], object]) -> list[Report]:
+        """Goes toward that step, and may return sooner. Learning does not depend on where."""
+
+    def state(self, lane: int, with_rows: bool = False) -> AgentState: ...
+
+    def snapshot(self, lane: int) -> dict[str, np.ndarray]:
+        """All that the loop needs, beside the agent's state, to continue exactly."""

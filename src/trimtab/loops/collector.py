@@ -1,0 +1,163 @@
+"""The training episodes of a set of simulators: their seeds, ends, totals and exact resumption."""
+
+import operator
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.errors import EpisodeFailure
+from trimtab.core.randomness import Stream, episode_seed
+from trimtab.core.types import Transition
+from trimtab.envs.episodes import FIRST_ENDINGS, Ending, Totals
+from trimtab.envs.simulators.base import Outcome, Simulators
+from trimtab.loops.witness import Witness
+
+JOURNAL_STEPS = 100_000
+"""The longest episode that can be replayed. The bound keeps memory flat when none ever ends."""
+
+
+class Pool:
+    def __init__(
+        self, simulators: Simulators, seed: int, outside: Callable[..., Any] = operator.call
+    ) -> None:
+        """`outside` makes each call to the simulators. The pool can be saved during any."""
+        self._outside, self.witness = outside, Witness()
+        self.simulators = simulators
+        self._seed = seed
+        self._interface = simulators.description.interface
+        count = simulators.count
+        self.observation = np.zeros((count, self._interface.observation_size), np.float32)
+        self.position = np.zeros(count, np.int32)
+        self._totals = Totals.zeros(count, simulators.description, np.float64)
+        self._episode = np.arange(count)
+        self._began = np.full(count, time.perf_counter())
+        self._journal: deque[np.ndarray] = deque(maxlen=JOURNAL_STEPS)
+        # Resets wait for the next step, so that the simulators can be borrowed between episodes.
+        self._waiting = list(range(count))
+        self._behind: np.ndarray | None = None
+        """[E] those that have yet to make this step, after a failure."""
+        self.first_endings: list[Ending] = []
+        """How the first episodes of environment 0 ended."""
+
+    def observe(self) -> np.ndarray:
+        """The observations [E, D] to act on, after starting the episodes that are due."""
+        if self._waiting:
+            seeds = self._seeds(self._waiting)
+            frames = self._outside(self.simulators.reset, self._waiting, seeds)
+            if frames is None:
+                self.position[self._waiting] = -1
+            else:
+                self.observation[self._waiting] = self._interface.first(frames)
+                if self._waiting[0] == 0 and self.simulators.independent:
+                    self.witness.begin(seeds[0], frames[0])
+            self._began[self._waiting] = time.perf_counter()
+            self._waiting = []
+        return self.observation
+
+    def step(self, actions: np.ndarray, row: Transition) -> np.ndarray | None:
+        """Fills in the row [E, ...] but for its action. Returns a table of the episodes that ended.
+
+        If a simulator fails, the pool is left as it was before the step. After `abandon`, the same
+        step can be made again, and only the failed ones take it, in their next episodes.
+        """
+        try:
+            outcome = self._outside(self.simulators.step, actions, self._behind)
+        except EpisodeFailure as failure:
+            self._behind = np.isin(range(len(actions)), list(failure.causes))
+            raise
+        self._behind = None
+        self._journal.append(actions.copy())
+        self.witness.add(actions[0], outcome)
+        row.observation[...] = self.observation
+        self.observation[...] = self._interface.push(self.observation, outcome.frame)
+        row.next_observation[...] = self.observation
+        row.reward[...] = outcome.reward
+        row.terminated[...] = outcome.terminated
+        row.truncated[...] = outcome.truncated
+        row.position[...] = self.position
+        if row.info.size:
+            row.info[...] = outcome.info[:, 1:]
+        self.position += 1
+        self._totals = self._totals.after(outcome)
+        if self.simulators.gaps:
+            fresh = self.position == 0
+            self.observation[fresh] = self._interface.first(outcome.frame[fresh])
+            self._totals = self._totals.without(fresh)
+        ended = outcome.terminated | outcome.truncated
+        return self._finish(ended, outcome) if np.count_nonzero(ended) else None
+
+    def abandon(self, failure: EpisodeFailure) -> None:
+        """Ends the failed episodes at their last good step, and never starts them again."""
+        failed = np.isin(range(self.simulators.count), list(failure.causes))
+        self._episode[failed & (self.position <= 0)] += self.simulators.count
+        self.cut(failed)
+
+    def cut(self, chosen: np.ndarray) -> None:
+        """Ends the chosen [E] episodes. Their last rows keep their next state's value."""
+        self._episode[chosen & (self.position > 0)] += self.simulators.count
+        self.position[chosen] = 0
+        self._totals = self._totals.without(chosen)
+        self._waiting = sorted({*self._waiting, *np.flatnonzero(chosen).tolist()})
+        for _ in range(len(self._journal) - max(self.position.max(), 0)):
+            self._journal.popleft()
+
+    def snapshot(self) -> dict[str, np.ndarray]:
+        shape = (-1, self.simulators.count, self._interface.bounds.sent_size)
+        return {
+            "observation": self.observation,
+            "position": self.position,
+            "episode": self._episode,
+            "journal": np.array(self._journal, np.float32).reshape(shape),
+            **self._totals._asdict(),
+            **self.witness.snapshot(),
+        }
+
+    def restore(self, saved: dict[str, np.ndarray]) -> int:
+        """Replays the saved episodes. Returns how many came out differently, and were cut."""
+        self.observation[...] = saved["observation"]
+        self.position[...] = saved["position"]
+        self._episode[...] = saved["episode"]
+        self._totals = Totals(*(saved[name] for name in Totals._fields))
+        self._journal.extend(saved["journal"])
+        self._waiting = []
+        running = self.position > 0
+        try:
+            replayed = self._outside(self._replay, running & (self.position <= len(self._journal)))
+        except EpisodeFailure:
+            replayed = np.zeros_like(running)
+        self.cut(~replayed)
+        return int((running & ~replayed).sum())
+
+    def _replay(self, chosen: np.ndarray) -> np.ndarray:
+        """Which of the chosen [E] episodes reach their saved observation and return again."""
+        if not (self.simulators.independent and chosen.any()):
+            return np.zeros_like(chosen)
+        indices = np.flatnonzero(chosen).tolist()
+        observation, returns = self.observation.copy(), np.zeros(len(chosen))
+        frames = self.simulators.reset(indices, self._seeds(indices))
+        observation[indices] = self._interface.first(frames)
+        for done, actions in enumerate(self._journal):
+            # All episodes end at the journal's end, so each joins in at its own length from there.
+            running = chosen & (self.position >= len(self._journal) - done)
+            outcome = self.simulators.step(actions, running)
+            observation[running] = self._interface.push(observation, outcome.frame)[running]
+            returns[running] += outcome.reward[running]
+            chosen = chosen & ~(running & (outcome.terminated | outcome.truncated))
+        same = (observation == self.observation).all(1) & (returns == self._totals.reward)
+        return np.logical_and(chosen, same)
+
+    def _finish(self, ended: np.ndarray, outcome: Outcome) -> np.ndarray:
+        seconds = time.perf_counter() - self._began
+        table: np.ndarray = self._totals.table(outcome, self.position, seconds)[ended]
+        if ended[0] and len(self.first_endings) < FIRST_ENDINGS:
+            flags = bool(outcome.terminated[0]), bool(outcome.truncated[0])
+            self.first_endings.append(Ending(int(self.position[0]), *flags))
+        self.cut(ended)
+        return table
+
+    def _seeds(self, indices: list[int]) -> list[int]:
+        stream = Stream.TRAINING_EPISODES
+        return [episode_seed(self._seed, stream, int(self._episode[index])) for index in indices]

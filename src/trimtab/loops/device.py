@@ -1,0 +1,190 @@
+"""The loop for simulators in JAX: many blocks in one compiled call, all seeds in a `vmap`."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.agent.actor_learner import Agent, AgentState, Plan
+from trimtab.build.hardware import compiler_options
+from trimtab.core.backend import jax, jnp
+from trimtab.core.errors import UsageError
+from trimtab.core.randomness import Stream
+from trimtab.core.types import Array, Clock, Transition, Tree
+from trimtab.envs.episodes import LENGTH, Totals, episode_columns
+from trimtab.envs.simulators.device import DeviceBatch, Episode
+from trimtab.loops.base import Report, Start
+from trimtab.store.trees import fill, flatten
+
+# One call cannot be interrupted, so its work is bounded.
+CALL_TRANSITIONS, CALL_UPDATES = 2**16, 2**9
+
+FIELDS = ("action", "observation", "reward")
+
+
+class World(NamedTuple):
+    """One seed's environments, between two steps."""
+
+    episodes: Episode
+    observation: Array
+    position: Array
+    totals: Totals
+    carry: Tree
+    fault: Array
+    """(tick, environment, index in FIELDS) of the first value that was not finite, or -1s."""
+
+
+class DeviceLoop:
+    def __init__(
+        self, agent: Agent, envs: DeviceBatch, horizon: int, starts: Sequence[Start]
+    ) -> None:
+        self.counters = starts[0].counters
+        self._agent, self._envs, self._horizon = agent, envs, horizon
+        self._stacked = len(starts) > 1
+        self._block_steps = agent.block * agent.spec.envs
+        later = 2**40  # Past any warm-up.
+        updates = max(agent.updates_between(later, later + self._block_steps), 1)
+        self._blocks = max(min(CALL_TRANSITIONS // self._block_steps, CALL_UPDATES // updates), 1)
+
+        self.episodes_cut = 0
+        self._new_world, self._slice = jax.jit(self._first_world), jax.jit(_of_lane)
+        lanes = [(start.state, self._world_at(start)) for start in starts]
+        self._lanes = jax.tree.map(lambda *x: jnp.stack(x), *lanes) if self._stacked else lanes[0]
+        advance = jax.vmap(self._advance, (0, None, None)) if self._stacked else self._advance
+        lowered = jax.jit(advance, donate_argnums=0).lower(self._lanes, *self._schedule(0))
+        self._compiled = lowered.compile(compiler_options(agent))
+
+    def run(self, until: int, interrupted: Callable[[], object]) -> list[Report]:
+        began = time.perf_counter()
+        # Calls end at fixed multiples, so that a continued run notices what the unbroken one did.
+        aligned = self._blocks - self.counters.step // self._block_steps % self._blocks
+        count = min(aligned, -((self.counters.step - until) // self._block_steps))
+        self._lanes, results = self._compiled(self._lanes, *self._schedule(count))
+        results = jax.device_get(results)
+        seconds = time.perf_counter() - began
+        return [
+            Report(_finished(tables[:count]), tally, 0.0, seconds, self._explain(fault))
+            for tables, tally, fault in (zip(*results, strict=True) if self._stacked else [results])
+        ]
+
+    def state(self, lane: int, with_rows: bool = False) -> AgentState:
+        state = self._lanes[0] if with_rows else self._lanes[0].without_rows()
+        own: AgentState = self._of_lane(state, lane)
+        return own
+
+    def snapshot(self, lane: int) -> dict[str, np.ndarray]:
+        return flatten(self._of_lane(self._lanes[1], lane))
+
+    def _of_lane(self, tree: Tree, lane: int) -> Tree:
+        return self._slice(tree, lane) if self._stacked else tree
+
+    def _schedule(self, count: int) -> tuple[Tree, Array]:
+        """Moves the counters past `count` blocks, and gives the clock and updates of each."""
+        clocks = Clock(*(np.zeros(self._blocks, part.dtype) for part in self.counters.clock(1)))
+        updates = np.zeros(self._blocks, np.int32)
+        for index in range(count):
+            for column, value in zip(clocks, self.counters.clock(self._horizon), strict=True):
+                column[index] = value
+            self.counters.step += self._block_steps
+            updates[index] = self.counters.close_block(self._agent)
+        return (clocks, updates), np.int32(count)
+
+    def _world_at(self, start: Start) -> World:
+        count = self._agent.spec.envs
+        if start.saved is None:
+            world: World = self._new_world(start.state.keys, np.arange(count, dtype=np.uint32))
+            return world
+        world = self._new_world(start.state.keys, start.saved["episodes/key"][:, 1] + count)
+        try:
+            world = jax.device_put(fill(world, start.saved))
+        except UsageError:  # The state has another form, as Playground's has on another device.
+            self.episodes_cut = count
+        return world
+
+    def _first_world(self, keys: Array, numbers: Array) -> World:
+        count, description = self._agent.spec.envs, self._envs.description
+        # An episode's key is a word of the seed's, and the episode's number.
+        word = jnp.full(count, keys[int(Stream.SIMULATE), 0])
+        episodes, frames = self._envs.reset(jnp.stack([word, numbers], 1))
+        return World(
+            episodes,
+            description.interface.first(frames),
+            np.zeros(count, np.int32),
+            Totals.zeros(count, description, np.float32),
+            self._agent.start(),
+            np.full(3, -1, np.int32),
+        )
+
+    def _advance(self, lane: Tree, schedule: Tree, count: Array) -> tuple[Tree, Tree]:
+        agent = self._agent
+
+        def block(index: Array, carry: Tree) -> Tree:
+            state, world, tables, tally = carry
+            clock, updates = jax.tree.map(lambda column: column[index], schedule)
+            plan = jax.tree.map(jnp.asarray, agent.plan(state, clock))
+            world, (rows, table) = jax.lax.scan(
+                lambda world, t: self._step(world, plan, t, clock.tick + t),
+                world,
+                jnp.arange(agent.block),
+            )
+            state, tally = agent.learn(state, rows, clock, updates, tally)
+            return state, world, tables.at[index].set(table), tally
+
+        columns = len(episode_columns(self._envs.description))
+        tables = jnp.zeros((self._blocks, agent.block, agent.spec.envs, columns))
+        carry = (*lane, tables, agent.empty_tally())
+        state, world, tables, tally = jax.lax.fori_loop(0, count, block, carry)
+        return (state, world), (tables, tally, world.fault)
+
+    def _step(self, world: World, plan: Plan, t: Array, tick: Array) -> tuple[World, Tree]:
+        interface = self._envs.description.interface
+        action, sent, carry = self._agent.act(
+            plan, t, world.carry, world.observation, world.position
+        )
+        episodes, outcome = self._envs.step(world.episodes, sent)
+        observation = interface.push(world.observation, outcome.frame)
+        row = Transition(
+            world.observation, action, outcome.reward, observation,
+            outcome.terminated, outcome.truncated, world.position,
+            outcome.info[:, 1 : 1 + self._agent.spec.info],
+        )  # fmt: skip
+        ended = outcome.terminated | outcome.truncated
+        totals = world.totals.after(outcome)
+        length = jnp.where(ended, world.position + 1, 0)
+        table = totals.table(outcome, length, jnp.full(ended.shape, np.nan))
+
+        def restart() -> Tree:
+            fresh, frames = self._envs.reset(episodes.key + np.array([0, len(ended)], np.uint32))
+            return self._envs.select(
+                ended, (fresh, interface.first(frames)), (episodes, observation)
+            )
+
+        # Resetting can cost as much as stepping, and most steps end no episode.
+        episodes, observation = jax.lax.cond(ended.any(), restart, lambda: (episodes, observation))
+        position = jnp.where(ended, 0, world.position + 1)
+        fault = _first_fault(world.fault, tick, action, outcome.frame, outcome.reward[:, None])
+        world = World(episodes, observation, position, totals.without(ended), carry, fault)
+        return world, (row, table)
+
+    def _explain(self, fault: np.ndarray) -> str | None:
+        tick, env, field = fault.tolist()
+        if tick < 0:
+            return None
+        step = tick * self._agent.spec.envs + env + 1
+        return f"At step {step:,}, the {FIELDS[field]} of environment {env} is not finite"
+
+
+def _of_lane(tree: Tree, lane: Array) -> Tree:
+    return jax.tree.map(lambda stacked: stacked[lane], tree)
+
+
+def _first_fault(fault: Array, tick: Array, *fields: Array) -> Array:
+    broken = jnp.stack([~jnp.isfinite(field).all(1) for field in fields], 1).ravel()
+    found = jnp.stack([tick, *jnp.divmod(broken.argmax(), len(fields))])
+    return jnp.where((fault[0] < 0) & broken.any(), found, fault)
+
+
+def _finished(tables: np.ndarray) -> np.ndarray | None:
+    table = tables[tables[..., LENGTH] > 0]
+    return table.astype(float) if len(table) else None

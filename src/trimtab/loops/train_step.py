@@ -1,0 +1,121 @@
+"""An agent's state on the device, and the one compiled call that learns from a block on the host.
+
+One buffer goes to the device and one comes back, which holds a tally and the plan for a block.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from operator import itemgetter
+
+import numpy as np
+
+from trimtab.agent.actor_learner import AgentState
+from trimtab.agent.team import AnyAgent
+from trimtab.build.hardware import compiler_options
+from trimtab.core.backend import collector_paused, jax
+from trimtab.core.errors import RunError
+from trimtab.core.types import Array, Clock, Transition, Tree
+from trimtab.loops.base import Counters
+from trimtab.loops.packing import Bundling, Packing, assign
+
+
+class Engine:
+    """With `overlap`, `learn` does not wait: each call hands over the results of the one before.
+
+    The lag is always one block, however long either side takes, so runs still repeat exactly.
+    """
+
+    def __init__(
+        self,
+        agent: AnyAgent,
+        state: AgentState,
+        counters: Counters,
+        horizon: int,
+        overlap: bool = False,
+    ) -> None:
+        self._agent, self._counters, self._horizon = agent, counters, horizon
+        self._lag = agent.block * overlap
+        self._bundling = Bundling(state)
+        self._state = self._bundling.from_host(state)
+        clock = counters.clock(horizon)
+        self._sent = Packing((agent.empty_block(), clock, clock, np.int32(0)))
+        self.block: Transition = self._sent.views[0]
+        self.rows: list[Transition] = [
+            jax.tree.map(itemgetter(t), self.block) for t in range(agent.block)
+        ]
+        """Views of the block, to be filled in before `learn`."""
+        self._received = Packing((jax.eval_shape(agent.plan, state, clock), agent.empty_tally()))
+        self.plan: Tree = self._received.views[0]
+        with collector_paused(), ThreadPoolExecutor(1) as compiler:
+            # XLA compiles the one while Python traces the other.
+            planning = compiler.submit(jax.jit(self._plan).lower(self._state, clock).compile)
+            lowered = jax.jit(self._advance, donate_argnums=0).lower(self._state, self._sent.words)
+            self._compiled = lowered.compile(compiler_options(agent))
+        self._planning = planning.result()
+        self.replan(clock)
+        self._coming: Array = self._planning(self._state, self._lagged(clock))
+
+    @property
+    def state(self) -> AgentState:
+        with self._explained():
+            state: AgentState = self._bundling.to_host(self._state)
+        return state
+
+    @property
+    def coming(self) -> Tree:
+        """The plan and the tally that the next `learn` will hand over, if they are fixed yet."""
+        with self._explained():
+            return self._received.read(np.array(self._coming)) if self._lag else ()
+
+    @coming.setter
+    def coming(self, saved: Tree) -> None:
+        self._coming = np.zeros_like(self._received.words)
+        assign(self._received.read(self._coming), saved)
+
+    def learn(self) -> np.ndarray:
+        """Stores the block, which ends at the counters' step, and returns a tally of updates."""
+        _, before, after, updates = self._sent.views
+        clock = self._counters.clock(self._horizon)
+        updates[...] = self._counters.close_block(self._agent)
+        clocks = clock + self._lagged(self._counters.clock(self._horizon))
+        for view, value in zip(before + after, clocks, strict=True):
+            view[...] = value
+        with self._explained():
+            if self._lag:
+                self._received.words[...] = self._coming
+                # JAX reads its argument in place, while the next block is being written.
+                self._state, self._coming = self._compiled(self._state, self._sent.words.copy())
+            else:
+                self._state, self._received.words[...] = self._compiled(
+                    self._state, self._sent.words
+                )
+        tally: np.ndarray = self._received.views[1]
+        return tally
+
+    def replan(self, clock: Clock) -> None:
+        """Makes `plan` that of the block which begins at this clock."""
+        self._received.words[...] = self._planning(self._state, clock)
+
+    def _lagged(self, clock: Clock) -> Clock:
+        return clock._replace(tick=clock.tick + self._lag)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            # The last line is the cause, if it was a function of the user's that the update called.
+            cause = str(error).strip().splitlines()[-1]
+            raise RunError(f"Learning failed at step {self._counters.step:,}: {cause}") from error
+
+    def _plan(self, bundle: Tree, clock: Clock) -> Array:
+        plan = self._agent.plan(self._bundling.unpack(bundle), clock)
+        return self._received.pack((plan, jax.numpy.asarray(self._agent.empty_tally())))
+
+    def _advance(self, bundle: Tree, words: Array) -> tuple[Tree, Array]:
+        state = self._bundling.unpack(bundle)
+        block, before, after, updates = self._sent.unpack(words)
+        state, tally = self._agent.learn(state, block, before, updates, self._agent.empty_tally())
+        plan = self._agent.plan(state, after)
+        return self._bundling.pack(state), self._received.pack((plan, tally))

@@ -1,0 +1,126 @@
+"""Keeps a few episodes, to tell whether a continued run has the simulator that it had."""
+
+import platform
+import zlib
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trimtab.core.errors import EpisodeFailure
+from trimtab.envs.simulators.base import Outcome, Simulators
+
+MOST_STEPS, MOST_NUMBERS = 2_000, 2**16
+"""Of one episode."""
+ROUNDING = 1e-4
+"""On another machine, differences that creep up to this share are put down to rounding."""
+_MIXED = 0
+"""The tag of episodes from several machines."""
+_NAMES = ("first", "last", "running")
+
+
+@dataclass
+class Take:
+    """The beginning of an episode of the first simulator."""
+
+    seed: int
+    frames: list[np.ndarray]
+    actions: list[np.ndarray] = field(default_factory=list)
+    results: list[tuple[float, bool, bool]] = field(default_factory=list)
+    """The reward, terminated and truncated."""
+
+    @property
+    def table(self) -> np.ndarray:
+        """[steps + 1, F + 3]"""
+        return np.column_stack([self.frames, np.array([(0, 0, 0), *self.results], float)])
+
+    def add(self, action: np.ndarray, outcome: Outcome) -> None:
+        self.actions.append(action.copy())
+        self.frames.append(outcome.frame[0].copy())
+        self.results.append((outcome.reward[0], outcome.terminated[0], outcome.truncated[0]))
+
+
+def replayed(simulators: Simulators, seed: int, actions: list[np.ndarray]) -> np.ndarray:
+    """The table of a `Take`, as far as the episode goes now."""
+    frames, first = simulators.reset([0], [seed]), np.arange(simulators.count) == 0
+    assert frames is not None
+    take = Take(seed, [frames[0].copy()])
+    for action in actions:
+        take.add(action, outcome := simulators.step(np.tile(action, (len(first), 1)), first))
+        if outcome.terminated[0] or outcome.truncated[0]:
+            break
+    return take.table
+
+
+def differs(then: np.ndarray, now: np.ndarray, tolerance: float = 0.0) -> bool:
+    """Rounding errors take time to grow, whereas an edit shows soon or all at once."""
+    steps, sizes = min(len(then), len(now)), abs(then).max(0)
+    errors = (abs(now[:steps] - then[:steps]) / (sizes + 1e-6 * sizes.max() + 1e-300)).max(1)
+    for step in np.flatnonzero(errors > tolerance)[:1]:
+        return not tolerance or step < 20 or bool(errors[step] > 1_000 * errors[step - 1])
+    return False
+
+
+class Witness:
+    def __init__(self) -> None:
+        self._takes: dict[str, Take] = {}
+        self._machine = _this_machine()
+
+    def begin(self, seed: int, frame: np.ndarray) -> None:
+        if (before := self._takes.get("running")) and before.actions:
+            self._takes["last" if "first" in self._takes else "first"] = before
+        self._takes["running"] = Take(seed, [frame.copy()])
+
+    def add(self, action: np.ndarray, outcome: Outcome) -> None:
+        take = self._takes.get("running")
+        if take and len(take.actions) < min(
+            MOST_STEPS, max(MOST_NUMBERS // len(take.frames[0]), 4)
+        ):
+            take.add(action, outcome)
+
+    def snapshot(self) -> dict[str, np.ndarray]:
+        arrays = {
+            f"witness/{name}/{k}": np.array(v)
+            for name, take in self._takes.items()
+            for k, v in vars(take).items()
+        }
+        return arrays | {"witness/machine": np.array(self._machine)}
+
+    def restore(self, saved: dict[str, np.ndarray]) -> None:
+        for name in _NAMES:
+            if (prefix := f"witness/{name}/") + "seed" in saved:
+                lists = (list(saved[prefix + part]) for part in ("frames", "actions", "results"))
+                self._takes[name] = Take(int(saved[prefix + "seed"]), *lists)
+        if saved.get("witness/machine", self._machine) != self._machine:
+            self._machine = _MIXED
+
+    def sees_a_change(self, simulators: Simulators, is_fresh: bool, repeats: bool) -> bool:
+        """Replays the episodes. One that comes out differently proves a change only where chance
+        can be ruled out.
+
+        `is_fresh` says that the simulators are newly made, and `repeats` that a short trial has
+        repeated on them.
+        """
+        takes = [self._takes[name] for name in _NAMES if name in self._takes]
+        if not (is_fresh or repeats):
+            return False  # It may be a real plant.
+        tolerance, began_alike = ROUNDING * (self._machine != _this_machine()), False
+        takes, failures = takes if is_fresh else takes[-2:], 0
+        for take in takes:
+            try:
+                now = replayed(simulators, take.seed, take.actions)
+                if differs(take.table, now, tolerance):
+                    if not repeats:  # It keeps a count of its own, as a curriculum does.
+                        return began_alike
+                    return not differs(now, replayed(simulators, take.seed, take.actions))
+                began_alike = True
+            except EpisodeFailure:
+                if (failures := failures + 1) == len(takes) > 1:
+                    raise  # It is down, which is no change.
+        return False
+
+    def forget(self) -> None:
+        self._takes, self._machine = {}, _this_machine()
+
+
+def _this_machine() -> int:
+    return zlib.crc32(platform.node().encode())

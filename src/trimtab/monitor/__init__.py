@@ -1,0 +1,1 @@
+"""Watching a run. Nothing here can change what is learned."""

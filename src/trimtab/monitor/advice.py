@@ -1,0 +1,113 @@
+"""What the user should hear of an agent's state as it learns. Each thing is said once."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from trimtab.agent.actor_learner import Agent, AgentState
+from trimtab.agent.observation_statistics import EDGES
+from trimtab.agent.team import AnyAgent, Team
+from trimtab.agent.views import Apart
+from trimtab.envs.checks.reward_size import scale_advice
+from trimtab.spaces.interface import Interface
+
+MOST_FEATURES = 5
+
+
+class Advisor:
+    def __init__(self, agent: AnyAgent, interface: Interface, settings: Mapping[str, Any]) -> None:
+        self._agent, self._interface = agent, interface
+        self._range = settings.get("critic.atoms") and settings["critic.value_range"]
+        self._reward_scale = settings["reward_scale"]
+        self._said: set[str | int] = set()
+        # PPO scales rewards itself.
+        self.wants_rows = not (settings["standardize_rewards"] or agent.learner.on_policy)
+        """Whether `on_rows` is still to be called."""
+
+    def on_state(self, state: AgentState) -> list[str]:
+        found = []
+        for agent, own, names in self._each(state):
+            found += [*islice(_outliers(own, names), MOST_FEATURES), *_clipped_rewards(agent, own)]
+        return self._new(found)
+
+    def on_metrics(self, means: Mapping[str, float]) -> list[str]:
+        if not (self._range and "q" in means):
+            return []
+        is_near = abs(self._reward_scale * means["q"] - np.mean(self._range)) > 0.4 * np.ptp(
+            self._range
+        )
+        text = "Values are near the edge of value_range. A new run needs a wider one, or none."
+        return self._new([("value_range", text)] * bool(is_near))
+
+    def on_rows(self, state: AgentState) -> list[str]:
+        """Once learning has begun, with a state that has its replay."""
+        self.wants_rows = False
+        rewards = [np.array(own.memory.rows.reward).ravel() for _, own, _ in self._each(state)]
+        advice = scale_advice(np.concatenate(rewards), self._reward_scale)
+        return [f"{' '.join(advice)} Ignore this if other rewards are to come."] if advice else []
+
+    def _new(self, found: list[tuple[str, str]]) -> list[str]:
+        fresh = {subject: text for subject, text in found if subject not in self._said}
+        self._said |= fresh.keys()
+        return list(fresh.values())
+
+    def _each(
+        self, state: AgentState
+    ) -> Iterator[tuple[Agent, AgentState, list[tuple[str, float]]]]:
+        """Each learner, its state, and the name and origin of each number that it observes."""
+        if not isinstance(self._agent, Team):
+            yield self._agent, state, _numbers(self._interface, "")
+            return
+        for (agent, view), own in self._agent.with_states(state):
+            members = self._interface.team
+            if isinstance(view, Apart):
+                members = tuple(member for member in members if member.group == view.group)[:1]
+            yield agent, own, [n for m in members for n in _numbers(m.interface, f" of {m.name}")]
+
+
+def _numbers(interface: Interface, owner: str) -> list[tuple[str, float]]:
+    return [
+        (f"{field.name}[{index}]{owner}", field.origin[index] if field.origin else 0.0)
+        for field in interface.fields
+        if not field.camera
+        for index in range(field.size)
+    ] * interface.stack
+
+
+def _outliers(state: AgentState, numbers: list[tuple[str, float]]) -> Iterator[tuple[str, str]]:
+    if not state.moments:
+        return
+    mean, scale, far, share = (np.array(each, float) for each in state.moments[-4:])
+    # Nearer ones are the tail of a range that is still filling.
+    for index in np.flatnonzero((share > 0) & (abs(far - mean) * scale > 100)):
+        name, origin = numbers[index]
+        where = "near" if abs(far[index]) < EDGES[-1] else "beyond"
+        yield (
+            name,
+            (
+                f"{name} has outliers {where} {origin + far[index]:.6g}, in {share[index]:.2%} "
+                "of its readings. They are left out of its statistics, and the policy sees them "
+                "clipped."
+            ),
+        )
+
+
+def _clipped_rewards(agent: Agent, state: AgentState) -> Iterator[tuple[str, str]]:
+    for index in np.ndindex(agent.scaler.shape) if state.rewards else ():
+        own = type(state.rewards)(*(np.array(each, float)[index] for each in state.rewards))
+        seen, counted, exist = own.extremes()
+        # Costs that the policy has left behind are cut too, but are no news.
+        is_news = (abs(seen - own.level) > 1_000 * abs(counted - own.level)) | (own.slopes < 1) & (
+            seen != counted
+        )
+        for at in map(tuple, np.argwhere(exist & is_news)):
+            before, after = (each[at] / agent.scaler.reward_scale for each in (seen, counted))
+            yield (
+                "reward",
+                (
+                    f"A reward of {before:.6g} is far beyond the usual ones, and is learned from "
+                    f"as {after:.6g}. Returns count it in full."
+                ),
+            )

@@ -1,0 +1,160 @@
+"""Noise-free episodes of a policy."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import numpy as np
+
+from trimtab.core.errors import EpisodeFailure
+from trimtab.core.randomness import Stream, episode_seed
+from trimtab.envs.simulators.base import Outcome, Simulators
+from trimtab.spaces.observations import figure
+from trimtab.store.policies.policy import AnyPolicy
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One entry for each episode in each list. Returns are unscaled and undiscounted."""
+
+    returns: list[float]
+    lengths: list[int]
+    successes: list[bool | None]
+    """None where the task did not report success."""
+    seeds: list[int]
+    capped: list[bool]
+    """Whether the episode was cut at `eval_max_steps`."""
+    scores: list[float]
+    """What `solve_at` goes by: for several agents their `team.score`, and else the return."""
+    agents: list[dict[str | int, float]]
+    """The return of each agent that took part. Empty for one agent."""
+    failures: list[int]
+    """How many episodes, in which the simulator failed, each one stands in for."""
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.returns)
+
+    @property
+    def score(self) -> float:
+        return fmean(self.scores)
+
+    @property
+    def agent_means(self) -> dict[str | int, float]:
+        names = dict.fromkeys(name for own in self.agents for name in own)
+        return {name: fmean(own[name] for own in self.agents if name in own) for name in names}
+
+    @property
+    def std(self) -> float:
+        return float(np.std(self.returns))
+
+    @property
+    def success_rate(self) -> float | None:
+        """An episode that says nothing counts as a failure, unless none says anything."""
+        silent = all(success is None for success in self.successes)
+        return None if silent else fmean(map(bool, self.successes))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Evaluation"]) -> "Evaluation":
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*([item for items in column for item in items] for column in columns))
+
+    def __str__(self) -> str:
+        text = f"return {figure(self.mean)} ± {figure(self.std)} over {len(self.returns)} episode"
+        text += "s" * (len(self.returns) > 1)
+        if not math.isclose(self.score, self.mean):
+            text += f", score {figure(self.score)}"
+        if self.success_rate is not None:
+            text += f", success {self.success_rate:.0%}"
+        if any(self.capped):
+            text += f" ({sum(self.capped)} did not end, and were cut at the cap of "
+            text += f"eval_max_steps = {max(self.lengths):,})"
+        if failed := sum(self.failures):
+            text += f" (the simulator failed in {failed} more, which do not count)"
+        return text
+
+
+@dataclass
+class Judge:
+    """The simulators to evaluate on. Where they are training's own, it must lend them."""
+
+    simulators: Simulators
+    target: float | None
+    is_free: Callable[[], bool] = lambda: True
+    give_back: Callable[[], None] = lambda: None
+
+
+def episode_seeds(seed: int, stream: Stream, count: int, first: int = 0) -> list[int]:
+    return [episode_seed(seed, stream, episode) for episode in range(first, first + count)]
+
+
+def evaluate(
+    policy: AnyPolicy,
+    simulators: Simulators,
+    seeds: Sequence[int],
+    cap: int,
+    each_step: Callable[[], None] = lambda: None,
+) -> Evaluation:
+    """Plays one episode for each seed. `cap` applies where no time limit is known.
+
+    Episodes are handed out beforehand: taking the first to finish would favor short ones. One in
+    which the simulator fails is replaced, as a cut one would seem to have cost less.
+    """
+    count, cap = simulators.count, simulators.description.limit or cap
+    rounds = [list(seeds[first : first + count]) for first in range(0, len(seeds), count)]
+    parts, allowed = [], 3 + len(seeds) // 2
+    for own in rounds:
+        failures = [0] * len(own)
+        while True:
+            try:
+                parts.append(
+                    replace(_play(policy, simulators, own, cap, each_step), failures=failures)
+                )
+                break
+            except EpisodeFailure as failure:
+                for index in {min(index, len(own) - 1) for index in failure.causes}:
+                    own[index] = episode_seed(own[index], Stream.SIMULATE, 0)
+                    failures[index] += 1
+                    if (allowed := allowed - 1) < 0:
+                        raise
+    return Evaluation.joined(parts)
+
+
+def _play(
+    policy: AnyPolicy,
+    simulators: Simulators,
+    seeds: list[int],
+    cap: int,
+    each_step: Callable[[], None],
+) -> Evaluation:
+    count, used = simulators.count, len(seeds)
+    frames = simulators.reset(list(range(count)), seeds + seeds[-1:] * (count - used))
+    interface = simulators.description.interface
+    observation = interface.first(frames)
+    running = np.arange(count) < used
+    returns, lengths = np.zeros(count), np.full(count, cap)
+    finals = Outcome.empty(count, simulators.description).info
+    for step in range(1, cap + 1):
+        each_step()
+        outcome = simulators.step(policy.act_in(interface, observation), running)
+        np.copyto(observation, interface.push(observation, outcome.frame), where=running[:, None])
+        np.add(returns, outcome.reward, out=returns, where=running)
+        np.copyto(finals, outcome.info, where=running[:, None])
+        ended = running & (outcome.terminated | outcome.truncated)
+        if np.count_nonzero(ended):
+            lengths[ended] = step
+            running &= ~ended
+            if not running.any():
+                break
+    flags = [None if np.isnan(success) else bool(success) for success in finals[:used, 0]]
+    names = [member.name for member in interface.team]
+    scores = finals[:, -1 - len(names)] if names else returns
+    agents = [
+        {name: own for name, own in zip(names, row, strict=True) if not math.isnan(own)}
+        for row in finals[:used, finals.shape[1] - len(names) :].tolist()
+    ]
+    totals, counts, capped, scored = (
+        x[:used].tolist() for x in (returns, lengths, running, scores)
+    )
+    return Evaluation(totals, counts, flags, seeds, capped, scored, agents, [0] * used)

@@ -1,0 +1,54 @@
+"""Averages what happens between two rows of metrics.csv."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import psutil
+
+from trimtab.monitor.evaluation import Evaluation
+
+COUNTS = ("step", "seconds", "episodes", "updates")
+EVALUATION = ("eval_return", "eval_std", "eval_length", "eval_success_rate")
+ACTIVITIES = ("collect", "learn", "eval", "save")
+
+
+class Meter:
+    def __init__(
+        self, of_episodes: Sequence[str], of_updates: Sequence[str], gauges: Sequence[str]
+    ):
+        self._averaged = [*of_episodes, *of_updates]
+        durations = [f"{activity}_seconds" for activity in ACTIVITIES]
+        self.columns = [*COUNTS, *self._averaged, *gauges, *EVALUATION, *durations]
+        self._scored = "score" in of_episodes
+        self.columns += ["eval_score"] * self._scored
+        self.columns += ["cpu_percent", "memory_mb"]
+        self.window = np.zeros((2, len(self._averaged)))
+        """The sum and the count of each averaged column."""
+        self._split = len(of_episodes)
+        self._process = psutil.Process()
+        self._marked = time.perf_counter(), time.process_time()
+
+    def add_episodes(self, table: np.ndarray) -> None:
+        self.window[0, : self._split] += np.nansum(table, axis=0)
+        self.window[1, : self._split] += (~np.isnan(table)).sum(axis=0)
+
+    def add_updates(self, tally: np.ndarray) -> None:
+        self.window[0, self._split :] += tally[:-1]
+        self.window[1, self._split :] += tally[-1]
+
+    def take(self, evaluation: Evaluation | None) -> dict[str, float]:
+        """The means since the last call, and the load of this process."""
+        sums, counts = self.window.tolist()
+        measured = zip(self._averaged, sums, counts, strict=True)
+        row = {name: total / count for name, total, count in measured if count}
+        self.window[...] = 0
+        if evaluation is not None:
+            length = float(np.mean(evaluation.lengths))
+            scores = (evaluation.mean, evaluation.std, length, evaluation.success_rate)
+            row |= {k: v for k, v in zip(EVALUATION, scores, strict=True) if v is not None}
+            row |= {"eval_score": evaluation.score} if self._scored else {}
+        (wall, cpu), self._marked = self._marked, (time.perf_counter(), time.process_time())
+        row["cpu_percent"] = round(100 * (self._marked[1] - cpu) / (self._marked[0] - wall), 1)
+        row["memory_mb"] = round(self._process.memory_info().rss / 1e6, 1)
+        return row

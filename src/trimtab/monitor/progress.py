@@ -1,0 +1,146 @@
+"""What the user sees while a run trains. It all goes to standard error."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from statistics import fmean
+from typing import NamedTuple
+
+from trimtab.spaces.observations import figure
+
+
+class Standing(NamedTuple):
+    """How far one seed has come."""
+
+    share: float
+    step: int
+    latest_return: float | None
+
+
+class Display:
+    """Shows nothing."""
+
+    def expect(self, seeds: int) -> None:
+        """How many seeds will report."""
+
+    def say(self, text: str) -> None: ...
+
+    def progress(self, seed: int, standing: Standing) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Lines(Display):
+    """For a log file or a pipe: a line of progress now and then."""
+
+    seconds_apart = 10.0
+
+    def __init__(self) -> None:
+        self._seeds = 1
+        self._first: dict[int, Standing] = {}
+        self._latest: dict[int, Standing] = {}
+        self._began = self._shown = time.monotonic()
+
+    def expect(self, seeds: int) -> None:
+        self._seeds = seeds
+
+    def say(self, text: str) -> None:
+        with _unless_gone():
+            print(text, file=sys.stderr, flush=True)
+
+    def progress(self, seed: int, standing: Standing) -> None:
+        now = time.monotonic()
+        if not self._latest:
+            self._began = now
+        self._first.setdefault(seed, standing)
+        self._latest[seed] = standing
+        if now - self._shown >= self.seconds_apart:
+            self._shown = now
+            self._show(*self._summary(now - self._began))
+
+    def _show(self, share: float, text: str) -> None:
+        self.say(f"{share:4.0%}  {text}")
+
+    def _summary(self, elapsed: float) -> tuple[float, str]:
+        first, latest = self._first.values(), self._latest.values()
+        share = sum(standing.share for standing in latest) / self._seeds
+        gained = share - sum(standing.share for standing in first) / self._seeds
+        steps = sum(standing.step for standing in latest)
+        parts = [f"step {steps:,}"]
+        if returns := [s.latest_return for s in latest if s.latest_return is not None]:
+            parts.append(f"return {figure(fmean(returns), 1)}")
+        if gained > 0 and elapsed > 0:
+            parts.append(f"{(steps - sum(s.step for s in first)) / elapsed:,.0f} steps/s")
+            parts.append(f"{timedelta(seconds=round((1 - share) * elapsed / gained))} left")
+        return share, "  ".join(parts)
+
+
+class Bar(Lines):
+    """For a terminal."""
+
+    seconds_apart = 0.2
+
+    def __init__(self) -> None:
+        from rich import console, progress
+
+        super().__init__()
+        self._bar = progress.Progress(
+            progress.BarColumn(24),
+            progress.TaskProgressColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console.Console(stderr=True),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("", total=1)
+
+    def say(self, text: str) -> None:
+        with _unless_gone():
+            self._bar.console.print(
+                text, markup=False, highlight=False, emoji=False, soft_wrap=True
+            )
+
+    def close(self) -> None:
+        with _unless_gone():
+            self._bar.stop()
+
+    def _show(self, share: float, text: str) -> None:
+        with _unless_gone():
+            self._bar.start()
+            self._bar.update(self._task, completed=share, description=text, refresh=True)
+
+
+class Shared(Display):
+    """Lets several threads use one display."""
+
+    def __init__(self, display: Display) -> None:
+        self._display, self._lock = display, threading.Lock()
+
+    def say(self, text: str) -> None:
+        with self._lock:
+            self._display.say(text)
+
+    def progress(self, seed: int, standing: Standing) -> None:
+        with self._lock:
+            self._display.progress(seed, standing)
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    """A terminal or a pipe that has closed must not keep the run from saving."""
+    try:
+        yield
+    except OSError:
+        with open(os.devnull, "w") as nowhere, suppress(OSError):
+            os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+
+def choose_display(quiet: bool) -> Display:
+    if quiet:
+        return Display()
+    return Bar() if sys.stderr.isatty() else Lines()

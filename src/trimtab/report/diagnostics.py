@@ -1,0 +1,151 @@
+"""The figures of one run that come from its policy, its critic and its replay."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.core.protocols import forward
+from trimtab.report.drawing import Plot, panels, shortened
+from trimtab.report.rollouts import EPISODES, Rollouts, replay_states, roll_out
+from trimtab.spaces.actions import Bounds
+from trimtab.spaces.interface import Interface
+from trimtab.store.folder import RunFolder
+from trimtab.store.policies.file import LATEST, load_policy, stored_interface
+from trimtab.store.policies.policy import Policy
+from trimtab.training.api import Run
+
+MOST_PANELS, MAP_SIDE = 24, 60
+
+
+def from_checkpoint(
+    folder: Path, dimensions: Sequence[int] | None, play: bool, trust: bool
+) -> Iterator[Plot]:
+    """`dimensions` are those of the map. With `play`, the run's environment is imported and run."""
+    if not (folder / LATEST).exists():
+        yield Plot("policy", "The policy", "The run has saved no checkpoint yet.")
+        return
+    interface = stored_interface(folder)
+    if interface.team:
+        yield Plot("policy", "The policy", "Values, states and maps are drawn for one agent only.")
+        return
+    names = _names(interface)
+    if dimensions and (len(set(dimensions)) < 2 or not set(dimensions) <= set(range(len(names)))):
+        raise UsageError(f"--map takes two different numbers below {len(names)}, got {dimensions}.")
+    fresh, title = None, "Predicted value against real return"
+    try:
+        policy = Run(folder, trust=trust).policy() if play else load_policy(folder)
+        assert isinstance(policy, Policy)
+    except TrimtabError as error:
+        yield Plot("policy", "The policy", f"It could not be loaded: {error}")
+        return
+    try:
+        fresh = roll_out(folder, policy, trust) if play else None
+    except TrimtabError as error:
+        yield Plot(
+            "values",
+            title,
+            f"No episodes could be played: {RunFolder(folder).scrubbed(str(error))}",
+        )
+    if fresh:
+        yield _values(fresh, title)
+    stored = replay_states(folder, interface)
+    states = stored if stored is not None else fresh and fresh.states
+    source = (
+        "in replay" if stored is not None else f"of {EPISODES} fresh episodes, as no replay is kept"
+    )
+    if fresh:
+        yield _saturation(fresh.actions, f"in {EPISODES} fresh episodes")
+    elif states is not None and not interface.layout.pictures:
+        yield _saturation(_unit_actions(policy, states), "on the states in replay")
+    if states is not None and names:
+        yield _states(states[:, -len(names) :] + _origins(interface), names, source)
+        if not interface.layout.pictures:
+            yield _map(policy, states, names, dimensions or range(min(len(names), 2)))
+
+
+def _names(interface: Interface) -> list[str]:
+    fields = (field for field in interface.fields if not field.camera)
+    return [f"{field.name}[{index}]" for field in fields for index in range(field.size)]
+
+
+def _origins(interface: Interface) -> np.ndarray:
+    return interface.origins[: interface.layout.numbers]
+
+
+def _unit_actions(policy: Policy, states: np.ndarray) -> np.ndarray:
+    """For Wolpertinger, the actor's point."""
+    actions: np.ndarray = forward(policy.layers, policy.weights, states.astype(np.float32))
+    return actions.clip(-1, 1)
+
+
+def _values(fresh: Rollouts, title: str) -> Plot:
+    if not len(fresh.real):
+        return Plot("values", title, "Episodes are cut too soon for the discount to show a return.")
+    figure, (axes,) = panels(1, height=3.6)
+    axes.scatter(fresh.real, fresh.predicted, s=10, alpha=0.6)
+    ends = np.percentile([fresh.real, fresh.predicted], [0, 100])
+    axes.plot(ends, ends, color="0.3", linewidth=1, label="a perfect prediction")
+    axes.legend()
+    axes.set(xlabel="discounted return that followed", ylabel="predicted")
+    caption = (
+        f"Steps of {EPISODES} fresh episodes. Points above the line are overestimates; the mean "
+        f"error is {(fresh.predicted - fresh.real).mean():+,.3g}. After a time limit the critic's "
+        "last value stands in. SAC's values include its entropy bonus, and PPO's its exploration. "
+        "Early in training, values lag far behind returns."
+    )
+    return Plot("values", title, caption, figure)
+
+
+def _saturation(actions: np.ndarray, source: str) -> Plot:
+    figure, each = panels(min(actions.shape[1], MOST_PANELS), across=3, height=1.9)
+    for index, axes in enumerate(each):
+        axes.hist(actions[:, index], 41, range=(-1, 1), histtype="stepfilled")
+        share = (abs(actions[:, index]) > 0.98).mean()
+        axes.set(title=f"action[{index}]: {share:.0%} at a bound", yticks=[])
+        axes.set_xticks([-1, 0, 1], ["low", "middle", "high"])
+    caption = f"Noise-free actions {source}. At a bound means within 1% of the range."
+    return Plot("saturation", "Action saturation", caption, figure)
+
+
+def _states(states: np.ndarray, names: list[str], source: str) -> Plot:
+    figure, each = panels(min(len(names), MOST_PANELS), across=4, height=1.7)
+    for index, axes in enumerate(each):
+        axes.hist(states[:, index].astype(float), 40, histtype="stepfilled")
+        axes.set(title=shortened(names[index], 28), yticks=[])
+    some = f" The first {MOST_PANELS} of {len(names)} numbers." * (len(names) > MOST_PANELS)
+    return Plot("states", "States", f"The observations {source}.{some}", figure)
+
+
+def _map(policy: Policy, states: np.ndarray, names: list[str], dimensions: Sequence[int]) -> Plot:
+    spans = [np.percentile(states[:, each], [0.5, 99.5]).tolist() for each in dimensions]
+    lines = [
+        np.linspace(low - (low == high), high + (low == high), MAP_SIDE) for low, high in spans
+    ]
+    grid = np.tile(np.median(states, 0), (MAP_SIDE ** len(lines), 1))
+    for dimension, values in zip(dimensions, np.meshgrid(*lines), strict=True):
+        grid[:, dimension :: len(names)] = values.reshape(-1, 1)
+    lines = [
+        line + _origins(policy.interface)[n] for line, n in zip(lines, dimensions, strict=True)
+    ]
+    box: Bounds = policy.interface.bounds.box
+    actions = box.decode(_unit_actions(policy, grid)).reshape(len(grid), -1)
+    figure, each = panels(
+        min(box.size, 6), across=3 if box.size > 2 else 2, height=3 if box.size < 3 else 2.4
+    )
+    for index, axes in enumerate(each):
+        axes.set(title=f"action[{index}]", xlabel=shortened(names[dimensions[0]], 40))
+        if len(lines) == 1:
+            axes.plot(lines[0], actions[:, index])
+            continue
+        extent = [line[end] for line in lines for end in (0, -1)]
+        colors = {"cmap": "viridis", "vmin": box.low[index], "vmax": box.high[index]}
+        picture = actions[:, index].reshape(MAP_SIDE, MAP_SIDE)
+        figure.colorbar(
+            axes.imshow(picture, extent=extent, origin="lower", aspect="auto", **colors)
+        )
+        axes.set_ylabel(shortened(names[dimensions[1]], 40))
+        axes.grid(False)
+    caption = "The action in the environment's units, with all other numbers at their medians."
+    return Plot("map", "Map of the policy", f"{caption} --map chooses the dimensions.", figure)

@@ -1,0 +1,122 @@
+"""Looks inside one run: the states in its replay, and its critic on fresh episodes."""
+
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+
+from trimtab.agent.preprocessor import Senses
+from trimtab.build.agent import build_learner
+from trimtab.build.environment import open_job
+from trimtab.build.host_state import as_guest, use_compilation_cache
+from trimtab.core.backend import jax
+from trimtab.core.errors import UsageError
+from trimtab.core.randomness import Stream, episode_seed
+from trimtab.core.types import Array, Spec, Transition, Tree
+from trimtab.envs.simulators.base import Simulators
+from trimtab.spaces.actions import Choices
+from trimtab.spaces.interface import Interface
+from trimtab.store.checkpoint import Checkpoint
+from trimtab.store.datasets.recordings import Recording
+from trimtab.store.folder import RunFolder
+from trimtab.store.policies.policy import AnyPolicy
+from trimtab.store.trees import fill
+from trimtab.training.api import stored_config
+
+EPISODES, MOST_STEPS, POINTS_EACH, MOST_PIECES = 10, 1_000, 30, 24
+
+
+class Rollouts(NamedTuple):
+    states: np.ndarray
+    """[N, D] the public numbers of each step."""
+    actions: np.ndarray
+    """[N, A] in [-1, 1] units."""
+    predicted: np.ndarray
+    """Values of some of the steps, in the environment's reward units."""
+    real: np.ndarray
+
+
+def replay_states(folder: Path, interface: Interface) -> np.ndarray | None:
+    """A sample [N, D] of the public numbers, if the run keeps a replay."""
+    pieces, samples = sorted(folder.glob("checkpoint/replay-*.safetensors")), []
+    for path in pieces[:: len(pieces) // MOST_PIECES + 1]:
+        with suppress(OSError), safetensors.safe_open(path, "numpy") as file:  # It may be training.
+            rows = file.get_tensor("observation")[file.get_tensor("position") >= 0]
+            frames = rows.reshape(len(rows), interface.stack, rows.shape[1] // interface.stack)
+            public = frames[..., frames.shape[-1] - interface.layout.numbers :]
+            samples.append(public.reshape(len(rows), interface.stack * public.shape[-1]))
+    every = sum(map(len, samples)) // 20_000 + 1
+    return np.concatenate(samples)[::every] if samples else None
+
+
+@as_guest()
+def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
+    """Imports the code that the run's config names, if the user trusts it."""
+    with ExitStack() as stack:
+        place = RunFolder(folder)
+        opened = open_job(stored_config(folder, {}, trust), place, place.config(), True, stack)
+        config, interface = opened.config, opened.probe.description.interface
+        policy.interface.require_same_spaces(interface.public, "The policy", "the environment")
+        use_compilation_cache()
+        spec = Spec(interface.observation_size, interface.action_size, config.run.envs)
+        learner, perception, scaler = build_learner(config, spec, interface)
+        rng = np.random.default_rng(0)
+        blank = {"learner": learner.init(rng), **perception.init(rng, learner)._asdict()}
+        blank["rewards"] = scaler.init()
+        saved = fill(blank, Checkpoint(folder / "checkpoint").load()[0], "agent/")
+        episodes = [_play(policy, opened.probe, number) for number in range(EPISODES)]
+
+    @jax.jit
+    def predict(saved: Tree, rows: Transition) -> Array:
+        rows = interface.layout.set_apart(rows)
+        seen = perception.prepared(Senses(saved["moments"], saved["encoder"]), rows)
+        values = learner.predict(saved["learner"], seen.observation, seen.action)
+        return None if values is None else scaler.value(saved["rewards"], values)
+
+    predicted, real = [], []
+    for frames, actions, rewards, terminated in episodes:
+        steps = np.linspace(0, len(rewards) - 1, POINTS_EACH).astype(int)
+        history = np.maximum(steps[:, None] + np.arange(1 - interface.stack, 1), 0)
+        stacks = frames[history].reshape(len(steps), -1)
+        values = predict(saved, Transition(stacks, actions[steps], (), stacks, (), (), (), ()))
+        if values is None:
+            raise UsageError(f"{type(learner).__name__} has no predict method.")
+        values = np.asarray(values)
+        # Past a time limit only the critic knows the value, so steps that rest on it are left out.
+        beyond = (not terminated) * learner.discount ** (len(rewards) - 1.0 - steps)
+        earned = np.append(rewards[:-1], rewards[-1] if terminated else values[-1])
+        sums = np.array(
+            [earned[t:] @ learner.discount ** np.arange(len(earned) - t) for t in steps]
+        )
+        predicted.append(values[beyond < 0.5])
+        real.append(sums[beyond < 0.5])
+    numbers = slice(interface.layout.privileged, interface.layout.all_numbers)
+    states = np.concatenate(
+        [np.tile(each.frames[:-1, numbers], interface.stack) for each in episodes]
+    )
+    taken = np.concatenate([each.actions for each in episodes])
+    return Rollouts(states, taken, np.concatenate(predicted), np.concatenate(real))
+
+
+def _play(policy: AnyPolicy, simulators: Simulators, number: int) -> Recording:
+    interface, count = simulators.description.interface, simulators.count
+    seeds = [episode_seed(0, Stream.TEST_EPISODES, number)] * count
+    first = simulators.reset(list(range(count)), seeds)
+    assert first is not None
+    observation, frames, actions, rewards = interface.first(first), [first[0].copy()], [], []
+    for _ in range(MOST_STEPS):
+        sent, bounds = policy.act_in(interface, observation), interface.bounds
+        outcome = simulators.step(sent)
+        observation = interface.push(observation, outcome.frame)
+        frames.append(outcome.frame[0].copy())
+        actions.append(
+            bounds.units[int(sent[0, 0])] if isinstance(bounds, Choices) else sent[0].clip(-1, 1)
+        )
+        rewards.append(float(outcome.reward[0]))
+        if outcome.terminated[0] or outcome.truncated[0]:
+            break
+    return Recording(
+        np.array(frames), np.array(actions), np.array(rewards), bool(outcome.terminated[0])
+    )

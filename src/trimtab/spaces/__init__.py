@@ -1,0 +1,1 @@
+"""How observations and actions map to flat arrays. It needs only NumPy."""

@@ -1,0 +1,176 @@
+"""How an environment's observations and actions map to the flat arrays that learners see.
+
+The policy file carries this mapping, so it needs nothing but NumPy.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trimtab.core.errors import UsageError
+from trimtab.core.stored import from_json, typed
+from trimtab.core.types import Array, namespace
+from trimtab.spaces.actions import Bounds, Choices
+from trimtab.spaces.layout import Layout
+from trimtab.spaces.observations import Field, show
+from trimtab.spaces.roster import Group, Roster
+
+MOST_OBSERVED, MOST_ACTIONS, MOST_AGENTS = 2**24, 10_000, 1_000
+"""The first two count numbers: in all agents' stacked observations, and in one action."""
+
+
+class Member(NamedTuple):
+    name: str | int
+    group: int
+    interface: "Interface"
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a policy takes and gives."""
+
+    fields: tuple[Field, ...]
+    bounds: Bounds | Choices
+    stack: int = 1
+    action_repeat: int = 1
+    team: tuple[Member, ...] = ()
+    """Its agents, by group. A team's one field is a `Roster`'s frame."""
+
+    @classmethod
+    def of_team(cls, members: Sequence[Member]) -> "Interface":
+        sent = sum(member.interface.bounds.sent_size for member in members)
+        bounds = Bounds((-1.0,) * sent, (1.0,) * sent, (sent,), "float32")
+        team = cls((), bounds, 1, members[0].interface.action_repeat, tuple(members))
+        return replace(team, fields=(Field((), (team.roster.frame_size,)),))
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any], table: Array = None) -> "Interface":
+        """The inverse of `as_dict`, after a trip through JSON. `table` is that of `Choices`."""
+        if members := stored.get("team"):
+            return cls.of_team([
+                Member(typed(str | int, name), typed(int, group), cls.from_dict(own, table))
+                for name, group, own in members
+            ])  # fmt: skip
+        actions = stored["bounds"]
+        bounds = (
+            from_json(Bounds, actions)
+            if "low" in actions
+            else from_json(Choices, actions, table=table)
+        )
+        return from_json(
+            cls, {k: stored[k] for k in ("fields", "stack", "action_repeat")}, bounds=bounds
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self, dict_factory=lambda items: {k: v for k, v in items if k != "table"})
+
+    @cached_property
+    def roster(self) -> Roster:
+        groups = (list(own) for _, own in groupby(self.team, lambda member: member.group))
+        sizes = ((len(own), own[0].interface) for own in groups)
+        return Roster(tuple(Group(n, own.observation_size, own.action_size) for n, own in sizes))
+
+    @cached_property
+    def seat_numbers(self) -> list[int]:
+        """Each member's place in its group."""
+        groups = [member.group for member in self.team]
+        return [index - groups.index(group) for index, group in enumerate(groups)]
+
+    @property
+    def each(self) -> list["Interface"]:
+        """That of each agent, even if there is one."""
+        return [member.interface for member in self.team] or [self]
+
+    @cached_property
+    def layout(self) -> Layout:
+        privileged = sum(field.size for field in self.fields if field.privileged)
+        numbers = sum(field.size for field in self.fields if not field.camera)
+        pictures = tuple(field.camera.output for field in self.fields if field.camera)
+        return Layout(self.stack, privileged, numbers - privileged, pictures)
+
+    @property
+    def public(self) -> "Interface":
+        """What a policy needs of it."""
+        if self.team:
+            return self.of_team(
+                [each._replace(interface=each.interface.public) for each in self.team]
+            )
+        return replace(self, fields=tuple(f for f in self.fields if not f.privileged))
+
+    @property
+    def frame_size(self) -> int:
+        return sum(field.size for field in self.fields)
+
+    @property
+    def observation_size(self) -> int:
+        return self.frame_size * self.stack
+
+    @property
+    def action_size(self) -> int:
+        return self.bounds.size
+
+    def encode(
+        self, observation: Any, lead: tuple[int, ...] = (), axis: str = "environment"
+    ) -> np.ndarray:
+        """An observation, or a batch with the leading axes `lead`, as frames [*lead, size]."""
+        if len(self.fields) == 1:
+            return self.fields[0].encode(observation, lead, axis)
+        return np.concatenate(
+            [field.encode(observation, lead, axis) for field in self.fields], axis=-1
+        )
+
+    def decode(self, stacked: np.ndarray) -> Any:
+        """The newest observation in a stack [D] with no pictures, in the environment's form."""
+        parts, start = {}, len(stacked) - self.frame_size
+        for field in self.fields:
+            parts[field.path] = field.decode(stacked[start : (start := start + field.size)])
+        return _nested(parts)
+
+    @cached_property
+    def origins(self) -> np.ndarray:
+        """[F] what was taken off each number of a frame."""
+        return np.concatenate([field.raw(np.zeros(field.size)) for field in self.fields])
+
+    def first(self, frame: Array) -> Array:
+        """The stack [..., D] at an episode's start: its first frame, repeated."""
+        return namespace(frame).concatenate([frame] * self.stack, axis=-1)
+
+    def push(self, stacked: Array, frame: Array) -> Array:
+        """The stack [..., D] after a new frame, oldest first."""
+        if self.stack == 1:
+            return frame
+        return namespace(frame).concatenate([stacked[..., frame.shape[-1] :], frame], axis=-1)
+
+    def require_same_spaces(self, other: "Interface", mine: str, theirs: str) -> None:
+        names, others = ([member.name for member in own.team] for own in (self, other))
+        if names != others:
+            raise UsageError(
+                f"{mine} is for {show(names or 'one agent')}, "
+                f"but {theirs} has {show(others or 'one agent')}."
+            )
+        for (name, _, own), member in zip(self.team, other.team, strict=True):
+            own.require_same_spaces(member.interface, f"{mine} for {name}", theirs)
+        if self.fields != other.fields:
+            raise UsageError(
+                f"{mine} takes {self.describe_fields()}, "
+                f"but {theirs} has {other.describe_fields()}."
+            )
+        if self.bounds != other.bounds:
+            raise UsageError(
+                f"{mine} gives actions in {self.bounds}, but {theirs} has {other.bounds}."
+            )
+
+    def describe_fields(self) -> str:
+        return "; ".join(map(str, self.fields))
+
+
+def _nested(parts: dict[tuple[str | int, ...], Any]) -> Any:
+    if () in parts:
+        return parts[()]
+    keys = list(dict.fromkeys(path[0] for path in parts))
+    inner = {k: _nested({p[1:]: part for p, part in parts.items() if p[0] == k}) for k in keys}
+    return tuple(inner.values()) if keys == list(range(len(keys))) else inner

@@ -1,0 +1,186 @@
+"""One array of an observation, and how it becomes part of a flat frame."""
+
+import math
+import numbers
+import reprlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.errors import NotFinite, UsageError
+from trimtab.core.types import Array
+from trimtab.spaces.camera import Camera
+
+LARGEST = 1e26
+"""A placeholder such as 1e300 is cut to this, so that standardizing it cannot overflow."""
+
+
+def show(value: Any) -> str:
+    """A short account of a value for an error message."""
+    if isinstance(value, np.ndarray) and value.size > 1:
+        return f"a {value.dtype} array of shape {value.shape}"
+    return reprlib.repr(value)
+
+
+def figure(value: float, digits: int = 2) -> str:
+    """A return for the eye, with that many decimals unless they would hide it."""
+    return (
+        f"{value:,.{digits}f}"
+        if not value or 10 ** (1 - digits) <= abs(value) < 1e12
+        else f"{value:.3g}"
+    )
+
+
+def as_numbers(value: Any) -> np.ndarray:
+    """An array, whose dtype is object only if it holds something other than numbers."""
+    array = np.asarray(value)
+    if array.dtype == object and all(map(_is_number, array.flat)):
+        return np.array([np.asarray(each, float).item() for each in array.flat]).reshape(
+            array.shape
+        )
+    return array
+
+
+def _is_number(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    return isinstance(value, numbers.Number) or (is_array and value.size == 1)
+
+
+@dataclass(frozen=True)
+class Field:
+    """One array inside an observation."""
+
+    path: tuple[str | int, ...]
+    shape: tuple[int, ...]
+    choices: tuple[int, ...] = ()
+    """For a discrete field, how many values each element can take. They become one-hot."""
+    starts: tuple[int, ...] = ()
+    camera: Camera | None = None
+    """For a picture."""
+    privileged: bool = False
+    """Whether only the critic sees it."""
+    constant: int | None = None
+    """The value of a field that is not in the observation: an agent's identity."""
+    origin: tuple[float, ...] = field(default=(), compare=False)
+    """Taken off in float64, where float32 could not hold a number such as 1.7e9 ± 50."""
+
+    @property
+    def name(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
+    @property
+    def size(self) -> int:
+        if self.camera:
+            return math.prod(self.camera.output)
+        return sum(self.choices) or math.prod(self.shape)
+
+    def is_under(self, key: str) -> bool:
+        """Whether the key, with dots between nested ones, leads to this field."""
+        keys = key.split(".")
+        return list(map(str, self.path[: len(keys)])) == keys or key in self.path[:1]
+
+    def find(self, observation: Any) -> Any:
+        value: Any = observation if self.constant is None else self.constant
+        try:
+            for key in self.path:
+                value = value[key]
+        except (LookupError, TypeError):
+            raise UsageError(f"{self.name} is missing from {show(observation)}") from None
+        return value
+
+    def encode(self, observation: Any, lead: tuple[int, ...], axis: str) -> np.ndarray:
+        """A fresh, finite float32 array [*lead, size]. `axis` names the leading one in errors."""
+        return self.encode_array(self.find(observation), lead, axis)
+
+    def encode_array(self, value: Any, lead: tuple[int, ...], axis: str = "row") -> np.ndarray:
+        is_usual = type(value) is np.ndarray and value.shape == self.shape and not lead
+        if is_usual and self._is_plain and value.dtype.kind == "f":
+            return self._bounded(value.ravel(), axis)
+        array = self._as_array(value, lead + self.shape)
+        if self.camera:
+            self._check_levels(array, *self.camera.levels)
+            array = self.camera(array.reshape(lead + self.shape))
+        array = array.reshape((*lead, -1))
+        if self.choices:
+            array = self.one_hot(array)
+            if array.sum() != len(self.choices) * math.prod(lead):
+                allowed = [range(s, s + n) for s, n in zip(self.starts, self.choices, strict=True)]
+                raise UsageError(
+                    f"{self.name} should be in {', '.join(map(str, allowed))}, got {show(value)}"
+                )
+        return self._bounded(self.from_origin(array), axis)
+
+    def from_origin(self, values: Array) -> Array:
+        """[..., size] in the user's units -> as frames hold them."""
+        return values - self._origin if self.origin else values
+
+    def raw(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `from_origin`, in float64."""
+        return values.astype(float) + (self._origin if self.origin else 0)
+
+    def decode(self, flat: np.ndarray) -> Any:
+        """The inverse of `encode`, for one observation that is no picture."""
+        if not self.choices:
+            return (self.raw(flat) if self.origin else flat.copy()).reshape(self.shape)
+        values = np.flatnonzero(flat) - np.cumsum((0, *self.choices[:-1])) + self.starts
+        return values.reshape(self.shape)[()]
+
+    def one_hot(self, values: Array) -> Array:
+        """[..., elements] -> [..., size]"""
+        elements, meanings = self.one_hot_plan
+        return values[..., elements] == meanings
+
+    @cached_property
+    def one_hot_plan(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each column, its element and the value that it stands for."""
+        meanings = [s + np.arange(n) for s, n in zip(self.starts, self.choices, strict=True)]
+        return np.repeat(np.arange(len(self.choices)), self.choices), np.concatenate(meanings)
+
+    def __str__(self) -> str:
+        if self.constant is not None:
+            return "the agent's identity"
+        if self.camera:
+            return f"{self.name} as {self.camera}"
+        form = f"with {self.choices} choices" if self.choices else f"of shape {self.shape}"
+        form += " in float64" * bool(self.origin)
+        return f"{self.name} {form}" + ", for the critic only" * self.privileged
+
+    def _bounded(self, array: np.ndarray, axis: str) -> np.ndarray:
+        if not float(np.maximum.reduce(np.abs(array), None)) <= LARGEST:
+            for *row, element in np.argwhere(~np.isfinite(array)):
+                where = f" of {axis} {row[0]}" if row else ""
+                raise NotFinite(f"{self.name}[{element}]{where} is {array[*row, element]}")
+            array = array.clip(-LARGEST, LARGEST)
+        return array.astype(np.float32)
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        return not (self.camera or self.choices or self.origin)
+
+    @cached_property
+    def _origin(self) -> np.ndarray:
+        return np.array(self.origin, float)
+
+    def _check_levels(self, array: np.ndarray, black: float, white: float) -> None:
+        """A picture in other units would be clipped or rounded to a blank without a word."""
+        if array.dtype == np.uint8 and (black, white) == (0, 255):
+            return
+        least, most, slack = array.min(), array.max(), 0.5 * (white - black)
+        faint = white >= 255 and 0 < most <= 1 and np.count_nonzero(array % 1)
+        if faint or least < black - slack or most > white + slack:
+            raise UsageError(
+                f"{self.name} should range from {black:g} to {white:g}, got {least:g} to {most:g}"
+            )
+
+    def _as_array(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+        try:
+            array = as_numbers(value)
+        except (ValueError, TypeError, OverflowError):
+            array = np.asarray(None)
+        # Axes of length 1 cannot change the meaning; any other difference could be a transpose.
+        fits = array.shape == shape or array.squeeze().shape == tuple(n for n in shape if n != 1)
+        if array.dtype.kind not in "biuf" or not fits:
+            raise UsageError(f"{self.name} should be numbers of shape {shape}, got {show(value)}")
+        return array

@@ -1,0 +1,1 @@
+"""Readers of the user's logs, datasets and tables of actions."""

@@ -1,0 +1,1 @@
+"""A trained policy, and its file."""

@@ -1,0 +1,147 @@
+"""The policy file."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.errors import UsageError
+from trimtab.core.stored import typed
+from trimtab.spaces.actions import Choices
+from trimtab.spaces.interface import Interface
+from trimtab.store.files import load_tensors, reading, save_tensors
+from trimtab.store.policies.layers import read_chooser, read_layers, write_chooser, write_layers
+from trimtab.store.policies.policy import AnyPolicy, Policy, TeamPolicy
+from trimtab.store.policies.validate import check_interface, check_policy
+
+LATEST, BEST = "policy.safetensors", "best.safetensors"
+TABLE = "actions"
+
+Candidates = Callable[[Any, np.ndarray, int], Any]
+
+
+def save_policy(path: Path, policy: AnyPolicy, **about: Any) -> None:
+    networks: dict[str, Any]
+    if isinstance(policy, TeamPolicy):
+        pairs = zip(policy.prefixes, policy.agents.values(), strict=True)
+        networks = {"agents": [{"prefix": prefix, **_networks(own)} for prefix, own in pairs]}
+    else:
+        networks = _networks(policy)
+    actions = policy.interface.each[0].bounds
+    table = {TABLE: actions.table} if isinstance(actions, Choices) else {}
+    header = {"interface": policy.interface.as_dict(), **networks, "about": policy.about | about}
+    save_tensors(path, "policy", policy.weights | table, header)
+
+
+def load_policy(
+    path: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    agent: str | int | None = None,
+    candidates: Candidates | None = None,
+) -> Any:
+    """The policy in a file, or a run folder's latest or `best`. It needs NumPy alone.
+
+    It is a `Policy`, or for several agents a `TeamPolicy`, unless `agent` picks one of them.
+    A Wolpertinger policy that was trained with your own `candidates` needs that function again.
+    """
+    path = _file(Path(path), best)
+    tensors, header = load_tensors(path, "policy")
+    with reading(path):
+        interface = Interface.from_dict(header["interface"], tensors.pop(TABLE, None))
+        check_interface(interface)
+        about = header["about"]
+        json.dumps(about, ensure_ascii=False).encode()
+        typed(tuple[str, int], [about["algorithm"], about["step"]])
+        typed(tuple[str, ...], about.get("wrappers", []))
+        if not interface.team:
+            if agent is not None:
+                raise UsageError(f"{path} is the policy of one agent, so there is none to pick.")
+            return _policy(interface, tensors, header, header["about"], candidates)
+        team = _team(interface, tensors, header)
+        return team if agent is None else team.of(agent)
+
+
+def needs_candidates(path: Path, best: bool) -> bool:
+    header = load_tensors(file := _file(path, best), "policy")[1]
+    with reading(file):
+        return bool(header.get("chooser", {}).get("own_candidates"))
+
+
+def best_return(folder: Path) -> tuple[float, int] | None:
+    """The best policy's score and step, unless its file is missing or damaged."""
+    with suppress(UsageError), reading(folder / BEST):
+        about = load_tensors(folder / BEST, "policy")[1]["about"]
+        return typed(float, about["return"]), typed(int, about["step"])
+    return None
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        load_policy(path, candidates=(lambda *_: ()) if needs_candidates(path, False) else None)
+    except UsageError:
+        return False
+    return True
+
+
+def stored_interface(folder: Path) -> Interface:
+    """That of a run's latest policy."""
+    tensors, header = load_tensors(folder / LATEST, "policy")
+    with reading(folder / LATEST):
+        check_interface(interface := Interface.from_dict(header["interface"], tensors.get(TABLE)))
+    return interface
+
+
+def stored_table(folder: Path) -> np.ndarray | None:
+    """The embeddings of the actions that a run's latest policy chooses from."""
+    return load_tensors(folder / LATEST, "policy")[0].get(TABLE)
+
+
+def _file(path: Path, best: bool) -> Path:
+    path = path.expanduser()
+    if not path.is_dir():
+        return path
+    if not (path / LATEST).exists() and (seeds := sorted(path.glob("seed-*"))):
+        raise UsageError(f"{path} holds several seeds. Name one, such as {seeds[0]}.")
+    return path / (BEST if best else LATEST)
+
+
+def _networks(policy: Policy) -> dict[str, Any]:
+    chooser = {"chooser": write_chooser(policy.chooser)} if policy.chooser else {}
+    return {"layers": write_layers(policy.layers), **chooser}
+
+
+def _team(
+    interface: Interface, tensors: dict[str, np.ndarray], header: dict[str, Any]
+) -> TeamPolicy:
+    weights: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+    for name, array in tensors.items():
+        owner, _, rest = name.partition("/")
+        weights[f"{owner}/"][rest] = array
+    agents = {
+        name: _policy(own, weights[stored["prefix"]], stored, header["about"], None)
+        for (name, _, own), stored in zip(interface.team, header["agents"], strict=True)
+    }
+    return TeamPolicy(interface, agents, header["about"])
+
+
+def _policy(
+    interface: Interface,
+    weights: dict[str, np.ndarray],
+    header: dict[str, Any],
+    about: dict[str, Any],
+    candidates: Candidates | None,
+) -> Policy:
+    layers = read_layers(header["layers"])
+    if "chooser" not in header and candidates is not None:
+        raise UsageError("candidates applies only to a policy that wolpertinger trained.")
+    chooser = (
+        read_chooser(header["chooser"], interface, candidates) if "chooser" in header else None
+    )
+    check_policy(policy := Policy(interface, layers, weights, about, chooser))
+    return policy

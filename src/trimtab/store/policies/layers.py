@@ -1,0 +1,72 @@
+"""How layers and a chooser are written into a policy file's header, and read back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from trimtab.core.errors import UsageError
+from trimtab.core.protocols import Layer
+from trimtab.core.stored import from_json, typed
+from trimtab.nets.chooser import Chooser
+from trimtab.nets.critic import Wiring
+from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
+from trimtab.nets.search import ExactSearch, GridSearch, OwnSearch, Search
+from trimtab.nets.vision import Vision
+from trimtab.spaces.actions import Choices
+from trimtab.spaces.interface import Interface
+
+PORTABLE: dict[str, Any] = {
+    kind.__name__: kind for kind in (Dense, LayerNorm, Activation, Standardize, Vision)
+}
+"""The layers that a policy file can hold."""
+
+
+def require_portable(layers: Sequence[Layer]) -> None:
+    for layer in layers:
+        if type(layer) not in PORTABLE.values():
+            raise UsageError(
+                f"A policy file holds no code, so a policy cannot use {type(layer).__name__}. "
+                "Build it from Dense, LayerNorm and Activation."
+            )
+
+
+def write_layers(layers: Sequence[Layer]) -> list[dict[str, Any]]:
+    return [{"type": type(layer).__name__, **vars(layer)} for layer in layers]
+
+
+def read_layers(stored: list[dict[str, Any]]) -> tuple[Layer, ...]:
+    return tuple(
+        from_json(PORTABLE[layer["type"]], {k: v for k, v in layer.items() if k != "type"})
+        for layer in stored
+    )
+
+
+def write_chooser(chooser: Chooser) -> dict[str, Any]:
+    """An index is left out: a loaded policy searches exactly."""
+    search = chooser.search
+    return {
+        "critic": {side: write_layers(layers) for side, layers in chooser.critic._asdict().items()},
+        "k": search.k,
+        "grid": search.counts if isinstance(search, GridSearch) else None,
+        "own_candidates": isinstance(search, OwnSearch),
+    }
+
+
+def read_chooser(
+    stored: dict[str, Any], interface: Interface, candidates: Callable[..., Any] | None
+) -> Chooser:
+    search: Search
+    k = typed(int, stored["k"])
+    if candidates is not None:
+        search = OwnSearch(candidates, interface, k)
+    elif stored["own_candidates"]:
+        raise UsageError(
+            "This policy chooses among your own candidates, and a file holds no code. "
+            "Pass the function: load_policy(path, candidates=function)"
+        )
+    elif isinstance(interface.bounds, Choices):
+        search = ExactSearch(interface.bounds, k)
+    else:
+        search = GridSearch(typed(tuple[int, ...], stored["grid"]), k)
+    return Chooser(
+        Wiring(*(read_layers(stored["critic"][side]) for side in Wiring._fields)), search
+    )

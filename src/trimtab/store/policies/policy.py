@@ -1,0 +1,135 @@
+"""A trained policy: layers, weights and the interface, with no code."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.errors import RunError, TrimtabError, UsageError
+from trimtab.core.protocols import Layer, forward
+from trimtab.nets.chooser import Chooser
+from trimtab.nets.layers import Standardize
+from trimtab.nets.vision import Vision
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.observations import show
+
+
+class Policy:
+    """Maps a raw observation to an action in the environment's own units, shape and dtype."""
+
+    def __init__(
+        self,
+        interface: Interface,
+        layers: Sequence[Layer],
+        weights: dict[str, np.ndarray],
+        about: dict[str, Any],
+        chooser: Chooser | None = None,
+    ) -> None:
+        self.interface = interface
+        self.layers = tuple(layers)
+        perceiving = sum(isinstance(layer, Vision | Standardize) for layer in layers)
+        self.perception, self.actor = self.layers[:perceiving], self.layers[perceiving:]
+        self.weights = weights
+        self.chooser = chooser
+        self.about = about
+        """The algorithm, the step and, if it was evaluated there, the return."""
+        self._stacked: np.ndarray | None = None
+        self._far = [field for field in interface.fields if field.origin]
+
+    @property
+    def action_repeat(self) -> int:
+        """How many steps of the environment each action is meant to be held for."""
+        return self.interface.action_repeat
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        try:
+            frame = self.interface.encode(observation)
+            for field in self._far:
+                if getattr(field.find(observation), "dtype", None) == np.float32:
+                    raise UsageError(
+                        f"{field.name} should be float64, as float32 rounds its signal away"
+                    )
+        except TrimtabError as error:
+            raise UsageError(f"This policy cannot take the observation: {error}.") from None
+        if self.interface.stack > 1:
+            before = self.interface.first(frame) if self._stacked is None else self._stacked
+            frame = self._stacked = self.interface.push(before, frame)
+        action: np.ndarray = self.interface.bounds.decode(self.unit_actions(frame))
+        return action
+
+    def reset(self) -> None:
+        """Forgets the stacked observations. Call it when an episode starts."""
+        self._stacked = None
+
+    def unit_actions(self, stacked: np.ndarray) -> np.ndarray:
+        """Flat, stacked observations [..., D] -> what the interface decodes into actions."""
+        seen = forward(self.perception, self.weights, stacked)
+        actions: np.ndarray = forward(self.actor, self.weights, seen)
+        if np.count_nonzero(np.isnan(actions)):
+            raise RunError("The policy's action is NaN, and was not sent.")
+        if self.chooser is not None:
+            seen, stacked, point = np.atleast_2d(seen, stacked, actions)
+            sent = self.chooser(self.weights, seen, stacked, point)[1]
+            actions = sent.reshape((*actions.shape[:-1], -1))
+        return actions
+
+    def act_in(self, theirs: Interface, stacked: np.ndarray) -> np.ndarray:
+        """`unit_actions` for simulators, whose observations may have privileged parts."""
+        return self.unit_actions(theirs.layout.public(stacked))
+
+
+class TeamPolicy:
+    """Maps a dict of observations by agent to a dict of actions."""
+
+    def __init__(
+        self, interface: Interface, agents: dict[str | int, Policy], about: dict[str, Any]
+    ) -> None:
+        self.interface = interface
+        self.agents = agents
+        """Each agent's own policy."""
+        self.about = about
+        # Agents that share a policy share its weights, which are stored once.
+        owners = {id(own.weights): own for own in agents.values()}
+        numbers = {key: number for number, key in enumerate(owners)}
+        self.prefixes = [f"policy{numbers[id(own.weights)]}/" for own in agents.values()]
+        pairs = zip(self.prefixes, agents.values(), strict=True)
+        self.weights = {prefix + k: w for prefix, own in pairs for k, w in own.weights.items()}
+
+    @property
+    def action_repeat(self) -> int:
+        return self.interface.action_repeat
+
+    def __call__(self, observations: Mapping[str | int, Any]) -> dict[str | int, np.ndarray]:
+        if not isinstance(observations, Mapping):
+            raise UsageError(
+                f"This policy is for {show(list(self.agents))}. Give it a dict of observations by "
+                "agent, or load one agent's with load_policy(path, agent=name)."
+            )
+        actions: dict[str | int, np.ndarray] = {}
+        for name, observation in observations.items():
+            try:
+                actions |= {} if name == "__all__" else {name: self.of(name)(observation)}
+            except UsageError as error:
+                raise UsageError(f"{name}: {error}") from None
+        return actions
+
+    def of(self, agent: str | int) -> Policy:
+        for name, policy in self.agents.items():
+            if str(name) == str(agent):
+                return policy
+        raise UsageError(f"This policy has no agent {agent!r}, only {show(list(self.agents))}.")
+
+    def reset(self) -> None:
+        for policy in self.agents.values():
+            policy.reset()
+
+    def act_in(self, theirs: Interface, frames: np.ndarray) -> np.ndarray:
+        seats = theirs.roster.seats(frames)
+        actions = [
+            self.agents[name].act_in(own, seats[group].observation[:, seat])
+            for (name, group, own), seat in zip(theirs.team, theirs.seat_numbers, strict=True)
+        ]
+        return np.concatenate(actions, axis=-1)
+
+
+AnyPolicy = Policy | TeamPolicy

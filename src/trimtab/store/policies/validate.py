@@ -1,0 +1,212 @@
+"""Holds a policy file to its format, before anything of the size that it claims is made."""
+
+import math
+
+import numpy as np
+
+from trimtab.core.protocols import Layer
+from trimtab.core.types import Weights
+from trimtab.nets.chooser import Chooser, critic_weights
+from trimtab.nets.convolution import KERNEL
+from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
+from trimtab.nets.search import MOST_ON_AN_AXIS, MOST_RATED, GridSearch
+from trimtab.nets.vision import Vision
+from trimtab.spaces.actions import Bounds, Choices
+from trimtab.spaces.camera import LONGEST_SIDE, Camera
+from trimtab.spaces.interface import MOST_ACTIONS, MOST_AGENTS, MOST_OBSERVED, Interface
+from trimtab.spaces.observations import Field
+from trimtab.store.policies.policy import Policy
+
+MOST_LAYERS = 1_000
+MOST_AT_ONCE = 2**27
+"""Numbers in one array while acting."""
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
+
+
+def check_interface(interface: Interface) -> None:
+    names = [str(member.name) for member in interface.team]
+    require(
+        len(set(names)) == len(names) <= MOST_AGENTS, "the agents are too many, or share a name"
+    )
+    for own in interface.each:
+        require(
+            own.fields and own.stack > 0 < own.action_repeat and not own.team,
+            "an interface is empty",
+        )
+        for field in own.fields:
+            _check_field(field)
+        paths = [field.path for field in own.fields if field.constant is None]
+        require(
+            0 < len(paths) == len({".".join(map(str, path)) for path in paths}),
+            "fields share a path",
+        )
+        _check_actions(own.bounds)
+    size = sum(own.observation_size for own in interface.each)
+    require(size <= MOST_OBSERVED, f"it claims observations of over {MOST_OBSERVED:,} numbers")
+
+
+def check_policy(policy: Policy) -> None:
+    """Follows the sizes through the layers."""
+    interface, weights = policy.interface, policy.weights
+    require(
+        all(isinstance(layer, Vision | Standardize) for layer in policy.perception),
+        "its layers are out of order",
+    )
+    pictures = tuple(layer for layer in policy.layers if isinstance(layer, Vision))
+    layout = interface.layout
+    expected = [(layout.stack, layout.numbers, layout.pictures)] * bool(layout.pictures)
+    found = [(each.stack, each.numbers, each.pictures) for each in pictures]
+    require(
+        found == expected and pictures == policy.layers[: len(pictures)], "its pictures do not fit"
+    )
+    seen = _output(policy.perception, weights, interface.observation_size, may_be_empty=True)
+    require(_output(policy.actor, weights, seen) == interface.action_size, "its actions do not fit")
+    require(policy.chooser or isinstance(interface.bounds, Bounds), "it has no chooser")
+    if policy.chooser:
+        _check_chooser(policy.chooser, critic_weights(weights), seen, interface.bounds)
+
+
+def _check_shape(shape: tuple[int, ...], most: int) -> int:
+    require(len(shape) <= 16 and min(shape, default=1) > 0, "a shape is impossible")
+    require(math.prod(shape) <= most, f"it claims an array of over {most:,} numbers")
+    return math.prod(shape)
+
+
+def _check_field(field: Field) -> None:
+    count = _check_shape(field.shape, MOST_AT_ONCE * 2 if field.camera else MOST_OBSERVED)
+    kinds = field.choices, field.camera, field.origin
+    require(sum(map(bool, kinds)) <= 1 and not field.privileged, f"{field.name} is of two kinds")
+    require(len(field.origin) in (0, count), f"the origin of {field.name} does not fit")
+    fitting = len(field.starts) == len(field.choices) in (0, count)
+    require(
+        fitting and min(field.choices, default=1) > 0, f"the choices of {field.name} do not fit"
+    )
+    require(max(map(abs, field.starts), default=0) < 2**62, f"{field.name} starts too far out")
+    if field.constant is not None:
+        is_badge = (field.path, field.shape, field.starts) == ((), (), (0,))
+        require(is_badge and 0 <= field.constant < field.size, "an identity does not fit")
+    if field.camera:
+        _check_camera(field.camera, field.shape)
+
+
+def _check_camera(camera: Camera, shape: tuple[int, ...]) -> None:
+    axis, (black, white) = camera.height_axis, camera.levels
+    require(camera.shape == shape and 0 <= axis <= len(shape) - 2, "a picture's shape does not fit")
+    require(
+        max(-black, white) <= 1e10 and white - black > 1e-30, "a picture's levels are impossible"
+    )
+    for side, start, kept, size in zip(
+        shape[axis:], camera.crop[:2], camera.crop[2:], camera.size, strict=False
+    ):
+        require(
+            start >= 0 and 0 < size <= kept <= side - start and side <= LONGEST_SIDE,
+            "a crop does not fit",
+        )
+    require(not (camera.grey and camera.raw_channels % 3), "a picture cannot be grey")
+
+
+def _check_actions(actions: Bounds | Choices) -> None:
+    count = _check_shape(actions.shape, MOST_ACTIONS)
+    is_box = isinstance(actions, Bounds)
+    dtypes = [f"float{n}" for n in (16, 32, 64)]
+    dtypes += [] if is_box else [f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)]
+    require(actions.dtype in dtypes, "its actions have an unknown dtype")
+    if isinstance(actions, Bounds):
+        require(len(actions.low) == len(actions.high) == count, "its bounds do not fit")
+        most = min(1e10, float(np.finfo(actions.dtype).max))
+        pairs = zip(actions.low, actions.high, strict=True)
+        require(
+            all(-most <= low <= high <= most for low, high in pairs), "its bounds are impossible"
+        )
+        return
+    table = actions.table
+    require(
+        isinstance(table, np.ndarray) and table.dtype == float and table.ndim == 2,
+        "it has no actions",
+    )
+    require(
+        table.size and len(table) == actions.count and np.isfinite(table).all(),
+        "its actions do not fit",
+    )
+    if actions.first is None:
+        require(table.shape[1] == count, "its actions do not fit their shape")
+    else:
+        fits = actions.dtype[0] != "f" and np.iinfo(actions.dtype).min <= actions.first
+        fits = fits and abs(actions.first) + actions.count < 2**31
+        require(fits and not actions.shape, "its first action does not fit")
+
+
+def _check_chooser(chooser: Chooser, critic: Weights, seen: int, actions: Bounds | Choices) -> None:
+    search, wiring = chooser.search, chooser.critic
+    total = actions.count if isinstance(actions, Choices) else MOST_RATED
+    if isinstance(search, GridSearch):
+        fits = all(0 < count <= MOST_ON_AN_AXIS for count in search.counts)
+        require(fits and len(search.counts) == actions.size, "its grid does not fit")
+        total = math.prod(search.counts)
+    require(0 < search.k <= min(total, MOST_RATED), "k is impossible")
+    require(
+        all(type(layer) in (Dense, LayerNorm, Activation) for side in wiring for layer in side),
+        "its critic has a layer of a policy",
+    )
+    joint = _output(wiring.observation, critic, seen, may_be_empty=True)
+    joint += _output(wiring.action, critic, actions.size, may_be_empty=True)
+    require(_output(wiring.joint, critic, joint) == 1, "its critic does not fit")
+
+
+def _output(
+    layers: tuple[Layer, ...], weights: Weights, size: int, may_be_empty: bool = False
+) -> int:
+    require(len(layers) <= MOST_LAYERS, f"it has over {MOST_LAYERS:,} layers")
+    require(may_be_empty or any(isinstance(layer, Dense) for layer in layers), "it has no layers")
+
+    def has(name: str, **shapes: tuple[int, ...]) -> None:
+        for part, shape in shapes.items():
+            array = weights.get(key := f"{name}.{part}")
+            fits = (
+                array is not None
+                and array.size
+                and (array.shape, array.dtype) == (shape, np.float32)
+            )
+            require(
+                fits and np.isfinite(weights[key]).all(), f"{key} should be finite float32 {shape}"
+            )
+
+    for layer in layers:
+        match layer:
+            case Dense(name, width):
+                has(name, weight=(size, width), bias=(width,))
+                size = width
+            case LayerNorm(name, epsilon):
+                has(name, gain=(size,), shift=(size,))
+                require(0 <= epsilon < 1e30, "an epsilon is impossible")
+            case Standardize(name, limit):
+                known = (min(np.size(weights.get(f"{name}.mean", ())), size),)
+                has(name, mean=known, scale=known)
+                require(limit > 0, "a limit is impossible")
+            case Vision():
+                require(
+                    0 < len(layer.strides) <= 20 and set(layer.strides) <= {1, 2},
+                    "a stride is impossible",
+                )
+                flat = 0
+                for index, (height, width, depth) in enumerate(layer.pictures):
+                    channels = depth * layer.stack
+                    patches = height * width * max(channels, layer.channels)
+                    require(
+                        patches <= MOST_AT_ONCE and layer.side(min(height, width)) > 0,
+                        "a picture does not fit",
+                    )
+                    for name in layer.convolutions(index):
+                        has(
+                            name,
+                            weight=(KERNEL, KERNEL, channels, layer.channels),
+                            bias=(layer.channels,),
+                        )
+                        channels = layer.channels
+                    flat += channels * layer.side(height) * layer.side(width)
+                size = layer.stack * layer.numbers + _output(layer.trunk, weights, flat)
+    return size

@@ -1,0 +1,246 @@
+"""A sweep from its file to its report."""
+
+import json
+import math
+import shlex
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+import tomli_w
+
+from trimtab.build.environment import open_job
+from trimtab.build.host_state import as_guest
+from trimtab.build.setup import prepare
+from trimtab.config.request import Config
+from trimtab.config.trust import code_in, remember
+from trimtab.core.errors import Interrupted, RunError, UsageError, require_extra
+from trimtab.monitor.progress import Display, Shared
+from trimtab.monitor.signals import Interruption
+from trimtab.report.reading import defines_task
+from trimtab.store.files import (
+    FORMATS,
+    PARTIAL,
+    read_json,
+    reading,
+    write_atomically,
+    writing,
+)
+from trimtab.store.folder import LOCK, SWEEP, RunFolder
+from trimtab.store.secrets import masked
+from trimtab.sweep.cluster import Cluster
+from trimtab.sweep.dispatch import Dispatcher
+from trimtab.sweep.plan import Plan, Point, label
+from trimtab.sweep.runners import Here, Runner
+from trimtab.sweep.trials import Trial, run_grid, run_search
+
+REPORT = "report.html"
+
+
+def conduct(plan: Plan, folder: Path, address: str | None, display: Display) -> dict[str, Any]:
+    """Returns what sweep.json holds in the end."""
+    require_extra("matplotlib", "sweep", "A sweep")
+    if plan.search:
+        require_extra("optuna", "sweep", "A search")
+    plan = _continuing(plan, folder)
+    for point in plan.corners:
+        remember(code_in(plan.config(point)))
+    with as_guest():
+        _rehearse(plan, folder)
+    interruption, said = Interruption(), Shared(display)
+
+    def announce(trial: Trial) -> None:
+        point = f" ({_shown(trial.point)})" * bool(plan.search)
+        said.say(f"{trial.name}{point}: {_outcome(trial, plan)}")
+
+    with ExitStack() as stack:
+        runner: Runner = Cluster(address, plan) if address else Here(plan.options)
+        stack.callback(runner.close)
+        if isinstance(runner, Cluster) and not runner.fitting:
+            display.say("No node has the CPUs and GPUs for a run. Waiting for one to join.")
+        stack.enter_context(RunFolder(folder).claimed())
+        _write_record(plan, folder, {"status": "running"})
+        stack.enter_context(interruption.listening())
+        dispatcher = stack.enter_context(closing(Dispatcher(plan, runner, said, interruption)))
+        count = plan.options.trials if plan.search else len(plan.points)
+        tasks = len({_task(point) for point in plan.points})
+        display.expect(count * len(plan.seeds) + tasks * len(plan.fresh_seeds))
+        display.say(f"Configs: {count:,}. Seeds for each: {len(plan.seeds)}.")
+        try:
+            trials = (run_search if plan.search else run_grid)(plan, dispatcher, folder, announce)
+            winners = _confirm(plan, dispatcher, folder, trials)
+        except Interrupted:
+            said.say("Stopping. Repeat the command to continue.")
+            raise
+        return _conclude(plan, folder, trials, winners, display)
+
+
+def one_run(plan: Plan, folder: Path, number: int) -> Config:
+    """A grid's run by its number, for a scheduler's array job."""
+    runs = [(point, seed) for point in plan.points for seed in plan.seeds]
+    if plan.search or not 0 <= number < len(runs):
+        wanted = "a grid" if plan.search else f"a number from 0 to {len(runs) - 1}"
+        raise UsageError(f"--only needs {wanted}.")
+    plan = _continuing(plan, folder)
+    if not (folder / SWEEP).exists():  # So that later commands are held to these settings.
+        with writing(folder), filelock.FileLock(folder / LOCK):  # The jobs start all at once.
+            _write_record(plan, folder, {"status": "running"})
+    point, seed = runs[number]
+    return plan.run(point, seed, folder / "runs" / plan.label(point) / f"seed-{seed}")
+
+
+def _continuing(plan: Plan, folder: Path) -> Plan:
+    """The plan under the defaults that its folder began with, or an error if it holds another."""
+    if not (folder / SWEEP).exists():
+        names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
+        if folder.is_file() or any(n not in (LOCK, "runs") and PARTIAL not in n for n in names):
+            raise UsageError(f"{folder} is not a sweep, and is not empty. Choose a new folder.")
+        plan.require_one_task()
+        return plan
+    record = read_json(folder / SWEEP, "sweep")
+    with reading(folder / SWEEP):
+        before, now = dict(masked(record["settings"])), plan.identity
+    if changed := [name for name in before | now if before.get(name) != now.get(name)]:
+        raise UsageError(
+            f"{folder} holds a sweep with other settings:\n"
+            + "".join(f"  {k}: {before.get(k)!r} there, {now.get(k)!r} now\n" for k in changed)
+            + "Choose another folder. Only a grid, its seeds and the rest of [sweep] may change."
+        )
+    return replace(plan, defaults=record.get("defaults", record["format"]))
+
+
+def _rehearse(plan: Plan, folder: Path) -> None:
+    """Builds each algorithm on each environment, so that a bad file costs no run.
+
+    Settings that clash only in some combinations are left to fail as trials.
+    """
+    failures: dict[tuple[str, str], UsageError | None] = {}
+    for point in plan.corners:
+        job = str(point.get("algorithm")), _task(point)
+        if failures.get(job, True) is None:
+            continue
+        try:
+            with ExitStack() as stack:
+                place = RunFolder(folder / "rehearsal")
+                config = plan.run(point, 0, place.path).changed(device="cpu")
+                opened = open_job(config, place, None, False, stack)
+                opened.config.run.target(opened.probe.description)
+                prepare(opened, None, stack)
+            failures[job] = None
+        except UsageError as error:
+            failures.setdefault(job, UsageError(f"{plan.file.name}, with {_shown(point)}: {error}"))
+    for failure in filter(None, failures.values()):
+        raise failure
+
+
+def _task(point: Point) -> str:
+    """Scores can be compared only where this is the same."""
+    own = {k: v for k, v in point.items() if defines_task(k)}
+    return label(own, masked(own)) if own else ""
+
+
+def _confirm(
+    plan: Plan, dispatcher: Dispatcher, folder: Path, trials: list[Trial]
+) -> dict[str, Trial]:
+    """The best trial of each task, on fresh seeds. Its first score was inflated by being picked."""
+    sign = -1 if plan.options.score == "return" else 1
+    finished = [t for t in trials if t.state == "complete" and math.isfinite(t.score(plan))]
+    winners: dict[str, Trial] = {}
+    for trial in sorted(finished, key=lambda trial: sign * trial.score(plan)):
+        task = _task(trial.point) if plan.grid else ""
+        winners.setdefault(task, Trial(trial.name, trial.point, "complete"))
+    futures = [
+        [
+            dispatcher.submit(own.point, s, folder / "confirmation" / own.name)
+            for s in plan.fresh_seeds
+        ]
+        for own in winners.values()
+    ]
+    for winner, own in zip(winners.values(), futures, strict=True):
+        winner.take(dispatcher.results(own))
+    return winners
+
+
+def _conclude(
+    plan: Plan, folder: Path, trials: list[Trial], winners: dict[str, Trial], display: Display
+) -> dict[str, Any]:
+    from trimtab.report.page import Table
+    from trimtab.report.writing import Options, write_report
+
+    best, lines = [], []
+    for task, winner in winners.items():
+        path = folder / (f"best-{task}.toml" if len(winners) > 1 else "best.toml")
+        settings = plan.config(winner.point).for_file()
+        settings.pop("seeds", None)
+        text = f"# The best of a sweep. On fresh seeds: {_outcome(winner, plan).splitlines()[0]}\n"
+        write_atomically(path, (text + tomli_w.dumps(settings)).encode())
+        best.append(_entry(winner, plan) | {"config": str(path)})
+        lines += [f"Best: {_shown(winner.point)}. On fresh seeds: {_outcome(winner, plan)}"]
+        lines += [f"To train it: trimtab train --config {shlex.quote(str(path))}"]
+    entries = [_entry(trial, plan) for trial in trials]
+    unconfirmed = any(winner.state == "failed" for winner in winners.values())
+    status = "failed" if unconfirmed or not best else "finished"
+    record = _write_record(plan, folder, {"status": status, "best": best, "trials": entries})
+    header = ["trial", "settings", "outcome"]
+    tables = [
+        Table(title, caption, header, [[t.name, _shown(t.point), _outcome(t, plan)] for t in own])
+        for title, caption, own in (
+            (
+                "Best",
+                "Trained again on fresh seeds. This is the figure to quote.",
+                winners.values(),
+            ),
+            ("Trials", "The best of these scores is too high, as it was picked for that.", trials),
+        )
+    ]
+    if any(folder.glob("runs/*/*/config.toml")):
+        options = Options(play=False, within=folder / "runs")
+        write_report(
+            [folder / "runs"], folder / REPORT, options, tables, f"Sweep of {plan.file.name}"
+        )
+        lines.append(f"The report is {folder / REPORT}.")
+    failed = [
+        f"{trial.name} {_outcome(trial, plan)}" for trial in trials if trial.state == "failed"
+    ]
+    display.close()
+    print("\n".join(failed + lines))
+    if not best:
+        raise RunError("No trial completed with a score, so there is no best config.")
+    if unconfirmed:
+        raise RunError("The best config failed on a fresh seed. Repeat the command to try again.")
+    return record
+
+
+def _entry(trial: Trial, plan: Plan) -> dict[str, Any]:
+    def known(score: float) -> float | None:
+        return score if math.isfinite(score) else None
+
+    return vars(trial) | {
+        "point": masked(trial.point),
+        "score": known(trial.score(plan)),
+        "scores": list(map(known, trial.scores)),
+    }
+
+
+def _write_record(plan: Plan, folder: Path, entries: dict[str, Any]) -> dict[str, Any]:
+    record: dict[str, Any] = {"format": FORMATS["sweep"], "defaults": plan.defaults}
+    record |= {"settings": plan.identity, **entries}
+    write_atomically(folder / SWEEP, f"{json.dumps(record, indent=2, default=str)}\n".encode())
+    return record
+
+
+def _outcome(trial: Trial, plan: Plan) -> str:
+    if trial.state == "failed":
+        return f"failed: {trial.cause}"
+    each = ", ".join(f"{score:,.5g}" if math.isfinite(score) else "never" for score in trial.scores)
+    score = f"{trial.score(plan):,.5g}".replace("inf", "never")
+    return f"{'pruned at ' * (trial.state == 'pruned')}{plan.options.score} {score} ({each})."
+
+
+def _shown(point: Point) -> str:
+    return (
+        ", ".join(f"{name} = {value}" for name, value in masked(point).items())
+        or "the file's settings"
+    )

@@ -1,0 +1,86 @@
+"""Files that travel to a worker with no shared disk, and a run folder that comes back."""
+
+import io
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from trimtab.config.request import PATHS, Config
+from trimtab.core.errors import UsageError
+from trimtab.store.checkpoint import STATE
+from trimtab.store.files import PARTIAL, write_atomically
+from trimtab.store.folder import LOCK, RECORD
+
+MOST_BYTES = 2**30
+
+
+def inputs(config: Config, more: list[Path]) -> dict[str, Path]:
+    """All that a run reads, by its place below a worker's root.
+
+    Code comes with the modules and packages beside it.
+    """
+    roots = list(more)
+    for name, value in {"algorithm": config.algorithm, **config.given}.items():
+        for text in value if isinstance(value, tuple) else [value]:
+            source = text.rpartition(":")[0] if isinstance(text, str) else ""
+            if source.endswith(".py") and Path(source).is_file():
+                roots += [Path(source), *_modules_in(Path(source).parent)]
+            elif source and any(Path.cwd().glob(f"{source.partition('.')[0]}*")):
+                roots += _modules_in(Path.cwd())
+            elif name in PATHS and not name.startswith("unity.") and text and Path(text).exists():
+                roots.append(Path(text))
+    files = {below_root(file): file for root in roots for file in _files_in(root)}
+    if sum(file.stat().st_size for file in files.values()) > MOST_BYTES:
+        raise UsageError(
+            f"The files to send to workers are over the limit of {MOST_BYTES >> 30} GB."
+        )
+    return files
+
+
+def below_root(path: Path) -> str:
+    return Path(*path.absolute().parts[1:]).as_posix()
+
+
+def relocated(value: Any, move: Callable[[str], str]) -> Any:
+    """Settings, with `move` applied to all their text."""
+    if isinstance(value, dict):
+        return {key: relocated(item, move) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(relocated(item, move) for item in value)
+    return move(value) if isinstance(value, str) else value
+
+
+def pack(files: Mapping[str, Path]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
+        for name, file in files.items():
+            archive.write(file, name)
+    return buffer.getvalue()
+
+
+def pack_folder(folder: Path) -> bytes:
+    return pack({file.relative_to(folder).as_posix(): file for file in _files_in(folder)})
+
+
+def unpack(parcel: bytes, folder: Path) -> None:
+    """In an order that leaves a run whole wherever it is cut off."""
+    with zipfile.ZipFile(io.BytesIO(parcel)) as archive:
+        rank = {"config.toml": -1, f"checkpoint/{STATE}": 1, "policy.safetensors": 2, RECORD: 3}
+        names = sorted(archive.namelist(), key=lambda name: rank.get(name, 0))
+        for name in names:
+            write_atomically(folder / name, archive.read(name))
+    for piece in folder.glob("checkpoint/replay-*.safetensors"):
+        if f"checkpoint/{piece.name}" not in names:
+            piece.unlink()
+
+
+def _modules_in(folder: Path) -> list[Path]:
+    return [*folder.glob("*.py"), *(marker.parent for marker in folder.glob("*/__init__.py"))]
+
+
+def _files_in(root: Path) -> Iterator[Path]:
+    for path in [root] if root.is_file() else sorted(root.rglob("*")):
+        is_litter = path.name == LOCK or PARTIAL in path.name or "__pycache__" in path.parts
+        if path.is_file() and not is_litter:
+            yield path

@@ -1,0 +1,302 @@
+"""`trimtab.Agent`: an agent for a loop that the user owns."""
+
+import copy
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.build import datasets, from_spaces, hardware
+from trimtab.build.host_state import as_guest
+from trimtab.config.request import Config
+from trimtab.core import references
+from trimtab.core.backend import jax
+from trimtab.core.errors import RunError, TrimtabError, UsageError
+from trimtab.core.fields import Reference
+from trimtab.core.types import Transition, Tree
+from trimtab.envs.checks.reading import has_origins, with_origins
+from trimtab.envs.simulators.results import read_flag, read_reward
+from trimtab.loops.base import Counters, Report
+from trimtab.loops.packing import assign
+from trimtab.loops.train_step import Engine
+from trimtab.monitor.advice import Advisor
+from trimtab.nets.network import networks_of
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.observations import show
+from trimtab.store.checkpoint import Checkpoint
+from trimtab.store.folder import RunFolder
+from trimtab.store.policies.file import stored_table
+from trimtab.store.policies.policy import AnyPolicy
+from trimtab.store.trees import fill, flatten
+from trimtab.training.checkpointing import Archive, Ledger, first_start
+from trimtab.training.exported_policy import policy_of
+
+ADVICE_STEPS = 500
+
+
+class _class_only(classmethod):  # type: ignore[type-arg]
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        def refuse(*_: Any, **__: Any) -> None:
+            raise UsageError(
+                "load() makes a new agent, and would leave this one as it is. "
+                "Write: agent = trimtab.Agent.load(path)"
+            )
+
+        return super().__get__(None, owner) if instance is None else refuse
+
+
+class Agent:
+    """Call `act` and `observe` in turn, and `learn` whenever there is time.
+
+    `settings` are those of `trimtab.train`, as far as they need no environment.
+    """
+
+    _block: Transition
+    _seen: np.ndarray
+    _carry: Tree
+    _filled: int
+    _position: int
+    _action: np.ndarray | None
+    """The last one, until it has been observed."""
+
+    def __init__(
+        self, algorithm: Reference, observation_space: Any, action_space: Any, **settings: Any
+    ) -> None:
+        with as_guest():
+            self._begin(
+                *from_spaces.describe(algorithm, observation_space, action_space, settings), None
+            )
+
+    @_class_only
+    @as_guest()
+    def load(
+        cls: Any, path: str | os.PathLike[str], *, trust: bool = False, **settings: Any
+    ) -> "Agent":
+        """The agent as it was saved. Pass again any setting that was given as an object."""
+        folder = Path(path).expanduser().absolute()
+        config = from_spaces.stored(folder, settings, trust)
+        arrays, header = Checkpoint(folder / "checkpoint").load()
+        if "loop/waiting/reward" not in arrays:
+            raise UsageError(f"{folder} was made by train, not by Agent.save. Use init_from.")
+        agent = cls.__new__(cls)
+        table = stored_table(folder) if "count" in header["interface"]["bounds"] else None
+        agent._begin(config, Interface.from_dict(header["interface"], table), folder)
+        return agent
+
+    @property
+    def steps(self) -> int:
+        """The transitions observed so far."""
+        return self._steps
+
+    def act(self, observation: Any) -> np.ndarray:
+        """An exploring action, in the environment's units. It runs in NumPy alone."""
+        self._require_idle("act")
+        frame, interface = self._encode(observation, "act"), self._interface
+        seen = interface.first(frame)
+        if self._position:  # The newest frame may be fresher than the one that `observe` got.
+            seen = np.concatenate([self._seen[: -len(frame)], frame])
+        action, sent, carry = self._core.act(
+            self._engine.plan, self._filled, self._carry, seen[None], np.array([self._position])
+        )
+        if not math.isfinite(np.vdot(action, action)):
+            raise RunError(
+                "The policy's action is not finite. Load the agent with a lower learning_rate."
+            )
+        self._seen, self._action, self._carry = seen, action[0], carry
+        self._first = None if self._steps else copy.deepcopy(observation)
+        result: np.ndarray = interface.bounds.decode(sent[0])
+        return result
+
+    def observe(
+        self,
+        next_observation: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        action: Any = None,
+    ) -> None:
+        """What came of the last action. Pass `action` if another was really applied."""
+        if self._action is None:
+            raise UsageError("observe() tells what came of an action, so call act() first.")
+        if not self._steps:
+            self._find_origins(next_observation)
+        successor = self._interface.push(self._seen, self._encode(next_observation, "observe"))
+        try:
+            ends = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
+            applied = self._action if action is None else self._applied(action)
+            row = (self._seen, applied, read_reward(reward), successor, *ends, self._position)
+        except TrimtabError as error:
+            raise UsageError(f"observe(): {error}.") from None
+        self._steps += 1
+        self._seen, self._action = successor, None
+        self._position = 0 if any(ends) else self._position + 1
+        for field, value in zip(self._block, row, strict=False):
+            field[self._filled, 0] = value
+        self._filled += 1
+        if self._filled < self._core.block:
+            return
+        self._filled = 0
+        if not (self._waiting and self._core.learner.on_policy):
+            self._waiting.append(self._block)
+            self._block = self._core.empty_block()
+            self._replan()
+
+    def reset(self) -> None:
+        """Abandons the episode, and any action that has not been observed."""
+        self._position, self._action = 0, None
+
+    def learn(self) -> dict[str, float]:
+        """Makes the updates that were earned since the last call, and returns their metrics."""
+        self._require_idle("learn")
+        counters, learner = self._counters, self._core.learner
+        total, learned = self._core.empty_tally(), bool(self._waiting)
+        with hardware.placed_on(self._device):
+            while self._waiting:
+                assign(self._engine.block, self._waiting.pop(0))
+                counters.step += self._core.block
+                total += self._engine.learn()
+                Report(tally=total).require_sound(learner.metrics, counters.step)
+        if learned and learner.on_policy:
+            self._filled = 0  # The rows since the rollout are from a policy that it no longer has.
+        stalls = any(network.stops_learning for network in networks_of(learner))
+        if learned and stalls and counters.step > self._horizon:
+            warnings.warn("The learning rate has fallen to 0: steps was too low.", stacklevel=2)
+        means = (total[:-1] / max(total[-1], 1)).tolist()
+        metrics = dict(zip(learner.metrics, means, strict=True)) if total[-1] else {}
+        if metrics and counters.step >= self._advice_due:
+            self._advise(metrics)
+        return metrics
+
+    def policy(self) -> AnyPolicy:
+        """A noise-free copy of the present policy."""
+        about = self._about | {"step": self._counters.step}
+        return policy_of(self._core, self._interface, self._engine.state, about)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Into a new folder, or one that it has been saved to or loaded from."""
+        self._require_idle("save")
+        folder = RunFolder(Path(path).expanduser().absolute())
+        # A save writes only the new rows, so the folder must be as this agent left it.
+        archive, left = self._archives.get(folder.path, (None, None))
+        if archive is None or left != _digest(folder.path):
+            if folder.stored_config() is not None:
+                raise UsageError(f"{path} holds another agent or run. Load it, or save elsewhere.")
+            archive = Archive(folder.path, self._core, self._interface, self._about)
+        with folder.claimed(), hardware.placed_on(self._device):
+            folder.write_config(self._config.for_file())
+            datasets.keep(self._experience, self._interface, folder.path)
+            snapshot = flatten(self._in_hand(len(self._waiting)))
+            try:
+                state = self._engine.state
+                archive.save(state, self._counters, snapshot, Ledger())
+            finally:
+                self._archives[folder.path] = archive, _digest(folder.path)
+
+    def _begin(self, config: Config, interface: Interface, folder: Path | None) -> None:
+        self._config, self._interface, self._horizon = config, interface, config.given["horizon"]
+        self._core, self._experience, self._device = from_spaces.build(config, interface, folder)
+        self._about: dict[str, Any] = {"algorithm": references.name_of(config.algorithm)}
+        self._archives: dict[Path, tuple[Archive, bytes | None]] = {}
+        self._advisor, self._advice_due = Advisor(self._core, interface, config.given), 0
+        run = config.run
+        with hardware.placed_on(self._device):
+            if folder:
+                archive = Archive(folder, self._core, interface, self._about)
+                self._archives[folder] = archive, _digest(folder)
+                start = archive.start(run.seed, None)[0]
+            else:
+                start = first_start(self._core, run.seed, run.init_from)
+            self._counters: Counters = start.counters
+            self._engine = Engine(self._core, start.state, start.counters, self._horizon)
+        self._block, self._carry = self._core.empty_block(), self._core.start()
+        self._waiting: list[Transition] = []
+        self._seen = np.zeros(interface.observation_size, np.float32)
+        self._action = None
+        self._steps = self._filled = self._position = 0
+        if start.saved is not None:
+            own = fill(self._in_hand(len(start.saved["waiting/reward"]) - 1), start.saved)
+            *self._waiting, self._block = (
+                jax.tree.map(lambda field, n=n: field[n].copy(), own["waiting"])
+                for n in range(len(own["waiting"].reward))
+            )
+            self._seen, self._carry = own["seen"], own["carry"]
+            self._steps, self._filled, self._position = own["counts"].tolist()
+            assign(self._engine.plan, own["plan"])
+
+    def _find_origins(self, second: Any) -> None:
+        """From the first step, as nothing is stored yet."""
+        settings, interface = self._config.given, self._interface
+        if not settings["normalize_observations"] or settings["init_from"]:
+            return
+        self._encode(second, "observe")
+        found = with_origins(
+            interface, lambda own: np.stack([own.encode(self._first), own.encode(second)])
+        )
+        if not has_origins(found):
+            return
+        # Loaded episodes are in float32 already, and would not match.
+        if self._experience or self._archives:
+            warnings.warn(
+                "float32 rounds a number that is far from zero. Subtract a typical value from it.",
+                stacklevel=3,
+            )
+            return
+        self._interface, self._seen = found, found.first(found.encode(self._first))
+        self._advisor = Advisor(self._core, found, settings)
+
+    def _advise(self, metrics: dict[str, float]) -> None:
+        self._advice_due = self._counters.step + ADVICE_STEPS
+        state, advisor = self._engine.state, self._advisor
+        advice = advisor.on_state(state) + advisor.on_metrics(metrics)
+        for text in advice + (advisor.on_rows(state) if advisor.wants_rows else []):
+            warnings.warn(text, stacklevel=3)
+
+    def _in_hand(self, waiting: int) -> Tree:
+        blocks = [*self._waiting, *[self._block] * (waiting + 1 - len(self._waiting))]
+        return {
+            "waiting": jax.tree.map(lambda *fields: np.stack(fields), *blocks),
+            "counts": np.array([self._steps, self._filled, self._position]),
+            "seen": self._seen,
+            "carry": self._carry,
+            "plan": self._engine.plan,
+        }
+
+    def _replan(self) -> None:
+        """Fresh random numbers for the next block, so that acting need not wait for learning."""
+        ahead, now = len(self._waiting) * self._core.block, self._counters
+        later = Counters(now.step + ahead, now.learned + ahead, now.tick + ahead, now.updates)
+        with hardware.placed_on(self._device):
+            self._engine.replan(later.clock(self._horizon))
+
+    def _applied(self, action: Any) -> np.ndarray:
+        actions = self._interface.bounds
+        try:
+            flat = np.asarray(action, float).reshape(math.prod(actions.shape))
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"action should have the shape {actions.shape}, got {show(action)}"
+            ) from None
+        for index in np.flatnonzero(~actions.allows(flat)).tolist():
+            raise UsageError(
+                f"action[{index}] is {flat[index]:g}, not {actions.describe_range(index)}"
+            )
+        assert self._action is not None
+        # A policy gradient needs the action that was drawn. What changed it is part of the plant.
+        return self._action if self._core.learner.on_policy else actions.encode(flat)
+
+    def _encode(self, observation: Any, method: str) -> np.ndarray:
+        try:
+            return self._interface.encode(observation)
+        except TrimtabError as error:
+            raise UsageError(f"{method}(): {error}.") from None
+
+    def _require_idle(self, method: str) -> None:
+        if self._action is not None:
+            raise UsageError(f"Call observe() for the last action before {method}(), or reset().")
+
+
+def _digest(folder: Path) -> bytes | None:
+    return Checkpoint(folder / "checkpoint").digest()

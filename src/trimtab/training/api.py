@@ -1,0 +1,242 @@
+"""The Python interface: `train`, `resume` and the run that they return."""
+
+import gc
+import os
+import shlex
+import signal
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trimtab.build.host_state import as_guest, use_compilation_cache
+from trimtab.config.request import Config
+from trimtab.config.schema import settings_of
+from trimtab.config.settings import RunSettings
+from trimtab.config.trust import code_in, remember, require_trusted, trusted_config
+from trimtab.core import references
+from trimtab.core.errors import Interrupted, TrimtabError, UsageError
+from trimtab.core.fields import Reference
+from trimtab.core.randomness import Stream, episode_seed
+from trimtab.envs.checks.faults import UNSEEDED
+from trimtab.envs.checks.sharing import repeats
+from trimtab.envs.simulators.device import widened
+from trimtab.envs.source import Source
+from trimtab.envs.spaces import ActionTable
+from trimtab.monitor import evaluation
+from trimtab.monitor.callbacks import Audience, Callback
+from trimtab.monitor.evaluation import Evaluation
+from trimtab.monitor.progress import choose_display
+from trimtab.monitor.signals import Interruption
+from trimtab.store.checkpoint import stored_reading
+from trimtab.store.folder import CONFIG, ENDED, RunFolder
+from trimtab.store.policies.file import LATEST, load_policy, needs_candidates, stored_table
+from trimtab.store.policies.policy import AnyPolicy
+from trimtab.store.secrets import scrubbed
+from trimtab.training.launch import launch
+
+PathLike = str | os.PathLike[str]
+
+
+class Run:
+    """A run folder."""
+
+    def __init__(self, path: PathLike, *, trust: bool = False) -> None:
+        """With `trust`, code that the folder names may run even if you have never named it."""
+        self._trust = trust
+        self.path = Path(path).expanduser().absolute()
+        self._folder = RunFolder(self.path)
+        self._settings = self._folder.config()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What run.json holds: status, steps, eval_return, solved, seconds, versions, git."""
+        return self._folder.true_record()
+
+    @property
+    def seeds(self) -> list["Run"]:
+        """The run of each seed, or just this one if it was trained without `seeds`."""
+        if "seeds" not in self._settings:
+            return [self]
+        run = settings_of(RunSettings, self._settings)
+        folders = [self.path / f"seed-{run.seed + n}" for n in range(run.seeds or 1)]
+        if not all((folder / CONFIG).exists() for folder in folders):
+            raise UsageError(self._unfinished())
+        return [Run(each, trust=self._trust)._with_objects(self._settings) for each in folders]
+
+    def policy(self, *, best: bool = False, agent: str | int | None = None) -> AnyPolicy:
+        candidates = self._settings.get("candidates") if needs_candidates(self.path, best) else None
+        require_trusted(self.path, {"candidates": candidates}, self._trust)
+        return load_policy(
+            self.path, best=best, agent=agent, candidates=references.load(candidates)
+        )
+
+    def evaluate(
+        self,
+        episodes: int = 20,
+        *,
+        seed: int = 0,
+        best: bool = False,
+        env: Reference | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+    ) -> Evaluation:
+        """Plays fresh noise-free episodes, which no training or choice of `best` has seen.
+
+        With several seeds, each plays that many, and the result holds them all.
+        """
+        if "seeds" in self._settings:
+            options: dict[str, Any] = {
+                "seed": seed,
+                "best": best,
+                "env": env,
+                "env_kwargs": env_kwargs,
+            }
+            return Evaluation.joined([run.evaluate(episodes, **options) for run in self._trained()])
+        policy = self.policy(best=best)
+        run, source = evaluation_job(self, episodes, seed, env, env_kwargs)
+        with as_guest(), closing(source.open(1)) as opened:
+            theirs = opened.description.interface.public
+            policy.interface.require_same_spaces(theirs, "The policy", "the environment")
+            simulators = widened(opened, run.eval_episodes)
+            if simulators is not opened:
+                use_compilation_cache()
+            seeds = evaluation.episode_seeds(run.seed, Stream.TEST_EPISODES, run.eval_episodes)
+            result = evaluation.evaluate(policy, simulators, seeds, run.eval_max_steps)
+            if simulators is opened and source.env != "unity" and not repeats(opened):
+                warnings.warn(str(UNSEEDED), stacklevel=2)
+            return result
+
+    def _trained(self) -> list["Run"]:
+        """`seeds`, if each has a policy. It warns of those that are unfinished."""
+        runs = self.seeds
+        if runs != [self] and (text := self._unfinished()):
+            if not all((run.path / LATEST).exists() for run in runs):
+                raise UsageError(text)
+            warnings.warn(f"{text} Until then, their latest policies count.", stacklevel=3)
+        return runs
+
+    def _unfinished(self) -> str:
+        run, states = settings_of(RunSettings, self._settings), []
+        for seed in range(run.seed, run.seed + (run.seeds or 1)):
+            status = (
+                RunFolder(self.path / f"seed-{seed}").true_record().get("status", "not started")
+            )
+            states += [] if status in ENDED else [f"seed-{seed} ({status})"]
+        way = f"To finish them: trimtab resume {shlex.quote(str(self.path))}"
+        return f"These seeds are unfinished: {', '.join(states)}. {way}." * bool(states)
+
+    def _with_objects(self, settings: dict[str, Any]) -> "Run":
+        """Remembers what was passed as objects, which the folder cannot name."""
+        names = ("env", "eval_env", "wrappers", "candidates")
+        self._settings |= {name: settings[name] for name in names if name in settings}
+        return self
+
+
+def evaluation_job(
+    of: Run, episodes: int, seed: int, env: Reference | None, env_kwargs: dict[str, Any] | None
+) -> tuple[RunSettings, Source]:
+    """The checked settings of an evaluation, and its environment."""
+    run = settings_of(RunSettings, of._settings | {"eval_episodes": episodes, "seed": seed})
+    source = settings_of(Source, of._settings).with_env(run.eval_env, run.eval_env_kwargs)
+    if env is None and source.env is None:
+        raise UsageError(f"{of.path} was saved by an Agent, and names no environment. Pass --env.")
+    code = {"env": None if env else source.env, "wrappers": source.wrappers}
+    if (env or source.env) == "unity":
+        code |= {"unity.python": source.unity.python, "unity.player": source.unity.player}
+    require_trusted(of.path, code, of._trust)
+    rows = stored_table(of.path)
+    return run, replace(
+        source.with_env(env, env_kwargs),
+        workers=0,
+        loop="host",
+        reading=stored_reading(of.path),
+        action_table=None if rows is None else ActionTable(rows, "The policy's table of actions"),
+        seed=episode_seed(run.seed, Stream.TEST_EPISODES, 0),
+    )
+
+
+def train(
+    algorithm: Reference | None = None,
+    env: Reference | None = None,
+    *,
+    out: PathLike | None = None,
+    config: PathLike | None = None,
+    callback: Callback | None = None,
+    quiet: bool = False,
+    accept_changed_env: bool = False,
+    **settings: Any,
+) -> Run:
+    """Trains a policy, or continues the run in `out` if it has the same settings.
+
+    `env` is a name, a class, a factory or an instance. `settings` override the TOML file `config`;
+    a group is given as a dict, as in `noise={"kind": "ou"}`.
+    """
+    named = {"algorithm": algorithm, "env": env, "out": out}
+    keywords = {name: value for name, value in named.items() if value is not None} | settings
+    with _as_a_call():
+        asked = Config.gather(Path(config) if config else None, keywords)
+        return execute(asked, callback, quiet, False, accept_changed_env)
+
+
+def resume(
+    path: PathLike,
+    *,
+    callback: Callback | None = None,
+    quiet: bool = False,
+    trust: bool = False,
+    accept_changed_env: bool = False,
+    **settings: Any,
+) -> Run:
+    """Continues a run. `steps` or `episodes` gives the new total."""
+    with _as_a_call():
+        return execute(
+            stored_config(Path(path), settings, trust), callback, quiet, True, accept_changed_env
+        )
+
+
+def stored_config(path: Path, settings: dict[str, Any], trust: bool = False) -> Config:
+    path = path.expanduser()
+    if "out" in settings:
+        raise UsageError("A run is continued in its own folder. To branch off, use init_from.")
+    return trusted_config(path, {**settings, "out": path}, trust)
+
+
+def execute(
+    config: Config,
+    callback: Callback | None,
+    quiet: bool,
+    resuming: bool,
+    accepts_changes: bool = False,
+) -> Run:
+    began = time.perf_counter()
+    if not resuming:
+        remember(code_in(config))
+    with closing(choose_display(quiet)) as display:
+        audience = Audience(display, callback, Interruption(), began)
+        try:
+            folder, config = launch(config, audience, resuming, accepts_changes)
+        except TrimtabError as error:  # It may end up in a scheduler's log.
+            error.args = (scrubbed(str(error), config.given),)
+            raise
+        display.say(f"The run is in {folder.path}.")
+    return Run(folder.path)._with_objects(config.given)
+
+
+@contextmanager
+def _as_a_call() -> Iterator[None]:
+    """Ctrl-C stays a KeyboardInterrupt; any other signal ends the program, as it would have."""
+    try:
+        with as_guest():
+            yield
+    except Interrupted as interrupted:
+        if interrupted.signal == signal.SIGINT:
+            raise
+        raise SystemExit(128 + interrupted.signal) from None
+    finally:
+        gc.collect()  # Replay hangs in cycles, whose size Python's collector cannot see.

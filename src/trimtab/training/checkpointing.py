@@ -1,0 +1,165 @@
+"""What one seed keeps on disk as it trains, and where it starts from."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.agent.actor_learner import AgentState
+from trimtab.agent.team import AnyAgent
+from trimtab.build.warm_start import with_weights_of
+from trimtab.core.backend import jax
+from trimtab.core.errors import RunError, UsageError
+from trimtab.core.types import Weights
+from trimtab.loops.base import Counters, Start
+from trimtab.monitor.metrics import ACTIVITIES
+from trimtab.replay.elite import kept_episodes
+from trimtab.spaces.interface import Interface
+from trimtab.store.checkpoint import Checkpoint, stored_reading
+from trimtab.store.datasets.recordings import ELITE, Recording, save_recordings
+from trimtab.store.files import reading
+from trimtab.store.policies.file import (
+    BEST,
+    LATEST,
+    best_return,
+    is_whole,
+    save_policy,
+)
+from trimtab.store.policies.policy import AnyPolicy
+from trimtab.store.trees import fill, flatten
+from trimtab.training.exported_policy import policy_of
+
+
+@dataclass
+class Ledger:
+    """The bookkeeping of a run that a checkpoint holds."""
+
+    episodes: int = 0
+    failed_episodes: int = 0
+    evaluated_at: int = -1
+    logged_at: int = 0
+    kept_at: int = 0
+    saved_at: int = 0
+    metrics_bytes: int = 0
+    window: list[list[float]] | None = None
+    seconds: dict[str, float] = field(
+        default_factory=lambda: dict.fromkeys(("total", *ACTIVITIES), 0.0)
+    )
+    latest_return: float | None = None
+    eval_return: float | None = None
+    recent_returns: list[float] = field(default_factory=list)
+    needs_confirming: bool = False
+    confirmation_episodes: int = 0
+    solved: dict[str, float] | None = None
+    fingerprint: list[list[float]] | None = None
+    """Of a device environment: what it gave for a fixed seed and fixed actions."""
+
+
+class Archive:
+    def __init__(
+        self, folder: Path, agent: AnyAgent, interface: Interface, about: dict[str, Any]
+    ) -> None:
+        self._folder, self._agent, self._interface = folder, agent, interface
+        self._about = about
+        self._checkpoint = Checkpoint(folder / "checkpoint")
+        # Without a checkpoint the run starts again, perhaps on a simulator that has been mended.
+        found = (
+            best_return(folder) if self._checkpoint.exists() and is_whole(folder / BEST) else None
+        )
+        self._best = found[0] if found else -math.inf
+
+    @property
+    def has_best(self) -> bool:
+        return self._best > -math.inf
+
+    def start(self, seed: int, init_from: str | None) -> tuple[Start, Ledger]:
+        """From the checkpoint if there is one, and else from the beginning."""
+        if not self._checkpoint.exists():
+            return first_start(self._agent, seed, init_from), Ledger()
+        state = self._agent.init(seed)
+        arrays, header = self._checkpoint.load()
+        public = self._interface.public
+        (stored_reading(self._folder) or public).public.require_same_spaces(
+            public, "The run", "the environment"
+        )
+        try:
+            loaded = fill(state.without_rows(), arrays, "agent/")
+        except UsageError as error:
+            raise UsageError(f"The checkpoint does not fit the run's settings: {error}.") from None
+        state = _to_device(loaded._replace(memory=state.memory._replace(own=loaded.memory.own)))
+        rows = self._checkpoint.load_rows(state.memory.rows)
+        state = state._replace(memory=state.memory._replace(rows=rows))
+        own = {k.removeprefix("loop/"): v for k, v in arrays.items() if k.startswith("loop/")}
+        with reading(self._checkpoint.folder):
+            return Start(seed, state, Counters(**header["counters"]), own), Ledger(
+                **header["ledger"]
+            )
+
+    def policy(self, state: AgentState, step: int) -> AnyPolicy:
+        policy = policy_of(self._agent, self._interface, state, self._about | {"step": step})
+        _require_finite(policy.weights, step)
+        return policy
+
+    def offer(self, policy: AnyPolicy, score: float) -> None:
+        """Keeps the policy as the best, if it is."""
+        if score > self._best:
+            save_policy(self._folder / BEST, policy, **{"return": score})
+            self._best = score
+
+    def keep(self, policy: AnyPolicy) -> None:
+        save_policy(self._folder / "policies" / f"step-{policy.about['step']}.safetensors", policy)
+
+    @property
+    def keeps_rows(self) -> bool:
+        """An on-policy learner is done with its rows when the block ends."""
+        return not self._agent.learner.on_policy
+
+    def save(
+        self,
+        state: AgentState,
+        counters: Counters,
+        snapshot: Weights,
+        ledger: Ledger,
+    ) -> None:
+        arrays = flatten(state.without_rows(), "agent/")
+        _require_finite(arrays, counters.step)
+        arrays |= {f"loop/{name}": array for name, array in snapshot.items()}
+        header = {"counters": asdict(counters), "ledger": asdict(ledger)}
+        header["interface"] = self._interface.as_dict()
+        self._checkpoint.save(
+            arrays, header, state.memory.rows if self.keeps_rows else None, counters.tick
+        )
+        save_policy(self._folder / LATEST, self.policy(state, counters.step))
+        if "elite" in state.memory.own and (best := kept_episodes(state.memory.own["elite"])):
+            recordings = [Recording.of_rows(rows, self._interface) for rows in best]
+            save_recordings(self._folder / ELITE, recordings, self._interface)
+
+
+def first_start(agent: AnyAgent, seed: int, init_from: str | None) -> Start:
+    state = agent.init(seed)
+    if init_from is not None:
+        state = with_weights_of(Path(init_from), state, agent.spec.envs)
+    return Start(seed, _to_device(state), Counters(), None)
+
+
+def require_checkpoint(folder: Path) -> None:
+    """Refuses a run that has lost it, as starting again would overwrite the policy."""
+    if (folder / LATEST).exists() and not Checkpoint(folder / "checkpoint").exists():
+        raise UsageError(
+            f"{folder} has a policy but no checkpoint, so it cannot be continued. "
+            "Put checkpoint/ back, or train in another folder."
+        )
+
+
+def _to_device(state: AgentState) -> AgentState:
+    # Each leaf gets a buffer of its own: one that is shared, as with a target, cannot be donated.
+    on_device: AgentState = jax.device_put(state, may_alias=False)
+    return on_device
+
+
+def _require_finite(arrays: dict[str, np.ndarray], step: int) -> None:
+    for name, array in arrays.items():
+        if not np.isfinite(array).all() and not name.endswith("/info"):  # There NaN is "absent".
+            raise RunError(f"Training diverged by step {step:,}: {name} is not finite")

@@ -1,0 +1,41 @@
+"""The policy that an agent's state stands for."""
+
+from typing import Any
+
+from trimtab.agent.actor_learner import Agent, AgentState
+from trimtab.agent.team import Team
+from trimtab.core.types import Weights
+from trimtab.learners.maddpg import MATD3
+from trimtab.spaces.interface import Interface
+from trimtab.store.policies.policy import Policy, TeamPolicy
+
+
+def policy_of(
+    agent: Agent | Team, interface: Interface, state: AgentState, about: dict[str, Any]
+) -> Policy | TeamPolicy:
+    if isinstance(agent, Agent):
+        weights = agent.policy_weights(state)
+        return Policy(interface.public, agent.policy, weights, about, agent.learner.chooser)
+    squads = [(own, own.policy_weights(state)) for (own, _), state in agent.with_states(state)]
+    if isinstance(agent.learner, MATD3):
+        return TeamPolicy(interface, _separated(agent.learner, *squads[0], interface, about), about)
+    policies = {}
+    for name, group, own in interface.team:
+        squad, weights = squads[group]
+        policies[name] = Policy(own.public, squad.policy, weights, about, squad.learner.chooser)
+    return TeamPolicy(interface.public, policies, about)
+
+
+def _separated(
+    learner: MATD3, agent: Agent, joint: Weights, team: Interface, about: dict[str, Any]
+) -> dict[str | int, Policy]:
+    """Each agent's own slice of the statistics, and of its group's stacked weights."""
+    statistics = {name: array for name, array in joint.items() if name.startswith("observation.")}
+    policies, start = {}, 0
+    for (name, group, own), seat in zip(team.team, team.seat_numbers, strict=True):
+        columns = slice(start, start := start + own.observation_size)
+        weights = {key: array[seat] for key, array in learner.actors.of_group(joint, group).items()}
+        weights |= {key: array[columns] for key, array in statistics.items()}
+        layers = (*agent.perception.layers, *learner.actors.layers[group])
+        policies[name] = Policy(own, layers, weights, about)
+    return policies

@@ -1,0 +1,249 @@
+"""Trains seeds in this process: picks the loop, and turns it until they end."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.agent.actor_learner import Agent
+from trimtab.build.setup import Setup
+from trimtab.config.settings import Watching
+from trimtab.core import references
+from trimtab.core.backend import collector_paused
+from trimtab.core.errors import Interrupted, NotFinite, TrimtabError, UsageError
+from trimtab.envs.checks.endings import EndingCheck
+from trimtab.envs.simulators.base import Description, Simulators
+from trimtab.envs.simulators.device import DeviceSimulators
+from trimtab.envs.source import Source
+from trimtab.loops.base import Loop
+from trimtab.loops.collector import Pool
+from trimtab.loops.device import DeviceLoop
+from trimtab.loops.host import HostLoop
+from trimtab.loops.witness import replayed
+from trimtab.monitor.advice import Advisor
+from trimtab.monitor.background import Companions
+from trimtab.monitor.callbacks import Audience
+from trimtab.monitor.evaluation import Judge
+from trimtab.nets.kernels.fusing import noting_use
+from trimtab.store.folder import RunFolder
+from trimtab.training.ending import end
+from trimtab.training.session import Session
+
+FINGERPRINT_STEPS, FINGERPRINT_NUMBERS = 20, 64
+
+
+def train_here(
+    setup: Setup,
+    simulators: tuple[Simulators, Simulators],
+    folders: dict[int, RunFolder],
+    audience: Audience,
+    stack: contextlib.ExitStack,
+    commit: Callable[[RunFolder], None],
+    accepts_changes: bool,
+) -> list[TrimtabError]:
+    """Trains a seed in each folder; more than one only in the device loop. Returns the failures.
+
+    `commit` is called for a folder once nothing can refuse the run any more.
+    """
+    config, (training, evaluation) = setup.config, simulators
+    judge = Judge(evaluation, config.run.target(training.description))
+    name = references.name_of(config.algorithm)
+    about: dict[str, Any] = {"algorithm": name}
+    if wrappers := _wrapper_names(setup.source, training.description):
+        about["wrappers"] = wrappers
+    shown = setup.source.with_env(config.run.eval_env, config.run.eval_env_kwargs)
+    sessions = []
+    for seed, folder in folders.items():
+        wishes = config.build(Watching)
+        wishes = wishes if audience.has_trackers else replace(wishes, track=())
+        companions = Companions(wishes, shown, folder.path)
+        stack.callback(companions.abandon)
+        run = config.changed(seed=seed).run
+        advisor = Advisor(setup.agent, training.description.interface, config.given)
+        sessions.append(
+            Session(run, about, folder, setup.agent, judge, audience, companions, advisor)
+        )
+    failures = []
+    # Seeds that were saved at different steps cannot share their counters.
+    sessions.sort(key=lambda session: session.start.counters.step)
+    for step, together in itertools.groupby(sessions, lambda s: s.start.counters.step):
+        group = list(together)
+        opening = _opening(setup, name, step)
+        for session in group:
+            session.show(opening)
+        audience.display.say("Compiling. The first time takes some seconds; then it is cached.")
+        pool = (
+            None
+            if config.given["loop"] == "device"
+            else Pool(training, group[0].start.seed, audience.interruption.outside)
+        )
+        has_changed = audience.interruption.outside(
+            _has_changed, setup, group, pool, training, judge
+        )
+        if has_changed and not accepts_changes:
+            raise UsageError(
+                f"The simulator no longer behaves as it did in {group[0].folder.path}: the same "
+                "seed and actions give other results. It may have been edited, or it keeps a count "
+                "that starts again, as a curriculum does. To go on with the old experience all the "
+                "same, pass --accept-changed-env. For a new run from this one, use --init-from."
+            )
+        with noting_use() as kernels, collector_paused():
+            loop = _build_loop(setup, training, pool, group, judge, audience)
+        for lane, session in enumerate(group):
+            commit(session.folder)
+            session.folder.update_record(kernels=min(kernels, default=None))
+            session.folder.log(opening)
+            session.begin(loop, lane)
+            if has_changed:
+                session.folder.note_changes(step, {"simulator": ["as it began", "changed"]})
+                session.say("The simulator has changed, and the run goes on as you asked.")
+            if loop.episodes_cut:
+                session.say(
+                    f"Could not bring {loop.episodes_cut} running episode(s) back, so they end "
+                    "as truncated. The run goes on, but not exactly as it would have."
+                )
+        failures += _turn(loop, group, audience)
+    return failures
+
+
+def _wrapper_names(source: Source, description: Description) -> list[str]:
+    """Those inside the environment, and then those of the setting."""
+    named = [Path(references.name_of(each)).name for each in source.wrappers]
+    inner = [each for each in description.wrappers if not any(each in name for name in named)]
+    return inner + named
+
+
+def _opening(setup: Setup, algorithm: str, step: int) -> str:
+    run = setup.config.run
+    budget = f"{run.steps:,} steps" if run.steps else f"{run.episodes:,} episodes"
+    text = f"{algorithm} ({run.preset}) on {references.name_of(setup.source.env)} for {budget}"
+    text += f", from step {step:,}" if step else ""
+    text += f". {' '.join(setup.notices)}"
+    agent = setup.agent
+    if run.steps and (
+        run.steps < agent.block * run.envs or not agent.updates_between(0, run.steps)
+    ):
+        text += (
+            " Warning: the run ends before its first update. Raise steps, or lower warmup or block."
+        )
+    return text
+
+
+def _has_changed(
+    setup: Setup, group: Sequence[Session], pool: Pool | None, training: Simulators, judge: Judge
+) -> bool:
+    """Whether the simulator differs from the one that the checkpoint was made with."""
+    if pool is None:
+        simulators = judge.simulators  # Their programs are compiled in any case.
+        if getattr(simulators, "batch", None) is not getattr(training, "batch", ()):
+            return False
+        size = training.description.interface.bounds.sent_size
+        actions = (
+            np.random.default_rng(0).uniform(0, 1, (FINGERPRINT_STEPS, size)).astype(np.float32)
+        )
+        try:
+            table = replayed(simulators, 0, list(actions))[:, -FINGERPRINT_NUMBERS:]
+        except NotFinite:  # The run will say where.
+            return False
+        same_device = group[0].folder.record().get("device") == setup.device.platform
+        return any([session.sees_a_change(table) for session in group]) and same_device  # noqa: C419
+    saved = group[0].start.saved or {}
+    pool.witness.restore({name.removeprefix("pool/"): array for name, array in saved.items()})
+    is_fresh = not setup.source.is_instance and setup.source.env != "unity"
+    if has_changed := pool.witness.sees_a_change(training, is_fresh, setup.repeats):
+        pool.witness.forget()
+    return has_changed
+
+
+def _build_loop(
+    setup: Setup,
+    training: Simulators,
+    pool: Pool | None,
+    group: Sequence[Session],
+    judge: Judge,
+    audience: Audience,
+) -> Loop:
+    horizon = setup.config.given["horizon"]
+    if pool is None:
+        assert isinstance(training, DeviceSimulators)
+        assert isinstance(setup.agent, Agent)
+        if audience.callback:
+            group[0].show(
+                "The callback gets no step events in the device loop; loop = host has them."
+            )
+        return DeviceLoop(
+            setup.agent, training.batch, horizon, [session.start for session in group]
+        )
+    (session,) = group
+    on_step = (
+        session.listener.on_step if audience.callback and isinstance(setup.agent, Agent) else None
+    )
+    overlap = setup.config.given.get("overlap", False)
+    loop = HostLoop(
+        setup.agent, pool, horizon, session.start, on_step, overlap, audience.interruption.outside
+    )
+    if not loop.counters.step:
+        check = EndingCheck(pool.first_endings, training.description, setup.longest)
+        session.check_endings = lambda: session.warn(check())
+    if judge.simulators is training:
+        judge.give_back = lambda: pool.cut(np.ones(training.count, bool))
+        if training.count == 1:
+            judge.is_free = lambda: not pool.position[0]
+        else:
+            session.show(
+                "Each evaluation cuts the running episodes short. Give eval_env to avoid it."
+            )
+    return loop
+
+
+def _turn(loop: Loop, sessions: Sequence[Session], audience: Audience) -> list[TrimtabError]:
+    interruption, failures = audience.interruption, []
+
+    def running() -> list[Session]:
+        return [session for session in sessions if session.status == "running"]
+
+    def fail(session: Session, error: BaseException) -> None:
+        ending = end(session, error, interruption.is_sound)
+        if isinstance(ending, TrimtabError):
+            failures.append(ending)
+
+    def each(work: Callable[[Session], None]) -> None:
+        for session in running():
+            interruption.is_sound = False
+            try:
+                work(session)
+            except TrimtabError as error:  # One seed's failure spares the others.
+                fail(session, error)
+
+    def interrupted() -> object:
+        return interruption.signal or sessions[0].listener.stop_asked
+
+    def rescue(is_final: bool) -> None:
+        for session in running():
+            if is_final:
+                fail(session, Interrupted(interruption.signal or 0))
+            else:
+                session.save()
+
+    interruption.rescue = rescue
+    try:
+        each(Session.attend)
+        while live := running():
+            interruption.check()
+            reports = loop.run(min(session.next_stop() for session in live), interrupted)
+            each(lambda session: session.absorb(reports[session.lane]))  # noqa: B023
+            each(Session.tell)
+            each(Session.attend)
+    except BaseException as error:
+        interruption.rescue, before = None, len(failures)
+        for session in running():
+            fail(session, error)
+        if len(failures) == before:
+            raise
+    finally:
+        interruption.rescue = None
+    return failures
