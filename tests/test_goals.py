@@ -68,7 +68,7 @@ def test_reward_functions_of_every_form_are_called_rightly(env, rewards):
     keys = task.info_needed()
     goals = task.goals(Source(env, log_info=keys).open(1))
     info = np.float32([[5 * (key == "effort[1]") for key in keys]] * 2)
-    result = goals.judge(np.float32([[0, 0], [1, 0]]), np.zeros((2, 2)), info, np.ones(2, bool))
+    result = goals.evaluator(np.float32([[0, 0], [1, 0]]), np.zeros((2, 2)), info, np.ones(2, bool))
     assert [part.tolist() for part in result] == [rewards, [True, False]]
 
 

@@ -11,11 +11,11 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import signal
-from test_replay import BLOCK, ENVS, EPISODES, GAP, SHOWN, TICKS, episode, judge, stacked
+from test_replay import BLOCK, ENVS, EPISODES, GAP, SHOWN, TICKS, episode, evaluator, stacked
 from test_updates import ACTOR, CRITIC, EPSILON
 
 import trimtab
-from trimtab.agent.preprocessor import Perception
+from trimtab.agent.preprocessor import Preprocessor
 from trimtab.core.types import Batch, Clock, Goals, Spec
 from trimtab.envs.pixels import Pixels
 from trimtab.envs.spaces import observation_fields
@@ -29,7 +29,7 @@ from trimtab.replay.elite import Elite
 from trimtab.replay.hindsight import Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
-from trimtab.replay.update_schedule import Cadence
+from trimtab.replay.update_schedule import UpdateSchedule
 from trimtab.spaces.layout import Layout
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
@@ -111,14 +111,14 @@ def test_a_shift_moves_each_stack_as_one_and_repeats_the_edge():
 
 def test_only_the_critics_loss_trains_the_encoder():
     rng, layout = np.random.default_rng(0), Layout(2, 0, 1, ((7, 8, 1),))
-    perception = Perception(layout, Encoder(layout, depth=2, width=1 / 16, features=3, shift=0))
+    preprocessor = Preprocessor(layout, Encoder(layout, depth=2, width=1 / 16, features=3, shift=0))
     td3 = TD3(Spec(5, 1), actor=ACTOR, critic=CRITIC, target_noise=0, policy_delay=1)
-    state, senses = td3.init(rng), perception.init(rng, td3)
+    state, senses = td3.init(rng), preprocessor.init(rng, td3)
     numbers = rng.standard_normal((2, 6, 2), np.float32)
     action, reward = rng.uniform(-1, 1, (2, 6, 1)).astype(np.float32)
     pictures = rng.integers(0, 256, (6, 2, 2, 56), np.uint8)
     batch = Batch(numbers[0], action, reward[:, 0], numbers[1], 0.9, pictures=pictures)
-    update = jax.jit(lambda state, *rest: perception.update(td3, state, senses, on_device, *rest))
+    update = jax.jit(lambda state, *rest: preprocessor.update(td3, state, senses, on_device, *rest))
     on_device = batch._replace(action=jax.numpy.asarray(action))
     clock, encoder = Clock(0, 0, 0.0), doubled(senses.encoder.weights)
 
@@ -167,11 +167,11 @@ def compiled(extras, n_step, gaps):
     shown = [frames.newest(stacked(list(map(filmed, DEMONSTRATED))))]
     buffer = Buffer(
         Spec(5, 1, ENVS, gaps, info=1),
-        Cadence(900, 1 / (ENVS * BLOCK), 0, BLOCK),
+        UpdateSchedule(900, 1 / (ENVS * BLOCK), 0, BLOCK),
         Returns(0.5, n_step),
         steps=None,
         priorities=Priorities("per") if "priorities" in extras else None,
-        hindsight=Hindsight(Goals(slice(3, 4), (slice(4, 5),), judge), "future")
+        hindsight=Hindsight(Goals(slice(3, 4), (slice(4, 5),), evaluator), "future")
         if "hindsight" in extras
         else None,
         elite=Elite(TICKS - BLOCK, [], episodes=2, share=0.2) if "stores" in extras else None,

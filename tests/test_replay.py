@@ -18,7 +18,7 @@ from trimtab.replay.hindsight import Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rollout import Rollout
-from trimtab.replay.update_schedule import Cadence
+from trimtab.replay.update_schedule import UpdateSchedule
 
 ENVS, BLOCK, TICKS, BATCH, DISCOUNT, LONGEST = 3, 2, 10, 600, 0.5, 13
 SHOWN = ENVS  # Demonstrations pose as one more environment.
@@ -51,7 +51,7 @@ class Step(NamedTuple):
 GAP = Step(-9, -9, -1, 99, False)
 
 
-def judge(achieved, desired, info, needed):
+def evaluator(achieved, desired, info, needed):
     return (achieved - desired + info / 4)[..., 0], (achieved == desired)[..., 0]
 
 
@@ -69,10 +69,10 @@ DEMONSTRATED = [episode(SHOWN, 0, 4, True), episode(SHOWN, 1, 2, False)]
 @cache
 def compiled(priority, hindsight, n_step, stores, gaps):
     loaded = [stacked([step.row() for step in each]) for each in DEMONSTRATED]
-    goals = Goals(slice(3, 4), (slice(4, 5),), judge)
+    goals = Goals(slice(3, 4), (slice(4, 5),), evaluator)
     buffer = Buffer(
         Spec(5, 1, ENVS, gaps, info=1),
-        Cadence(BATCH, 1 / (ENVS * BLOCK), 0, BLOCK),
+        UpdateSchedule(BATCH, 1 / (ENVS * BLOCK), 0, BLOCK),
         Returns(DISCOUNT, n_step),
         steps=None,
         priorities=Priorities(priority) if priority else None,
@@ -192,10 +192,12 @@ def test_goals_are_drawn_evenly(kind, reachable):
 @pytest.mark.parametrize(("ratio", "total"), [(1, 900), (0.29, 261), (2.5, 2250), (1 / 3, 300)])
 @pytest.mark.parametrize("stride", [1, 20, 250])
 def test_updates_depend_on_transitions_alone(ratio, total, stride):
-    buffer = Buffer(Spec(1, 1), Cadence(updates_per_step=ratio, warmup=100), Returns(0.9), None)
+    buffer = Buffer(
+        Spec(1, 1), UpdateSchedule(updates_per_step=ratio, warmup=100), Returns(0.9), None
+    )
     earned = [buffer.updates_between(step, step + stride) for step in range(0, 1000, stride)]
     assert sum(earned) == total
-    assert max(earned) <= buffer.cadence.most_updates(stride)
+    assert max(earned) <= buffer.update_schedule.most_updates(stride)
 
 
 def test_each_epoch_is_a_new_shuffle_and_leaves_no_tiny_minibatch():

@@ -68,19 +68,19 @@ def race(order: dict[str, Any]) -> dict[str, Any]:
     env = make_vec_env(order["env"], ours.get("envs", 1), seed)
     model = nearest(env, seed, ours) if ours else published(env, seed)
     model.set_logger(Logger(folder=None, output_formats=[]))
-    judge = make_vec_env(order["env"], 1, FRESH_SEEDS + seed)
-    judge = VecNormalize(judge, training=False, norm_reward=False) if ours else judge
+    evaluator = make_vec_env(order["env"], 1, FRESH_SEEDS + seed)
+    evaluator = VecNormalize(evaluator, training=False, norm_reward=False) if ours else evaluator
     period = TIME_LIMITS_BETWEEN_LOOKS * gymnasium.spec(order["env"]).max_episode_steps
 
     def passes(episodes: int) -> bool:
-        return bool(evaluate_policy(model, judge, episodes)[0] >= order["score"])
+        return bool(evaluate_policy(model, evaluator, episodes)[0] >= order["score"])
 
     excused, solved = 0.0, False
     while not solved and model.num_timesteps < order["steps"]:
         model.learn(period, reset_num_timesteps=False)
         began = time.perf_counter()
         if ours:
-            sync_envs_normalization(model.get_env(), judge)
+            sync_envs_normalization(model.get_env(), evaluator)
         solved = passes(order["episodes"] // 10) and passes(order["episodes"])
         excused += 0 if solved else time.perf_counter() - began
     return {"solved": solved, "steps": model.num_timesteps, "excused_seconds": excused}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.agent.preprocessor import Perception, Senses
+from trimtab.agent.preprocessor import Preprocessor, PreprocessorState
 from trimtab.agent.reward_statistics import SIGHTINGS
 from trimtab.agent.rewards import RewardScaler
 from trimtab.core.backend import jax, jnp
@@ -35,8 +35,8 @@ class AgentState(NamedTuple):
     encoder: Tree
 
     @property
-    def senses(self) -> Senses:
-        return Senses(self.moments, self.encoder)
+    def senses(self) -> PreprocessorState:
+        return PreprocessorState(self.moments, self.encoder)
 
     def without_rows(self) -> "AgentState":
         """All but the stores that are too large to copy at every save."""
@@ -55,12 +55,12 @@ class Plan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Agent:
+class ActorLearner:
     spec: Spec
     learner: Learner
     replay: Replay
     explorers: tuple[Explorer, ...]
-    perception: Perception
+    preprocessor: Preprocessor
     scaler: RewardScaler
     actuator_noise: float = setting(
         0.0, "σ of a noise on training actions that the learner is not told of.", least=0
@@ -75,7 +75,7 @@ class Agent:
         rng = generator(seed, Stream.INIT)
         learner = self.learner.init(rng)
         weights = self.learner.weights(learner)
-        senses = self.perception.init(rng, self.learner)
+        senses = self.preprocessor.init(rng, self.learner)
         rewards = self.scaler.init()
         block = jax.eval_shape(self._annotated, learner, senses, rewards, self.empty_block())[1]
         memory = self.replay.init(block)
@@ -112,14 +112,14 @@ class Agent:
         shape = (2, self.replay.block, self.spec.envs, self.spec.actions)
         noise, shake = jax.random.normal(own_key, shape)
         shake = self.actuator_noise * shake if self.actuator_noise else ()
-        return Plan(weights | self.perception.weights(state.senses), noise, shake, tuple(draws))
+        return Plan(weights | self.preprocessor.weights(state.senses), noise, shake, tuple(draws))
 
     def act(
         self, plan: Plan, t: Array, carry: tuple[Tree, ...], observation: Array, position: Array
     ) -> tuple[Array, Array, tuple[Tree, ...]]:
         """Step t of a block: the action to record [E, A], the action to send, and the carry."""
-        public = self.perception.layout.public(observation)
-        seen = forward(self.perception.layers, plan.weights, public)
+        public = self.preprocessor.layout.public(observation)
+        seen = forward(self.preprocessor.layers, plan.weights, public)
         action = self.learner.propose(plan.weights, seen, plan.noise[t])
         carried = []
         for explorer, own, draws in zip(self.explorers, carry, plan.draws, strict=True):
@@ -137,7 +137,7 @@ class Agent:
         self, state: AgentState, block: Transition, clock: Clock, updates: Array, tally: Array
     ) -> tuple[AgentState, Array]:
         """Records a block [T, E, ...], makes that many updates, and adds them to the tally."""
-        shown = self._as_shown(self.perception.layout.set_apart(block))
+        shown = self._as_shown(self.preprocessor.layout.set_apart(block))
         rewards = self._count_rewards(state.rewards, shown)
         state, scaled = state._replace(rewards=rewards), partial(self.scaler.scaled, rewards)
         with self._arithmetic():
@@ -155,8 +155,8 @@ class Agent:
             batch = batch._replace(units=self.scaler.units(rewards))
             key = key_for(state.keys, Stream.UPDATE, now.update)
             with self._arithmetic():
-                senses = Senses(state.moments, encoder)
-                (learner, errors, metrics), encoder = self.perception.update(
+                senses = PreprocessorState(state.moments, encoder)
+                (learner, errors, metrics), encoder = self.preprocessor.update(
                     self.learner, learner, senses, batch, key, now
                 )
             metrics = self._logged(rewards, metrics)
@@ -176,19 +176,19 @@ class Agent:
     def policy(self) -> tuple[Layer, ...]:
         """The layers from the public part of a raw, flat observation to the noise-free action."""
         own = (layer for layer in self.learner.policy if not isinstance(layer, Columns))
-        return (*self.perception.layers, *own)
+        return (*self.preprocessor.layers, *own)
 
     @property
     def replay_bytes(self) -> int:
         row = jax.tree.map(lambda field: field[:1, :1], self.empty_block())
-        kept = self.replay.kept(self.perception.layout.set_apart(row))
+        kept = self.replay.kept(self.preprocessor.layout.set_apart(row))
         return self.replay.size * sum(field.nbytes for field in jax.tree.leaves(kept))
 
     @property
     def multiplications(self) -> int:
         """Roughly how many the policy makes for one action."""
         weights = self.learner.weights(self.learner.init(np.random.default_rng(0)))
-        encoder = self.perception.encoder
+        encoder = self.preprocessor.encoder
         seeing = (
             encoder.layout.stack * encoder.layout.pixels * encoder.layer.channels if encoder else 0
         )
@@ -196,12 +196,12 @@ class Agent:
 
     @property
     def compiler_options(self) -> dict[str, str | bool]:
-        return compiler_options() if self.perception.encoder else {}
+        return compiler_options() if self.preprocessor.encoder else {}
 
     def policy_weights(self, state: AgentState) -> dict[str, np.ndarray]:
         """A copy on the host. A view would keep the next block from reusing the buffers."""
-        senses = Senses(jax.tree.map(np.array, state.moments), state.encoder)
-        weights = self.learner.weights(state.learner) | self.perception.weights(senses)
+        senses = PreprocessorState(jax.tree.map(np.array, state.moments), state.encoder)
+        weights = self.learner.weights(state.learner) | self.preprocessor.weights(senses)
         return {name: np.array(array) for name, array in weights.items()}
 
     def gauges(self, state: AgentState) -> Metrics:
@@ -215,11 +215,11 @@ class Agent:
         return Lots(chosen, 16 * plan.noise[t, :, 0] % 1)
 
     def _annotated(
-        self, learner: Tree, senses: Senses, rewards: Tree, block: Transition
+        self, learner: Tree, senses: PreprocessorState, rewards: Tree, block: Transition
     ) -> tuple[Tree, Transition]:
         """The learner's state after seeing a raw block, and the block as replay takes it."""
-        block = self.perception.layout.set_apart(block)
-        seen = self.perception.prepared(senses, self.scaler.scaled(rewards, block))
+        block = self.preprocessor.layout.set_apart(block)
+        seen = self.preprocessor.prepared(senses, self.scaler.scaled(rewards, block))
         learner, extras = self.learner.annotate(learner, seen)
         return learner, block._replace(extras=extras)
 
@@ -272,7 +272,7 @@ class Agent:
     def _adapt(self, state: AgentState, block: Transition, drawn: Tree, clock: Clock) -> AgentState:
         def actions(weights: Weights) -> Array:
             batch = self.replay.read(state.memory, drawn, clock)[0]
-            seen = self.perception.prepared(state.senses, batch).observation
+            seen = self.preprocessor.prepared(state.senses, batch).observation
             return forward(self.learner.policy, weights, seen)
 
         weights = self.learner.weights(state.learner)

@@ -21,8 +21,8 @@ from trimtab.nets.vision import Encoder
 from trimtab.spaces.layout import Layout
 
 
-class Senses(NamedTuple):
-    """The part of an agent's state that perception reads."""
+class PreprocessorState(NamedTuple):
+    """The part of an agent's state that the preprocessor reads."""
 
     moments: Tree
     """`ObservationStatistics`, if any numbers are standardized."""
@@ -30,7 +30,7 @@ class Senses(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Perception:
+class Preprocessor:
     layout: Layout
     encoder: Encoder | None
     normalize_observations: bool = setting(False, "Standardize observations by running statistics.")
@@ -55,16 +55,16 @@ class Perception:
             layers.append(self._standardize)
         return tuple(layers)
 
-    def init(self, rng: np.random.Generator, learner: Learner) -> Senses:
+    def init(self, rng: np.random.Generator, learner: Learner) -> PreprocessorState:
         size = self.layout.stack * self.layout.all_numbers
         moments = ObservationStatistics.empty(size) if self.normalize_observations and size else ()
         if not self.encoder:
-            return Senses(moments, ())
-        return Senses(
+            return PreprocessorState(moments, ())
+        return PreprocessorState(
             moments, networks_of(learner)[-1].trainable(self.encoder.layer.init(rng, 0)[0])
         )
 
-    def weights(self, senses: Senses) -> Weights:
+    def weights(self, senses: PreprocessorState) -> Weights:
         """Those that `layers` read."""
         weights = dict(senses.encoder.weights) if self.encoder else {}
         if self._standardize in self.layers:
@@ -72,7 +72,7 @@ class Perception:
             weights |= self._standardize.weights(*map(self.layout.public, statistics))
         return weights
 
-    def prepared(self, senses: Senses, rows: Tree) -> Tree:
+    def prepared(self, senses: PreprocessorState, rows: Tree) -> Tree:
         """Rows [T, E, ...] or a batch as the learner sees them, with no augmentation."""
         if not self.encoder:
             return self._viewed(senses, rows, (), ())
@@ -88,7 +88,13 @@ class Perception:
         return self._viewed(senses, rows, (features[..., 0, :],) * 2, (features[..., 1, :],) * 2)
 
     def update(
-        self, learner: Learner, state: Tree, senses: Senses, batch: Batch, key: Array, clock: Clock
+        self,
+        learner: Learner,
+        state: Tree,
+        senses: PreprocessorState,
+        batch: Batch,
+        key: Array,
+        clock: Clock,
     ) -> tuple[tuple[Tree, Array, Metrics], Tree]:
         """The results of the learner's update on a raw batch, and the encoder's new state."""
         batch = batch._replace(raw_next_observation=batch.next_observation)
@@ -117,7 +123,9 @@ class Perception:
     def _standardize(self) -> Standardize:
         return Standardize("observation", self.observation_clip)
 
-    def _viewed(self, senses: Senses, rows: Tree, features: Tree, successors: Tree) -> Tree:
+    def _viewed(
+        self, senses: PreprocessorState, rows: Tree, features: Tree, successors: Tree
+    ) -> Tree:
         """Features come as a pair, the actor's and the critic's, or not at all."""
 
         def view(numbers: Array, features: Tree) -> Array:

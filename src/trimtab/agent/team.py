@@ -1,4 +1,4 @@
-"""Several agents behind the methods of one. Each squad is an `Agent` with its view of the team."""
+"""Several agents behind the methods of one. Each group is an `ActorLearner` with its own view."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.agent.actor_learner import Agent, AgentState, blank_block
+from trimtab.agent.actor_learner import ActorLearner, AgentState, blank_block
 from trimtab.agent.views import View
 from trimtab.core.protocols import Learner
 from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, namespace
 from trimtab.spaces.roster import Roster
 
 
-class Squad(NamedTuple):
-    agent: Agent
+class PolicyGroup(NamedTuple):
+    agent: ActorLearner
     view: View
 
 
@@ -22,7 +22,7 @@ class Squad(NamedTuple):
 class Team:
     spec: Spec
     roster: Roster
-    squads: tuple[Squad, ...]
+    squads: tuple[PolicyGroup, ...]
 
     @property
     def learner(self) -> Learner:
@@ -99,7 +99,7 @@ class Team:
         each = [agent.gauges(own) for (agent, _), own in self.with_states(state)]
         return {name: sum(own[name] for own in each) / len(each) for name in each[0]}
 
-    def with_states(self, state: AgentState) -> Iterator[tuple[Squad, AgentState]]:
+    def with_states(self, state: AgentState) -> Iterator[tuple[PolicyGroup, AgentState]]:
         rows, _, changing = state.memory
         for index, squad in enumerate(self.squads):
             memory = Memory(rows and rows[index], (), changing[index])  # type: ignore[index]
@@ -107,7 +107,7 @@ class Team:
             yield squad, AgentState(**fields, memory=memory)
 
 
-AnyAgent = Agent | Team
+AnyAgent = ActorLearner | Team
 
 
 def _joined(states: list[AgentState]) -> AgentState:

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from trimtab.agent.actor_learner import Agent
-from trimtab.agent.preprocessor import Perception
+from trimtab.agent.actor_learner import ActorLearner
+from trimtab.agent.preprocessor import Preprocessor
 from trimtab.agent.rewards import RewardScaler
 from trimtab.build.action_search import build_search
 from trimtab.build.datasets import Experience
@@ -30,7 +30,7 @@ from trimtab.replay.hindsight import Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rollout import Rollout
-from trimtab.replay.update_schedule import Cadence
+from trimtab.replay.update_schedule import UpdateSchedule
 from trimtab.spaces.interface import Interface
 
 MOST_TICKS = 2**31 - 2**20
@@ -48,12 +48,12 @@ def build_agent(
     goals: Goals | None = None,
     margin: int | None = None,
     **wiring: Any,
-) -> Agent:
+) -> ActorLearner:
     """Adds to the notices what the user should know of it. `wiring` goes to the learner.
 
     `margin` is given for the agents of a team, whose rings must all be of one length.
     """
-    learner, perception, scaler = build_learner(config, spec, description.interface, **wiring)
+    learner, preprocessor, scaler = build_learner(config, spec, description.interface, **wiring)
     if isinstance(learner, Wolpertinger):
         search, notice = build_search(config, description.interface)
         learner = dataclasses.replace(learner, search=search)
@@ -65,25 +65,30 @@ def build_agent(
     else:
         validate.check_switches(config)
         replay = _buffer(config, learner, description, experience or {}, goals, margin)
-        explorers = _explorers(config, spec, replay.cadence)
+        explorers = _explorers(config, spec, replay.update_schedule)
     _check_budget(config, learner, replay, description.limit)
-    parts = {"learner": learner, "replay": replay, "explorers": explorers, "perception": perception}
-    agent = config.build(Agent, spec=spec, scaler=scaler, **parts)
+    parts = {
+        "learner": learner,
+        "replay": replay,
+        "explorers": explorers,
+        "preprocessor": preprocessor,
+    }
+    agent = config.build(ActorLearner, spec=spec, scaler=scaler, **parts)
     rehearse(agent)
     return agent
 
 
 def build_learner(
     config: Config, spec: Spec, interface: Interface, **wiring: Any
-) -> tuple[Learner, Perception, RewardScaler]:
+) -> tuple[Learner, Preprocessor, RewardScaler]:
     layout = interface.layout
     encoder = config.build(Encoder, layout=layout) if layout.pictures else None
-    perception = config.build(Perception, layout=layout, encoder=encoder)
-    seen = dataclasses.replace(spec, observations=perception.size)
+    preprocessor = config.build(Preprocessor, layout=layout, encoder=encoder)
+    seen = dataclasses.replace(spec, observations=preprocessor.size)
     config, fixed = _with_atoms_placed(config)
-    learner = _fitted(config.build(config.schema.learner, spec=seen, **wiring), perception)
+    learner = _fitted(config.build(config.schema.learner, spec=seen, **wiring), preprocessor)
     scaler = config.build(RewardScaler, discount=learner.discount, shape=spec.rewards, fixed=fixed)
-    return learner, perception, scaler
+    return learner, preprocessor, scaler
 
 
 def _with_atoms_placed(config: Config) -> tuple[Config, Units | None]:
@@ -100,21 +105,21 @@ def _with_atoms_placed(config: Config) -> tuple[Config, Units | None]:
     return config, None
 
 
-def _fitted(learner: Any, perception: Perception) -> Learner:
+def _fitted(learner: Any, preprocessor: Preprocessor) -> Learner:
     name = type(learner).__name__
-    if perception.encoder and not (networks_of(learner) and "critic_loss" in learner.metrics):
+    if preprocessor.encoder and not (networks_of(learner) and "critic_loss" in learner.metrics):
         raise UsageError(f"To train an encoder, {name} needs a Network and a metric critic_loss.")
-    if not perception.layout.privileged:
+    if not preprocessor.layout.privileged:
         return learner
     if not all(isinstance(getattr(learner, part, None), Network) for part in ("actor", "critic")):
         raise UsageError(
             f"privileged needs an actor and a critic, which {name} does not keep apart."
         )
-    border = perception.actor_size
+    border = preprocessor.actor_size
     return dataclasses.replace(
         learner,
         actor=dataclasses.replace(learner.actor, columns=Columns(0, border)),
-        critic=dataclasses.replace(learner.critic, columns=Columns(border, perception.size)),
+        critic=dataclasses.replace(learner.critic, columns=Columns(border, preprocessor.size)),
     )
 
 
@@ -139,7 +144,7 @@ def _buffer(
     buffer = config.build(
         Buffer,
         spec=spec,
-        cadence=config.build(Cadence),
+        update_schedule=config.build(UpdateSchedule),
         returns=config.build(Returns, discount=learner.discount),
         steps=steps,
         priorities=config.build(Priorities) if given["priority.kind"] != "none" else None,
@@ -151,7 +156,10 @@ def _buffer(
     )
     if buffer.counts[0] < 1:
         raise UsageError("elite.share and demonstrations.share leave no row of a batch to replay.")
-    if buffer.cadence.most_updates(spec.envs) * buffer.cadence.batch_size > MOST_DRAWS:
+    if (
+        buffer.update_schedule.most_updates(spec.envs) * buffer.update_schedule.batch_size
+        > MOST_DRAWS
+    ):
         raise UsageError(
             f"A block would draw more than {MOST_DRAWS:,} rows. "
             "Lower block, updates_per_step or batch_size."
@@ -176,10 +184,12 @@ def _elite(config: Config, description: Description, loaded: list[Transition]) -
     return config.build(Elite, longest=longest, loaded=loaded)
 
 
-def _explorers(config: Config, spec: Spec, cadence: Cadence) -> tuple[Explorer, ...]:
-    on_weights = config.build(ParameterNoise, spec=spec, block=cadence.block)
-    on_actions = config.build(ActionNoise, spec=spec, block=cadence.block)
-    random = config.build(RandomActions, spec=spec, block=cadence.block, warmup=cadence.warmup)
+def _explorers(config: Config, spec: Spec, update_schedule: UpdateSchedule) -> tuple[Explorer, ...]:
+    on_weights = config.build(ParameterNoise, spec=spec, block=update_schedule.block)
+    on_actions = config.build(ActionNoise, spec=spec, block=update_schedule.block)
+    random = config.build(
+        RandomActions, spec=spec, block=update_schedule.block, warmup=update_schedule.warmup
+    )
     if on_actions.kind == "ou" and on_actions.theta * on_actions.dt >= 2:
         raise UsageError(
             "noise.theta × noise.dt must be below 2, or the noise grows without bound."

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from trimtab.agent.actor_learner import Agent
+from trimtab.agent.actor_learner import ActorLearner
 from trimtab.core.backend import jax
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.references import blame
@@ -15,7 +15,7 @@ from trimtab.learners.maddpg import MATD3
 from trimtab.store.policies.layers import require_portable
 
 
-def rehearse(agent: Agent) -> None:
+def rehearse(agent: ActorLearner) -> None:
     learner, block = agent.learner, agent.empty_block()
     seen = np.zeros((*block.position.shape, learner.spec.observations), np.float32)
     block = block._replace(observation=seen, next_observation=seen)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trimtab.agent.actor_learner import Agent
+from trimtab.agent.actor_learner import ActorLearner
 from trimtab.build import datasets
 from trimtab.build.action_search import action_table
 from trimtab.build.agent import build_agent
@@ -79,7 +79,7 @@ def stored(folder: Path, settings: dict[str, Any], trust: bool) -> Config:
 
 def build(
     config: Config, interface: Interface, folder: Path | None
-) -> tuple[Agent, Experience, Any]:
+) -> tuple[ActorLearner, Experience, Any]:
     """The agent, the episodes that it is given, and its device."""
     validate.check_observations(config, interface)
     check_for_team(config, interface)

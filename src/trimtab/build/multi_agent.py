@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from trimtab.agent.team import Squad, Team
+from trimtab.agent.team import PolicyGroup, Team
 from trimtab.agent.views import Apart, Together
 from trimtab.build.agent import build_agent
 from trimtab.config.request import Config
@@ -57,7 +57,7 @@ def build_team(config: Config, description: Description, notices: list[str]) -> 
             spec = Spec(own.observation_size, own.action_size, envs * agents, gaps=True)
             described = Description(own, description.limit, None, ())
             agent = build_agent(_scaled(config, agents), spec, described, notices, margin=margin)
-            squads.append(Squad(agent, Apart(index, agents)))
+            squads.append(PolicyGroup(agent, Apart(index, agents)))
         names = (_listed([str(member.name) for member in own]) for own in groups)
         notices.append(f"One policy for {'; one for '.join(names)}.")
     actions = sum(own.action_size for _, _, own in team.team)
@@ -68,7 +68,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
 
 
-def _together(config: Config, description: Description, notices: list[str]) -> Squad:
+def _together(config: Config, description: Description, notices: list[str]) -> PolicyGroup:
     team = description.interface
     if any(own.layout.pictures or own.layout.privileged for _, _, own in team.team):
         raise UsageError(
@@ -79,7 +79,9 @@ def _together(config: Config, description: Description, notices: list[str]) -> S
     joint = Description(Interface((Field((), (size,)),), team.bounds), description.limit, None, ())
     agents = len(team.team)
     spec = Spec(size, team.action_size, config.run.envs, info=agents, rewards=(agents,))
-    return Squad(build_agent(config, spec, joint, notices, groups=team.roster.groups), Together())
+    return PolicyGroup(
+        build_agent(config, spec, joint, notices, groups=team.roster.groups), Together()
+    )
 
 
 def _scaled(config: Config, agents: int) -> Config:

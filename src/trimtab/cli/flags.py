@@ -18,10 +18,10 @@ _TITLES = {
     "Network": "networks (--hidden sets every network, --critic.hidden one, and so on)",
     "Source": "environment",
     "Teamwork": "teams",
-    "Agent": "learning",
-    "Perception": "observations",
+    "ActorLearner": "learning",
+    "Preprocessor": "observations",
     "RewardScaler": "rewards",
-    "Cadence": "updates",
+    "UpdateSchedule": "updates",
     "Buffer": "replay",
 }
 

@@ -88,8 +88,11 @@ def play(words: Sequence[str]) -> Result:
     if arguments.video and not arguments.force:
         require_free(arguments.video, ", or pass --force")
     seeds = episode_seeds(settings.seed, Stream.TEST_EPISODES, settings.eval_episodes)
-    with closing(video.Theater(source)) as theater, theater.screen(arguments.video) as screen:
-        evaluation = theater.play(policy, seeds, settings.eval_max_steps, screen)
+    with (
+        closing(video.VideoRecorder(source)) as recorder,
+        recorder.screen(arguments.video) as screen,
+    ):
+        evaluation = recorder.play(policy, seeds, settings.eval_max_steps, screen)
     print(evaluation)
     return {
         "mean": evaluation.mean,

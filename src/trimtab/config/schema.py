@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
-from trimtab.agent.actor_learner import Agent
-from trimtab.agent.preprocessor import Perception
+from trimtab.agent.actor_learner import ActorLearner
+from trimtab.agent.preprocessor import Preprocessor
 from trimtab.agent.rewards import RewardScaler
 from trimtab.config import values
 from trimtab.config.settings import RunSettings, Watching
@@ -31,13 +31,13 @@ from trimtab.replay.hindsight import Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rollout import Rollout
-from trimtab.replay.update_schedule import Cadence
+from trimtab.replay.update_schedule import UpdateSchedule
 from trimtab.spaces.observations import show
 
 Part = TypeVar("Part")
 
 OFF_POLICY_PARTS: dict[type, str] = {
-    Cadence: "",
+    UpdateSchedule: "",
     Returns: "",
     Buffer: "replay.",
     Priorities: "priority.",
@@ -98,8 +98,8 @@ class Schema:
             RunSettings: "",
             Watching: "",
             Source: "",
-            Agent: "",
-            Perception: "",
+            ActorLearner: "",
+            Preprocessor: "",
             RewardScaler: "",
             Encoder: "encoder.",
             learner: "",

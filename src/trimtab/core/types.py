@@ -52,7 +52,7 @@ class Goals:
     """In the newest frame."""
     desired: tuple[slice, ...]
     """In each frame of the stack, oldest first."""
-    judge: Callable[[Array, Array, Array, Array], tuple[Array, Array]]
+    evaluator: Callable[[Array, Array, Array, Array], tuple[Array, Array]]
     """Achieved and desired goals [..., G], info [..., K], needed [...] -> reward, terminated."""
 
 

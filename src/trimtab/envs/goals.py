@@ -64,8 +64,8 @@ class GoalTask:
         frames, rewards, ended, info = _trial(simulators)
         achieved, desired = (frames[:, span] for span in self._spans)
         on_device = isinstance(self._env, DeviceEnv)
-        judge = self._on_device if on_device else self._on_host
-        computed, reached = map(np.asarray, judge(achieved, desired, info, np.ones_like(ended)))
+        evaluator = self._on_device if on_device else self._on_host
+        computed, reached = map(np.asarray, evaluator(achieved, desired, info, np.ones_like(ended)))
         for row in np.flatnonzero(~np.isclose(computed, rewards, rtol=1e-3, atol=1e-4)):
             raise UsageError(
                 f"step() gave the reward {rewards[row]:g} where {REWARD} gives {computed[row]:g}, "
@@ -73,7 +73,9 @@ class GoalTask:
             )
         if (reached & ~ended).any():
             raise UsageError(f"{TERMINATED} is true for a step that step() did not terminate.")
-        others = (judge(achieved, achieved + away, info, np.ones_like(ended)) for away in (0, 100))
+        others = (
+            evaluator(achieved, achieved + away, info, np.ones_like(ended)) for away in (0, 100)
+        )
         if all((computed == other).all() for other, _ in others):
             raise UsageError(f"{REWARD} should depend on the desired goal that it is given.")
         if not (on_device or self._info):
@@ -83,7 +85,7 @@ class GoalTask:
         return Goals(
             _moved(self._spans[0], (stack - 1) * size),
             tuple(_moved(self._spans[1], frame * size) for frame in range(stack)),
-            judge if on_device else self._called_back,
+            evaluator if on_device else self._called_back,
         )
 
     def _first_step(self) -> tuple[Any, Any]:

@@ -102,7 +102,7 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
         )
     program, real = Program(), _real(actions)
     reading = "double" if interface.origins.any() else "float"
-    seen = program.through(policy.perception, policy.weights, _stacked(program, interface))
+    seen = program.through(policy.preprocessor, policy.weights, _stacked(program, interface))
     sent = program.through(policy.actor, policy.weights, seen)
     program.each(sent.size, f"if (isnan({sent.name}[i])) return 1")
     if policy.chooser:

@@ -46,7 +46,7 @@ def build_onnx(policy: Policy) -> bytes:
         for field in interface.fields
     ]
     stacked = graph.reshape(graph.Concat(*parts, axis=1), -1, interface.observation_size)
-    seen = _through(graph, policy.perception, policy.weights, stacked)
+    seen = _through(graph, policy.preprocessor, policy.weights, stacked)
     sent = _through(graph, policy.actor, policy.weights, seen)
     if policy.chooser:
         sent = _chosen(graph, policy.chooser, critic_weights(policy.weights), seen, sent)

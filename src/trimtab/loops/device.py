@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.agent.actor_learner import Agent, AgentState, Plan
+from trimtab.agent.actor_learner import ActorLearner, AgentState, Plan
 from trimtab.build.hardware import compiler_options
 from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
@@ -37,7 +37,7 @@ class World(NamedTuple):
 
 class DeviceLoop:
     def __init__(
-        self, agent: Agent, envs: DeviceBatch, horizon: int, starts: Sequence[Start]
+        self, agent: ActorLearner, envs: DeviceBatch, horizon: int, starts: Sequence[Start]
     ) -> None:
         self.counters = starts[0].counters
         self._agent, self._envs, self._horizon = agent, envs, horizon

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.agent.actor_learner import Agent, AgentState
+from trimtab.agent.actor_learner import ActorLearner, AgentState
 from trimtab.agent.observation_statistics import EDGES
 from trimtab.agent.team import AnyAgent, Team
 from trimtab.agent.views import Apart
@@ -55,7 +55,7 @@ class Advisor:
 
     def _each(
         self, state: AgentState
-    ) -> Iterator[tuple[Agent, AgentState, list[tuple[str, float]]]]:
+    ) -> Iterator[tuple[ActorLearner, AgentState, list[tuple[str, float]]]]:
         """Each learner, its state, and the name and origin of each number that it observes."""
         if not isinstance(self._agent, Team):
             yield self._agent, state, _numbers(self._interface, "")
@@ -94,7 +94,7 @@ def _outliers(state: AgentState, numbers: list[tuple[str, float]]) -> Iterator[t
         )
 
 
-def _clipped_rewards(agent: Agent, state: AgentState) -> Iterator[tuple[str, str]]:
+def _clipped_rewards(agent: ActorLearner, state: AgentState) -> Iterator[tuple[str, str]]:
     for index in np.ndindex(agent.scaler.shape) if state.rewards else ():
         own = type(state.rewards)(*(np.array(each, float)[index] for each in state.rewards))
         seen, counted, exist = own.extremes()

@@ -27,7 +27,7 @@ REFRESH_SECONDS = 2.0
 VIDEO_STEPS = 2_000
 
 
-class Companions:
+class BackgroundLoggers:
     def __init__(self, wishes: Watching, source: Source, folder: Path) -> None:
         self._wishes, self._source, self._folder = wishes, source, folder.absolute()
         self._children: dict[str, Child] = {}
@@ -117,16 +117,16 @@ def _mirror(name: str, subject: Subject, channel: Channel) -> None:
 
 
 def _record(source: Callable[[], Source], folder: Path, kind: str, channel: Channel) -> None:
-    with closing(video.Theater(source())) as theater:
+    with closing(video.VideoRecorder(source())) as recorder:
         while isinstance(policy := channel.receive(), AnyPolicy):
             path = folder / "videos" / f"step-{policy.about['step']}.{kind}"
-            with theater.screen(path) as screen:
-                theater.play(policy, [0], VIDEO_STEPS, screen)
+            with recorder.screen(path) as screen:
+                recorder.play(policy, [0], VIDEO_STEPS, screen)
 
 
 def _project(source: Callable[[], Source], channel: Channel) -> None:
-    theater = video.Theater(source())
+    recorder = video.VideoRecorder(source())
     policy: Any = channel.receive()
-    with suppress(KeyboardInterrupt), theater.screen(None) as screen:
+    with suppress(KeyboardInterrupt), recorder.screen(None) as screen:
         for seed in itertools.count():
-            theater.play(policy := channel.newest(policy), [seed], VIDEO_STEPS, screen)
+            recorder.play(policy := channel.newest(policy), [seed], VIDEO_STEPS, screen)

@@ -72,7 +72,7 @@ class Listener:
 
 
 @dataclass(frozen=True)
-class Audience:
+class Callbacks:
     """Who is told of a run, and who may stop it."""
 
     display: Display

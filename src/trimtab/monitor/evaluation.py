@@ -76,7 +76,7 @@ class Evaluation:
 
 
 @dataclass
-class Judge:
+class Evaluator:
     """The simulators to evaluate on. Where they are training's own, it must lend them."""
 
     simulators: Simulators

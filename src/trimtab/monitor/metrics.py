@@ -13,7 +13,7 @@ EVALUATION = ("eval_return", "eval_std", "eval_length", "eval_success_rate")
 ACTIVITIES = ("collect", "learn", "eval", "save")
 
 
-class Meter:
+class Metrics:
     def __init__(
         self, of_episodes: Sequence[str], of_updates: Sequence[str], gauges: Sequence[str]
     ):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from trimtab.spaces.observations import figure
 
 
-class Standing(NamedTuple):
+class Progress(NamedTuple):
     """How far one seed has come."""
 
     share: float
@@ -29,7 +29,7 @@ class Display:
 
     def say(self, text: str) -> None: ...
 
-    def progress(self, seed: int, standing: Standing) -> None: ...
+    def progress(self, seed: int, standing: Progress) -> None: ...
 
     def close(self) -> None: ...
 
@@ -41,8 +41,8 @@ class Lines(Display):
 
     def __init__(self) -> None:
         self._seeds = 1
-        self._first: dict[int, Standing] = {}
-        self._latest: dict[int, Standing] = {}
+        self._first: dict[int, Progress] = {}
+        self._latest: dict[int, Progress] = {}
         self._began = self._shown = time.monotonic()
 
     def expect(self, seeds: int) -> None:
@@ -52,7 +52,7 @@ class Lines(Display):
         with _unless_gone():
             print(text, file=sys.stderr, flush=True)
 
-    def progress(self, seed: int, standing: Standing) -> None:
+    def progress(self, seed: int, standing: Progress) -> None:
         now = time.monotonic()
         if not self._latest:
             self._began = now
@@ -125,7 +125,7 @@ class Shared(Display):
         with self._lock:
             self._display.say(text)
 
-    def progress(self, seed: int, standing: Standing) -> None:
+    def progress(self, seed: int, standing: Progress) -> None:
         with self._lock:
             self._display.progress(seed, standing)
 

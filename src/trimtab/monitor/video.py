@@ -23,7 +23,7 @@ GIF_BYTES = 2**30
 """A GIF is put together in memory."""
 
 
-class Theater:
+class VideoRecorder:
     """An environment that draws."""
 
     def __init__(self, source: Source) -> None:

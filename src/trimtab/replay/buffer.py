@@ -21,13 +21,13 @@ from trimtab.replay.hindsight import Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rows import Store, below, take, without_gaps
-from trimtab.replay.update_schedule import Cadence
+from trimtab.replay.update_schedule import UpdateSchedule
 
 
 @dataclass(frozen=True)
 class Buffer(Replay):
     spec: Spec
-    cadence: Cadence
+    update_schedule: UpdateSchedule
     returns: Returns
     steps: int | None
     """The most rows that the run can write, beyond which capacity would be wasted."""
@@ -43,7 +43,7 @@ class Buffer(Replay):
 
     @property
     def block(self) -> int:  # type: ignore[override]
-        return self.cadence.block
+        return self.update_schedule.block
 
     @property
     def ticks(self) -> int:
@@ -65,11 +65,13 @@ class Buffer(Replay):
     def counts(self) -> tuple[int, int, int]:
         """The rows of a batch that come from replay, from the elite and from demonstrations."""
         shares = [part.share or 0 if part else 0 for part in (self.elite, self.demonstrations)]
-        elite, shown = (math.ceil(round(share * self.cadence.batch_size, 6)) for share in shares)
-        return self.cadence.batch_size - elite - shown, elite, shown
+        elite, shown = (
+            math.ceil(round(share * self.update_schedule.batch_size, 6)) for share in shares
+        )
+        return self.update_schedule.batch_size - elite - shown, elite, shown
 
     def updates_between(self, before: int, after: int) -> int:
-        return self.cadence.updates_by(after) - self.cadence.updates_by(before)
+        return self.update_schedule.updates_by(after) - self.update_schedule.updates_by(before)
 
     def init(self, block: Transition) -> Memory:
         own: dict[str, Tree] = {}
@@ -94,10 +96,12 @@ class Buffer(Replay):
         return memory._replace(own=own)
 
     def draw(self, memory: Memory, key: Array, clock: Clock) -> Tree:
-        updates, dice = self.cadence.most_updates(self.spec.envs), {}
+        updates, dice = self.update_schedule.most_updates(self.spec.envs), {}
         if self.priorities or self.hindsight or self.elite or self.demonstrations:
             key, other = jax.random.split(key)
-            dice["uniform"] = jax.random.uniform(other, (updates, 3, self.cadence.batch_size))
+            dice["uniform"] = jax.random.uniform(
+                other, (updates, 3, self.update_schedule.batch_size)
+            )
         if not self.priorities:
             numbers = jax.random.randint(key, (updates, self.counts[0]), 0, self._filled(clock))
             if self.margin:

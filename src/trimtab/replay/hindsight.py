@@ -33,7 +33,7 @@ class Hindsight:
         goal = jnp.broadcast_to(goal[:, None], achieved.shape)
         real_goal = rows.next_observation[..., self.goals.desired[-1]]
         # The real goal is judged too, as an end that it does not explain had another cause.
-        (reward, _), (reached, explained) = self.goals.judge(
+        (reward, _), (reached, explained) = self.goals.evaluator(
             jnp.stack([achieved, achieved]),
             jnp.stack([goal, real_goal]),
             jnp.stack([rows.info, rows.info]),
@@ -50,7 +50,7 @@ class Hindsight:
     def as_achieved(self, rows: Transition) -> Transition:
         """The rows [T, E, ...] with what each achieved as its goal."""
         goal, real = self._achieved(rows.next_observation), rows.position >= 0
-        reward, terminated = self.goals.judge(goal, goal, rows.info, real)
+        reward, terminated = self.goals.evaluator(goal, goal, rows.info, real)
         observation = self._aimed_at(rows.observation, goal, real)
         return rows._replace(observation=observation, reward=reward, terminated=terminated)
 

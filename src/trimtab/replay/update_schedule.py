@@ -9,7 +9,7 @@ from trimtab.core.fields import setting
 
 
 @dataclass(frozen=True)
-class Cadence:
+class UpdateSchedule:
     batch_size: int = setting(256, "Rows in each update.", least=1, most=2**20)
     updates_per_step: float = setting(
         1.0, "Updates for each transition; may be a fraction.", above=0, most=1_000

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import safetensors
 
-from trimtab.agent.preprocessor import Senses
+from trimtab.agent.preprocessor import PreprocessorState
 from trimtab.build.agent import build_learner
 from trimtab.build.environment import open_job
 from trimtab.build.host_state import as_guest, use_compilation_cache
@@ -61,9 +61,9 @@ def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
         policy.interface.require_same_spaces(interface.public, "The policy", "the environment")
         use_compilation_cache()
         spec = Spec(interface.observation_size, interface.action_size, config.run.envs)
-        learner, perception, scaler = build_learner(config, spec, interface)
+        learner, preprocessor, scaler = build_learner(config, spec, interface)
         rng = np.random.default_rng(0)
-        blank = {"learner": learner.init(rng), **perception.init(rng, learner)._asdict()}
+        blank = {"learner": learner.init(rng), **preprocessor.init(rng, learner)._asdict()}
         blank["rewards"] = scaler.init()
         saved = fill(blank, Checkpoint(folder / "checkpoint").load()[0], "agent/")
         episodes = [_play(policy, opened.probe, number) for number in range(EPISODES)]
@@ -71,7 +71,7 @@ def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
     @jax.jit
     def predict(saved: Tree, rows: Transition) -> Array:
         rows = interface.layout.set_apart(rows)
-        seen = perception.prepared(Senses(saved["moments"], saved["encoder"]), rows)
+        seen = preprocessor.prepared(PreprocessorState(saved["moments"], saved["encoder"]), rows)
         values = learner.predict(saved["learner"], seen.observation, seen.action)
         return None if values is None else scaler.value(saved["rewards"], values)
 

@@ -18,9 +18,9 @@ from trimtab.config.settings import Watching
 from trimtab.core.errors import Interrupted, UsageError, require_extra
 from trimtab.core.references import blame
 from trimtab.envs.source import Source
-from trimtab.monitor.background import Companions
-from trimtab.monitor.callbacks import Audience
-from trimtab.monitor.progress import Display, Standing
+from trimtab.monitor.background import BackgroundLoggers
+from trimtab.monitor.callbacks import Callbacks
+from trimtab.monitor.progress import Display, Progress
 from trimtab.store import provenance
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.policies.file import load_policy
@@ -101,9 +101,9 @@ class _Timer(Display):
 
     def __init__(self) -> None:
         self.first: tuple[float, int] | None = None
-        self.latest: Standing | None = None
+        self.latest: Progress | None = None
 
-    def progress(self, seed: int, standing: Standing) -> None:
+    def progress(self, seed: int, standing: Progress) -> None:
         self.first, self.latest = self.first or (time.monotonic(), standing.step), standing
 
     def has_run(self, seconds: float) -> bool:
@@ -114,7 +114,7 @@ class _Timer(Display):
 
 def _leg(
     algorithm: str, given: dict[str, Any], inputs: bytes, start: str, saved: bytes, options: Options
-) -> tuple[bytes, Standing | None, str | None, bool]:
+) -> tuple[bytes, Progress | None, str | None, bool]:
     """The folder, how far it is, the cause if it failed, and whether it needs another leg."""
     with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
         root, run = Path(scratch, "root").resolve(), RunFolder(Path(scratch, "run"))
@@ -140,21 +140,21 @@ def _leg(
         return transfer.pack_folder(run.path), timer.latest, failure, unfinished
 
 
-def _launch_in(folder: Path, config: Config, audience: Audience) -> None:
+def _launch_in(folder: Path, config: Config, callbacks: Callbacks) -> None:
     os.chdir(folder)
-    launch(config, replace(audience, has_trackers=False))
+    launch(config, replace(callbacks, has_trackers=False))
 
 
 def _mirror(config: Config, folder: RunFolder, display: Display) -> None:
     """Trackers run here, where the user's settings, credentials and local stores are."""
     wishes, record = config.build(Watching), folder.record()
     if wishes.track and (folder.path / METRICS).exists():
-        companions = Companions(replace(wishes, video="none"), Source(), folder.path)
-        companions.begin(display.say)
-        companions.logged(
+        loggers = BackgroundLoggers(replace(wishes, video="none"), Source(), folder.path)
+        loggers.begin(display.say)
+        loggers.logged(
             record["steps"], partial(load_policy, folder.path) if wishes.histograms else None
         )
-        companions.close(record["status"])
+        loggers.close(record["status"])
 
 
 def _rewrite_config(run: RunFolder, move: Callable[[str], str]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trimtab.core.errors import TrimtabError
-from trimtab.monitor.progress import Display, Standing
+from trimtab.monitor.progress import Display, Progress
 from trimtab.monitor.signals import Interruption
 from trimtab.store.folder import RunFolder
 from trimtab.store.secrets import scrubbed
@@ -45,7 +45,7 @@ class Dispatcher:
     def skip(self, runs: int) -> None:
         """Counts runs as done that will not be made."""
         for _ in range(runs):
-            self._display.progress(next(self._numbers), Standing(1, 0, None))
+            self._display.progress(next(self._numbers), Progress(1, 0, None))
 
     def first_done(self, futures: Iterable[Future[Result]]) -> set[Future[Result]]:
         while True:
@@ -73,7 +73,7 @@ class Dispatcher:
             record = folder.record()
         except TrimtabError as error:
             failure, record = str(error), {}
-        display.progress(seed, Standing(1, record.get("steps", 0), None))
+        display.progress(seed, Progress(1, record.get("steps", 0), None))
         if record.get("status") not in ("finished", "solved"):
             cause = record.get("error") or failure or "It was stopped."
             return Result(None, scrubbed(cause, self._plan.config(point).given))
@@ -86,6 +86,6 @@ class _Numbered(Display):
     def __init__(self, display: Display, number: int) -> None:
         self._display, self._number = display, number
 
-    def progress(self, seed: int, standing: Standing) -> None:
+    def progress(self, seed: int, standing: Progress) -> None:
         # A mean return over different configs would say nothing.
         self._display.progress(self._number, standing._replace(latest_return=None))

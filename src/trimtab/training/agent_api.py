@@ -31,7 +31,7 @@ from trimtab.store.folder import RunFolder
 from trimtab.store.policies.file import stored_table
 from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.trees import fill, flatten
-from trimtab.training.checkpointing import Archive, Ledger, first_start
+from trimtab.training.checkpointing import CheckpointManager, RunState, first_start
 from trimtab.training.exported_policy import policy_of
 
 ADVICE_STEPS = 500
@@ -180,33 +180,33 @@ class Agent:
         self._require_idle("save")
         folder = RunFolder(Path(path).expanduser().absolute())
         # A save writes only the new rows, so the folder must be as this agent left it.
-        archive, left = self._archives.get(folder.path, (None, None))
-        if archive is None or left != _digest(folder.path):
+        checkpoints, left = self._archives.get(folder.path, (None, None))
+        if checkpoints is None or left != _digest(folder.path):
             if folder.stored_config() is not None:
                 raise UsageError(f"{path} holds another agent or run. Load it, or save elsewhere.")
-            archive = Archive(folder.path, self._core, self._interface, self._about)
+            checkpoints = CheckpointManager(folder.path, self._core, self._interface, self._about)
         with folder.claimed(), hardware.placed_on(self._device):
             folder.write_config(self._config.for_file())
             datasets.keep(self._experience, self._interface, folder.path)
             snapshot = flatten(self._in_hand(len(self._waiting)))
             try:
                 state = self._engine.state
-                archive.save(state, self._counters, snapshot, Ledger())
+                checkpoints.save(state, self._counters, snapshot, RunState())
             finally:
-                self._archives[folder.path] = archive, _digest(folder.path)
+                self._archives[folder.path] = checkpoints, _digest(folder.path)
 
     def _begin(self, config: Config, interface: Interface, folder: Path | None) -> None:
         self._config, self._interface, self._horizon = config, interface, config.given["horizon"]
         self._core, self._experience, self._device = from_spaces.build(config, interface, folder)
         self._about: dict[str, Any] = {"algorithm": references.name_of(config.algorithm)}
-        self._archives: dict[Path, tuple[Archive, bytes | None]] = {}
+        self._archives: dict[Path, tuple[CheckpointManager, bytes | None]] = {}
         self._advisor, self._advice_due = Advisor(self._core, interface, config.given), 0
         run = config.run
         with hardware.placed_on(self._device):
             if folder:
-                archive = Archive(folder, self._core, interface, self._about)
-                self._archives[folder] = archive, _digest(folder)
-                start = archive.start(run.seed, None)[0]
+                checkpoints = CheckpointManager(folder, self._core, interface, self._about)
+                self._archives[folder] = checkpoints, _digest(folder)
+                start = checkpoints.start(run.seed, None)[0]
             else:
                 start = first_start(self._core, run.seed, run.init_from)
             self._counters: Counters = start.counters

@@ -27,7 +27,7 @@ from trimtab.envs.simulators.device import widened
 from trimtab.envs.source import Source
 from trimtab.envs.spaces import ActionTable
 from trimtab.monitor import evaluation
-from trimtab.monitor.callbacks import Audience, Callback
+from trimtab.monitor.callbacks import Callback, Callbacks
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.progress import choose_display
 from trimtab.monitor.signals import Interruption
@@ -218,9 +218,9 @@ def execute(
     if not resuming:
         remember(code_in(config))
     with closing(choose_display(quiet)) as display:
-        audience = Audience(display, callback, Interruption(), began)
+        callbacks = Callbacks(display, callback, Interruption(), began)
         try:
-            folder, config = launch(config, audience, resuming, accepts_changes)
+            folder, config = launch(config, callbacks, resuming, accepts_changes)
         except TrimtabError as error:  # It may end up in a scheduler's log.
             error.args = (scrubbed(str(error), config.given),)
             raise

@@ -33,7 +33,7 @@ from trimtab.training.exported_policy import policy_of
 
 
 @dataclass
-class Ledger:
+class RunState:
     """The bookkeeping of a run that a checkpoint holds."""
 
     episodes: int = 0
@@ -57,7 +57,7 @@ class Ledger:
     """Of a device environment: what it gave for a fixed seed and fixed actions."""
 
 
-class Archive:
+class CheckpointManager:
     def __init__(
         self, folder: Path, agent: AnyAgent, interface: Interface, about: dict[str, Any]
     ) -> None:
@@ -74,10 +74,10 @@ class Archive:
     def has_best(self) -> bool:
         return self._best > -math.inf
 
-    def start(self, seed: int, init_from: str | None) -> tuple[Start, Ledger]:
+    def start(self, seed: int, init_from: str | None) -> tuple[Start, RunState]:
         """From the checkpoint if there is one, and else from the beginning."""
         if not self._checkpoint.exists():
-            return first_start(self._agent, seed, init_from), Ledger()
+            return first_start(self._agent, seed, init_from), RunState()
         state = self._agent.init(seed)
         arrays, header = self._checkpoint.load()
         public = self._interface.public
@@ -93,7 +93,7 @@ class Archive:
         state = state._replace(memory=state.memory._replace(rows=rows))
         own = {k.removeprefix("loop/"): v for k, v in arrays.items() if k.startswith("loop/")}
         with reading(self._checkpoint.folder):
-            return Start(seed, state, Counters(**header["counters"]), own), Ledger(
+            return Start(seed, state, Counters(**header["counters"]), own), RunState(
                 **header["ledger"]
             )
 
@@ -121,12 +121,12 @@ class Archive:
         state: AgentState,
         counters: Counters,
         snapshot: Weights,
-        ledger: Ledger,
+        run_state: RunState,
     ) -> None:
         arrays = flatten(state.without_rows(), "agent/")
         _require_finite(arrays, counters.step)
         arrays |= {f"loop/{name}": array for name, array in snapshot.items()}
-        header = {"counters": asdict(counters), "ledger": asdict(ledger)}
+        header = {"counters": asdict(counters), "ledger": asdict(run_state)}
         header["interface"] = self._interface.as_dict()
         self._checkpoint.save(
             arrays, header, state.memory.rows if self.keeps_rows else None, counters.tick

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trimtab.agent.actor_learner import Agent, AgentState
+from trimtab.agent.actor_learner import ActorLearner, AgentState
 from trimtab.agent.team import Team
 from trimtab.core.types import Weights
 from trimtab.learners.maddpg import MATD3
@@ -11,9 +11,9 @@ from trimtab.store.policies.policy import Policy, TeamPolicy
 
 
 def policy_of(
-    agent: Agent | Team, interface: Interface, state: AgentState, about: dict[str, Any]
+    agent: ActorLearner | Team, interface: Interface, state: AgentState, about: dict[str, Any]
 ) -> Policy | TeamPolicy:
-    if isinstance(agent, Agent):
+    if isinstance(agent, ActorLearner):
         weights = agent.policy_weights(state)
         return Policy(interface.public, agent.policy, weights, about, agent.learner.chooser)
     squads = [(own, own.policy_weights(state)) for (own, _), state in agent.with_states(state)]
@@ -27,7 +27,7 @@ def policy_of(
 
 
 def _separated(
-    learner: MATD3, agent: Agent, joint: Weights, team: Interface, about: dict[str, Any]
+    learner: MATD3, agent: ActorLearner, joint: Weights, team: Interface, about: dict[str, Any]
 ) -> dict[str | int, Policy]:
     """Each agent's own slice of the statistics, and of its group's stacked weights."""
     statistics = {name: array for name, array in joint.items() if name.startswith("observation.")}
@@ -36,6 +36,6 @@ def _separated(
         columns = slice(start, start := start + own.observation_size)
         weights = {key: array[seat] for key, array in learner.actors.of_group(joint, group).items()}
         weights |= {key: array[columns] for key, array in statistics.items()}
-        layers = (*agent.perception.layers, *learner.actors.layers[group])
+        layers = (*agent.preprocessor.layers, *learner.actors.layers[group])
         policies[name] = Policy(own, layers, weights, about)
     return policies

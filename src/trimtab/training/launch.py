@@ -19,7 +19,7 @@ from trimtab.core.errors import Interrupted, TrimtabError, UsageError
 from trimtab.core.types import Job
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceSimulators
-from trimtab.monitor.callbacks import Audience
+from trimtab.monitor.callbacks import Callbacks
 from trimtab.store import provenance
 from trimtab.store.folder import RunFolder
 from trimtab.store.policies.file import BEST, LATEST, is_whole
@@ -29,7 +29,7 @@ from trimtab.training.runner import train_here
 
 
 def launch(
-    asked: Config, audience: Audience, resuming: bool = False, accepts_changes: bool = False
+    asked: Config, callbacks: Callbacks, resuming: bool = False, accepts_changes: bool = False
 ) -> tuple[RunFolder, Config]:
     """Starts the run, or continues it if its folder exists. Returns its folder and settings."""
     folder = RunFolder(Path(asked.out).expanduser() if asked.out else _free_folder(asked))
@@ -41,11 +41,11 @@ def launch(
         if stored is not None and _is_done(config, folder, probe, resuming):
             solved = folder.record()["status"] == "solved"
             state, way = ("solved", "--solve-at none") if solved else ("finished", "more --steps")
-            audience.display.say(f"{folder.path} is {state}. To go on, resume it with {way}.")
+            callbacks.display.say(f"{folder.path} is {state}. To go on, resume it with {way}.")
             return folder, config
         setup = prepare(opened, folder.path if stored else None, stack)
         for warning in validate.warnings_about(asked, config):
-            audience.display.say(f"Warning: {warning}")
+            callbacks.display.say(f"Warning: {warning}")
         stack.enter_context(hardware.computing_on(setup.device))
         several = config.run.seeds is not None
         simulators = (
@@ -54,7 +54,7 @@ def launch(
         entries = _provenance(setup, job)
         if not (stored and asked.complete):
             entries["named"] = list(asked.given)
-        stack.enter_context(audience.interruption.listening())
+        stack.enter_context(callbacks.interruption.listening())
         claims = Claims(setup, entries, stack)
         claims.take(folder, config, found, clear=found is not stored)
         places = [place for place, _ in seeds.each(config, folder)] if several else []
@@ -63,27 +63,27 @@ def launch(
             if simulators is None:
                 setup.probe.close()
                 own = partial(launch, resuming=resuming, accepts_changes=accepts_changes)
-                failures = seeds.train_apart(own, config, folder, audience, setup.device.platform)
+                failures = seeds.train_apart(own, config, folder, callbacks, setup.device.platform)
             else:
                 folders = {} if several else {config.run.seed: folder}
                 for place, its in seeds.unfinished(config, folder, resuming) if several else ():
                     claims.take(place, its, place.stored_config())
                     folders[its.run.seed] = place
-                    audience.display.expect(len(folders))
-                shown = replace(audience, names_seeds=audience.names_seeds or several)
+                    callbacks.display.expect(len(folders))
+                shown = replace(callbacks, names_seeds=callbacks.names_seeds or several)
                 failures = train_here(
                     setup, simulators, folders, shown, stack, claims.commit, accepts_changes
                 )
         except BaseException as error:
             if not (isinstance(error, TrimtabError) and undo()):
                 claims.end(error)
-            if isinstance(error, Interrupted) and claims.has_begun and not audience.names_seeds:
-                audience.display.say(f"To continue: {_how_to_continue(config, folder)}")
+            if isinstance(error, Interrupted) and claims.has_begun and not callbacks.names_seeds:
+                callbacks.display.say(f"To continue: {_how_to_continue(config, folder)}")
             raise
         if failures and (not several or undo()):
             raise failures[0]
         if several:
-            seeds.summarize(config, folder, audience, failures)
+            seeds.summarize(config, folder, callbacks, failures)
     return folder, config
 
 

@@ -10,11 +10,11 @@ from trimtab.config.request import Config
 from trimtab.core.children import Channel, Child, Closed
 from trimtab.core.errors import Interrupted, RunError, TrimtabError, UsageError
 from trimtab.core.references import blame
-from trimtab.monitor.callbacks import Audience
-from trimtab.monitor.progress import Display, Standing
+from trimtab.monitor.callbacks import Callbacks
+from trimtab.monitor.progress import Display, Progress
 from trimtab.monitor.signals import Interruption
 
-Launcher = Callable[[Config, Audience], object]
+Launcher = Callable[[Config, Callbacks], object]
 
 
 def variables(threads: int, on_cpu: bool) -> dict[str, str]:
@@ -47,7 +47,7 @@ def supervise(
                 continue
             if isinstance(message, str):
                 display.say(message)
-            elif isinstance(message, Standing):
+            elif isinstance(message, Progress):
                 display.progress(seed, message)
             elif message is Closed:
                 return RunError(f"A run's process {child.cause_of_death()}.")
@@ -57,9 +57,9 @@ def supervise(
         child.stop()
 
 
-def attempt(launch: Launcher, config: Config, audience: Audience) -> TrimtabError | None:
+def attempt(launch: Launcher, config: Config, callbacks: Callbacks) -> TrimtabError | None:
     try:
-        launch(config, audience)
+        launch(config, callbacks)
     except TrimtabError as error:
         return error
     return None
@@ -73,7 +73,7 @@ class _Relay(Display):
     def say(self, text: str) -> None:
         self._channel.send(text)
 
-    def progress(self, seed: int, standing: Standing) -> None:
+    def progress(self, seed: int, standing: Progress) -> None:
         if standing.share == 1 or time.monotonic() - self._sent > 0.2:
             self._sent = time.monotonic()
             self._channel.send(standing)
@@ -87,8 +87,10 @@ def work(launch: Launcher, config: Callable[[], Config], channel: Channel) -> No
         interruption.signal = signal.SIGTERM
 
     threading.Thread(target=wait_for_stop, daemon=True).start()
-    audience = Audience(_Relay(channel), None, interruption, time.perf_counter(), names_seeds=True)
+    callbacks = Callbacks(
+        _Relay(channel), None, interruption, time.perf_counter(), names_seeds=True
+    )
     try:
-        channel.send(attempt(launch, config(), audience))
+        channel.send(attempt(launch, config(), callbacks))
     except Interrupted as interrupted:
         channel.send(interrupted)

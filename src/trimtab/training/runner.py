@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.agent.actor_learner import Agent
+from trimtab.agent.actor_learner import ActorLearner
 from trimtab.build.setup import Setup
 from trimtab.config.settings import Watching
 from trimtab.core import references
@@ -25,9 +25,9 @@ from trimtab.loops.device import DeviceLoop
 from trimtab.loops.host import HostLoop
 from trimtab.loops.witness import replayed
 from trimtab.monitor.advice import Advisor
-from trimtab.monitor.background import Companions
-from trimtab.monitor.callbacks import Audience
-from trimtab.monitor.evaluation import Judge
+from trimtab.monitor.background import BackgroundLoggers
+from trimtab.monitor.callbacks import Callbacks
+from trimtab.monitor.evaluation import Evaluator
 from trimtab.nets.kernels.fusing import noting_use
 from trimtab.store.folder import RunFolder
 from trimtab.training.ending import end
@@ -40,7 +40,7 @@ def train_here(
     setup: Setup,
     simulators: tuple[Simulators, Simulators],
     folders: dict[int, RunFolder],
-    audience: Audience,
+    callbacks: Callbacks,
     stack: contextlib.ExitStack,
     commit: Callable[[RunFolder], None],
     accepts_changes: bool,
@@ -50,7 +50,7 @@ def train_here(
     `commit` is called for a folder once nothing can refuse the run any more.
     """
     config, (training, evaluation) = setup.config, simulators
-    judge = Judge(evaluation, config.run.target(training.description))
+    evaluator = Evaluator(evaluation, config.run.target(training.description))
     name = references.name_of(config.algorithm)
     about: dict[str, Any] = {"algorithm": name}
     if wrappers := _wrapper_names(setup.source, training.description):
@@ -59,13 +59,13 @@ def train_here(
     sessions = []
     for seed, folder in folders.items():
         wishes = config.build(Watching)
-        wishes = wishes if audience.has_trackers else replace(wishes, track=())
-        companions = Companions(wishes, shown, folder.path)
-        stack.callback(companions.abandon)
+        wishes = wishes if callbacks.has_trackers else replace(wishes, track=())
+        loggers = BackgroundLoggers(wishes, shown, folder.path)
+        stack.callback(loggers.abandon)
         run = config.changed(seed=seed).run
         advisor = Advisor(setup.agent, training.description.interface, config.given)
         sessions.append(
-            Session(run, about, folder, setup.agent, judge, audience, companions, advisor)
+            Session(run, about, folder, setup.agent, evaluator, callbacks, loggers, advisor)
         )
     failures = []
     # Seeds that were saved at different steps cannot share their counters.
@@ -75,14 +75,14 @@ def train_here(
         opening = _opening(setup, name, step)
         for session in group:
             session.show(opening)
-        audience.display.say("Compiling. The first time takes some seconds; then it is cached.")
+        callbacks.display.say("Compiling. The first time takes some seconds; then it is cached.")
         pool = (
             None
             if config.given["loop"] == "device"
-            else Pool(training, group[0].start.seed, audience.interruption.outside)
+            else Pool(training, group[0].start.seed, callbacks.interruption.outside)
         )
-        has_changed = audience.interruption.outside(
-            _has_changed, setup, group, pool, training, judge
+        has_changed = callbacks.interruption.outside(
+            _has_changed, setup, group, pool, training, evaluator
         )
         if has_changed and not accepts_changes:
             raise UsageError(
@@ -92,7 +92,7 @@ def train_here(
                 "same, pass --accept-changed-env. For a new run from this one, use --init-from."
             )
         with noting_use() as kernels, collector_paused():
-            loop = _build_loop(setup, training, pool, group, judge, audience)
+            loop = _build_loop(setup, training, pool, group, evaluator, callbacks)
         for lane, session in enumerate(group):
             commit(session.folder)
             session.folder.update_record(kernels=min(kernels, default=None))
@@ -106,7 +106,7 @@ def train_here(
                     f"Could not bring {loop.episodes_cut} running episode(s) back, so they end "
                     "as truncated. The run goes on, but not exactly as it would have."
                 )
-        failures += _turn(loop, group, audience)
+        failures += _turn(loop, group, callbacks)
     return failures
 
 
@@ -134,11 +134,15 @@ def _opening(setup: Setup, algorithm: str, step: int) -> str:
 
 
 def _has_changed(
-    setup: Setup, group: Sequence[Session], pool: Pool | None, training: Simulators, judge: Judge
+    setup: Setup,
+    group: Sequence[Session],
+    pool: Pool | None,
+    training: Simulators,
+    evaluator: Evaluator,
 ) -> bool:
     """Whether the simulator differs from the one that the checkpoint was made with."""
     if pool is None:
-        simulators = judge.simulators  # Their programs are compiled in any case.
+        simulators = evaluator.simulators  # Their programs are compiled in any case.
         if getattr(simulators, "batch", None) is not getattr(training, "batch", ()):
             return False
         size = training.description.interface.bounds.sent_size
@@ -164,14 +168,14 @@ def _build_loop(
     training: Simulators,
     pool: Pool | None,
     group: Sequence[Session],
-    judge: Judge,
-    audience: Audience,
+    evaluator: Evaluator,
+    callbacks: Callbacks,
 ) -> Loop:
     horizon = setup.config.given["horizon"]
     if pool is None:
         assert isinstance(training, DeviceSimulators)
-        assert isinstance(setup.agent, Agent)
-        if audience.callback:
+        assert isinstance(setup.agent, ActorLearner)
+        if callbacks.callback:
             group[0].show(
                 "The callback gets no step events in the device loop; loop = host has them."
             )
@@ -180,19 +184,21 @@ def _build_loop(
         )
     (session,) = group
     on_step = (
-        session.listener.on_step if audience.callback and isinstance(setup.agent, Agent) else None
+        session.listener.on_step
+        if callbacks.callback and isinstance(setup.agent, ActorLearner)
+        else None
     )
     overlap = setup.config.given.get("overlap", False)
     loop = HostLoop(
-        setup.agent, pool, horizon, session.start, on_step, overlap, audience.interruption.outside
+        setup.agent, pool, horizon, session.start, on_step, overlap, callbacks.interruption.outside
     )
     if not loop.counters.step:
         check = EndingCheck(pool.first_endings, training.description, setup.longest)
         session.check_endings = lambda: session.warn(check())
-    if judge.simulators is training:
-        judge.give_back = lambda: pool.cut(np.ones(training.count, bool))
+    if evaluator.simulators is training:
+        evaluator.give_back = lambda: pool.cut(np.ones(training.count, bool))
         if training.count == 1:
-            judge.is_free = lambda: not pool.position[0]
+            evaluator.is_free = lambda: not pool.position[0]
         else:
             session.show(
                 "Each evaluation cuts the running episodes short. Give eval_env to avoid it."
@@ -200,8 +206,8 @@ def _build_loop(
     return loop
 
 
-def _turn(loop: Loop, sessions: Sequence[Session], audience: Audience) -> list[TrimtabError]:
-    interruption, failures = audience.interruption, []
+def _turn(loop: Loop, sessions: Sequence[Session], callbacks: Callbacks) -> list[TrimtabError]:
+    interruption, failures = callbacks.interruption, []
 
     def running() -> list[Session]:
         return [session for session in sessions if session.status == "running"]

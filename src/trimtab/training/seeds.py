@@ -10,7 +10,7 @@ from functools import partial
 from trimtab.config.request import Config
 from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import Interrupted, RunError, TrimtabError, UsageError
-from trimtab.monitor.callbacks import Audience
+from trimtab.monitor.callbacks import Callbacks
 from trimtab.monitor.progress import Shared
 from trimtab.spaces.observations import figure
 from trimtab.store.folder import ENDED, RunFolder
@@ -41,20 +41,24 @@ def unfinished(config: Config, folder: RunFolder, resuming: bool) -> list[tuple[
 
 
 def train_apart(
-    launch: parallel.Launcher, config: Config, folder: RunFolder, audience: Audience, platform: str
+    launch: parallel.Launcher,
+    config: Config,
+    folder: RunFolder,
+    callbacks: Callbacks,
+    platform: str,
 ) -> list[TrimtabError]:
     """Trains each seed in a process of its own, as many at once as there are cores."""
     waiting = [own for _, own in each(config, folder)]
-    audience.display.expect(len(waiting))
-    if audience.callback is not None:  # It belongs to this process, so the seeds take turns here.
-        mine = replace(audience, names_seeds=True)
+    callbacks.display.expect(len(waiting))
+    if callbacks.callback is not None:  # It belongs to this process, so the seeds take turns here.
+        mine = replace(callbacks, names_seeds=True)
         each_began = (replace(mine, began=time.perf_counter()) for _ in waiting)
         return list(filter(None, map(partial(parallel.attempt, launch), waiting, each_began)))
 
     cores = allocated_cores()
     at_once = min(len(waiting), max(cores // max(config.given["workers"], 1), 1))
     environment = parallel.variables(cores // at_once, platform == "cpu")
-    interruption, display = audience.interruption, Shared(audience.display)
+    interruption, display = callbacks.interruption, Shared(callbacks.display)
 
     def train(own: Config) -> TrimtabError | Interrupted | None:
         work = partial(parallel.work, launch, own.for_child())
@@ -73,7 +77,7 @@ def train_apart(
 
 
 def summarize(
-    config: Config, folder: RunFolder, audience: Audience, failures: list[TrimtabError]
+    config: Config, folder: RunFolder, callbacks: Callbacks, failures: list[TrimtabError]
 ) -> None:
     """Records the mean of the seeds' last evaluations. Raises if any seed failed."""
     records = {own.run.seed: place.record() for place, own in each(config, folder)}
@@ -88,7 +92,7 @@ def summarize(
         eval_return=mean,
         interval=interval,
         seeds={str(seed): scores.get(seed) for seed in records},
-        seconds={"total": round(time.perf_counter() - audience.began, 3)},
+        seconds={"total": round(time.perf_counter() - callbacks.began, 3)},
     )
     if mean is not None:
         text = f"Mean return of {len(scores)} of {len(records)} seeds: {figure(mean)}"
@@ -99,7 +103,7 @@ def summarize(
         if len(steps) > 1:
             text += f" They ran for {min(steps):,} to {max(steps):,} steps."
         folder.log(text)
-        audience.display.say(text)
+        callbacks.display.say(text)
     if failures and not failed:  # One was refused, and is as it was.
         raise failures[0]
     if failed:

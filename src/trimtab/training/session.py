@@ -17,17 +17,17 @@ from trimtab.envs.episodes import RETURN, absent_info, episode_columns
 from trimtab.loops.base import Loop, Report
 from trimtab.loops.witness import ROUNDING, differs
 from trimtab.monitor.advice import Advisor
-from trimtab.monitor.background import Companions
-from trimtab.monitor.callbacks import Audience, Listener
-from trimtab.monitor.evaluation import Evaluation, Judge, episode_seeds, evaluate
-from trimtab.monitor.metrics import ACTIVITIES, Meter
-from trimtab.monitor.progress import Standing
+from trimtab.monitor.background import BackgroundLoggers
+from trimtab.monitor.callbacks import Callbacks, Listener
+from trimtab.monitor.evaluation import Evaluation, Evaluator, episode_seeds, evaluate
+from trimtab.monitor.metrics import ACTIVITIES, Metrics
+from trimtab.monitor.progress import Progress
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile
 from trimtab.store.policies.file import BEST, LATEST, is_whole
 from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.standing import shortfall
-from trimtab.training.checkpointing import Archive
+from trimtab.training.checkpointing import CheckpointManager
 
 FAILURES_SHOWN = 3
 """Later ones go to the log alone."""
@@ -46,22 +46,22 @@ class Session:
         about: dict[str, Any],
         folder: RunFolder,
         agent: AnyAgent,
-        judge: Judge,
-        audience: Audience,
-        companions: Companions,
+        evaluator: Evaluator,
+        callbacks: Callbacks,
+        loggers: BackgroundLoggers,
         advisor: Advisor,
     ) -> None:
         self._run, self.folder, self._agent, self._advisor = run, folder, agent, advisor
-        self._judge, self._audience, self._companions = judge, audience, companions
-        self.listener = Listener(audience.callback, run.seed, judge.simulators.description)
-        description = judge.simulators.description
-        self._archive = Archive(folder.path, agent, description.interface, about)
+        self._judge, self._audience, self._companions = evaluator, callbacks, loggers
+        self.listener = Listener(callbacks.callback, run.seed, evaluator.simulators.description)
+        description = evaluator.simulators.description
+        self._archive = CheckpointManager(folder.path, agent, description.interface, about)
         self.start, self._ledger = self._archive.start(run.seed, run.init_from)
-        if self._ledger.solved and self._ledger.solved["target"] != judge.target:
+        if self._ledger.solved and self._ledger.solved["target"] != evaluator.target:
             self._ledger.solved = None
         self._episode_columns = episode_columns(description)
         self._gauges = list(agent.gauges(self.start.state))
-        self._meter = Meter(self._episode_columns, agent.learner.metrics, self._gauges)
+        self._meter = Metrics(self._episode_columns, agent.learner.metrics, self._gauges)
         self._meter.window[...] = self._ledger.window or 0
         self._earlier_seconds = self._ledger.seconds["total"]
         self._saved_when = time.perf_counter()
@@ -100,32 +100,32 @@ class Session:
 
     def attend(self) -> None:
         """Does what has come due."""
-        run, ledger, step = self._run, self._ledger, self.step
+        run, run_state, step = self._run, self._ledger, self.step
         evaluation = None
         if self._lacks_best and self._judge.is_free():
             self._lacks_best = False
             self.say(f"{BEST} is missing or damaged. The best policy is chosen from here on.")
             self._play(episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes))
-        first = ledger.evaluated_at < 0 < run.eval_every
-        if (first or self._due(run.eval_every, ledger.evaluated_at)) and self._judge.is_free():
+        first = run_state.evaluated_at < 0 < run.eval_every
+        if (first or self._due(run.eval_every, run_state.evaluated_at)) and self._judge.is_free():
             evaluation = self._evaluate()
-        if evaluation or self._due(run.log_every, ledger.logged_at):
+        if evaluation or self._due(run.log_every, run_state.logged_at):
             if self._ending() and not evaluation:
                 evaluation = self._evaluate()
             self._log(evaluation)
             self.tell()
-        if self._due(run.keep_every, ledger.kept_at):
+        if self._due(run.keep_every, run_state.kept_at):
             self._archive.keep(self._policy())
-            ledger.kept_at = step
-        if ledger.needs_confirming and (self._judge.is_free() or self._ending()):
+            run_state.kept_at = step
+        if run_state.needs_confirming and (self._judge.is_free() or self._ending()):
             self._confirm()
         if status := self._ending():
-            if ledger.evaluated_at != step:
+            if run_state.evaluated_at != step:
                 self._log(self._evaluate())
                 self.tell()
             self.save()
             self.close(status)
-        elif self._due(run.checkpoint_every, ledger.saved_at) or self._long_unsaved():
+        elif self._due(run.checkpoint_every, run_state.saved_at) or self._long_unsaved():
             self.save()
         if self.status == "running":
             self._companions.show(step, self._policy)
@@ -136,15 +136,15 @@ class Session:
             self._audience.interruption.outside(self.listener.deliver)
 
     def save(self) -> None:
-        ledger = self._ledger
+        run_state = self._ledger
         with self._timing("save"):
-            ledger.saved_at, ledger.seconds["total"] = self.step, self._seconds()
-            ledger.metrics_bytes, ledger.window = (
+            run_state.saved_at, run_state.seconds["total"] = self.step, self._seconds()
+            run_state.metrics_bytes, run_state.window = (
                 self._metrics.commit(),
                 self._meter.window.tolist(),
             )
             state = self.loop.state(self.lane, self._archive.keeps_rows)
-            self._archive.save(state, self.loop.counters, self.loop.snapshot(self.lane), ledger)
+            self._archive.save(state, self.loop.counters, self.loop.snapshot(self.lane), run_state)
             self.saved_at = self.step
             self._write_record()
         self._saved_when = time.perf_counter()
@@ -178,41 +178,41 @@ class Session:
 
     def absorb(self, report: Report) -> None:
         """Takes in what the loop did."""
-        ledger, tally = self._ledger, report.tally
-        ledger.seconds["collect"] += report.collect_seconds
-        ledger.seconds["learn"] += report.learn_seconds
+        run_state, tally = self._ledger, report.tally
+        run_state.seconds["collect"] += report.collect_seconds
+        run_state.seconds["learn"] += report.learn_seconds
         report.require_sound(self._agent.learner.metrics, self.step)
         if tally is not None:
             self._meter.add_updates(tally)
         for cause in report.failed_episodes:
-            ledger.failed_episodes += 1
-            tell = self.say if ledger.failed_episodes <= FAILURES_SHOWN else self.folder.log
+            run_state.failed_episodes += 1
+            tell = self.say if run_state.failed_episodes <= FAILURES_SHOWN else self.folder.log
             tell(f"Warning: by step {self.step:,}, {cause}. That episode ends as truncated.")
         if report.episodes is not None:
             self._absorb_episodes(report.episodes)
 
     def _absorb_episodes(self, table: np.ndarray) -> None:
-        ledger, window = self._ledger, self._run.solve_window
+        run_state, window = self._ledger, self._run.solve_window
         self._meter.add_episodes(table)
-        if not ledger.episodes:
+        if not run_state.episodes:
             for key in absent_info(table, self._judge.simulators.description):
                 self.say(f"Warning: the first episode had no number info[{key!r}] to log.")
-        ledger.episodes += len(table)
+        run_state.episodes += len(table)
         columns = self._episode_columns
         scores = table[-window:, columns.index("score") if "score" in columns else RETURN]
-        ledger.recent_returns = [*ledger.recent_returns, *scores.tolist()][-window:]
-        ledger.latest_return = fmean(ledger.recent_returns)
-        if len(ledger.recent_returns) == window:
-            self._consider(ledger.latest_return)
+        run_state.recent_returns = [*run_state.recent_returns, *scores.tolist()][-window:]
+        run_state.latest_return = fmean(run_state.recent_returns)
+        if len(run_state.recent_returns) == window:
+            self._consider(run_state.latest_return)
         self.check_endings()
         self.listener.on_episodes(self.step, table)
 
     def _evaluate(self) -> Evaluation:
-        run, ledger = self._run, self._ledger
+        run, run_state = self._run, self._ledger
         evaluation = self._play(
             episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
         )
-        ledger.evaluated_at, ledger.eval_return = self.step, evaluation.mean
+        run_state.evaluated_at, run_state.eval_return = self.step, evaluation.mean
         self.say(f"step {self.step:,}: {evaluation}")
         self.warn(self._advisor.on_state(self.loop.state(self.lane)))
         self._consider(evaluation.score)
@@ -228,25 +228,25 @@ class Session:
             self._ledger.needs_confirming = True
 
     def _confirm(self) -> None:
-        run, ledger, target = self._run, self._ledger, self._judge.target
+        run, run_state, target = self._run, self._ledger, self._judge.target
         evaluation = self._play(
             episode_seeds(
                 run.seed,
                 Stream.CONFIRMATION_EPISODES,
                 run.solve_episodes,
-                ledger.confirmation_episodes,
+                run_state.confirmation_episodes,
             )
         )
-        ledger.confirmation_episodes += run.solve_episodes
-        ledger.needs_confirming, ledger.recent_returns = False, []
+        run_state.confirmation_episodes += run.solve_episodes
+        run_state.needs_confirming, run_state.recent_returns = False, []
         if target is not None and evaluation.score >= target:
-            ledger.solved = {
+            run_state.solved = {
                 "target": target,
                 "return": evaluation.score,
                 "steps": self.step,
                 "seconds": round(self._seconds(), 3),
             }
-        verdict = "reaches" if ledger.solved else "falls short of"
+        verdict = "reaches" if run_state.solved else "falls short of"
         self.say(f"step {self.step:,}: confirmation {verdict} {target:g}, with {evaluation}")
 
     def _play(self, seeds: list[int]) -> Evaluation:
@@ -264,7 +264,7 @@ class Session:
         return evaluation
 
     def _log(self, evaluation: Evaluation | None) -> None:
-        ledger = self._ledger
+        run_state = self._ledger
         row = self._meter.take(evaluation)
         if self._gauges:
             row |= self._agent.gauges(self.loop.state(self.lane))
@@ -272,11 +272,11 @@ class Session:
         if self._advisor.wants_rows and self._agent.learner.metrics[0] in row:
             self.warn(self._advisor.on_rows(self.loop.state(self.lane, with_rows=True)))
         row |= {"step": self.step, "seconds": round(self._seconds(), 4)}
-        row |= {"episodes": ledger.episodes, "updates": self.loop.counters.updates}
-        row |= {f"{name}_seconds": round(ledger.seconds[name], 4) for name in ACTIVITIES}
+        row |= {"episodes": run_state.episodes, "updates": self.loop.counters.updates}
+        row |= {f"{name}_seconds": round(run_state.seconds[name], 4) for name in ACTIVITIES}
         self._metrics.write(row)
         self._companions.logged(self.step, self._policy if evaluation else None)
-        ledger.logged_at = self.step
+        run_state.logged_at = self.step
 
     def _ending(self) -> str | None:
         if self._ledger.solved:
@@ -299,7 +299,7 @@ class Session:
 
     def _show_progress(self) -> None:
         share = self._share() if self.status == "running" else 1
-        standing = Standing(share, self.step, self._ledger.latest_return)
+        standing = Progress(share, self.step, self._ledger.latest_return)
         self._audience.display.progress(self._run.seed, standing)
 
     def _policy(self) -> AnyPolicy:
@@ -315,15 +315,15 @@ class Session:
         self._ledger.seconds[activity] += time.perf_counter() - began
 
     def _write_record(self, **entries: Any) -> None:
-        ledger = self._ledger
-        seconds = ledger.seconds | {"total": self._seconds()}
+        run_state = self._ledger
+        seconds = run_state.seconds | {"total": self._seconds()}
         self.folder.update_record(
             status=self.status,
             steps=self.saved_at,
-            episodes=ledger.episodes,
-            failed_episodes=ledger.failed_episodes,
-            eval_return=ledger.eval_return,
-            solved=ledger.solved,
+            episodes=run_state.episodes,
+            failed_episodes=run_state.failed_episodes,
+            eval_return=run_state.eval_return,
+            solved=run_state.solved,
             seconds={name: round(value, 3) for name, value in seconds.items()},
             **entries,
         )

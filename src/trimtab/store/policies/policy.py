@@ -28,7 +28,7 @@ class Policy:
         self.interface = interface
         self.layers = tuple(layers)
         perceiving = sum(isinstance(layer, Vision | Standardize) for layer in layers)
-        self.perception, self.actor = self.layers[:perceiving], self.layers[perceiving:]
+        self.preprocessor, self.actor = self.layers[:perceiving], self.layers[perceiving:]
         self.weights = weights
         self.chooser = chooser
         self.about = about
@@ -63,7 +63,7 @@ class Policy:
 
     def unit_actions(self, stacked: np.ndarray) -> np.ndarray:
         """Flat, stacked observations [..., D] -> what the interface decodes into actions."""
-        seen = forward(self.perception, self.weights, stacked)
+        seen = forward(self.preprocessor, self.weights, stacked)
         actions: np.ndarray = forward(self.actor, self.weights, seen)
         if np.count_nonzero(np.isnan(actions)):
             raise RunError("The policy's action is NaN, and was not sent.")

@@ -53,7 +53,7 @@ def check_policy(policy: Policy) -> None:
     """Follows the sizes through the layers."""
     interface, weights = policy.interface, policy.weights
     require(
-        all(isinstance(layer, Vision | Standardize) for layer in policy.perception),
+        all(isinstance(layer, Vision | Standardize) for layer in policy.preprocessor),
         "its layers are out of order",
     )
     pictures = tuple(layer for layer in policy.layers if isinstance(layer, Vision))
@@ -63,7 +63,7 @@ def check_policy(policy: Policy) -> None:
     require(
         found == expected and pictures == policy.layers[: len(pictures)], "its pictures do not fit"
     )
-    seen = _output(policy.perception, weights, interface.observation_size, may_be_empty=True)
+    seen = _output(policy.preprocessor, weights, interface.observation_size, may_be_empty=True)
     require(_output(policy.actor, weights, seen) == interface.action_size, "its actions do not fit")
     require(policy.chooser or isinstance(interface.bounds, Bounds), "it has no chooser")
     if policy.chooser:
