@@ -33,6 +33,7 @@ ODD = [
     *(None, True, False, "", "x", "*/", "\ud800", "float16", "object", "Dense", "Vision", [], {}),
     *(0, 1, -1, 2, 3, 0.5, 255, 8192, 10**6, 2**31, 10**12, 2**63, 10**400, 1e-300, 1e300),
     *(float("nan"), float("inf"), [0], [[]], [10**6] * 2, [1] * 70, ["a", 0]),
+    *("Residual", {"type": "Residual", "layers": []}),
 ]
 
 
@@ -62,6 +63,9 @@ def mutate(rng, tensors, header):
                 changed = [array.T, array[None], array[:1], array[:0], array * np.nan, array * 1e30]
                 changed += [array.astype(kind) for kind in (np.float16, float, np.int8, bool)]
                 tensors[name] = np.array(rng.choice(changed), order="C")
+            case 5 if isinstance(node[key], dict) and "type" in node[key]:
+                for _ in range(rng.choice([1, 1, 2, 8, 9])):  # No stored policy nests.
+                    node[key] = {"type": "Residual", "layers": [node[key]]}
             case _:
                 node[key] = copy.deepcopy(rng.choice(ODD))
     content = bytearray(safetensors.numpy.save(tensors, {"trimtab": json.dumps(header)}))

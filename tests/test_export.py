@@ -16,7 +16,11 @@ from helpers import LEARNERS, ROOT
 from toy_teams import Shifts
 from toys import Spot, Toy, box
 
+import trimtab
 from trimtab.cli.main import main
+from trimtab.export import export
+from trimtab.nets.layers import Columns
+from trimtab.parts import Activation, Dense, LayerNorm, Residual
 
 RNG = np.random.default_rng(0)
 STRICT = ["gcc", "-std=c99", "-O2", "-Wall", "-Wextra", "-pedantic", "-Werror"]
@@ -38,6 +42,13 @@ class Plant(Toy):
 
 class Menu(Plant):
     action_space = spaces.Discrete(40, start=2)
+
+
+def nested(hidden):
+    """C works in place, so some blocks start with a layer that could overwrite their input."""
+    inner = Residual([LayerNorm("norm"), Dense("inner", 5)])
+    outer = Residual([Activation("relu"), Dense("down", 5), inner, Dense("up", hidden[0])])
+    return [Residual([Activation("tanh")]), Dense("in", hidden[0]), outer, Activation("tanh")]
 
 
 def observations(count):
@@ -102,6 +113,30 @@ def test_all_agree(train, algorithm):
         assert (abs(theirs - ours) <= 1e-5 * np.array([10, 0.04, 0])).all()
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "settings"), [("sac", {}), ("wolpertinger", {"grid": 400, "k": 7})]
+)
+def test_residual_bodies_agree(train, algorithm, settings):
+    run = train(algorithm, Plant, body=nested, **settings)
+    policy = trimtab.load_policy(run.path)
+    for layers in [policy.actor, policy.chooser.critic.joint] if settings else [policy.actor]:
+        assert list(layers[:4]) == nested([layers[1].width])
+    ours, *others = all_three(run, 1_000)
+    assert len(np.unique(ours[:, 0, 1])) > 5
+    for theirs in others:
+        assert (abs(theirs - ours) <= 1e-5 * np.array([10, 0.04, 0])).all()
+
+
+@pytest.mark.parametrize("file", ["policy.c", "policy.onnx"])
+@pytest.mark.parametrize("layer", [Columns(0, 1), Residual([Columns(0, 1)])])
+def test_an_unknown_layer_is_not_skipped(file, layer):
+    policy = trimtab.load_policy(ROOT / "tests" / "formats" / "1")
+    policy.actor += (layer,)
+    with pytest.raises(trimtab.UsageError, match="Columns"):
+        export(policy, Path(file), overwrite=False)
+    assert not list(Path().iterdir())
+
+
 def test_listed_actions_agree(train):
     np.save("menu.npy", RNG.normal(size=(40, 3)))
     ours, in_c, in_onnx = all_three(train("wolpertinger", Menu, embeddings="menu.npy", k=5))
@@ -115,7 +150,10 @@ def test_a_narrow_range_far_from_zero_gets_doubles(train):
     assert all(abs(theirs - ours).max() < 1e-7 for theirs in others)
 
 
-@pytest.mark.parametrize(("algorithm", "own"), [("maddpg", {}), ("td3", {"team.identity": True})])
+@pytest.mark.parametrize(
+    ("algorithm", "own"),
+    [("maddpg", {}), ("maddpg", {"body": nested}), ("td3", {"team.identity": True})],
+)
 def test_one_agent_of_a_team(train, algorithm, own, capsys):
     run, numbers = train(algorithm, Shifts, **own), np.float32(300 * RNG.normal(size=(10_000, 3)))
     assert main(["export", str(run.path), "team.onnx"]) == 2
@@ -127,9 +165,11 @@ def test_one_agent_of_a_team(train, algorithm, own, capsys):
     assert abs(ours - session(run, options).run(None, {"observation": numbers})[0]).max() < 2e-5
 
 
-def test_pictures_go_to_onnx_and_not_to_c(train, capsys):
+@pytest.mark.parametrize("network", [{}, {"body": nested}])
+def test_pictures_go_to_onnx_and_not_to_c(train, network, capsys):
     pixels = {"crop": [1, 2, 14, 21], "size": [9, 11], "grey": True}
-    run = train(env=Spot, pixels=pixels, privileged=["secret"], stack=2, **{"encoder.strided": 1})
+    settings = {"encoder.strided": 1} | network
+    run = train(env=Spot, pixels=pixels, privileged=["secret"], stack=2, **settings)
     camera, clock = RNG.integers(0, 256, (50, 2, 3, 16, 24), np.uint8), RNG.random((50, 2, 1), "f")
     inputs = {"observation.camera": camera, "observation.clock": clock}
     policy, in_onnx = run.policy(), session(run).run(None, inputs)[0]

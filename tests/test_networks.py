@@ -3,8 +3,22 @@ import numpy as np
 import pytest
 
 from trimtab.core.types import Spec
+from trimtab.nets.kernels import building
+from trimtab.nets.kernels.fusing import fusing, noting_use
 from trimtab.nets.moments import Moments
-from trimtab.parts import Critic, Dense, LayerNorm, Network, forward, init_layers
+from trimtab.parts import (
+    Activation,
+    Critic,
+    Dense,
+    LayerNorm,
+    Network,
+    Residual,
+    forward,
+    init_layers,
+)
+
+INNER = Residual([Activation("tanh"), Dense("b", 7)])
+NESTED = [Residual([Dense("a", 7), INNER, Dense("c", 5), Activation("relu"), Dense("d", 3)])]
 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh", "elu", "silu"])
@@ -29,6 +43,47 @@ def test_a_critic_gives_the_same_with_its_inputs_kept_apart(own):
     observation, actions = rng.normal(size=(5, 1, 4)), rng.normal(size=(5, 7, 2))
     joined = critic.wiring.apply(weights, observation.repeat(7, 1), actions)
     np.testing.assert_allclose(critic.wiring.apply_apart(weights, observation, actions), joined)
+
+
+def test_nested_residuals_against_float64():
+    rng = np.random.default_rng(0)
+    weights, x = init_layers(NESTED, rng, 3), rng.normal(size=(5, 3)).astype(np.float32)
+
+    def dense(name, x):
+        return x.astype(float) @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+    wide = dense("a", x)
+    expected = x + dense("d", np.maximum(dense("c", wide + dense("b", np.tanh(wide))), 0))
+    for apply in forward, jax.jit(forward, static_argnums=0):
+        actual = apply(tuple(NESTED), weights, x)
+        assert actual.dtype == np.float32
+        np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
+def test_the_kernels_fuse_the_layers_inside_a_residual():
+    if obstacle := building.obstacle():
+        pytest.skip(obstacle)
+    rng = np.random.default_rng(0)
+    weights, x = init_layers(NESTED, rng, 3), rng.normal(size=(64, 3)).astype(np.float32)
+    gradient = jax.grad(lambda w, x: (forward(NESTED, w, x) ** 2).mean())
+    with fusing(), noting_use() as used:
+        fused = jax.jit(gradient)(weights, x)
+    assert used
+    for name, plain in gradient(weights, x).items():
+        np.testing.assert_allclose(fused[name], plain, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("layers", "cause"),
+    [
+        ([Residual([Dense("a", 1)])], "Residual.* 3 .* 1"),  # It would broadcast in silence.
+        ([Residual([Dense("a", 3), Dense("a", 3)])], "'a'"),
+        ([Dense("b", 3), *NESTED], "'b'"),
+    ],
+)
+def test_a_residual_keeps_its_width_and_shares_no_name(layers, cause):
+    with pytest.raises(ValueError, match=cause):
+        init_layers(layers, np.random.default_rng(0), 3)
 
 
 def test_first_weights():

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import trimtab
 from trimtab.cli.main import main
+from trimtab.parts import Residual, forward
 from trimtab.store.files import load_tensors, save_tensors
 
 STORED = ROOT / "tests" / "formats" / "1"
@@ -21,20 +22,24 @@ POLICY = STORED / "policy.safetensors"
 OBSERVATION, ACTION = [0.6, 0.8, -1.5], -0.096087
 
 
-def test_a_policy_needs_only_numpy_and_runs_no_code_of_the_folder():
-    shutil.copytree(STORED, "run")
-    Path("trap.py").write_text("raise SystemExit('ran')")
-    Path("run/config.toml").write_text('format = 1\nalgorithm = "trap.py:A"\nenv = "trap.py:E"')
+def act_with_numpy_alone(path):
     code = f"""
 import sys
 sys.modules.update(dict.fromkeys(["jax", "optax", "gymnasium", "scipy", "psutil", "rich"]))
 import trimtab
-action = trimtab.load_policy("run")({OBSERVATION})
+action = trimtab.load_policy({path!r})({OBSERVATION})
 print(action.dtype, action.shape, action[0])
 """
     *form, action = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert form == ["float32", "(1,)"]
-    assert float(action) == pytest.approx(ACTION, abs=1e-5)
+    return float(action)
+
+
+def test_a_policy_needs_only_numpy_and_runs_no_code_of_the_folder():
+    shutil.copytree(STORED, "run")
+    Path("trap.py").write_text("raise SystemExit('ran')")
+    Path("run/config.toml").write_text('format = 1\nalgorithm = "trap.py:A"\nenv = "trap.py:E"')
+    assert act_with_numpy_alone("run") == pytest.approx(ACTION, abs=1e-5)
 
 
 def test_a_run_of_format_1_opens_whole_and_continues():
@@ -94,6 +99,73 @@ def test_a_header_that_lies_is_refused(path, value):
     save_file(tensors, "policy", {"trimtab": json.dumps(header)})
     with pytest.raises(trimtab.UsageError, match="damaged"):
         trimtab.load_policy("policy")
+
+
+def residual(*layers, depth=1):
+    inner = [residual(*layers, depth=depth - 1)] if depth > 1 else list(layers)
+    return {"type": "Residual", "layers": inner}
+
+
+def save_with(layer):
+    """The stored policy, with a layer on its three standardized inputs."""
+    tensors, header = load_tensors(POLICY, "policy")
+    header["layers"].insert(1, layer)
+    for name, width in ("square", 3), ("narrow", 1):
+        tensors[f"{name}.weight"] = -np.eye(3, width, dtype=np.float32)
+        tensors[f"{name}.bias"] = np.zeros(width, np.float32)
+    save_file(tensors, "nested", {"trimtab": json.dumps(header)})
+
+
+RELU = {"type": "Activation", "kind": "relu"}
+NEGATE = {"type": "Dense", "name": "square", "width": 3}
+
+
+def test_a_file_nested_to_the_limit_needs_only_numpy():
+    save_with(residual(NEGATE, depth=8))  # x - x, and seven more times x.
+    policy = trimtab.load_policy(POLICY)
+    seen = forward(policy.preprocessor, policy.weights, np.float32(OBSERVATION))
+    expected = 2 * forward(policy.actor, policy.weights, 7 * seen)[0]
+    assert act_with_numpy_alone("nested") == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"),
+    [
+        (residual(RELU, depth=9), "8 deep"),
+        (residual(*[residual(*[RELU] * 40)] * 25), "1,000"),
+        (residual(residual(NEGATE | {"name": "narrow", "width": 1})), "Residual.* 3 .* 1"),
+        (residual(residual(NEGATE | {"name": "absent"})), "absent.weight"),
+        (residual({"type": "Standardize", "name": "observation", "limit": 5}), "order"),
+        (residual({"type": "Lambda"}), "Lambda"),
+        (residual(RELU | {"layers": []}), "'layers'"),
+        (residual(RELU) | {"scale": 2}, "'scale'"),
+        ({"type": "Residual"}, "'layers'"),
+        ({"type": "Residual", "layers": {}}, "list"),
+    ],
+)
+def test_damaged_nesting_is_refused(layer, cause):
+    save_with(layer)
+    with pytest.raises(trimtab.UsageError, match=f"^nested .*{cause}"):
+        trimtab.load_policy("nested")
+
+
+class Foreign(Residual):
+    """It might compute anything."""
+
+
+def too_deep(hidden, depth=9):
+    return [Residual(too_deep(hidden, depth - 1))] if depth else []
+
+
+def with_foreign(hidden):
+    return [Residual([Foreign([])])]
+
+
+@pytest.mark.parametrize(("body", "cause"), [(too_deep, "8 deep"), (with_foreign, "Foreign")])
+def test_a_body_that_no_file_can_hold_is_refused_before_training(train, body, cause):
+    with pytest.raises(trimtab.UsageError, match=cause):
+        train(actor={"body": body})
+    assert not Path("run").exists()
 
 
 def test_whole_numbers_in_a_header_export_as_floats():

@@ -3,7 +3,7 @@
 from trimtab.core.fields import setting
 from trimtab.core.protocols import forward
 from trimtab.nets.critic import Critic
-from trimtab.nets.layers import Activation, Dense, LayerNorm, init_layers
+from trimtab.nets.layers import Activation, Dense, LayerNorm, Residual, init_layers
 from trimtab.nets.losses import td_loss, td_target
 from trimtab.nets.network import Network
 
@@ -13,6 +13,7 @@ __all__ = [
     "Dense",
     "LayerNorm",
     "Network",
+    "Residual",
     "forward",
     "init_layers",
     "setting",

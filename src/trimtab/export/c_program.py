@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trimtab.core.errors import UsageError
 from trimtab.core.protocols import Layer
 from trimtab.core.types import Array, Weights
 from trimtab.export.c_routines import ACTIVATIONS, ROUTINES
-from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
+from trimtab.nets.layers import Activation, Dense, LayerNorm, Residual, Standardize
 
 FRAME_BYTES = 768
 """For registers, loop counters and the calls below policy_act, those to libm among them."""
@@ -75,6 +76,11 @@ class Program:
                     self.call("standardize", *own(name, "mean", "scale"), literal(limit), *x)
                 case Activation(kind):
                     self.each(x.size, f"X = {ACTIVATIONS[kind]}".replace("X", f"{x.name}[i]"))
+                case Residual(inner):
+                    y = self.through(inner, weights, x)
+                    self.each(x.size, f"{x.name}[i] += {y.name}[i]")
+                case _:
+                    raise UsageError(f"A {type(layer).__name__} layer cannot be written as C.")
         return x
 
     @property

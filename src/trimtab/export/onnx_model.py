@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trimtab.core.errors import UsageError
 from trimtab.core.protocols import Layer
 from trimtab.core.types import Weights
 from trimtab.export.graph import Graph
 from trimtab.nets.chooser import Chooser, critic_weights
-from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
+from trimtab.nets.layers import Activation, Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import ExactSearch, GridSearch, pairs_of_ranks
 from trimtab.nets.vision import Vision
 from trimtab.spaces.actions import Bounds
@@ -122,6 +123,10 @@ def _through(graph: Graph, layers: Sequence[Layer], weights: Weights, x: str) ->
                 x = graph.Concat(graph.Clip(scaled, -limit, limit), rest, axis=1)
             case Vision():
                 x = _seen(graph, layer, weights, x)
+            case Residual(inner):
+                x = graph.Add(x, _through(graph, inner, weights, x))
+            case _:
+                raise UsageError(f"A {type(layer).__name__} layer cannot be written as ONNX.")
     return x
 
 

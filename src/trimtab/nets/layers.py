@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from trimtab.core.backend import jax
-from trimtab.core.protocols import Layer
+from trimtab.core.protocols import Layer, forward
 from trimtab.core.types import Array, Weights, clip, namespace
 
 Initializer = Literal["uniform", "orthogonal"]
@@ -118,10 +118,35 @@ class Columns:
         return x[..., self.start : self.stop]
 
 
+@dataclass(frozen=True)
+class Residual:
+    """x + layers(x), [..., width] -> [..., width]. The layers may include other Residuals."""
+
+    layers: Sequence[Layer]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", tuple(self.layers))  # A list cannot be hashed.
+
+    def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
+        weights, outputs = _init_row(self.layers, rng, inputs)
+        if outputs != inputs:
+            raise ValueError(f"A Residual must keep its width, but turns {inputs} into {outputs}.")
+        return weights, inputs
+
+    def __call__(self, weights: Weights, x: Array) -> Array:
+        return x + forward(self.layers, weights, x)
+
+
 def init_layers(
     layers: Sequence[Layer], rng: np.random.Generator, inputs: int, heads: Sequence[Layer] = ()
 ) -> Weights:
     """Weights for layers in a row, and for heads that each read the last one's output."""
+    return _init_row(layers, rng, inputs, heads)[0]
+
+
+def _init_row(
+    layers: Sequence[Layer], rng: np.random.Generator, inputs: int, heads: Sequence[Layer] = ()
+) -> tuple[Weights, int]:
     parts = []
     for layer in layers:
         weights, inputs = layer.init(rng, inputs)
@@ -130,4 +155,4 @@ def init_layers(
     names = [name for weights in parts for name in weights]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise ValueError(f"Layers need names of their own, but {repeated[0]!r} is used twice.")
-    return {name: array for weights in parts for name, array in weights.items()}
+    return {name: array for weights in parts for name, array in weights.items()}, inputs

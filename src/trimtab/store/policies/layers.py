@@ -1,6 +1,6 @@
 """How layers and a chooser are written into a policy file's header, and read back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trimtab.core.errors import UsageError
@@ -8,36 +8,54 @@ from trimtab.core.protocols import Layer
 from trimtab.core.stored import from_json, typed
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.critic import Wiring
-from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
+from trimtab.nets.layers import Activation, Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import ExactSearch, GridSearch, OwnSearch, Search
 from trimtab.nets.vision import Vision
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 
-PORTABLE: dict[str, Any] = {
-    kind.__name__: kind for kind in (Dense, LayerNorm, Activation, Standardize, Vision)
-}
+BODY_LAYERS = Dense, LayerNorm, Activation, Residual
+PORTABLE: dict[str, Any] = {kind.__name__: kind for kind in (*BODY_LAYERS, Standardize, Vision)}
 """The layers that a policy file can hold."""
+MOST_NESTING = 8
+
+
+def flattened(layers: Sequence[Layer], depth: int = 0) -> Iterator[Layer]:
+    """Each layer, followed by those inside it."""
+    if depth > MOST_NESTING:
+        raise ValueError(f"Residual layers nest over {MOST_NESTING} deep")
+    for layer in layers:
+        yield layer
+        if isinstance(layer, Residual):
+            yield from flattened(layer.layers, depth + 1)
 
 
 def require_portable(layers: Sequence[Layer]) -> None:
-    for layer in layers:
+    for layer in flattened(layers):
         if type(layer) not in PORTABLE.values():
             raise UsageError(
                 f"A policy file holds no code, so a policy cannot use {type(layer).__name__}. "
-                "Build it from Dense, LayerNorm and Activation."
+                "Build it from the Dense, LayerNorm, Activation and Residual of trimtab.parts."
             )
 
 
 def write_layers(layers: Sequence[Layer]) -> list[dict[str, Any]]:
-    return [{"type": type(layer).__name__, **vars(layer)} for layer in layers]
+    return [
+        {"type": type(layer).__name__}
+        | ({"layers": write_layers(layer.layers)} if isinstance(layer, Residual) else vars(layer))
+        for layer in layers
+    ]
 
 
 def read_layers(stored: list[dict[str, Any]]) -> tuple[Layer, ...]:
-    return tuple(
-        from_json(PORTABLE[layer["type"]], {k: v for k, v in layer.items() if k != "type"})
-        for layer in stored
-    )
+    if not isinstance(stored, list):
+        raise ValueError("layers should be a list")
+    layers = []
+    for layer in stored:
+        kind, fields = PORTABLE[layer["type"]], {k: v for k, v in layer.items() if k != "type"}
+        inner = {"layers": read_layers(fields.pop("layers"))} if kind is Residual else {}
+        layers.append(from_json(kind, fields, **inner))
+    return tuple(layers)
 
 
 def write_chooser(chooser: Chooser) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Holds a policy file to its format, before anything of the size that it claims is made."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,13 +9,14 @@ from trimtab.core.protocols import Layer
 from trimtab.core.types import Weights
 from trimtab.nets.chooser import Chooser, critic_weights
 from trimtab.nets.convolution import KERNEL
-from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
+from trimtab.nets.layers import Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import MOST_ON_AN_AXIS, MOST_RATED, GridSearch
 from trimtab.nets.vision import Vision
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.camera import LONGEST_SIDE, Camera
 from trimtab.spaces.interface import MOST_ACTIONS, MOST_AGENTS, MOST_OBSERVED, Interface
 from trimtab.spaces.observations import Field
+from trimtab.store.policies.layers import BODY_LAYERS, flattened
 from trimtab.store.policies.policy import Policy
 
 MOST_LAYERS = 1_000
@@ -53,7 +55,8 @@ def check_policy(policy: Policy) -> None:
     """Follows the sizes through the layers."""
     interface, weights = policy.interface, policy.weights
     require(
-        all(isinstance(layer, Vision | Standardize) for layer in policy.preprocessor),
+        all(isinstance(layer, Vision | Standardize) for layer in policy.preprocessor)
+        and all(type(layer) in BODY_LAYERS for layer in flattened(policy.actor)),
         "its layers are out of order",
     )
     pictures = tuple(layer for layer in policy.layers if isinstance(layer, Vision))
@@ -149,7 +152,7 @@ def _check_chooser(chooser: Chooser, critic: Weights, seen: int, actions: Bounds
         total = math.prod(search.counts)
     require(0 < search.k <= min(total, MOST_RATED), "k is impossible")
     require(
-        all(type(layer) in (Dense, LayerNorm, Activation) for side in wiring for layer in side),
+        all(type(layer) in BODY_LAYERS for side in wiring for layer in flattened(side)),
         "its critic has a layer of a policy",
     )
     joint = _output(wiring.observation, critic, seen, may_be_empty=True)
@@ -158,10 +161,11 @@ def _check_chooser(chooser: Chooser, critic: Weights, seen: int, actions: Bounds
 
 
 def _output(
-    layers: tuple[Layer, ...], weights: Weights, size: int, may_be_empty: bool = False
+    layers: Sequence[Layer], weights: Weights, size: int, may_be_empty: bool = False
 ) -> int:
-    require(len(layers) <= MOST_LAYERS, f"it has over {MOST_LAYERS:,} layers")
-    require(may_be_empty or any(isinstance(layer, Dense) for layer in layers), "it has no layers")
+    nested = list(flattened(layers))
+    require(len(nested) <= MOST_LAYERS, f"it has over {MOST_LAYERS:,} layers")
+    require(may_be_empty or any(isinstance(layer, Dense) for layer in nested), "it has no layers")
 
     def has(name: str, **shapes: tuple[int, ...]) -> None:
         for part, shape in shapes.items():
@@ -187,6 +191,9 @@ def _output(
                 known = (min(np.size(weights.get(f"{name}.mean", ())), size),)
                 has(name, mean=known, scale=known)
                 require(limit > 0, "a limit is impossible")
+            case Residual(inner):
+                outputs = _output(inner, weights, size, may_be_empty=True)
+                require(outputs == size, f"a Residual turns a width of {size} into {outputs}")
             case Vision():
                 require(
                     0 < len(layer.strides) <= 20 and set(layer.strides) <= {1, 2},
