@@ -15,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError, require_extra
 from trimtab.core.fields import Reference
+from trimtab.envs import suites
 from trimtab.envs.playground import PlaygroundEnv
 from trimtab.envs.tasks import TASKS
 from trimtab.envs.tasks.task import DeviceTask
@@ -33,6 +34,8 @@ def find(env: Reference, time_limit: int | None, on_device: bool) -> Any:
         # The particle tasks have both kinds of action, and default to discrete ones.
         options = {"continuous_actions": True} if env.startswith("mpe/") else {}
         return partial(importlib.import_module("pettingzoo").make, "parallel", env, **options)
+    if isinstance(env, str) and env not in gymnasium.registry:
+        env = suites.spec_of(env) or env
     if isinstance(env, EnvSpec) or (isinstance(env, str) and not _names_code(env)):
         register_extras(env if isinstance(env, str) else env.id)
         return partial(gymnasium.make, env, max_episode_steps=time_limit, disable_env_checker=True)

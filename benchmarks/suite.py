@@ -1,0 +1,170 @@
+"""Trains one config on each task of the suite, one run a core, and prints the scores.
+
+    python benchmarks/suite.py NAME [--tasks ...] [--seeds 0 1 2] [--steps N] -- auto [FLAGS]
+
+All that follows -- goes to `trimtab train`. Results are kept in OUT/NAME, so that a repeated
+command does only what is missing, and one without -- only prints. A score is the return of 20 fresh
+episodes, on a scale from `floor` to `best`.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+import small_tasks
+from scipy import stats
+
+from trimtab.core.cores import allocated_cores
+
+
+class Task(NamedTuple):
+    env: str
+    best: float
+    floor: float = 0.0
+    steps: int = 300_000
+    flags: tuple[str, ...] = ()
+
+
+def control_suite(name: str, best: float) -> dict[str, Task]:
+    return {name: Task(f"dm_control/{name}", best, flags=("--action-repeat", "2"))}
+
+
+def small(kind: type[small_tasks.Small]) -> dict[str, Task]:
+    """Scored from random actions to the task's own controller."""
+
+    def mean_return(controller) -> float:
+        env, total = kind(), 0.0
+        for seed in range(200):
+            observation, ends = env.reset(seed=seed)[0], ()
+            while not any(ends):
+                observation, reward, *ends, _ = env.step(controller(observation))
+                total += reward
+        return total / 200
+
+    rng = np.random.default_rng(0)
+    best, floor = map(mean_return, (kind.best, lambda _: rng.uniform(-1, 1, kind.actions)))
+    return {kind.__name__: Task(f"{small_tasks.__file__}:{kind.__name__}", best, floor, 20_000)}
+
+
+# The best is SimbaV2's return at 300,000 decisions and one update a step (Lee et al. 2025).
+LARGE = {
+    "HalfCheetah": Task("HalfCheetah-v5", 9_426),
+    "Hopper": Task("Hopper-v5", 3_375),
+    "Ant": Task("Ant-v5", 5_741),
+    "Humanoid": Task("Humanoid-v5", 6_155),
+    **control_suite("cheetah-run", 899),
+    **control_suite("walker-run", 803),
+    **control_suite("quadruped-run", 921),
+    **control_suite("finger-turn-hard", 849),
+    **control_suite("cartpole-swingup-sparse", 831),
+    **control_suite("reacher-hard", 956),
+}
+# From random actions to what the best controllers reach.
+SMALL = {
+    "Pendulum": Task("Pendulum-v1", -140, -1_230, 10_000),
+    "LunarLander": Task("LunarLanderContinuous-v3", 280, -220, 100_000),
+    "BipedalWalker": Task("BipedalWalker-v3", 300, -100, 200_000),
+    "FetchReach": Task("FetchReach-v4", -2, -49, 20_000, ("--hindsight.kind", "future")),
+    **small(small_tasks.Noisy),
+    **small(small_tasks.RandomEnds),
+    **small(small_tasks.Distractors),
+    **small(small_tasks.Setpoint),
+}
+TASKS, GROUPS = LARGE | SMALL, {"large": LARGE, "small": SMALL}
+
+
+def trimtab(*words: object) -> dict:
+    threads = {"PJRT_NPROC": "1", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "trimtab", *map(str, words), "--json"]
+    done = subprocess.run(command, env=threads | os.environ, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return json.loads(done.stdout)
+
+
+def measure(folder: Path, task: Task, seed: int, steps: int | None, words: list[str]) -> None:
+    result = folder.with_suffix(".json")
+    steps = steps or task.steps
+    if result.exists() and json.loads(result.read_text())["steps"] >= steps:
+        return
+    flags = *task.flags, "--seed", seed, "--steps", steps, "--out", folder
+    try:
+        record = trimtab("train", words[0], task.env, *flags, *words[1:])
+        last, best = (trimtab("eval", folder, *which)["mean"] for which in ([], ["--best"]))
+    except RuntimeError as error:
+        print(f"{folder} failed: {error}", file=sys.stderr)
+        return
+    seconds = record["seconds"]["total"]
+    result.write_text(json.dumps({"steps": steps, "last": last, "best": best, "seconds": seconds}))
+
+
+def report(out: Path) -> None:
+    print(
+        "| task | steps | returns, by seed | score | best policy's | seconds |\n"
+        + "| --- " * 6
+        + "|"
+    )
+    scores: dict[str, dict[str, float]] = {}
+    for name, task in TASKS.items():
+        runs = {p.stem: json.loads(p.read_text()) for p in sorted((out / name).glob("*.json"))}
+        if not runs:
+            continue
+        last, best = (
+            {k: (run[key] - task.floor) / (task.best - task.floor) for k, run in runs.items()}
+            for key in ("last", "best")
+        )
+        scores[name] = last
+        steps = ", ".join(sorted({f"{run['steps']:,}" for run in runs.values()}))
+        returns = "; ".join(
+            f"{run['last']:,.{0 if abs(task.best) > 99 else 2}f}" for run in runs.values()
+        )
+        means = " | ".join(f"{fmean(each.values()):.2f}" for each in (last, best))
+        seconds = fmean(run["seconds"] for run in runs.values())
+        print(f"| {name} | {steps} | {returns} | {means} | {seconds:,.0f} |")
+    for group, tasks in GROUPS.items():
+        if found := [scores[name] for name in tasks if name in scores]:
+            text = f"{fmean(fmean(each.values()) for each in found):.2f}"
+            seeds = set.intersection(*map(set, found))
+            if len(seeds) > 1:
+                by_seed = [fmean(each[seed] for each in found) for seed in seeds]
+                low, high = stats.ttest_1samp(by_seed, 0).confidence_interval()
+                text += f" (95% interval over seeds {low:.2f} to {high:.2f})"
+            print(f"\nMean score on {len(found)} of the {len(tasks)} {group} tasks: {text}")
+
+
+def main() -> None:
+    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("name")
+    parser.add_argument("--tasks", nargs="+", default=list(GROUPS), choices=[*GROUPS, *TASKS])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, help="in place of each task's own budget")
+    parser.add_argument("--cores", type=int, default=allocated_cores())
+    parser.add_argument("--out", type=Path, default=Path("runs/suite"))
+    arguments, words = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
+    out = arguments.out / arguments.name
+    names = [name for asked in arguments.tasks for name in GROUPS.get(asked, [asked])]
+    with ThreadPoolExecutor(arguments.cores) as threads:
+        runs = [
+            threads.submit(
+                measure, out / name / f"seed-{seed}", TASKS[name], seed, arguments.steps, words
+            )
+            for seed in arguments.seeds * bool(words)
+            for name in names
+        ]
+    for run in runs:
+        run.result()
+    report(out)
+
+
+if __name__ == "__main__":
+    main()

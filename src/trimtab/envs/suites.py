@@ -1,0 +1,99 @@
+"""DeepMind Control's and Meta-World's tasks as Gymnasium environments."""
+
+import difflib
+import warnings
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from trimtab.core.errors import UsageError, require_extra
+
+Step = tuple[Any, float, bool, bool, dict[str, Any]]
+
+
+def spec_of(name: str) -> EnvSpec | None:
+    """None if the name is of neither suite."""
+    suite, _, task = name.partition("/")
+    if suite == "dm_control":
+        tasks = {"-".join(pair): pair for pair in _control_suite().ALL_TASKS}
+        key = _known(task.removesuffix("-v0"), tasks, suite)
+        return EnvSpec(name, partial(ControlSuite, *tasks[key]), max_episode_steps=1_000)
+    if suite == "MetaWorld":
+        ids = require_extra("envpool", "metaworld", name).list_all_envs()
+        _known(task, [each.partition("/")[2] for each in ids if each.startswith(suite)], suite)
+        return EnvSpec(name, partial(MetaWorld, name), max_episode_steps=500)
+    return None
+
+
+class ControlSuite(gymnasium.Env[Any, Any]):
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, domain: str, task: str, render_mode: str | None = None, **options: Any):
+        # Gymnasium's wrapper counts the steps, so that max_episode_steps can raise the limit.
+        self._env = _control_suite().load(domain, task, {"time_limit": np.inf} | options)
+        self.render_mode, self._camera = render_mode, 2 if domain == "quadruped" else 0
+        self.metadata = self.metadata | {"render_fps": round(1 / self._env.control_timestep())}
+        actions = self._env.action_spec()
+        bounds = (np.broadcast_to(b, actions.shape) for b in (actions.minimum, actions.maximum))
+        self.action_space = gymnasium.spaces.Box(*bounds, dtype=np.float64)
+        size = sum(int(np.prod(part.shape)) for part in self._env.observation_spec().values())
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (size,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._env.task.random.seed(self.np_random.integers(2**32))
+        return _flat(self._env.reset()), {}
+
+    def step(self, action: np.ndarray) -> Step:
+        step = self._env.step(action)
+        terminated = step.discount == 0
+        return _flat(step), step.reward, terminated, step.last() and not terminated, {}
+
+    def render(self) -> Any:
+        return self._env.physics.render(camera_id=self._camera)
+
+    def close(self) -> None:
+        self._env.close()
+
+
+class MetaWorld(gymnasium.Env[Any, Any]):
+    def __init__(self, name: str, **options: Any) -> None:
+        envpool = require_extra("envpool", "metaworld", name)
+        self._make = partial(envpool.make_gymnasium, name, num_envs=1, num_threads=1, **options)
+        self._pool = self._make()
+        self.action_space = self._pool.action_space
+        self.observation_space = gymnasium.spaces.Box(
+            -np.inf, np.inf, self._pool.observation_space.shape
+        )
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._pool = self._make(seed=int(self.np_random.integers(2**31 - 1)))  # It has no reseed.
+        self._has_succeeded = False
+        return self._pool.reset()[0][0].astype(np.float32), {}
+
+    def step(self, action: np.ndarray) -> Step:
+        observation, reward, terminated, truncated, info = self._pool.step(action[None])
+        self._has_succeeded |= bool(info["success"][0])  # The benchmark counts any step's.
+        seen, ends = observation[0].astype(np.float32), (terminated[0], truncated[0])
+        return seen, reward[0], *ends, {"is_success": self._has_succeeded}
+
+
+def _control_suite() -> Any:
+    with warnings.catch_warnings(action="ignore"):  # Of a missing screen, which it does not need.
+        return require_extra("dm_control.suite", "dm-control", "DeepMind Control")
+
+
+def _known(task: str, tasks: Collection[str], suite: str) -> str:
+    if task not in tasks:
+        nearest = difflib.get_close_matches(task, tasks, 1, 0)[0]
+        raise UsageError(f"There is no task {suite}/{task}. Did you mean {suite}/{nearest}?")
+    return task
+
+
+def _flat(step: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(part) for part in step.observation.values()], dtype=np.float32)
