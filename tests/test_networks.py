@@ -42,7 +42,7 @@ def test_a_critic_gives_the_same_with_its_inputs_kept_apart(own):
     weights = critic.init(rng, Spec(4, 2))["q0"]
     observation, actions = rng.normal(size=(5, 1, 4)), rng.normal(size=(5, 7, 2))
     joined = critic.wiring.apply(weights, observation.repeat(7, 1), actions)
-    np.testing.assert_allclose(critic.wiring.apply_apart(weights, observation, actions), joined)
+    np.testing.assert_allclose(critic.wiring.apply_split(weights, observation, actions), joined)
 
 
 def test_nested_residuals_against_float64():

@@ -113,14 +113,16 @@ def test_only_the_critics_loss_trains_the_encoder():
     rng, layout = np.random.default_rng(0), Layout(2, 0, 1, ((7, 8, 1),))
     preprocessor = Preprocessor(layout, Encoder(layout, depth=2, width=1 / 16, features=3, shift=0))
     td3 = TD3(Spec(5, 1), actor=ACTOR, critic=CRITIC, target_noise=0, policy_delay=1)
-    state, senses = td3.init(rng), preprocessor.init(rng, td3)
+    state, preprocessing = td3.init(rng), preprocessor.init(rng, td3)
     numbers = rng.standard_normal((2, 6, 2), np.float32)
     action, reward = rng.uniform(-1, 1, (2, 6, 1)).astype(np.float32)
     pictures = rng.integers(0, 256, (6, 2, 2, 56), np.uint8)
     batch = Batch(numbers[0], action, reward[:, 0], numbers[1], 0.9, pictures=pictures)
-    update = jax.jit(lambda state, *rest: preprocessor.update(td3, state, senses, on_device, *rest))
+    update = jax.jit(
+        lambda state, *rest: preprocessor.update(td3, state, preprocessing, on_device, *rest)
+    )
     on_device = batch._replace(action=jax.numpy.asarray(action))
-    clock, encoder = Clock(0, 0, 0.0), doubled(senses.encoder.weights)
+    clock, encoder = Clock(0, 0, 0.0), doubled(preprocessing.encoder.weights)
 
     def view(at):
         x = pictures[:, at].reshape(6, 2, 7, 8).transpose(0, 2, 3, 1) / 255 - 0.5

@@ -11,7 +11,7 @@ ROWS = np.array([0, 31, 32, 700, 1500])
 
 
 def rated(priorities):
-    return priorities.rerate(jax.device_put(priorities.init(2_000, 0)), ROWS, ERRORS)
+    return priorities.update_priorities(jax.device_put(priorities.init(2_000, 0)), ROWS, ERRORS)
 
 
 @pytest.mark.parametrize(
@@ -50,8 +50,8 @@ def test_which_losses_are_weighted():
 
 def test_a_new_row_gets_the_largest_priority_so_far():
     per = Priorities("per", alpha=0.5)
-    state = per.rerate(rated(per), ROWS, np.zeros(5, np.float32))
-    state = per.welcome(state, np.array([1998, 1999]), np.array([False, True]))
+    state = per.update_priorities(rated(per), ROWS, np.zeros(5, np.float32))
+    state = per.add(state, np.array([1998, 1999]), np.array([False, True]))
     assert state.tree[-1].ravel()[1998:2000].tolist() == pytest.approx([0, 10**0.5])
     assert sum_tree.find(state.tree, np.float32([1.0]))[0] == 1999
 

@@ -21,7 +21,7 @@ from trimtab.monitor.progress import Display
 from trimtab.monitor.signals import Interruption
 from trimtab.store.folder import RunFolder
 from trimtab.sweep.dispatch import Dispatcher
-from trimtab.sweep.plan import Plan
+from trimtab.sweep.plan import SweepPlan
 from trimtab.sweep.trials import Trial, _is_behind, run_search
 
 SIMULATOR = '''
@@ -137,7 +137,7 @@ def test_trials_below_the_median_are_dropped_after_a_seed():
         "[sweep.search]\ntau = {low = 0.01, high = 1}\nn_step = {low = 1, high = 3}\n"
         "discount = {low = 0.9995, high = 0.99999}"
     )
-    plan = Plan.read(Path("sweep.toml"))
+    plan = SweepPlan.read(Path("sweep.toml"))
     with closing(Dispatcher(plan, Oracle(), Display(), Interruption())) as dispatcher:
         trials = run_search(plan, dispatcher, Path.cwd(), lambda trial: None)
     kept = []
@@ -190,7 +190,8 @@ def test_pruning_compares_like_with_like(score, scores, others, is_behind):
     for own in others:
         study.ask().set_user_attr("trial", {"state": "complete", "scores": own})
     assert (
-        _is_behind(Trial("", {}, scores=scores), Plan.read(Path("sweep.toml")), study) == is_behind
+        _is_behind(Trial("", {}, scores=scores), SweepPlan.read(Path("sweep.toml")), study)
+        == is_behind
     )
 
 
@@ -276,5 +277,5 @@ def test_a_bad_file_is_refused_before_any_run(capsys, text, message):
 
 
 def test_the_example_is_valid():
-    plan = Plan.read(EXAMPLES / "sweep.toml")
+    plan = SweepPlan.read(EXAMPLES / "sweep.toml")
     assert (list(plan.seeds), len(plan.search)) == ([0, 1], 3)

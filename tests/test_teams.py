@@ -17,14 +17,14 @@ RETURNS = {"worker_0": 3, "worker_1": 81, "worker_2": 75, "boss": 99}
 OBSERVATIONS = {"worker_0": [0, 1, 5], "worker_2": [2, 3, 5], "boss": {"note": [3, 1, 5]}}
 
 
-def squad(run, index):
+def group_replay(run, index):
     rows = replay(run.path)
     return {name[2:]: field for name, field in rows.items() if name.startswith(f"{index}/")}
 
 
 def test_shared_replay_keeps_last_transitions_and_masks_the_absent(train):
     run = train(env=Shifts, steps=60, stack=2, team={"identity": True}, log_info=["number"])
-    workers, boss = squad(run, 0), squad(run, 1)
+    workers, boss = group_replay(run, 0), group_replay(run, 1)
     assert workers["position"][6:12].T.tolist() == [
         [0, 1, -1, -1, -1, -1],
         [0, 1, 2, 3, 4, 5],
@@ -46,7 +46,9 @@ def test_shared_replay_keeps_last_transitions_and_masks_the_absent(train):
 
 
 def test_joint_replay(train):
-    rows = {k: v[6:12, 0] for k, v in squad(train("maddpg", Shifts, envs=1, steps=60), 0).items()}
+    rows = {
+        k: v[6:12, 0] for k, v in group_replay(train("maddpg", Shifts, envs=1, steps=60), 0).items()
+    }
     present = [[1, 1, 0, 0], [1, 1, 0, 1], [0, 1, 0, 1], [0, 1, 1, 1], [0, 1, 1, 0], [0, 1, 1, 0]]
     assert rows["extras"].tolist() == rows["observation"][:, -4:].tolist() == present
     assert (rows["reward"] == (10 * np.arange(4) + np.arange(1, 7)[:, None]) * present).all()
@@ -116,7 +118,7 @@ def test_separated_actors_act_as_they_did_in_training(train):
     run = train("maddpg", Shifts, envs=1, steps=100, updates_per_step=1, block=1, **still)
     policy = run.policy()
     trimtab.resume(run.path, steps=101, quiet=True)
-    row = {name: field[-1, 0] for name, field in squad(run, 0).items()}
+    row = {name: field[-1, 0] for name, field in group_replay(run, 0).items()}
     for index in 1, 2:
         seen = row["observation"][3 * index : 3 * index + 3]
         assert policy.agents[f"worker_{index}"](seen) == pytest.approx(

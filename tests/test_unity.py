@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers import EXAMPLES, ROOT, metrics, wait_until
-from test_teams import squad
+from test_teams import group_replay
 
 import trimtab
 from trimtab.envs.multi_agent import unity_player
@@ -42,7 +42,7 @@ def test_a_policy_learns_through_the_bridge(unity):
     assert run.policy(agent="Toy-team0_2")([0.8]) == pytest.approx(0.4, abs=0.1)
     launches = set(Path("launches.txt").read_text().splitlines())
     assert launches == {"-nographics -batchmode --mlagents-port 5013 True"}  # 7 is taken.
-    rows = squad(run, 0)
+    rows = group_replay(run, 0)
     assert rows["position"][:10, 0].tolist() == [0, 1, 2, 3, 4] * 2
     assert (rows["truncated"] == (rows["position"] == 4)).all()
     assert not rows["terminated"].any()
@@ -52,7 +52,7 @@ def test_a_policy_learns_through_the_bridge(unity):
 
 def test_agents_that_decide_at_different_times(unity):
     run = unity("Staggered", n_step=3)
-    rows = squad(run, 0)
+    rows = group_replay(run, 0)
     real = rows["position"] >= 0
     columns = ("observation", "next_observation", "terminated", "truncated", "position")
     table = np.column_stack([rows[name][real] for name in columns])
@@ -76,7 +76,7 @@ def test_agents_that_decide_at_different_times(unity):
 
 
 def test_cameras_in_a_build_and_the_editor_with_ppo(unity):
-    rows = squad(unity("Camera", stack=2), 0)
+    rows = group_replay(unity("Camera", stack=2), 0)
     red = np.round(200 * abs(rows["observation"][..., 1]))
     assert (rows["pictures"][:, :, 0, 0, :3] == np.dstack([red, 7 + 0 * red, 9 + 0 * red])).all()
     Path("launches.txt").unlink()

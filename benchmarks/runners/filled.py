@@ -12,7 +12,7 @@ from trimtab.build.environment import open_job
 from trimtab.build.setup import prepare
 from trimtab.config.request import Config
 from trimtab.loops.base import Counters, Start
-from trimtab.loops.collector import Pool
+from trimtab.loops.episode_runner import EpisodeRunner
 from trimtab.loops.host import HostLoop
 from trimtab.replay import sum_tree
 from trimtab.store.folder import RunFolder
@@ -31,7 +31,7 @@ def filled_trainer(rows: int, **settings: Any) -> Callable[[int], None]:
     def loop_from(state: Any, counters: Counters) -> HostLoop:
         start = Start(0, jax.device_put(state, may_alias=False), counters, None)
         horizon, overlap = config.given["horizon"], config.given["overlap"]
-        return HostLoop(agent, Pool(simulators, 0), horizon, start, overlap=overlap)
+        return HostLoop(agent, EpisodeRunner(simulators, 0), horizon, start, overlap=overlap)
 
     def train(steps: int) -> None:
         until = loop.counters.step + steps

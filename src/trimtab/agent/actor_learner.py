@@ -17,7 +17,7 @@ from trimtab.core.fields import setting
 from trimtab.core.protocols import Explorer, Layer, Learner, Replay, forward
 from trimtab.core.randomness import Stream, generator, key_for, key_table
 from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, Weights, clip
-from trimtab.nets.chooser import Lots
+from trimtab.nets.chooser import RandomPicks
 from trimtab.nets.convolution import BFLOAT16, compiler_options
 from trimtab.nets.critic import Critic
 from trimtab.nets.kernels.fusing import fusing
@@ -35,7 +35,7 @@ class AgentState(NamedTuple):
     encoder: Tree
 
     @property
-    def senses(self) -> PreprocessorState:
+    def preprocessing(self) -> PreprocessorState:
         return PreprocessorState(self.moments, self.encoder)
 
     def without_rows(self) -> "AgentState":
@@ -75,14 +75,16 @@ class ActorLearner:
         rng = generator(seed, Stream.INIT)
         learner = self.learner.init(rng)
         weights = self.learner.weights(learner)
-        senses = self.preprocessor.init(rng, self.learner)
+        preprocessing = self.preprocessor.init(rng, self.learner)
         rewards = self.scaler.init()
-        block = jax.eval_shape(self._annotated, learner, senses, rewards, self.empty_block())[1]
+        block = jax.eval_shape(
+            self._annotated, learner, preprocessing, rewards, self.empty_block()
+        )[1]
         memory = self.replay.init(block)
         explorers = tuple(explorer.init(weights, rng) for explorer in self.explorers)
-        moments, rewards = self._with_given(senses.moments, rewards)
+        moments, rewards = self._with_given(preprocessing.moments, rewards)
         keys = key_table(seed)
-        return AgentState(keys, learner, moments, rewards, explorers, memory, senses.encoder)
+        return AgentState(keys, learner, moments, rewards, explorers, memory, preprocessing.encoder)
 
     @property
     def block(self) -> int:
@@ -94,7 +96,7 @@ class ActorLearner:
     def empty_block(self) -> Transition:
         return blank_block(self.block, self.spec)
 
-    def empty_tally(self) -> np.ndarray:
+    def empty_sums(self) -> np.ndarray:
         """The sum of each of the learner's metrics, then the number of updates in those sums."""
         return np.zeros(len(self.learner.metrics) + 1, np.float32)
 
@@ -112,7 +114,9 @@ class ActorLearner:
         shape = (2, self.replay.block, self.spec.envs, self.spec.actions)
         noise, shake = jax.random.normal(own_key, shape)
         shake = self.actuator_noise * shake if self.actuator_noise else ()
-        return Plan(weights | self.preprocessor.weights(state.senses), noise, shake, tuple(draws))
+        return Plan(
+            weights | self.preprocessor.weights(state.preprocessing), noise, shake, tuple(draws)
+        )
 
     def act(
         self, plan: Plan, t: Array, carry: tuple[Tree, ...], observation: Array, position: Array
@@ -130,47 +134,49 @@ class ActorLearner:
             action = clip(action, 1)
         sent = clip(action, 1) + plan.actuator_noise[t] if self.actuator_noise else action
         if chooser := self.learner.chooser:
-            action, sent = chooser(plan.weights, seen, observation, action, self._lots(plan, t))
+            action, sent = chooser(
+                plan.weights, seen, observation, action, self._random_picks(plan, t)
+            )
         return action, sent, tuple(carried)
 
     def learn(
-        self, state: AgentState, block: Transition, clock: Clock, updates: Array, tally: Array
+        self, state: AgentState, block: Transition, clock: Clock, updates: Array, sums: Array
     ) -> tuple[AgentState, Array]:
-        """Records a block [T, E, ...], makes that many updates, and adds them to the tally."""
+        """Records a block [T, E, ...], makes that many updates, and adds them to the sums."""
         shown = self._as_shown(self.preprocessor.layout.set_apart(block))
         rewards = self._count_rewards(state.rewards, shown)
         state, scaled = state._replace(rewards=rewards), partial(self.scaler.scaled, rewards)
         with self._arithmetic():
-            learner, block = self._annotated(state.learner, state.senses, rewards, block)
+            learner, block = self._annotated(state.learner, state.preprocessing, rewards, block)
         memory = self.replay.record(state.memory, block, clock)
         drawn = self.replay.draw(memory, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
         if self.spec.gaps:  # A whole group of agents may not have appeared yet.
             updates *= self.replay.found_rows(memory, drawn)
 
         def update(index: Array, carry: tuple[Tree, ...]) -> tuple[Tree, ...]:
-            learner, encoder, own, tally = carry
+            learner, encoder, own, sums = carry
             now = clock._replace(update=clock.update + index)
             picked = _row(drawn, index)
             batch, numbers = self.replay.read(memory._replace(own=own), picked, now, scaled)
             batch = batch._replace(units=self.scaler.units(rewards))
             key = key_for(state.keys, Stream.UPDATE, now.update)
             with self._arithmetic():
-                senses = PreprocessorState(state.moments, encoder)
+                preprocessing = PreprocessorState(state.moments, encoder)
                 (learner, errors, metrics), encoder = self.preprocessor.update(
-                    self.learner, learner, senses, batch, key, now
+                    self.learner, learner, preprocessing, batch, key, now
                 )
             metrics = self._logged(rewards, metrics)
-            added = tally + jnp.stack([*(metrics[name] for name in self.learner.metrics), 1.0])
-            # A tally freezes at its first non-finite entry, which is then known as the cause.
-            tally = jnp.where(jnp.isfinite(tally).all(), added, tally)
-            return learner, encoder, self.replay.rerate(own, numbers, errors), tally
+            added = sums + jnp.stack([*(metrics[name] for name in self.learner.metrics), 1.0])
+            # The sums freeze once one is not finite, which is then known as the cause.
+            sums = jnp.where(jnp.isfinite(sums).all(), added, sums)
+            return learner, encoder, self.replay.update_priorities(own, numbers, errors), sums
 
-        first = learner, state.encoder, memory.own, tally
-        learner, encoder, own, tally = jax.lax.fori_loop(0, updates, update, first)
+        first = learner, state.encoder, memory.own, sums
+        learner, encoder, own, sums = jax.lax.fori_loop(0, updates, update, first)
         state = state._replace(learner=learner, encoder=encoder, memory=memory._replace(own=own))
         state = self._adapt(state, block, _row(drawn, 0), clock)
         # Statistics move last, so that a block is learned from as it was seen when acting.
-        return state._replace(moments=self._count_observations(state.moments, shown)), tally
+        return state._replace(moments=self._count_observations(state.moments, shown)), sums
 
     @property
     def policy(self) -> tuple[Layer, ...]:
@@ -200,26 +206,26 @@ class ActorLearner:
 
     def policy_weights(self, state: AgentState) -> dict[str, np.ndarray]:
         """A copy on the host. A view would keep the next block from reusing the buffers."""
-        senses = PreprocessorState(jax.tree.map(np.array, state.moments), state.encoder)
-        weights = self.learner.weights(state.learner) | self.preprocessor.weights(senses)
+        preprocessing = PreprocessorState(jax.tree.map(np.array, state.moments), state.encoder)
+        weights = self.learner.weights(state.learner) | self.preprocessor.weights(preprocessing)
         return {name: np.array(array) for name, array in weights.items()}
 
     def gauges(self, state: AgentState) -> Metrics:
         pairs = zip(self.explorers, state.explorers, strict=True)
         return {k: float(v) for explorer, own in pairs for k, v in explorer.gauges(own).items()}
 
-    def _lots(self, plan: Plan, t: Array) -> Lots:
+    def _random_picks(self, plan: Plan, t: Array) -> RandomPicks:
         pairs = zip(self.explorers, plan.draws, strict=True)
         chosen = sum(explorer.is_random(draws, t) for explorer, draws in pairs) > 0
         # The later digits of a normal number are uniform.
-        return Lots(chosen, 16 * plan.noise[t, :, 0] % 1)
+        return RandomPicks(chosen, 16 * plan.noise[t, :, 0] % 1)
 
     def _annotated(
-        self, learner: Tree, senses: PreprocessorState, rewards: Tree, block: Transition
+        self, learner: Tree, preprocessing: PreprocessorState, rewards: Tree, block: Transition
     ) -> tuple[Tree, Transition]:
         """The learner's state after seeing a raw block, and the block as replay takes it."""
         block = self.preprocessor.layout.set_apart(block)
-        seen = self.preprocessor.prepared(senses, self.scaler.scaled(rewards, block))
+        seen = self.preprocessor.prepared(preprocessing, self.scaler.scaled(rewards, block))
         learner, extras = self.learner.annotate(learner, seen)
         return learner, block._replace(extras=extras)
 
@@ -272,7 +278,7 @@ class ActorLearner:
     def _adapt(self, state: AgentState, block: Transition, drawn: Tree, clock: Clock) -> AgentState:
         def actions(weights: Weights) -> Array:
             batch = self.replay.read(state.memory, drawn, clock)[0]
-            seen = self.preprocessor.prepared(state.senses, batch).observation
+            seen = self.preprocessor.prepared(state.preprocessing, batch).observation
             return forward(self.learner.policy, weights, seen)
 
         weights = self.learner.weights(state.learner)

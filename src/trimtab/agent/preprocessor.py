@@ -64,34 +64,36 @@ class Preprocessor:
             moments, networks_of(learner)[-1].trainable(self.encoder.layer.init(rng, 0)[0])
         )
 
-    def weights(self, senses: PreprocessorState) -> Weights:
+    def weights(self, preprocessing: PreprocessorState) -> Weights:
         """Those that `layers` read."""
-        weights = dict(senses.encoder.weights) if self.encoder else {}
+        weights = dict(preprocessing.encoder.weights) if self.encoder else {}
         if self._standardize in self.layers:
-            statistics = senses.moments.mean, senses.moments.scale
+            statistics = preprocessing.moments.mean, preprocessing.moments.scale
             weights |= self._standardize.weights(*map(self.layout.public, statistics))
         return weights
 
-    def prepared(self, senses: PreprocessorState, rows: Tree) -> Tree:
+    def prepared(self, preprocessing: PreprocessorState, rows: Tree) -> Tree:
         """Rows [T, E, ...] or a batch as the learner sees them, with no augmentation."""
         if not self.encoder:
-            return self._viewed(senses, rows, (), ())
+            return self._viewed(preprocessing, rows, (), ())
         layer = self.encoder.layer
 
         def encode(pictures: Array) -> Array:
-            features = layer.features(senses.encoder.weights, layer.images(pictures))
+            features = layer.features(preprocessing.encoder.weights, layer.images(pictures))
             return features.reshape((len(pictures), 2, -1))
 
         # A rollout goes a step at a time, as the activations of all of it would not fit.
         is_block = rows.observation.ndim == 3
         features = jax.lax.map(encode, rows.pictures) if is_block else encode(rows.pictures)
-        return self._viewed(senses, rows, (features[..., 0, :],) * 2, (features[..., 1, :],) * 2)
+        return self._viewed(
+            preprocessing, rows, (features[..., 0, :],) * 2, (features[..., 1, :],) * 2
+        )
 
     def update(
         self,
         learner: Learner,
         state: Tree,
-        senses: PreprocessorState,
+        preprocessing: PreprocessorState,
         batch: Batch,
         key: Array,
         clock: Clock,
@@ -99,15 +101,15 @@ class Preprocessor:
         """The results of the learner's update on a raw batch, and the encoder's new state."""
         batch = batch._replace(raw_next_observation=batch.next_observation)
         if not self.encoder:
-            return learner.update(state, self.prepared(senses, batch), key, clock), ()
-        layer, weights = self.encoder.layer, senses.encoder.weights
+            return learner.update(state, self.prepared(preprocessing, batch), key, clock), ()
+        layer, weights = self.encoder.layer, preprocessing.encoder.weights
         key, *keys = jax.random.split(key, 3)
         now, later = (self.encoder.shifted(batch.pictures[:, at], keys[at]) for at in (0, 1))
         features, pull_back = jax.vjp(lambda weights: layer.features(weights, now), weights)
         successors = (layer.features(weights, later),) * 2
 
         def loss(name: str, actors: Array, critics: Array) -> tuple[Array, Tree]:
-            seen = self._viewed(senses, batch, (actors, critics), successors)
+            seen = self._viewed(preprocessing, batch, (actors, critics), successors)
             results = learner.update(state, seen, key, clock)
             return results[2][name], results
 
@@ -117,20 +119,24 @@ class Preprocessor:
         if self.layout.privileged or learner.on_policy:
             slope += jax.grad(loss, 1, has_aux=True)("actor_loss", features, features)[0]
         optimizer = networks_of(learner)[-1]
-        return results, optimizer.descend(senses.encoder, pull_back(slope)[0], clock.progress)
+        return results, optimizer.descend(
+            preprocessing.encoder, pull_back(slope)[0], clock.progress
+        )
 
     @cached_property
     def _standardize(self) -> Standardize:
         return Standardize("observation", self.observation_clip)
 
     def _viewed(
-        self, senses: PreprocessorState, rows: Tree, features: Tree, successors: Tree
+        self, preprocessing: PreprocessorState, rows: Tree, features: Tree, successors: Tree
     ) -> Tree:
         """Features come as a pair, the actor's and the critic's, or not at all."""
 
         def view(numbers: Array, features: Tree) -> Array:
-            if senses.moments:
-                statistics = self._standardize.weights(senses.moments.mean, senses.moments.scale)
+            if preprocessing.moments:
+                statistics = self._standardize.weights(
+                    preprocessing.moments.mean, preprocessing.moments.scale
+                )
                 numbers = self._standardize(statistics, numbers)
             parts = [self.layout.public(numbers), *features[:1]]
             if self.layout.privileged:

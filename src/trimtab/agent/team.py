@@ -22,45 +22,45 @@ class PolicyGroup(NamedTuple):
 class Team:
     spec: Spec
     roster: Roster
-    squads: tuple[PolicyGroup, ...]
+    groups: tuple[PolicyGroup, ...]
 
     @property
     def learner(self) -> Learner:
-        """All squads have one algorithm, and report the mean of their metrics."""
-        return self.squads[0].agent.learner
+        """All groups have one algorithm, and report the mean of their metrics."""
+        return self.groups[0].agent.learner
 
     @property
     def block(self) -> int:
-        return self.squads[0].agent.block
+        return self.groups[0].agent.block
 
     @property
     def replay_bytes(self) -> int:
-        return sum(agent.replay_bytes for agent, _ in self.squads)
+        return sum(agent.replay_bytes for agent, _ in self.groups)
 
     @property
     def multiplications(self) -> int:
-        return sum(agent.multiplications for agent, _ in self.squads)
+        return sum(agent.multiplications for agent, _ in self.groups)
 
     @property
     def compiler_options(self) -> dict[str, str | bool]:
-        return {k: v for agent, _ in self.squads for k, v in agent.compiler_options.items()}
+        return {k: v for agent, _ in self.groups for k, v in agent.compiler_options.items()}
 
     def updates_between(self, before: int, after: int) -> int:
-        agent, view = self.squads[0]
+        agent, view = self.groups[0]
         return agent.updates_between(before * view.columns, after * view.columns)
 
     def init(self, seed: int) -> AgentState:
-        return _joined([agent.init(seed + (n << 64)) for n, (agent, _) in enumerate(self.squads)])
+        return _joined([agent.init(seed + (n << 64)) for n, (agent, _) in enumerate(self.groups)])
 
     def empty_block(self) -> Transition:
         return blank_block(self.block, self.spec)
 
-    def empty_tally(self) -> np.ndarray:
-        return self.squads[0].agent.empty_tally()
+    def empty_sums(self) -> np.ndarray:
+        return self.groups[0].agent.empty_sums()
 
     def start(self) -> Tree:
-        """Each squad's own carry, and the actions whose transitions have not ended yet."""
-        return tuple((agent.start(), agent.empty_block().action[0]) for agent, _ in self.squads)
+        """Each group's own carry, and the actions whose transitions have not ended yet."""
+        return tuple((agent.start(), agent.empty_block().action[0]) for agent, _ in self.groups)
 
     def plan(self, state: AgentState, clock: Clock) -> Tree:
         return tuple(agent.plan(own, clock) for (agent, _), own in self.with_states(state))
@@ -70,7 +70,7 @@ class Team:
     ) -> tuple[Array, Array, Tree]:
         xp, seats = namespace(frames), self.roster.seats(frames)
         recorded, sent, carried = [], [], []
-        for (agent, view), own_plan, (own, held) in zip(self.squads, plan, carry, strict=True):
+        for (agent, view), own_plan, (own, held) in zip(self.groups, plan, carry, strict=True):
             observation, places, deciding = view.now(seats, position)
             action, sending, own = agent.act(own_plan, t, own, observation, places)
             held = xp.where(deciding[:, None], action, held)
@@ -80,7 +80,7 @@ class Team:
         return xp.concatenate(recorded, axis=-1), xp.concatenate(sent, axis=-1), tuple(carried)
 
     def learn(
-        self, state: AgentState, block: Transition, clock: Clock, updates: Array, tally: Array
+        self, state: AgentState, block: Transition, clock: Clock, updates: Array, sums: Array
     ) -> tuple[AgentState, Array]:
         before, after = map(self.roster.seats, (block.observation, block.next_observation))
         states, start = [], 0
@@ -91,9 +91,9 @@ class Team:
             rows = view.rows(before, after, block._replace(action=actions))
             # A larger group has a larger rollout, and so more minibatches.
             count = agent.updates_between(0, 1) if agent.learner.on_policy else updates
-            own, tally = agent.learn(own, rows, clock, count, tally)
+            own, sums = agent.learn(own, rows, clock, count, sums)
             states.append(own)
-        return _joined(states), tally
+        return _joined(states), sums
 
     def gauges(self, state: AgentState) -> Metrics:
         each = [agent.gauges(own) for (agent, _), own in self.with_states(state)]
@@ -101,16 +101,16 @@ class Team:
 
     def with_states(self, state: AgentState) -> Iterator[tuple[PolicyGroup, AgentState]]:
         rows, _, changing = state.memory
-        for index, squad in enumerate(self.squads):
+        for index, group in enumerate(self.groups):
             memory = Memory(rows and rows[index], (), changing[index])  # type: ignore[index]
             fields = {k: v[index] for k, v in state._asdict().items() if k != "memory"}
-            yield squad, AgentState(**fields, memory=memory)
+            yield group, AgentState(**fields, memory=memory)
 
 
 AnyAgent = ActorLearner | Team
 
 
 def _joined(states: list[AgentState]) -> AgentState:
-    """One state whose every part is a tuple by squad, so that it is saved like any other."""
+    """One state whose every part is a tuple by group, so that it is saved like any other."""
     joined = AgentState(*zip(*states, strict=True))  # type: ignore[arg-type]
     return joined._replace(memory=Memory(*zip(*joined.memory, strict=True)))  # type: ignore[arg-type]

@@ -23,7 +23,7 @@ class View(Protocol):
 
 
 @dataclass(frozen=True)
-class Apart:
+class PerAgentView:
     """Each agent of one group is an environment, with a gap wherever it did not move."""
 
     group: int
@@ -53,7 +53,7 @@ class Apart:
 
 
 @dataclass(frozen=True)
-class Together:
+class JointView:
     """One environment with a reward for each agent. It observes all agents, then who is present."""
 
     columns = 1

@@ -8,7 +8,7 @@ from trimtab.agent.preprocessor import Preprocessor
 from trimtab.agent.rewards import RewardScaler
 from trimtab.build.action_search import build_search
 from trimtab.build.datasets import Experience
-from trimtab.build.dry_run import rehearse
+from trimtab.build.dry_run import dry_run
 from trimtab.config import validate
 from trimtab.config.request import Config
 from trimtab.core.errors import UsageError
@@ -74,7 +74,7 @@ def build_agent(
         "preprocessor": preprocessor,
     }
     agent = config.build(ActorLearner, spec=spec, scaler=scaler, **parts)
-    rehearse(agent)
+    dry_run(agent)
     return agent
 
 

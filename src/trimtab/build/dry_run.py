@@ -15,7 +15,7 @@ from trimtab.learners.maddpg import MATD3
 from trimtab.store.policies.layers import require_portable
 
 
-def rehearse(agent: ActorLearner) -> None:
+def dry_run(agent: ActorLearner) -> None:
     learner, block = agent.learner, agent.empty_block()
     seen = np.zeros((*block.position.shape, learner.spec.observations), np.float32)
     block = block._replace(observation=seen, next_observation=seen)

@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from trimtab.agent.team import PolicyGroup, Team
-from trimtab.agent.views import Apart, Together
+from trimtab.agent.views import JointView, PerAgentView
 from trimtab.build.agent import build_agent
 from trimtab.config.request import Config
 from trimtab.core.errors import UsageError
@@ -45,30 +45,30 @@ def needs_lockstep(config: Config, job: Job) -> str | None:
 
 def build_team(config: Config, description: Description, notices: list[str]) -> Team:
     team, envs = description.interface, config.run.envs
-    groups = [list(members) for _, members in groupby(team.team, lambda member: member.group)]
+    by_group = [list(members) for _, members in groupby(team.team, lambda member: member.group)]
     if issubclass(config.schema.learner, MATD3):
-        squads = [_together(config, description, notices)]
+        groups = [_centralized(config, description, notices)]
         notices.append(f"An actor and a centralized critic for each of {len(team.team)} agents.")
     else:
         margin = max(own.stack - 1 if own.layout.pictures else 0 for _, _, own in team.team)
-        squads = []
-        for index, members in enumerate(groups):
+        groups = []
+        for index, members in enumerate(by_group):
             own, agents = members[0].interface, len(members)
             spec = Spec(own.observation_size, own.action_size, envs * agents, gaps=True)
             described = Description(own, description.limit, None, ())
             agent = build_agent(_scaled(config, agents), spec, described, notices, margin=margin)
-            squads.append(PolicyGroup(agent, Apart(index, agents)))
-        names = (_listed([str(member.name) for member in own]) for own in groups)
+            groups.append(PolicyGroup(agent, PerAgentView(index, agents)))
+        names = (_listed([str(member.name) for member in own]) for own in by_group)
         notices.append(f"One policy for {'; one for '.join(names)}.")
     actions = sum(own.action_size for _, _, own in team.team)
-    return Team(Spec(team.observation_size, actions, envs), team.roster, tuple(squads))
+    return Team(Spec(team.observation_size, actions, envs), team.roster, tuple(groups))
 
 
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
 
 
-def _together(config: Config, description: Description, notices: list[str]) -> PolicyGroup:
+def _centralized(config: Config, description: Description, notices: list[str]) -> PolicyGroup:
     team = description.interface
     if any(own.layout.pictures or own.layout.privileged for _, _, own in team.team):
         raise UsageError(
@@ -80,7 +80,7 @@ def _together(config: Config, description: Description, notices: list[str]) -> P
     agents = len(team.team)
     spec = Spec(size, team.action_size, config.run.envs, info=agents, rewards=(agents,))
     return PolicyGroup(
-        build_agent(config, spec, joint, notices, groups=team.roster.groups), Together()
+        build_agent(config, spec, joint, notices, groups=team.roster.groups), JointView()
     )
 
 

@@ -13,7 +13,7 @@ from trimtab.core.errors import TrimtabError
 from trimtab.envs.checks import faults, reading
 from trimtab.envs.checks.faults import Finding
 from trimtab.envs.checks.preflight import Preflight
-from trimtab.envs.checks.trials import Episode, Trials
+from trimtab.envs.checks.trials import Trajectory, Trials
 from trimtab.envs.simulators.local import LocalSimulators
 from trimtab.envs.simulators.results import read_reset
 from trimtab.envs.source import Source
@@ -84,13 +84,13 @@ def check(source: Source, seconds: float) -> Checkup:
     return result
 
 
-def _mean_return(episodes: Sequence[Episode]) -> float | None:
+def _mean_return(episodes: Sequence[Trajectory]) -> float | None:
     returns = [episode.rewards.sum() for episode in episodes if episode.ended]
     return fmean(returns) if returns else None
 
 
 def _in_observations(
-    interface: Interface, declared: dict[Any, Any], episodes: Sequence[Episode]
+    interface: Interface, declared: dict[Any, Any], episodes: Sequence[Trajectory]
 ) -> Iterator[Finding]:
     frames = np.concatenate([episode.frames for episode in episodes])
     for name, _, part, values in reading.columns(interface, frames):
@@ -99,7 +99,7 @@ def _in_observations(
 
 
 def _in_episodes(
-    episodes: Sequence[Episode], limit: int | None, is_team: bool
+    episodes: Sequence[Trajectory], limit: int | None, is_team: bool
 ) -> Iterator[Finding]:
     if (steps := sum(len(each.rewards) for each in episodes)) < faults.ENOUGH_STEPS:
         yield Finding(

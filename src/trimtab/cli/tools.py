@@ -24,9 +24,9 @@ from trimtab.monitor.evaluation import episode_seeds
 from trimtab.monitor.progress import choose_display
 from trimtab.store.files import require_free
 from trimtab.store.policies.file import load_policy, needs_candidates
-from trimtab.store.standing import shortfall
-from trimtab.sweep.plan import Plan
-from trimtab.sweep.run import conduct, one_run
+from trimtab.store.shortfall import shortfall
+from trimtab.sweep.plan import SweepPlan
+from trimtab.sweep.run import one_run, run_sweep
 from trimtab.training.api import Run, evaluation_job, execute
 
 Result = dict[str, Any]
@@ -122,9 +122,9 @@ def report(words: Sequence[str]) -> Result:
     flags.add_trust(parser)
     arguments = parser.parse_args(words)
     require_extra("matplotlib", "report", "A report")
-    from trimtab.report.writing import Options, write_report
+    from trimtab.report.writing import ReportOptions, write_report
 
-    options = Options(
+    options = ReportOptions(
         arguments.figures,
         arguments.format,
         arguments.map,
@@ -170,10 +170,10 @@ def sweep(words: Sequence[str]) -> Result:
     )
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     arguments = parser.parse_args(words)
-    plan, folder = Plan.read(arguments.file), arguments.out.expanduser()
+    plan, folder = SweepPlan.read(arguments.file), arguments.out.expanduser()
     if arguments.only is not None:
         config = one_run(plan, folder, arguments.only)
         run = execute(config, None, arguments.quiet, False)
         return {"out": str(run.path), **run.record}
     with closing(choose_display(arguments.quiet)) as display:
-        return conduct(plan, folder, arguments.ray, display)
+        return run_sweep(plan, folder, arguments.ray, display)

@@ -161,7 +161,7 @@ class Replay(ABC):
     def found_rows(self, memory: Memory, drawn: Tree) -> Array:
         """Whether `draw` came upon anything but gaps."""
 
-    def rerate(self, own: Tree, numbers: Array, errors: Array) -> Tree:
+    def update_priorities(self, own: Tree, numbers: Array, errors: Array) -> Tree:
         """`Memory.own` after an update that had these TD errors."""
         return own
 

@@ -16,9 +16,9 @@ from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Reference, setting
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs import making
-from trimtab.envs.multi_agent.adapter import PettingZooStage, Stage
+from trimtab.envs.multi_agent.adapter import PettingZooAdapter, TeamAdapter
 from trimtab.envs.multi_agent.team import TeamSimulators, Teamwork
-from trimtab.envs.multi_agent.unity import Unity, UnityStage
+from trimtab.envs.multi_agent.unity import Unity, UnityAdapter
 from trimtab.envs.pixels import Pixels
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.envs.simulators.device import DeviceBatch, DeviceEnv, DeviceSimulators
@@ -142,7 +142,7 @@ class Source:
         try:
             description = self.describe(env)
         except TrimtabError:
-            if isinstance(env, UnityStage):
+            if isinstance(env, UnityAdapter):
                 env.close()
             raise
         if isinstance(env, DeviceEnv):
@@ -158,8 +158,8 @@ class Source:
             raise UsageError(f"An instance is one environment, not {count}. Pass a factory.")
         envs = [env, *(self.make() for _ in range(count - 1))]
         if description.interface.team:
-            stages = [_as_stage(each) for each in envs]
-            return TeamSimulators(stages, description, self.team, owned, first_index)
+            adapters = [_adapted(each) for each in envs]
+            return TeamSimulators(adapters, description, self.team, owned, first_index)
         limit, observe = self.max_episode_steps, self.pixels.observe
         return LocalSimulators(envs, description, limit, owned, first_index, observe)
 
@@ -180,7 +180,7 @@ class Source:
 
     def describe(self, env: Any) -> Description:
         if _is_team(env):
-            return replace(self._describe_team(_as_stage(env)), wrappers=changing_wrappers(env))
+            return replace(self._describe_team(_adapted(env)), wrappers=changing_wrappers(env))
         prefix = "single_" if isinstance(env, VectorEnv) else ""
         for name in ("observation_space", "action_space"):
             if getattr(env, prefix + name, None) is None:
@@ -204,18 +204,18 @@ class Source:
     def observation_spaces(self, env: Any) -> dict[Any, Any]:
         """By agent, or under None for the only one."""
         if _is_team(env):
-            return {name: own[0] for name, own in _as_stage(env).spaces.items()}
+            return {name: own[0] for name, own in _adapted(env).spaces.items()}
         return {
             None: env.single_observation_space
             if isinstance(env, VectorEnv)
             else self.pixels.space(env)
         }
 
-    def _describe_team(self, stage: Stage) -> Description:
+    def _describe_team(self, adapter: TeamAdapter) -> Description:
         if self.pixels.render != "none":
             raise UsageError("pixels.render does not apply to several agents, who would see alike.")
         each = {}
-        for name, own in stage.spaces.items():
+        for name, own in adapter.spaces.items():
             try:
                 each[name] = self.interface(*own, agent=name)
             except UsageError as error:
@@ -240,7 +240,7 @@ class Source:
     def _target(self) -> Any:
         if self.env == "unity":
             self._refuse("Unity", "env_kwargs", "wrappers")
-            return partial(UnityStage, self.unity, episode_seed(self.seed, Stream.SIMULATE, 0))
+            return partial(UnityAdapter, self.unity, episode_seed(self.seed, Stream.SIMULATE, 0))
         needs_host = self.workers or self.wrappers or self.pixels.render != "none"
         on_device = self.loop == "device" or (self.loop == "auto" and not needs_host)
         return making.find(self.env, self.max_episode_steps, on_device)
@@ -261,11 +261,11 @@ class Source:
 
 
 def _is_team(env: Any) -> bool:
-    return isinstance(env, Stage) or hasattr(env, "possible_agents")
+    return isinstance(env, TeamAdapter) or hasattr(env, "possible_agents")
 
 
-def _as_stage(env: Any) -> Stage:
-    return env if isinstance(env, Stage) else PettingZooStage(env)
+def _adapted(env: Any) -> TeamAdapter:
+    return env if isinstance(env, TeamAdapter) else PettingZooAdapter(env)
 
 
 def _open_in_worker(recipe: Callable[[], Source], count: int, first_index: int) -> Simulators:

@@ -38,8 +38,8 @@ class ControlSuite(gymnasium.Env[Any, Any]):
         self.render_mode, self._camera = render_mode, 2 if domain == "quadruped" else 0
         self.metadata = self.metadata | {"render_fps": round(1 / self._env.control_timestep())}
         actions = self._env.action_spec()
-        bounds = (np.broadcast_to(b, actions.shape) for b in (actions.minimum, actions.maximum))
-        self.action_space = gymnasium.spaces.Box(*bounds, dtype=np.float64)
+        low, high = (np.broadcast_to(b, actions.shape) for b in (actions.minimum, actions.maximum))
+        self.action_space = gymnasium.spaces.Box(low, high, dtype=np.float64)
         size = sum(int(np.prod(part.shape)) for part in self._env.observation_spec().values())
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (size,))
 

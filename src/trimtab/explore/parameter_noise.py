@@ -13,7 +13,7 @@ from trimtab.core.protocols import Explorer
 from trimtab.core.types import Array, Clock, Metrics, Spec, Transition, Tree, Weights
 
 
-class State(NamedTuple):
+class ParameterNoiseState(NamedTuple):
     scale: Array
     distance: Array
     offsets: Weights
@@ -31,7 +31,7 @@ class ParameterNoise(Explorer):
     factor: float = setting(1.01, "σ is multiplied or divided by this at each check.", least=1)
     check_every: int = setting(50, "Transitions between checks of the distance.", least=1)
 
-    def init(self, weights: Weights, rng: np.random.Generator) -> State:
+    def init(self, weights: Weights, rng: np.random.Generator) -> ParameterNoiseState:
         # LayerNorm is left alone: it is what makes one σ suit every layer. So are the weights
         # that a learner brings from another network, whose names have a slash.
         offsets = {
@@ -39,29 +39,29 @@ class ParameterNoise(Explorer):
             for name, array in weights.items()
             if name.endswith((".weight", ".bias")) and "/" not in name
         }
-        return State(np.float32(self.scale), np.float32(0), offsets)
+        return ParameterNoiseState(np.float32(self.scale), np.float32(0), offsets)
 
     def adapt(
         self,
-        state: State,
+        state: ParameterNoiseState,
         weights: Weights,
         actions: Callable[[Weights], Array],
         block: Transition,
         key: Array,
         clock: Clock,
-    ) -> State:
+    ) -> ParameterNoiseState:
         check_key, episode_key = jax.random.split(key)
 
-        def check() -> State:
+        def check() -> ParameterNoiseState:
             trial = _normal(check_key, {name: weights[name] for name in state.offsets}, state.scale)
             change = actions(_perturbed(weights, trial)) - actions(weights)
             distance: Array = jnp.sqrt((change**2).mean())
             factor = jnp.where(distance > self.distance, 1 / self.factor, self.factor)
-            return State(state.scale * factor, distance, state.offsets)
+            return ParameterNoiseState(state.scale * factor, distance, state.offsets)
 
         period = math.ceil(self.check_every / self.spec.envs)
         due = (clock.tick + self.block) // period > clock.tick // period
-        checked: State = jax.lax.cond(due, check, lambda: state)
+        checked: ParameterNoiseState = jax.lax.cond(due, check, lambda: state)
         ended = (block.terminated | block.truncated).any(0).reshape((self.spec.envs, -1)).any(1)
 
         def redraw() -> Weights:
@@ -74,11 +74,11 @@ class ParameterNoise(Explorer):
         return checked._replace(offsets=jax.lax.cond(ended.any(), redraw, lambda: checked.offsets))
 
     def plan(
-        self, state: State, weights: Weights, key: Array, clock: Clock
+        self, state: ParameterNoiseState, weights: Weights, key: Array, clock: Clock
     ) -> tuple[Weights, Tree]:
         return _perturbed(weights, state.offsets), ()
 
-    def gauges(self, state: State) -> Metrics:
+    def gauges(self, state: ParameterNoiseState) -> Metrics:
         return {"parameter_noise_scale": state.scale, "parameter_noise_distance": state.distance}
 
 

@@ -25,7 +25,7 @@ from trimtab.core.types import (
     Weights,
     namespace,
 )
-from trimtab.learners.td3 import AS_DDPG, TD3, State
+from trimtab.learners.td3 import AS_DDPG, TD3, TD3State
 from trimtab.nets.layers import Activation, init_layers
 from trimtab.nets.network import Trainable
 from trimtab.spaces.roster import Group
@@ -111,7 +111,7 @@ class MATD3(TD3):
     def policy(self) -> tuple[Layer, ...]:
         return (self.actors,)
 
-    def init(self, rng: np.random.Generator) -> State:
+    def init(self, rng: np.random.Generator) -> TD3State:
         actors: Tree = tuple(
             _stacked([self.actor.trainable(init_layers(layers, rng, size)) for _ in range(agents)])
             for (agents, size, _), layers in zip(self.groups, self.actors.layers, strict=True)
@@ -119,17 +119,17 @@ class MATD3(TD3):
         team = range(sum(group.agents for group in self.groups))
         critics = _stacked([self.critic.trainable(self.critic.init(rng, self.spec)) for _ in team])
         targets = Actors.joined(actor.weights for actor in actors)
-        return State(actors, critics, targets, critics.weights, np.float32(0))
+        return TD3State(actors, critics, targets, critics.weights, np.float32(0))
 
-    def weights(self, state: State) -> Weights:
+    def weights(self, state: TD3State) -> Weights:
         return Actors.joined(actor.weights for actor in state.actor)
 
-    def annotate(self, state: State, block: Transition) -> tuple[State, Array]:
+    def annotate(self, state: TD3State, block: Transition) -> tuple[TD3State, Array]:
         return state, block.info
 
     def update(
-        self, state: State, batch: Batch, key: Array, clock: Clock
-    ) -> tuple[State, Array, Metrics]:
+        self, state: TD3State, batch: Batch, key: Array, clock: Clock
+    ) -> tuple[TD3State, Array, Metrics]:
         next_action, present = self.target_action(state, batch, key), batch.extras.T
 
         def fit(
@@ -157,7 +157,7 @@ class MATD3(TD3):
         metrics = {"critic_loss": loss.mean(), "actor_loss": state.actor_loss, "q": q.mean()}
         return state, (present * errors).max(0), metrics
 
-    def _update_actors_and_targets(self, state: State, batch: Batch, clock: Clock) -> State:
+    def _update_actors_and_targets(self, state: TD3State, batch: Batch, clock: Clock) -> TD3State:
         results, first, column = [], 0, 0
         for index, observations in enumerate(self.actors.observations(batch.observation)):
             agents, _, size = self.groups[index]

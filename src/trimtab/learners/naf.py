@@ -18,7 +18,7 @@ from trimtab.nets.network import Network, Trainable
 LOG_DIAGONAL_LIMIT = 5.0
 
 
-class State(NamedTuple):
+class NAFState(NamedTuple):
     network: Trainable
     target: Weights
 
@@ -65,17 +65,17 @@ class NAF(Learner):
     def policy(self) -> tuple[Layer, ...]:
         return (*self.network.layers, self.heads.action, Activation("tanh"))
 
-    def init(self, rng: np.random.Generator) -> State:
+    def init(self, rng: np.random.Generator) -> NAFState:
         weights = init_layers(self.network.layers, rng, self.spec.observations, self.heads)
-        return State(self.network.trainable(weights), target=weights)
+        return NAFState(self.network.trainable(weights), target=weights)
 
-    def weights(self, state: State) -> Weights:
+    def weights(self, state: NAFState) -> Weights:
         weights = state.network.weights
         return {k: w for k, w in weights.items() if not k.startswith(("value.", "triangle."))}
 
     def update(
-        self, state: State, batch: Batch, key: Array, clock: Clock
-    ) -> tuple[State, Array, Metrics]:
+        self, state: NAFState, batch: Batch, key: Array, clock: Clock
+    ) -> tuple[NAFState, Array, Metrics]:
         # The best action's advantage is 0, so the best Q of the next state is its V.
         next_features = forward(self.network.layers, state.target, batch.next_observation)
         target = td_target(batch, self.heads.value(state.target, next_features)[:, 0])
@@ -89,10 +89,10 @@ class NAF(Learner):
             state.network.weights
         )
         network = self.network.descend(state.network, gradient, clock.progress)
-        state = State(network, optax.incremental_update(network.weights, state.target, self.tau))
+        state = NAFState(network, optax.incremental_update(network.weights, state.target, self.tau))
         return state, errors, {"critic_loss": loss, "q": q}
 
-    def predict(self, state: State, observation: Array, action: Array) -> Array:
+    def predict(self, state: NAFState, observation: Array, action: Array) -> Array:
         return self.q(state.network.weights, observation, action)
 
     def q(self, weights: Weights, observation: Array, action: Array) -> Array:

@@ -54,7 +54,7 @@ _LARGE: dict[str, Any] = {
 }
 
 
-class State(NamedTuple):
+class PPOState(NamedTuple):
     actor: Trainable
     critic: Trainable
     discounted_return: Array
@@ -94,25 +94,25 @@ class PPO(Learner):
     def _value_layers(self) -> tuple[Layer, ...]:
         return (*self.critic.layers, self.critic.head("value", 1))
 
-    def init(self, rng: np.random.Generator) -> State:
+    def init(self, rng: np.random.Generator) -> PPOState:
         actor = init_layers(self.policy, rng, self.spec.observations)
         actor["log_std"] = np.full(self.spec.actions, np.log(self.initial_std), np.float32)
         critic = init_layers(self._value_layers, rng, self.spec.observations)
-        return State(
+        return PPOState(
             self.actor.trainable(actor),
             self.critic.trainable(critic),
             np.zeros(self.spec.envs, np.float32),
             Moments.empty(()),
         )
 
-    def weights(self, state: State) -> Weights:
+    def weights(self, state: PPOState) -> Weights:
         return state.actor.weights
 
     def propose(self, weights: Weights, observation: Array, noise: Array) -> Array:
         mean = forward(self.policy, weights, observation)
         return mean + namespace(noise).exp(weights["log_std"]) * noise
 
-    def annotate(self, state: State, block: Transition) -> tuple[State, Extras]:
+    def annotate(self, state: PPOState, block: Transition) -> tuple[PPOState, Extras]:
         # No weight has changed since the rollout began, so these are the densities it acted with.
         log_density = self._log_density(state.actor.weights, block.observation, block.action)
         reward = block.reward
@@ -128,8 +128,8 @@ class PPO(Learner):
         return state, Extras(log_density, advantage, advantage + value)
 
     def update(
-        self, state: State, batch: Batch, key: Array, clock: Clock
-    ) -> tuple[State, Array, Metrics]:
+        self, state: PPOState, batch: Batch, key: Array, clock: Clock
+    ) -> tuple[PPOState, Array, Metrics]:
         old_log_density, advantage, value_target = batch.extras
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
 
@@ -161,7 +161,7 @@ class PPO(Learner):
         )
         return state, abs(errors), {"critic_loss": loss, **metrics}
 
-    def predict(self, state: State, observation: Array, action: Array) -> Array:
+    def predict(self, state: PPOState, observation: Array, action: Array) -> Array:
         unit = jnp.sqrt(state.return_moments.variance) if self.normalize_rewards else 1
         return unit * self.value(state.critic.weights, observation)
 
@@ -169,7 +169,7 @@ class PPO(Learner):
         mean, log_std = forward(self.policy, weights, observation), weights["log_std"]
         return gaussian_log_density((action - mean) * jnp.exp(-log_std), log_std)
 
-    def _normalize(self, state: State, block: Transition) -> tuple[State, Array]:
+    def _normalize(self, state: PPOState, block: Transition) -> tuple[PPOState, Array]:
         decay = jnp.where(block.position < 0, 1, self.discount * (block.position > 0))
         returns = discounted_sums(state.discounted_return, block.reward, decay)
         moments = state.return_moments.merge(returns, block.position >= 0)

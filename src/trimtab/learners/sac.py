@@ -25,7 +25,7 @@ from trimtab.nets.network import Network, Trainable
 LOG_STD_RANGE = (-20.0, 2.0)
 
 
-class State(NamedTuple):
+class SACState(NamedTuple):
     actor: Trainable
     critics: Trainable
     target_critics: Tree
@@ -67,28 +67,30 @@ class SAC(Learner):
         return (*self.actor.layers, self.heads[0], Activation("tanh"))
 
     @cached_property
-    def thermostat(self) -> Network:
+    def temperature_optimizer(self) -> Network:
         return Network(learning_rate=self.temperature_rate)
 
-    def init(self, rng: np.random.Generator) -> State:
+    def init(self, rng: np.random.Generator) -> SACState:
         actor = init_layers(self.actor.layers, rng, self.spec.observations, self.heads)
         critics = self.critic.init(rng, self.spec)
-        return State(
+        return SACState(
             self.actor.trainable(actor),
             self.critic.trainable(critics),
             target_critics=critics,
-            log_temperature=self.thermostat.trainable(np.float32(math.log(self.temperature))),
+            log_temperature=self.temperature_optimizer.trainable(
+                np.float32(math.log(self.temperature))
+            ),
         )
 
-    def weights(self, state: State) -> Weights:
+    def weights(self, state: SACState) -> Weights:
         return state.actor.weights
 
     def propose(self, weights: Weights, observation: Array, noise: Array) -> Array:
         return namespace(noise).tanh(self._unsquashed(weights, observation, noise)[0])
 
     def update(
-        self, state: State, batch: Batch, key: Array, clock: Clock
-    ) -> tuple[State, Array, Metrics]:
+        self, state: SACState, batch: Batch, key: Array, clock: Clock
+    ) -> tuple[SACState, Array, Metrics]:
         next_noise, noise = jax.random.normal(key, (2, *batch.action.shape))
         temperature = jnp.exp(state.log_temperature.weights)
         next_action, next_log_pi = self.sample(
@@ -109,16 +111,16 @@ class SAC(Learner):
         )
         # The gradient of -log α·(log π + target entropy) with respect to log α.
         surplus = entropy - self.target_entropy * self.spec.actions
-        state = State(
+        state = SACState(
             self.actor.descend(state.actor, gradient, clock.progress),
             critics,
             optax.incremental_update(critics.weights, state.target_critics, self.tau),
-            self.thermostat.descend(state.log_temperature, surplus, clock.progress),
+            self.temperature_optimizer.descend(state.log_temperature, surplus, clock.progress),
         )
         values = (loss, policy_loss, q, entropy, temperature)
         return state, errors, dict(zip(self.metrics, values, strict=True))
 
-    def predict(self, state: State, observation: Array, action: Array) -> Array:
+    def predict(self, state: SACState, observation: Array, action: Array) -> Array:
         return self.critic.values(state.critics.weights, observation, action).min(0)
 
     def sample(self, weights: Weights, observation: Array, noise: Array) -> tuple[Array, Array]:

@@ -21,7 +21,7 @@ from trimtab.nets.layers import Activation, init_layers
 from trimtab.nets.network import Network, Trainable
 
 
-class State(NamedTuple):
+class TD3State(NamedTuple):
     actor: Trainable
     critics: Trainable
     target_actor: Weights
@@ -72,10 +72,10 @@ class TD3(Learner):
         head = self.actor.head("action", self.spec.actions)
         return (*self.actor.layers, head, Activation("tanh"))
 
-    def init(self, rng: np.random.Generator) -> State:
+    def init(self, rng: np.random.Generator) -> TD3State:
         actor = init_layers(self.policy, rng, self.spec.observations)
         critics = self.critic.init(rng, self.spec)
-        return State(
+        return TD3State(
             self.actor.trainable(actor),
             self.critic.trainable(critics),
             target_actor=actor,
@@ -83,12 +83,12 @@ class TD3(Learner):
             actor_loss=np.float32(0),
         )
 
-    def weights(self, state: State) -> Weights:
+    def weights(self, state: TD3State) -> Weights:
         return state.actor.weights
 
     def update(
-        self, state: State, batch: Batch, key: Array, clock: Clock
-    ) -> tuple[State, Array, Metrics]:
+        self, state: TD3State, batch: Batch, key: Array, clock: Clock
+    ) -> tuple[TD3State, Array, Metrics]:
         next_action = self.target_action(state, batch, key)
         critics, errors, loss, q = self.critic.fit(
             state.critics, state.target_critics, batch, next_action, clock.progress
@@ -101,7 +101,7 @@ class TD3(Learner):
         )
         return state, errors, {"critic_loss": loss, "actor_loss": state.actor_loss, "q": q}
 
-    def target_action(self, state: State, batch: Batch, key: Array) -> Array:
+    def target_action(self, state: TD3State, batch: Batch, key: Array) -> Array:
         action = forward(self.policy, state.target_actor, batch.next_observation)
         return self.smoothed(action, key)
 
@@ -117,10 +117,10 @@ class TD3(Learner):
         terms = (self.action_penalty, jnp.tanh(unsquashed)), (self.saturation_penalty, unsquashed)
         return sum(weight * (x**2).mean(-1) for weight, x in terms if weight)
 
-    def predict(self, state: State, observation: Array, action: Array) -> Array:
+    def predict(self, state: TD3State, observation: Array, action: Array) -> Array:
         return self.critic.values(state.critics.weights, observation, action).min(0)
 
-    def _update_actor_and_targets(self, state: State, batch: Batch, clock: Clock) -> State:
+    def _update_actor_and_targets(self, state: TD3State, batch: Batch, clock: Clock) -> TD3State:
         def actor_loss(weights: Weights) -> Array:
             unsquashed = forward(self.policy[:-1], weights, batch.observation)
             action = jnp.tanh(unsquashed)
@@ -134,7 +134,7 @@ class TD3(Learner):
             (state.target_actor, state.target_critics),
             self.tau,
         )
-        return State(actor, state.critics, target_actor, target_critics, loss)
+        return TD3State(actor, state.critics, target_actor, target_critics, loss)
 
 
 AS_DDPG = {"critics": 1, "policy_delay": 1, "target_noise": 0.0}

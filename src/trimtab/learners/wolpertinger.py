@@ -12,7 +12,7 @@ from trimtab.core.fields import Reference, setting
 from trimtab.core.protocols import Presets
 from trimtab.core.types import Array, Batch, Weights
 from trimtab.learners.presets import OFF_POLICY_FAST
-from trimtab.learners.td3 import TD3, State
+from trimtab.learners.td3 import TD3, TD3State
 from trimtab.nets.chooser import PREFIX, Chooser
 from trimtab.nets.search import Query, Search
 
@@ -32,11 +32,11 @@ class Wolpertinger(TD3):
         assert self.search is not None
         return Chooser(self.critic.wiring, self.search)
 
-    def weights(self, state: State) -> Weights:
+    def weights(self, state: TD3State) -> Weights:
         critic = state.critics.weights["q0"]
         return state.actor.weights | {PREFIX + name: array for name, array in critic.items()}
 
-    def target_action(self, state: State, batch: Batch, key: Array) -> Array:
+    def target_action(self, state: TD3State, batch: Batch, key: Array) -> Array:
         point = super().target_action(state, batch, key)
         query = Query(point, batch.raw_next_observation, batch.discount > 0)
         return self.chooser.best(state.target_critics["q0"], batch.next_observation, query)[0]

@@ -50,7 +50,7 @@ class Report(NamedTuple):
 
     episodes: np.ndarray | None = None
     """A table of the episodes that ended."""
-    tally: np.ndarray | None = None
+    sums: np.ndarray | None = None
     collect_seconds: float = 0.0
     learn_seconds: float = 0.0
     failure: str | None = None
@@ -59,7 +59,7 @@ class Report(NamedTuple):
 
     def require_sound(self, metrics: Sequence[str], step: int) -> None:
         """Names the cause, if anything was not finite."""
-        broken = [] if self.tally is None else np.flatnonzero(~np.isfinite(self.tally)).tolist()
+        broken = [] if self.sums is None else np.flatnonzero(~np.isfinite(self.sums)).tolist()
         # A simulator's NaN causes that of a loss, which in turn causes that of an action.
         if self.failure and not (broken and "action" in self.failure):
             raise RunError(self.failure)

@@ -13,7 +13,7 @@ from trimtab.core.errors import UsageError
 from trimtab.core.randomness import Stream
 from trimtab.core.types import Array, Clock, Transition, Tree
 from trimtab.envs.episodes import LENGTH, Totals, episode_columns
-from trimtab.envs.simulators.device import DeviceBatch, Episode
+from trimtab.envs.simulators.device import DeviceBatch, EpisodeState
 from trimtab.loops.base import Report, Start
 from trimtab.store.trees import fill, flatten
 
@@ -26,7 +26,7 @@ FIELDS = ("action", "observation", "reward")
 class World(NamedTuple):
     """One seed's environments, between two steps."""
 
-    episodes: Episode
+    episodes: EpisodeState
     observation: Array
     position: Array
     totals: Totals
@@ -64,8 +64,8 @@ class DeviceLoop:
         results = jax.device_get(results)
         seconds = time.perf_counter() - began
         return [
-            Report(_finished(tables[:count]), tally, 0.0, seconds, self._explain(fault))
-            for tables, tally, fault in (zip(*results, strict=True) if self._stacked else [results])
+            Report(_finished(tables[:count]), sums, 0.0, seconds, self._explain(fault))
+            for tables, sums, fault in (zip(*results, strict=True) if self._stacked else [results])
         ]
 
     def state(self, lane: int, with_rows: bool = False) -> AgentState:
@@ -120,7 +120,7 @@ class DeviceLoop:
         agent = self._agent
 
         def block(index: Array, carry: Tree) -> Tree:
-            state, world, tables, tally = carry
+            state, world, tables, sums = carry
             clock, updates = jax.tree.map(lambda column: column[index], schedule)
             plan = jax.tree.map(jnp.asarray, agent.plan(state, clock))
             world, (rows, table) = jax.lax.scan(
@@ -128,14 +128,14 @@ class DeviceLoop:
                 world,
                 jnp.arange(agent.block),
             )
-            state, tally = agent.learn(state, rows, clock, updates, tally)
-            return state, world, tables.at[index].set(table), tally
+            state, sums = agent.learn(state, rows, clock, updates, sums)
+            return state, world, tables.at[index].set(table), sums
 
         columns = len(episode_columns(self._envs.description))
         tables = jnp.zeros((self._blocks, agent.block, agent.spec.envs, columns))
-        carry = (*lane, tables, agent.empty_tally())
-        state, world, tables, tally = jax.lax.fori_loop(0, count, block, carry)
-        return (state, world), (tables, tally, world.fault)
+        carry = (*lane, tables, agent.empty_sums())
+        state, world, tables, sums = jax.lax.fori_loop(0, count, block, carry)
+        return (state, world), (tables, sums, world.fault)
 
     def _step(self, world: World, plan: Plan, t: Array, tick: Array) -> tuple[World, Tree]:
         interface = self._envs.description.interface

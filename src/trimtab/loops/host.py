@@ -14,10 +14,10 @@ from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import EpisodeFailure, RunError, TrimtabError
 from trimtab.core.types import Transition
 from trimtab.loops.base import Report, Start
-from trimtab.loops.collector import Pool
+from trimtab.loops.episode_runner import EpisodeRunner
 from trimtab.loops.failures import FailureBudget
 from trimtab.loops.packing import assign
-from trimtab.loops.train_step import Engine
+from trimtab.loops.train_step import TrainStep
 from trimtab.store.trees import fill, flatten
 
 REPORT_SECONDS = 0.25
@@ -27,7 +27,7 @@ class HostLoop:
     def __init__(
         self,
         agent: AnyAgent,
-        pool: Pool,
+        pool: EpisodeRunner,
         horizon: int,
         start: Start,
         on_step: Callable[[int, Transition, np.ndarray], None] | None = None,
@@ -39,8 +39,8 @@ class HostLoop:
         self._agent, self._on_step = agent, on_step
         # Acting may call the user's own candidates.
         self._act = partial(outside, agent.act) if agent.learner.chooser else agent.act
-        self._engine = Engine(agent, start.state, start.counters, horizon, overlap)
-        self._rows = self._engine.rows
+        self._train_step = TrainStep(agent, start.state, start.counters, horizon, overlap)
+        self._rows = self._train_step.rows
         self._carry = agent.start()
         self._filled = 0
         self._budget, self._failed = FailureBudget(), list[TrimtabError]()
@@ -48,7 +48,7 @@ class HostLoop:
 
     def run(self, until: int, interrupted: Callable[[], object]) -> list[Report]:
         began = now = time.perf_counter()
-        episodes = tally = None
+        episodes = sums = None
         try:
             while self._filled < len(self._rows) and episodes is None and not interrupted():
                 episodes = self._step()
@@ -58,12 +58,12 @@ class HostLoop:
         except TrimtabError as error:
             raise type(error)(f"At step {self.counters.step + 1:,}, {error}") from error
         if self._filled == len(self._rows):
-            tally, self._filled = self._engine.learn(), 0
+            sums, self._filled = self._train_step.learn(), 0
         failed, self._failed = self._failed, []
-        return [Report(episodes, tally, now - began, time.perf_counter() - now, None, failed)]
+        return [Report(episodes, sums, now - began, time.perf_counter() - now, None, failed)]
 
     def state(self, lane: int, with_rows: bool = False) -> AgentState:
-        return self._engine.state
+        return self._train_step.state
 
     def snapshot(self, lane: int) -> dict[str, np.ndarray]:
         # The block in hand is saved as it is, so that a run can stop at any step.
@@ -71,7 +71,7 @@ class HostLoop:
         return pool | flatten(self._in_hand())
 
     def _step(self) -> np.ndarray | None:
-        pool, row, plan = self.pool, self._rows[self._filled], self._engine.plan
+        pool, row, plan = self.pool, self._rows[self._filled], self._train_step.plan
         while True:
             try:
                 observation = pool.observe()
@@ -101,18 +101,18 @@ class HostLoop:
 
     def _in_hand(self) -> dict[str, Any]:
         return {
-            "block": self._engine.block,
+            "block": self._train_step.block,
             "filled": np.int32(self._filled),
-            "plan": self._engine.plan,
-            "coming": self._engine.coming,
+            "plan": self._train_step.plan,
+            "coming": self._train_step.coming,
             "carry": self._carry,
         }
 
     def _restore(self, saved: dict[str, np.ndarray]) -> int:
         in_hand = fill(self._in_hand(), saved)
-        assign((self._engine.block, self._engine.plan), (in_hand["block"], in_hand["plan"]))
+        assign((self._train_step.block, self._train_step.plan), (in_hand["block"], in_hand["plan"]))
         if in_hand["coming"]:
-            self._engine.coming = in_hand["coming"]
+            self._train_step.coming = in_hand["coming"]
         self._filled, self._carry = int(in_hand["filled"]), in_hand["carry"]
         pool = {k.removeprefix("pool/"): v for k, v in saved.items() if k.startswith("pool/")}
         return self.pool.restore(pool)

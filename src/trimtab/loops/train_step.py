@@ -1,6 +1,6 @@
 """An agent's state on the device, and the one compiled call that learns from a block on the host.
 
-One buffer goes to the device and one comes back, which holds a tally and the plan for a block.
+One buffer goes to the device and one comes back, which holds metric sums and the plan for a block.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from trimtab.loops.base import Counters
 from trimtab.loops.packing import Bundling, Packing, assign
 
 
-class Engine:
+class TrainStep:
     """With `overlap`, `learn` does not wait: each call hands over the results of the one before.
 
     The lag is always one block, however long either side takes, so runs still repeat exactly.
@@ -45,7 +45,7 @@ class Engine:
             jax.tree.map(itemgetter(t), self.block) for t in range(agent.block)
         ]
         """Views of the block, to be filled in before `learn`."""
-        self._received = Packing((jax.eval_shape(agent.plan, state, clock), agent.empty_tally()))
+        self._received = Packing((jax.eval_shape(agent.plan, state, clock), agent.empty_sums()))
         self.plan: Tree = self._received.views[0]
         with collector_paused(), ThreadPoolExecutor(1) as compiler:
             # XLA compiles the one while Python traces the other.
@@ -64,7 +64,7 @@ class Engine:
 
     @property
     def coming(self) -> Tree:
-        """The plan and the tally that the next `learn` will hand over, if they are fixed yet."""
+        """The plan and the sums that the next `learn` will hand over, if they are fixed yet."""
         with self._explained():
             return self._received.read(np.array(self._coming)) if self._lag else ()
 
@@ -74,7 +74,7 @@ class Engine:
         assign(self._received.read(self._coming), saved)
 
     def learn(self) -> np.ndarray:
-        """Stores the block, which ends at the counters' step, and returns a tally of updates."""
+        """Stores the block, which ends at the counters' step, and returns the metric sums."""
         _, before, after, updates = self._sent.views
         clock = self._counters.clock(self._horizon)
         updates[...] = self._counters.close_block(self._agent)
@@ -90,8 +90,8 @@ class Engine:
                 self._state, self._received.words[...] = self._compiled(
                     self._state, self._sent.words
                 )
-        tally: np.ndarray = self._received.views[1]
-        return tally
+        sums: np.ndarray = self._received.views[1]
+        return sums
 
     def replan(self, clock: Clock) -> None:
         """Makes `plan` that of the block which begins at this clock."""
@@ -111,11 +111,11 @@ class Engine:
 
     def _plan(self, bundle: Tree, clock: Clock) -> Array:
         plan = self._agent.plan(self._bundling.unpack(bundle), clock)
-        return self._received.pack((plan, jax.numpy.asarray(self._agent.empty_tally())))
+        return self._received.pack((plan, jax.numpy.asarray(self._agent.empty_sums())))
 
     def _advance(self, bundle: Tree, words: Array) -> tuple[Tree, Array]:
         state = self._bundling.unpack(bundle)
         block, before, after, updates = self._sent.unpack(words)
-        state, tally = self._agent.learn(state, block, before, updates, self._agent.empty_tally())
+        state, sums = self._agent.learn(state, block, before, updates, self._agent.empty_sums())
         plan = self._agent.plan(state, after)
-        return self._bundling.pack(state), self._received.pack((plan, tally))
+        return self._bundling.pack(state), self._received.pack((plan, sums))

@@ -9,7 +9,7 @@ import numpy as np
 from trimtab.agent.actor_learner import ActorLearner, AgentState
 from trimtab.agent.observation_statistics import EDGES
 from trimtab.agent.team import AnyAgent, Team
-from trimtab.agent.views import Apart
+from trimtab.agent.views import PerAgentView
 from trimtab.envs.checks.reward_size import scale_advice
 from trimtab.spaces.interface import Interface
 
@@ -62,7 +62,7 @@ class Advisor:
             return
         for (agent, view), own in self._agent.with_states(state):
             members = self._interface.team
-            if isinstance(view, Apart):
+            if isinstance(view, PerAgentView):
                 members = tuple(member for member in members if member.group == view.group)[:1]
             yield agent, own, [n for m in members for n in _numbers(m.interface, f" of {m.name}")]
 

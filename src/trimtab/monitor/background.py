@@ -22,30 +22,32 @@ from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.trackers import TRACKERS, Mirror, Subject
 
 PATIENCE_SECONDS = 120.0
-"""For a companion to finish once the run has; a tenth of it after a signal."""
+"""For a logger to finish once the run has; a tenth of it after a signal."""
 REFRESH_SECONDS = 2.0
 VIDEO_STEPS = 2_000
 
 
 class BackgroundLoggers:
-    def __init__(self, wishes: Watching, source: Source, folder: Path) -> None:
-        self._wishes, self._source, self._folder = wishes, source, folder.absolute()
+    def __init__(self, watching: Watching, source: Source, folder: Path) -> None:
+        self._watching, self._source, self._folder = watching, source, folder.absolute()
         self._children: dict[str, Child] = {}
-        self._watch_from, self._refreshed = wishes.watch_from, 0.0
+        self._watch_from, self._refreshed = watching.watch_from, 0.0
 
     def begin(self, say: Callable[[str], None]) -> None:
         """Call it once metrics.csv has been cut back to the checkpoint."""
-        self._say, wishes, source = say, self._wishes, self._source
-        subject = Subject(self._folder, wishes.project)
-        for name in dict.fromkeys(wishes.track):
+        self._say, watching, source = say, self._watching, self._source
+        subject = Subject(self._folder, watching.project)
+        for name in dict.fromkeys(watching.track):
             self._start(name, partial(_mirror, name, subject))
-        if wishes.video != "none":
-            self._start("video", partial(_record, source.for_child(), subject.folder, wishes.video))
+        if watching.video != "none":
+            self._start(
+                "video", partial(_record, source.for_child(), subject.folder, watching.video)
+            )
 
     def logged(self, step: int, policy: Callable[[], AnyPolicy] | None) -> None:
         """A row has been written. The policy is given if the row has an evaluation."""
         evaluated = policy() if policy and self._children else None
-        weights = evaluated.weights if evaluated and self._wishes.histograms else {}
+        weights = evaluated.weights if evaluated and self._watching.histograms else {}
         histograms = {f"weights/{k}": np.histogram(w.astype(float), 32) for k, w in weights.items()}
         for name, child in self._children.items():
             if name in TRACKERS:

@@ -13,7 +13,7 @@ EVALUATION = ("eval_return", "eval_std", "eval_length", "eval_success_rate")
 ACTIVITIES = ("collect", "learn", "eval", "save")
 
 
-class Metrics:
+class MetricMeans:
     def __init__(
         self, of_episodes: Sequence[str], of_updates: Sequence[str], gauges: Sequence[str]
     ):
@@ -33,9 +33,9 @@ class Metrics:
         self.window[0, : self._split] += np.nansum(table, axis=0)
         self.window[1, : self._split] += (~np.isnan(table)).sum(axis=0)
 
-    def add_updates(self, tally: np.ndarray) -> None:
-        self.window[0, self._split :] += tally[:-1]
-        self.window[1, self._split :] += tally[-1]
+    def add_updates(self, sums: np.ndarray) -> None:
+        self.window[0, self._split :] += sums[:-1]
+        self.window[1, self._split :] += sums[-1]
 
     def take(self, evaluation: Evaluation | None) -> dict[str, float]:
         """The means since the last call, and the load of this process."""

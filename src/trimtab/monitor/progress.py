@@ -29,7 +29,7 @@ class Display:
 
     def say(self, text: str) -> None: ...
 
-    def progress(self, seed: int, standing: Progress) -> None: ...
+    def progress(self, seed: int, progress: Progress) -> None: ...
 
     def close(self) -> None: ...
 
@@ -52,12 +52,12 @@ class Lines(Display):
         with _unless_gone():
             print(text, file=sys.stderr, flush=True)
 
-    def progress(self, seed: int, standing: Progress) -> None:
+    def progress(self, seed: int, progress: Progress) -> None:
         now = time.monotonic()
         if not self._latest:
             self._began = now
-        self._first.setdefault(seed, standing)
-        self._latest[seed] = standing
+        self._first.setdefault(seed, progress)
+        self._latest[seed] = progress
         if now - self._shown >= self.seconds_apart:
             self._shown = now
             self._show(*self._summary(now - self._began))
@@ -67,9 +67,9 @@ class Lines(Display):
 
     def _summary(self, elapsed: float) -> tuple[float, str]:
         first, latest = self._first.values(), self._latest.values()
-        share = sum(standing.share for standing in latest) / self._seeds
-        gained = share - sum(standing.share for standing in first) / self._seeds
-        steps = sum(standing.step for standing in latest)
+        share = sum(progress.share for progress in latest) / self._seeds
+        gained = share - sum(progress.share for progress in first) / self._seeds
+        steps = sum(progress.step for progress in latest)
         parts = [f"step {steps:,}"]
         if returns := [s.latest_return for s in latest if s.latest_return is not None]:
             parts.append(f"return {figure(fmean(returns), 1)}")
@@ -125,9 +125,9 @@ class Shared(Display):
         with self._lock:
             self._display.say(text)
 
-    def progress(self, seed: int, standing: Progress) -> None:
+    def progress(self, seed: int, progress: Progress) -> None:
         with self._lock:
-            self._display.progress(seed, standing)
+            self._display.progress(seed, progress)
 
 
 @contextmanager

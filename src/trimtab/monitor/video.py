@@ -10,10 +10,10 @@ import numpy as np
 
 from trimtab.core.errors import RunError, TrimtabError, UsageError, require_extra
 from trimtab.core.references import blame
-from trimtab.envs.multi_agent.adapter import Stage
+from trimtab.envs.multi_agent.adapter import TeamAdapter
 from trimtab.envs.pixels import film
 from trimtab.envs.source import Source
-from trimtab.envs.tasks.drawing import Window
+from trimtab.envs.tasks.drawing import PictureWindow
 from trimtab.monitor.evaluation import Evaluation, evaluate
 from trimtab.store.files import PARTIAL
 from trimtab.store.policies.policy import AnyPolicy
@@ -35,7 +35,7 @@ class VideoRecorder:
 
     def screen(self, path: Path | None) -> AbstractContextManager[Screen | None]:
         """A video file, or a window. Unity has one of its own."""
-        if isinstance(self._env, Stage):
+        if isinstance(self._env, TeamAdapter):
             return nullcontext()
         return _video(path, self._rate) if path else _window(self._rate)
 
@@ -76,7 +76,7 @@ class VideoRecorder:
 
 @contextmanager
 def _window(frames_per_second: float) -> Iterator[Screen]:
-    with closing(Window(frames_per_second)) as opened:
+    with closing(PictureWindow(frames_per_second)) as opened:
         if not opened.is_visible:
             raise UsageError("There is no display to open a window on. Record a video instead.")
         yield opened.show

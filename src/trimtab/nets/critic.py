@@ -40,7 +40,7 @@ class Wiring(NamedTuple):
         ]
         return forward(self.joint, weights, namespace(action).concatenate(sides, axis=-1))
 
-    def apply_apart(self, weights: Weights, observation: Array, action: Array) -> Array:
+    def apply_split(self, weights: Weights, observation: Array, action: Array) -> Array:
         """`apply` without joining the two, whose leading axes may then broadcast.
 
         It is faster where many actions meet one observation, or only the action needs a gradient.
@@ -114,7 +114,7 @@ class Critic(Network):
     def first_value(self, weights: Tree, observation: Array, action: Array) -> Array:
         """[B, D], [B, A] -> [B]"""
         is_wide = observation.shape[-1] > 64  # Else joining is cheaper than a second product.
-        apply = self.wiring.apply_apart if is_wide else self.wiring.apply
+        apply = self.wiring.apply_split if is_wide else self.wiring.apply
         return self._means(apply(weights["q0"], observation, action))
 
     def fit(

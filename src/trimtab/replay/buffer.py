@@ -92,7 +92,7 @@ class Buffer(Replay):
             # The rows just ahead are the oldest, and have lost the frames before them.
             real = jnp.pad(block.position.ravel() >= 0, (0, self.margin * self.spec.envs))
             numbers = self._ring_start + (numbers[0] + np.arange(len(real))) % super().size
-            own["priorities"] = self.priorities.welcome(own["priorities"], numbers, real)
+            own["priorities"] = self.priorities.add(own["priorities"], numbers, real)
         return memory._replace(own=own)
 
     def draw(self, memory: Memory, key: Array, clock: Clock) -> Tree:
@@ -136,11 +136,13 @@ class Buffer(Replay):
             batch = batch._replace(pictures=self._from_stores(read, memory, numbers, clock))
         return self.priorities.weighted(batch, weight) if self.priorities else batch, numbers
 
-    def rerate(self, own: Tree, numbers: Array, errors: Array) -> Tree:
+    def update_priorities(self, own: Tree, numbers: Array, errors: Array) -> Tree:
         if not self.priorities:
             return own
         count = self.counts[0]
-        rated = self.priorities.rerate(own["priorities"], numbers[:count], errors[:count])
+        rated = self.priorities.update_priorities(
+            own["priorities"], numbers[:count], errors[:count]
+        )
         return own | {"priorities": rated}
 
     def variants(self, block: Transition) -> list[Transition]:

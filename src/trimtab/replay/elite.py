@@ -14,7 +14,7 @@ from trimtab.core.types import Array, Transition
 from trimtab.replay.rows import Store, below, take
 
 
-class State(NamedTuple):
+class EliteState(NamedTuple):
     rows: Transition
     """[longest, K, ...] with position -1 past each episode's end."""
     lengths: Array
@@ -35,7 +35,7 @@ class Elite:
     share: float = setting(0.25, "The share of each batch that comes from them.", least=0, most=1)
     load: tuple[str, ...] = setting((), "Run folders or archives whose episodes to begin with.")
 
-    def init(self, block: Transition) -> State:
+    def init(self, block: Transition) -> EliteState:
         shape = (self.longest, self.episodes)
         rows = jax.tree.map(lambda field: np.zeros(shape + field.shape[2:], field.dtype), block)
         rows.position[...] = -1
@@ -44,17 +44,21 @@ class Elite:
             for field, values in zip(*map(jax.tree.leaves, (rows, episode)), strict=True):
                 field[: len(values), column] = values
         lengths = (rows.position >= 0).sum(0, np.int32)
-        return State(rows, lengths, rows.reward.sum(0), np.zeros(block.reward.shape[1], np.float32))
+        return EliteState(
+            rows, lengths, rows.reward.sum(0), np.zeros(block.reward.shape[1], np.float32)
+        )
 
-    def admit(self, state: State, ring: Store, block: Transition, numbers: Array) -> State:
+    def admit(
+        self, state: EliteState, ring: Store, block: Transition, numbers: Array
+    ) -> EliteState:
         """Takes in the best of the episodes that ended in the block, whose rows have `numbers`."""
         returns = discounted_sums(state.running, block.reward, block.position > 0)
         offers = jnp.where(block.terminated | block.truncated, returns, -np.inf).ravel()
 
-        def bids(state: State) -> Array:
+        def bids(state: EliteState) -> Array:
             return jnp.where(state.lengths > 0, state.returns, -np.inf)
 
-        def replace_worst(carry: tuple[State, Array]) -> tuple[State, Array]:
+        def replace_worst(carry: tuple[EliteState, Array]) -> tuple[EliteState, Array]:
             state, offers = carry
             best, worst = offers.argmax(), bids(state).argmin()
             length, steps = block.position.ravel()[best] + 1, np.arange(self.longest)
@@ -75,7 +79,7 @@ class Elite:
             (state._replace(running=returns[-1]), offers),
         )[0]
 
-    def pick(self, state: State, uniform: Array) -> Array:
+    def pick(self, state: EliteState, uniform: Array) -> Array:
         """Row numbers, each row as likely as any other."""
         ends = jnp.cumsum(state.lengths)
         place = below(uniform, jnp.maximum(ends[-1], 1))
@@ -83,7 +87,7 @@ class Elite:
         return (place - (ends - state.lengths)[column]) * self.episodes + column
 
 
-def kept_episodes(state: State) -> list[Transition]:
+def kept_episodes(state: EliteState) -> list[Transition]:
     """On the host, the best first."""
     rows, lengths, returns, _ = jax.tree.map(np.array, state)
     return [

@@ -11,7 +11,7 @@ from trimtab.core.types import Array, Batch
 from trimtab.replay import sum_tree
 
 
-class State(NamedTuple):
+class PriorityState(NamedTuple):
     tree: sum_tree.SumTree
     largest: Array
     """The largest priority so far, which new rows get."""
@@ -28,15 +28,15 @@ class Priorities:
     final_beta: float = setting(1.0, "per: what it rises to by the horizon.", least=0, most=1)
     weigh_actor: bool = setting(False, "per: weight the actor's loss as well as the critic's.")
 
-    def init(self, rows: int, present: int) -> State:
+    def init(self, rows: int, present: int) -> PriorityState:
         """For this many rows, of which the first are there from the start."""
-        return State(sum_tree.filled(rows, present), np.float32(1))
+        return PriorityState(sum_tree.filled(rows, present), np.float32(1))
 
-    def welcome(self, state: State, numbers: Array, real: Array) -> State:
+    def add(self, state: PriorityState, numbers: Array, real: Array) -> PriorityState:
         """New rows get the largest priority, and those that are not `real` none."""
         return state._replace(tree=sum_tree.assign(state.tree, numbers, real * state.largest))
 
-    def pick(self, state: State, uniform: Array, progress: Array) -> tuple[Array, Array]:
+    def pick(self, state: PriorityState, uniform: Array, progress: Array) -> tuple[Array, Array]:
         """One row from each of B equal parts of the total priority, and its weight."""
         shares = (np.arange(len(uniform), dtype=np.float32) + uniform) / len(uniform)
         numbers, priorities = sum_tree.find(state.tree, shares)
@@ -49,8 +49,10 @@ class Priorities:
             return batch._replace(huber=True)
         return batch._replace(weight=weight, actor_weight=weight if self.weigh_actor else 1.0)
 
-    def rerate(self, state: State, numbers: Array, errors: Array) -> State:
+    def update_priorities(
+        self, state: PriorityState, numbers: Array, errors: Array
+    ) -> PriorityState:
         size = jnp.maximum(errors, 1) if self.kind == "lap" else errors + self.epsilon
         priorities = jnp.maximum(size**self.alpha, np.finfo(np.float32).tiny)
         largest = jnp.maximum(state.largest, priorities.max())
-        return State(sum_tree.assign(state.tree, numbers, priorities), largest)
+        return PriorityState(sum_tree.assign(state.tree, numbers, priorities), largest)

@@ -45,17 +45,17 @@ th, td {{ text-align: left; vertical-align: top; padding: 0.25rem 1.2rem 0.25rem
 """
 
 
-class Table(NamedTuple):
+class PageTable(NamedTuple):
     title: str
     caption: str
     header: Sequence[Any]
     rows: Sequence[Sequence[Any]]
 
 
-def render(title: str, sections: Sequence[Plot | Table]) -> str:
+def render(title: str, sections: Sequence[Plot | PageTable]) -> str:
     parts = "\n".join(
         f"<h2>{_text(each.title)}</h2>\n<p>{_text(each.caption)}</p>\n"
-        + (_table(each) if isinstance(each, Table) else _image(each))
+        + (_table(each) if isinstance(each, PageTable) else _image(each))
         for each in sections
     )
     return PAGE.format(mark=MARK, version=__version__, title=_text(title), sections=parts)
@@ -75,7 +75,7 @@ def _image(plot: Plot) -> str:
     return f'<img alt="{_text(plot.title)}" src="data:image/svg+xml;base64,{data}">'
 
 
-def _table(table: Table) -> str:
+def _table(table: PageTable) -> str:
     def row(cells: Sequence[Any], tag: str) -> str:
         return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>\n"
 

@@ -43,7 +43,7 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Group:
+class RunGroup:
     label: str
     settings: dict[str, Any]
     traces: list[Trace]
@@ -83,7 +83,7 @@ def read_traces(paths: Sequence[Path]) -> tuple[list[Trace], list[str]]:
     return list(traces.values()), skipped
 
 
-def grouped(traces: Sequence[Trace]) -> tuple[list[Group], list[str]]:
+def grouped(traces: Sequence[Trace]) -> tuple[list[RunGroup], list[str]]:
     """The groups, and the settings in which they differ.
 
     A seed that is there twice is no further sample, but a repeat, as after editing the simulator.
@@ -99,7 +99,8 @@ def grouped(traces: Sequence[Trace]) -> tuple[list[Group], list[str]]:
     names = dict.fromkeys(["algorithm", "env", *(name for config in configs for name in config)])
     differing = [n for n in names if any(c.get(n) != configs[0].get(n) for c in configs)]
     return [
-        Group(_label(own), config, own) for config, own in zip(configs, alike.values(), strict=True)
+        RunGroup(_label(own), config, own)
+        for config, own in zip(configs, alike.values(), strict=True)
     ], differing
 
 

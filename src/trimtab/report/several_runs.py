@@ -8,8 +8,8 @@ from matplotlib import colormaps
 
 from trimtab.report import statistics
 from trimtab.report.drawing import Plot, along, curve, legend, panels, shortened
-from trimtab.report.page import Table
-from trimtab.report.reading import Group
+from trimtab.report.page import PageTable
+from trimtab.report.reading import RunGroup
 from trimtab.store.folder import ENDED
 
 MOST_COMPARED = 8
@@ -17,14 +17,14 @@ _PAIRS = colormaps["tab20"](range(20))
 COLORS = [*_PAIRS[::2], *_PAIRS[1::2]]
 
 
-def compare(groups: Sequence[Group], differing: list[str]) -> Iterator[Plot | Table]:
+def compare(groups: Sequence[RunGroup], differing: list[str]) -> Iterator[Plot | PageTable]:
     if problems := [t for group in groups for t in group.traces if t.status not in ENDED]:
         rows = [
             [t.path, t.status, t.record.get("steps", 0), t.record.get("error") or ""]
             for t in problems
         ]
         caption = "They are in no figure of final returns, which may flatter their group."
-        yield Table(
+        yield PageTable(
             "Failed and unfinished seeds", caption, ["run", "status", "saved at", "cause"], rows
         )
     for number, task in enumerate(dict.fromkeys(group.task for group in groups), 1):
@@ -41,14 +41,14 @@ def compare(groups: Sequence[Group], differing: list[str]) -> Iterator[Plot | Ta
         header: list[Any] = ["group", *differing]
         if len(differing) > len(groups):
             header, *rows = map(list, zip(header, *rows, strict=True))
-        yield Table("Settings that differ", "All others are the same.", header, rows)
+        yield PageTable("Settings that differ", "All others are the same.", header, rows)
 
 
-def _summary(group: Group) -> float:
+def _summary(group: RunGroup) -> float:
     return float(statistics.interquartile_mean(group.scores)) if len(group.scores) else -np.inf
 
 
-def _steps(group: Group) -> list[int]:
+def _steps(group: RunGroup) -> list[int]:
     return [trace.record.get("steps", 0) for trace in group.traces]
 
 
@@ -58,7 +58,7 @@ def _shown(value: Any, interval: statistics.Interval, style: str) -> str:
     )
 
 
-def _scores(groups: Sequence[Group], task: str) -> Table:
+def _scores(groups: Sequence[RunGroup], task: str) -> PageTable:
     rows = [
         [
             group.label,
@@ -76,10 +76,10 @@ def _scores(groups: Sequence[Group], task: str) -> Table:
         f"They need {statistics.FEWEST_SEEDS} seeds, and are too narrow with fewer than about ten."
     )
     header = ["group", "seeds counted", "interquartile mean", "each seed", "steps"]
-    return Table(f"Final returns on {task}", caption, header, rows)
+    return PageTable(f"Final returns on {task}", caption, header, rows)
 
 
-def _curves(groups: Sequence[Group], task: str, number: int) -> Plot:
+def _curves(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
     figure, each = panels(2, height=3.2)
     for axes, against in zip(each, ("step", "seconds"), strict=True):
         lines = []
@@ -104,7 +104,7 @@ def _curves(groups: Sequence[Group], task: str, number: int) -> Plot:
     return Plot(f"curves-{number}", f"Learning on {task}", caption, figure)
 
 
-def _aligned(group: Group, series: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+def _aligned(group: RunGroup, series: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     """Common places [P], as far as all running seeds have come, and their scores [P, seeds]."""
     pairs = zip(group.traces, series, strict=True)
     kept = [(trace, x, y) for trace, (x, y) in pairs if len(x) and trace.status != "failed"]
@@ -116,7 +116,7 @@ def _aligned(group: Group, series: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     return places, np.stack([np.interp(places, x, y) for _, x, y in kept], axis=1)
 
 
-def _intervals(groups: Sequence[Group], task: str, number: int) -> Plot:
+def _intervals(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
     figure, (axes,) = panels(1, height=0.6 + 0.3 * len(groups))
     for row, (group, color) in enumerate(zip(groups, COLORS, strict=False)):
         if interval := statistics.interquartile_interval(group.scores):
@@ -131,8 +131,8 @@ def _intervals(groups: Sequence[Group], task: str, number: int) -> Plot:
     return Plot(f"final-{number}", f"Seeds on {task}", caption, figure)
 
 
-def _improvement(groups: Sequence[Group], task: str) -> Table:
-    def cell(ours: Group, theirs: Group) -> str:
+def _improvement(groups: Sequence[RunGroup], task: str) -> PageTable:
+    def cell(ours: RunGroup, theirs: RunGroup) -> str:
         pair = ours.scores, theirs.scores
         chance, interval = statistics.improvement(*pair), statistics.improvement_interval(*pair)
         return "" if ours is theirs else _shown(chance, interval, ".2f")
@@ -143,4 +143,6 @@ def _improvement(groups: Sequence[Group], task: str) -> Table:
         for n, ours in zip(numbers, groups, strict=True)
     ]
     caption = f"That a seed of the row beats one of the column, among the best {MOST_COMPARED}."
-    return Table(f"Probability of improvement on {task}", caption, ["", *map(str, numbers)], rows)
+    return PageTable(
+        f"Probability of improvement on {task}", caption, ["", *map(str, numbers)], rows
+    )

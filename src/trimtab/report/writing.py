@@ -9,14 +9,14 @@ import matplotlib
 from trimtab.core.errors import UsageError
 from trimtab.report import diagnostics, one_run, page, several_runs
 from trimtab.report.drawing import STYLE, Plot
-from trimtab.report.page import Table
+from trimtab.report.page import PageTable
 from trimtab.report.reading import Trace, grouped, read_traces
 from trimtab.store.files import write_atomically
 from trimtab.store.folder import dotted
 
 
 @dataclass(frozen=True)
-class Options:
+class ReportOptions:
     figures: Path | None = None
     """A folder that gets each figure as a file."""
     format: str = "png"
@@ -28,14 +28,18 @@ class Options:
 
 
 def write_report(
-    paths: Sequence[Path], out: Path, options: Options, first: Sequence[Table] = (), title: str = ""
+    paths: Sequence[Path],
+    out: Path,
+    options: ReportOptions,
+    first: Sequence[PageTable] = (),
+    title: str = "",
 ) -> tuple[list[Path], list[str]]:
     """The files that were written, and a line on each path that was left out."""
     _require_replaceable(out)
     traces, skipped = read_traces(paths)
     if options.within and len(traces) > 1:
         traces = [replace(trace, path=trace.path.relative_to(options.within)) for trace in traces]
-    sections: list[Plot | Table] = list(first)
+    sections: list[Plot | PageTable] = list(first)
     with matplotlib.rc_context(STYLE):
         if len(traces) == 1:
             title, trace = title or str(traces[0].path), traces[0]
@@ -44,14 +48,14 @@ def write_report(
                 trace.path, options.dimensions, options.play, options.trust
             )
             sections.append(
-                Table("Settings", "As in config.toml.", (), list(trace.settings.items()))
+                PageTable("Settings", "As in config.toml.", (), list(trace.settings.items()))
             )
         else:
             groups, differing = grouped(traces)
             title = title or f"{len(traces)} runs of {len(groups)} config{'s' * (len(groups) > 1)}"
             sections += several_runs.compare(groups, differing)
         if skipped:
-            sections.append(Table("Left out", "", (), [[line] for line in skipped]))
+            sections.append(PageTable("Left out", "", (), [[line] for line in skipped]))
         files = {out: page.render(title, sections).encode()}
         for plot in sections if options.figures else ():
             if options.figures and isinstance(plot, Plot) and plot.figure is not None:
@@ -63,7 +67,7 @@ def write_report(
     return list(files), skipped
 
 
-def _summary(trace: Trace) -> Table:
+def _summary(trace: Trace) -> PageTable:
     settings, record = trace.settings, trace.record
     steps, scores = trace.series("step")[1], trace.series("eval_return")[1]
     rows = {
@@ -75,7 +79,7 @@ def _summary(trace: Trace) -> Table:
         "versions": ", ".join(f"{k} {v}" for k, v in record.get("versions", {}).items()),
         **dotted({"git": record.get("git") or {}}),
     }
-    return Table(
+    return PageTable(
         "Summary", "", (), [row for row in rows.items() if row[1] or row[0] == "git.clean"]
     )
 

@@ -25,7 +25,7 @@ from trimtab.store import provenance
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.policies.file import load_policy
 from trimtab.sweep import transfer
-from trimtab.sweep.plan import Options, Plan
+from trimtab.sweep.plan import SweepOptions, SweepPlan
 from trimtab.sweep.runners import variables
 from trimtab.training import parallel
 from trimtab.training.launch import launch
@@ -36,7 +36,7 @@ MOST_WAITING = 256
 
 
 class Cluster:
-    def __init__(self, address: str, plan: Plan) -> None:
+    def __init__(self, address: str, plan: SweepPlan) -> None:
         self._ray = ray = require_extra("ray", "ray", "--ray")
         self._options = options = plan.options
         self._more = [(plan.file.parent / name).resolve() for name in options.files]
@@ -73,12 +73,12 @@ class Cluster:
                     ray.cancel(leg, force=True)
                     return None
             try:
-                parcel, standing, failure, unfinished = ray.get(leg)
+                packed, progress, failure, unfinished = ray.get(leg)
             except ray.exceptions.RayError as error:
                 return f"Ray gave up on it: {blame(error)}"
-            transfer.unpack(parcel, folder.path)
-            if standing:
-                display.progress(0, standing)
+            transfer.unpack(packed, folder.path)
+            if progress:
+                display.progress(0, progress)
             _mirror(config, folder, display)
             if not unfinished:
                 if folder.record():
@@ -103,8 +103,8 @@ class _Timer(Display):
         self.first: tuple[float, int] | None = None
         self.latest: Progress | None = None
 
-    def progress(self, seed: int, standing: Progress) -> None:
-        self.first, self.latest = self.first or (time.monotonic(), standing.step), standing
+    def progress(self, seed: int, progress: Progress) -> None:
+        self.first, self.latest = self.first or (time.monotonic(), progress.step), progress
 
     def has_run(self, seconds: float) -> bool:
         if not (self.first and self.latest):
@@ -113,7 +113,12 @@ class _Timer(Display):
 
 
 def _leg(
-    algorithm: str, given: dict[str, Any], inputs: bytes, start: str, saved: bytes, options: Options
+    algorithm: str,
+    given: dict[str, Any],
+    inputs: bytes,
+    start: str,
+    saved: bytes,
+    options: SweepOptions,
 ) -> tuple[bytes, Progress | None, str | None, bool]:
     """The folder, how far it is, the cause if it failed, and whether it needs another leg."""
     with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
@@ -147,12 +152,12 @@ def _launch_in(folder: Path, config: Config, callbacks: Callbacks) -> None:
 
 def _mirror(config: Config, folder: RunFolder, display: Display) -> None:
     """Trackers run here, where the user's settings, credentials and local stores are."""
-    wishes, record = config.build(Watching), folder.record()
-    if wishes.track and (folder.path / METRICS).exists():
-        loggers = BackgroundLoggers(replace(wishes, video="none"), Source(), folder.path)
+    watching, record = config.build(Watching), folder.record()
+    if watching.track and (folder.path / METRICS).exists():
+        loggers = BackgroundLoggers(replace(watching, video="none"), Source(), folder.path)
         loggers.begin(display.say)
         loggers.logged(
-            record["steps"], partial(load_policy, folder.path) if wishes.histograms else None
+            record["steps"], partial(load_policy, folder.path) if watching.histograms else None
         )
         loggers.close(record["status"])
 

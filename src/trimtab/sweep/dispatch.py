@@ -13,11 +13,11 @@ from trimtab.monitor.progress import Display, Progress
 from trimtab.monitor.signals import Interruption
 from trimtab.store.folder import RunFolder
 from trimtab.store.secrets import scrubbed
-from trimtab.sweep.plan import Plan, Point
+from trimtab.sweep.plan import Point, SweepPlan
 from trimtab.sweep.runners import Runner
 
 
-class Result(NamedTuple):
+class SeedResult(NamedTuple):
     """Of one seed."""
 
     score: float | None
@@ -27,7 +27,7 @@ class Result(NamedTuple):
 
 class Dispatcher:
     def __init__(
-        self, plan: Plan, runner: Runner, display: Display, interruption: Interruption
+        self, plan: SweepPlan, runner: Runner, display: Display, interruption: Interruption
     ) -> None:
         self.slots = plan.options.parallel or runner.slots
         self._plan, self._runner, self._display = plan, runner, display
@@ -35,7 +35,7 @@ class Dispatcher:
         self._threads, self._stop = ThreadPoolExecutor(self.slots), threading.Event()
         self._numbers = itertools.count()
 
-    def submit(self, point: Point, seed: int, group: Path) -> Future[Result]:
+    def submit(self, point: Point, seed: int, group: Path) -> Future[SeedResult]:
         """A run that has finished is only read."""
         folder, number = group / f"seed-{seed}", next(self._numbers)
         return self._threads.submit(
@@ -47,14 +47,14 @@ class Dispatcher:
         for _ in range(runs):
             self._display.progress(next(self._numbers), Progress(1, 0, None))
 
-    def first_done(self, futures: Iterable[Future[Result]]) -> set[Future[Result]]:
+    def first_done(self, futures: Iterable[Future[SeedResult]]) -> set[Future[SeedResult]]:
         while True:
             done = wait(futures, 0.2, FIRST_COMPLETED).done
             self._interruption.check()
             if done:
                 return done
 
-    def results(self, futures: list[Future[Result]]) -> list[Result]:
+    def results(self, futures: list[Future[SeedResult]]) -> list[SeedResult]:
         waiting = set(futures)
         while waiting:
             waiting -= self.first_done(waiting)
@@ -65,7 +65,7 @@ class Dispatcher:
         self._stop.set()
         self._threads.shutdown(cancel_futures=True)
 
-    def _train(self, point: Point, seed: int, path: Path, display: Display) -> Result:
+    def _train(self, point: Point, seed: int, path: Path, display: Display) -> SeedResult:
         folder, failure, score = RunFolder(path), None, self._plan.options.score
         try:
             if folder.record().get("status") not in ("finished", "solved"):
@@ -76,16 +76,16 @@ class Dispatcher:
         display.progress(seed, Progress(1, record.get("steps", 0), None))
         if record.get("status") not in ("finished", "solved"):
             cause = record.get("error") or failure or "It was stopped."
-            return Result(None, scrubbed(cause, self._plan.config(point).given))
+            return SeedResult(None, scrubbed(cause, self._plan.config(point).given))
         if score == "return":
-            return Result(record["eval_return"])
-        return Result(record["solved"][score] if record["solved"] else math.inf)
+            return SeedResult(record["eval_return"])
+        return SeedResult(record["solved"][score] if record["solved"] else math.inf)
 
 
 class _Numbered(Display):
     def __init__(self, display: Display, number: int) -> None:
         self._display, self._number = display, number
 
-    def progress(self, seed: int, standing: Progress) -> None:
+    def progress(self, seed: int, progress: Progress) -> None:
         # A mean return over different configs would say nothing.
-        self._display.progress(self._number, standing._replace(latest_return=None))
+        self._display.progress(self._number, progress._replace(latest_return=None))

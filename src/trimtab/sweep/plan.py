@@ -31,7 +31,7 @@ DEFAULT_SEEDS = 3
 
 
 @dataclass(frozen=True)
-class Options:
+class SweepOptions:
     trials: int = setting(20, "For a search: how many configs to try.", least=1)
     score: Literal["return", "seconds", "steps"] = setting(
         "return", "The mean final return, or the median seconds or steps to reach solve_at."
@@ -58,17 +58,17 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     file: Path
     base: dict[str, Any]
-    options: Options
+    options: SweepOptions
     grid: dict[str, list[Any]]
     search: dict[str, list[Any] | Range]
     defaults: int = FORMATS["sweep"]
     """The format whose default settings its runs get."""
 
     @classmethod
-    def read(cls, file: Path) -> "Plan":
+    def read(cls, file: Path) -> "SweepPlan":
         base = _respelled(read_config(file))
         try:
             own = base.pop("sweep", None)
@@ -79,14 +79,14 @@ class Plan:
             grid, search = (dict(_varied(own.pop(kind, {}), kind)) for kind in ("grid", "search"))
             if not (grid or search):
                 raise UsageError("the sweep varies no setting. For seeds alone, use train --seeds.")
-            known = [field.name for field in fields(Options)]
+            known = [field.name for field in fields(SweepOptions)]
             for name in own.keys() - set(known):
                 nearest = get_close_matches(name, known, 1, 0)[0]
                 hint = "Put it above all tables." if name == "seeds" else f"Did you mean {nearest}?"
                 raise UsageError(f"there is no setting sweep.{name}. {hint}")
             if grid and own.keys() & {"trials", "prune"}:
                 raise UsageError("sweep.trials and sweep.prune apply to a search, not to a grid.")
-            plan = cls(file.absolute(), base, settings_of(Options, own), grid, search)
+            plan = cls(file.absolute(), base, settings_of(SweepOptions, own), grid, search)
             plan._check()
         except UsageError as error:
             raise UsageError(f"{file}: {error}") from None

@@ -32,14 +32,16 @@ from trimtab.store.folder import LOCK, SWEEP, RunFolder
 from trimtab.store.secrets import masked
 from trimtab.sweep.cluster import Cluster
 from trimtab.sweep.dispatch import Dispatcher
-from trimtab.sweep.plan import Plan, Point, label
-from trimtab.sweep.runners import Here, Runner
+from trimtab.sweep.plan import Point, SweepPlan, label
+from trimtab.sweep.runners import LocalRunner, Runner
 from trimtab.sweep.trials import Trial, run_grid, run_search
 
 REPORT = "report.html"
 
 
-def conduct(plan: Plan, folder: Path, address: str | None, display: Display) -> dict[str, Any]:
+def run_sweep(
+    plan: SweepPlan, folder: Path, address: str | None, display: Display
+) -> dict[str, Any]:
     """Returns what sweep.json holds in the end."""
     require_extra("matplotlib", "sweep", "A sweep")
     if plan.search:
@@ -48,7 +50,7 @@ def conduct(plan: Plan, folder: Path, address: str | None, display: Display) -> 
     for point in plan.corners:
         remember(code_in(plan.config(point)))
     with as_guest():
-        _rehearse(plan, folder)
+        _dry_run(plan, folder)
     interruption, said = Interruption(), Shared(display)
 
     def announce(trial: Trial) -> None:
@@ -56,7 +58,7 @@ def conduct(plan: Plan, folder: Path, address: str | None, display: Display) -> 
         said.say(f"{trial.name}{point}: {_outcome(trial, plan)}")
 
     with ExitStack() as stack:
-        runner: Runner = Cluster(address, plan) if address else Here(plan.options)
+        runner: Runner = Cluster(address, plan) if address else LocalRunner(plan.options)
         stack.callback(runner.close)
         if isinstance(runner, Cluster) and not runner.fitting:
             display.say("No node has the CPUs and GPUs for a run. Waiting for one to join.")
@@ -77,7 +79,7 @@ def conduct(plan: Plan, folder: Path, address: str | None, display: Display) -> 
         return _conclude(plan, folder, trials, winners, display)
 
 
-def one_run(plan: Plan, folder: Path, number: int) -> Config:
+def one_run(plan: SweepPlan, folder: Path, number: int) -> Config:
     """A grid's run by its number, for a scheduler's array job."""
     runs = [(point, seed) for point in plan.points for seed in plan.seeds]
     if plan.search or not 0 <= number < len(runs):
@@ -91,7 +93,7 @@ def one_run(plan: Plan, folder: Path, number: int) -> Config:
     return plan.run(point, seed, folder / "runs" / plan.label(point) / f"seed-{seed}")
 
 
-def _continuing(plan: Plan, folder: Path) -> Plan:
+def _continuing(plan: SweepPlan, folder: Path) -> SweepPlan:
     """The plan under the defaults that its folder began with, or an error if it holds another."""
     if not (folder / SWEEP).exists():
         names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
@@ -111,7 +113,7 @@ def _continuing(plan: Plan, folder: Path) -> Plan:
     return replace(plan, defaults=record.get("defaults", record["format"]))
 
 
-def _rehearse(plan: Plan, folder: Path) -> None:
+def _dry_run(plan: SweepPlan, folder: Path) -> None:
     """Builds each algorithm on each environment, so that a bad file costs no run.
 
     Settings that clash only in some combinations are left to fail as trials.
@@ -123,7 +125,7 @@ def _rehearse(plan: Plan, folder: Path) -> None:
             continue
         try:
             with ExitStack() as stack:
-                place = RunFolder(folder / "rehearsal")
+                place = RunFolder(folder / "dry-run")
                 config = plan.run(point, 0, place.path).changed(device="cpu")
                 opened = open_job(config, place, None, False, stack)
                 opened.config.run.target(opened.probe.description)
@@ -142,7 +144,7 @@ def _task(point: Point) -> str:
 
 
 def _confirm(
-    plan: Plan, dispatcher: Dispatcher, folder: Path, trials: list[Trial]
+    plan: SweepPlan, dispatcher: Dispatcher, folder: Path, trials: list[Trial]
 ) -> dict[str, Trial]:
     """The best trial of each task, on fresh seeds. Its first score was inflated by being picked."""
     sign = -1 if plan.options.score == "return" else 1
@@ -164,10 +166,10 @@ def _confirm(
 
 
 def _conclude(
-    plan: Plan, folder: Path, trials: list[Trial], winners: dict[str, Trial], display: Display
+    plan: SweepPlan, folder: Path, trials: list[Trial], winners: dict[str, Trial], display: Display
 ) -> dict[str, Any]:
-    from trimtab.report.page import Table
-    from trimtab.report.writing import Options, write_report
+    from trimtab.report.page import PageTable
+    from trimtab.report.writing import ReportOptions, write_report
 
     best, lines = [], []
     for task, winner in winners.items():
@@ -185,7 +187,9 @@ def _conclude(
     record = _write_record(plan, folder, {"status": status, "best": best, "trials": entries})
     header = ["trial", "settings", "outcome"]
     tables = [
-        Table(title, caption, header, [[t.name, _shown(t.point), _outcome(t, plan)] for t in own])
+        PageTable(
+            title, caption, header, [[t.name, _shown(t.point), _outcome(t, plan)] for t in own]
+        )
         for title, caption, own in (
             (
                 "Best",
@@ -196,7 +200,7 @@ def _conclude(
         )
     ]
     if any(folder.glob("runs/*/*/config.toml")):
-        options = Options(play=False, within=folder / "runs")
+        options = ReportOptions(play=False, within=folder / "runs")
         write_report(
             [folder / "runs"], folder / REPORT, options, tables, f"Sweep of {plan.file.name}"
         )
@@ -213,7 +217,7 @@ def _conclude(
     return record
 
 
-def _entry(trial: Trial, plan: Plan) -> dict[str, Any]:
+def _entry(trial: Trial, plan: SweepPlan) -> dict[str, Any]:
     def known(score: float) -> float | None:
         return score if math.isfinite(score) else None
 
@@ -224,14 +228,14 @@ def _entry(trial: Trial, plan: Plan) -> dict[str, Any]:
     }
 
 
-def _write_record(plan: Plan, folder: Path, entries: dict[str, Any]) -> dict[str, Any]:
+def _write_record(plan: SweepPlan, folder: Path, entries: dict[str, Any]) -> dict[str, Any]:
     record: dict[str, Any] = {"format": FORMATS["sweep"], "defaults": plan.defaults}
     record |= {"settings": plan.identity, **entries}
     write_atomically(folder / SWEEP, f"{json.dumps(record, indent=2, default=str)}\n".encode())
     return record
 
 
-def _outcome(trial: Trial, plan: Plan) -> str:
+def _outcome(trial: Trial, plan: SweepPlan) -> str:
     if trial.state == "failed":
         return f"failed: {trial.cause}"
     each = ", ".join(f"{score:,.5g}" if math.isfinite(score) else "never" for score in trial.scores)

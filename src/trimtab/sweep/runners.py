@@ -13,7 +13,7 @@ from trimtab.core.children import GRACE_SECONDS
 from trimtab.core.cores import allocated_cores
 from trimtab.monitor.progress import Display
 from trimtab.store.folder import LOCK
-from trimtab.sweep.plan import Options
+from trimtab.sweep.plan import SweepOptions
 from trimtab.training import parallel
 from trimtab.training.launch import launch
 
@@ -28,10 +28,10 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-class Here:
+class LocalRunner:
     """A process for each run."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: SweepOptions) -> None:
         self._options = options
         self.slots = 1 if options.gpus else max(allocated_cores() // options.cpus, 1)
 
@@ -48,6 +48,6 @@ class Here:
         pass
 
 
-def variables(options: Options) -> dict[str, str]:
+def variables(options: SweepOptions) -> dict[str, str]:
     """The same on every machine, since a result depends on the number of threads."""
     return parallel.variables(options.cpus, on_cpu=not options.gpus)

@@ -63,9 +63,9 @@ def pack_folder(folder: Path) -> bytes:
     return pack({file.relative_to(folder).as_posix(): file for file in _files_in(folder)})
 
 
-def unpack(parcel: bytes, folder: Path) -> None:
+def unpack(packed: bytes, folder: Path) -> None:
     """In an order that leaves a run whole wherever it is cut off."""
-    with zipfile.ZipFile(io.BytesIO(parcel)) as archive:
+    with zipfile.ZipFile(io.BytesIO(packed)) as archive:
         rank = {"config.toml": -1, f"checkpoint/{STATE}": 1, "policy.safetensors": 2, RECORD: 3}
         names = sorted(archive.namelist(), key=lambda name: rank.get(name, 0))
         for name in names:

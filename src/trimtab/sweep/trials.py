@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import require_extra
-from trimtab.sweep.dispatch import Dispatcher, Result
-from trimtab.sweep.plan import Plan, Point, Range
+from trimtab.sweep.dispatch import Dispatcher, SeedResult
+from trimtab.sweep.plan import Point, Range, SweepPlan
 
 STUDY = "study.db"
 FIRST_TRIALS = 3
@@ -28,12 +28,12 @@ class Trial:
     scores: list[float] = field(default_factory=list)
     cause: str | None = None
 
-    def take(self, results: Sequence[Result]) -> None:
+    def take(self, results: Sequence[SeedResult]) -> None:
         self.scores += [result.score for result in results if result.score is not None]
         if cause := next((result.failure for result in results if result.failure), None):
             self.state, self.cause = "failed", cause
 
-    def score(self, plan: Plan) -> float:
+    def score(self, plan: SweepPlan) -> float:
         """A median of times stays finite while most seeds reach the target."""
         middle = statistics.fmean if plan.options.score == "return" else statistics.median
         return middle(self.scores) if self.scores else math.nan
@@ -42,7 +42,9 @@ class Trial:
 Announce = Callable[[Trial], None]
 
 
-def run_grid(plan: Plan, dispatcher: Dispatcher, folder: Path, announce: Announce) -> list[Trial]:
+def run_grid(
+    plan: SweepPlan, dispatcher: Dispatcher, folder: Path, announce: Announce
+) -> list[Trial]:
     trials = [Trial(plan.label(point), point, "complete") for point in plan.points]
     seeds = plan.seeds
     futures = [
@@ -54,13 +56,15 @@ def run_grid(plan: Plan, dispatcher: Dispatcher, folder: Path, announce: Announc
     return trials
 
 
-def run_search(plan: Plan, dispatcher: Dispatcher, folder: Path, announce: Announce) -> list[Trial]:
+def run_search(
+    plan: SweepPlan, dispatcher: Dispatcher, folder: Path, announce: Announce
+) -> list[Trial]:
     """A trial's seeds run one after another, so that a poor one can be dropped early."""
     optuna, seeds = require_extra("optuna", "sweep", "A search"), plan.seeds
     states = optuna.trial.TrialState
     study, waiting = _open_study(optuna, plan, folder)
     dispatcher.skip(len(seeds) * (len(study.trials) - len(waiting)))
-    running: dict[Future[Result], tuple[Any, Trial]] = {}
+    running: dict[Future[SeedResult], tuple[Any, Trial]] = {}
 
     def advance(asked: Any, trial: Trial) -> None:
         seed, group = seeds[len(trial.scores)], folder / "runs" / trial.name
@@ -95,7 +99,7 @@ def run_search(plan: Plan, dispatcher: Dispatcher, folder: Path, announce: Annou
             announce(trial)
 
 
-def _is_behind(trial: Trial, plan: Plan, study: Any) -> bool:
+def _is_behind(trial: Trial, plan: SweepPlan, study: Any) -> bool:
     """Whether its score so far is worse than the median of complete trials over the same seeds.
 
     Optuna's own pruner goes by a trial's best report, and an infinite time makes its median NaN.
@@ -111,7 +115,7 @@ def _is_behind(trial: Trial, plan: Plan, study: Any) -> bool:
     )
 
 
-def _open_study(optuna: Any, plan: Plan, folder: Path) -> tuple[Any, list[Any]]:
+def _open_study(optuna: Any, plan: SweepPlan, folder: Path) -> tuple[Any, list[Any]]:
     """The study, and the trials that an earlier start left running."""
     from sqlalchemy import URL
 
@@ -136,7 +140,7 @@ def _open_study(optuna: Any, plan: Plan, folder: Path) -> tuple[Any, list[Any]]:
     ]
 
 
-def _suggested(asked: Any, plan: Plan) -> Point:
+def _suggested(asked: Any, plan: SweepPlan) -> Point:
     point: Point = {}
     for name, values in plan.search.items():
         if not isinstance(values, Range):  # As text, since Optuna takes no list for a choice.
@@ -155,7 +159,7 @@ def _rounded(value: float, span: Range) -> float:
     return float(min(max(float(f"{value:.{digits}g}"), span.low), span.high))
 
 
-def _is_whole(plan: Plan, name: str, values: Range) -> bool:
+def _is_whole(plan: SweepPlan, name: str, values: Range) -> bool:
     """By the setting's own type, so that `low = 0, high = 1` is no choice between two rates."""
     if "env_kwargs." in name:
         return all(isinstance(end, int) for end in values[:2])

@@ -21,7 +21,7 @@ from trimtab.envs.checks.reading import has_origins, with_origins
 from trimtab.envs.simulators.results import read_flag, read_reward
 from trimtab.loops.base import Counters, Report
 from trimtab.loops.packing import assign
-from trimtab.loops.train_step import Engine
+from trimtab.loops.train_step import TrainStep
 from trimtab.monitor.advice import Advisor
 from trimtab.nets.network import networks_of
 from trimtab.spaces.interface import Interface
@@ -99,7 +99,7 @@ class Agent:
         if self._position:  # The newest frame may be fresher than the one that `observe` got.
             seen = np.concatenate([self._seen[: -len(frame)], frame])
         action, sent, carry = self._core.act(
-            self._engine.plan, self._filled, self._carry, seen[None], np.array([self._position])
+            self._train_step.plan, self._filled, self._carry, seen[None], np.array([self._position])
         )
         if not math.isfinite(np.vdot(action, action)):
             raise RunError(
@@ -152,13 +152,13 @@ class Agent:
         """Makes the updates that were earned since the last call, and returns their metrics."""
         self._require_idle("learn")
         counters, learner = self._counters, self._core.learner
-        total, learned = self._core.empty_tally(), bool(self._waiting)
+        total, learned = self._core.empty_sums(), bool(self._waiting)
         with hardware.placed_on(self._device):
             while self._waiting:
-                assign(self._engine.block, self._waiting.pop(0))
+                assign(self._train_step.block, self._waiting.pop(0))
                 counters.step += self._core.block
-                total += self._engine.learn()
-                Report(tally=total).require_sound(learner.metrics, counters.step)
+                total += self._train_step.learn()
+                Report(sums=total).require_sound(learner.metrics, counters.step)
         if learned and learner.on_policy:
             self._filled = 0  # The rows since the rollout are from a policy that it no longer has.
         stalls = any(network.stops_learning for network in networks_of(learner))
@@ -173,14 +173,14 @@ class Agent:
     def policy(self) -> AnyPolicy:
         """A noise-free copy of the present policy."""
         about = self._about | {"step": self._counters.step}
-        return policy_of(self._core, self._interface, self._engine.state, about)
+        return policy_of(self._core, self._interface, self._train_step.state, about)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Into a new folder, or one that it has been saved to or loaded from."""
         self._require_idle("save")
         folder = RunFolder(Path(path).expanduser().absolute())
         # A save writes only the new rows, so the folder must be as this agent left it.
-        checkpoints, left = self._archives.get(folder.path, (None, None))
+        checkpoints, left = self._checkpoints.get(folder.path, (None, None))
         if checkpoints is None or left != _digest(folder.path):
             if folder.stored_config() is not None:
                 raise UsageError(f"{path} holds another agent or run. Load it, or save elsewhere.")
@@ -190,27 +190,27 @@ class Agent:
             datasets.keep(self._experience, self._interface, folder.path)
             snapshot = flatten(self._in_hand(len(self._waiting)))
             try:
-                state = self._engine.state
+                state = self._train_step.state
                 checkpoints.save(state, self._counters, snapshot, RunState())
             finally:
-                self._archives[folder.path] = checkpoints, _digest(folder.path)
+                self._checkpoints[folder.path] = checkpoints, _digest(folder.path)
 
     def _begin(self, config: Config, interface: Interface, folder: Path | None) -> None:
         self._config, self._interface, self._horizon = config, interface, config.given["horizon"]
         self._core, self._experience, self._device = from_spaces.build(config, interface, folder)
         self._about: dict[str, Any] = {"algorithm": references.name_of(config.algorithm)}
-        self._archives: dict[Path, tuple[CheckpointManager, bytes | None]] = {}
+        self._checkpoints: dict[Path, tuple[CheckpointManager, bytes | None]] = {}
         self._advisor, self._advice_due = Advisor(self._core, interface, config.given), 0
         run = config.run
         with hardware.placed_on(self._device):
             if folder:
                 checkpoints = CheckpointManager(folder, self._core, interface, self._about)
-                self._archives[folder] = checkpoints, _digest(folder)
+                self._checkpoints[folder] = checkpoints, _digest(folder)
                 start = checkpoints.start(run.seed, None)[0]
             else:
                 start = first_start(self._core, run.seed, run.init_from)
             self._counters: Counters = start.counters
-            self._engine = Engine(self._core, start.state, start.counters, self._horizon)
+            self._train_step = TrainStep(self._core, start.state, start.counters, self._horizon)
         self._block, self._carry = self._core.empty_block(), self._core.start()
         self._waiting: list[Transition] = []
         self._seen = np.zeros(interface.observation_size, np.float32)
@@ -224,7 +224,7 @@ class Agent:
             )
             self._seen, self._carry = own["seen"], own["carry"]
             self._steps, self._filled, self._position = own["counts"].tolist()
-            assign(self._engine.plan, own["plan"])
+            assign(self._train_step.plan, own["plan"])
 
     def _find_origins(self, second: Any) -> None:
         """From the first step, as nothing is stored yet."""
@@ -238,7 +238,7 @@ class Agent:
         if not has_origins(found):
             return
         # Loaded episodes are in float32 already, and would not match.
-        if self._experience or self._archives:
+        if self._experience or self._checkpoints:
             warnings.warn(
                 "float32 rounds a number that is far from zero. Subtract a typical value from it.",
                 stacklevel=3,
@@ -249,7 +249,7 @@ class Agent:
 
     def _advise(self, metrics: dict[str, float]) -> None:
         self._advice_due = self._counters.step + ADVICE_STEPS
-        state, advisor = self._engine.state, self._advisor
+        state, advisor = self._train_step.state, self._advisor
         advice = advisor.on_state(state) + advisor.on_metrics(metrics)
         for text in advice + (advisor.on_rows(state) if advisor.wants_rows else []):
             warnings.warn(text, stacklevel=3)
@@ -261,7 +261,7 @@ class Agent:
             "counts": np.array([self._steps, self._filled, self._position]),
             "seen": self._seen,
             "carry": self._carry,
-            "plan": self._engine.plan,
+            "plan": self._train_step.plan,
         }
 
     def _replan(self) -> None:
@@ -269,7 +269,7 @@ class Agent:
         ahead, now = len(self._waiting) * self._core.block, self._counters
         later = Counters(now.step + ahead, now.learned + ahead, now.tick + ahead, now.updates)
         with hardware.placed_on(self._device):
-            self._engine.replan(later.clock(self._horizon))
+            self._train_step.replan(later.clock(self._horizon))
 
     def _applied(self, action: Any) -> np.ndarray:
         actions = self._interface.bounds

@@ -16,13 +16,13 @@ def policy_of(
     if isinstance(agent, ActorLearner):
         weights = agent.policy_weights(state)
         return Policy(interface.public, agent.policy, weights, about, agent.learner.chooser)
-    squads = [(own, own.policy_weights(state)) for (own, _), state in agent.with_states(state)]
+    groups = [(own, own.policy_weights(state)) for (own, _), state in agent.with_states(state)]
     if isinstance(agent.learner, MATD3):
-        return TeamPolicy(interface, _separated(agent.learner, *squads[0], interface, about), about)
+        return TeamPolicy(interface, _separated(agent.learner, *groups[0], interface, about), about)
     policies = {}
     for name, group, own in interface.team:
-        squad, weights = squads[group]
-        policies[name] = Policy(own.public, squad.policy, weights, about, squad.learner.chooser)
+        shared, weights = groups[group]
+        policies[name] = Policy(own.public, shared.policy, weights, about, shared.learner.chooser)
     return TeamPolicy(interface.public, policies, about)
 
 

@@ -63,7 +63,9 @@ def launch(
             if simulators is None:
                 setup.probe.close()
                 own = partial(launch, resuming=resuming, accepts_changes=accepts_changes)
-                failures = seeds.train_apart(own, config, folder, callbacks, setup.device.platform)
+                failures = seeds.train_in_subprocesses(
+                    own, config, folder, callbacks, setup.device.platform
+                )
             else:
                 folders = {} if several else {config.run.seed: folder}
                 for place, its in seeds.unfinished(config, folder, resuming) if several else ():

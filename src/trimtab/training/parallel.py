@@ -73,10 +73,10 @@ class _Relay(Display):
     def say(self, text: str) -> None:
         self._channel.send(text)
 
-    def progress(self, seed: int, standing: Progress) -> None:
-        if standing.share == 1 or time.monotonic() - self._sent > 0.2:
+    def progress(self, seed: int, progress: Progress) -> None:
+        if progress.share == 1 or time.monotonic() - self._sent > 0.2:
             self._sent = time.monotonic()
-            self._channel.send(standing)
+            self._channel.send(progress)
 
 
 def work(launch: Launcher, config: Callable[[], Config], channel: Channel) -> None:

@@ -20,10 +20,10 @@ from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.envs.simulators.device import DeviceSimulators
 from trimtab.envs.source import Source
 from trimtab.loops.base import Loop
-from trimtab.loops.collector import Pool
+from trimtab.loops.change_check import replayed
 from trimtab.loops.device import DeviceLoop
+from trimtab.loops.episode_runner import EpisodeRunner
 from trimtab.loops.host import HostLoop
-from trimtab.loops.witness import replayed
 from trimtab.monitor.advice import Advisor
 from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks
@@ -58,9 +58,9 @@ def train_here(
     shown = setup.source.with_env(config.run.eval_env, config.run.eval_env_kwargs)
     sessions = []
     for seed, folder in folders.items():
-        wishes = config.build(Watching)
-        wishes = wishes if callbacks.has_trackers else replace(wishes, track=())
-        loggers = BackgroundLoggers(wishes, shown, folder.path)
+        watching = config.build(Watching)
+        watching = watching if callbacks.has_trackers else replace(watching, track=())
+        loggers = BackgroundLoggers(watching, shown, folder.path)
         stack.callback(loggers.abandon)
         run = config.changed(seed=seed).run
         advisor = Advisor(setup.agent, training.description.interface, config.given)
@@ -79,7 +79,7 @@ def train_here(
         pool = (
             None
             if config.given["loop"] == "device"
-            else Pool(training, group[0].start.seed, callbacks.interruption.outside)
+            else EpisodeRunner(training, group[0].start.seed, callbacks.interruption.outside)
         )
         has_changed = callbacks.interruption.outside(
             _has_changed, setup, group, pool, training, evaluator
@@ -136,7 +136,7 @@ def _opening(setup: Setup, algorithm: str, step: int) -> str:
 def _has_changed(
     setup: Setup,
     group: Sequence[Session],
-    pool: Pool | None,
+    pool: EpisodeRunner | None,
     training: Simulators,
     evaluator: Evaluator,
 ) -> bool:
@@ -156,17 +156,17 @@ def _has_changed(
         same_device = group[0].folder.record().get("device") == setup.device.platform
         return any([session.sees_a_change(table) for session in group]) and same_device  # noqa: C419
     saved = group[0].start.saved or {}
-    pool.witness.restore({name.removeprefix("pool/"): array for name, array in saved.items()})
+    pool.change_check.restore({name.removeprefix("pool/"): array for name, array in saved.items()})
     is_fresh = not setup.source.is_instance and setup.source.env != "unity"
-    if has_changed := pool.witness.sees_a_change(training, is_fresh, setup.repeats):
-        pool.witness.forget()
+    if has_changed := pool.change_check.sees_a_change(training, is_fresh, setup.repeats):
+        pool.change_check.forget()
     return has_changed
 
 
 def _build_loop(
     setup: Setup,
     training: Simulators,
-    pool: Pool | None,
+    pool: EpisodeRunner | None,
     group: Sequence[Session],
     evaluator: Evaluator,
     callbacks: Callbacks,

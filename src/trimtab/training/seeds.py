@@ -40,7 +40,7 @@ def unfinished(config: Config, folder: RunFolder, resuming: bool) -> list[tuple[
     return seeds
 
 
-def train_apart(
+def train_in_subprocesses(
     launch: parallel.Launcher,
     config: Config,
     folder: RunFolder,

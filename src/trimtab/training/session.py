@@ -15,18 +15,18 @@ from trimtab.core.errors import TrimtabError
 from trimtab.core.randomness import Stream
 from trimtab.envs.episodes import RETURN, absent_info, episode_columns
 from trimtab.loops.base import Loop, Report
-from trimtab.loops.witness import ROUNDING, differs
+from trimtab.loops.change_check import ROUNDING, differs
 from trimtab.monitor.advice import Advisor
 from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks, Listener
 from trimtab.monitor.evaluation import Evaluation, Evaluator, episode_seeds, evaluate
-from trimtab.monitor.metrics import ACTIVITIES, Metrics
+from trimtab.monitor.metrics import ACTIVITIES, MetricMeans
 from trimtab.monitor.progress import Progress
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile
 from trimtab.store.policies.file import BEST, LATEST, is_whole
 from trimtab.store.policies.policy import AnyPolicy
-from trimtab.store.standing import shortfall
+from trimtab.store.shortfall import shortfall
 from trimtab.training.checkpointing import CheckpointManager
 
 FAILURES_SHOWN = 3
@@ -52,20 +52,20 @@ class Session:
         advisor: Advisor,
     ) -> None:
         self._run, self.folder, self._agent, self._advisor = run, folder, agent, advisor
-        self._judge, self._audience, self._companions = evaluator, callbacks, loggers
+        self._evaluator, self._callbacks, self._loggers = evaluator, callbacks, loggers
         self.listener = Listener(callbacks.callback, run.seed, evaluator.simulators.description)
         description = evaluator.simulators.description
-        self._archive = CheckpointManager(folder.path, agent, description.interface, about)
-        self.start, self._ledger = self._archive.start(run.seed, run.init_from)
-        if self._ledger.solved and self._ledger.solved["target"] != evaluator.target:
-            self._ledger.solved = None
+        self._checkpoints = CheckpointManager(folder.path, agent, description.interface, about)
+        self.start, self._run_state = self._checkpoints.start(run.seed, run.init_from)
+        if self._run_state.solved and self._run_state.solved["target"] != evaluator.target:
+            self._run_state.solved = None
         self._episode_columns = episode_columns(description)
         self._gauges = list(agent.gauges(self.start.state))
-        self._meter = Metrics(self._episode_columns, agent.learner.metrics, self._gauges)
-        self._meter.window[...] = self._ledger.window or 0
-        self._earlier_seconds = self._ledger.seconds["total"]
+        self._means = MetricMeans(self._episode_columns, agent.learner.metrics, self._gauges)
+        self._means.window[...] = self._run_state.window or 0
+        self._earlier_seconds = self._run_state.seconds["total"]
         self._saved_when = time.perf_counter()
-        self.saved_at = self._ledger.saved_at
+        self.saved_at = self._run_state.saved_at
         self.status = "running"
 
     def begin(self, loop: Loop, lane: int) -> None:
@@ -73,18 +73,18 @@ class Session:
         self.loop, self.lane = loop, lane
         is_continued = self.start.saved is not None
         del self.start  # Lets go of the seed's own copy of replay.
-        path, columns = self.folder.path, self._meter.columns
-        self._metrics = MetricsFile(path / METRICS, columns, self._ledger.metrics_bytes)
-        self._companions.begin(self.say)
+        path, columns = self.folder.path, self._means.columns
+        self._metrics = MetricsFile(path / METRICS, columns, self._run_state.metrics_bytes)
+        self._loggers.begin(self.say)
         if is_continued and not is_whole(path / LATEST):
             self.save()
         self._lacks_best = (
-            is_continued and self._ledger.evaluated_at >= 0 and not self._archive.has_best
+            is_continued and self._run_state.evaluated_at >= 0 and not self._checkpoints.has_best
         )
 
     def sees_a_change(self, table: np.ndarray) -> bool:
-        """Whether a device environment gave other numbers before than this table of a `Take`."""
-        before, self._ledger.fingerprint = self._ledger.fingerprint, table.tolist()
+        """Whether a device environment gave other numbers before than this table of a `Sample`."""
+        before, self._run_state.fingerprint = self._run_state.fingerprint, table.tolist()
         return before is not None and differs(np.array(before), table, ROUNDING)
 
     @property
@@ -100,14 +100,16 @@ class Session:
 
     def attend(self) -> None:
         """Does what has come due."""
-        run, run_state, step = self._run, self._ledger, self.step
+        run, run_state, step = self._run, self._run_state, self.step
         evaluation = None
-        if self._lacks_best and self._judge.is_free():
+        if self._lacks_best and self._evaluator.is_free():
             self._lacks_best = False
             self.say(f"{BEST} is missing or damaged. The best policy is chosen from here on.")
             self._play(episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes))
         first = run_state.evaluated_at < 0 < run.eval_every
-        if (first or self._due(run.eval_every, run_state.evaluated_at)) and self._judge.is_free():
+        if (
+            first or self._due(run.eval_every, run_state.evaluated_at)
+        ) and self._evaluator.is_free():
             evaluation = self._evaluate()
         if evaluation or self._due(run.log_every, run_state.logged_at):
             if self._ending() and not evaluation:
@@ -115,9 +117,9 @@ class Session:
             self._log(evaluation)
             self.tell()
         if self._due(run.keep_every, run_state.kept_at):
-            self._archive.keep(self._policy())
+            self._checkpoints.keep(self._policy())
             run_state.kept_at = step
-        if run_state.needs_confirming and (self._judge.is_free() or self._ending()):
+        if run_state.needs_confirming and (self._evaluator.is_free() or self._ending()):
             self._confirm()
         if status := self._ending():
             if run_state.evaluated_at != step:
@@ -128,23 +130,25 @@ class Session:
         elif self._due(run.checkpoint_every, run_state.saved_at) or self._long_unsaved():
             self.save()
         if self.status == "running":
-            self._companions.show(step, self._policy)
+            self._loggers.show(step, self._policy)
         self._show_progress()
 
     def tell(self) -> None:
         if self.listener.waiting:
-            self._audience.interruption.outside(self.listener.deliver)
+            self._callbacks.interruption.outside(self.listener.deliver)
 
     def save(self) -> None:
-        run_state = self._ledger
+        run_state = self._run_state
         with self._timing("save"):
             run_state.saved_at, run_state.seconds["total"] = self.step, self._seconds()
             run_state.metrics_bytes, run_state.window = (
                 self._metrics.commit(),
-                self._meter.window.tolist(),
+                self._means.window.tolist(),
             )
-            state = self.loop.state(self.lane, self._archive.keeps_rows)
-            self._archive.save(state, self.loop.counters, self.loop.snapshot(self.lane), run_state)
+            state = self.loop.state(self.lane, self._checkpoints.keeps_rows)
+            self._checkpoints.save(
+                state, self.loop.counters, self.loop.snapshot(self.lane), run_state
+            )
             self.saved_at = self.step
             self._write_record()
         self._saved_when = time.perf_counter()
@@ -153,9 +157,9 @@ class Session:
         self.status = status
         self._metrics.close()
         self._write_record(error=error, failed_at=None if error is None else self.step)
-        self._companions.close(status)
+        self._loggers.close(status)
         if error is None:
-            if failed := self._ledger.failed_episodes:
+            if failed := self._run_state.failed_episodes:
                 self.say(f"The simulator failed in {failed:,} training episode(s).")
             if status != "interrupted" and (warning := shortfall(self.folder.path)):
                 self.warn([warning])
@@ -169,8 +173,8 @@ class Session:
         self.show(text)
 
     def show(self, text: str) -> None:
-        prefix = f"seed {self._run.seed}: " * self._audience.names_seeds
-        self._audience.display.say(prefix + self.folder.scrubbed(text))
+        prefix = f"seed {self._run.seed}: " * self._callbacks.names_seeds
+        self._callbacks.display.say(prefix + self.folder.scrubbed(text))
 
     def warn(self, warnings: Iterable[object]) -> None:
         for warning in warnings:
@@ -178,12 +182,12 @@ class Session:
 
     def absorb(self, report: Report) -> None:
         """Takes in what the loop did."""
-        run_state, tally = self._ledger, report.tally
+        run_state, sums = self._run_state, report.sums
         run_state.seconds["collect"] += report.collect_seconds
         run_state.seconds["learn"] += report.learn_seconds
         report.require_sound(self._agent.learner.metrics, self.step)
-        if tally is not None:
-            self._meter.add_updates(tally)
+        if sums is not None:
+            self._means.add_updates(sums)
         for cause in report.failed_episodes:
             run_state.failed_episodes += 1
             tell = self.say if run_state.failed_episodes <= FAILURES_SHOWN else self.folder.log
@@ -192,10 +196,10 @@ class Session:
             self._absorb_episodes(report.episodes)
 
     def _absorb_episodes(self, table: np.ndarray) -> None:
-        run_state, window = self._ledger, self._run.solve_window
-        self._meter.add_episodes(table)
+        run_state, window = self._run_state, self._run.solve_window
+        self._means.add_episodes(table)
         if not run_state.episodes:
-            for key in absent_info(table, self._judge.simulators.description):
+            for key in absent_info(table, self._evaluator.simulators.description):
                 self.say(f"Warning: the first episode had no number info[{key!r}] to log.")
         run_state.episodes += len(table)
         columns = self._episode_columns
@@ -208,7 +212,7 @@ class Session:
         self.listener.on_episodes(self.step, table)
 
     def _evaluate(self) -> Evaluation:
-        run, run_state = self._run, self._ledger
+        run, run_state = self._run, self._run_state
         evaluation = self._play(
             episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
         )
@@ -221,14 +225,14 @@ class Session:
 
     def _consider(self, score: float) -> None:
         if (
-            self._judge.target is not None
-            and score >= self._judge.target
-            and not self._ledger.solved
+            self._evaluator.target is not None
+            and score >= self._evaluator.target
+            and not self._run_state.solved
         ):
-            self._ledger.needs_confirming = True
+            self._run_state.needs_confirming = True
 
     def _confirm(self) -> None:
-        run, run_state, target = self._run, self._ledger, self._judge.target
+        run, run_state, target = self._run, self._run_state, self._evaluator.target
         evaluation = self._play(
             episode_seeds(
                 run.seed,
@@ -252,20 +256,20 @@ class Session:
     def _play(self, seeds: list[int]) -> Evaluation:
         with self._timing("eval"):
             policy = self._policy()
-            interruption, simulators = self._audience.interruption, self._judge.simulators
+            interruption, simulators = self._callbacks.interruption, self._evaluator.simulators
             arguments = policy, simulators, seeds, self._run.eval_max_steps, interruption.check
             try:
                 evaluation = interruption.outside(evaluate, *arguments)
             except TrimtabError as error:
                 raise type(error)(f"Evaluating at step {self.step:,}, {error}") from error
-            self._archive.offer(policy, evaluation.score)
+            self._checkpoints.offer(policy, evaluation.score)
         if not self._ending():
-            self._judge.give_back()
+            self._evaluator.give_back()
         return evaluation
 
     def _log(self, evaluation: Evaluation | None) -> None:
-        run_state = self._ledger
-        row = self._meter.take(evaluation)
+        run_state = self._run_state
+        row = self._means.take(evaluation)
         if self._gauges:
             row |= self._agent.gauges(self.loop.state(self.lane))
         self.warn(self._advisor.on_metrics(row))
@@ -275,11 +279,11 @@ class Session:
         row |= {"episodes": run_state.episodes, "updates": self.loop.counters.updates}
         row |= {f"{name}_seconds": round(run_state.seconds[name], 4) for name in ACTIVITIES}
         self._metrics.write(row)
-        self._companions.logged(self.step, self._policy if evaluation else None)
+        self._loggers.logged(self.step, self._policy if evaluation else None)
         run_state.logged_at = self.step
 
     def _ending(self) -> str | None:
-        if self._ledger.solved:
+        if self._run_state.solved:
             return "solved"
         if self._share() >= 1:
             return "finished"
@@ -287,7 +291,7 @@ class Session:
 
     def _share(self) -> float:
         by_steps = self.step / (self._run.steps or math.inf)
-        return min(max(by_steps, self._ledger.episodes / (self._run.episodes or math.inf)), 1)
+        return min(max(by_steps, self._run_state.episodes / (self._run.episodes or math.inf)), 1)
 
     def _due(self, period: int, last: int) -> bool:
         return period > 0 and self.step // period > last // period
@@ -299,23 +303,23 @@ class Session:
 
     def _show_progress(self) -> None:
         share = self._share() if self.status == "running" else 1
-        standing = Progress(share, self.step, self._ledger.latest_return)
-        self._audience.display.progress(self._run.seed, standing)
+        progress = Progress(share, self.step, self._run_state.latest_return)
+        self._callbacks.display.progress(self._run.seed, progress)
 
     def _policy(self) -> AnyPolicy:
-        return self._archive.policy(self.loop.state(self.lane), self.step)
+        return self._checkpoints.policy(self.loop.state(self.lane), self.step)
 
     def _seconds(self) -> float:
-        return self._earlier_seconds + time.perf_counter() - self._audience.began
+        return self._earlier_seconds + time.perf_counter() - self._callbacks.began
 
     @contextmanager
     def _timing(self, activity: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self._ledger.seconds[activity] += time.perf_counter() - began
+        self._run_state.seconds[activity] += time.perf_counter() - began
 
     def _write_record(self, **entries: Any) -> None:
-        run_state = self._ledger
+        run_state = self._run_state
         seconds = run_state.seconds | {"total": self._seconds()}
         self.folder.update_record(
             status=self.status,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trimtab.envs.checks.trials import Episode, Trials
+from trimtab.envs.checks.trials import Trajectory, Trials
 from trimtab.envs.episodes import Ending
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
@@ -101,7 +101,7 @@ def in_types(field: Field, space: Any, value: Any) -> Iterator[Finding]:
         )
 
 
-def in_rewards(episodes: Sequence[Episode]) -> Iterator[Finding]:
+def in_rewards(episodes: Sequence[Trajectory]) -> Iterator[Finding]:
     rewards = np.concatenate([episode.rewards for episode in episodes])
     lengths = {len(each.rewards) for each in episodes if each.ended}
     if not np.ptp(rewards) and (len(lengths) < 2 or not rewards.any()):
@@ -153,7 +153,7 @@ def in_terminations(episodes: Sequence[Ending], limit: int | None) -> Iterator[F
 
 
 def in_seeding_and_effects(trials: Trials) -> Iterator[Finding]:
-    def probe(seed: int, index: int | None = None, value: float = 0) -> Episode:
+    def probe(seed: int, index: int | None = None, value: float = 0) -> Trajectory:
         rule, chosen = trials.random(0), np.arange(trials.size) == index
         return trials.play(seed, lambda step: np.where(chosen, value, rule(step)), PROBE_STEPS)
 

@@ -17,7 +17,7 @@ from trimtab.core.errors import EpisodeFailure, SimulatorError, TrimtabError, Us
 from trimtab.envs.checks import faults, reading
 from trimtab.envs.checks.faults import Finding
 from trimtab.envs.checks.sharing import STEPS, repeats, share_state
-from trimtab.envs.checks.trials import Episode, Trials
+from trimtab.envs.checks.trials import Trajectory, Trials
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceEnv
 from trimtab.envs.simulators.local import LocalSimulators
@@ -120,7 +120,7 @@ class Preflight:
         source = replace(self.source, reading=interface)
         with closing(self._one(source)) as simulators:
             trials = Trials(simulators, math.inf)
-            episodes: list[Episode] = []
+            episodes: list[Trajectory] = []
             for seed in range(10 * EPISODES):
                 with suppress(EpisodeFailure):
                     episodes.append(trials.play(seed, trials.random(seed), steps))

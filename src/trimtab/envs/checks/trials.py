@@ -14,7 +14,7 @@ Rule = Callable[[int], np.ndarray]
 """The action [A] in [-1, 1] units for each step."""
 
 
-class Episode(NamedTuple):
+class Trajectory(NamedTuple):
     frames: np.ndarray
     """[T + 1, F]"""
     rewards: np.ndarray
@@ -22,7 +22,7 @@ class Episode(NamedTuple):
     truncated: bool
     seconds: float
 
-    def equals(self, other: "Episode") -> bool:
+    def equals(self, other: "Trajectory") -> bool:
         """As far as both went, since a slow one is cut by the clock."""
         steps = min(len(self.rewards), len(other.rewards))
         same_end = len(self.rewards) == len(other.rewards) or not (self.ended and other.ended)
@@ -63,9 +63,9 @@ class Trials:
     def constant(self, value: float) -> Rule:
         return lambda step: np.full(self.size, value)
 
-    def several(self, rule: Callable[[int], Rule], most: int = 20) -> list[Episode]:
+    def several(self, rule: Callable[[int], Rule], most: int = 20) -> list[Trajectory]:
         """As many episodes as fit in the time, and at least one."""
-        deadline, episodes = time.perf_counter() + self.seconds, list[Episode]()
+        deadline, episodes = time.perf_counter() + self.seconds, list[Trajectory]()
         while len(episodes) < most and (left := deadline - time.perf_counter()) > 0:
             episodes.append(self.play(len(episodes), rule(len(episodes)), seconds=left))
             if sum(len(each.rewards) for each in episodes) >= self._most_steps:
@@ -85,7 +85,7 @@ class Trials:
         steps: int = 0,
         seconds: float = 0,
         before: Callable[[int], None] = lambda step: None,
-    ) -> Episode:
+    ) -> Trajectory:
         """An episode of the first simulator. `before` is called ahead of each step."""
         simulators, began = self._simulators, time.perf_counter()
         used = 1 if simulators.independent else simulators.count
@@ -102,4 +102,4 @@ class Trials:
             if time.perf_counter() - began > (seconds or self.seconds / 4):
                 break
         self.longest = max(self.longest, len(rewards))
-        return Episode(np.array(frames), np.array(rewards), *ends, time.perf_counter() - began)
+        return Trajectory(np.array(frames), np.array(rewards), *ends, time.perf_counter() - began)

@@ -31,7 +31,7 @@ class Turn(NamedTuple):
     infos: Mapping[Name, Any]
 
 
-class Stage(ABC):
+class TeamAdapter(ABC):
     spaces: dict[Name, tuple[Any, Any]]
     """The observation space and the action space of every agent that may appear."""
     respawns = False
@@ -59,7 +59,7 @@ class Stage(ABC):
         return turn
 
 
-class PettingZooStage(Stage):
+class PettingZooAdapter(TeamAdapter):
     def __init__(self, env: Any) -> None:
         if hasattr(env, "agent_iter"):
             raise UsageError(

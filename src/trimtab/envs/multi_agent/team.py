@@ -11,7 +11,7 @@ import numpy as np
 
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import setting
-from trimtab.envs.multi_agent.adapter import Name, Stage, Turn
+from trimtab.envs.multi_agent.adapter import Name, TeamAdapter, Turn
 from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.envs.simulators.results import for_each, read_info
 from trimtab.spaces.actions import one_of
@@ -56,14 +56,14 @@ class TeamSimulators:
 
     def __init__(
         self,
-        stages: Sequence[Stage],
+        adapters: Sequence[TeamAdapter],
         description: Description,
         rules: Teamwork,
         owned: bool,
         first: int,
     ) -> None:
-        self.description, self.count = description, len(stages)
-        self._stages, self._rules, self._owned, self._first = stages, rules, owned, first
+        self.description, self.count = description, len(adapters)
+        self._adapters, self._rules, self._owned, self._first = adapters, rules, owned, first
         self._outcome = Outcome.empty(self.count, description)
         self._episodes = [_Episode(description.interface, frame) for frame in self._outcome.frame]
 
@@ -71,7 +71,7 @@ class TeamSimulators:
         seed_of = dict(zip(indices, seeds, strict=True))
 
         def reset(index: int) -> None:
-            self._episodes[index].begin(self._stages[index].reset(seed_of[index]))
+            self._episodes[index].begin(self._adapters[index].reset(seed_of[index]))
 
         for_each(indices, self._first, "reset", reset)
         return self._outcome.frame[indices]
@@ -86,17 +86,17 @@ class TeamSimulators:
         return self._outcome
 
     def close(self) -> None:
-        for stage in self._stages if self._owned else ():
-            stage.close()
+        for adapter in self._adapters if self._owned else ():
+            adapter.close()
 
     def _step(self, index: int, actions: dict[Name, np.ndarray]) -> None:
-        stage, episode, outcome = self._stages[index], self._episodes[index], self._outcome
+        adapter, episode, outcome = self._adapters[index], self._episodes[index], self._outcome
         own = {name: one_of(actions[name], index) for name in episode.deciding}
-        turn = stage.hold(own, self.description.interface.action_repeat)
+        turn = adapter.hold(own, self.description.interface.action_repeat)
         before = fmean(episode.returns.values())
-        episode.advance(turn, first_lives_only=stage.respawns)
+        episode.advance(turn, first_lives_only=adapter.respawns)
         returns = list(episode.returns.values())
-        over = episode.ended >= episode.returns.keys() if stage.respawns else not turn.deciding
+        over = episode.ended >= episode.returns.keys() if adapter.respawns else not turn.deciding
         over = over or bool(self._rules.ends == "any" and episode.ended)
         over = over or episode.steps >= (self.description.limit or math.inf)
         if self.description.lockstep and not over and episode.living - turn.deciding.keys():

@@ -1,4 +1,4 @@
-"""A Unity player or the editor as a stage. Agent ids come and go, and are given lasting names."""
+"""A Unity player or the editor as a team. Agent ids come and go, and are given lasting names."""
 
 import glob
 import math
@@ -14,7 +14,7 @@ from trimtab.core.children import Closed, Piped
 from trimtab.core.errors import SimulatorError, TrimtabError, UsageError
 from trimtab.core.fields import setting
 from trimtab.envs.multi_agent import unity_player
-from trimtab.envs.multi_agent.adapter import Arrival, Name, Stage, Turn
+from trimtab.envs.multi_agent.adapter import Arrival, Name, TeamAdapter, Turn
 
 SURVEY_STEPS = 50
 """Steps at the start in which agents are counted, as some may ask for their first action late."""
@@ -42,7 +42,7 @@ class Unity:
     timeout: int = setting(60, "Seconds to wait for Unity.", least=10, adjustable=True)
 
 
-class UnityStage(Stage):
+class UnityAdapter(TeamAdapter):
     respawns = True
 
     def __init__(self, settings: Unity, seed: int) -> None:

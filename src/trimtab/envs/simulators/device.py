@@ -42,7 +42,7 @@ class DeviceEnv(ABC):
         return jax.tree.map(lambda new, old: jnp.where(chosen, new, old), new, old)
 
 
-class Episode(NamedTuple):
+class EpisodeState(NamedTuple):
     state: Tree
     key: Array
     """The data of a JAX key."""
@@ -57,13 +57,13 @@ class DeviceBatch:
     description: Description
     time_limit: int | None
 
-    def reset(self, keys: Array) -> tuple[Episode, Array]:
+    def reset(self, keys: Array) -> tuple[EpisodeState, Array]:
         """Key data [E, 2] -> new episodes and their first frames [E, F]."""
-        result: tuple[Episode, Array] = self._traced("reset", self._reset, keys)
+        result: tuple[EpisodeState, Array] = self._traced("reset", self._reset, keys)
         return result
 
-    def step(self, episodes: Episode, actions: Array) -> tuple[Episode, Outcome]:
-        result: tuple[Episode, Outcome] = self._traced("step", self._step, episodes, actions)
+    def step(self, episodes: EpisodeState, actions: Array) -> tuple[EpisodeState, Outcome]:
+        result: tuple[EpisodeState, Outcome] = self._traced("step", self._step, episodes, actions)
         return result
 
     def select(self, chosen: Array, new: Tree, old: Tree) -> Tree:
@@ -85,14 +85,14 @@ class DeviceBatch:
                 )
         return result
 
-    def _reset(self, data: Array) -> tuple[Episode, Array]:
+    def _reset(self, data: Array) -> tuple[EpisodeState, Array]:
         state, observation = self.env.reset(jax.random.fold_in(as_key(data), 0))
-        return Episode(_firm(state), data, jnp.zeros((), jnp.int32)), self._encode(observation)
+        return EpisodeState(_firm(state), data, jnp.zeros((), jnp.int32)), self._encode(observation)
 
-    def _step(self, episode: Episode, unit: Array) -> tuple[Episode, Outcome]:
+    def _step(self, episode: EpisodeState, unit: Array) -> tuple[EpisodeState, Outcome]:
         action = self.description.interface.bounds.decode(unit)
 
-        def repeat(_: Array, before: tuple[Episode, Outcome]) -> Tree:
+        def repeat(_: Array, before: tuple[EpisodeState, Outcome]) -> Tree:
             episode, outcome = self._physical_step(before[0], action)
             after = episode, outcome._replace(reward=before[1].reward + outcome.reward)
             ended = before[1].terminated | before[1].truncated
@@ -103,7 +103,7 @@ class DeviceBatch:
             result = jax.lax.fori_loop(1, repeats, repeat, result)
         return result
 
-    def _physical_step(self, episode: Episode, action: Array) -> tuple[Episode, Outcome]:
+    def _physical_step(self, episode: EpisodeState, action: Array) -> tuple[EpisodeState, Outcome]:
         elapsed = episode.elapsed + 1
         key = jax.random.fold_in(as_key(episode.key), elapsed)
         state, observation, reward, terminated, info = self.env.step(episode.state, action, key)
@@ -121,7 +121,7 @@ class DeviceBatch:
             _scalar(self.time_limit is not None and elapsed >= self.time_limit, bool),
             jnp.stack([_scalar(number, np.float32) for number in numbers]),
         )
-        return Episode(state, episode.key, elapsed), outcome
+        return EpisodeState(state, episode.key, elapsed), outcome
 
     def _encode(self, observation: Any) -> Array:
         parts = []

@@ -31,7 +31,7 @@ def paint(strokes: list[Stroke]) -> np.ndarray:
     return picture.round().astype(np.uint8)
 
 
-class Window:
+class PictureWindow:
     """Shows pictures at a steady rate. Closing it counts as Ctrl-C."""
 
     def __init__(self, frames_per_second: float) -> None:

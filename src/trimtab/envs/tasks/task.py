@@ -10,7 +10,7 @@ from gymnasium import spaces
 from trimtab.core.backend import jax
 from trimtab.core.types import Array
 from trimtab.envs.simulators.device import DeviceEnv
-from trimtab.envs.tasks.drawing import Stroke, Window, paint
+from trimtab.envs.tasks.drawing import PictureWindow, Stroke, paint
 
 
 class Task(ABC):
@@ -57,7 +57,7 @@ class GymTask(gymnasium.Env[np.ndarray, np.ndarray]):
         self.metadata = {**self.metadata, "render_fps": task.frames_per_second}
         self.render_mode = render_mode
         self._limit = np.array(task.action_limit, np.float32)
-        self._window = Window(task.frames_per_second) if render_mode == "human" else None
+        self._window = PictureWindow(task.frames_per_second) if render_mode == "human" else None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

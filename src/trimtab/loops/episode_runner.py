@@ -13,18 +13,18 @@ from trimtab.core.randomness import Stream, episode_seed
 from trimtab.core.types import Transition
 from trimtab.envs.episodes import FIRST_ENDINGS, Ending, Totals
 from trimtab.envs.simulators.base import Outcome, Simulators
-from trimtab.loops.witness import Witness
+from trimtab.loops.change_check import ChangeCheck
 
 JOURNAL_STEPS = 100_000
 """The longest episode that can be replayed. The bound keeps memory flat when none ever ends."""
 
 
-class Pool:
+class EpisodeRunner:
     def __init__(
         self, simulators: Simulators, seed: int, outside: Callable[..., Any] = operator.call
     ) -> None:
         """`outside` makes each call to the simulators. The pool can be saved during any."""
-        self._outside, self.witness = outside, Witness()
+        self._outside, self.change_check = outside, ChangeCheck()
         self.simulators = simulators
         self._seed = seed
         self._interface = simulators.description.interface
@@ -52,7 +52,7 @@ class Pool:
             else:
                 self.observation[self._waiting] = self._interface.first(frames)
                 if self._waiting[0] == 0 and self.simulators.independent:
-                    self.witness.begin(seeds[0], frames[0])
+                    self.change_check.begin(seeds[0], frames[0])
             self._began[self._waiting] = time.perf_counter()
             self._waiting = []
         return self.observation
@@ -70,7 +70,7 @@ class Pool:
             raise
         self._behind = None
         self._journal.append(actions.copy())
-        self.witness.add(actions[0], outcome)
+        self.change_check.add(actions[0], outcome)
         row.observation[...] = self.observation
         self.observation[...] = self._interface.push(self.observation, outcome.frame)
         row.next_observation[...] = self.observation
@@ -112,7 +112,7 @@ class Pool:
             "episode": self._episode,
             "journal": np.array(self._journal, np.float32).reshape(shape),
             **self._totals._asdict(),
-            **self.witness.snapshot(),
+            **self.change_check.snapshot(),
         }
 
     def restore(self, saved: dict[str, np.ndarray]) -> int:

@@ -19,7 +19,7 @@ _NAMES = ("first", "last", "running")
 
 
 @dataclass
-class Take:
+class Sample:
     """The beginning of an episode of the first simulator."""
 
     seed: int
@@ -40,10 +40,10 @@ class Take:
 
 
 def replayed(simulators: Simulators, seed: int, actions: list[np.ndarray]) -> np.ndarray:
-    """The table of a `Take`, as far as the episode goes now."""
+    """The table of a `Sample`, as far as the episode goes now."""
     frames, first = simulators.reset([0], [seed]), np.arange(simulators.count) == 0
     assert frames is not None
-    take = Take(seed, [frames[0].copy()])
+    take = Sample(seed, [frames[0].copy()])
     for action in actions:
         take.add(action, outcome := simulators.step(np.tile(action, (len(first), 1)), first))
         if outcome.terminated[0] or outcome.truncated[0]:
@@ -60,15 +60,15 @@ def differs(then: np.ndarray, now: np.ndarray, tolerance: float = 0.0) -> bool:
     return False
 
 
-class Witness:
+class ChangeCheck:
     def __init__(self) -> None:
-        self._takes: dict[str, Take] = {}
+        self._takes: dict[str, Sample] = {}
         self._machine = _this_machine()
 
     def begin(self, seed: int, frame: np.ndarray) -> None:
         if (before := self._takes.get("running")) and before.actions:
             self._takes["last" if "first" in self._takes else "first"] = before
-        self._takes["running"] = Take(seed, [frame.copy()])
+        self._takes["running"] = Sample(seed, [frame.copy()])
 
     def add(self, action: np.ndarray, outcome: Outcome) -> None:
         take = self._takes.get("running")
@@ -89,7 +89,7 @@ class Witness:
         for name in _NAMES:
             if (prefix := f"witness/{name}/") + "seed" in saved:
                 lists = (list(saved[prefix + part]) for part in ("frames", "actions", "results"))
-                self._takes[name] = Take(int(saved[prefix + "seed"]), *lists)
+                self._takes[name] = Sample(int(saved[prefix + "seed"]), *lists)
         if saved.get("witness/machine", self._machine) != self._machine:
             self._machine = _MIXED
 
