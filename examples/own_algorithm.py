@@ -65,7 +65,7 @@ class Cautious(trimtab.Learner):
 
 
 @dataclass(frozen=True)
-class Residual:
+class SkipBlock:
     """x + Dense(relu(x)). A layer of your own may be any JAX function, but only in a critic."""
 
     dense: Dense
@@ -79,5 +79,5 @@ class Residual:
 
 def residual(hidden):
     width = hidden[0]
-    blocks = [Residual(Dense(f"block{depth}", width)) for depth in range(len(hidden) - 1)]
+    blocks = [SkipBlock(Dense(f"block{depth}", width)) for depth in range(len(hidden) - 1)]
     return [Dense("embedding", width), *blocks, Activation("relu")]

@@ -6,6 +6,7 @@ from helpers import SMALL
 
 import trimtab
 from trimtab.config.request import Config
+from trimtab.config.resolve import resolve
 from trimtab.core.types import Job
 
 
@@ -13,7 +14,7 @@ def resolved(text=None, **keywords):
     file = None
     if text is not None:
         (file := Path("settings.toml")).write_text(text, encoding="utf-8")
-    return Config.gather(file, keywords).resolved(Job(3, 1, 100_000, 1, False)).given
+    return resolve(Config.gather(file, keywords), Job(3, 1, 100_000, 1, False)).given
 
 
 def test_keywords_beat_the_file_which_beats_the_preset():
@@ -110,7 +111,7 @@ def test_a_setting_without_effect_is_warned_of(capsys):
 def test_tuned_settings_follow_the_job_and_give_way():
     def chosen(job, **settings):
         config = Config.gather(None, {"algorithm": "td3"} | settings)
-        given = config.resolved(job).given
+        given = resolve(config, job).given
         return [given[name] for name in ("envs", "n_step", "priority.kind", "priority.alpha")]
 
     plain = Job(3, 1, 100_000, 4, False)
@@ -124,7 +125,7 @@ def test_tuned_settings_follow_the_job_and_give_way():
 def test_tuned_critics_predict_only_normalized_observations():
     def weight(algorithm="td3", **settings):
         config = Config.gather(None, {"algorithm": algorithm} | settings)
-        return config.resolved(Job(3, 1, 100_000, 4, False)).given["critic.prediction"]
+        return resolve(config, Job(3, 1, 100_000, 4, False)).given["critic.prediction"]
 
     assert weight() > 0
     assert weight(normalize_observations=False) == 0

@@ -16,13 +16,13 @@ import trimtab
 DOCS = ROOT / "docs"
 
 
-def test_the_settings_reference_is_current():
-    written = runpy.run_path(str(DOCS / "make_settings.py"))["reference"]()
-    assert (DOCS / "settings.md").read_text(encoding="utf-8") == written + "\n"
+def test_the_generated_pages_are_current():
+    for name, text in runpy.run_path(str(DOCS / "make_settings.py"))["pages"]().items():
+        assert (DOCS / name).read_text(encoding="utf-8") == text
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda p: p.name
+    "page", [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md"))], ids=lambda p: p.name
 )
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):

@@ -34,10 +34,10 @@ def test_statistics():
     expected = stats.bootstrap(
         [many], lambda x: stats.trim_mean(x, 0.25), n_resamples=2000, method="percentile"
     )
-    assert statistics.interquartile_interval(many) == pytest.approx(
+    assert statistics.interval(statistics.interquartile_mean, many) == pytest.approx(
         expected.confidence_interval, abs=0.04
     )
-    assert statistics.interquartile_interval(ours[:2]) is None
+    assert statistics.interval(statistics.interquartile_mean, ours[:2]) is None
 
 
 @pytest.mark.parametrize("algorithm", ["td3", "naf", "ppo"])

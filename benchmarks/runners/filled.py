@@ -25,13 +25,13 @@ def filled_trainer(rows: int, **settings: Any) -> Callable[[int], None]:
     """A function that trains for a number of steps, by default with the `paper` preset."""
     asked = Config.gather(None, {"preset": "paper", "steps": 2e6, "warmup": REAL_ROWS} | settings)
     stack = ExitStack()
-    setup = prepare(open_job(asked, RunFolder(Path()), None, False, stack), None, stack)
-    config, agent, simulators = setup.config, setup.agent, setup.source.open(1)
+    opened, setup = prepare(open_job(asked, RunFolder(Path()), None, False, stack), None, stack)
+    config, agent, simulators = setup.config, setup.agent, opened.source.open(1)
 
     def loop_from(state: Any, counters: Counters) -> HostLoop:
         start = Start(0, jax.device_put(state, may_alias=False), counters, None)
         horizon, overlap = config.given["horizon"], config.given["overlap"]
-        return HostLoop(agent, EpisodeRunner(simulators, 0), horizon, start, overlap=overlap)
+        return HostLoop(agent, EpisodeRunner(simulators, agent, 0), horizon, start, overlap=overlap)
 
     def train(steps: int) -> None:
         until = loop.counters.step + steps

@@ -1,7 +1,7 @@
 """One seed's agent. Every loop drives it the same way: plan, act for a block, learn."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ from trimtab.agent.preprocessor import Preprocessor, PreprocessorState
 from trimtab.agent.reward_statistics import SIGHTINGS
 from trimtab.agent.rewards import RewardScaler
 from trimtab.core.backend import jax, jnp
-from trimtab.core.fields import setting
+from trimtab.core.fields import Needs, setting
 from trimtab.core.protocols import Explorer, Layer, Learner, Replay, forward
 from trimtab.core.randomness import Stream, generator, key_for, key_table
 from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, Weights, clip
@@ -63,7 +63,10 @@ class ActorLearner:
     preprocessor: Preprocessor
     scaler: RewardScaler
     actuator_noise: float = setting(
-        0.0, "σ of a noise on training actions that the learner is not told of.", least=0
+        0.0,
+        "σ of a noise on training actions that the learner is not told of.",
+        least=0,
+        needs=Needs.SIMULATOR,
     )
     mixed_precision: bool = setting(False, "On a GPU, multiply in bfloat16 while learning.")
     c_kernels: bool = setting(
@@ -178,11 +181,9 @@ class ActorLearner:
         # Statistics move last, so that a block is learned from as it was seen when acting.
         return state._replace(moments=self._count_observations(state.moments, shown)), sums
 
-    @property
-    def policy(self) -> tuple[Layer, ...]:
-        """The layers from the public part of a raw, flat observation to the noise-free action."""
-        own = (layer for layer in self.learner.policy if not isinstance(layer, Columns))
-        return (*self.preprocessor.layers, *own)
+    def from_raw(self, layers: Sequence[Layer]) -> tuple[Layer, ...]:
+        """A learner's layers, made to begin at the public part of a raw, flat observation."""
+        return (*self.preprocessor.layers, *(x for x in layers if not isinstance(x, Columns)))
 
     @property
     def replay_bytes(self) -> int:

@@ -16,7 +16,7 @@ from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Learner
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights
 from trimtab.nets.layers import Standardize
-from trimtab.nets.network import networks_of
+from trimtab.nets.network import value_network
 from trimtab.nets.vision import Encoder
 from trimtab.spaces.layout import Layout
 
@@ -33,8 +33,16 @@ class PreprocessorState(NamedTuple):
 class Preprocessor:
     layout: Layout
     encoder: Encoder | None
-    normalize_observations: bool = setting(False, "Standardize observations by running statistics.")
-    observation_clip: float = setting(10.0, "The bound of standardized observations.", above=0)
+    normalize_observations: bool = setting(
+        False, "Standardize observations by running statistics.", shapes_weights=True
+    )
+    observation_clip: float = setting(
+        10.0,
+        "The bound of standardized observations.",
+        above=0,
+        shapes_weights=True,
+        idle_if={"normalize_observations": [False]},
+    )
 
     @property
     def actor_size(self) -> int:
@@ -61,7 +69,7 @@ class Preprocessor:
         if not self.encoder:
             return PreprocessorState(moments, ())
         return PreprocessorState(
-            moments, networks_of(learner)[-1].trainable(self.encoder.layer.init(rng, 0)[0])
+            moments, value_network(learner).trainable(self.encoder.layer.init(rng, 0)[0])
         )
 
     def weights(self, preprocessing: PreprocessorState) -> Weights:
@@ -118,7 +126,7 @@ class Preprocessor:
         # A critic that is told the state has no use for pictures, and PPO's learns too little.
         if self.layout.privileged or learner.on_policy:
             slope += jax.grad(loss, 1, has_aux=True)("actor_loss", features, features)[0]
-        optimizer = networks_of(learner)[-1]
+        optimizer = value_network(learner)
         return results, optimizer.descend(
             preprocessing.encoder, pull_back(slope)[0], clock.progress
         )

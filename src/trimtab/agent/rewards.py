@@ -19,10 +19,14 @@ class RewardScaler:
     fixed: Units | None = None
     """Takes the place of the statistics, where the user has said what range values have."""
     standardize_rewards: bool = setting(
-        False, "Learn from rewards in units that follow the recent ones."
+        False, "Learn from rewards in units that follow the recent ones.", shapes_weights=True
     )
     reward_scale: float = setting(
-        1.0, "Multiplies rewards for learning, if they are not standardized.", above=0, tunable=True
+        1.0,
+        "Multiplies rewards for learning, if they are not standardized.",
+        above=0,
+        tunable=True,
+        idle_if={"standardize_rewards": [True]},
     )
 
     @property

@@ -7,7 +7,7 @@ from trimtab.config.request import Config
 from trimtab.core import references
 from trimtab.core.errors import UsageError
 from trimtab.envs.spaces import ActionTable
-from trimtab.learners.wolpertinger import ActionSet
+from trimtab.nets.chooser import ActionSet
 from trimtab.nets.index import IndexSearch
 from trimtab.nets.search import (
     COMPILED_ROWS,
@@ -46,8 +46,8 @@ def build_search(config: Config, interface: Interface) -> tuple[Search, str]:
     """The search, and what to tell the user of it."""
     wanted, actions = config.build(ActionSet), interface.bounds
     for name in "actuator_noise", "privileged", "critic.atoms", "critic.prediction":
-        if config.given[name]:
-            raise UsageError(f"{name} does not apply to wolpertinger.")
+        if config[name]:
+            raise UsageError(f"{name} does not apply to {config.algorithm}.")
     if wanted.grid and (isinstance(actions, Choices) or wanted.candidates):
         raise UsageError("grid applies to a Box, and not together with candidates.")
     if wanted.search != "auto" and (isinstance(actions, Bounds) or wanted.candidates):
@@ -76,7 +76,7 @@ def build_search(config: Config, interface: Interface) -> tuple[Search, str]:
 
 
 def _if_greedy(config: Config, k: int, total: int) -> str:
-    if k < total or config.given["random.share"] or config.given["random.phase"]:
+    if k < total or config["random.share"] or config["random.phase"]:
         return ""
     return " Warning: with all compared, noise cannot explore. Set random.share = 0.1, or lower k."
 
@@ -84,7 +84,7 @@ def _if_greedy(config: Config, k: int, total: int) -> str:
 def _grid(size: int | None, bounds: Bounds) -> tuple[int, ...]:
     if size is None:
         raise UsageError(
-            "The actions are a Box, so wolpertinger needs to know which of them to choose from. "
+            "The actions are a Box, and it needs to be said which of them to choose from. "
             "Set grid, as in --grid 1e6, or allowed_actions or candidates."
         )
     free = [low < high for low, high in zip(bounds.low, bounds.high, strict=True)]
@@ -107,6 +107,6 @@ def _count(config: Config, wanted: ActionSet, total: int | None) -> int:
         raise UsageError("A Box has no number of actions to take a share of. Give k as a count.")
     else:
         k = total if wanted.k == "all" else max(round(wanted.k * total), 1)
-    if k * config.given["batch_size"] > MOST_RATED:
+    if k * config["batch_size"] > MOST_RATED:
         raise UsageError(f"k × batch_size is limited to {MOST_RATED:,}, and k is {k:,}. Lower one.")
     return k

@@ -9,7 +9,6 @@ from trimtab.agent.rewards import RewardScaler
 from trimtab.build.action_search import build_search
 from trimtab.build.datasets import Experience
 from trimtab.build.dry_run import dry_run
-from trimtab.config import validate
 from trimtab.config.request import Config
 from trimtab.core.errors import UsageError
 from trimtab.core.protocols import Explorer, Learner, Replay
@@ -18,7 +17,7 @@ from trimtab.envs.simulators.base import Description
 from trimtab.explore.action_noise import ActionNoise
 from trimtab.explore.parameter_noise import ParameterNoise
 from trimtab.explore.random_actions import RandomActions
-from trimtab.learners.wolpertinger import Wolpertinger
+from trimtab.nets.chooser import ActionSet
 from trimtab.nets.critic import ATOM_RANGE, checked_range
 from trimtab.nets.layers import Columns
 from trimtab.nets.network import Network, networks_of
@@ -53,27 +52,20 @@ def build_agent(
 
     `margin` is given for the agents of a team, whose rings must all be of one length.
     """
-    learner, preprocessor, scaler = build_learner(config, spec, description.interface, **wiring)
-    if isinstance(learner, Wolpertinger):
-        search, notice = build_search(config, description.interface)
-        learner = dataclasses.replace(learner, search=search)
+    if ActionSet in config.schema.parts:
+        wiring["search"], notice = build_search(config, description.interface)
         notices.append(notice)
+    learner, preprocessor, scaler = build_learner(config, spec, description.interface, **wiring)
     replay: Replay
     explorers: tuple[Explorer, ...] = ()
     if learner.on_policy:
         replay = config.build(Rollout, spec=spec, discount=learner.discount)
     else:
-        validate.check_switches(config)
         replay = _buffer(config, learner, description, experience or {}, goals, margin)
-        explorers = _explorers(config, spec, replay.update_schedule)
+        explorers = _explorers(config, spec, replay.schedule)
     _check_budget(config, learner, replay, description.limit)
-    parts = {
-        "learner": learner,
-        "replay": replay,
-        "explorers": explorers,
-        "preprocessor": preprocessor,
-    }
-    agent = config.build(ActorLearner, spec=spec, scaler=scaler, **parts)
+    parts = {"learner": learner, "replay": replay, "preprocessor": preprocessor, "scaler": scaler}
+    agent = config.build(ActorLearner, spec=spec, explorers=explorers, **parts)
     dry_run(agent)
     return agent
 
@@ -95,10 +87,10 @@ def _with_atoms_placed(config: Config) -> tuple[Config, Units | None]:
     """Atoms cannot move, so a range that the user gives them sets the units once and for all."""
     for name in (name for name, on in config.given.items() if name.endswith(".atoms") and on):
         name = name.replace(".atoms", ".value_range")
-        bounds = config.given[name]
-        if not (bounds or config.given["standardize_rewards"]):
+        bounds = config[name]
+        if not (bounds or config["standardize_rewards"]):
             raise UsageError("atoms need a value_range, unless standardize_rewards is on.")
-        if bounds and config.given["standardize_rewards"]:
+        if bounds and config["standardize_rewards"]:
             low, high = checked_range(bounds)
             units = Units((low + high) / 2, (high - low) / (2 * ATOM_RANGE))
             return config.changed(**{name: None}), units
@@ -133,7 +125,9 @@ def _buffer(
 ) -> Buffer:
     spec, given, steps = learner.spec, config.given, config.run.steps
     stack = description.interface.stack if description.interface.layout.pictures else 0
-    if steps and spec.gaps and margin is None:
+    if config["env"] is None:
+        steps = None  # The user owns the loop, and may go on for longer.
+    elif steps and spec.gaps and margin is None:
         steps *= 2  # A vector environment's gaps are not counted, and may be every other row.
     rows = {
         part: [each.rows(description.interface) for each in own] for part, own in experience.items()
@@ -144,7 +138,7 @@ def _buffer(
     buffer = config.build(
         Buffer,
         spec=spec,
-        update_schedule=config.build(UpdateSchedule),
+        schedule=config.build(UpdateSchedule),
         returns=config.build(Returns, discount=learner.discount),
         steps=steps,
         priorities=config.build(Priorities) if given["priority.kind"] != "none" else None,
@@ -156,10 +150,7 @@ def _buffer(
     )
     if buffer.counts[0] < 1:
         raise UsageError("elite.share and demonstrations.share leave no row of a batch to replay.")
-    if (
-        buffer.update_schedule.most_updates(spec.envs) * buffer.update_schedule.batch_size
-        > MOST_DRAWS
-    ):
+    if buffer.schedule.most_updates(spec.envs) * config["batch_size"] > MOST_DRAWS:
         raise UsageError(
             f"A block would draw more than {MOST_DRAWS:,} rows. "
             "Lower block, updates_per_step or batch_size."
@@ -176,7 +167,7 @@ def _buffer(
 
 
 def _elite(config: Config, description: Description, loaded: list[Transition]) -> Elite | None:
-    if not config.given["elite.episodes"]:
+    if not config["elite.episodes"]:
         return None
     if description.limit is None:
         raise UsageError("Elite episodes need a known time limit. Set max_episode_steps.")
@@ -184,12 +175,10 @@ def _elite(config: Config, description: Description, loaded: list[Transition]) -
     return config.build(Elite, longest=longest, loaded=loaded)
 
 
-def _explorers(config: Config, spec: Spec, update_schedule: UpdateSchedule) -> tuple[Explorer, ...]:
-    on_weights = config.build(ParameterNoise, spec=spec, block=update_schedule.block)
-    on_actions = config.build(ActionNoise, spec=spec, block=update_schedule.block)
-    random = config.build(
-        RandomActions, spec=spec, block=update_schedule.block, warmup=update_schedule.warmup
-    )
+def _explorers(config: Config, spec: Spec, schedule: UpdateSchedule) -> tuple[Explorer, ...]:
+    on_weights = config.build(ParameterNoise, spec=spec, block=schedule.block)
+    on_actions = config.build(ActionNoise, spec=spec, block=schedule.block)
+    random = config.build(RandomActions, spec=spec, block=schedule.block, warmup=schedule.warmup)
     if on_actions.kind == "ou" and on_actions.theta * on_actions.dt >= 2:
         raise UsageError(
             "noise.theta × noise.dt must be below 2, or the noise grows without bound."

@@ -11,7 +11,6 @@ from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.references import blame
 from trimtab.core.types import Batch, Clock, Transition, Tree
 from trimtab.learners import LEARNERS
-from trimtab.learners.maddpg import MATD3
 from trimtab.store.policies.layers import require_portable
 
 
@@ -21,10 +20,9 @@ def dry_run(agent: ActorLearner) -> None:
     block = block._replace(observation=seen, next_observation=seen)
     with _naming("init"):
         state = learner.init(np.random.default_rng(0))
-    with _naming("policy, a property that gives layers,"):
-        require_portable(
-            sum(learner.actors.layers, ()) if isinstance(learner, MATD3) else agent.policy
-        )
+    with _naming("policy, a property that gives layers, or its weights(),"):
+        for layers, _ in learner.exported(learner.weights(state)):
+            require_portable(agent.from_raw(layers))
         if learner.chooser:
             require_portable(sum(learner.chooser.critic, ()))
     with _naming("policy, on the dict of arrays that weights() should give,"):

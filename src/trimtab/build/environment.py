@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 
 from trimtab.build.action_search import action_table
 from trimtab.build.limits import MOST_WORKERS, require_fitting
-from trimtab.build.multi_agent import needs_lockstep
+from trimtab.build.multi_agent import check_for_team, needs_lockstep
 from trimtab.build.warm_start import with_units_of
-from trimtab.config.request import Config
+from trimtab.config import validate
+from trimtab.config.request import Config, SetBy
+from trimtab.config.resolve import job_of, resolve
+from trimtab.config.stored import continuing, with_stored
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Job
-from trimtab.envs.checks import faults
 from trimtab.envs.checks.preflight import Preflight
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceEnv, DeviceSimulators
 from trimtab.envs.source import Source
+from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import stored_reading
 from trimtab.store.folder import RunFolder
 
@@ -40,17 +43,10 @@ def open_job(
     stack: ExitStack,
 ) -> Opened:
     """`stored` is the config that the folder holds, if any."""
-    reading = stored_reading(folder.path) if stored else None
     if stored:
-        asked = asked.under(stored, folder.record().get("named", ()))
-    if init_from := asked.run.init_from:
-        reading = reading or stored_reading(Path(init_from))
-        asked = asked if stored else with_units_of(Path(init_from), asked)
-    wiring: dict[str, Any] = {
-        "action_table": action_table(asked, folder.path if stored else None),
-        "seed": asked.run.seed,
-    }
-    preflight = Preflight(asked.build(Source, reading=reading, **wiring))
+        asked = with_stored(asked, stored, folder.record().get("named", ()))
+    asked, wiring = with_inputs(asked, folder.path if stored else None)
+    preflight, reading = Preflight(asked.build(Source, **wiring)), wiring["reading"]
     with ExitStack() as on_error:
         on_error.callback(preflight.abandon)
         if not stored:
@@ -66,8 +62,8 @@ def open_job(
         if job.picture_side or probe.description.interface.team:  # The preset has a say in these.
             wiring |= {"reading": source.reading, "lockstep": needs_lockstep(config, job)}
             preflight.source = config.build(Source, **wiring)
-        require_fitting(config, preflight.source.describe(preflight.env).interface)
-        if not reading and config.given["normalize_observations"]:
+        check_job(config, preflight.source.describe(preflight.env).interface)
+        if not reading and config["normalize_observations"]:
             preflight.find_origins()
         preflight.try_seeds()
         env, source = preflight.finish(), preflight.source
@@ -75,9 +71,28 @@ def open_job(
             raise UsageError(f"envs is limited to {MOST_WORKERS}, as each needs a process.")
         on_error.pop_all()
     probe = stack.enter_context(closing(source.around(env)))
-    found = [*faults.in_bounds(probe.description.interface), *preflight.findings]
-    warnings = [str(finding) for finding in found if finding.name != "discrete"]
+    warnings = [str(finding) for finding in preflight.findings if finding.name != "discrete"]
     return Opened(job, config, source, probe, warnings, preflight.repeats, preflight.longest)
+
+
+def with_inputs(asked: Config, folder: Path | None) -> tuple[Config, dict[str, Any]]:
+    """What a job takes from a continued run's folder, from `init_from` and from a file of actions.
+
+    It returns the request, and the fields of its `Source` that are not settings.
+    """
+    reading = stored_reading(folder) if folder else None
+    if init_from := asked["init_from"]:
+        reading = reading or stored_reading(Path(init_from))
+        asked = asked if folder else with_units_of(Path(init_from), asked)
+    table = action_table(asked, folder)
+    return asked, {"reading": reading, "action_table": table, "seed": asked["seed"]}
+
+
+def check_job(config: Config, interface: Interface) -> None:
+    require_fitting(config, interface)
+    validate.check_needs(config, interface)
+    validate.check_switches(config)
+    check_for_team(config, interface)
 
 
 def _resolve(
@@ -91,15 +106,16 @@ def _resolve(
     if source.is_instance or not probe.independent:  # It brings its own number of environments.
         if asked.given.get("envs", probe.count) != probe.count:
             raise UsageError(
-                f"envs is {asked.given['envs']}, but the environment passed in is {probe.count}. "
+                f"envs is {asked['envs']}, but the environment passed in is {probe.count}. "
                 "Pass a class or a factory of single environments, and trimtab makes as many."
             )
         asked = asked.changed(envs=probe.count)
     device_loop = isinstance(probe, DeviceSimulators) and source.loop != "host"
     if stored is None:
-        job = asked.job(probe.description, device_loop)
-        return job, asked.resolved(job)
+        job = job_of(asked, probe.description, device_loop)
+        return job, resolve(asked, job)
     # Presets and the horizon follow the first start's budget, not today's.
-    job = asked.job(probe.description, device_loop, folder.record().get("job", {}).get("steps"))
-    asked = asked.changed(horizon=asked.given.get("horizon") or stored.get("horizon"))
-    return job, asked.resolved(job).continuing(stored, folder.path, may_shorten=resuming)
+    job = job_of(asked, probe.description, device_loop, folder.record().get("job", {}).get("steps"))
+    if not asked["horizon"]:
+        asked = asked.changed(SetBy.STORED, horizon=stored.get("horizon"))
+    return job, continuing(resolve(asked, job), stored, folder.path, resuming)

@@ -14,7 +14,7 @@ MOST_HOST_ENVS, MOST_WORKERS = 4_096, 512
 
 
 def require_fitting(config: Config, interface: Interface) -> None:
-    if (envs := config.given["envs"]) > MOST_HOST_ENVS and config.given["loop"] == "host":
+    if (envs := config["envs"]) > MOST_HOST_ENVS and config["loop"] == "host":
         raise UsageError(f"envs is limited to {MOST_HOST_ENVS:,} in the host loop, got {envs:,}.")
     needs = dict(_needs(config, interface))
     if (total := 4 * sum(needs.values())) > (free := free_memory()):
@@ -48,8 +48,7 @@ def _needs(config: Config, interface: Interface) -> Iterator[tuple[str, float]]:
         # With gradients, Adam's two means, a target, and the copy that is saved.
         yield f"{name} or critics", 8 * copies * sum(map(math.prod, pairwise(widths)))
         yield f"batch_size or {name}", batch * (4 * copies * sum(widths) + atoms**2)
-    if config.algorithm == "naf":  # Its triangle of advantages is picked out by products.
-        yield "the number of actions", actions**3
+    yield "the number of actions", config.schema.learner.workspace(actions)
     if pixels:
         channels = 32 * given["encoder.width"] / max(own.stack for own in each)
         yield "batch_size, pixels.size or encoder.width", batch * pixels * (4 + channels / 2)

@@ -9,44 +9,31 @@ from trimtab.config.request import Config
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Job, Spec
 from trimtab.envs.simulators.base import Description
-from trimtab.learners.maddpg import MATD3
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import Field
 
-_FOR_ONE_AGENT = ("hindsight.kind", "elite.episodes", "demonstrations.load", "candidates")
-_IN_TRANSITIONS = (
-    "steps",
-    "warmup",
-    "replay.capacity",
-    "random.cycle",
-    "parameter_noise.check_every",
-)
-
 
 def check_for_team(config: Config, interface: Interface) -> None:
-    if not interface.team and issubclass(config.schema.learner, MATD3):
-        raise UsageError(f"{config.algorithm} needs several agents. For one, use td3.")
+    if not interface.team and config.schema.learner.centralized:
+        raise UsageError(f"{config.algorithm} needs several agents. This environment has one.")
     listed = [own.bounds for own in interface.each if isinstance(own.bounds, Choices)]
     if listed and any(own.bounds != listed[0] for own in interface.each):
         raise UsageError("With Discrete or listed actions, all agents need the same ones.")
-    for name in _FOR_ONE_AGENT if interface.team else ():
-        if name in config.changed_settings:
-            raise UsageError(f"{name} does not apply to an environment with several agents.")
 
 
 def needs_lockstep(config: Config, job: Job) -> str | None:
     """What, if anything, needs all agents to decide at the same times."""
-    if issubclass(config.schema.learner, MATD3):
+    if config.schema.learner.centralized:
         return "a centralized critic"
-    stacked = job.picture_side and config.given["stack"] > 1
+    stacked = job.picture_side and config["stack"] > 1
     return "a stack of pictures" if stacked and not config.schema.learner.on_policy else None
 
 
 def build_team(config: Config, description: Description, notices: list[str]) -> Team:
     team, envs = description.interface, config.run.envs
     by_group = [list(members) for _, members in groupby(team.team, lambda member: member.group)]
-    if issubclass(config.schema.learner, MATD3):
+    if config.schema.learner.centralized:
         groups = [_centralized(config, description, notices)]
         notices.append(f"An actor and a centralized critic for each of {len(team.team)} agents.")
     else:
@@ -73,7 +60,7 @@ def _centralized(config: Config, description: Description, notices: list[str]) -
     if any(own.layout.pictures or own.layout.privileged for _, _, own in team.team):
         raise UsageError(
             "Centralized critics take neither pictures nor privileged keys. "
-            "A shared policy, as with td3, takes both."
+            "A shared policy takes both."
         )
     size = sum(own.observation_size + 1 for _, _, own in team.team)
     joint = Description(Interface((Field((), (size,)),), team.bounds), description.limit, None, ())
@@ -86,12 +73,8 @@ def _centralized(config: Config, description: Description, notices: list[str]) -
 
 def _scaled(config: Config, agents: int) -> Config:
     """Settings count the team's steps, each of which gives a group one row for each agent."""
-    given = config.given
-    perturbs = given.get("parameter_noise.distance")
-    names = [n for n in _IN_TRANSITIONS if given.get(n) and (perturbs or "parameter" not in n)]
-    scaled = {name: given[name] * agents for name in (*names, "horizon", "envs")}
-    if given["episodes"]:
-        scaled["episodes"] = given["episodes"] * agents
-    if "updates_per_step" in given:
-        scaled["updates_per_step"] = given["updates_per_step"] / agents
+    names = [name for name, entry in config.schema.entries.items() if entry.rules.counts_steps]
+    scaled = {name: config[name] * agents for name in names if config[name]}
+    if "updates_per_step" in config.given:
+        scaled["updates_per_step"] = config["updates_per_step"] / agents
     return config.changed(**scaled)

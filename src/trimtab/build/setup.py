@@ -1,5 +1,6 @@
 """Checks a job, and builds all that it needs, before it has a folder."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from trimtab.build.agent import build_agent
 from trimtab.build.datasets import Experience
 from trimtab.build.environment import Opened
 from trimtab.build.host_state import use_compilation_cache
-from trimtab.build.multi_agent import build_team, check_for_team
+from trimtab.build.multi_agent import build_team
 from trimtab.build.warm_start import require_same_networks, with_weights_of
 from trimtab.config import validate
 from trimtab.config.request import Config
@@ -21,9 +22,10 @@ from trimtab.config.settings import Watching
 from trimtab.core.backend import jax
 from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import UsageError
-from trimtab.core.types import Spec
+from trimtab.core.types import Goals, Spec
+from trimtab.envs.checks import faults
 from trimtab.envs.goals import GoalTask, apart_from
-from trimtab.envs.simulators.base import Simulators
+from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.envs.simulators.device import DeviceSimulators, widened
 from trimtab.envs.source import Source
 from trimtab.spaces.interface import Interface
@@ -32,33 +34,52 @@ from trimtab.spaces.observations import figure
 
 @dataclass(frozen=True)
 class Setup:
-    """A checked job, ready to train any of its seeds."""
+    """A checked job, ready to train any of its seeds, or to be a `trimtab.Agent`."""
 
     config: Config
-    source: Source
-    probe: Simulators
-    """The environment that was opened to learn its spaces. It is put to use where it can be."""
     agent: AnyAgent
     experience: Experience
     device: Any
+    device_reason: str
     notices: list[str]
-    repeats: bool
-    longest: int
-    """The most steps that an episode took in the checks."""
+    warnings: list[str]
 
 
-def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> Setup:
+def assemble(
+    config: Config,
+    description: Description,
+    spec: Spec,
+    folder: Path | None,
+    goals: Goals | None = None,
+) -> Setup:
     """`folder` is that of a run which is being continued."""
-    _, config, source, probe, warnings, repeats, longest = opened
+    run, interface, notices = config.run, description.interface, list[str]()
+    warnings = [use_compilation_cache(), *validate.warnings_about(config)]
+    given = datasets.gather(config, interface, folder)
+    agent: AnyAgent
+    if interface.team:
+        agent = build_team(config, description, notices)
+    else:
+        agent = build_agent(config, spec, description, notices, given, goals)
+    device, reason = _choose_device(config, agent)
+    if run.init_from is not None and not (folder and (folder / "checkpoint").exists()):
+        require_same_networks(config, Path(run.init_from), interface)
+        with_weights_of(Path(run.init_from), agent.init(run.seed), run.envs)
+    notices = list(dict.fromkeys([*notices, *_notices(interface, given)]))
+    warnings += [str(found) for found in faults.in_bounds(interface) if found.name != "discrete"]
+    warnings += [hardware.kernel_warning(config.given, device)]
+    return Setup(config, agent, given, device, reason, notices, list(filter(None, warnings)))
+
+
+def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> tuple[Opened, Setup]:
+    """`assemble` for a simulator, which hindsight may have to open again."""
+    config, source, probe = opened.config, opened.source, opened.probe
     run, interface = config.run, probe.description.interface
     if run.seeds is not None and source.is_instance:
         raise UsageError("Each seed needs its own environment. Pass a class or a factory.")
     config.build(Watching).check(source.with_env(run.eval_env, run.eval_env_kwargs))
-    warnings = [*warnings, *filter(None, [use_compilation_cache()])]
     spec = Spec(interface.observation_size, interface.action_size, run.envs, probe.gaps)
-    goals, notices = None, list[str]()
-    validate.check_observations(config, interface)
-    check_for_team(config, interface)
+    goals = task = None
     if config.given.get("hindsight.kind", "none") != "none":
         if interface.action_repeat > 1:
             raise UsageError("Hindsight cannot recompute a reward that action_repeat has summed.")
@@ -72,51 +93,31 @@ def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> Setup:
             probe = _opened(source, 1, stack, in_workers=False)
             spec = replace(spec, info=len(source.log_info))
         goals = task.goals(probe)
-        if not task.ends_on_goals:
-            notices.append("With no compute_terminated, episodes are taken not to end on goals.")
-    given = datasets.gather(config, interface, folder)
-    agent: AnyAgent
-    if interface.team:
-        agent = build_team(config, probe.description, notices)
-    else:
-        agent = build_agent(config, spec, probe.description, notices, given, goals)
-    device, reason = choose_device(config, agent)
-    if run.init_from is not None and not (folder and (folder / "checkpoint").exists()):
-        require_same_networks(config, Path(run.init_from), interface)
-        with_weights_of(Path(run.init_from), agent.init(run.seed), run.envs)
-    notices += notices_of(config, interface, given, device)
-    notices += [f"Warning: {warning}" for warning in warnings]
-    notices.insert(0, f"Device: {device.platform} ({reason}).")
-    return Setup(
-        config, source, probe, agent, given, device, list(dict.fromkeys(notices)), repeats, longest
-    )
+    setup = assemble(config, probe.description, spec, folder, goals)
+    if task and not task.ends_on_goals:
+        setup.notices.append("With no compute_terminated, episodes are taken not to end on goals.")
+    setup.warnings.extend(dict.fromkeys(opened.warnings))
+    return opened._replace(source=source, probe=probe), setup
 
 
-def notices_of(config: Config, interface: Interface, given: Experience, device: Any) -> list[str]:
-    """What the user should know of the episodes, the observations and the device."""
-    notices = []
+def _notices(interface: Interface, given: Experience) -> Iterator[str]:
     for part, recordings in given.items():
         steps = sum(len(each.rewards) for each in recordings)
         mean = np.mean([each.rewards.sum() for each in recordings])
-        notices.append(
-            f"{part}: {len(recordings):,} episodes, {steps:,} steps, return {figure(mean)}."
-        )
-    for own in interface.each:
-        if own.layout.pictures or own.layout.privileged or any(f.origin for f in own.fields):
-            stacked = f", {own.stack} frames at a time" * (own.stack > 1)
-            notices.append(f"Reading {own.describe_fields()}{stacked}.")
-    if warning := hardware.kernel_warning(config.given, device):
-        notices.append(f"Warning: {warning}")
-    return notices
+        yield f"{part}: {len(recordings):,} episodes, {steps:,} steps, return {figure(mean)}."
+    for each in interface.each:
+        if each.layout.pictures or each.layout.privileged or any(f.origin for f in each.fields):
+            stacked = f", {each.stack} frames at a time" * (each.stack > 1)
+            yield f"Reading {each.describe_fields()}{stacked}."
 
 
-def open_simulators(setup: Setup, stack: ExitStack) -> tuple[Simulators, Simulators]:
+def open_simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simulators, Simulators]:
     """Those to train on and those to evaluate on, which may be the same."""
-    run, source, probe = setup.config.run, setup.source, setup.probe
+    run, source, probe = opened.config.run, opened.source, opened.probe
     training = probe
     if isinstance(probe, DeviceSimulators):
         # A task may choose its physics by the device that it is made on.
-        same_device = setup.device.platform == jax.default_backend()
+        same_device = device.platform == jax.default_backend()
         training = (
             DeviceSimulators(probe.batch, run.envs)
             if same_device
@@ -143,12 +144,12 @@ def _opened(source: Source, count: int, stack: ExitStack, in_workers: bool = Tru
     return simulators
 
 
-def choose_device(config: Config, agent: AnyAgent) -> tuple[Any, str]:
-    run, on_device = config.run, config.given["loop"] == "device"
+def _choose_device(config: Config, agent: AnyAgent) -> tuple[Any, str]:
+    run, on_device = config.run, config["loop"] == "device"
     lanes = (run.seeds or 1) if on_device else 1
-    work = lanes * agent.multiplications * config.given["batch_size"]
+    work = lanes * agent.multiplications * config["batch_size"]
     device, reason = hardware.choose_device(run.device, work, on_device * run.envs * lanes)
-    if config.given["mixed_precision"]:
+    if config["mixed_precision"]:
         hardware.require_bfloat16(device)
     # Seeds that share a program are there twice while they are stacked.
     stacked = device.platform == "gpu" and lanes > 1

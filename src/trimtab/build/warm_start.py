@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.actor_learner import AgentState
-from trimtab.config.request import Config
+from trimtab.config.request import Config, SetBy
+from trimtab.config.stored import read_stored
 from trimtab.core import references
 from trimtab.core.backend import jax, optax
 from trimtab.core.errors import UsageError
@@ -17,14 +18,6 @@ from trimtab.store.folder import CONFIG, RunFolder
 from trimtab.store.policies.file import stored_interface
 from trimtab.store.trees import fill, flatten
 
-MEANING = (
-    "hidden", "activation", "layer_norm", "body", "critics", "action_layer", "atoms", "stack",
-    "normalize_observations", "observation_clip", "action_embedding", "privileged", "strided",
-    "standardize_rewards",
-)  # fmt: skip
-"""The settings that decide what a weight means."""
-
-
 MOST_REWARD_BLOCKS = 200
 """How settled the reward statistics are taken to be. The new task's rewards may differ."""
 
@@ -34,9 +27,9 @@ def with_units_of(run: Path, config: Config) -> Config:
     stored = RunFolder(run).stored_config() if (run / CONFIG).is_file() else None
     if config.complete or not stored or _short(stored["algorithm"]) != _short(config.algorithm):
         return config
-    theirs = config.read_stored(stored)
+    theirs = read_stored(config, stored)
     names = ["standardize_rewards", *["critic.value_range"] * bool(theirs.get("critic.atoms"))]
-    return config.changed(**{name: theirs[name] for name in names if name not in config.given})
+    return config.under(SetBy.STORED, {name: theirs[name] for name in names})
 
 
 def require_same_networks(config: Config, run: Path, interface: Interface) -> None:
@@ -49,10 +42,11 @@ def require_same_networks(config: Config, run: Path, interface: Interface) -> No
     stored = RunFolder(run).config()
     pairs = {"algorithm": (stored["algorithm"], config.algorithm)}
     if _short(stored["algorithm"]) == _short(config.algorithm):
-        theirs = config.read_stored(stored)
-        pairs |= {k: (theirs[k], v) for k, v in config.given.items() if k.split(".")[-1] in MEANING}
+        theirs = read_stored(config, stored)
+        entries = config.schema.entries.items()
+        pairs |= {k: (theirs[k], config[k]) for k, entry in entries if entry.rules.shapes_weights}
         if config.given.get("critic.atoms"):  # It says what value each atom stands for.
-            pairs["value_range"] = theirs["critic.value_range"], config.given["critic.value_range"]
+            pairs["value_range"] = theirs["critic.value_range"], config["critic.value_range"]
     for name, (there, here) in pairs.items():
         if _short(there) != _short(here):
             raise UsageError(

@@ -1,5 +1,6 @@
 """Puts an environment through the trials, and gathers the findings."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,8 @@ from trimtab.core.errors import TrimtabError
 from trimtab.envs.checks import faults, reading
 from trimtab.envs.checks.faults import Finding
 from trimtab.envs.checks.preflight import Preflight
-from trimtab.envs.checks.trials import Trajectory, Trials
+from trimtab.envs.checks.trials import Trials
+from trimtab.envs.playing import Trajectory
 from trimtab.envs.simulators.local import LocalSimulators
 from trimtab.envs.simulators.results import read_reset
 from trimtab.envs.source import Source
@@ -61,9 +63,10 @@ def check(source: Source, seconds: float) -> Checkup:
             found, interface = result.findings, trials.interface
             found += faults.in_bounds(interface)
             trials.play(0, trials.random(0), steps=2)  # A first step may compile or load.
+            began = time.perf_counter()
             random = trials.several(trials.random)
             steps = sum(len(episode.rewards) for episode in random)
-            result.steps_per_second = steps / sum(episode.seconds for episode in random)
+            result.steps_per_second = steps / (time.perf_counter() - began)
             result.random_return = _mean_return(random)
             midpoint = trials.several(lambda seed: trials.constant(0))
             result.midpoint_return = _mean_return(midpoint)

@@ -27,13 +27,23 @@ def train(words: Sequence[str]) -> Result:
         "Train a policy. Repeating the command continues the run. The settings below are one "
         "algorithm's, with their defaults in brackets; for another, run: trimtab train ppo --help",
     )
+    parser.epilog = f"{flags.STARRED} For all settings: trimtab train ALGORITHM --help-all"
+    parser.add_argument("--help-all", action="help", help="show every setting, and exit")
     parser.add_argument("algorithm", nargs="?", help=f"{', '.join(LEARNERS)}, or file.py:name")
-    parser.add_argument("environment", nargs="?", metavar="env", help="as --env, below")
+    parser.add_argument(
+        "environment",
+        nargs="?",
+        metavar="env",
+        help="a Gymnasium id, file.py:name, module:name, and more",
+    )
     parser.add_argument("--out", metavar="FOLDER", help="the run folder [a new one under runs/]")
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings in TOML; flags win")
     _add_run_options(parser)
     schema = _schema_for(words)
-    flags.add_settings(parser, schema)
+    shows_help, shows_all = flags.wants_help(words), "--help-all" in words
+    flags.add_settings(
+        parser, schema, lambda entry: shows_all or (shows_help and entry.rules.common)
+    )
     arguments, settings = flags.parse(parser, schema, words)
     named = {"algorithm": arguments.algorithm, "env": arguments.environment, "out": arguments.out}
     keywords = {name: value for name, value in named.items() if value is not None} | settings
@@ -50,18 +60,17 @@ def resume(words: Sequence[str]) -> Result:
     parser.add_argument("folder", type=Path, help="the run folder")
     _add_run_options(parser)
     flags.add_trust(parser)
-    algorithm = "td3"
+    algorithm, wants_help, parser.epilog = "td3", flags.wants_help(words), flags.STARRED
     if words and not words[0].startswith("-"):
         folder = Path(words[0]).expanduser()
         named = algorithm_in(RunFolder(folder).config(), folder)
-        wants_help = not {"-h", "--help"}.isdisjoint(words)
         # Help runs no code. It then lists the settings of TD3, which most algorithms share.
         if not (wants_help and ":" in str(named)):
             require_trusted(folder, {"algorithm": named}, "--trust" in words)
             algorithm = named
     schema = schema_of(find_learner(algorithm))
     flags.add_settings(
-        parser, schema, only=lambda name, entry: entry.rules.adjustable or entry.rules.tunable
+        parser, schema, lambda entry: wants_help and (entry.rules.adjustable or entry.rules.tunable)
     )
     arguments, settings = flags.parse(parser, schema, words)
     return _train(

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from trimtab.config import values
+from trimtab.config.resolve import EXAMPLE_JOB, example
 from trimtab.config.schema import Entry, Schema, plain_name
 from trimtab.core.errors import UsageError
 
 _SETTING = "setting:"
+STARRED = f"A default with a * depends on the job. It is given for {EXAMPLE_JOB}."
 _TITLES = {
     "Network": "networks (--hidden sets every network, --critic.hidden one, and so on)",
     "Source": "environment",
@@ -80,9 +82,7 @@ def positive(text: str) -> float:
     return float(text)
 
 
-def add_settings(
-    parser: Parser, schema: Schema, only: Callable[[str, Entry], bool] = lambda *_: True
-) -> None:
+def add_settings(parser: Parser, schema: Schema, only: Callable[[Entry], bool]) -> None:
     """`only` picks those for the help. The others still get a better error than "unknown"."""
     groups: dict[type, Any] = {}
     spelled_out = {full for members in schema.shorthands.values() for full in members}
@@ -90,9 +90,9 @@ def add_settings(
         entry = schema.entry(name)
         if entry.part not in groups:
             groups[entry.part] = parser.add_argument_group(title(entry.part))
-        hidden = name in spelled_out or not only(name, entry)
-        described = f"{entry.rules.help} [{defaults(name, schema)}]".replace("%", "%%")
-        text = argparse.SUPPRESS if hidden else described
+        text = argparse.SUPPRESS
+        if name not in spelled_out and only(entry):
+            text = f"{entry.rules.help} [{defaults(name, schema)}]".replace("%", "%%")
         flag = name.replace("_", "-")
         common: dict[str, Any] = {"dest": _SETTING + name, "default": argparse.SUPPRESS}
         groups[entry.part].add_argument(f"--{flag}", help=text, **common, **_shape(entry))
@@ -100,6 +100,10 @@ def add_settings(
             parser.add_argument(
                 f"--no-{flag}", action="store_false", help=argparse.SUPPRESS, **common
             )
+
+
+def wants_help(words: Sequence[str]) -> bool:
+    return not {"-h", "--help", "--help-all"}.isdisjoint(words)
 
 
 def parse(parser: Parser, schema: Schema, words: Sequence[str]) -> tuple[Any, dict[str, Any]]:
@@ -148,14 +152,20 @@ def title(part: type) -> str:
 
 
 def defaults(name: str, schema: Schema) -> str:
-    shown = {}
-    for preset in schema.presets:
-        each = {
-            full.partition(".")[0]: _shown(schema.in_preset(preset, full))
-            for full in schema.shorthands.get(name, [name])
-        }
-        shown[preset] = _unless_equal(each, "{} {}", ", ")
+    if name == "preset":
+        return schema.entry(name).default
+    shown = {preset: value_in(preset, name, schema) for preset in schema.presets}
     return _unless_equal(shown, "{}: {}", "; ")
+
+
+def value_in(preset: str, name: str, schema: Schema) -> str:
+    """Of a setting or a shorthand, with a * if it depends on the job."""
+    config, varying = example(schema, preset)
+    each = {
+        full.partition(".")[0]: _shown(config[full]) + "*" * (full in varying)
+        for full in schema.shorthands.get(name, [name])
+    }
+    return _unless_equal(each, "{} {}", ", ")
 
 
 def _unless_equal(shown: dict[str, str], form: str, separator: str) -> str:
@@ -165,8 +175,6 @@ def _unless_equal(shown: dict[str, str], form: str, separator: str) -> str:
 
 
 def _shown(value: Any) -> str:
-    if callable(value):
-        return "by the job"
     if isinstance(value, tuple | dict):
         return " ".join(map(str, value)) or "none"
     return str(value).lower()

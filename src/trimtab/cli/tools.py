@@ -31,7 +31,6 @@ from trimtab.training.api import Run, evaluation_job, execute
 
 Result = dict[str, Any]
 _OF_THE_TASK = (Source, Pixels, Teamwork, Unity)
-_OF_THE_LOOP = ("env", "workers", "worker_timeout", "loop")
 
 
 def check(words: Sequence[str]) -> Result:
@@ -50,7 +49,7 @@ def check(words: Sequence[str]) -> Result:
     flags.add_settings(
         parser,
         schema,
-        only=lambda name, entry: entry.part in _OF_THE_TASK and name not in _OF_THE_LOOP,
+        only=lambda entry: entry.part in _OF_THE_TASK and not entry.rules.is_bookkeeping,
     )
     arguments, settings = flags.parse(parser, schema, words)
     config = Config.gather(None, {"algorithm": "td3", "env": arguments.environment, **settings})

@@ -15,14 +15,13 @@ from trimtab.agent.rewards import RewardScaler
 from trimtab.config import values
 from trimtab.config.settings import RunSettings, Watching
 from trimtab.core.errors import UsageError
-from trimtab.core.fields import Reference, Rules
-from trimtab.core.protocols import Learner, Presets, Tuned
+from trimtab.core.fields import Needs, Reference, Rules
+from trimtab.core.protocols import Learner, Presets
 from trimtab.envs.source import Source
 from trimtab.explore.action_noise import ActionNoise
 from trimtab.explore.parameter_noise import ParameterNoise
 from trimtab.explore.random_actions import RandomActions
 from trimtab.learners import LEARNERS
-from trimtab.learners.wolpertinger import ActionSet, Wolpertinger
 from trimtab.nets.vision import Encoder
 from trimtab.replay.buffer import Buffer
 from trimtab.replay.demonstrations import Demonstrations
@@ -36,6 +35,11 @@ from trimtab.spaces.observations import show
 
 Part = TypeVar("Part")
 
+COMMON_PARTS: dict[type, str] = {
+    **dict.fromkeys((RunSettings, Watching, Source, ActorLearner, Preprocessor, RewardScaler), ""),
+    Encoder: "encoder.",
+}
+"""With the prefix of each one's settings."""
 OFF_POLICY_PARTS: dict[type, str] = {
     UpdateSchedule: "",
     Returns: "",
@@ -47,13 +51,6 @@ OFF_POLICY_PARTS: dict[type, str] = {
     ActionNoise: "noise.",
     RandomActions: "random.",
     ParameterNoise: "parameter_noise.",
-}
-
-# Intervals follow the budget, so that reporting stays a small share of any run.
-_EVERY_PRESET: dict[str, Any] = {
-    "eval_every": lambda job: max(5_000, job.steps // 10),
-    "log_every": lambda job: max(1_000, job.steps // 1_000),
-    "checkpoint_every": lambda job: max(20_000, job.steps // 20),
 }
 
 # What people who come from Stable-Baselines3 will type.
@@ -81,6 +78,11 @@ class Entry:
     def is_code(self) -> bool:
         return self.rules.is_program or Reference in (self.kind, *typing.get_args(self.kind))
 
+    @property
+    def needs(self) -> Needs:
+        inherited = getattr(self.part, "needs", Needs.NOTHING)
+        return inherited if self.rules.needs is None else self.rules.needs
+
     def read(self, name: str, value: Any) -> Any:
         try:
             return values.convert(value, self.kind, self.rules)
@@ -92,20 +94,8 @@ class Schema:
     def __init__(self, learner: type[Learner]) -> None:
         self.learner = learner
         self.presets: Presets = {"fast": {}, **learner.presets}
-        own: dict[type, str] = {Rollout: ""} if learner.on_policy else OFF_POLICY_PARTS
-        own = own | ({ActionSet: ""} if issubclass(learner, Wolpertinger) else {})
-        self.parts: dict[type, str] = {
-            RunSettings: "",
-            Watching: "",
-            Source: "",
-            ActorLearner: "",
-            Preprocessor: "",
-            RewardScaler: "",
-            Encoder: "encoder.",
-            learner: "",
-            **own,
-        }
-        """With the prefix of each one's settings."""
+        replay: dict[type, str] = {Rollout: ""} if learner.on_policy else OFF_POLICY_PARTS
+        self.parts = COMMON_PARTS | {learner: ""} | replay | dict.fromkeys(learner.parts, "")
         self.entries: dict[str, Entry] = {}
         self.shorthands: dict[str, list[str]] = defaultdict(list)
         """`hidden` stands for `actor.hidden` and `critic.hidden`, and so on for each network."""
@@ -122,21 +112,6 @@ class Schema:
 
     def defaults(self) -> dict[str, Any]:
         return {name: entry.default for name, entry in self.entries.items()}
-
-    def preset(self, name: str, tuned: bool = True) -> dict[str, Any]:
-        own = self.presets[name]
-        units = {"standardize_rewards": name in ("fast", "large")}
-        return {
-            **_EVERY_PRESET,
-            **units,
-            **(own.base if isinstance(own, Tuned) and not tuned else own),
-        }
-
-    def in_preset(self, preset: str, name: str) -> Any:
-        """The value of a setting, by its full name. It may be a function of the job."""
-        own, short = self.preset(preset), name.partition(".")[2]
-        is_spread = name not in own and name in self.shorthands.get(short, ())
-        return own.get(short if is_spread else name, self.entries[name].default)
 
     def entry(self, name: str) -> Entry:
         """Of a setting or a shorthand."""
@@ -208,6 +183,16 @@ def settings_of(part: type[Part], stored: Mapping[str, Any]) -> Part:
     tables = {k: v for k, v in stored.items() if isinstance(v, dict)}
     flat = {**stored, **{f"{k}.{name}": v[name] for k, v in tables.items() for name in v}}
     return _assemble(part, {k: entry.read(k, flat[k]) for k, entry in _entries(part) if k in flat})
+
+
+@cache
+def common_rules(name: str) -> Rules:
+    """Those of a dotted key of any algorithm's config. One that not all have gets blank ones."""
+    for part, prefix in COMMON_PARTS.items():
+        for key, entry in _entries(part):
+            if f"{name}.".startswith(f"{prefix}{key}."):
+                return entry.rules
+    return Rules("")
 
 
 def _assemble(part: type[Part], settings: Mapping[str, Any]) -> Part:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from trimtab.core.errors import UsageError, require_extra
-from trimtab.core.fields import Reference, setting
+from trimtab.core.fields import Needs, Reference, setting
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
 from trimtab.store.trackers import TRACKERS
@@ -13,15 +13,26 @@ from trimtab.store.trackers import TRACKERS
 
 @dataclass(frozen=True)
 class RunSettings:
+    needs = Needs.SIMULATOR
+
     preset: str = setting(
         "fast",
         "fast: the soonest good policy. paper: as published. large: for a GPU's worth of envs.",
+        common=True,
+        needs=Needs.NOTHING,
     )
     steps: int | None = setting(
-        100_000, "Transitions to train for.", least=1, most=10**13, adjustable=True
+        100_000,
+        "Transitions to train for.",
+        least=1,
+        most=10**13,
+        adjustable=True,
+        common=True,
+        needs=Needs.NOTHING,
+        counts_steps=True,
     )
     episodes: int | None = setting(
-        None, "Episodes to train for.", least=1, most=10**13, adjustable=True
+        None, "Episodes to train for.", least=1, most=10**13, adjustable=True, counts_steps=True
     )
     horizon: int | None = setting(
         None,
@@ -29,33 +40,69 @@ class RunSettings:
         least=1,
         most=10**13,
         adjustable=True,
+        needs=Needs.NOTHING,
+        counts_steps=True,
     )
-    seed: int = setting(0, "Every random number comes from this.", least=0, most=2**62)
+    seed: int = setting(
+        0,
+        "Every random number comes from this.",
+        least=0,
+        most=2**62,
+        common=True,
+        needs=Needs.NOTHING,
+        is_bookkeeping=True,
+    )
     seeds: int | None = setting(
         None,
         "Train this many seeds from `seed` on, in OUT/seed-N.",
         least=1,
         most=1_000,
         adjustable=True,
+        common=True,
+        is_bookkeeping=True,
     )
-    envs: int = setting(1, "Environments for each seed.", least=1, most=2**18)
-    device: Literal["auto", "cpu", "gpu"] = setting("auto", "Where to learn.", adjustable=True)
+    envs: int = setting(
+        1, "Environments for each seed.", least=1, most=2**18, common=True, counts_steps=True
+    )
+    device: Literal["auto", "cpu", "gpu"] = setting(
+        "auto",
+        "Where to learn.",
+        adjustable=True,
+        common=True,
+        needs=Needs.NOTHING,
+        is_bookkeeping=True,
+    )
     init_from: str | None = setting(
-        None, "A run folder whose weights and statistics to start from."
+        None,
+        "A run folder whose weights and statistics to start from.",
+        needs=Needs.NOTHING,
+        is_path=True,
     )
     eval_every: int = setting(
-        10_000, "Transitions between evaluations; 0 leaves the last.", least=0, adjustable=True
+        10_000,
+        "Transitions between evaluations; 0 leaves the last.",
+        least=0,
+        adjustable=True,
+        common=True,
+        is_bookkeeping=True,
     )
     eval_episodes: int = setting(
         10, "Episodes in an evaluation.", least=1, most=100_000, adjustable=True
     )
-    eval_env: Reference | None = setting(None, "Another environment to evaluate on.")
-    eval_env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for evaluation's environment.")
+    eval_env: Reference | None = setting(
+        None, "Another environment to evaluate on.", defines_task=True
+    )
+    eval_env_kwargs: dict[str, Any] = setting(
+        {}, "Keyword arguments for evaluation's environment.", defines_task=True
+    )
     eval_max_steps: int = setting(
         10_000, "Where evaluation cuts an episode that has no time limit.", least=1, adjustable=True
     )
     solve_at: float | Literal["env"] | None = setting(
-        None, "Stop at this return; env takes the environment's own threshold.", adjustable=True
+        None,
+        "Stop at this return; env takes the environment's own threshold.",
+        adjustable=True,
+        common=True,
     )
     solve_window: int = setting(
         10,
@@ -68,13 +115,21 @@ class RunSettings:
         20, "Fresh episodes that must confirm it.", least=1, most=100_000, adjustable=True
     )
     log_every: int = setting(
-        1_000, "Transitions between rows of metrics.", least=1, adjustable=True
+        1_000, "Transitions between rows of metrics.", least=1, adjustable=True, is_bookkeeping=True
     )
     checkpoint_every: int = setting(
-        20_000, "Transitions between checkpoints; 0 leaves the last.", least=0, adjustable=True
+        20_000,
+        "Transitions between checkpoints; 0 leaves the last.",
+        least=0,
+        adjustable=True,
+        is_bookkeeping=True,
     )
     keep_every: int = setting(
-        0, "Transitions between numbered policies in OUT/policies.", least=0, adjustable=True
+        0,
+        "Transitions between numbered policies in OUT/policies.",
+        least=0,
+        adjustable=True,
+        is_bookkeeping=True,
     )
 
     def target(self, description: Description) -> float | None:
@@ -90,18 +145,35 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class Watching:
+    needs = Needs.SIMULATOR
+
     track: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = setting(
-        (), "Mirror metrics.csv to tensorboard, wandb or mlflow.", adjustable=True
+        (),
+        "Mirror metrics.csv to tensorboard, wandb or mlflow.",
+        adjustable=True,
+        is_bookkeeping=True,
     )
-    project: str = setting("trimtab", "The W&B project or MLflow experiment.", adjustable=True)
+    project: str = setting(
+        "trimtab", "The W&B project or MLflow experiment.", adjustable=True, is_bookkeeping=True
+    )
     histograms: bool = setting(
-        False, "Track the policy's weights too, at each evaluation.", adjustable=True
+        False,
+        "Track the policy's weights too, at each evaluation.",
+        adjustable=True,
+        is_bookkeeping=True,
     )
     video: Literal["none", "mp4", "gif"] = setting(
-        "none", "Record an episode at each evaluation, in OUT/videos.", adjustable=True
+        "none",
+        "Record an episode at each evaluation, in OUT/videos.",
+        adjustable=True,
+        is_bookkeeping=True,
     )
     watch_from: int | None = setting(
-        None, "From this step on, a window shows the newest policy.", least=0, adjustable=True
+        None,
+        "From this step on, a window shows the newest policy.",
+        least=0,
+        adjustable=True,
+        is_bookkeeping=True,
     )
 
     def check(self, source: Source) -> None:

@@ -4,71 +4,47 @@ Those of a part that is off or absent are refused. Those that one value of anoth
 idle get a warning, since a sweep may vary that other setting.
 """
 
-from trimtab.config.request import Config
+from trimtab.config.request import Config, SetBy
 from trimtab.core.errors import UsageError
+from trimtab.core.fields import Needs
 from trimtab.spaces.interface import Interface
 
-_SWITCHES = (
-    "priority.kind",
-    "hindsight.kind",
-    "elite.episodes",
-    "demonstrations.load",
-    "parameter_noise.distance",
-)
-"""Each turns on the part that it belongs to."""
 
-_NEVER_WITH = (  # The settings, the one that they depend on, and its values that leave them idle.
-    (("noise.scale", "noise.final_scale", "noise.spread"), "noise.kind", ("none",)),
-    (("noise.theta", "noise.dt"), "noise.kind", ("none", "gaussian")),
-    (("noise.anneal",), "noise.final_scale", (None,)),
-    (("noise.spread",), "envs", (1,)),
-    (("critic.prediction",), "discount", (0,)),  # Every transition then counts as a last one.
-    (("random.cycle",), "random.phase", (0,)),
-    (("reward_scale",), "standardize_rewards", (True,)),
-    (("observation_clip",), "normalize_observations", (False,)),
-    (("priority.epsilon", "priority.beta", "priority.final_beta"), "priority.kind", ("lap",)),
-    (("priority.weigh_actor",), "priority.kind", ("lap",)),
-    *(
-        ((f"{network}.final_rate",), f"{network}.rate_schedule", ("constant",))
-        for network in ("actor", "critic", "network")
-    ),
-)
-
-
-def warnings_about(asked: Config, resolved: Config) -> list[str]:
-    chosen = [] if asked.complete else asked.changed_settings
-    return [
-        f"{name} has no effect, as {switch} is {str(resolved.given[switch]).lower()}."
-        for names, switch, values in _NEVER_WITH
-        for name in names
-        if name in chosen and resolved.given[switch] in values
-    ]
+def warnings_about(config: Config) -> list[str]:
+    warnings = []
+    for name in (name for name in config.changed_settings if config.set_by[name] is SetBy.USER):
+        for other, values in config.schema.entries[name].rules.idle_if.items():
+            beside = f"{name.partition('.')[0]}.{other}"
+            other = beside if beside in config.given else other
+            if config[other] in values:
+                warnings += [f"{name} has no effect, as {other} is {str(config[other]).lower()}."]
+    return warnings
 
 
 def check_switches(config: Config) -> None:
     changed = config.changed_settings
-    for switch in _SWITCHES:
-        for name in changed if switch not in changed else ():
-            if name.startswith(switch.partition(".")[0] + "."):
+    for switch, entry in config.schema.entries.items():
+        for name in changed if entry.rules.is_switch and switch not in changed else ():
+            if config.schema.entries[name].part is entry.part:
                 raise UsageError(f"{name} has no effect while {switch} is off. Leave it out.")
 
 
-def check_observations(config: Config, interface: Interface) -> None:
+def check_needs(config: Config, interface: Interface) -> None:
     """Refuses settings for what the environment does not have."""
-    fields = [field for own in interface.each for field in own.fields]
-    for key in config.given["privileged"]:
+    fields = [field for member in interface.each for field in member.fields]
+    for key in config["privileged"]:
         if not any(field.is_under(key) for field in fields):
             there = interface.each[0].describe_fields()
             raise UsageError(f"privileged names {key}, which is no key of {there}.")
     lacking = {
-        ("encoder.", "pixels.size", "pixels.crop", "pixels.grey"): (
-            not any(field.camera for field in fields)
-            and "the observation has no picture. To learn from what is drawn, set pixels.render"
-        ),
-        ("team.",): not interface.team and "the environment has one agent",
-        ("unity.",): config.given["env"] != "unity" and "env is not unity",
+        Needs.PICTURES: not any(field.camera for field in fields)
+        and "has no effect, as the observation has no picture. To learn from what is drawn, set "
+        "pixels.render",
+        Needs.TEAM: not interface.team and "has no effect, as the environment has one agent",
+        Needs.ONE_AGENT: interface.team and "does not apply to an environment with several agents",
+        Needs.UNITY: config["env"] != "unity" and "has no effect, as env is not unity",
     }
-    for prefixes, reason in lacking.items():
-        for name in config.changed_settings if reason else ():
-            if name.startswith(prefixes):
-                raise UsageError(f"{name} has no effect, as {reason}.")
+    for name in config.changed_settings:
+        for need in config.schema.entries[name].needs:
+            if reason := lacking.get(need):
+                raise UsageError(f"{name} {reason}.")

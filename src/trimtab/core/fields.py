@@ -1,6 +1,8 @@
 """Declares a dataclass field as a setting. Flags, help and TOML keys all come from these."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -9,32 +11,51 @@ Reference: TypeAlias = Any
 """Code of the user's: `file.py:name`, `module:name` or, from Python, the object itself."""
 
 
+class Needs(Flag):
+    """What a job must have for a setting to apply."""
+
+    NOTHING = 0
+    SIMULATOR = auto()
+    ONE_AGENT = auto()
+    TEAM = auto()
+    PICTURES = auto()
+    UNITY = auto()
+
+
 @dataclass(frozen=True)
 class Rules:
+    """All that is known of a setting, beside its type and default."""
+
     help: str
-    least: float | None
-    above: float | None
-    most: float | None
-    adjustable: bool
-    tunable: bool
-    is_program: bool
+    least: float | None = None
+    above: float | None = None
+    most: float | None = None
+    common: bool = False
+    """The short help shows it."""
+    adjustable: bool = False
+    """It may be changed when a run is continued."""
+    tunable: bool = False
+    """Likewise, but it changes what is learned, so only `resume` may change it."""
+    needs: Needs | None = None
+    """If None, what the attribute `needs` of its class says."""
+    idle_if: Mapping[str, list[Any]] = field(default_factory=dict)
+    """Other settings, and those of their values under which this one has no effect."""
+    is_switch: bool = False
+    """The rest of its group is off until this is set."""
+    is_path: bool = False
+    is_program: bool = False
+    """A path that is run."""
+    is_bookkeeping: bool = False
+    """Runs that differ in it are still the same experiment."""
+    defines_task: bool = False
+    """Returns can be compared only where it is the same."""
+    shapes_weights: bool = False
+    """It decides what a weight means, so `init_from` needs the same."""
+    counts_steps: bool = False
+    """A policy that n agents share gets n times as much of it."""
 
 
-def setting(
-    default: T,
-    help: str,
-    *,
-    least: float | None = None,
-    above: float | None = None,
-    most: float | None = None,
-    adjustable: bool = False,
-    tunable: bool = False,
-    is_program: bool = False,
-) -> T:
-    """A field that users can set, between inclusive (`least`, `most`) or strict (`above`) bounds.
-
-    An `adjustable` setting may be changed when a run is continued. A `tunable` one changes what
-    is learned, so only `resume` may change it. `is_program` marks the path of one that is run.
-    """
-    rules = Rules(help, least, above, most, adjustable, tunable, is_program)
-    return field(default_factory=lambda: default, metadata={"rules": rules, "default": default})
+def setting(default: T, help: str, **rules: Any) -> T:
+    """A field that users can set. `least` and `most` are inclusive bounds, `above` a strict one."""
+    metadata = {"rules": Rules(help, **rules), "default": default}
+    return field(default_factory=lambda: default, metadata=metadata)

@@ -54,13 +54,29 @@ class Learner(ABC):
     """An algorithm's networks and update. It knows no environment, loop or file."""
 
     spec: Spec
-    discount: float = setting(0.99, "What a reward one step later is worth.", least=0, most=1)
+    discount: float = setting(
+        0.99, "What a reward one step later is worth.", least=0, most=1, common=True
+    )
 
     presets: ClassVar[Presets] = {}
     metrics: ClassVar[tuple[str, ...]]
     """The keys of the metrics that `update` returns."""
     on_policy: ClassVar[bool] = False
     """Whether it learns from the latest rollout alone, and explores only by its own sampling."""
+    centralized: ClassVar[bool] = False
+    """Whether it learns for a whole team, from joint rows. It is then given the team's `groups`."""
+    parts: ClassVar[tuple[type, ...]] = ()
+    """More classes of settings that it takes."""
+
+    @staticmethod
+    def implied(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Defaults that follow from other settings."""
+        return {}
+
+    @staticmethod
+    def workspace(actions: int) -> int:
+        """How many numbers an update holds beside its networks, if that can be many."""
+        return 0
 
     @abstractmethod
     def init(self, rng: np.random.Generator) -> Tree:
@@ -87,6 +103,10 @@ class Learner(ABC):
         It runs on NumPy arrays as well as on JAX's.
         """
         return forward(self.policy, weights, observation)
+
+    def exported(self, weights: Weights) -> list[tuple[Sequence[Layer], Weights]]:
+        """The layers and weights for a policy file; if it is centralized, those of each agent."""
+        return [(self.policy, weights)]
 
     @property
     def chooser(self) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from trimtab.core.errors import TrimtabError, UsageError
-from trimtab.core.fields import setting
+from trimtab.core.fields import Needs, setting
 from trimtab.core.references import blame
 from trimtab.spaces.camera import LONGEST_SIDE, Camera
 from trimtab.spaces.observations import show
@@ -22,11 +22,15 @@ def has_picture_levels(black: float, white: float) -> bool:
 
 @dataclass(frozen=True)
 class Pixels:
+    needs = Needs.PICTURES
+
     render: Literal["none", "alone", "beside"] = setting(
-        "none", "Observe what render() draws: in place of the observation, or beside it."
+        "none",
+        "Observe what render() draws: in place of the observation, or beside it.",
+        needs=Needs.SIMULATOR,
     )
     layout: Literal["auto", "channels_last", "channels_first", "flat"] = setting(
-        "auto", "How pictures are laid out; flat takes them as plain numbers."
+        "auto", "How pictures are laid out; flat takes them as plain numbers.", needs=Needs.NOTHING
     )
     crop: tuple[int, ...] | None = setting(
         None, "The top, left, height and width of the part to keep.", least=0

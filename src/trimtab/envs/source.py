@@ -13,7 +13,7 @@ from gymnasium.vector import VectorEnv
 
 from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError
-from trimtab.core.fields import Reference, setting
+from trimtab.core.fields import Needs, Reference, setting
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs import making
 from trimtab.envs.multi_agent.adapter import PettingZooAdapter, TeamAdapter
@@ -32,24 +32,55 @@ from trimtab.spaces.interface import MOST_OBSERVED, Interface
 
 @dataclass(frozen=True)
 class Source:
+    needs = Needs.SIMULATOR
+
     env: Reference | None = setting(
-        None, "A Gymnasium or PettingZoo id, file.py:name, module:name, playground/NAME or unity."
+        None,
+        "A Gymnasium or PettingZoo id, file.py:name, module:name, playground/NAME or unity.",
+        defines_task=True,
     )
-    env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for the environment.")
-    wrappers: tuple[Reference, ...] = setting((), "Your own wrappers, innermost first.")
+    env_kwargs: dict[str, Any] = setting(
+        {}, "Keyword arguments for the environment.", common=True, defines_task=True
+    )
+    wrappers: tuple[Reference, ...] = setting(
+        (), "Your own wrappers, innermost first.", defines_task=True
+    )
     max_episode_steps: int | None = setting(
-        None, "A time limit, in the environment's own steps; replaces a registered one.", least=1
+        None,
+        "A time limit, in the environment's own steps; replaces a registered one.",
+        least=1,
+        common=True,
+        needs=Needs.NOTHING,
+        defines_task=True,
     )
     action_repeat: int = setting(
-        1, "Environment steps that each action is held for.", least=1, most=100_000
+        1,
+        "Environment steps that each action is held for.",
+        least=1,
+        most=100_000,
+        needs=Needs.NOTHING,
     )
     stack: int = setting(
-        1, "How many of the latest observations the policy sees.", least=1, most=1_000
+        1,
+        "How many of the latest observations the policy sees.",
+        least=1,
+        most=1_000,
+        needs=Needs.NOTHING,
+        shapes_weights=True,
     )
-    privileged: tuple[str, ...] = setting((), "Keys of the observation that only critics see.")
+    privileged: tuple[str, ...] = setting(
+        (),
+        "Keys of the observation that only critics see.",
+        needs=Needs.NOTHING,
+        shapes_weights=True,
+    )
     pixels: Pixels = Pixels()
-    action_low: tuple[float, ...] | None = setting(None, "Lower bounds: one, or one an action.")
-    action_high: tuple[float, ...] | None = setting(None, "Upper bounds: one, or one an action.")
+    action_low: tuple[float, ...] | None = setting(
+        None, "Lower bounds: one, or one an action.", needs=Needs.NOTHING
+    )
+    action_high: tuple[float, ...] | None = setting(
+        None, "Upper bounds: one, or one an action.", needs=Needs.NOTHING
+    )
     log_info: tuple[str, ...] = setting((), "Keys of numbers in `info` to log.")
     workers: int = setting(
         0,
@@ -57,6 +88,8 @@ class Source:
         least=0,
         most=512,
         adjustable=True,
+        common=True,
+        is_bookkeeping=True,
     )
     worker_timeout: float = setting(
         300.0,
@@ -64,6 +97,7 @@ class Source:
         above=0,
         most=1e6,
         adjustable=True,
+        is_bookkeeping=True,
     )
     loop: Literal["auto", "host", "device"] = setting(
         "auto", "Step the environment from Python, or inside the compiled loop if it is in JAX."

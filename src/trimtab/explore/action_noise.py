@@ -16,14 +16,36 @@ class ActionNoise(Explorer):
     spec: Spec
     block: int
     kind: Literal["gaussian", "ou", "none"] = setting("gaussian", "The noise added to actions.")
-    scale: float = setting(0.1, "Its σ, in [-1, 1] units.", least=0)
-    final_scale: float | None = setting(None, "A σ to move to in a straight line.", least=0)
-    anneal: float = setting(1.0, "The share of the horizon which that takes.", above=0, most=1)
-    spread: float = setting(
-        0.0, "Across environments σ ranges from (1 - spread)·σ to σ.", least=0, most=1
+    scale: float = setting(0.1, "Its σ, in [-1, 1] units.", least=0, idle_if={"kind": ["none"]})
+    final_scale: float | None = setting(
+        None, "A σ to move to in a straight line.", least=0, idle_if={"kind": ["none"]}
     )
-    theta: float = setting(0.15, "How hard OU noise is pulled back to 0.", above=0)
-    dt: float = setting(1.0, "The time step of OU noise; it forgets in 1/(θ·dt) steps.", above=0)
+    anneal: float = setting(
+        1.0,
+        "The share of the horizon which that takes.",
+        above=0,
+        most=1,
+        idle_if={"final_scale": [None]},
+    )
+    spread: float = setting(
+        0.0,
+        "Across environments σ ranges from (1 - spread)·σ to σ.",
+        least=0,
+        most=1,
+        idle_if={"kind": ["none"], "envs": [1]},
+    )
+    theta: float = setting(
+        0.15,
+        "How hard OU noise is pulled back to 0.",
+        above=0,
+        idle_if={"kind": ["none", "gaussian"]},
+    )
+    dt: float = setting(
+        1.0,
+        "The time step of OU noise; it forgets in 1/(θ·dt) steps.",
+        above=0,
+        idle_if={"kind": ["none", "gaussian"]},
+    )
 
     def plan(self, state: Tree, weights: Weights, key: Array, clock: Clock) -> tuple[Weights, Tree]:
         scale: Array = self.scale

@@ -25,11 +25,16 @@ class ParameterNoise(Explorer):
     spec: Spec
     block: int
     distance: float | None = setting(
-        None, "Turns it on: the RMS change of action to aim for, such as 0.2.", above=0
+        None,
+        "Turns it on: the RMS change of action to aim for, such as 0.2.",
+        above=0,
+        is_switch=True,
     )
     scale: float = setting(0.05, "The first σ of the noise on the weights.", above=0)
     factor: float = setting(1.01, "σ is multiplied or divided by this at each check.", least=1)
-    check_every: int = setting(50, "Transitions between checks of the distance.", least=1)
+    check_every: int = setting(
+        50, "Transitions between checks of the distance.", least=1, counts_steps=True
+    )
 
     def init(self, weights: Weights, rng: np.random.Generator) -> ParameterNoiseState:
         # LayerNorm is left alone: it is what makes one σ suit every layer. So are the weights

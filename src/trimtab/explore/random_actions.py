@@ -20,7 +20,11 @@ class RandomActions(Explorer):
     )
     phase: float = setting(0.0, "The share of each cycle that is a random phase.", least=0, most=1)
     cycle: int = setting(
-        10_000, "Transitions in a policy phase and the random phase after it.", least=1
+        10_000,
+        "Transitions in a policy phase and the random phase after it.",
+        least=1,
+        counts_steps=True,
+        idle_if={"phase": [0]},
     )
 
     def plan(self, state: Tree, weights: Weights, key: Array, clock: Clock) -> tuple[Weights, Tree]:

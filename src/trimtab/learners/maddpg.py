@@ -4,7 +4,7 @@ Actor i sees its own observation, and critic i all observations and actions. The
 axis of every array. A batch has a reward and a discount [B, N], and as extras who was present.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import itemgetter
@@ -98,6 +98,7 @@ class Actors:
 class MATD3(TD3):
     groups: tuple[Group, ...] = ()
 
+    centralized = True
     presets: ClassVar[Presets] = {"paper": _PAPER, "fast": _FAST}
 
     @cached_property
@@ -123,6 +124,13 @@ class MATD3(TD3):
 
     def weights(self, state: TD3State) -> Weights:
         return Actors.joined(actor.weights for actor in state.actor)
+
+    def exported(self, weights: Weights) -> list[tuple[Sequence[Layer], Weights]]:
+        return [
+            (layers, jax.tree.map(itemgetter(seat), Actors.of_group(weights, index)))
+            for index, layers in enumerate(self.actors.layers)
+            for seat in range(self.groups[index].agents)
+        ]
 
     def annotate(self, state: TD3State, block: Transition) -> tuple[TD3State, Array]:
         return state, block.info

@@ -55,6 +55,10 @@ class NAF(Learner):
         },
     }
 
+    @staticmethod
+    def workspace(actions: int) -> int:
+        return actions**3  # The one-hot products in `q`.
+
     @cached_property
     def heads(self) -> Heads:
         head, actions = self.network.head, self.spec.actions

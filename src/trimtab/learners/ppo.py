@@ -10,9 +10,9 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Learner, Presets, forward
 from trimtab.core.sums import discounted_sums
-from trimtab.core.types import Array, Batch, Clock, Metrics, Transition, Weights, clip, namespace
+from trimtab.core.types import Array, Batch, Clock, Metrics, Transition, Weights, clip
+from trimtab.nets.distributions import Gaussian
 from trimtab.nets.layers import init_layers
-from trimtab.nets.losses import gaussian_log_density
 from trimtab.nets.moments import Moments
 from trimtab.nets.network import Network, Trainable
 
@@ -109,12 +109,13 @@ class PPO(Learner):
         return state.actor.weights
 
     def propose(self, weights: Weights, observation: Array, noise: Array) -> Array:
-        mean = forward(self.policy, weights, observation)
-        return mean + namespace(noise).exp(weights["log_std"]) * noise
+        return self.distribution(weights, observation).sample(noise)
 
     def annotate(self, state: PPOState, block: Transition) -> tuple[PPOState, Extras]:
         # No weight has changed since the rollout began, so these are the densities it acted with.
-        log_density = self._log_density(state.actor.weights, block.observation, block.action)
+        log_density = self.distribution(state.actor.weights, block.observation).log_density(
+            block.action
+        )
         reward = block.reward
         if self.normalize_rewards:
             state, reward = self._normalize(state, block)
@@ -134,12 +135,12 @@ class PPO(Learner):
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
 
         def actor_loss(weights: Weights) -> tuple[Array, Metrics]:
-            log_ratio = self._log_density(weights, batch.observation, batch.action)
-            log_ratio -= old_log_density
+            distribution = self.distribution(weights, batch.observation)
+            log_ratio = distribution.log_density(batch.action) - old_log_density
             ratio = jnp.exp(log_ratio)
             clipped = 1 + clip(ratio - 1, self.clip_range)
             loss = -jnp.minimum(ratio * advantage, clipped * advantage).mean()
-            entropy = -gaussian_log_density(1.0, weights["log_std"])  # E[z²] is 1.
+            entropy = distribution.entropy()
             return loss - self.entropy_bonus * entropy, {
                 "actor_loss": loss,
                 "entropy": entropy,
@@ -165,9 +166,8 @@ class PPO(Learner):
         unit = jnp.sqrt(state.return_moments.variance) if self.normalize_rewards else 1
         return unit * self.value(state.critic.weights, observation)
 
-    def _log_density(self, weights: Weights, observation: Array, action: Array) -> Array:
-        mean, log_std = forward(self.policy, weights, observation), weights["log_std"]
-        return gaussian_log_density((action - mean) * jnp.exp(-log_std), log_std)
+    def distribution(self, weights: Weights, observation: Array) -> Gaussian:
+        return Gaussian(forward(self.policy, weights, observation), weights["log_std"])
 
     def _normalize(self, state: PPOState, block: Transition) -> tuple[PPOState, Array]:
         decay = jnp.where(block.position < 0, 1, self.discount * (block.position > 0))

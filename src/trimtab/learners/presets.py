@@ -19,6 +19,16 @@ OFF_POLICY_FAST: dict[str, Any] = {
 }
 
 
+def for_every_learner(preset: str) -> dict[str, Any]:
+    return {
+        "standardize_rewards": preset in ("fast", "large"),
+        # Intervals follow the budget, so that reporting stays a small share of any run.
+        "eval_every": lambda job: max(5_000, job.steps // 10),
+        "log_every": lambda job: max(1_000, job.steps // 1_000),
+        "checkpoint_every": lambda job: max(20_000, job.steps // 20),
+    }
+
+
 def _envs(job: Job) -> int:
     """Up to four, as long as each gets through 25 episodes."""
     return min(max(job.steps // (25 * _episode_steps(job)), 1), 4)

@@ -18,8 +18,8 @@ from trimtab.learners.presets import (
     OFF_POLICY_TUNED,
 )
 from trimtab.nets.critic import Critic
+from trimtab.nets.distributions import Gaussian, Squashed
 from trimtab.nets.layers import Activation, Dense, init_layers
-from trimtab.nets.losses import gaussian_log_density
 from trimtab.nets.network import Network, Trainable
 
 LOG_STD_RANGE = (-20.0, 2.0)
@@ -86,23 +86,24 @@ class SAC(Learner):
         return state.actor.weights
 
     def propose(self, weights: Weights, observation: Array, noise: Array) -> Array:
-        return namespace(noise).tanh(self._unsquashed(weights, observation, noise)[0])
+        return self.distribution(weights, observation).sample(noise)
 
     def update(
         self, state: SACState, batch: Batch, key: Array, clock: Clock
     ) -> tuple[SACState, Array, Metrics]:
         next_noise, noise = jax.random.normal(key, (2, *batch.action.shape))
         temperature = jnp.exp(state.log_temperature.weights)
-        next_action, next_log_pi = self.sample(
-            state.actor.weights, batch.next_observation, next_noise
-        )
+        ahead = self.distribution(state.actor.weights, batch.next_observation)
+        next_action, next_log_pi = ahead.sample_and_log_density(next_noise)
         bonus = -temperature * next_log_pi
         critics, errors, loss, q = self.critic.fit(
             state.critics, state.target_critics, batch, next_action, clock.progress, bonus
         )
 
         def actor_loss(weights: Weights) -> tuple[Array, Array]:
-            action, log_pi = self.sample(weights, batch.observation, noise)
+            action, log_pi = self.distribution(weights, batch.observation).sample_and_log_density(
+                noise
+            )
             value = self.critic.values(critics.weights, batch.observation, action).min(0)
             return (batch.actor_weight * (temperature * log_pi - value)).mean(), -log_pi.mean()
 
@@ -123,18 +124,7 @@ class SAC(Learner):
     def predict(self, state: SACState, observation: Array, action: Array) -> Array:
         return self.critic.values(state.critics.weights, observation, action).min(0)
 
-    def sample(self, weights: Weights, observation: Array, noise: Array) -> tuple[Array, Array]:
-        """Actions [B, A] and their log-densities [B]."""
-        u, log_std = self._unsquashed(weights, observation, noise)
-        # log(1 - tanh²u), in a form that stays finite where tanh rounds to 1.
-        log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
-        return jnp.tanh(u), gaussian_log_density(noise, log_std) - log_slope.sum(-1)
-
-    def _unsquashed(
-        self, weights: Weights, observation: Array, noise: Array
-    ) -> tuple[Array, Array]:
-        xp = namespace(noise)
+    def distribution(self, weights: Weights, observation: Array) -> Squashed:
         features = forward(self.actor.layers, weights, observation)
         mean, log_std = (head(weights, features) for head in self.heads)
-        log_std = xp.clip(log_std, *LOG_STD_RANGE)
-        return mean + xp.exp(log_std) * noise, log_std
+        return Squashed(Gaussian(mean, namespace(mean).clip(log_std, *LOG_STD_RANGE)))

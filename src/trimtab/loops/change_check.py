@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trimtab.core.errors import EpisodeFailure
+from trimtab.envs.playing import play
 from trimtab.envs.simulators.base import Outcome, Simulators
 
 MOST_STEPS, MOST_NUMBERS = 2_000, 2**16
@@ -41,14 +42,11 @@ class Sample:
 
 def replayed(simulators: Simulators, seed: int, actions: list[np.ndarray]) -> np.ndarray:
     """The table of a `Sample`, as far as the episode goes now."""
-    frames, first = simulators.reset([0], [seed]), np.arange(simulators.count) == 0
-    assert frames is not None
-    take = Sample(seed, [frames[0].copy()])
-    for action in actions:
-        take.add(action, outcome := simulators.step(np.tile(action, (len(first), 1)), first))
-        if outcome.terminated[0] or outcome.truncated[0]:
-            break
-    return take.table
+    sent = [np.tile(action, (simulators.count, 1)) for action in actions]
+    episode = play(simulators, [seed], lambda step, _: sent[step], len(sent), record=True).first
+    ends = np.zeros((len(episode.frames), 2))
+    ends[-1] = episode.terminated, episode.truncated
+    return np.column_stack([episode.frames, [0, *episode.rewards], ends])
 
 
 def differs(then: np.ndarray, now: np.ndarray, tolerance: float = 0.0) -> bool:
@@ -62,26 +60,26 @@ def differs(then: np.ndarray, now: np.ndarray, tolerance: float = 0.0) -> bool:
 
 class ChangeCheck:
     def __init__(self) -> None:
-        self._takes: dict[str, Sample] = {}
+        self._samples: dict[str, Sample] = {}
         self._machine = _this_machine()
 
     def begin(self, seed: int, frame: np.ndarray) -> None:
-        if (before := self._takes.get("running")) and before.actions:
-            self._takes["last" if "first" in self._takes else "first"] = before
-        self._takes["running"] = Sample(seed, [frame.copy()])
+        if (before := self._samples.get("running")) and before.actions:
+            self._samples["last" if "first" in self._samples else "first"] = before
+        self._samples["running"] = Sample(seed, [frame.copy()])
 
     def add(self, action: np.ndarray, outcome: Outcome) -> None:
-        take = self._takes.get("running")
-        if take and len(take.actions) < min(
-            MOST_STEPS, max(MOST_NUMBERS // len(take.frames[0]), 4)
+        sample = self._samples.get("running")
+        if sample and len(sample.actions) < min(
+            MOST_STEPS, max(MOST_NUMBERS // len(sample.frames[0]), 4)
         ):
-            take.add(action, outcome)
+            sample.add(action, outcome)
 
     def snapshot(self) -> dict[str, np.ndarray]:
         arrays = {
             f"witness/{name}/{k}": np.array(v)
-            for name, take in self._takes.items()
-            for k, v in vars(take).items()
+            for name, sample in self._samples.items()
+            for k, v in vars(sample).items()
         }
         return arrays | {"witness/machine": np.array(self._machine)}
 
@@ -89,7 +87,7 @@ class ChangeCheck:
         for name in _NAMES:
             if (prefix := f"witness/{name}/") + "seed" in saved:
                 lists = (list(saved[prefix + part]) for part in ("frames", "actions", "results"))
-                self._takes[name] = Sample(int(saved[prefix + "seed"]), *lists)
+                self._samples[name] = Sample(int(saved[prefix + "seed"]), *lists)
         if saved.get("witness/machine", self._machine) != self._machine:
             self._machine = _MIXED
 
@@ -100,26 +98,26 @@ class ChangeCheck:
         `is_fresh` says that the simulators are newly made, and `repeats` that a short trial has
         repeated on them.
         """
-        takes = [self._takes[name] for name in _NAMES if name in self._takes]
+        samples = [self._samples[name] for name in _NAMES if name in self._samples]
         if not (is_fresh or repeats):
             return False  # It may be a real plant.
         tolerance, began_alike = ROUNDING * (self._machine != _this_machine()), False
-        takes, failures = takes if is_fresh else takes[-2:], 0
-        for take in takes:
+        samples, failures = samples if is_fresh else samples[-2:], 0
+        for sample in samples:
             try:
-                now = replayed(simulators, take.seed, take.actions)
-                if differs(take.table, now, tolerance):
+                now = replayed(simulators, sample.seed, sample.actions)
+                if differs(sample.table, now, tolerance):
                     if not repeats:  # It keeps a count of its own, as a curriculum does.
                         return began_alike
-                    return not differs(now, replayed(simulators, take.seed, take.actions))
+                    return not differs(now, replayed(simulators, sample.seed, sample.actions))
                 began_alike = True
             except EpisodeFailure:
-                if (failures := failures + 1) == len(takes) > 1:
+                if (failures := failures + 1) == len(samples) > 1:
                     raise  # It is down, which is no change.
         return False
 
     def forget(self) -> None:
-        self._takes, self._machine = {}, _this_machine()
+        self._samples, self._machine = {}, _this_machine()
 
 
 def _this_machine() -> int:

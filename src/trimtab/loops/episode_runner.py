@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import EpisodeFailure
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.core.types import Transition
 from trimtab.envs.episodes import FIRST_ENDINGS, Ending, Totals
 from trimtab.envs.simulators.base import Outcome, Simulators
 from trimtab.loops.change_check import ChangeCheck
+from trimtab.loops.collector import Collector, Decision
 
 JOURNAL_STEPS = 100_000
 """The longest episode that can be replayed. The bound keeps memory flat when none ever ends."""
@@ -21,16 +23,18 @@ JOURNAL_STEPS = 100_000
 
 class EpisodeRunner:
     def __init__(
-        self, simulators: Simulators, seed: int, outside: Callable[..., Any] = operator.call
+        self,
+        simulators: Simulators,
+        agent: AnyAgent,
+        seed: int,
+        outside: Callable[..., Any] = operator.call,
     ) -> None:
-        """`outside` makes each call to the simulators. The pool can be saved during any."""
+        """`outside` makes each call to the simulators. The run can be saved during any."""
         self._outside, self.change_check = outside, ChangeCheck()
-        self.simulators = simulators
-        self._seed = seed
+        self.simulators, self._seed, count = simulators, seed, simulators.count
         self._interface = simulators.description.interface
-        count = simulators.count
-        self.observation = np.zeros((count, self._interface.observation_size), np.float32)
-        self.position = np.zeros(count, np.int32)
+        self.collector = Collector(agent, self._interface, outside)
+        self.observation, self.position = self.collector.observation, self.collector.position
         self._totals = Totals.zeros(count, simulators.description, np.float64)
         self._episode = np.arange(count)
         self._began = np.full(count, time.perf_counter())
@@ -42,8 +46,8 @@ class EpisodeRunner:
         self.first_endings: list[Ending] = []
         """How the first episodes of environment 0 ended."""
 
-    def observe(self) -> np.ndarray:
-        """The observations [E, D] to act on, after starting the episodes that are due."""
+    def start_episodes(self) -> None:
+        """Those that are due."""
         if self._waiting:
             seeds = self._seeds(self._waiting)
             frames = self._outside(self.simulators.reset, self._waiting, seeds)
@@ -55,14 +59,14 @@ class EpisodeRunner:
                     self.change_check.begin(seeds[0], frames[0])
             self._began[self._waiting] = time.perf_counter()
             self._waiting = []
-        return self.observation
 
-    def step(self, actions: np.ndarray, row: Transition) -> np.ndarray | None:
-        """Fills in the row [E, ...] but for its action. Returns a table of the episodes that ended.
+    def step(self, decision: Decision, block: Transition) -> np.ndarray | None:
+        """Fills in the block's next row. Returns a table of the episodes that ended.
 
-        If a simulator fails, the pool is left as it was before the step. After `abandon`, the same
+        If a simulator fails, all is left as it was before the step. After `abandon`, the same
         step can be made again, and only the failed ones take it, in their next episodes.
         """
+        actions = decision.sent
         try:
             outcome = self._outside(self.simulators.step, actions, self._behind)
         except EpisodeFailure as failure:
@@ -71,16 +75,7 @@ class EpisodeRunner:
         self._behind = None
         self._journal.append(actions.copy())
         self.change_check.add(actions[0], outcome)
-        row.observation[...] = self.observation
-        self.observation[...] = self._interface.push(self.observation, outcome.frame)
-        row.next_observation[...] = self.observation
-        row.reward[...] = outcome.reward
-        row.terminated[...] = outcome.terminated
-        row.truncated[...] = outcome.truncated
-        row.position[...] = self.position
-        if row.info.size:
-            row.info[...] = outcome.info[:, 1:]
-        self.position += 1
+        self.collector.record(block, decision, outcome)
         self._totals = self._totals.after(outcome)
         if self.simulators.gaps:
             fresh = self.position == 0

@@ -1,17 +1,14 @@
 """The loop for simulators that run in Python. It acts in NumPy for a block, and then learns."""
 
-import math
-import operator
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from trimtab.agent.actor_learner import AgentState
 from trimtab.agent.team import AnyAgent
-from trimtab.core.errors import EpisodeFailure, RunError, TrimtabError
+from trimtab.core.errors import EpisodeFailure, TrimtabError
 from trimtab.core.types import Transition
 from trimtab.loops.base import Report, Start
 from trimtab.loops.episode_runner import EpisodeRunner
@@ -27,38 +24,32 @@ class HostLoop:
     def __init__(
         self,
         agent: AnyAgent,
-        pool: EpisodeRunner,
+        runner: EpisodeRunner,
         horizon: int,
         start: Start,
         on_step: Callable[[int, Transition, np.ndarray], None] | None = None,
         overlap: bool = False,
-        outside: Callable[..., Any] = operator.call,
     ) -> None:
         self.counters = start.counters
-        self.pool = pool
+        self._runner, self._collector = runner, runner.collector
         self._agent, self._on_step = agent, on_step
-        # Acting may call the user's own candidates.
-        self._act = partial(outside, agent.act) if agent.learner.chooser else agent.act
         self._train_step = TrainStep(agent, start.state, start.counters, horizon, overlap)
-        self._rows = self._train_step.rows
-        self._carry = agent.start()
-        self._filled = 0
         self._budget, self._failed = FailureBudget(), list[TrimtabError]()
         self.episodes_cut = 0 if start.saved is None else self._restore(start.saved)
 
     def run(self, until: int, interrupted: Callable[[], object]) -> list[Report]:
         began = now = time.perf_counter()
-        episodes = sums = None
+        collector, episodes, sums = self._collector, None, None
         try:
-            while self._filled < len(self._rows) and episodes is None and not interrupted():
+            while collector.filled < self._agent.block and episodes is None and not interrupted():
                 episodes = self._step()
                 now = time.perf_counter()
                 if self._on_step or self.counters.step >= until or now - began > REPORT_SECONDS:
                     break
         except TrimtabError as error:
             raise type(error)(f"At step {self.counters.step + 1:,}, {error}") from error
-        if self._filled == len(self._rows):
-            sums, self._filled = self._train_step.learn(), 0
+        if collector.filled == self._agent.block:
+            sums, collector.filled = self._train_step.learn(), 0
         failed, self._failed = self._failed, []
         return [Report(episodes, sums, now - began, time.perf_counter() - now, None, failed)]
 
@@ -67,45 +58,38 @@ class HostLoop:
 
     def snapshot(self, lane: int) -> dict[str, np.ndarray]:
         # The block in hand is saved as it is, so that a run can stop at any step.
-        pool = {f"pool/{name}": array for name, array in self.pool.snapshot().items()}
-        return pool | flatten(self._in_hand())
+        episodes = {f"pool/{name}": array for name, array in self._runner.snapshot().items()}
+        return episodes | flatten(self._in_hand())
 
     def _step(self) -> np.ndarray | None:
-        pool, row, plan = self.pool, self._rows[self._filled], self._train_step.plan
+        runner, block, t = self._runner, self._train_step.block, self._collector.filled
         while True:
             try:
-                observation = pool.observe()
-                action, sent, carry = self._act(
-                    plan, self._filled, self._carry, observation, pool.position
-                )
-                if not math.isfinite(np.vdot(action, action)):
-                    raise RunError(
-                        "the policy's action is not finite. Resume with a lower --learning-rate"
-                    )
-                episodes = pool.step(sent, row)
+                runner.start_episodes()
+                decision = self._collector.decide(self._train_step.plan)
+                episodes = runner.step(decision, block)
                 break
             except EpisodeFailure as failure:
                 self._budget.spend(failure, self.counters.step)
                 self._failed += failure.causes.values()
-                pool.abandon(failure)
+                runner.abandon(failure)
         if episodes is not None:
             self._budget.add_good(len(episodes))
-        row.action[...] = action
-        self._carry = carry
-        self._filled += 1
-        gaps = int(np.count_nonzero(row.position < 0)) if self._agent.spec.gaps else 0
-        self.counters.step += len(action) - gaps
+        gaps = int(np.count_nonzero(block.position[t] < 0)) if self._agent.spec.gaps else 0
+        self.counters.step += len(decision.action) - gaps
         if self._on_step is not None:
-            self._on_step(self.counters.step, row, sent if self._agent.learner.chooser else action)
+            row = Transition(*(field[t] for field in block[:8]))
+            told = decision.sent if self._agent.learner.chooser else decision.action
+            self._on_step(self.counters.step, row, told)
         return episodes
 
     def _in_hand(self) -> dict[str, Any]:
         return {
             "block": self._train_step.block,
-            "filled": np.int32(self._filled),
+            "filled": np.int32(self._collector.filled),
             "plan": self._train_step.plan,
             "coming": self._train_step.coming,
-            "carry": self._carry,
+            "carry": self._collector.carry,
         }
 
     def _restore(self, saved: dict[str, np.ndarray]) -> int:
@@ -113,6 +97,5 @@ class HostLoop:
         assign((self._train_step.block, self._train_step.plan), (in_hand["block"], in_hand["plan"]))
         if in_hand["coming"]:
             self._train_step.coming = in_hand["coming"]
-        self._filled, self._carry = int(in_hand["filled"]), in_hand["carry"]
-        pool = {k.removeprefix("pool/"): v for k, v in saved.items() if k.startswith("pool/")}
-        return self.pool.restore(pool)
+        self._collector.filled, self._collector.carry = int(in_hand["filled"]), in_hand["carry"]
+        return self._runner.restore({k.removeprefix("pool/"): v for k, v in saved.items()})

@@ -6,7 +6,6 @@ One buffer goes to the device and one comes back, which holds metric sums and th
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from operator import itemgetter
 
 import numpy as np
 
@@ -41,10 +40,7 @@ class TrainStep:
         clock = counters.clock(horizon)
         self._sent = Packing((agent.empty_block(), clock, clock, np.int32(0)))
         self.block: Transition = self._sent.views[0]
-        self.rows: list[Transition] = [
-            jax.tree.map(itemgetter(t), self.block) for t in range(agent.block)
-        ]
-        """Views of the block, to be filled in before `learn`."""
+        """To be filled in before `learn`."""
         self._received = Packing((jax.eval_shape(agent.plan, state, clock), agent.empty_sums()))
         self.plan: Tree = self._received.views[0]
         with collector_paused(), ThreadPoolExecutor(1) as compiler:

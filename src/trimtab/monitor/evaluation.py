@@ -9,7 +9,8 @@ import numpy as np
 
 from trimtab.core.errors import EpisodeFailure
 from trimtab.core.randomness import Stream, episode_seed
-from trimtab.envs.simulators.base import Outcome, Simulators
+from trimtab.envs.playing import play
+from trimtab.envs.simulators.base import Simulators
 from trimtab.spaces.observations import figure
 from trimtab.store.policies.policy import AnyPolicy
 
@@ -109,7 +110,10 @@ def evaluate(
         while True:
             try:
                 parts.append(
-                    replace(_play(policy, simulators, own, cap, each_step), failures=failures)
+                    replace(
+                        _evaluate_together(policy, simulators, own, cap, each_step),
+                        failures=failures,
+                    )
                 )
                 break
             except EpisodeFailure as failure:
@@ -121,40 +125,26 @@ def evaluate(
     return Evaluation.joined(parts)
 
 
-def _play(
+def _evaluate_together(
     policy: AnyPolicy,
     simulators: Simulators,
     seeds: list[int],
     cap: int,
     each_step: Callable[[], None],
 ) -> Evaluation:
-    count, used = simulators.count, len(seeds)
-    frames = simulators.reset(list(range(count)), seeds + seeds[-1:] * (count - used))
     interface = simulators.description.interface
-    observation = interface.first(frames)
-    running = np.arange(count) < used
-    returns, lengths = np.zeros(count), np.full(count, cap)
-    finals = Outcome.empty(count, simulators.description).info
-    for step in range(1, cap + 1):
+
+    def act(step: int, observation: np.ndarray) -> np.ndarray:
         each_step()
-        outcome = simulators.step(policy.act_in(interface, observation), running)
-        np.copyto(observation, interface.push(observation, outcome.frame), where=running[:, None])
-        np.add(returns, outcome.reward, out=returns, where=running)
-        np.copyto(finals, outcome.info, where=running[:, None])
-        ended = running & (outcome.terminated | outcome.truncated)
-        if np.count_nonzero(ended):
-            lengths[ended] = step
-            running &= ~ended
-            if not running.any():
-                break
-    flags = [None if np.isnan(success) else bool(success) for success in finals[:used, 0]]
+        return policy.act_in(interface, observation)
+
+    returns, lengths, capped, finals, _ = play(simulators, seeds, act, cap)
+    flags = [None if np.isnan(success) else bool(success) for success in finals[:, 0]]
     names = [member.name for member in interface.team]
     scores = finals[:, -1 - len(names)] if names else returns
     agents = [
-        {name: own for name, own in zip(names, row, strict=True) if not math.isnan(own)}
-        for row in finals[:used, finals.shape[1] - len(names) :].tolist()
+        {name: total for name, total in zip(names, row, strict=True) if not math.isnan(total)}
+        for row in finals[:, finals.shape[1] - len(names) :].tolist()
     ]
-    totals, counts, capped, scored = (
-        x[:used].tolist() for x in (returns, lengths, running, scores)
-    )
-    return Evaluation(totals, counts, flags, seeds, capped, scored, agents, [0] * used)
+    totals, counts, cut, scored = (x.tolist() for x in (returns, lengths, capped, scores))
+    return Evaluation(totals, counts, flags, seeds, cut, scored, agents, [0] * len(seeds))

@@ -1,16 +1,50 @@
 """Turns an actor's point into the best of the valid actions near it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from trimtab.core.fields import Needs, Reference, setting
 from trimtab.core.types import Array, Weights, namespace
 from trimtab.nets.critic import Wiring
 from trimtab.nets.search import Query, Search
 
 PREFIX = "critic/"
 """Of the critic's weights among a policy's."""
+
+
+@dataclass(frozen=True)
+class ActionSet:
+    """Which actions there are, and how the near ones are found.
+
+    A learner that has this among its `parts` is given a `search`.
+    """
+
+    grid: int | None = setting(None, "Cut a Box into about this many actions.", least=2, most=1e15)
+    allowed_actions: str | None = setting(
+        None, "For a Box: a CSV or .npy file, an action a row.", is_path=True
+    )
+    embeddings: str | None = setting(
+        None, "For Discrete actions: such a file of their vectors.", is_path=True
+    )
+    k: float | Literal["all"] = setting(
+        10.0,
+        "How many near actions the critic compares; below 1, a share of all.",
+        above=0,
+        tunable=True,
+    )
+    search: Literal["auto", "exact", "index"] = setting(
+        "auto", "How to search a file's actions; auto takes the index above 20,000."
+    )
+    recall: float = setting(
+        0.95, "The share of true neighbors for the index to find.", above=0, most=1
+    )
+    candidates: Reference | None = setting(
+        None,
+        "Your own search: a function (observation, point, k) that lists actions.",
+        needs=Needs.ONE_AGENT,
+    )
 
 
 class RandomPicks(NamedTuple):

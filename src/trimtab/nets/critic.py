@@ -70,11 +70,21 @@ class Critic(Network):
     """Independent networks Q(observation, action) of one shape."""
 
     critics: int = setting(
-        2, "How many; the smallest of their values is the target.", least=1, most=100
+        2,
+        "How many; the smallest of their values is the target.",
+        least=1,
+        most=100,
+        shapes_weights=True,
     )
-    action_layer: int = setting(0, "The layer, from 0, that the action enters.", least=0)
+    action_layer: int = setting(
+        0, "The layer, from 0, that the action enters.", least=0, shapes_weights=True
+    )
     action_embedding: int | None = setting(
-        None, "Pass the action through a layer of this width first.", least=1, most=2**14
+        None,
+        "Pass the action through a layer of this width first.",
+        least=1,
+        most=2**14,
+        shapes_weights=True,
     )
     value_range: tuple[float, ...] | None = setting(
         None, "Clip targets to these two bounds, in the rewards' units."
@@ -84,9 +94,13 @@ class Critic(Network):
         "Learn a distribution over this many values, which span any value_range.",
         least=2,
         most=1_001,
+        shapes_weights=True,
     )
     prediction: float = setting(
-        0.0, "The weight of a second loss, for predicting how the observation changes.", least=0
+        0.0,
+        "The weight of a second loss, for predicting how the observation changes.",
+        least=0,
+        idle_if={"discount": [0]},
     )
 
     def __post_init__(self) -> None:

@@ -1,7 +1,5 @@
 """Equations that several learners share."""
 
-import math
-
 from trimtab.core.backend import jnp
 from trimtab.core.types import Array, Batch
 
@@ -25,8 +23,3 @@ def project(probabilities: Array, points: Array, support: Array) -> Array:
     distance = abs(jnp.clip(points, support[0], support[-1])[..., None] - support)
     shares = jnp.maximum(1 - distance / (support[1] - support[0]), 0)
     return (probabilities[..., None] * shares).sum(-2)
-
-
-def gaussian_log_density(standardized: Array, log_std: Array) -> Array:
-    """Of a diagonal Gaussian, at the point (x - μ) / σ. [B, A] -> [B]"""
-    return (-0.5 * standardized**2 - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)

@@ -28,23 +28,38 @@ class Trainable(NamedTuple):
 @dataclass(frozen=True)
 class Network:
     hidden: tuple[int, ...] = setting(
-        (256, 256), "Widths of the hidden layers.", least=1, most=2**14
+        (256, 256),
+        "Widths of the hidden layers.",
+        least=1,
+        most=2**14,
+        common=True,
+        shapes_weights=True,
     )
-    activation: Nonlinearity = setting("relu", "The function after each hidden layer.")
-    layer_norm: bool = setting(False, "Put a LayerNorm before each activation.")
+    activation: Nonlinearity = setting(
+        "relu", "The function after each hidden layer.", shapes_weights=True
+    )
+    layer_norm: bool = setting(
+        False, "Put a LayerNorm before each activation.", shapes_weights=True
+    )
     body: Reference | None = setting(
-        None, "Your own hidden layers: a function from `hidden` to a list of layers."
+        None,
+        "Your own hidden layers: a function from `hidden` to a list of layers.",
+        shapes_weights=True,
     )
     initializer: Initializer = setting("uniform", "How weights are first drawn.")
     output_scale: float | None = setting(
         None, "The bound (uniform) or gain (orthogonal) of the last layer's first weights.", least=0
     )
-    learning_rate: float = setting(3e-4, "Adam's step size.", least=0, tunable=True)
+    learning_rate: float = setting(3e-4, "Adam's step size.", least=0, tunable=True, common=True)
     rate_schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant", "How the learning rate falls over the horizon."
     )
     final_rate: float = setting(
-        0.0, "The share of the learning rate that a schedule ends on.", least=0, most=1
+        0.0,
+        "The share of the learning rate that a schedule ends on.",
+        least=0,
+        most=1,
+        idle_if={"rate_schedule": ["constant"]},
     )
     weight_decay: float = setting(
         0.0, "Adds this times each weight matrix to its gradient (L2).", least=0
@@ -123,3 +138,9 @@ class Network:
 def networks_of(learner: Learner) -> list[Network]:
     parts = (getattr(learner, field.name) for field in fields(learner))
     return [part for part in parts if isinstance(part, Network)]
+
+
+def value_network(learner: Learner) -> Network:
+    """The one whose loss trains an encoder, and whose optimizer's settings the encoder gets."""
+    critic = getattr(learner, "critic", None)
+    return critic if isinstance(critic, Network) else networks_of(learner)[-1]

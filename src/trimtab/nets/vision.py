@@ -9,7 +9,7 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
-from trimtab.core.fields import setting
+from trimtab.core.fields import Needs, setting
 from trimtab.core.protocols import Layer, forward
 from trimtab.core.types import Array, Weights, namespace
 from trimtab.nets.convolution import KERNEL, convolve, side_after
@@ -82,9 +82,13 @@ class Vision:
 
 @dataclass(frozen=True)
 class Encoder:
+    needs = Needs.PICTURES
+
     layout: Layout
     depth: int = setting(4, "Convolutions of 3×3.", least=1, most=20)
-    strided: int = setting(1, "How many of them, from the first, halve the picture.", least=0)
+    strided: int = setting(
+        1, "How many of them, from the first, halve the picture.", least=0, shapes_weights=True
+    )
     width: float = setting(1.0, "Multiplies their 32 channels.", above=0, most=64)
     features: int = setting(
         50, "The numbers that the pictures are reduced to.", least=2, most=2**14

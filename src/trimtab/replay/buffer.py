@@ -27,7 +27,7 @@ from trimtab.replay.update_schedule import UpdateSchedule
 @dataclass(frozen=True)
 class Buffer(Replay):
     spec: Spec
-    update_schedule: UpdateSchedule
+    schedule: UpdateSchedule
     returns: Returns
     steps: int | None
     """The most rows that the run can write, beyond which capacity would be wasted."""
@@ -39,11 +39,13 @@ class Buffer(Replay):
     """The frames in a stack of pictures, or 0 if there are none."""
     margin: int = 0
     """The oldest ticks of a full ring, which serve only as the history of later stacks."""
-    capacity: int = setting(1_000_000, "The most transitions to keep.", least=1, most=5e8)
+    capacity: int = setting(
+        1_000_000, "The most transitions to keep.", least=1, most=5e8, counts_steps=True
+    )
 
     @property
     def block(self) -> int:  # type: ignore[override]
-        return self.update_schedule.block
+        return self.schedule.block
 
     @property
     def ticks(self) -> int:
@@ -65,13 +67,11 @@ class Buffer(Replay):
     def counts(self) -> tuple[int, int, int]:
         """The rows of a batch that come from replay, from the elite and from demonstrations."""
         shares = [part.share or 0 if part else 0 for part in (self.elite, self.demonstrations)]
-        elite, shown = (
-            math.ceil(round(share * self.update_schedule.batch_size, 6)) for share in shares
-        )
-        return self.update_schedule.batch_size - elite - shown, elite, shown
+        elite, shown = (math.ceil(round(share * self.schedule.batch_size, 6)) for share in shares)
+        return self.schedule.batch_size - elite - shown, elite, shown
 
     def updates_between(self, before: int, after: int) -> int:
-        return self.update_schedule.updates_by(after) - self.update_schedule.updates_by(before)
+        return self.schedule.updates_by(after) - self.schedule.updates_by(before)
 
     def init(self, block: Transition) -> Memory:
         own: dict[str, Tree] = {}
@@ -96,12 +96,10 @@ class Buffer(Replay):
         return memory._replace(own=own)
 
     def draw(self, memory: Memory, key: Array, clock: Clock) -> Tree:
-        updates, dice = self.update_schedule.most_updates(self.spec.envs), {}
+        updates, dice = self.schedule.most_updates(self.spec.envs), {}
         if self.priorities or self.hindsight or self.elite or self.demonstrations:
             key, other = jax.random.split(key)
-            dice["uniform"] = jax.random.uniform(
-                other, (updates, 3, self.update_schedule.batch_size)
-            )
+            dice["uniform"] = jax.random.uniform(other, (updates, 3, self.schedule.batch_size))
         if not self.priorities:
             numbers = jax.random.randint(key, (updates, self.counts[0]), 0, self._filled(clock))
             if self.margin:

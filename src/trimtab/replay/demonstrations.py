@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trimtab.core.backend import jax
-from trimtab.core.fields import setting
+from trimtab.core.fields import Needs, setting
 from trimtab.core.types import Transition
 
 
@@ -14,7 +14,13 @@ from trimtab.core.types import Transition
 class Demonstrations:
     loaded: Sequence[Transition]
     """Episodes [T, ...]."""
-    load: tuple[str, ...] = setting((), "CSV logs, Minari datasets (ids or folders) or archives.")
+    load: tuple[str, ...] = setting(
+        (),
+        "CSV logs, Minari datasets (ids or folders) or archives.",
+        is_switch=True,
+        is_path=True,
+        needs=Needs.ONE_AGENT,
+    )
     share: float | None = setting(
         None, "Their share of each batch. If none, they join replay for good.", above=0, most=1
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.core.backend import jax, jnp
-from trimtab.core.fields import setting
+from trimtab.core.fields import Needs, setting
 from trimtab.core.sums import discounted_sums
 from trimtab.core.types import Array, Transition
 from trimtab.replay.rows import Store, below, take
@@ -30,10 +30,17 @@ class Elite:
     loaded: Sequence[Transition]
     """Episodes [T, ...] to begin with."""
     episodes: int = setting(
-        0, "Turns it on: how many of the best episodes to keep.", least=0, most=10_000
+        0,
+        "Turns it on: how many of the best episodes to keep.",
+        least=0,
+        most=10_000,
+        is_switch=True,
+        needs=Needs.ONE_AGENT,
     )
     share: float = setting(0.25, "The share of each batch that comes from them.", least=0, most=1)
-    load: tuple[str, ...] = setting((), "Run folders or archives whose episodes to begin with.")
+    load: tuple[str, ...] = setting(
+        (), "Run folders or archives whose episodes to begin with.", is_path=True
+    )
 
     def init(self, block: Transition) -> EliteState:
         shape = (self.longest, self.episodes)

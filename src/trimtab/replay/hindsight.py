@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trimtab.core.backend import jnp
-from trimtab.core.fields import setting
+from trimtab.core.fields import Needs, setting
 from trimtab.core.types import Array, Goals, Transition
 from trimtab.replay.returns import Window
 from trimtab.replay.rows import Store, below, take
@@ -14,7 +14,10 @@ from trimtab.replay.rows import Store, below, take
 class Hindsight:
     goals: Goals
     kind: Literal["none", "future", "final", "episode"] = setting(
-        "none", "Relabel with a goal achieved later in the episode, at its end, or at any time."
+        "none",
+        "Relabel with a goal achieved later in the episode, at its end, or at any time.",
+        is_switch=True,
+        needs=Needs.SIMULATOR | Needs.ONE_AGENT,
     )
     share: float = setting(0.8, "The chance that a row is relabeled.", above=0, most=1)
 

@@ -20,13 +20,19 @@ class PriorityState(NamedTuple):
 @dataclass(frozen=True)
 class Priorities:
     kind: Literal["none", "per", "lap"] = setting(
-        "none", "Draw rows with large TD errors more often."
+        "none", "Draw rows with large TD errors more often.", is_switch=True
     )
     alpha: float = setting(0.6, "The power of the error in a priority; 0.4 for lap.", least=0)
-    epsilon: float = setting(1e-6, "per: added to each error.", above=0)
-    beta: float = setting(0.4, "per: the power of the importance weights.", least=0, most=1)
-    final_beta: float = setting(1.0, "per: what it rises to by the horizon.", least=0, most=1)
-    weigh_actor: bool = setting(False, "per: weight the actor's loss as well as the critic's.")
+    epsilon: float = setting(1e-6, "per: added to each error.", above=0, idle_if={"kind": ["lap"]})
+    beta: float = setting(
+        0.4, "per: the power of the importance weights.", least=0, most=1, idle_if={"kind": ["lap"]}
+    )
+    final_beta: float = setting(
+        1.0, "per: what it rises to by the horizon.", least=0, most=1, idle_if={"kind": ["lap"]}
+    )
+    weigh_actor: bool = setting(
+        False, "per: weight the actor's loss as well as the critic's.", idle_if={"kind": ["lap"]}
+    )
 
     def init(self, rows: int, present: int) -> PriorityState:
         """For this many rows, of which the first are there from the start."""

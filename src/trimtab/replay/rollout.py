@@ -19,7 +19,7 @@ class Rollout(Replay):
     block: int = setting(2048, "Steps of each environment in a rollout.", least=2, most=2**20)
     epochs: int = setting(10, "Passes over each rollout.", least=1, most=1_000)
     batch_size: int = setting(
-        64, "Rows in each update, at most the rollout's.", least=1, most=2**24
+        64, "Rows in each update, at most the rollout's.", least=1, most=2**24, common=True
     )
 
     @property

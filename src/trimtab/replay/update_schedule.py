@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
-from trimtab.core.fields import setting
+from trimtab.core.fields import Needs, setting
 
 
 @dataclass(frozen=True)
 class UpdateSchedule:
-    batch_size: int = setting(256, "Rows in each update.", least=1, most=2**20)
+    batch_size: int = setting(256, "Rows in each update.", least=1, most=2**20, common=True)
     updates_per_step: float = setting(
         1.0, "Updates for each transition; may be a fraction.", above=0, most=1_000
     )
-    warmup: int = setting(1_000, "Transitions before the first update.", least=0)
+    warmup: int = setting(1_000, "Transitions before the first update.", least=0, counts_steps=True)
     block: int = setting(
         1,
         "Steps of each environment between rounds of updates; 1 acts on the newest weights.",
@@ -22,7 +22,9 @@ class UpdateSchedule:
         most=2**20,
     )
     overlap: bool = setting(
-        False, "Step a Python simulator while learning, on weights that are one block older."
+        False,
+        "Step a Python simulator while learning, on weights that are one block older.",
+        needs=Needs.SIMULATOR,
     )
 
     @cached_property

@@ -9,18 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.config.schema import settings_of
+from trimtab.config.schema import common_rules, settings_of
 from trimtab.config.settings import RunSettings
 from trimtab.core.errors import UsageError
 from trimtab.store.folder import CONFIG, ENDED, METRICS, SWEEP, RunFolder, dotted
 from trimtab.store.metrics import read_rows
 from trimtab.store.secrets import masked
-
-_BESIDE_THE_POINT = {
-    "format", "seed", "seeds", "device", "workers", "worker_timeout", "log_every", "eval_every",
-    "checkpoint_every", "keep_every", "track", "project", "histograms", "video", "watch_from",
-}  # fmt: skip
-"""Settings that do not make a run another experiment."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +56,7 @@ class RunGroup:
 
 
 def defines_task(setting: str) -> bool:
-    names = ("env", "eval_env", "wrappers", "max_episode_steps", "team.ends")
-    return setting in names or "env_kwargs" in setting
+    return common_rules(setting).defines_task
 
 
 def read_traces(paths: Sequence[Path]) -> tuple[list[Trace], list[str]]:
@@ -91,7 +84,8 @@ def grouped(traces: Sequence[Trace]) -> tuple[list[RunGroup], list[str]]:
     alike: dict[tuple[str, int], list[Trace]] = {}
     repeats = Counter[tuple[str, int]]()
     for trace in traces:
-        own = {k: v for k, v in trace.settings.items() if k not in _BESIDE_THE_POINT}
+        own = {k: v for k, v in trace.settings.items() if not common_rules(k).is_bookkeeping}
+        own.pop("format", None)
         key, seed = json.dumps(own, sort_keys=True, default=str), trace.settings["seed"]
         repeats[key, seed] += 1
         alike.setdefault((key, repeats[key, seed]), []).append(trace)

@@ -15,6 +15,7 @@ from trimtab.core.backend import jax
 from trimtab.core.errors import UsageError
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.core.types import Array, Spec, Transition, Tree
+from trimtab.envs.playing import play
 from trimtab.envs.simulators.base import Simulators
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
@@ -66,7 +67,7 @@ def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
         blank = {"learner": learner.init(rng), **preprocessor.init(rng, learner)._asdict()}
         blank["rewards"] = scaler.init()
         saved = fill(blank, Checkpoint(folder / "checkpoint").load()[0], "agent/")
-        episodes = [_play(policy, opened.probe, number) for number in range(EPISODES)]
+        episodes = [_recorded(policy, opened.probe, number) for number in range(EPISODES)]
 
     @jax.jit
     def predict(saved: Tree, rows: Transition) -> Array:
@@ -100,23 +101,17 @@ def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
     return Rollouts(states, taken, np.concatenate(predicted), np.concatenate(real))
 
 
-def _play(policy: AnyPolicy, simulators: Simulators, number: int) -> Recording:
-    interface, count = simulators.description.interface, simulators.count
-    seeds = [episode_seed(0, Stream.TEST_EPISODES, number)] * count
-    first = simulators.reset(list(range(count)), seeds)
-    assert first is not None
-    observation, frames, actions, rewards = interface.first(first), [first[0].copy()], [], []
-    for _ in range(MOST_STEPS):
-        sent, bounds = policy.act_in(interface, observation), interface.bounds
-        outcome = simulators.step(sent)
-        observation = interface.push(observation, outcome.frame)
-        frames.append(outcome.frame[0].copy())
-        actions.append(
-            bounds.units[int(sent[0, 0])] if isinstance(bounds, Choices) else sent[0].clip(-1, 1)
-        )
-        rewards.append(float(outcome.reward[0]))
-        if outcome.terminated[0] or outcome.truncated[0]:
-            break
-    return Recording(
-        np.array(frames), np.array(actions), np.array(rewards), bool(outcome.terminated[0])
+def _recorded(policy: AnyPolicy, simulators: Simulators, number: int) -> Recording:
+    interface, seeds = (
+        simulators.description.interface,
+        [episode_seed(0, Stream.TEST_EPISODES, number)],
     )
+    episode = play(
+        simulators, seeds, lambda _, seen: policy.act_in(interface, seen), MOST_STEPS, True
+    )
+    frames, sent, rewards, terminated, _ = episode.first
+    bounds = interface.bounds
+    units = (
+        bounds.units[sent[:, 0].astype(int)] if isinstance(bounds, Choices) else sent.clip(-1, 1)
+    )
+    return Recording(frames, units, rewards, terminated)

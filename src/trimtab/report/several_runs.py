@@ -63,7 +63,11 @@ def _scores(groups: Sequence[RunGroup], task: str) -> PageTable:
         [
             group.label,
             f"{len(group.scores)} of {len(group.traces)}",
-            _shown(_summary(group), statistics.interquartile_interval(group.scores), ",.5g")
+            _shown(
+                _summary(group),
+                statistics.interval(statistics.interquartile_mean, group.scores),
+                ",.5g",
+            )
             if len(group.scores)
             else "",
             ", ".join(f"{score:,.5g}" for score in group.scores),
@@ -91,7 +95,7 @@ def _curves(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
             lines.append(
                 curve(axes, x, statistics.interquartile_mean(scores), color=color, marker="")
             )
-            if interval := statistics.interquartile_interval(scores):
+            if interval := statistics.interval(statistics.interquartile_mean, scores):
                 axes.fill_between(x, *interval, color=color, alpha=0.15, linewidth=0)
         along(axes, against)
     each[0].set_ylabel("evaluation return")
@@ -119,7 +123,7 @@ def _aligned(group: RunGroup, series: list[Any]) -> tuple[np.ndarray, np.ndarray
 def _intervals(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
     figure, (axes,) = panels(1, height=0.6 + 0.3 * len(groups))
     for row, (group, color) in enumerate(zip(groups, COLORS, strict=False)):
-        if interval := statistics.interquartile_interval(group.scores):
+        if interval := statistics.interval(statistics.interquartile_mean, group.scores):
             axes.plot(
                 interval, [row, row], color=color, alpha=0.35, linewidth=9, solid_capstyle="butt"
             )
@@ -134,7 +138,10 @@ def _intervals(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
 def _improvement(groups: Sequence[RunGroup], task: str) -> PageTable:
     def cell(ours: RunGroup, theirs: RunGroup) -> str:
         pair = ours.scores, theirs.scores
-        chance, interval = statistics.improvement(*pair), statistics.improvement_interval(*pair)
+        chance, interval = (
+            statistics.improvement(*pair),
+            statistics.interval(statistics.improvement, *pair),
+        )
         return "" if ours is theirs else _shown(chance, interval, ".2f")
 
     numbers = range(1, len(groups) + 1)

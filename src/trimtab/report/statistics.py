@@ -1,6 +1,9 @@
 """Summaries over seeds, after Agarwal et al. 2021."""
 
+from collections.abc import Callable
+
 import numpy as np
+from scipy import stats
 
 RESAMPLES = 2_000
 FEWEST_SEEDS = 3
@@ -9,35 +12,20 @@ FEWEST_SEEDS = 3
 Interval = tuple[np.ndarray, np.ndarray] | None
 
 
-def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """The mean along the last axis, without its lowest and highest quarter, rounded down."""
-    cut = scores.shape[-1] // 4
-    return np.sort(scores)[..., cut : scores.shape[-1] - cut].mean(-1)
+def interquartile_mean(scores: np.ndarray, axis: int = -1) -> np.ndarray:
+    """The mean without the lowest and the highest quarter, rounded down."""
+    return stats.trim_mean(scores, 0.25, axis)
 
 
-def interquartile_interval(scores: np.ndarray) -> Interval:
-    """The 95% percentile bootstrap over the seeds on the last axis."""
-    if scores.shape[-1] < FEWEST_SEEDS:
-        return None
-    return _middle(interquartile_mean(_resampled(scores, np.random.default_rng(0))))
-
-
-def improvement(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+def improvement(ours: np.ndarray, theirs: np.ndarray, axis: int = -1) -> np.ndarray:
     """The chance that a seed of ours beats one of theirs. A tie counts half."""
-    return (1 + np.sign(ours[..., :, None] - theirs[..., None, :]).mean((-1, -2))) / 2
+    wins = stats.mannwhitneyu(ours, theirs, axis=axis, method="asymptotic").statistic
+    return wins / (ours.shape[axis] * theirs.shape[axis])
 
 
-def improvement_interval(ours: np.ndarray, theirs: np.ndarray) -> Interval:
-    if min(len(ours), len(theirs)) < FEWEST_SEEDS:
+def interval(statistic: Callable[..., np.ndarray], *samples: np.ndarray) -> Interval:
+    """The 95% percentile bootstrap over the seeds, which are on the last axis."""
+    if min(sample.shape[-1] for sample in samples) < FEWEST_SEEDS:
         return None
-    rng = np.random.default_rng(0)
-    return _middle(improvement(_resampled(ours, rng), _resampled(theirs, rng)))
-
-
-def _resampled(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return scores[..., rng.integers(scores.shape[-1], size=(RESAMPLES, scores.shape[-1]))]
-
-
-def _middle(estimates: np.ndarray) -> Interval:
-    low, high = np.percentile(estimates, [2.5, 97.5], axis=-1)
-    return low, high
+    options = {"axis": -1, "method": "percentile", "random_state": np.random.default_rng(0)}
+    return stats.bootstrap(samples, statistic, n_resamples=RESAMPLES, **options).confidence_interval

@@ -36,6 +36,27 @@ _AT_STEP_0 = {
 }
 
 
+Sections = dict[str, dict[str, Any]]
+"""Settings by their dotted names, under headings."""
+
+
+def config_text(sections: Sections) -> str:
+    """TOML, with a line for each setting and the headings as comments."""
+
+    def inline(value: Any) -> str:
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{inline(k)} = {inline(v)}" for k, v in value.items()) + "}"
+        if isinstance(value, list):
+            return f"[{', '.join(map(inline, value))}]"
+        return tomli_w.dumps({"x": value}).removeprefix("x = ").strip()
+
+    return "".join(
+        f"\n# {heading}\n" + "".join(f"{name} = {inline(v)}\n" for name, v in settings.items())
+        for heading, settings in sections.items()
+        if settings
+    )
+
+
 def read_config(path: Path) -> dict[str, Any]:
     """A TOML file of settings. One that trimtab wrote has the key `format`."""
     try:
@@ -106,9 +127,9 @@ class RunFolder:
             raise UsageError(f"There is no run in {self.path}.")
         return config
 
-    def write_config(self, config: dict[str, Any]) -> None:
-        self._settings = config
-        text = tomli_w.dumps({"format": FORMATS["config"], **config})
+    def write_config(self, sections: Sections) -> None:
+        text = f"format = {FORMATS['config']}\n{config_text(sections)}"
+        self._settings = tomllib.loads(text)
         write_atomically(self.path / CONFIG, text.encode())
 
     def record(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ A leg depends on its arguments alone, so Ray may run it again anywhere when a no
 """
 
 import os
+import re
 import tempfile
 import threading
 import time
@@ -13,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trimtab.config.request import Config, rebuild
+from trimtab.config.request import Config, SetBy, rebuild
 from trimtab.config.settings import Watching
 from trimtab.core.errors import Interrupted, UsageError, require_extra
 from trimtab.core.references import blame
@@ -22,7 +23,8 @@ from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks
 from trimtab.monitor.progress import Display, Progress
 from trimtab.store import provenance
-from trimtab.store.folder import METRICS, RunFolder
+from trimtab.store.files import write_atomically
+from trimtab.store.folder import CONFIG, METRICS, RunFolder
 from trimtab.store.policies.file import load_policy
 from trimtab.sweep import transfer
 from trimtab.sweep.plan import SweepOptions, SweepPlan
@@ -65,7 +67,13 @@ class Cluster:
 
     def train(self, config: Config, display: Display, stop: threading.Event) -> str | None:
         folder, ray = RunFolder(Path(str(config.out))), self._ray
-        job = config.algorithm, config.given, self._inputs(config), transfer.below_root(Path.cwd())
+        job = (
+            config.algorithm,
+            config.given,
+            config.set_by,
+            self._inputs(config),
+            transfer.below_root(Path.cwd()),
+        )
         while True:
             leg = self._leg.remote(*job, transfer.pack_folder(folder.path), self._options)
             while not ray.wait([leg], timeout=0.2)[0]:
@@ -115,6 +123,7 @@ class _Timer(Display):
 def _leg(
     algorithm: str,
     given: dict[str, Any],
+    set_by: dict[str, SetBy],
     inputs: bytes,
     start: str,
     saved: bytes,
@@ -134,11 +143,11 @@ def _leg(
 
         _rewrite_config(run, inward)
         config = partial(
-            rebuild, inward(algorithm), transfer.relocated(given, inward), str(run.path)
+            rebuild, inward(algorithm), transfer.relocated(given, inward), set_by, str(run.path)
         )
-        work, timer = partial(parallel.work, partial(_launch_in, root / start), config), _Timer()
+        launch_there, timer = partial(_launch_in, root / start), _Timer()
         is_over = partial(timer.has_run, options.leg_seconds)
-        outcome = parallel.supervise(work, variables(options), timer, is_over)
+        outcome = parallel.supervise(launch_there, config, variables(options), timer, is_over)
         _rewrite_config(run, lambda text: text.removeprefix(str(root)))
         unfinished = isinstance(outcome, Interrupted)
         failure = None if unfinished or outcome is None else str(outcome).replace(str(root), "")
@@ -163,5 +172,7 @@ def _mirror(config: Config, folder: RunFolder, display: Display) -> None:
 
 
 def _rewrite_config(run: RunFolder, move: Callable[[str], str]) -> None:
-    if stored := run.stored_config():
-        run.write_config(transfer.relocated(stored, move))
+    if run.stored_config():
+        text = (run.path / CONFIG).read_text("utf-8")
+        moved = re.sub(r'"([^"]*)"', lambda string: f'"{move(string[1])}"', text)
+        write_atomically(run.path / CONFIG, moved.encode())

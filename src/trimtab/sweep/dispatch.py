@@ -2,9 +2,7 @@
 
 import itertools
 import math
-import threading
-from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +13,7 @@ from trimtab.store.folder import RunFolder
 from trimtab.store.secrets import scrubbed
 from trimtab.sweep.plan import Point, SweepPlan
 from trimtab.sweep.runners import Runner
+from trimtab.training.parallel import RunPool
 
 
 class SeedResult(NamedTuple):
@@ -31,45 +30,26 @@ class Dispatcher:
     ) -> None:
         self.slots = plan.options.parallel or runner.slots
         self._plan, self._runner, self._display = plan, runner, display
-        self._interruption = interruption
-        self._threads, self._stop = ThreadPoolExecutor(self.slots), threading.Event()
+        self.pool = RunPool(self.slots, interruption)
         self._numbers = itertools.count()
 
     def submit(self, point: Point, seed: int, group: Path) -> Future[SeedResult]:
         """A run that has finished is only read."""
         folder, number = group / f"seed-{seed}", next(self._numbers)
-        return self._threads.submit(
-            self._train, point, seed, folder, _Numbered(self._display, number)
-        )
+        return self.pool.submit(self._train, point, seed, folder, _Numbered(self._display, number))
 
     def skip(self, runs: int) -> None:
         """Counts runs as done that will not be made."""
         for _ in range(runs):
             self._display.progress(next(self._numbers), Progress(1, 0, None))
 
-    def first_done(self, futures: Iterable[Future[SeedResult]]) -> set[Future[SeedResult]]:
-        while True:
-            done = wait(futures, 0.2, FIRST_COMPLETED).done
-            self._interruption.check()
-            if done:
-                return done
-
-    def results(self, futures: list[Future[SeedResult]]) -> list[SeedResult]:
-        waiting = set(futures)
-        while waiting:
-            waiting -= self.first_done(waiting)
-        return [future.result() for future in futures]
-
-    def close(self) -> None:
-        """Has the runs save and stop."""
-        self._stop.set()
-        self._threads.shutdown(cancel_futures=True)
-
     def _train(self, point: Point, seed: int, path: Path, display: Display) -> SeedResult:
         folder, failure, score = RunFolder(path), None, self._plan.options.score
         try:
             if folder.record().get("status") not in ("finished", "solved"):
-                failure = self._runner.train(self._plan.run(point, seed, path), display, self._stop)
+                failure = self._runner.train(
+                    self._plan.run(point, seed, path), display, self.pool.stop
+                )
             record = folder.record()
         except TrimtabError as error:
             failure, record = str(error), {}

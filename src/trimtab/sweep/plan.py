@@ -12,7 +12,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from trimtab.config.request import Config
+from trimtab.config.request import Config, SetBy
 from trimtab.config.schema import plain_name, settings_of
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import setting
@@ -141,9 +141,7 @@ class SweepPlan:
             place[key] = value
         config = Config.of_settings(written, self.file.parent, {})
         earlier = earlier_defaults(self.defaults, config.run.preset.lower()).items()
-        return replace(
-            config, given={k: v for k, v in earlier if k in config.schema.entries} | config.given
-        )
+        return config.under(SetBy.STORED, {k: v for k, v in earlier if k in config.schema.entries})
 
     def require_one_task(self) -> None:
         """A search ranks its trials, so all must be evaluated alike."""

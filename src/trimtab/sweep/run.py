@@ -3,18 +3,17 @@
 import json
 import math
 import shlex
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import filelock
-import tomli_w
 
 from trimtab.build.environment import open_job
 from trimtab.build.host_state import as_guest
 from trimtab.build.setup import prepare
-from trimtab.config.request import Config
+from trimtab.config.request import Config, SetBy
 from trimtab.config.trust import code_in, remember
 from trimtab.core.errors import Interrupted, RunError, UsageError, require_extra
 from trimtab.monitor.progress import Display, Shared
@@ -28,7 +27,7 @@ from trimtab.store.files import (
     write_atomically,
     writing,
 )
-from trimtab.store.folder import LOCK, SWEEP, RunFolder
+from trimtab.store.folder import LOCK, SWEEP, RunFolder, config_text
 from trimtab.store.secrets import masked
 from trimtab.sweep.cluster import Cluster
 from trimtab.sweep.dispatch import Dispatcher
@@ -65,7 +64,8 @@ def run_sweep(
         stack.enter_context(RunFolder(folder).claimed())
         _write_record(plan, folder, {"status": "running"})
         stack.enter_context(interruption.listening())
-        dispatcher = stack.enter_context(closing(Dispatcher(plan, runner, said, interruption)))
+        dispatcher = Dispatcher(plan, runner, said, interruption)
+        stack.callback(dispatcher.pool.close)
         count = plan.options.trials if plan.search else len(plan.points)
         tasks = len({_task(point) for point in plan.points})
         display.expect(count * len(plan.seeds) + tasks * len(plan.fresh_seeds))
@@ -161,7 +161,7 @@ def _confirm(
         for own in winners.values()
     ]
     for winner, own in zip(winners.values(), futures, strict=True):
-        winner.take(dispatcher.results(own))
+        winner.take(dispatcher.pool.results(own))
     return winners
 
 
@@ -175,9 +175,9 @@ def _conclude(
     for task, winner in winners.items():
         path = folder / (f"best-{task}.toml" if len(winners) > 1 else "best.toml")
         settings = plan.config(winner.point).for_file()
-        settings.pop("seeds", None)
+        settings[SetBy.USER.value].pop("seeds", None)
         text = f"# The best of a sweep. On fresh seeds: {_outcome(winner, plan).splitlines()[0]}\n"
-        write_atomically(path, (text + tomli_w.dumps(settings)).encode())
+        write_atomically(path, (text + config_text(settings)).encode())
         best.append(_entry(winner, plan) | {"config": str(path)})
         lines += [f"Best: {_shown(winner.point)}. On fresh seeds: {_outcome(winner, plan)}"]
         lines += [f"To train it: trimtab train --config {shlex.quote(str(path))}"]

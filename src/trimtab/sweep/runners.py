@@ -2,7 +2,6 @@
 
 import threading
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -40,8 +39,9 @@ class LocalRunner:
         if (lock := Path(str(config.out), LOCK)).exists():
             with suppress(filelock.Timeout), filelock.FileLock(lock, timeout=3 * GRACE_SECONDS):
                 pass
-        work = partial(parallel.work, launch, config.for_child())
-        outcome = parallel.supervise(work, variables(self._options), display, stop.is_set)
+        outcome = parallel.supervise(
+            launch, config.for_child(), variables(self._options), display, stop.is_set
+        )
         return None if outcome is None else str(outcome)
 
     def close(self) -> None:

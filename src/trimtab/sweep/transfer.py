@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trimtab.config.request import PATHS, Config
+from trimtab.config.request import Config
 from trimtab.core.errors import UsageError
 from trimtab.store.checkpoint import STATE
 from trimtab.store.files import PARTIAL, write_atomically
@@ -28,8 +28,8 @@ def inputs(config: Config, more: list[Path]) -> dict[str, Path]:
                 roots += [Path(source), *_modules_in(Path(source).parent)]
             elif source and any(Path.cwd().glob(f"{source.partition('.')[0]}*")):
                 roots += _modules_in(Path.cwd())
-            elif name in PATHS and not name.startswith("unity.") and text and Path(text).exists():
-                roots.append(Path(text))
+            elif text and name != "algorithm" and config.schema.entry(name).rules.is_path:
+                roots += [Path(text)] * Path(text).exists()
     files = {below_root(file): file for root in roots for file in _files_in(root)}
     if sum(file.stat().st_size for file in files.values()) > MOST_BYTES:
         raise UsageError(

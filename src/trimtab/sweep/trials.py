@@ -51,7 +51,7 @@ def run_grid(
         [dispatcher.submit(t.point, s, folder / "runs" / t.name) for s in seeds] for t in trials
     ]
     for trial, own in zip(trials, futures, strict=True):
-        trial.take(dispatcher.results(own))
+        trial.take(dispatcher.pool.results(own))
         announce(trial)
     return trials
 
@@ -78,7 +78,7 @@ def run_search(
             advance(asked, Trial(f"trial-{asked.number}", _suggested(asked, plan)))
         if not running:
             return [Trial(**each.user_attrs["trial"]) for each in study.trials]
-        for future in dispatcher.first_done(running):
+        for future in dispatcher.pool.first_done(running):
             asked, trial = running.pop(future)
             trial.take([future.result()])
             if len(trial.scores) == len(seeds):
@@ -164,5 +164,5 @@ def _is_whole(plan: SweepPlan, name: str, values: Range) -> bool:
     if "env_kwargs." in name:
         return all(isinstance(end, int) for end in values[:2])
     config = plan.config(plan.corners[0])
-    value = config.given[config.schema.shorthands.get(name, [name])[0]]
+    value = config[config.schema.shorthands.get(name, [name])[0]]
     return name == "k" or isinstance(value[0] if isinstance(value, tuple) else value, int)

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,14 @@ from trimtab.build.host_state import as_guest
 from trimtab.config.request import Config
 from trimtab.core import references
 from trimtab.core.backend import jax
-from trimtab.core.errors import RunError, TrimtabError, UsageError
+from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Reference
 from trimtab.core.types import Transition, Tree
 from trimtab.envs.checks.reading import has_origins, with_origins
+from trimtab.envs.simulators.base import Outcome
 from trimtab.envs.simulators.results import read_flag, read_reward
 from trimtab.loops.base import Counters, Report
+from trimtab.loops.collector import Collector, Decision
 from trimtab.loops.packing import assign
 from trimtab.loops.train_step import TrainStep
 from trimtab.monitor.advice import Advisor
@@ -55,11 +58,9 @@ class Agent:
     """
 
     _block: Transition
-    _seen: np.ndarray
-    _carry: Tree
-    _filled: int
-    _position: int
-    _action: np.ndarray | None
+    _waiting: list[Transition]
+    _steps: int
+    _decision: Decision | None
     """The last one, until it has been observed."""
 
     def __init__(
@@ -94,20 +95,14 @@ class Agent:
     def act(self, observation: Any) -> np.ndarray:
         """An exploring action, in the environment's units. It runs in NumPy alone."""
         self._require_idle("act")
-        frame, interface = self._encode(observation, "act"), self._interface
-        seen = interface.first(frame)
-        if self._position:  # The newest frame may be fresher than the one that `observe` got.
-            seen = np.concatenate([self._seen[: -len(frame)], frame])
-        action, sent, carry = self._core.act(
-            self._train_step.plan, self._filled, self._carry, seen[None], np.array([self._position])
-        )
-        if not math.isfinite(np.vdot(action, action)):
-            raise RunError(
-                "The policy's action is not finite. Load the agent with a lower learning_rate."
-            )
-        self._seen, self._action, self._carry = seen, action[0], carry
+        frame, collector = self._encode(observation, "act"), self._collector
+        if collector.position[0]:  # The newest frame may be fresher than the one `observe` got.
+            collector.observation[0, -len(frame) :] = frame
+        else:
+            collector.observation[0] = collector.interface.first(frame)
+        self._decision = collector.decide(self._train_step.plan)
         self._first = None if self._steps else copy.deepcopy(observation)
-        result: np.ndarray = interface.bounds.decode(sent[0])
+        result: np.ndarray = collector.interface.bounds.decode(self._decision.sent[0])
         return result
 
     def observe(
@@ -119,26 +114,27 @@ class Agent:
         action: Any = None,
     ) -> None:
         """What came of the last action. Pass `action` if another was really applied."""
-        if self._action is None:
+        if (decision := self._decision) is None:
             raise UsageError("observe() tells what came of an action, so call act() first.")
         if not self._steps:
             self._find_origins(next_observation)
-        successor = self._interface.push(self._seen, self._encode(next_observation, "observe"))
+        frame, collector = self._encode(next_observation, "observe"), self._collector
         try:
             ends = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
-            applied = self._action if action is None else self._applied(action)
-            row = (self._seen, applied, read_reward(reward), successor, *ends, self._position)
+            outcome = Outcome(frame[None], read_reward(reward), *ends, info=())
+            applied = None if action is None else self._applied(action)
         except TrimtabError as error:
             raise UsageError(f"observe(): {error}.") from None
-        self._steps += 1
-        self._seen, self._action = successor, None
-        self._position = 0 if any(ends) else self._position + 1
-        for field, value in zip(self._block, row, strict=False):
-            field[self._filled, 0] = value
-        self._filled += 1
-        if self._filled < self._core.block:
+        # A policy gradient needs the action that was drawn. What changed it is part of the plant.
+        if applied is not None and not self._core.learner.on_policy:
+            decision = decision._replace(action=applied)
+        collector.record(self._block, decision, outcome)
+        self._steps, self._decision = self._steps + 1, None
+        if any(ends):
+            self.reset()
+        if collector.filled < self._core.block:
             return
-        self._filled = 0
+        collector.filled = 0
         if not (self._waiting and self._core.learner.on_policy):
             self._waiting.append(self._block)
             self._block = self._core.empty_block()
@@ -146,7 +142,7 @@ class Agent:
 
     def reset(self) -> None:
         """Abandons the episode, and any action that has not been observed."""
-        self._position, self._action = 0, None
+        self._collector.position[0], self._decision = 0, None
 
     def learn(self) -> dict[str, float]:
         """Makes the updates that were earned since the last call, and returns their metrics."""
@@ -160,7 +156,7 @@ class Agent:
                 total += self._train_step.learn()
                 Report(sums=total).require_sound(learner.metrics, counters.step)
         if learned and learner.on_policy:
-            self._filled = 0  # The rows since the rollout are from a policy that it no longer has.
+            self._collector.filled = 0  # The rows since then are from a policy that is gone.
         stalls = any(network.stops_learning for network in networks_of(learner))
         if learned and stalls and counters.step > self._horizon:
             warnings.warn("The learning rate has fallen to 0: steps was too low.", stacklevel=2)
@@ -195,9 +191,18 @@ class Agent:
             finally:
                 self._checkpoints[folder.path] = checkpoints, _digest(folder.path)
 
+    @property
+    def _interface(self) -> Interface:
+        return self._collector.interface
+
     def _begin(self, config: Config, interface: Interface, folder: Path | None) -> None:
-        self._config, self._interface, self._horizon = config, interface, config.given["horizon"]
-        self._core, self._experience, self._device = from_spaces.build(config, interface, folder)
+        setup = from_spaces.build(config, interface, folder)
+        for notice in setup.notices:
+            print(notice, file=sys.stderr)
+        for warning in setup.warnings:
+            warnings.warn(warning, stacklevel=3)
+        self._config, self._horizon = config, config["horizon"]
+        self._core, self._experience, self._device = setup.agent, setup.experience, setup.device
         self._about: dict[str, Any] = {"algorithm": references.name_of(config.algorithm)}
         self._checkpoints: dict[Path, tuple[CheckpointManager, bytes | None]] = {}
         self._advisor, self._advice_due = Advisor(self._core, interface, config.given), 0
@@ -211,20 +216,18 @@ class Agent:
                 start = first_start(self._core, run.seed, run.init_from)
             self._counters: Counters = start.counters
             self._train_step = TrainStep(self._core, start.state, start.counters, self._horizon)
-        self._block, self._carry = self._core.empty_block(), self._core.start()
-        self._waiting: list[Transition] = []
-        self._seen = np.zeros(interface.observation_size, np.float32)
-        self._action = None
-        self._steps = self._filled = self._position = 0
+        self._collector = collector = Collector(self._core, interface)
+        self._block, self._waiting = self._core.empty_block(), []
+        self._decision, self._steps = None, 0
         if start.saved is not None:
-            own = fill(self._in_hand(len(start.saved["waiting/reward"]) - 1), start.saved)
+            saved = fill(self._in_hand(len(start.saved["waiting/reward"]) - 1), start.saved)
             *self._waiting, self._block = (
-                jax.tree.map(lambda field, n=n: field[n].copy(), own["waiting"])
-                for n in range(len(own["waiting"].reward))
+                jax.tree.map(lambda field, n=n: field[n].copy(), saved["waiting"])
+                for n in range(len(saved["waiting"].reward))
             )
-            self._seen, self._carry = own["seen"], own["carry"]
-            self._steps, self._filled, self._position = own["counts"].tolist()
-            assign(self._train_step.plan, own["plan"])
+            collector.observation[0], collector.carry = saved["seen"], saved["carry"]
+            self._steps, collector.filled, collector.position[0] = saved["counts"].tolist()
+            assign(self._train_step.plan, saved["plan"])
 
     def _find_origins(self, second: Any) -> None:
         """From the first step, as nothing is stored yet."""
@@ -244,7 +247,8 @@ class Agent:
                 stacklevel=3,
             )
             return
-        self._interface, self._seen = found, found.first(found.encode(self._first))
+        self._collector.interface = found
+        self._collector.observation[0] = found.first(found.encode(self._first))
         self._advisor = Advisor(self._core, found, settings)
 
     def _advise(self, metrics: dict[str, float]) -> None:
@@ -258,9 +262,9 @@ class Agent:
         blocks = [*self._waiting, *[self._block] * (waiting + 1 - len(self._waiting))]
         return {
             "waiting": jax.tree.map(lambda *fields: np.stack(fields), *blocks),
-            "counts": np.array([self._steps, self._filled, self._position]),
-            "seen": self._seen,
-            "carry": self._carry,
+            "counts": np.array([self._steps, self._collector.filled, self._collector.position[0]]),
+            "seen": self._collector.observation[0],
+            "carry": self._collector.carry,
             "plan": self._train_step.plan,
         }
 
@@ -283,9 +287,7 @@ class Agent:
             raise UsageError(
                 f"action[{index}] is {flat[index]:g}, not {actions.describe_range(index)}"
             )
-        assert self._action is not None
-        # A policy gradient needs the action that was drawn. What changed it is part of the plant.
-        return self._action if self._core.learner.on_policy else actions.encode(flat)
+        return actions.encode(flat)
 
     def _encode(self, observation: Any, method: str) -> np.ndarray:
         try:
@@ -294,7 +296,7 @@ class Agent:
             raise UsageError(f"{method}(): {error}.") from None
 
     def _require_idle(self, method: str) -> None:
-        if self._action is not None:
+        if self._decision is not None:
             raise UsageError(f"Call observe() for the last action before {method}(), or reset().")
 
 

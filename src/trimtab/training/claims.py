@@ -7,7 +7,9 @@ from typing import Any
 from trimtab.build import datasets
 from trimtab.build.setup import Setup
 from trimtab.config.request import Config
+from trimtab.config.stored import changes_from
 from trimtab.core.errors import RunError, UsageError
+from trimtab.spaces.interface import Interface
 from trimtab.store.files import write_atomically
 from trimtab.store.folder import CONFIG, RECORD, RunFolder
 from trimtab.training.checkpointing import require_checkpoint
@@ -15,9 +17,12 @@ from trimtab.training.ending import status_after
 
 
 class Claims:
-    def __init__(self, setup: Setup, entries: dict[str, Any], stack: ExitStack) -> None:
+    def __init__(
+        self, setup: Setup, interface: Interface, entries: dict[str, Any], stack: ExitStack
+    ) -> None:
         """`entries` go into the record of each folder."""
         self._setup, self._entries, self._stack = setup, entries, stack
+        self._interface = interface
         self._waiting: dict[RunFolder, Config] = {}
         self._held: list[RunFolder] = []
 
@@ -71,9 +76,9 @@ class Claims:
 
     def _write(self, folder: RunFolder, config: Config) -> None:
         stored, record = folder.stored_config(), folder.record()
-        changes = config.changes_from(stored).items() if stored else ()
+        changes = changes_from(config, stored).items() if stored else ()
         folder.write_config(config.for_file())
-        datasets.keep(self._setup.experience, self._setup.probe.description.interface, folder.path)
+        datasets.keep(self._setup.experience, self._interface, folder.path)
         first = {key: value for key, value in record.items() if key == "git"}
         folder.update_record(status="running", error=None, failed_at=None, **self._entries | first)
         tuned = {name: pair for name, pair in changes if config.schema.entries[name].rules.tunable}

@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.build import hardware
-from trimtab.build.environment import open_job
+from trimtab.build.environment import Opened, open_job
 from trimtab.build.host_state import as_guest
 from trimtab.build.setup import Setup, open_simulators, prepare
-from trimtab.config import validate
-from trimtab.config.request import Config
+from trimtab.config.request import Config, SetBy
 from trimtab.core import references
 from trimtab.core.errors import Interrupted, TrimtabError, UsageError
-from trimtab.core.types import Job
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceSimulators
 from trimtab.monitor.callbacks import Callbacks
@@ -37,31 +35,28 @@ def launch(
     stored = None if found and not resuming and folder.is_false_start() else found
     with as_guest(), ExitStack() as stack:
         opened = open_job(asked, folder, stored, resuming, stack)
-        job, config, _, probe, *_ = opened
+        config, probe = opened.config, opened.probe
         if stored is not None and _is_done(config, folder, probe, resuming):
             solved = folder.record()["status"] == "solved"
             state, way = ("solved", "--solve-at none") if solved else ("finished", "more --steps")
             callbacks.display.say(f"{folder.path} is {state}. To go on, resume it with {way}.")
             return folder, config
-        setup = prepare(opened, folder.path if stored else None, stack)
-        for warning in validate.warnings_about(asked, config):
-            callbacks.display.say(f"Warning: {warning}")
+        opened, setup = prepare(opened, folder.path if stored else None, stack)
         stack.enter_context(hardware.computing_on(setup.device))
         several = config.run.seeds is not None
-        simulators = (
-            open_simulators(setup, stack) if not several or _shares_a_program(setup) else None
-        )
-        entries = _provenance(setup, job)
+        is_here = not several or _shares_a_program(opened, setup)
+        simulators = open_simulators(opened, setup.device, stack) if is_here else None
+        entries = _provenance(opened, setup)
         if not (stored and asked.complete):
-            entries["named"] = list(asked.given)
+            entries["named"] = [name for name, by in asked.set_by.items() if by is SetBy.USER]
         stack.enter_context(callbacks.interruption.listening())
-        claims = Claims(setup, entries, stack)
+        claims = Claims(setup, opened.probe.description.interface, entries, stack)
         claims.take(folder, config, found, clear=found is not stored)
         places = [place for place, _ in seeds.each(config, folder)] if several else []
         undo = claims.commit_provisionally(folder, places) if several else lambda: False
         try:
             if simulators is None:
-                setup.probe.close()
+                opened.probe.close()
                 own = partial(launch, resuming=resuming, accepts_changes=accepts_changes)
                 failures = seeds.train_in_subprocesses(
                     own, config, folder, callbacks, setup.device.platform
@@ -74,7 +69,7 @@ def launch(
                     callbacks.display.expect(len(folders))
                 shown = replace(callbacks, names_seeds=callbacks.names_seeds or several)
                 failures = train_here(
-                    setup, simulators, folders, shown, stack, claims.commit, accepts_changes
+                    opened, setup, simulators, folders, shown, stack, claims.commit, accepts_changes
                 )
         except BaseException as error:
             if not (isinstance(error, TrimtabError) and undo()):
@@ -108,18 +103,18 @@ def _is_done(config: Config, folder: RunFolder, probe: Simulators, resuming: boo
     return record.get("status") == "finished" and any(most and n >= most for n, most in spent)
 
 
-def _shares_a_program(setup: Setup) -> bool:
+def _shares_a_program(opened: Opened, setup: Setup) -> bool:
     """Whether seeds train in one `vmap`. On a CPU, a process for each core is faster."""
-    on_gpu = setup.config.given["loop"] == "device" and setup.device.platform == "gpu"
+    on_gpu = setup.config["loop"] == "device" and setup.device.platform == "gpu"
     return (
         on_gpu
-        and isinstance(setup.probe, DeviceSimulators)
-        and not setup.probe.batch.env._shares_buffers
+        and isinstance(opened.probe, DeviceSimulators)
+        and not opened.probe.batch.env._shares_buffers
     )
 
 
-def _provenance(setup: Setup, job: Job) -> dict[str, Any]:
-    file = Path(references.name_of(setup.source.env).rpartition(":")[0])
+def _provenance(opened: Opened, setup: Setup) -> dict[str, Any]:
+    file = Path(references.name_of(opened.source.env).rpartition(":")[0])
     return {
         "versions": provenance.versions(),
         "device": setup.device.platform,
@@ -127,7 +122,7 @@ def _provenance(setup: Setup, job: Job) -> dict[str, Any]:
         "matmul_precision": hardware.matmul_precision(setup.device) or "float32",
         "git": provenance.git_state(file.parent if file.suffix == ".py" else Path.cwd()),
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-        "job": asdict(job),
+        "job": asdict(opened.job),
     }
 
 

@@ -1,10 +1,13 @@
-"""A run in a process of its own."""
+"""Runs in processes of their own, several at a time: the seeds of a job, or a sweep's."""
 
 import queue
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import TypeVar
 
 from trimtab.config.request import Config
 from trimtab.core.children import Channel, Child, Closed
@@ -17,6 +20,34 @@ from trimtab.monitor.signals import Interruption
 Launcher = Callable[[Config, Callbacks], object]
 
 
+T = TypeVar("T")
+
+
+class RunPool(ThreadPoolExecutor):
+    """Each thread looks after one run at a time, and has it save and stop once `stop` is set."""
+
+    def __init__(self, slots: int, interruption: Interruption) -> None:
+        super().__init__(slots)
+        self.stop, self._interruption = threading.Event(), interruption
+
+    def first_done(self, futures: Iterable[Future[T]]) -> set[Future[T]]:
+        while True:
+            done = wait(futures, 0.1, FIRST_COMPLETED).done
+            self._interruption.check()
+            if done:
+                return done
+
+    def results(self, futures: list[Future[T]]) -> list[T]:
+        waiting = set(futures)
+        while waiting:
+            waiting -= self.first_done(waiting)
+        return [future.result() for future in futures]
+
+    def close(self) -> None:
+        self.stop.set()
+        self.shutdown(cancel_futures=True)
+
+
 def variables(threads: int, on_cpu: bool) -> dict[str, str]:
     """The environment for such a process."""
     counts = dict.fromkeys(("PJRT_NPROC", "OMP_NUM_THREADS"), str(threads))
@@ -24,17 +55,18 @@ def variables(threads: int, on_cpu: bool) -> dict[str, str]:
 
 
 def supervise(
-    job: Callable[[Channel], None],
+    launch: Launcher,
+    config: Callable[[], Config],
     environment: dict[str, str],
     display: Display,
     should_stop: Callable[[], bool],
     seed: int = 0,
 ) -> TrimtabError | Interrupted | None:
-    """Runs a `work` to its end, or until it has saved and stopped. Returns what went wrong."""
+    """Trains in a new process, until it ends or has saved and stopped. Returns what went wrong."""
     if should_stop():
         return Interrupted(signal.SIGTERM)
     try:
-        child = Child(job, environment)
+        child = Child(partial(_work, launch, config), environment)
     except Exception as error:
         return UsageError(f"The job cannot be sent to another process: {blame(error)}")
     try:
@@ -79,7 +111,7 @@ class _Relay(Display):
             self._channel.send(progress)
 
 
-def work(launch: Launcher, config: Callable[[], Config], channel: Channel) -> None:
+def _work(launch: Launcher, config: Callable[[], Config], channel: Channel) -> None:
     interruption = Interruption()
 
     def wait_for_stop() -> None:

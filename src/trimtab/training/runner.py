@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.actor_learner import ActorLearner
+from trimtab.build.environment import Opened
 from trimtab.build.setup import Setup
 from trimtab.config.settings import Watching
 from trimtab.core import references
@@ -37,6 +38,7 @@ FINGERPRINT_STEPS, FINGERPRINT_NUMBERS = 20, 64
 
 
 def train_here(
+    opened: Opened,
     setup: Setup,
     simulators: tuple[Simulators, Simulators],
     folders: dict[int, RunFolder],
@@ -51,11 +53,10 @@ def train_here(
     """
     config, (training, evaluation) = setup.config, simulators
     evaluator = Evaluator(evaluation, config.run.target(training.description))
-    name = references.name_of(config.algorithm)
-    about: dict[str, Any] = {"algorithm": name}
-    if wrappers := _wrapper_names(setup.source, training.description):
+    about: dict[str, Any] = {"algorithm": references.name_of(config.algorithm)}
+    if wrappers := _wrapper_names(opened.source, training.description):
         about["wrappers"] = wrappers
-    shown = setup.source.with_env(config.run.eval_env, config.run.eval_env_kwargs)
+    shown = opened.source.with_env(config.run.eval_env, config.run.eval_env_kwargs)
     sessions = []
     for seed, folder in folders.items():
         watching = config.build(Watching)
@@ -72,17 +73,19 @@ def train_here(
     sessions.sort(key=lambda session: session.start.counters.step)
     for step, together in itertools.groupby(sessions, lambda s: s.start.counters.step):
         group = list(together)
-        opening = _opening(setup, name, step)
+        opening = _opening(setup, step)
         for session in group:
             session.show(opening)
         callbacks.display.say("Compiling. The first time takes some seconds; then it is cached.")
-        pool = (
+        runner = (
             None
-            if config.given["loop"] == "device"
-            else EpisodeRunner(training, group[0].start.seed, callbacks.interruption.outside)
+            if config["loop"] == "device"
+            else EpisodeRunner(
+                training, setup.agent, group[0].start.seed, callbacks.interruption.outside
+            )
         )
         has_changed = callbacks.interruption.outside(
-            _has_changed, setup, group, pool, training, evaluator
+            _has_changed, opened, setup, group, runner, training, evaluator
         )
         if has_changed and not accepts_changes:
             raise UsageError(
@@ -92,7 +95,7 @@ def train_here(
                 "same, pass --accept-changed-env. For a new run from this one, use --init-from."
             )
         with noting_use() as kernels, collector_paused():
-            loop = _build_loop(setup, training, pool, group, evaluator, callbacks)
+            loop = _build_loop(opened, setup, training, runner, group, evaluator, callbacks)
         for lane, session in enumerate(group):
             commit(session.folder)
             session.folder.update_record(kernels=min(kernels, default=None))
@@ -117,12 +120,13 @@ def _wrapper_names(source: Source, description: Description) -> list[str]:
     return inner + named
 
 
-def _opening(setup: Setup, algorithm: str, step: int) -> str:
-    run = setup.config.run
+def _opening(setup: Setup, step: int) -> str:
+    run, algorithm = setup.config.run, references.name_of(setup.config.algorithm)
     budget = f"{run.steps:,} steps" if run.steps else f"{run.episodes:,} episodes"
-    text = f"{algorithm} ({run.preset}) on {references.name_of(setup.source.env)} for {budget}"
+    text = f"{algorithm} ({run.preset}) on {references.name_of(setup.config['env'])} for {budget}"
     text += f", from step {step:,}" if step else ""
-    text += f". {' '.join(setup.notices)}"
+    text += f". Device: {setup.device.platform} ({setup.device_reason})."
+    text = " ".join([text, *setup.notices, *(f"Warning: {each}" for each in setup.warnings)])
     agent = setup.agent
     if run.steps and (
         run.steps < agent.block * run.envs or not agent.updates_between(0, run.steps)
@@ -134,14 +138,15 @@ def _opening(setup: Setup, algorithm: str, step: int) -> str:
 
 
 def _has_changed(
+    opened: Opened,
     setup: Setup,
     group: Sequence[Session],
-    pool: EpisodeRunner | None,
+    runner: EpisodeRunner | None,
     training: Simulators,
     evaluator: Evaluator,
 ) -> bool:
     """Whether the simulator differs from the one that the checkpoint was made with."""
-    if pool is None:
+    if runner is None:
         simulators = evaluator.simulators  # Their programs are compiled in any case.
         if getattr(simulators, "batch", None) is not getattr(training, "batch", ()):
             return False
@@ -156,23 +161,26 @@ def _has_changed(
         same_device = group[0].folder.record().get("device") == setup.device.platform
         return any([session.sees_a_change(table) for session in group]) and same_device  # noqa: C419
     saved = group[0].start.saved or {}
-    pool.change_check.restore({name.removeprefix("pool/"): array for name, array in saved.items()})
-    is_fresh = not setup.source.is_instance and setup.source.env != "unity"
-    if has_changed := pool.change_check.sees_a_change(training, is_fresh, setup.repeats):
-        pool.change_check.forget()
+    runner.change_check.restore(
+        {name.removeprefix("pool/"): array for name, array in saved.items()}
+    )
+    is_fresh = not opened.source.is_instance and opened.source.env != "unity"
+    if has_changed := runner.change_check.sees_a_change(training, is_fresh, opened.repeats):
+        runner.change_check.forget()
     return has_changed
 
 
 def _build_loop(
+    opened: Opened,
     setup: Setup,
     training: Simulators,
-    pool: EpisodeRunner | None,
+    runner: EpisodeRunner | None,
     group: Sequence[Session],
     evaluator: Evaluator,
     callbacks: Callbacks,
 ) -> Loop:
-    horizon = setup.config.given["horizon"]
-    if pool is None:
+    horizon = setup.config["horizon"]
+    if runner is None:
         assert isinstance(training, DeviceSimulators)
         assert isinstance(setup.agent, ActorLearner)
         if callbacks.callback:
@@ -189,16 +197,14 @@ def _build_loop(
         else None
     )
     overlap = setup.config.given.get("overlap", False)
-    loop = HostLoop(
-        setup.agent, pool, horizon, session.start, on_step, overlap, callbacks.interruption.outside
-    )
+    loop = HostLoop(setup.agent, runner, horizon, session.start, on_step, overlap)
     if not loop.counters.step:
-        check = EndingCheck(pool.first_endings, training.description, setup.longest)
+        check = EndingCheck(runner.first_endings, training.description, opened.longest)
         session.check_endings = lambda: session.warn(check())
     if evaluator.simulators is training:
-        evaluator.give_back = lambda: pool.cut(np.ones(training.count, bool))
+        evaluator.give_back = lambda: runner.cut(np.ones(training.count, bool))
         if training.count == 1:
-            evaluator.is_free = lambda: not pool.position[0]
+            evaluator.is_free = lambda: not runner.position[0]
         else:
             session.show(
                 "Each evaluation cuts the running episodes short. Give eval_env to avoid it."

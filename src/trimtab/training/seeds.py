@@ -3,11 +3,12 @@
 import math
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
 from trimtab.config.request import Config
+from trimtab.config.stored import continuing
 from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import Interrupted, RunError, TrimtabError, UsageError
 from trimtab.monitor.callbacks import Callbacks
@@ -30,13 +31,13 @@ def each(config: Config, folder: RunFolder) -> list[tuple[RunFolder, Config]]:
 def unfinished(config: Config, folder: RunFolder, resuming: bool) -> list[tuple[RunFolder, Config]]:
     """The seeds to train together, each checked against what its folder holds."""
     seeds = []
-    for place, own in each(config, folder):
+    for place, single in each(config, folder):
         if stored := place.stored_config():
-            own = own.continuing(stored, place.path, resuming)
+            single = continuing(single, stored, place.path, resuming)
             reached = min(place.record().get("steps", 0), stored.get("steps", math.inf))
             if reached > (config.run.steps or math.inf):
                 continue  # It was taken further by itself.
-        seeds.append((place, own))
+        seeds.append((place, single))
     return seeds
 
 
@@ -48,7 +49,7 @@ def train_in_subprocesses(
     platform: str,
 ) -> list[TrimtabError]:
     """Trains each seed in a process of its own, as many at once as there are cores."""
-    waiting = [own for _, own in each(config, folder)]
+    waiting = [single for _, single in each(config, folder)]
     callbacks.display.expect(len(waiting))
     if callbacks.callback is not None:  # It belongs to this process, so the seeds take turns here.
         mine = replace(callbacks, names_seeds=True)
@@ -56,23 +57,20 @@ def train_in_subprocesses(
         return list(filter(None, map(partial(parallel.attempt, launch), waiting, each_began)))
 
     cores = allocated_cores()
-    at_once = min(len(waiting), max(cores // max(config.given["workers"], 1), 1))
+    at_once = min(len(waiting), max(cores // max(config["workers"], 1), 1))
     environment = parallel.variables(cores // at_once, platform == "cpu")
     interruption, display = callbacks.interruption, Shared(callbacks.display)
 
-    def train(own: Config) -> TrimtabError | Interrupted | None:
-        work = partial(parallel.work, launch, own.for_child())
-        seed = own.run.seed
+    def train(seed: Config) -> TrimtabError | Interrupted | None:
         outcome = parallel.supervise(
-            work, environment, display, lambda: bool(interruption.signal), seed
+            launch, seed.for_child(), environment, display, pool.stop.is_set, seed["seed"]
         )
         if isinstance(outcome, Interrupted):  # A signal to one seed stops them all.
             interruption.signal = interruption.signal or outcome.signal
         return outcome
 
-    with ThreadPoolExecutor(at_once) as threads:
-        outcomes = list(threads.map(train, waiting))
-    interruption.check()
+    with closing(parallel.RunPool(at_once, interruption)) as pool:
+        outcomes = pool.results([pool.submit(train, seed) for seed in waiting])
     return [each for each in outcomes if isinstance(each, TrimtabError)]
 
 
@@ -80,7 +78,7 @@ def summarize(
     config: Config, folder: RunFolder, callbacks: Callbacks, failures: list[TrimtabError]
 ) -> None:
     """Records the mean of the seeds' last evaluations. Raises if any seed failed."""
-    records = {own.run.seed: place.record() for place, own in each(config, folder)}
+    records = {single.run.seed: place.record() for place, single in each(config, folder)}
     scores = {k: r["eval_return"] for k, r in records.items() if r.get("status") in ENDED}
     failed = [seed for seed in records if seed not in scores]
     mean = statistics.fmean(scores.values()) if scores else None
@@ -115,10 +113,9 @@ def summarize(
 
 def _interval(scores: list[float]) -> tuple[float, float] | None:
     """Student's 95% interval for the mean. A bootstrap is too narrow on a few seeds."""
-    from scipy.special import stdtrit
+    from scipy import stats
 
     if len(scores) < 2:
         return None
-    error = statistics.stdev(scores) / len(scores) ** 0.5
-    mean, radius = statistics.fmean(scores), float(stdtrit(len(scores) - 1, 0.975)) * error
-    return mean - radius, mean + radius
+    mean, radius = statistics.fmean(scores), stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores)
+    return mean - float(radius), mean + float(radius)

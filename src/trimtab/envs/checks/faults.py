@@ -1,12 +1,14 @@
 """The faults that let training run, and make it learn badly. Each function looks for one kind."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trimtab.envs.checks.trials import Trajectory, Trials
+from trimtab.envs.checks.trials import Trials
 from trimtab.envs.episodes import Ending
+from trimtab.envs.playing import Trajectory
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import Field
@@ -157,7 +159,9 @@ def in_seeding_and_effects(trials: Trials) -> Iterator[Finding]:
         rule, chosen = trials.random(0), np.arange(trials.size) == index
         return trials.play(seed, lambda step: np.where(chosen, value, rule(step)), PROBE_STEPS)
 
+    began = time.perf_counter()
     first, other, again = probe(1), probe(2), probe(1)
+    seconds = (time.perf_counter() - began) / 3
     if not first.equals(again):
         yield UNSEEDED._replace(problem=f"{UNSEEDED.problem} The actions' effect was not checked.")
         return
@@ -174,7 +178,7 @@ def in_seeding_and_effects(trials: Trials) -> Iterator[Finding]:
         [[True] if isinstance(s, Choices) else np.less(s.low, s.high) for s in sets]
     )
     # A slow simulator gets as many dimensions as fit in the time.
-    affordable = max(int(trials.seconds / first.seconds), 2)
+    affordable = max(int(trials.seconds / seconds), 2)
     tried = np.flatnonzero(free)[: affordable * is_whole].tolist()
     if len(tried) < free.sum():
         yield Finding(

@@ -17,7 +17,8 @@ from trimtab.core.errors import EpisodeFailure, SimulatorError, TrimtabError, Us
 from trimtab.envs.checks import faults, reading
 from trimtab.envs.checks.faults import Finding
 from trimtab.envs.checks.sharing import STEPS, repeats, share_state
-from trimtab.envs.checks.trials import Trajectory, Trials
+from trimtab.envs.checks.trials import Trials
+from trimtab.envs.playing import Trajectory
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceEnv
 from trimtab.envs.simulators.local import LocalSimulators

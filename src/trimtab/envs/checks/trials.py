@@ -2,43 +2,15 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.envs.episodes import Ending
+from trimtab.envs.playing import Trajectory, play
 from trimtab.envs.simulators.base import Simulators
 from trimtab.spaces.actions import Choices
 
 Rule = Callable[[int], np.ndarray]
 """The action [A] in [-1, 1] units for each step."""
-
-
-class Trajectory(NamedTuple):
-    frames: np.ndarray
-    """[T + 1, F]"""
-    rewards: np.ndarray
-    terminated: bool
-    truncated: bool
-    seconds: float
-
-    def equals(self, other: "Trajectory") -> bool:
-        """As far as both went, since a slow one is cut by the clock."""
-        steps = min(len(self.rewards), len(other.rewards))
-        same_end = len(self.rewards) == len(other.rewards) or not (self.ended and other.ended)
-        return (
-            same_end
-            and np.array_equal(self.frames[: steps + 1], other.frames[: steps + 1])
-            and np.array_equal(self.rewards[:steps], other.rewards[:steps])
-        )
-
-    @property
-    def ending(self) -> Ending:
-        return Ending(len(self.rewards), self.terminated, self.truncated)
-
-    @property
-    def ended(self) -> bool:
-        return self.terminated or self.truncated
 
 
 class Trials:
@@ -87,19 +59,14 @@ class Trials:
         before: Callable[[int], None] = lambda step: None,
     ) -> Trajectory:
         """An episode of the first simulator. `before` is called ahead of each step."""
-        simulators, began = self._simulators, time.perf_counter()
-        used = 1 if simulators.independent else simulators.count
-        first = simulators.reset(list(range(used)), [seed + n for n in range(used)])
-        assert first is not None
-        frames, rewards, ends = [first[0].copy()], list[float](), (False, False)
-        while not any(ends) and len(rewards) < (steps or self._most_steps):
-            before(len(rewards))
-            running = np.arange(simulators.count) < used
-            outcome = simulators.step(self.sent(rule(len(rewards))), running)
-            frames.append(outcome.frame[0].copy())
-            rewards.append(float(outcome.reward[0]))
-            ends = bool(outcome.terminated[0]), bool(outcome.truncated[0])
-            if time.perf_counter() - began > (seconds or self.seconds / 4):
-                break
-        self.longest = max(self.longest, len(rewards))
-        return Trajectory(np.array(frames), np.array(rewards), *ends, time.perf_counter() - began)
+        deadline = time.perf_counter() + (seconds or self.seconds / 4)
+
+        def act(step: int, _: np.ndarray) -> np.ndarray | None:
+            if step and time.perf_counter() > deadline:
+                return None
+            before(step)
+            return self.sent(rule(step))
+
+        episode = play(self._simulators, [seed], act, steps or self._most_steps, record=True).first
+        self.longest = max(self.longest, len(episode.rewards))
+        return episode

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from trimtab.core.errors import TrimtabError, UsageError
-from trimtab.core.fields import setting
+from trimtab.core.fields import Needs, setting
 from trimtab.envs.multi_agent.adapter import Name, TeamAdapter, Turn
 from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.envs.simulators.results import for_each, read_info
@@ -23,6 +23,8 @@ SCORES: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "sum": math.
 
 @dataclass(frozen=True)
 class Teamwork:
+    needs = Needs.TEAM
+
     groups: Literal["roles", "spaces", "none"] = setting(
         "roles", "Which agents share a policy: those alike in name and spaces, in spaces, or none."
     )
@@ -30,7 +32,9 @@ class Teamwork:
     score: Literal["mean", "sum", "max"] = setting(
         "mean", "How the agents' returns make the score that solve_at and the best policy go by."
     )
-    ends: Literal["all", "any"] = setting("all", "End an episode when all agents have, or any.")
+    ends: Literal["all", "any"] = setting(
+        "all", "End an episode when all agents have, or any.", defines_task=True
+    )
 
     def interface(self, own: dict[Name, Interface]) -> Interface:
         """The team's, from that of each agent."""

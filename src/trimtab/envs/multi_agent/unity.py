@@ -12,19 +12,21 @@ from gymnasium import spaces
 
 from trimtab.core.children import Closed, Piped
 from trimtab.core.errors import SimulatorError, TrimtabError, UsageError
-from trimtab.core.fields import setting
+from trimtab.core.fields import Needs, setting
 from trimtab.envs.multi_agent import unity_player
 from trimtab.envs.multi_agent.adapter import Arrival, Name, TeamAdapter, Turn
 
 SURVEY_STEPS = 50
 """Steps at the start in which agents are counted, as some may ask for their first action late."""
 MOST_IDLE_STEPS = 100_000
-_SET_UP = "docs/agents.md has the commands that make one."
+_SET_UP = "docs/teams.md has the commands that make one."
 _OLD = "Builds from before ML-Agents 1.0 speak another protocol: rebuild with 1.0 or newer."
 
 
 @dataclass(frozen=True)
 class Unity:
+    needs = Needs.UNITY
+
     python: str | None = setting(
         None, "For env = unity: a Python 3.10 with mlagents-envs.", adjustable=True, is_program=True
     )

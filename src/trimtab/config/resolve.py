@@ -1,0 +1,121 @@
+"""The one way from a request to every setting of a run. Help and the docs take it too."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from trimtab.config.request import BUDGETS, Config, SetBy
+from trimtab.config.schema import Schema
+from trimtab.core.errors import UsageError
+from trimtab.core.protocols import Tuned
+from trimtab.core.types import Job
+from trimtab.envs.simulators.base import Description
+from trimtab.learners import LEARNERS
+from trimtab.learners.presets import for_every_learner, for_pictures
+
+EXAMPLE_JOB = "the preset's own budget, on a Python simulator with episodes of 1,000 steps"
+
+
+def job_of(
+    asked: Config, description: Description, device_loop: bool, steps: int | None = None
+) -> Job:
+    """`steps` is the budget that presets go by, if it is not the request's own."""
+    interface = description.interface
+    pictures = [shape for member in interface.each for shape in member.layout.pictures]
+    side = min((min(shape[:2]) for shape in pictures), default=0)
+    is_plain = not (side or interface.team or asked.given.get("hindsight.kind", "none") != "none")
+    sizes = interface.observation_size, interface.action_size
+    return _sized(asked, Job(*sizes, steps or 0, 1, device_loop, side, description.limit, is_plain))
+
+
+def resolve(asked: Config, job: Job) -> Config:
+    """With every setting present, and known by where it came from."""
+    config = replace(asked, given={}, complete=True).changed(
+        SetBy.DEFAULT, **asked.schema.defaults()
+    )
+    for by, layer in _layers(asked, job):
+        config = config.changed(by, **asked.schema.read(_evaluated(layer, job)))
+    # What a stored run lacks did not exist then, and its field's default is how things were.
+    given = (asked.schema.defaults() if asked.complete else {}) | asked.given
+    if asked.complete and asked["episodes"]:
+        given["steps"] = asked.given.get("steps")
+    given |= {"horizon": given.get("horizon") or job.steps, "loop": _loop(job)}
+    for name, value in given.items():
+        by = asked.set_by.get(name, SetBy.STORED)
+        if by is not SetBy.STORED or value != config[name]:
+            config = config.changed(by, **{name: value})
+    if not any(config[name] for name in BUDGETS):
+        raise UsageError("A run needs a budget: set steps or episodes.")
+    return config
+
+
+@cache
+def example(schema: Schema, preset: str) -> tuple[Config, set[str]]:
+    """The settings for `EXAMPLE_JOB`, and the names of those that another job may change."""
+    asked = Config(schema.learner, schema, {}).changed(preset=preset)
+    job = _sized(asked, Job(17, 6, 0, 1, False, time_limit=1_000))
+    varying = {"horizon", "loop"}
+    for name, value in _preset(asked, job).items():
+        varying |= set(asked.schema.shorthands.get(name, [name]) if callable(value) else ())
+    return resolve(asked, job), varying
+
+
+def _layers(asked: Config, job: Job) -> Iterator[tuple[SetBy, Mapping[str, Any]]]:
+    """Later ones win. A value may be a function of the job."""
+    schema = asked.schema
+    yield SetBy.PRESET, (chosen := _preset(asked, job))
+    if job.picture_side:
+        changes = for_pictures(asked["preset"].lower(), schema.learner.on_policy).items()
+        yield SetBy.PICTURES, (pictures := {k: v for k, v in changes if k in schema.names})
+        chosen = chosen | pictures
+    yield SetBy.IMPLIED, _implied(asked, schema.defaults() | chosen | asked.given)
+    yield SetBy.IMPLIED, {"horizon": job.steps, "loop": _loop(job)}
+
+
+def _preset(asked: Config, job: Job) -> dict[str, Any]:
+    presets, name = asked.schema.presets, asked["preset"].lower()
+    if name not in presets:
+        raise UsageError(f"preset should be {' or '.join(presets)}, got {name!r}.")
+    preset = presets[name]
+    if isinstance(preset, Tuned) and not job.is_plain:
+        preset = preset.base
+    return {**for_every_learner(name), **preset}
+
+
+def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Defaults that follow from other settings."""
+    learner = asked.schema.learner
+    implied = dict(learner.implied(settings))
+    if settings["episodes"]:
+        implied["steps"] = None
+    if settings["init_from"] and not learner.on_policy:
+        implied["random.during_warmup"] = False
+    if learner not in LEARNERS.values():
+        implied["c_kernels"] = False  # It may take derivatives that they lack.
+    if asked.given.get("parameter_noise.distance"):
+        implied |= dict.fromkeys(asked.schema.shorthands.get("layer_norm", ()), True)
+    if settings.get("critic.prediction") and asked.given.get("normalize_observations") is False:
+        implied["critic.prediction"] = 0.0  # In raw units it could drown the values' loss.
+    if asked.given.get("critic.atoms"):
+        implied["priority.kind"] = "none"  # LAP needs the loss that atoms replace.
+    if {**settings, **implied, **asked.given}.get("priority.kind") == "lap":
+        implied["priority.alpha"] = 0.4
+    return implied
+
+
+def _sized(asked: Config, job: Job) -> Job:
+    """With its budget and its environments, which the rest of a preset may depend on."""
+    preset, given = _preset(asked, job), asked.given
+    from_episodes = (given.get("episodes") or 0) * (job.time_limit or 0)
+    steps = job.steps or given.get("steps") or from_episodes or preset.get("steps", 100_000)
+    job = replace(job, steps=steps)
+    return replace(job, **_evaluated({"envs": given.get("envs", preset.get("envs", 1))}, job))
+
+
+def _loop(job: Job) -> str:
+    return "device" if job.device_loop else "host"
+
+
+def _evaluated(layer: Mapping[str, Any], job: Job) -> dict[str, Any]:
+    return {name: value(job) if callable(value) else value for name, value in layer.items()}

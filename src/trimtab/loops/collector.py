@@ -1,0 +1,54 @@
+"""Acts in NumPy and writes each step into a block, for the host loop and for `trimtab.Agent`."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trimtab.agent.team import AnyAgent
+from trimtab.core.errors import RunError
+from trimtab.core.types import Transition, Tree
+from trimtab.envs.simulators.base import Outcome
+from trimtab.spaces.interface import Interface
+
+
+class Decision(NamedTuple):
+    action: np.ndarray
+    """[E, A] what the learner is told."""
+    sent: np.ndarray
+    carry: Tree
+
+
+class Collector:
+    def __init__(
+        self, agent: AnyAgent, interface: Interface, outside: Callable[..., Any] = operator.call
+    ) -> None:
+        # Acting may call the user's own candidates.
+        self._act = partial(outside, agent.act) if agent.learner.chooser else agent.act
+        self.interface = interface
+        self.observation = np.zeros((agent.spec.envs, interface.observation_size), np.float32)
+        self.position = np.zeros(agent.spec.envs, np.int32)
+        self.carry: Tree = agent.start()
+        self.filled = 0
+        """Rows of the block in hand."""
+
+    def decide(self, plan: Tree) -> Decision:
+        """It changes nothing, so a step that fails can be made again."""
+        made = Decision(*self._act(plan, self.filled, self.carry, self.observation, self.position))
+        if not math.isfinite(np.vdot(made.action, made.action)):
+            raise RunError("the policy's action is not finite. Go on with a lower learning_rate")
+        return made
+
+    def record(self, block: Transition, decision: Decision, outcome: Outcome) -> None:
+        t = self.filled
+        block.observation[t], block.position[t] = self.observation, self.position
+        self.observation[...] = self.interface.push(self.observation, outcome.frame)
+        block.action[t], block.next_observation[t] = decision.action, self.observation
+        block.reward[t], block.terminated[t], block.truncated[t] = outcome[1:4]
+        if block.info.size:
+            block.info[t] = outcome.info[:, 1:]
+        self.position += 1
+        self.carry, self.filled = decision.carry, t + 1

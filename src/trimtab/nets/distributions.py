@@ -1,0 +1,43 @@
+"""Distributions over actions [..., A]. All that acting needs runs on NumPy arrays too."""
+
+import math
+from dataclasses import dataclass
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.types import Array, namespace
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    mean: Array
+    log_std: Array
+
+    def sample(self, noise: Array) -> Array:
+        """From standard normal noise, so that a gradient passes through."""
+        return self.mean + namespace(noise).exp(self.log_std) * noise
+
+    def log_density(self, action: Array) -> Array:
+        return self.log_density_of_noise((action - self.mean) * jnp.exp(-self.log_std))
+
+    def log_density_of_noise(self, noise: Array) -> Array:
+        """`log_density(sample(noise))`"""
+        return (-0.5 * noise**2 - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def entropy(self) -> Array:
+        return -self.log_density_of_noise(1.0)  # E[z²] is 1.
+
+
+@dataclass(frozen=True)
+class Squashed:
+    """The tanh of a Gaussian, which lies within [-1, 1]."""
+
+    inner: Gaussian
+
+    def sample(self, noise: Array) -> Array:
+        return namespace(noise).tanh(self.inner.sample(noise))
+
+    def sample_and_log_density(self, noise: Array) -> tuple[Array, Array]:
+        u = self.inner.sample(noise)
+        # log(1 - tanh²u), in a form that stays finite where tanh rounds to 1.
+        log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
+        return jnp.tanh(u), self.inner.log_density_of_noise(noise) - log_slope.sum(-1)
