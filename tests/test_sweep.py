@@ -20,6 +20,7 @@ from trimtab.cli.main import main
 from trimtab.monitor.progress import Display
 from trimtab.monitor.signals import Interruption
 from trimtab.store.folder import RunFolder
+from trimtab.sweep.cluster import _rewrite_config
 from trimtab.sweep.dispatch import Dispatcher
 from trimtab.sweep.plan import SweepPlan
 from trimtab.sweep.trials import Trial, _is_behind, run_search
@@ -193,6 +194,16 @@ def test_pruning_compares_like_with_like(score, scores, others, is_behind):
         _is_behind(Trial("", {}, scores=scores), SweepPlan.read(Path("sweep.toml")), study)
         == is_behind
     )
+
+
+def test_paths_move_in_a_config_that_has_quotes_in_it():
+    folder = RunFolder(Path("run"))
+    folder.path.mkdir()
+    settings = {"env_kwargs": {"pipe": '2" \\ steel'}, "env": "/here/sim.py:Pipe"}
+    folder.write_config({"Yours": settings})
+    _rewrite_config(folder, lambda text: text.replace("/here/", '/"there"/'))
+    assert folder.config() == {"format": 2, **settings, "env": '/"there"/sim.py:Pipe'}
+    assert "# Yours" in Path("run/config.toml").read_text()
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def open_job(
 ) -> Opened:
     """`stored` is the config that the folder holds, if any."""
     if stored:
-        asked = with_stored(asked, stored, folder.record().get("named", ()))
+        asked = with_stored(asked, stored, folder.record())
     asked, wiring = with_inputs(asked, folder.path if stored else None)
     preflight, reading = Preflight(asked.build(Source, **wiring)), wiring["reading"]
     with ExitStack() as on_error:

@@ -1,10 +1,12 @@
 """The set-up of a `trimtab.Agent`, which has spaces and no environment."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 from trimtab.build.environment import check_job, with_inputs
 from trimtab.build.setup import Setup, assemble
+from trimtab.config import validate
 from trimtab.config.request import Config, SetBy
 from trimtab.config.resolve import job_of, resolve
 from trimtab.config.stored import continuing
@@ -31,6 +33,8 @@ def describe(
     asked, wiring = with_inputs(asked.under(SetBy.IMPLIED, {"envs": 1, **at_once}), None)
     first = asked.build(Source, **wiring).interface(observed, acted)
     config = resolve(asked, job_of(asked, Description(first, None, None, ()), device_loop=False))
+    for warning in validate.warnings_about(asked, config):
+        warnings.warn(warning, stacklevel=3)
     return config, config.build(Source, **wiring).interface(observed, acted)
 
 

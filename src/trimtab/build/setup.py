@@ -16,7 +16,6 @@ from trimtab.build.environment import Opened
 from trimtab.build.host_state import use_compilation_cache
 from trimtab.build.multi_agent import build_team
 from trimtab.build.warm_start import require_same_networks, with_weights_of
-from trimtab.config import validate
 from trimtab.config.request import Config
 from trimtab.config.settings import Watching
 from trimtab.core.backend import jax
@@ -54,7 +53,7 @@ def assemble(
 ) -> Setup:
     """`folder` is that of a run which is being continued."""
     run, interface, notices = config.run, description.interface, list[str]()
-    warnings = [use_compilation_cache(), *validate.warnings_about(config)]
+    warnings = [use_compilation_cache()]
     given = datasets.gather(config, interface, folder)
     agent: AnyAgent
     if interface.team:

@@ -81,9 +81,8 @@ def check(source: Source, seconds: float) -> Checkup:
         text = str(error).replace("() of environment 0", "()")
         name = next((k for k, words in _SUBJECTS.items() if any(w in text for w in words)), "space")
         fix = "Guard divisions, roots and logarithms, and end the episode before it diverges."
-        result.findings.append(
-            Finding(name, f"{text.rstrip('.')}.", fix * (name == "NaN"), "error")
-        )
+        problem = f"{text.rstrip('.')}."
+        result.findings.append(Finding(name, problem, fix * (name == "NaN"), "error"))
     return result
 
 

@@ -25,7 +25,8 @@ def train(words: Sequence[str]) -> Result:
         "train",
         "ALGORITHM ENV [--out FOLDER] [--config FILE] [settings]",
         "Train a policy. Repeating the command continues the run. The settings below are one "
-        "algorithm's, with their defaults in brackets; for another, run: trimtab train ppo --help",
+        "algorithm's, by default td3's, with their defaults in brackets. For another, run: "
+        "trimtab train ppo --help",
     )
     parser.epilog = f"{flags.STARRED} For all settings: trimtab train ALGORITHM --help-all"
     parser.add_argument("--help-all", action="help", help="show every setting, and exit")

@@ -104,8 +104,7 @@ class Config:
             if name in upper and name in lower:
                 upper[name] = lower[name] | upper[name]
         chosen_out = filed_out if out is None else out
-        set_by = dict.fromkeys(lower, SetBy.STORED if complete else SetBy.USER)
-        set_by |= dict.fromkeys(upper, SetBy.USER)
+        set_by = dict.fromkeys(lower | upper, SetBy.USER)
         return cls(
             algorithm, schema, lower | upper, set_by, complete, chosen_out and str(chosen_out)
         )

@@ -80,7 +80,7 @@ class RunSettings:
     )
     eval_every: int = setting(
         10_000,
-        "Transitions between evaluations; 0 leaves the last.",
+        "Transitions between evaluations; 0: only at the end.",
         least=0,
         adjustable=True,
         common=True,
@@ -119,7 +119,7 @@ class RunSettings:
     )
     checkpoint_every: int = setting(
         20_000,
-        "Transitions between checkpoints; 0 leaves the last.",
+        "Transitions between checkpoints; 0: only at the end.",
         least=0,
         adjustable=True,
         is_bookkeeping=True,

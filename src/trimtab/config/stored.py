@@ -1,6 +1,6 @@
 """A request beside the settings of a stored run: what it keeps of them, and what may change."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,14 +24,16 @@ def changes_from(config: Config, stored: Mapping[str, Any]) -> dict[str, list[An
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def with_stored(asked: Config, stored: Mapping[str, Any], named_before: Sequence[str]) -> Config:
+def with_stored(asked: Config, stored: Mapping[str, Any], record: Mapping[str, Any]) -> Config:
     """With a stored run's values in place of defaults, which may have changed since it began.
 
     What was named then and is left out now does go back to its default, and so may differ.
     Code is never taken from the folder.
     """
+    named_before = record.get("named", ())
     if asked.complete:
-        return replace(asked, set_by=asked.set_by | dict.fromkeys(named_before, SetBy.USER))
+        theirs = {*named_before, *(name for change in record.get("changes", ()) for name in change)}
+        return replace(asked, set_by=asked.set_by | dict.fromkeys(theirs, SetBy.USER))
     if stored.get("algorithm") != references.name_of(asked.algorithm):
         return asked
     left_out = {*named_before, *BUDGETS, "seed", "seeds", "loop", "preset"}

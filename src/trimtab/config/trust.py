@@ -6,12 +6,13 @@ What a user names in a command is remembered in their data folder, as one empty 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from trimtab.config.request import Config, algorithm_in
+from trimtab.config.request import Config, SetBy, algorithm_in
 from trimtab.core import references
 from trimtab.core.errors import UsageError
 from trimtab.learners import LEARNERS
@@ -36,9 +37,10 @@ def trusted_config(folder: Path, settings: Mapping[str, Any], trust: bool) -> Co
     if "algorithm" not in settings:
         require_trusted(folder, {"algorithm": algorithm_in(stored, folder)}, trust)
     config = Config.gather(folder / CONFIG, settings)
-    remember(code_in(Config.gather(None, {"algorithm": config.algorithm, **settings})))
+    typed = Config.gather(None, {"algorithm": config.algorithm, **settings})
+    remember(code_in(typed))
     require_trusted(folder, config, trust)
-    return config
+    return replace(config, set_by=dict.fromkeys(config.given, SetBy.STORED) | typed.set_by)
 
 
 def remember(names: Iterable[str]) -> None:

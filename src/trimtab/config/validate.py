@@ -4,15 +4,15 @@ Those of a part that is off or absent are refused. Those that one value of anoth
 idle get a warning, since a sweep may vary that other setting.
 """
 
-from trimtab.config.request import Config, SetBy
+from trimtab.config.request import Config
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Needs
 from trimtab.spaces.interface import Interface
 
 
-def warnings_about(config: Config) -> list[str]:
+def warnings_about(asked: Config, config: Config) -> list[str]:
     warnings = []
-    for name in (name for name in config.changed_settings if config.set_by[name] is SetBy.USER):
+    for name in () if asked.complete else asked.changed_settings:
         for other, values in config.schema.entries[name].rules.idle_if.items():
             beside = f"{name.partition('.')[0]}.{other}"
             other = beside if beside in config.given else other

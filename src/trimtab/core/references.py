@@ -34,8 +34,8 @@ def load(reference: Reference) -> Any:
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
-        own = [key for key, value in vars(module).items() if _defined_in(value, module)]
-        raise UsageError(f"{source} has no {name!r}. It defines: {', '.join(own)}.") from None
+        defined = [key for key, value in vars(module).items() if _defined_in(value, module)]
+        raise UsageError(f"{source} has no {name!r}. It defines: {', '.join(defined)}.") from None
 
 
 def name_of(reference: Reference) -> str:

@@ -34,10 +34,8 @@ def typed(kind: Any, value: Any) -> Any:
         return kind(value)
     if isinstance(value, str):
         value.encode()  # JSON can hold half of a surrogate pair, and no export can.
-    if (kind in (str, bool, type(None)) and type(value) is kind) or (
-        origin is Literal and value in members
-    ):
+    is_plain = kind in (str, bool, type(None)) and type(value) is kind
+    if is_plain or (origin is Literal and value in members):
         return value
-    raise TypeError(
-        f"a {type(value).__name__} stands where {getattr(kind, '__name__', kind)} belongs"
-    )
+    wanted = getattr(kind, "__name__", kind)
+    raise TypeError(f"a {type(value).__name__} stands where {wanted} belongs")

@@ -1,5 +1,6 @@
 """The running totals of E episodes, kept alike on the host and on the device."""
 
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -24,23 +25,14 @@ class Ending(NamedTuple):
 def episode_columns(description: Description) -> list[str]:
     means = [f"info.{key}" for key in description.info_keys]
     finals = [f"{name}.final" for name in means]
-    return [
-        "return",
-        "length",
-        "episode_seconds",
-        "success_rate",
-        *finals,
-        *description.team_keys,
-        *means,
-    ]
+    totals = ["return", "length", "episode_seconds"]
+    return [*totals, "success_rate", *finals, *description.team_keys, *means]
 
 
 def absent_info(table: np.ndarray, description: Description) -> list[str]:
     """The keys to log that none of these episodes had."""
     means = table[:, table.shape[1] - len(description.info_keys) :]
-    return [
-        key for key, own in zip(description.info_keys, means.T, strict=True) if np.isnan(own).all()
-    ]
+    return list(compress(description.info_keys, np.isnan(means).all(0)))
 
 
 class Totals(NamedTuple):
@@ -67,8 +59,8 @@ class Totals(NamedTuple):
         """[E, columns] as if every episode had ended with this outcome. NaN marks the unknown."""
         xp = namespace(self.reward)
         means = self.info / xp.where(self.info_steps > 0, self.info_steps, np.nan)
-        own = xp.stack([self.reward, length, seconds], axis=1)
-        return xp.concatenate([own, outcome.info, means], axis=1)
+        totals = xp.stack([self.reward, length, seconds], axis=1)
+        return xp.concatenate([totals, outcome.info, means], axis=1)
 
     def without(self, ended: Array) -> "Totals":
         xp = namespace(self.reward)

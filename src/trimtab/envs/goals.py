@@ -33,15 +33,13 @@ class GoalTask:
             raise UsageError("Hindsight needs achieved_goal and desired_goal of one shape.")
         self._space = spaces[0]
         self._field = next(field for field in interface.fields if field.path == ("desired_goal",))
-        if _method(env, REWARD) is None:
+        reward, terminated = _method(env, REWARD), _method(env, TERMINATED)
+        if reward is None:
             raise UsageError(
                 f"Hindsight needs the environment's {REWARD}(achieved, desired, info)."
             )
-        self.ends_on_goals = _method(env, TERMINATED) is not None
-        self._functions = {
-            REWARD: _method(env, REWARD),
-            TERMINATED: _method(env, TERMINATED) or (lambda *_: False),
-        }
+        self.ends_on_goals = terminated is not None
+        self._functions = {REWARD: reward, TERMINATED: terminated or (lambda *_: False)}
         self._whole_batches: set[str] = set()
         self._info: dict[str, tuple[int, ...]] = {}
         """The shape of each entry of `info` that rows keep."""
@@ -65,7 +63,8 @@ class GoalTask:
         achieved, desired = (frames[:, span] for span in self._spans)
         on_device = isinstance(self._env, DeviceEnv)
         evaluator = self._on_device if on_device else self._on_host
-        computed, reached = map(np.asarray, evaluator(achieved, desired, info, np.ones_like(ended)))
+        needed = np.ones_like(ended)
+        computed, reached = map(np.asarray, evaluator(achieved, desired, info, needed))
         for row in np.flatnonzero(~np.isclose(computed, rewards, rtol=1e-3, atol=1e-4)):
             raise UsageError(
                 f"step() gave the reward {rewards[row]:g} where {REWARD} gives {computed[row]:g}, "
@@ -73,9 +72,7 @@ class GoalTask:
             )
         if (reached & ~ended).any():
             raise UsageError(f"{TERMINATED} is true for a step that step() did not terminate.")
-        others = (
-            evaluator(achieved, achieved + away, info, np.ones_like(ended)) for away in (0, 100)
-        )
+        others = (evaluator(achieved, achieved + away, info, needed) for away in (0, 100))
         if all((computed == other).all() for other, _ in others):
             raise UsageError(f"{REWARD} should depend on the desired goal that it is given.")
         if not (on_device or self._info):
@@ -102,14 +99,11 @@ class GoalTask:
         """Many functions take one goal only, or give one answer for a whole batch."""
         for name, function in self._functions.items():
             singly = self._call(name, achieved, desired, np.zeros((len(achieved), 0)))
-            try:
-                at_once = np.asarray(
-                    function(self._shaped(achieved), self._shaped(desired), _Kept())
-                )
+            with suppress(Exception):
+                goals = self._shaped(achieved), self._shaped(desired)
+                at_once = np.asarray(function(*goals, _Kept()))
                 if at_once.shape == singly.shape and np.allclose(at_once, singly, atol=1e-6):
                     self._whole_batches.add(name)
-            except Exception:
-                continue
 
     def _called_back(self, achieved: Array, desired: Array, info: Array, needed: Array) -> Any:
         shapes = tuple(jax.ShapeDtypeStruct(needed.shape, kind) for kind in (np.float32, bool))
@@ -228,9 +222,8 @@ def _trial(simulators: Simulators) -> list[np.ndarray]:
     for seed in range(TRIAL_STEPS):
         if over:
             simulators.reset(everyone, [seed * len(everyone) + index for index in everyone])
-        frame, reward, terminated, truncated, info = simulators.step(
-            rng.uniform(-1, 1, shape).astype(np.float32)
-        )
+        actions = rng.uniform(-1, 1, shape).astype(np.float32)
+        frame, reward, terminated, truncated, info = simulators.step(actions)
         steps.append([np.array(part) for part in (frame, reward, terminated, info[:, 1:])])
         over = (terminated | truncated).any()
     return [np.concatenate(parts) for parts in zip(*steps, strict=True)]
@@ -251,11 +244,9 @@ def _method(env: Any, name: str) -> Any:
 
 
 def _span(interface: Interface, key: str) -> slice:
-    start = 0
-    for field in interface.fields:
+    for field, span in interface.spans:
         if field.path == (key,) and not (field.choices or field.camera):
-            return slice(start, start + field.size)
-        start += field.size
+            return span
     raise UsageError(f"Hindsight needs a Dict observation with a vector named {key}.")
 
 

@@ -48,9 +48,8 @@ class Pixels:
     def camera(self, space: spaces.Box, name: str, is_picture: bool | None = None) -> Camera | None:
         """How to read the space, or None if it holds plain numbers. `is_picture` settles which."""
         shape = tuple(map(int, space.shape))
-        if self.layout == "flat" or not (
-            self._is_picture(space) if is_picture is None else is_picture
-        ):
+        is_picture = self._is_picture(space) if is_picture is None else is_picture
+        if self.layout == "flat" or not is_picture:
             return None
         if not space.is_bounded() or np.abs([space.low, space.high]).max() > 1e10:
             raise UsageError(
@@ -72,9 +71,9 @@ class Pixels:
 
     def space(self, env: Any) -> spaces.Space[Any]:
         """The space of what `observe` gives."""
-        own = env.observation_space
+        declared = env.observation_space
         if self.render == "none":
-            return own
+            return declared
         try:
             env.reset(seed=0)
             picture = spaces.Box(0, 255, film(env).shape, np.uint8)
@@ -86,7 +85,7 @@ class Pixels:
             ) from error
         if self.render == "alone":
             return picture
-        parts = dict(own.spaces) if isinstance(own, spaces.Dict) else {"state": own}
+        parts = dict(declared.spaces) if isinstance(declared, spaces.Dict) else {"state": declared}
         if "pixels" in parts:
             raise UsageError(
                 "pixels.render adds the key pixels, which the observation already has."
@@ -128,10 +127,9 @@ class Pixels:
         match self.crop:
             case None:
                 return 0, 0, height, width
-            case top, left, rows, columns if (
-                0 < rows <= height - top and 0 < columns <= width - left
-            ):
-                return top, left, rows, columns
+            case top, left, rows, columns:
+                if 0 < rows <= height - top and 0 < columns <= width - left:
+                    return top, left, rows, columns
         raise UsageError(
             f"pixels.crop should be a top, left, height and width within the {height}×{width} "
             f"of {name}, got {self.crop}."

@@ -54,11 +54,9 @@ class PlaygroundEnv(DeviceEnv):
         from mujoco import mjx
 
         def pick(new: Any, old: Any) -> Any:
-            return (
-                new.where(~chosen, old)
-                if isinstance(old, mjx.Data)
-                else jax.numpy.where(chosen, new, old)
-            )
+            if isinstance(old, mjx.Data):
+                return new.where(~chosen, old)
+            return jax.numpy.where(chosen, new, old)
 
         return jax.tree.map(pick, new, old, is_leaf=lambda node: isinstance(node, mjx.Data))
 

@@ -231,38 +231,34 @@ class Source:
             limit = min(filter(None, limits), default=None) or time_limit(env)
             threshold = getattr(spec, "reward_threshold", None)
         decisions = limit and math.ceil(limit / self.action_repeat)
-        return Description(
-            interface, decisions, threshold, self.log_info, wrappers=changing_wrappers(env)
-        )
+        wrappers = changing_wrappers(env)
+        return Description(interface, decisions, threshold, self.log_info, wrappers=wrappers)
 
     def observation_spaces(self, env: Any) -> dict[Any, Any]:
         """By agent, or under None for the only one."""
         if _is_team(env):
-            return {name: own[0] for name, own in _adapted(env).spaces.items()}
-        return {
-            None: env.single_observation_space
-            if isinstance(env, VectorEnv)
-            else self.pixels.space(env)
-        }
+            return {name: pair[0] for name, pair in _adapted(env).spaces.items()}
+        is_vector = isinstance(env, VectorEnv)
+        return {None: env.single_observation_space if is_vector else self.pixels.space(env)}
 
     def _describe_team(self, adapter: TeamAdapter) -> Description:
         if self.pixels.render != "none":
             raise UsageError("pixels.render does not apply to several agents, who would see alike.")
         each = {}
-        for name, own in adapter.spaces.items():
+        for name, spaces in adapter.spaces.items():
             try:
-                each[name] = self.interface(*own, agent=name)
+                each[name] = self.interface(*spaces, agent=name)
             except UsageError as error:
                 raise UsageError(f"{name}: {error}") from None
         limit = self.max_episode_steps and math.ceil(self.max_episode_steps / self.action_repeat)
         return Description(self.team.interface(each), limit, None, self.log_info, self.lockstep)
 
     def interface(self, observed: Any, acted: Any, agent: str | int | None = None) -> Interface:
-        members = {name: own for name, _, own in self.reading.team} if self.reading else {}
+        team = self.reading.team if self.reading else ()
+        members = {member.name: member.interface for member in team}
         like = self.reading if agent is None else members.get(agent)
-        fields = observation_fields(
-            observed, self.pixels, self.privileged, like.fields if like else ()
-        )
+        known = like.fields if like else ()
+        fields = observation_fields(observed, self.pixels, self.privileged, known)
         actions = action_set(acted, self.action_table, self.action_low, self.action_high)
         interface = Interface(fields, actions, self.stack, self.action_repeat)
         # A picture is judged once the preset has shrunk it.

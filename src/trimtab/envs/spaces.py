@@ -72,9 +72,8 @@ def _embedded(space: Any, table: ActionTable) -> Choices:
         raise UsageError(f"{count:,} actions need embeddings: a file with a vector for each.")
     rows = np.eye(count) if table.rows is None else table.rows
     if len(rows) != count:
-        first = (
-            f"row {min(len(rows), count)} (from 0) is {'extra' if len(rows) > count else 'missing'}"
-        )
+        fault = "extra" if len(rows) > count else "missing"
+        first = f"row {min(len(rows), count)} (from 0) is {fault}"
         raise UsageError(f"{table.file} has {len(rows):,} rows for {count:,} actions: {first}.")
     return Choices.of(rows, int(space.start), (), space.dtype.name)
 
@@ -82,14 +81,12 @@ def _embedded(space: Any, table: ActionTable) -> Choices:
 def _allowed(space: Any, table: ActionTable) -> Choices:
     if not isinstance(space, spaces.Box) or table.rows is None or space.dtype is None:
         raise UsageError(f"allowed_actions needs a Box of actions, got {space}.")
-    if table.rows.shape[1] != space.low.size:
-        width = table.rows.shape[1]
+    if (width := table.rows.shape[1]) != space.low.size:
         raise UsageError(f"{table.file} has {width} numbers a row, and an action {space.low.size}.")
     rows = table.rows.astype(space.dtype)
     changed = ~np.isclose(rows, table.rows, rtol=1e-3)
-    for row, index in np.argwhere(
-        changed | (rows < space.low.ravel()) | (rows > space.high.ravel())
-    ):
+    outside = (rows < space.low.ravel()) | (rows > space.high.ravel())
+    for row, index in np.argwhere(changed | outside):
         value = table.rows[row, index]
         raise UsageError(f"{table.file}, row {row} (from 0): {value:g} does not fit {space}.")
     return Choices.of(rows, None, space.shape, space.dtype.name)
@@ -106,10 +103,8 @@ def action_bounds(
         )
     if not isinstance(space, spaces.Box) or space.dtype is None or space.dtype.kind != "f":
         raise UsageError(f"The action space should be a Box of floats, got {space}.")
-    if space.low.size > MOST_ACTIONS:
-        raise UsageError(
-            f"An action is limited to {MOST_ACTIONS:,} numbers, got {space.low.size:,}."
-        )
+    if (size := space.low.size) > MOST_ACTIONS:
+        raise UsageError(f"An action is limited to {MOST_ACTIONS:,} numbers, got {size:,}.")
     lowest, highest = space.low.ravel(), space.high.ravel()
     lows, highs = _override(lowest, low, "action_low"), _override(highest, high, "action_high")
     for index, (least, most) in enumerate(zip(lows.tolist(), highs.tolist(), strict=True)):
@@ -128,12 +123,12 @@ def action_bounds(
     return Bounds(tuple(lows.tolist()), tuple(highs.tolist()), space.shape, space.dtype.name)
 
 
-def _override(own: np.ndarray, given: tuple[float, ...] | None, name: str) -> np.ndarray:
+def _override(declared: np.ndarray, given: tuple[float, ...] | None, name: str) -> np.ndarray:
     if given is None:
-        return own
-    if len(given) not in (1, own.size):
-        raise UsageError(f"{name} needs one number or {own.size}, got {len(given)}.")
-    return np.broadcast_to(np.array(given, own.dtype), own.shape)
+        return declared
+    if len(given) not in (1, declared.size):
+        raise UsageError(f"{name} needs one number or {declared.size}, got {len(given)}.")
+    return np.broadcast_to(np.array(given, declared.dtype), declared.shape)
 
 
 def _walk(

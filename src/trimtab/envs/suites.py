@@ -19,8 +19,8 @@ def spec_of(name: str) -> EnvSpec | None:
     """None if the name is of neither suite."""
     suite, _, task = name.partition("/")
     if suite == "dm_control":
-        tasks = {"-".join(pair): pair for pair in _control_suite().ALL_TASKS}
-        key = _known(task.removesuffix("-v0"), tasks, suite)
+        tasks = {"-".join(pair).replace("_", "-"): pair for pair in _control_suite().ALL_TASKS}
+        key = _known(task.removesuffix("-v0").replace("_", "-"), tasks, suite)
         return EnvSpec(name, partial(ControlSuite, *tasks[key]), max_episode_steps=1_000)
     if suite == "MetaWorld":
         ids = require_extra("envpool", "metaworld", name).list_all_envs()

@@ -35,10 +35,8 @@ def time_limit(env: Any) -> int | None:
     if isinstance(inner, VectorEnv):
         ask = getattr(inner, "call", None)
         return max(ask(name)) if ask and all(ask("has_wrapper_attr", name)) else None
-    return min(
-        (getattr(each, name) for each in _chain(env) if isinstance(each, wrappers.TimeLimit)),
-        default=None,
-    )
+    limits = (getattr(each, name) for each in _chain(env) if isinstance(each, wrappers.TimeLimit))
+    return min(limits, default=None)
 
 
 def _chain(env: Any) -> Iterator[Any]:

@@ -58,7 +58,7 @@ class Program:
         """Leaves the given vector as it is."""
         given = x
 
-        def own(name: str, *parts: str) -> list[str]:
+        def tables(name: str, *parts: str) -> list[str]:
             return [self.constant(weights[f"{name}.{part}"]) for part in parts]
 
         for layer in layers:
@@ -68,12 +68,12 @@ class Program:
             match layer:
                 case Dense(name, width):
                     y = self.vector(width)
-                    self.call("dense", *own(name, "weight", "bias"), *x, *y)
+                    self.call("dense", *tables(name, "weight", "bias"), *x, *y)
                     x = y
                 case LayerNorm(name, epsilon):
-                    self.call("layer_norm", *own(name, "gain", "shift"), literal(epsilon), *x)
+                    self.call("layer_norm", *tables(name, "gain", "shift"), literal(epsilon), *x)
                 case Standardize(name, limit):
-                    self.call("standardize", *own(name, "mean", "scale"), literal(limit), *x)
+                    self.call("standardize", *tables(name, "mean", "scale"), literal(limit), *x)
                 case Activation(kind):
                     self.each(x.size, f"X = {ACTIVATIONS[kind]}".replace("X", f"{x.name}[i]"))
                 case Residual(inner):

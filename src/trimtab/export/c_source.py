@@ -161,11 +161,8 @@ def _stacked(program: Program, interface: Interface) -> Vector:
 def _chosen(
     program: Program, chooser: Chooser, policy: Policy, seen: Vector, point: Vector
 ) -> Vector:
-    search, actions, critic = (
-        chooser.search,
-        policy.interface.bounds,
-        critic_weights(policy.weights),
-    )
+    search, actions = chooser.search, policy.interface.bounds
+    critic = critic_weights(policy.weights)
     width = point.size + isinstance(actions, Choices)
     program.definitions.append(f"enum {{ K = {search.k:d}, WIDTH = {width} }};")
     program.lines.append("float rows[K][WIDTH] = {{0}}, highest = -INFINITY;")
@@ -229,9 +226,8 @@ def _describe(field: Field, index: tuple[int, ...]) -> str:
 
 def _wrapped(names: list[str]) -> str:
     """Whatever the wrappers did, the caller has to do."""
-    return f" (it and the action are those of its WRAPPERS: {_inert(', '.join(names))})" * bool(
-        names
-    )
+    note = f" (it and the action are those of its WRAPPERS: {_inert(', '.join(names))})"
+    return note if names else ""
 
 
 def _listing(entries: list[str]) -> str:

@@ -55,12 +55,10 @@ def build_onnx(policy: Policy) -> bytes:
         low, high, center, radius = actions.arrays
         scaled = graph.Add(graph.Mul(graph.cast(sent, np.float64), radius), center)
         action = graph.Min(graph.Max(scaled, low), high)
+    elif actions.first is None:
+        action = graph.Gather(actions.table, graph.cast(sent, np.int64))
     else:
-        number = graph.cast(sent, np.int64)
-        first = actions.first
-        action = (
-            graph.Gather(actions.table, number) if first is None else graph.Add(number, [first])
-        )
+        action = graph.Add(graph.cast(sent, np.int64), [actions.first])
     action = graph.reshape(graph.cast(action, actions.dtype), -1, *actions.shape)
     about = policy.about | {"action_repeat": policy.action_repeat, "stack": interface.stack}
     described = {key: v if isinstance(v, str) else json.dumps(v) for key, v in about.items()}
@@ -72,12 +70,10 @@ def _encoded(graph: Graph, raw: str, field: Field) -> str:
     if field.camera:
         return graph.reshape(_filmed(graph, raw, field.camera), -1, field.size)
     flat = graph.reshape(raw, -1, math.prod(field.shape))
+    if not (field.choices or field.origin):
+        return flat
     if not field.choices:
-        return (
-            graph.cast(graph.Sub(flat, np.array(field.origin)), np.float32)
-            if field.origin
-            else flat
-        )
+        return graph.cast(graph.Sub(flat, np.array(field.origin)), np.float32)
     elements, meanings = field.one_hot_plan
     return graph.cast(graph.Equal(graph.Gather(flat, elements, axis=1), meanings), np.float32)
 
@@ -87,10 +83,8 @@ def _filmed(graph: Graph, raw: str, camera: Camera) -> str:
         return graph.Floor(graph.Div(graph.Add(total, divisor // 2 + 0.25), divisor))
 
     (top, left, height, width), (black, white) = camera.crop, camera.levels
-    before, sides = (
-        math.prod(camera.shape[: camera.height_axis]),
-        camera.shape[camera.height_axis :],
-    )
+    before = math.prod(camera.shape[: camera.height_axis])
+    sides = camera.shape[camera.height_axis :]
     x = graph.reshape(raw, -1, before, *sides[:2], camera.raw_channels // before)
     x = graph.cast(graph.Slice(x, [top, left], [top + height, left + width], [2, 3]), np.float32)
     x = graph.Floor(graph.Add(graph.Mul(graph.Sub(x, black), 255 / (white - black)), 0.5))
@@ -168,14 +162,14 @@ def _on_grid(graph: Graph, search: GridSearch, point: str) -> str:
     """[batch, k, A] by the steps of `GridSearch`."""
     units, costs, length = "", "", 0
     for axis, count in enumerate(search.counts):
-        own = graph.cut(point, 1, axis, axis + 1)
+        coordinate = graph.cut(point, 1, axis, axis + 1)
         sizes = np.arange(1, min(search.k, count) + 1, dtype=np.float32)
-        place = graph.Mul(graph.Add(own, 1), (count - 1) / 2)
+        place = graph.Mul(graph.Add(coordinate, 1), (count - 1) / 2)
         starts = graph.Min(graph.Max(graph.Ceil(graph.Sub(place, sizes / 2)), 0), count - sizes)
         earlier = graph.Gather(starts, np.maximum(np.arange(len(sizes)) - 1, 0), axis=1)
         index = graph.Where(graph.Less(starts, earlier), starts, graph.Add(starts, sizes - 1))
         values = graph.Div(graph.Sub(graph.Mul(index, 2), count - 1), max(count - 1, 1))
-        offsets, values = graph.Sub(values, own), graph.Unsqueeze(values, [2])
+        offsets, values = graph.Sub(values, coordinate), graph.Unsqueeze(values, [2])
         squares = graph.Mul(offsets, offsets)
         if not axis:
             units, costs, length = values, squares, len(sizes)
@@ -185,7 +179,6 @@ def _on_grid(graph: Graph, search: GridSearch, point: str) -> str:
         length = min(search.k, len(old))
         costs, order = graph.TopK(sums, [length], largest=0, results=2)
         both = graph.Gather(units, old, axis=1), graph.Gather(values, new, axis=1)
-        units = graph.GatherND(
-            graph.Concat(*both, axis=2), graph.Unsqueeze(order, [2]), batch_dims=1
-        )
+        joined = graph.Concat(*both, axis=2)
+        units = graph.GatherND(joined, graph.Unsqueeze(order, [2]), batch_dims=1)
     return units

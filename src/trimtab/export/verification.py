@@ -70,13 +70,12 @@ def _trial_observations(policy: Policy, trials: int) -> dict[Field, np.ndarray]:
         if field.camera:
             values = rng.uniform(*field.camera.levels, shape)
         elif field.choices:
-            values = field.starts + rng.integers(
-                field.choices, size=(*shape[:2], len(field.choices))
-            )
+            picks = rng.integers(field.choices, size=(*shape[:2], len(field.choices)))
+            values = field.starts + picks
         else:
-            own = slice(start, start + field.size)
-            spread = rng.choice([1, 3, 15], (trials, 1, 1)) / np.where(scale[own], scale[own], 1)
-            values = field.raw(mean[own] + spread * rng.standard_normal((*shape[:2], field.size)))
+            span = slice(start, start + field.size)
+            spread = rng.choice([1, 3, 15], (trials, 1, 1)) / np.where(scale[span], scale[span], 1)
+            values = field.raw(mean[span] + spread * rng.standard_normal((*shape[:2], field.size)))
         raw[field] = values.reshape(shape).astype(input_dtype(field))
         start += field.size
     return raw

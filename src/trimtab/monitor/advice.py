@@ -27,24 +27,24 @@ class Advisor:
         """Whether `on_rows` is still to be called."""
 
     def on_state(self, state: AgentState) -> list[str]:
-        found = []
-        for agent, own, names in self._each(state):
-            found += [*islice(_outliers(own, names), MOST_FEATURES), *_clipped_rewards(agent, own)]
+        found: list[tuple[str, str]] = []
+        for agent, part, names in self._each(state):
+            found += islice(_outliers(part, names), MOST_FEATURES)
+            found += _clipped_rewards(agent, part)
         return self._new(found)
 
     def on_metrics(self, means: Mapping[str, float]) -> list[str]:
         if not (self._range and "q" in means):
             return []
-        is_near = abs(self._reward_scale * means["q"] - np.mean(self._range)) > 0.4 * np.ptp(
-            self._range
-        )
+        from_middle = abs(self._reward_scale * means["q"] - np.mean(self._range))
+        is_near = from_middle > 0.4 * np.ptp(self._range)
         text = "Values are near the edge of value_range. A new run needs a wider one, or none."
         return self._new([("value_range", text)] * bool(is_near))
 
     def on_rows(self, state: AgentState) -> list[str]:
         """Once learning has begun, with a state that has its replay."""
         self.wants_rows = False
-        rewards = [np.array(own.memory.rows.reward).ravel() for _, own, _ in self._each(state)]
+        rewards = [np.array(part.memory.rows.reward).ravel() for _, part, _ in self._each(state)]
         advice = scale_advice(np.concatenate(rewards), self._reward_scale)
         return [f"{' '.join(advice)} Ignore this if other rewards are to come."] if advice else []
 
@@ -60,11 +60,11 @@ class Advisor:
         if not isinstance(self._agent, Team):
             yield self._agent, state, _numbers(self._interface, "")
             return
-        for (agent, view), own in self._agent.with_states(state):
+        for (agent, view), part in self._agent.with_states(state):
             members = self._interface.team
             if isinstance(view, PerAgentView):
                 members = tuple(member for member in members if member.group == view.group)[:1]
-            yield agent, own, [n for m in members for n in _numbers(m.interface, f" of {m.name}")]
+            yield agent, part, [n for m in members for n in _numbers(m.interface, f" of {m.name}")]
 
 
 def _numbers(interface: Interface, owner: str) -> list[tuple[str, float]]:
@@ -84,30 +84,21 @@ def _outliers(state: AgentState, numbers: list[tuple[str, float]]) -> Iterator[t
     for index in np.flatnonzero((share > 0) & (abs(far - mean) * scale > 100)):
         name, origin = numbers[index]
         where = "near" if abs(far[index]) < EDGES[-1] else "beyond"
-        yield (
-            name,
-            (
-                f"{name} has outliers {where} {origin + far[index]:.6g}, in {share[index]:.2%} "
-                "of its readings. They are left out of its statistics, and the policy sees them "
-                "clipped."
-            ),
+        text = (
+            f"{name} has outliers {where} {origin + far[index]:.6g}, in {share[index]:.2%} of its "
+            "readings. They are left out of its statistics, and the policy sees them clipped."
         )
+        yield name, text
 
 
 def _clipped_rewards(agent: ActorLearner, state: AgentState) -> Iterator[tuple[str, str]]:
     for index in np.ndindex(agent.scaler.shape) if state.rewards else ():
-        own = type(state.rewards)(*(np.array(each, float)[index] for each in state.rewards))
-        seen, counted, exist = own.extremes()
+        moments = type(state.rewards)(*(np.array(each, float)[index] for each in state.rewards))
+        seen, counted, exist = moments.extremes()
         # Costs that the policy has left behind are cut too, but are no news.
-        is_news = (abs(seen - own.level) > 1_000 * abs(counted - own.level)) | (own.slopes < 1) & (
-            seen != counted
-        )
+        is_far = abs(seen - moments.level) > 1_000 * abs(counted - moments.level)
+        is_news = is_far | ((moments.slopes < 1) & (seen != counted))
         for at in map(tuple, np.argwhere(exist & is_news)):
             before, after = (each[at] / agent.scaler.reward_scale for each in (seen, counted))
-            yield (
-                "reward",
-                (
-                    f"A reward of {before:.6g} is far beyond the usual ones, and is learned from "
-                    f"as {after:.6g}. Returns count it in full."
-                ),
-            )
+            text = f"A reward of {before:.6g} is far beyond the usual ones, and is learned from"
+            yield "reward", f"{text} as {after:.6g}. Returns count it in full."

@@ -40,9 +40,8 @@ class BackgroundLoggers:
         for name in dict.fromkeys(watching.track):
             self._start(name, partial(_mirror, name, subject))
         if watching.video != "none":
-            self._start(
-                "video", partial(_record, source.for_child(), subject.folder, watching.video)
-            )
+            record = partial(_record, source.for_child(), subject.folder, watching.video)
+            self._start("video", record)
 
     def logged(self, step: int, policy: Callable[[], AnyPolicy] | None) -> None:
         """A row has been written. The policy is given if the row has an evaluation."""

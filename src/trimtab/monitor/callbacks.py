@@ -45,9 +45,8 @@ class Listener:
         data = {name: getattr(row, name).copy() for name in Transition._fields[:7]}
         data["action"] = self._description.interface.bounds.decode(action)
         if self._origins.any():
-            data |= {
-                name: data[name] + self._origins for name in ("observation", "next_observation")
-            }
+            for name in "observation", "next_observation":
+                data[name] = data[name] + self._origins
         flags = {name: data[name].astype(bool) for name in ("terminated", "truncated")}
         self._tell("step", step, data | flags)
 

@@ -43,8 +43,11 @@ class Evaluation:
 
     @property
     def agent_means(self) -> dict[str | int, float]:
-        names = dict.fromkeys(name for own in self.agents for name in own)
-        return {name: fmean(own[name] for own in self.agents if name in own) for name in names}
+        names = dict.fromkeys(name for episode in self.agents for name in episode)
+        return {
+            name: fmean(episode[name] for episode in self.agents if name in episode)
+            for name in names
+        }
 
     @property
     def std(self) -> float:
@@ -105,20 +108,16 @@ def evaluate(
     count, cap = simulators.count, simulators.description.limit or cap
     rounds = [list(seeds[first : first + count]) for first in range(0, len(seeds), count)]
     parts, allowed = [], 3 + len(seeds) // 2
-    for own in rounds:
-        failures = [0] * len(own)
+    for batch in rounds:
+        failures = [0] * len(batch)
         while True:
             try:
-                parts.append(
-                    replace(
-                        _evaluate_together(policy, simulators, own, cap, each_step),
-                        failures=failures,
-                    )
-                )
+                played = _evaluate_together(policy, simulators, batch, cap, each_step)
+                parts.append(replace(played, failures=failures))
                 break
             except EpisodeFailure as failure:
-                for index in {min(index, len(own) - 1) for index in failure.causes}:
-                    own[index] = episode_seed(own[index], Stream.SIMULATE, 0)
+                for index in {min(index, len(batch) - 1) for index in failure.causes}:
+                    batch[index] = episode_seed(batch[index], Stream.SIMULATE, 0)
                     failures[index] += 1
                     if (allowed := allowed - 1) < 0:
                         raise

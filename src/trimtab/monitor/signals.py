@@ -124,11 +124,8 @@ class Interruption:
             if self._calls != calls or self._lock.locked():
                 calls, since, forced = self._calls, now, None
             asked = asked or (now if self.signal else None)
-            if (
-                asked
-                and not forced
-                and now - max(asked, since) > (0.5 if heard > 1 else PATIENCE_SECONDS)
-            ):
+            patience = 0.5 if heard > 1 else PATIENCE_SECONDS
+            if asked and not forced and now - max(asked, since) > patience:
                 forced, heard = now, heard - 1
                 self._break_in()
             elif forced and now - forced > PATIENCE_SECONDS:

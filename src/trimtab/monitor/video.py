@@ -58,9 +58,8 @@ class VideoRecorder:
                     "render() that returns a uint8 array [height, width, 3]."
                 ) from None
             except Exception as error:
-                hint = " Without a display, set MUJOCO_GL=egl or osmesa." * (
-                    "mujoco" in blame(error)
-                )
+                is_mujoco = "mujoco" in blame(error)
+                hint = " Without a display, set MUJOCO_GL=egl or osmesa." * is_mujoco
                 raise UsageError(f"render() raised {blame(error)}.{hint}") from error
             screen(picture)
 

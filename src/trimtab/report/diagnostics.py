@@ -43,18 +43,14 @@ def from_checkpoint(
     try:
         fresh = roll_out(folder, policy, trust) if play else None
     except TrimtabError as error:
-        yield Plot(
-            "values",
-            title,
-            f"No episodes could be played: {RunFolder(folder).scrubbed(str(error))}",
-        )
+        cause = RunFolder(folder).scrubbed(str(error))
+        yield Plot("values", title, f"No episodes could be played: {cause}")
     if fresh:
         yield _values(fresh, title)
     stored = replay_states(folder, interface)
-    states = stored if stored is not None else fresh and fresh.states
-    source = (
-        "in replay" if stored is not None else f"of {EPISODES} fresh episodes, as no replay is kept"
-    )
+    states, source = stored, "in replay"
+    if stored is None and fresh:
+        states, source = fresh.states, f"of {EPISODES} fresh episodes, as no replay is kept"
     if fresh:
         yield _saturation(fresh.actions, f"in {EPISODES} fresh episodes")
     elif states is not None and not interface.layout.pictures:
@@ -120,20 +116,16 @@ def _states(states: np.ndarray, names: list[str], source: str) -> Plot:
 
 def _map(policy: Policy, states: np.ndarray, names: list[str], dimensions: Sequence[int]) -> Plot:
     spans = [np.percentile(states[:, each], [0.5, 99.5]).tolist() for each in dimensions]
-    lines = [
-        np.linspace(low - (low == high), high + (low == high), MAP_SIDE) for low, high in spans
-    ]
+    lines = [np.linspace(lo - (lo == hi), hi + (lo == hi), MAP_SIDE) for lo, hi in spans]
     grid = np.tile(np.median(states, 0), (MAP_SIDE ** len(lines), 1))
     for dimension, values in zip(dimensions, np.meshgrid(*lines), strict=True):
         grid[:, dimension :: len(names)] = values.reshape(-1, 1)
-    lines = [
-        line + _origins(policy.interface)[n] for line, n in zip(lines, dimensions, strict=True)
-    ]
+    origins = _origins(policy.interface)
+    lines = [line + origins[n] for line, n in zip(lines, dimensions, strict=True)]
     box: Bounds = policy.interface.bounds.box
     actions = box.decode(_unit_actions(policy, grid)).reshape(len(grid), -1)
-    figure, each = panels(
-        min(box.size, 6), across=3 if box.size > 2 else 2, height=3 if box.size < 3 else 2.4
-    )
+    across, height = (3, 2.4) if box.size > 2 else (2, 3)
+    figure, each = panels(min(box.size, 6), across, height)
     for index, axes in enumerate(each):
         axes.set(title=f"action[{index}]", xlabel=shortened(names[dimensions[0]], 40))
         if len(lines) == 1:
@@ -142,9 +134,8 @@ def _map(policy: Policy, states: np.ndarray, names: list[str], dimensions: Seque
         extent = [line[end] for line in lines for end in (0, -1)]
         colors = {"cmap": "viridis", "vmin": box.low[index], "vmax": box.high[index]}
         picture = actions[:, index].reshape(MAP_SIDE, MAP_SIDE)
-        figure.colorbar(
-            axes.imshow(picture, extent=extent, origin="lower", aspect="auto", **colors)
-        )
+        image = axes.imshow(picture, extent=extent, origin="lower", aspect="auto", **colors)
+        figure.colorbar(image)
         axes.set_ylabel(shortened(names[dimensions[1]], 40))
         axes.grid(False)
     caption = "The action in the environment's units, with all other numbers at their medians."

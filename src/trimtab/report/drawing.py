@@ -44,9 +44,7 @@ def along(axes: Any, against: str) -> None:
 def curve(axes: Any, x: np.ndarray, y: np.ndarray, **style: Any) -> Any:
     """A line, of the means of neighboring points if there are many."""
     parts = min(len(x), MOST_POINTS)
-    means = (
-        [part.mean() for part in np.array_split(each, parts)] if parts else [] for each in (x, y)
-    )
+    means = ([part.mean() for part in np.array_split(v, parts)] if parts else [] for v in (x, y))
     return axes.plot(*means, **{"marker": "." if parts < 30 else ""} | style)[0]
 
 
@@ -54,12 +52,8 @@ def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> Non
     """Below the panels, which keep their size."""
     across = 4 if max(map(len, labels)) < 22 else 2
     figure.set_figheight(figure.get_figheight() + 0.19 * math.ceil(len(labels) / across))
-    figure.legend(
-        handles,
-        [shortened(f" {each}") for each in labels],
-        loc="outside lower center",
-        ncols=across,
-    )
+    names = [shortened(f" {label}") for label in labels]
+    figure.legend(handles, names, loc="outside lower center", ncols=across)
 
 
 def shortened(text: str, most: int = 60) -> str:

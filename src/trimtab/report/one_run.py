@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from trimtab.monitor.metrics import ACTIVITIES
+from trimtab.monitor.metrics import ACTIVITIES, COUNTS
 from trimtab.report.drawing import Plot, along, curve, legend, panels
 from trimtab.report.reading import Trace
 
@@ -43,25 +43,12 @@ def _returns(trace: Trace) -> Plot:
     _both(trace, by_step, "return", "step")
     legend(figure, *_both(trace, by_time, "return", "seconds"))
     by_step.set_ylabel("return")
-    return Plot(
-        "return",
-        "Return",
-        "Training episodes have exploration noise, and evaluations none.",
-        figure,
-    )
+    caption = "Training episodes have exploration noise, and evaluations none."
+    return Plot("return", "Return", caption, figure)
 
 
 def _losses(trace: Trace) -> Plot:
-    general = (
-        "step",
-        "episodes",
-        "updates",
-        "return",
-        "length",
-        "score",
-        "cpu_percent",
-        "memory_mb",
-    )
+    general = (*COUNTS, "return", "length", "score", "cpu_percent", "memory_mb")
     names = [
         name
         for name in trace.columns
@@ -86,7 +73,7 @@ def _time(trace: Trace) -> Plot:
     spent.append(max(total - sum(spent), 0))
     figure, (axes,) = panels(1, height=1.7)
     bars = axes.barh(_ACTIVITY_NAMES, spent)
-    axes.bar_label(bars, [f"{own:,.1f} s ({own / total:.0%})" for own in spent], padding=4)
+    axes.bar_label(bars, [f"{part:,.1f} s ({part / total:.0%})" for part in spent], padding=4)
     axes.set(xlabel="seconds", xlim=(0, 1.2 * max(spent)))
     axes.invert_yaxis()
     axes.grid(False, axis="y")

@@ -84,18 +84,16 @@ def grouped(traces: Sequence[Trace]) -> tuple[list[RunGroup], list[str]]:
     alike: dict[tuple[str, int], list[Trace]] = {}
     repeats = Counter[tuple[str, int]]()
     for trace in traces:
-        own = {k: v for k, v in trace.settings.items() if not common_rules(k).is_bookkeeping}
-        own.pop("format", None)
-        key, seed = json.dumps(own, sort_keys=True, default=str), trace.settings["seed"]
+        config = {k: v for k, v in trace.settings.items() if not common_rules(k).is_bookkeeping}
+        config.pop("format", None)
+        key, seed = json.dumps(config, sort_keys=True, default=str), trace.settings["seed"]
         repeats[key, seed] += 1
         alike.setdefault((key, repeats[key, seed]), []).append(trace)
     configs = [json.loads(key) for key, _ in alike]
     names = dict.fromkeys(["algorithm", "env", *(name for config in configs for name in config)])
     differing = [n for n in names if any(c.get(n) != configs[0].get(n) for c in configs)]
-    return [
-        RunGroup(_label(own), config, own)
-        for config, own in zip(configs, alike.values(), strict=True)
-    ], differing
+    pairs = zip(configs, alike.values(), strict=True)
+    return [RunGroup(_label(seeds), config, seeds) for config, seeds in pairs], differing
 
 
 def _label(traces: list[Trace]) -> str:
@@ -124,7 +122,7 @@ def _read(path: Path) -> list[Trace]:
     traces = []
     run = settings_of(RunSettings, settings)
     for seed in range(run.seed, run.seed + (run.seeds or 1)):
-        own = path / f"seed-{seed}"
-        waiting = [Trace(own, settings | {"seed": seed}, {}, {})]
-        traces += _read(own) if (own / CONFIG).exists() else waiting
+        place = path / f"seed-{seed}"
+        waiting = [Trace(place, settings | {"seed": seed}, {}, {})]
+        traces += _read(place) if (place / CONFIG).exists() else waiting
     return traces

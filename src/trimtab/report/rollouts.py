@@ -88,30 +88,21 @@ def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
         # Past a time limit only the critic knows the value, so steps that rest on it are left out.
         beyond = (not terminated) * learner.discount ** (len(rewards) - 1.0 - steps)
         earned = np.append(rewards[:-1], rewards[-1] if terminated else values[-1])
-        sums = np.array(
-            [earned[t:] @ learner.discount ** np.arange(len(earned) - t) for t in steps]
-        )
+        powers = learner.discount ** np.arange(len(earned))
+        sums = np.array([earned[t:] @ powers[: len(earned) - t] for t in steps])
         predicted.append(values[beyond < 0.5])
         real.append(sums[beyond < 0.5])
     numbers = slice(interface.layout.privileged, interface.layout.all_numbers)
-    states = np.concatenate(
-        [np.tile(each.frames[:-1, numbers], interface.stack) for each in episodes]
-    )
+    states = np.tile(np.concatenate([e.frames[:-1, numbers] for e in episodes]), interface.stack)
     taken = np.concatenate([each.actions for each in episodes])
     return Rollouts(states, taken, np.concatenate(predicted), np.concatenate(real))
 
 
 def _recorded(policy: AnyPolicy, simulators: Simulators, number: int) -> Recording:
-    interface, seeds = (
-        simulators.description.interface,
-        [episode_seed(0, Stream.TEST_EPISODES, number)],
-    )
-    episode = play(
-        simulators, seeds, lambda _, seen: policy.act_in(interface, seen), MOST_STEPS, True
-    )
-    frames, sent, rewards, terminated, _ = episode.first
-    bounds = interface.bounds
-    units = (
-        bounds.units[sent[:, 0].astype(int)] if isinstance(bounds, Choices) else sent.clip(-1, 1)
-    )
-    return Recording(frames, units, rewards, terminated)
+    interface = simulators.description.interface
+    seeds = [episode_seed(0, Stream.TEST_EPISODES, number)]
+    played = play(simulators, seeds, lambda _, x: policy.act_in(interface, x), MOST_STEPS, True)
+    frames, sent, rewards, terminated, _ = played.first
+    if isinstance(bounds := interface.bounds, Choices):
+        return Recording(frames, bounds.units[sent[:, 0].astype(int)], rewards, terminated)
+    return Recording(frames, sent.clip(-1, 1), rewards, terminated)

@@ -24,20 +24,17 @@ def compare(groups: Sequence[RunGroup], differing: list[str]) -> Iterator[Plot |
             for t in problems
         ]
         caption = "They are in no figure of final returns, which may flatter their group."
-        yield PageTable(
-            "Failed and unfinished seeds", caption, ["run", "status", "saved at", "cause"], rows
-        )
+        columns = ["run", "status", "saved at", "cause"]
+        yield PageTable("Failed and unfinished seeds", caption, columns, rows)
     for number, task in enumerate(dict.fromkeys(group.task for group in groups), 1):
-        own = sorted((g for g in groups if g.task == task), key=lambda group: -_summary(group))
-        yield _scores(own, task)
-        yield _curves(own[: len(COLORS)], task, number)
-        if len(scored := [group for group in own if len(group.scores)]) > 1:
+        ranked = sorted((g for g in groups if g.task == task), key=lambda group: -_summary(group))
+        yield _scores(ranked, task)
+        yield _curves(ranked[: len(COLORS)], task, number)
+        if len(scored := [group for group in ranked if len(group.scores)]) > 1:
             yield _intervals(scored[: len(COLORS)], task, number)
             yield _improvement(scored[:MOST_COMPARED], task)
     if differing:
-        rows = [
-            [group.label, *(group.settings.get(name, "") for name in differing)] for group in groups
-        ]
+        rows = [[g.label, *(g.settings.get(name, "") for name in differing)] for g in groups]
         header: list[Any] = ["group", *differing]
         if len(differing) > len(groups):
             header, *rows = map(list, zip(header, *rows, strict=True))
@@ -48,33 +45,28 @@ def _summary(group: RunGroup) -> float:
     return float(statistics.interquartile_mean(group.scores)) if len(group.scores) else -np.inf
 
 
-def _steps(group: RunGroup) -> list[int]:
-    return [trace.record.get("steps", 0) for trace in group.traces]
+def _shown(value: Any, ends: statistics.Interval, style: str) -> str:
+    span = f" ({ends[0]:{style}} to {ends[1]:{style}})" if ends else ""
+    return f"{value:{style}}{span}"
 
 
-def _shown(value: Any, interval: statistics.Interval, style: str) -> str:
-    return f"{value:{style}}" + (
-        " ({:{s}} to {:{s}})".format(*interval, s=style) if interval else ""
-    )
+def _score_row(group: RunGroup) -> list[str]:
+    scores, steps = group.scores, [trace.record.get("steps", 0) for trace in group.traces]
+    return [
+        group.label,
+        f"{len(scores)} of {len(group.traces)}",
+        _shown(_summary(group), _band(scores), ",.5g") if len(scores) else "",
+        ", ".join(f"{score:,.5g}" for score in scores),
+        " to ".join(dict.fromkeys(f"{pick(steps):,}" for pick in (min, max))),
+    ]
+
+
+def _band(scores: np.ndarray) -> statistics.Interval:
+    return statistics.interval(statistics.interquartile_mean, scores)
 
 
 def _scores(groups: Sequence[RunGroup], task: str) -> PageTable:
-    rows = [
-        [
-            group.label,
-            f"{len(group.scores)} of {len(group.traces)}",
-            _shown(
-                _summary(group),
-                statistics.interval(statistics.interquartile_mean, group.scores),
-                ",.5g",
-            )
-            if len(group.scores)
-            else "",
-            ", ".join(f"{score:,.5g}" for score in group.scores),
-            " to ".join(dict.fromkeys(f"{pick(_steps(group)):,}" for pick in (min, max))),
-        ]
-        for group in groups
-    ]
+    rows = [_score_row(group) for group in groups]
     caption = (
         "From the last evaluation of each seed that ended. Intervals are 95% bootstraps. "
         f"They need {statistics.FEWEST_SEEDS} seeds, and are too narrow with fewer than about ten."
@@ -89,13 +81,12 @@ def _curves(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
         lines = []
         for group, color in zip(groups, COLORS, strict=False):
             series = [trace.series("eval_return", against) for trace in group.traces]
-            for own in series if len(groups) <= 3 else ():
-                curve(axes, *own, color=color, alpha=0.25, linewidth=0.7, marker="")
+            for points in series if len(groups) <= 3 else ():
+                curve(axes, *points, color=color, alpha=0.25, linewidth=0.7, marker="")
             x, scores = _aligned(group, series)
-            lines.append(
-                curve(axes, x, statistics.interquartile_mean(scores), color=color, marker="")
-            )
-            if interval := statistics.interval(statistics.interquartile_mean, scores):
+            middle = statistics.interquartile_mean(scores)
+            lines.append(curve(axes, x, middle, color=color, marker=""))
+            if interval := _band(scores):
                 axes.fill_between(x, *interval, color=color, alpha=0.15, linewidth=0)
         along(axes, against)
     each[0].set_ylabel("evaluation return")
@@ -122,11 +113,10 @@ def _aligned(group: RunGroup, series: list[Any]) -> tuple[np.ndarray, np.ndarray
 
 def _intervals(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
     figure, (axes,) = panels(1, height=0.6 + 0.3 * len(groups))
+    bar = {"alpha": 0.35, "linewidth": 9, "solid_capstyle": "butt"}
     for row, (group, color) in enumerate(zip(groups, COLORS, strict=False)):
-        if interval := statistics.interval(statistics.interquartile_mean, group.scores):
-            axes.plot(
-                interval, [row, row], color=color, alpha=0.35, linewidth=9, solid_capstyle="butt"
-            )
+        if interval := _band(group.scores):
+            axes.plot(interval, [row, row], color=color, **bar)
         axes.plot(group.scores, [row] * len(group.scores), ".", color=color)
         axes.plot(_summary(group), row, "|", color="black", markersize=12)
     axes.set_yticks(range(len(groups)), [shortened(group.label, 45) for group in groups])
@@ -138,10 +128,8 @@ def _intervals(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
 def _improvement(groups: Sequence[RunGroup], task: str) -> PageTable:
     def cell(ours: RunGroup, theirs: RunGroup) -> str:
         pair = ours.scores, theirs.scores
-        chance, interval = (
-            statistics.improvement(*pair),
-            statistics.interval(statistics.improvement, *pair),
-        )
+        chance = statistics.improvement(*pair)
+        interval = statistics.interval(statistics.improvement, *pair)
         return "" if ours is theirs else _shown(chance, interval, ".2f")
 
     numbers = range(1, len(groups) + 1)
@@ -150,6 +138,5 @@ def _improvement(groups: Sequence[RunGroup], task: str) -> PageTable:
         for n, ours in zip(numbers, groups, strict=True)
     ]
     caption = f"That a seed of the row beats one of the column, among the best {MOST_COMPARED}."
-    return PageTable(
-        f"Probability of improvement on {task}", caption, ["", *map(str, numbers)], rows
-    )
+    header = ["", *map(str, numbers)]
+    return PageTable(f"Probability of improvement on {task}", caption, header, rows)

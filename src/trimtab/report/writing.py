@@ -47,9 +47,8 @@ def write_report(
             sections += diagnostics.from_checkpoint(
                 trace.path, options.dimensions, options.play, options.trust
             )
-            sections.append(
-                PageTable("Settings", "As in config.toml.", (), list(trace.settings.items()))
-            )
+            settings = list(trace.settings.items())
+            sections.append(PageTable("Settings", "As in config.toml.", (), settings))
         else:
             groups, differing = grouped(traces)
             title = title or f"{len(traces)} runs of {len(groups)} config{'s' * (len(groups) > 1)}"
@@ -79,13 +78,11 @@ def _summary(trace: Trace) -> PageTable:
         "versions": ", ".join(f"{k} {v}" for k, v in record.get("versions", {}).items()),
         **dotted({"git": record.get("git") or {}}),
     }
-    return PageTable(
-        "Summary", "", (), [row for row in rows.items() if row[1] or row[0] == "git.clean"]
-    )
+    shown = [(name, value) for name, value in rows.items() if value or name == "git.clean"]
+    return PageTable("Summary", "", (), shown)
 
 
 def _require_replaceable(path: Path) -> None:
-    if path.is_dir() or (
-        path.exists() and path.stat().st_size and page.MARK.encode() not in path.read_bytes()
-    ):
+    has_content = path.exists() and path.stat().st_size
+    if path.is_dir() or (has_content and page.MARK.encode() not in path.read_bytes()):
         raise UsageError(f"{path} exists and is not from an earlier report. Choose another name.")

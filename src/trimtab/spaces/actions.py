@@ -113,8 +113,7 @@ class Choices:
 
     def encode(self, action: np.ndarray) -> np.ndarray:
         """Flat actions [..., M] -> their embeddings [..., A]"""
-        embeddings: np.ndarray = self.units[self.numbers(action)]
-        return embeddings
+        return self.units[self.numbers(action)]
 
     def allows(self, action: np.ndarray) -> np.ndarray:
         return np.broadcast_to(self.numbers(action)[..., None] >= 0, action.shape)

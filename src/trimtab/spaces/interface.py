@@ -6,7 +6,7 @@ The policy file carries this mapping, so it needs nothing but NumPy.
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,27 +52,28 @@ class Interface:
         """The inverse of `as_dict`, after a trip through JSON. `table` is that of `Choices`."""
         if members := stored.get("team"):
             return cls.of_team([
-                Member(typed(str | int, name), typed(int, group), cls.from_dict(own, table))
-                for name, group, own in members
+                Member(typed(str | int, name), typed(int, group), cls.from_dict(agent, table))
+                for name, group, agent in members
             ])  # fmt: skip
         actions = stored["bounds"]
-        bounds = (
-            from_json(Bounds, actions)
-            if "low" in actions
-            else from_json(Choices, actions, table=table)
-        )
-        return from_json(
-            cls, {k: stored[k] for k in ("fields", "stack", "action_repeat")}, bounds=bounds
-        )
+        bounds: Bounds | Choices
+        if "low" in actions:
+            bounds = from_json(Bounds, actions)
+        else:
+            bounds = from_json(Choices, actions, table=table)
+        rest = {key: stored[key] for key in ("fields", "stack", "action_repeat")}
+        return from_json(cls, rest, bounds=bounds)
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self, dict_factory=lambda items: {k: v for k, v in items if k != "table"})
 
     @cached_property
     def roster(self) -> Roster:
-        groups = (list(own) for _, own in groupby(self.team, lambda member: member.group))
-        sizes = ((len(own), own[0].interface) for own in groups)
-        return Roster(tuple(Group(n, own.observation_size, own.action_size) for n, own in sizes))
+        groups = []
+        for _, (first, *others) in groupby(self.team, lambda member: member.group):
+            agent = first.interface
+            groups.append(Group(1 + len(others), agent.observation_size, agent.action_size))
+        return Roster(tuple(groups))
 
     @cached_property
     def seat_numbers(self) -> list[int]:
@@ -96,14 +97,18 @@ class Interface:
     def public(self) -> "Interface":
         """What a policy needs of it."""
         if self.team:
-            return self.of_team(
-                [each._replace(interface=each.interface.public) for each in self.team]
-            )
+            return self.of_team([m._replace(interface=m.interface.public) for m in self.team])
         return replace(self, fields=tuple(f for f in self.fields if not f.privileged))
 
     @property
     def frame_size(self) -> int:
         return sum(field.size for field in self.fields)
+
+    @property
+    def spans(self) -> list[tuple[Field, slice]]:
+        """Each field, and its place in a frame."""
+        stops = accumulate(field.size for field in self.fields)
+        return [(f, slice(stop - f.size, stop)) for f, stop in zip(self.fields, stops, strict=True)]
 
     @property
     def observation_size(self) -> int:
@@ -119,16 +124,13 @@ class Interface:
         """An observation, or a batch with the leading axes `lead`, as frames [*lead, size]."""
         if len(self.fields) == 1:
             return self.fields[0].encode(observation, lead, axis)
-        return np.concatenate(
-            [field.encode(observation, lead, axis) for field in self.fields], axis=-1
-        )
+        parts = [field.encode(observation, lead, axis) for field in self.fields]
+        return np.concatenate(parts, axis=-1)
 
     def decode(self, stacked: np.ndarray) -> Any:
         """The newest observation in a stack [D] with no pictures, in the environment's form."""
-        parts, start = {}, len(stacked) - self.frame_size
-        for field in self.fields:
-            parts[field.path] = field.decode(stacked[start : (start := start + field.size)])
-        return _nested(parts)
+        frame = stacked[len(stacked) - self.frame_size :]
+        return _nested({field.path: field.decode(frame[span]) for field, span in self.spans})
 
     @cached_property
     def origins(self) -> np.ndarray:
@@ -146,19 +148,17 @@ class Interface:
         return namespace(frame).concatenate([stacked[..., frame.shape[-1] :], frame], axis=-1)
 
     def require_same_spaces(self, other: "Interface", mine: str, theirs: str) -> None:
-        names, others = ([member.name for member in own.team] for own in (self, other))
+        names, others = ([member.name for member in side.team] for side in (self, other))
         if names != others:
             raise UsageError(
                 f"{mine} is for {show(names or 'one agent')}, "
                 f"but {theirs} has {show(others or 'one agent')}."
             )
-        for (name, _, own), member in zip(self.team, other.team, strict=True):
-            own.require_same_spaces(member.interface, f"{mine} for {name}", theirs)
+        for (name, _, agent), member in zip(self.team, other.team, strict=True):
+            agent.require_same_spaces(member.interface, f"{mine} for {name}", theirs)
         if self.fields != other.fields:
-            raise UsageError(
-                f"{mine} takes {self.describe_fields()}, "
-                f"but {theirs} has {other.describe_fields()}."
-            )
+            taken, given = self.describe_fields(), other.describe_fields()
+            raise UsageError(f"{mine} takes {taken}, but {theirs} has {given}.")
         if self.bounds != other.bounds:
             raise UsageError(
                 f"{mine} gives actions in {self.bounds}, but {theirs} has {other.bounds}."

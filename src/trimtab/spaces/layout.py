@@ -43,9 +43,8 @@ class Layout:
         """The rows with their pictures moved out of the observations, as bytes."""
         if not self.pictures:
             return rows
-        (numbers, pixels), (later, later_pixels) = map(
-            self.split, (rows.observation, rows.next_observation)
-        )
+        numbers, pixels = self.split(rows.observation)
+        later, later_pixels = self.split(rows.next_observation)
         pictures = namespace(pixels).stack([pixels, later_pixels], axis=-3).astype(np.uint8)
         return rows._replace(observation=numbers, next_observation=later, pictures=pictures)
 

@@ -26,20 +26,16 @@ def show(value: Any) -> str:
 
 def figure(value: float, digits: int = 2) -> str:
     """A return for the eye, with that many decimals unless they would hide it."""
-    return (
-        f"{value:,.{digits}f}"
-        if not value or 10 ** (1 - digits) <= abs(value) < 1e12
-        else f"{value:.3g}"
-    )
+    is_legible = not value or 10 ** (1 - digits) <= abs(value) < 1e12
+    return f"{value:,.{digits}f}" if is_legible else f"{value:.3g}"
 
 
 def as_numbers(value: Any) -> np.ndarray:
     """An array, whose dtype is object only if it holds something other than numbers."""
     array = np.asarray(value)
     if array.dtype == object and all(map(_is_number, array.flat)):
-        return np.array([np.asarray(each, float).item() for each in array.flat]).reshape(
-            array.shape
-        )
+        floats = [np.asarray(each, float).item() for each in array.flat]
+        return np.array(floats).reshape(array.shape)
     return array
 
 
@@ -106,10 +102,9 @@ class Field:
         if self.choices:
             array = self.one_hot(array)
             if array.sum() != len(self.choices) * math.prod(lead):
-                allowed = [range(s, s + n) for s, n in zip(self.starts, self.choices, strict=True)]
-                raise UsageError(
-                    f"{self.name} should be in {', '.join(map(str, allowed))}, got {show(value)}"
-                )
+                ranges = (range(s, s + n) for s, n in zip(self.starts, self.choices, strict=True))
+                allowed = ", ".join(map(str, ranges))
+                raise UsageError(f"{self.name} should be in {allowed}, got {show(value)}")
         return self._bounded(self.from_origin(array), axis)
 
     def from_origin(self, values: Array) -> Array:

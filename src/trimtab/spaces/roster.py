@@ -50,8 +50,8 @@ class Roster:
         """Views into frames [..., F], one for each group."""
         seats, start = [], 0
         for agents, size, _ in self.groups:
-            own = frames[..., start : (start := start + agents * (2 * size + SCALARS))]
-            own = own.reshape((*frames.shape[:-1], agents, -1))
-            scalars = (own[..., 2 * size + index] for index in range(SCALARS))
-            seats.append(Seats(own[..., :size], own[..., size : 2 * size], *scalars))
+            block = frames[..., start : (start := start + agents * (2 * size + SCALARS))]
+            block = block.reshape((*frames.shape[:-1], agents, -1))
+            scalars = (block[..., 2 * size + index] for index in range(SCALARS))
+            seats.append(Seats(block[..., :size], block[..., size : 2 * size], *scalars))
         return seats

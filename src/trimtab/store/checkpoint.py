@@ -7,6 +7,7 @@ costs the same time and memory whatever replay's size.
 import hashlib
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,8 @@ class Checkpoint:
 
     def digest(self) -> bytes | None:
         """Changes with every save that changes the checkpoint."""
-        return (
-            hashlib.sha256((self.folder / STATE).read_bytes()).digest() if self.exists() else None
-        )
+        state = self.folder / STATE
+        return hashlib.sha256(state.read_bytes()).digest() if state.exists() else None
 
     def save(self, arrays: dict[str, Any], header: dict[str, Any], rows: Tree, tick: int) -> None:
         """`rows` is a ring [ticks, E, ...] to which `tick` ticks have been written, or None."""
@@ -68,12 +68,7 @@ class Checkpoint:
                 name: np.concatenate([array, np.zeros((padding, *array.shape[1:]), array.dtype)])
                 for name, array in arrays.items()
             }
-            shapes = jax.tree.map(
-                lambda ring, length=stop - start + padding: jax.ShapeDtypeStruct(
-                    (length, *ring.shape[1:]), ring.dtype
-                ),
-                rows,
-            )
+            shapes = jax.tree.map(partial(_shape_of_window, stop - start + padding), rows)
             rows = jax.block_until_ready(write(rows, fill(shapes, padded), start, stop))
         return rows
 
@@ -102,6 +97,10 @@ def _ring_ticks(rows: Tree) -> int:
 def _piece_ticks(rows: Tree) -> int:
     tick_bytes: int = sum(ring.nbytes // len(ring) for ring in jax.tree.leaves(rows))
     return min(max(PIECE_BYTES // tick_bytes, 1), _ring_ticks(rows))
+
+
+def _shape_of_window(length: int, ring: Array) -> Any:
+    return jax.ShapeDtypeStruct((length, *ring.shape[1:]), ring.dtype)
 
 
 def _read_window(rows: Tree, start: Array, length: int) -> Tree:

@@ -27,6 +27,7 @@ FORMATS = {
 """The version that this release writes of each kind of file."""
 
 PARTIAL = ".partial"
+_MALFORMED = AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError
 
 
 @contextmanager
@@ -48,14 +49,7 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise UsageError(f"Could not read {path}: {error.strerror or error}.") from None
-    except (
-        AttributeError,
-        LookupError,
-        TypeError,
-        ValueError,
-        ArithmeticError,
-        RecursionError,
-    ) as error:
+    except _MALFORMED as error:
         cause = error if type(error) is ValueError else repr(error)
         raise UsageError(f"{path} is truncated or damaged: {str(cause)[:200]}.") from None
 

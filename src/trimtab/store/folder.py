@@ -40,18 +40,19 @@ Sections = dict[str, dict[str, Any]]
 """Settings by their dotted names, under headings."""
 
 
+def toml_value(value: Any) -> str:
+    """On one line."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{toml_value(k)} = {toml_value(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(toml_value, value))}]"
+    return tomli_w.dumps({"x": value}).removeprefix("x = ").strip()
+
+
 def config_text(sections: Sections) -> str:
     """TOML, with a line for each setting and the headings as comments."""
-
-    def inline(value: Any) -> str:
-        if isinstance(value, dict):
-            return "{" + ", ".join(f"{inline(k)} = {inline(v)}" for k, v in value.items()) + "}"
-        if isinstance(value, list):
-            return f"[{', '.join(map(inline, value))}]"
-        return tomli_w.dumps({"x": value}).removeprefix("x = ").strip()
-
     return "".join(
-        f"\n# {heading}\n" + "".join(f"{name} = {inline(v)}\n" for name, v in settings.items())
+        f"\n# {heading}\n" + "".join(f"{name} = {toml_value(v)}\n" for name, v in settings.items())
         for heading, settings in sections.items()
         if settings
     )
@@ -78,9 +79,8 @@ def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested tables as one, with dots in its keys."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        flat |= (
-            dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
+        is_table = isinstance(value, dict)
+        flat |= dotted(value, f"{prefix}{key}.") if is_table else {prefix + key: value}
     return flat
 
 
@@ -95,9 +95,8 @@ class RunFolder:
             return None
         if not self.path.is_dir():
             raise UsageError(f"{self.path} is a file, not a run folder.")
-        if (self.path / CONFIG).exists() and "format" in (
-            config := read_config(self.path / CONFIG)
-        ):
+        config = read_config(self.path / CONFIG) if (self.path / CONFIG).exists() else {}
+        if "format" in config:
             return config
         names = sorted(entry.name for entry in self.path.iterdir())
         foreign = [n for n in names if n not in (LOCK, ".DS_Store") and not n.endswith(PARTIAL)]
@@ -142,10 +141,8 @@ class RunFolder:
     def true_record(self) -> dict[str, Any]:
         """A run that is killed cannot say so, but leaves its folder unlocked."""
         if self.record().get("status") == "running":
-            with (
-                suppress(filelock.Timeout, OSError),
-                filelock.FileLock(self.path / LOCK, timeout=0),
-            ):
+            lock = self.path / LOCK
+            with suppress(filelock.Timeout, OSError), filelock.FileLock(lock, timeout=0):
                 record = self.record()
                 return record | {"status": "killed"} if record["status"] == "running" else record
         return self.record()

@@ -39,8 +39,6 @@ def git_state(folder: Path) -> dict[str, Any] | None:
 
 def _is_output(root: Path, file: Path) -> bool:
     """Earlier runs and Python's caches do not make a tree unclean."""
-    in_run = any(
-        (root / folder / CONFIG).exists() and (root / folder / RECORD).exists()
-        for folder in file.parents
-    )
+    folders = (root / folder for folder in file.parents)
+    in_run = any((folder / CONFIG).exists() and (folder / RECORD).exists() for folder in folders)
     return in_run or file.name == LOCK or "__pycache__" in file.parts

@@ -47,9 +47,7 @@ class Subject:
     @property
     def provenance(self) -> dict[str, Any]:
         record = RunFolder(self.folder).record()
-        return dotted(
-            {key: record[key] for key in ("versions", "device", "git") if record.get(key)}
-        )
+        return dotted({k: record[k] for k in ("versions", "device", "git") if record.get(k)})
 
 
 class Tracker(ABC):
@@ -85,10 +83,9 @@ class TensorBoard(Tracker):
         # one second from replacing the first one's file.
         self._writer = self._files.EventsWriter(str(folder / "events"), f".{time.time_ns()}")
         for title, table in ("settings", subject.settings), ("provenance", subject.provenance):
-            lines = (f"    {name} = {json.dumps(value)}" for name, value in table.items())
-            self._write(
-                0, self._summary.text(title, "\n".join(lines))
-            )  # Indented, it is not Markdown.
+            # Indented, it is not Markdown.
+            text = "\n".join(f"    {name} = {json.dumps(value)}" for name, value in table.items())
+            self._write(0, self._summary.text(title, text))
 
     def log(self, rows: list[dict[str, float]]) -> None:
         for row in rows:
@@ -101,9 +98,8 @@ class TensorBoard(Tracker):
             middles = (edges[1:] + edges[:-1]) / 2
             sums = counts.sum(), counts @ middles, counts @ middles**2
             limits = edges[1:].tolist(), counts.tolist()
-            self._write(
-                step, self._summary.histogram_raw(name, edges[0], edges[-1], *sums, *limits)
-            )
+            summary = self._summary.histogram_raw(name, edges[0], edges[-1], *sums, *limits)
+            self._write(step, summary)
 
     def close(self, status: str) -> None:
         self._writer.close()
@@ -135,7 +131,7 @@ class WeightsAndBiases(Tracker):
             self._run.log(row, step=int(row["step"]))
 
     def log_histograms(self, step: int, histograms: dict[str, Histogram]) -> None:
-        made = {name: self._wandb.Histogram(np_histogram=own) for name, own in histograms.items()}
+        made = {name: self._wandb.Histogram(np_histogram=bins) for name, bins in histograms.items()}
         self._run.log(made, step=step)
 
     def close(self, status: str) -> None:
@@ -170,9 +166,7 @@ class MLflow(Tracker):
         settings = {name: str(value) for name, value in subject.settings.items()}
         first = mlflow.get_run(self.id).data.params or settings
         mlflow.log_params(first)
-        changed = {
-            f"now.{name}": value for name, value in settings.items() if first.get(name) != value
-        }
+        changed = {f"now.{k}": value for k, value in settings.items() if first.get(k) != value}
         mlflow.set_tags(subject.provenance | changed)
 
     def log(self, rows: list[dict[str, float]]) -> None:

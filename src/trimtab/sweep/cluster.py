@@ -8,6 +8,7 @@ import re
 import tempfile
 import threading
 import time
+import tomllib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -24,7 +25,7 @@ from trimtab.monitor.callbacks import Callbacks
 from trimtab.monitor.progress import Display, Progress
 from trimtab.store import provenance
 from trimtab.store.files import write_atomically
-from trimtab.store.folder import CONFIG, METRICS, RunFolder
+from trimtab.store.folder import CONFIG, METRICS, RunFolder, toml_value
 from trimtab.store.policies.file import load_policy
 from trimtab.sweep import transfer
 from trimtab.sweep.plan import SweepOptions, SweepPlan
@@ -67,13 +68,8 @@ class Cluster:
 
     def train(self, config: Config, display: Display, stop: threading.Event) -> str | None:
         folder, ray = RunFolder(Path(str(config.out))), self._ray
-        job = (
-            config.algorithm,
-            config.given,
-            config.set_by,
-            self._inputs(config),
-            transfer.below_root(Path.cwd()),
-        )
+        inputs, start = self._inputs(config), transfer.below_root(Path.cwd())
+        job = config.algorithm, config.given, config.set_by, inputs, start
         while True:
             leg = self._leg.remote(*job, transfer.pack_folder(folder.path), self._options)
             while not ray.wait([leg], timeout=0.2)[0]:
@@ -142,9 +138,8 @@ def _leg(
             return str(root / transfer.below_root(Path(text))) if is_sent else text
 
         _rewrite_config(run, inward)
-        config = partial(
-            rebuild, inward(algorithm), transfer.relocated(given, inward), set_by, str(run.path)
-        )
+        moved = transfer.relocated(given, inward)
+        config = partial(rebuild, inward(algorithm), moved, set_by, str(run.path))
         launch_there, timer = partial(_launch_in, root / start), _Timer()
         is_over = partial(timer.has_run, options.leg_seconds)
         outcome = parallel.supervise(launch_there, config, variables(options), timer, is_over)
@@ -165,14 +160,17 @@ def _mirror(config: Config, folder: RunFolder, display: Display) -> None:
     if watching.track and (folder.path / METRICS).exists():
         loggers = BackgroundLoggers(replace(watching, video="none"), Source(), folder.path)
         loggers.begin(display.say)
-        loggers.logged(
-            record["steps"], partial(load_policy, folder.path) if watching.histograms else None
-        )
+        policy = partial(load_policy, folder.path) if watching.histograms else None
+        loggers.logged(record["steps"], policy)
         loggers.close(record["status"])
 
 
 def _rewrite_config(run: RunFolder, move: Callable[[str], str]) -> None:
+    """String by string, which keeps the comments that say where each setting came from."""
+
+    def moved(string: re.Match[str]) -> str:
+        return toml_value(move(tomllib.loads(f"x = {string[0]}")["x"]))
+
     if run.stored_config():
         text = (run.path / CONFIG).read_text("utf-8")
-        moved = re.sub(r'"([^"]*)"', lambda string: f'"{move(string[1])}"', text)
-        write_atomically(run.path / CONFIG, moved.encode())
+        write_atomically(run.path / CONFIG, re.sub(r'"(?:[^"\\]|\\.)*"', moved, text).encode())

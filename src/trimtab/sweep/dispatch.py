@@ -47,9 +47,8 @@ class Dispatcher:
         folder, failure, score = RunFolder(path), None, self._plan.options.score
         try:
             if folder.record().get("status") not in ("finished", "solved"):
-                failure = self._runner.train(
-                    self._plan.run(point, seed, path), display, self.pool.stop
-                )
+                config = self._plan.run(point, seed, path)
+                failure = self._runner.train(config, display, self.pool.stop)
             record = folder.record()
         except TrimtabError as error:
             failure, record = str(error), {}

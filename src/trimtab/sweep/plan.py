@@ -71,22 +71,22 @@ class SweepPlan:
     def read(cls, file: Path) -> "SweepPlan":
         base = _respelled(read_config(file))
         try:
-            own = base.pop("sweep", None)
-            if not isinstance(own, dict) or not ("grid" in own) ^ ("search" in own):
+            table = base.pop("sweep", None)
+            if not isinstance(table, dict) or not ("grid" in table) ^ ("search" in table):
                 raise UsageError("a sweep needs one of the tables [sweep.grid] and [sweep.search].")
             if base.pop("format", None):
                 raise UsageError("a run's resolved config cannot be swept. Keep only what you set.")
-            grid, search = (dict(_varied(own.pop(kind, {}), kind)) for kind in ("grid", "search"))
+            grid, search = (dict(_varied(table.pop(kind, {}), kind)) for kind in ("grid", "search"))
             if not (grid or search):
                 raise UsageError("the sweep varies no setting. For seeds alone, use train --seeds.")
             known = [field.name for field in fields(SweepOptions)]
-            for name in own.keys() - set(known):
+            for name in table.keys() - set(known):
                 nearest = get_close_matches(name, known, 1, 0)[0]
                 hint = "Put it above all tables." if name == "seeds" else f"Did you mean {nearest}?"
                 raise UsageError(f"there is no setting sweep.{name}. {hint}")
-            if grid and own.keys() & {"trials", "prune"}:
+            if grid and table.keys() & {"trials", "prune"}:
                 raise UsageError("sweep.trials and sweep.prune apply to a search, not to a grid.")
-            plan = cls(file.absolute(), base, settings_of(SweepOptions, own), grid, search)
+            plan = cls(file.absolute(), base, settings_of(SweepOptions, table), grid, search)
             plan._check()
         except UsageError as error:
             raise UsageError(f"{file}: {error}") from None
@@ -101,9 +101,8 @@ class SweepPlan:
     @property
     def corners(self) -> list[Point]:
         """Points that between them have every listed value, and both ends of every range."""
-        ends = {
-            k: v[:2] if isinstance(v, Range) else v for k, v in (self.grid | self.search).items()
-        }
+        varied = self.grid | self.search
+        ends = {k: v[:2] if isinstance(v, Range) else v for k, v in varied.items()}
         first = {name: values[0] for name, values in ends.items()}
         jobs = [name for name in ("algorithm", "env") if name in ends]
         crossed = itertools.product(*(ends[name] for name in jobs))
@@ -126,10 +125,10 @@ class SweepPlan:
     def identity(self) -> dict[str, Any]:
         """What may not change when the sweep is continued."""
         fixed = {name: value for name, value in self.base.items() if name not in ("seeds", "out")}
-        own: dict[str, Any] = {"sweep.search": self.search, "sweep.score": self.options.score}
+        of_sweep: dict[str, Any] = {"sweep.search": self.search, "sweep.score": self.options.score}
         if self.search:  # A finished trial cannot be scored again.
-            own["seeds"] = len(self.seeds)
-        return json.loads(json.dumps(masked(fixed | own), default=str))
+            of_sweep["seeds"] = len(self.seeds)
+        return json.loads(json.dumps(masked(fixed | of_sweep), default=str))
 
     def config(self, point: Point) -> Config:
         written = copy.deepcopy(self.base)
@@ -150,11 +149,10 @@ class SweepPlan:
             kind, _, key = name.partition(".")
             for_training = "eval_env" in self.base or key in fixed
             if not (kind == "env_kwargs" and for_training):
+                hint = ", or fix it for evaluation in eval_env_kwargs" * (kind == "env_kwargs")
                 raise UsageError(
                     f"{self.file}: {name} changes the task, and scores of different tasks cannot "
-                    "be compared. Use a grid"
-                    + ", or fix it for evaluation in eval_env_kwargs" * (kind == "env_kwargs")
-                    + "."
+                    f"be compared. Use a grid{hint}."
                 )
 
     def label(self, point: Point) -> str:
@@ -170,20 +168,15 @@ class SweepPlan:
             raise UsageError(f"a sweep is limited to {MOST_RUNS:,} runs.")
         for point in self.points if self.grid else self.corners:
             run = self.config(point).run
-            if self.options.score != "return" and run.solve_at is None:
-                raise UsageError(
-                    f"sweep.score = {self.options.score} needs a target: set solve_at."
-                )
+            if (score := self.options.score) != "return" and run.solve_at is None:
+                raise UsageError(f"sweep.score = {score} needs a target: set solve_at.")
             if run.device == "gpu" and not self.options.gpus:
                 raise UsageError("device = gpu needs sweep.gpus.")
 
 
 def label(point: Point, shown: Point) -> str:
     """A folder's name that tells the point, and is no other point's."""
-    words = (
-        Path(str(value)).name if name == "env" else f"{name}={value}"
-        for name, value in shown.items()
-    )
+    words = (Path(str(v)).name if name == "env" else f"{name}={v}" for name, v in shown.items())
     text = re.sub(r"[^\w=.,-]+", "_", ",".join(words).replace(", ", "-"), flags=re.ASCII)
     digest = hashlib.sha256(json.dumps(point, sort_keys=True, default=str).encode()).hexdigest()
     return f"{text.replace('algorithm=', '')[:80].strip('._')}-{digest[:6]}".lstrip("-")
@@ -222,21 +215,16 @@ def _varied(table: Any, kind: str, prefix: str = "") -> Iterator[tuple[str, Any]
                 )
             yield name, values
         else:
-            wanted = " or a range such as {low = 1e-4, high = 1e-2, log = true}" * (
-                kind == "search"
-            )
+            or_range = " or a range such as {low = 1e-4, high = 1e-2, log = true}"
+            wanted = or_range if kind == "search" else ""
             raise UsageError(f"sweep.{kind}.{name} should be a list{wanted}, got {show(values)}.")
 
 
 def _range(name: str, table: dict[str, Any]) -> Range:
     match {"log": False} | table:
-        case {
-            "low": int() | float() as low,
-            "high": int() | float() as high,
-            "log": bool(log),
-            **rest,
-        }:
-            if not rest and low < high < math.inf and low > (0 if log else -math.inf):
+        case {"low": int(low) | float(low), "high": int(high) | float(high), "log": bool(log)}:
+            lowest = 0 if log else -math.inf
+            if table.keys() <= set(Range._fields) and lowest < low < high < math.inf:
                 return Range(low, high, log)
     raise UsageError(
         f"sweep.search.{name} should have no keys but low, high and log, with low below high, "

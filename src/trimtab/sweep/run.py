@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -19,21 +20,14 @@ from trimtab.core.errors import Interrupted, RunError, UsageError, require_extra
 from trimtab.monitor.progress import Display, Shared
 from trimtab.monitor.signals import Interruption
 from trimtab.report.reading import defines_task
-from trimtab.store.files import (
-    FORMATS,
-    PARTIAL,
-    read_json,
-    reading,
-    write_atomically,
-    writing,
-)
+from trimtab.store.files import FORMATS, PARTIAL, read_json, reading, write_atomically, writing
 from trimtab.store.folder import LOCK, SWEEP, RunFolder, config_text
 from trimtab.store.secrets import masked
 from trimtab.sweep.cluster import Cluster
 from trimtab.sweep.dispatch import Dispatcher
 from trimtab.sweep.plan import Point, SweepPlan, label
 from trimtab.sweep.runners import LocalRunner, Runner
-from trimtab.sweep.trials import Trial, run_grid, run_search
+from trimtab.sweep.trials import Trial, run_grid, run_search, run_trials
 
 REPORT = "report.html"
 
@@ -139,8 +133,8 @@ def _dry_run(plan: SweepPlan, folder: Path) -> None:
 
 def _task(point: Point) -> str:
     """Scores can be compared only where this is the same."""
-    own = {k: v for k, v in point.items() if defines_task(k)}
-    return label(own, masked(own)) if own else ""
+    defining = {k: v for k, v in point.items() if defines_task(k)}
+    return label(defining, masked(defining)) if defining else ""
 
 
 def _confirm(
@@ -153,15 +147,7 @@ def _confirm(
     for trial in sorted(finished, key=lambda trial: sign * trial.score(plan)):
         task = _task(trial.point) if plan.grid else ""
         winners.setdefault(task, Trial(trial.name, trial.point, "complete"))
-    futures = [
-        [
-            dispatcher.submit(own.point, s, folder / "confirmation" / own.name)
-            for s in plan.fresh_seeds
-        ]
-        for own in winners.values()
-    ]
-    for winner, own in zip(winners.values(), futures, strict=True):
-        winner.take(dispatcher.pool.results(own))
+    run_trials(list(winners.values()), plan.fresh_seeds, dispatcher, folder / "confirmation")
     return winners
 
 
@@ -182,32 +168,24 @@ def _conclude(
         lines += [f"Best: {_shown(winner.point)}. On fresh seeds: {_outcome(winner, plan)}"]
         lines += [f"To train it: trimtab train --config {shlex.quote(str(path))}"]
     entries = [_entry(trial, plan) for trial in trials]
-    unconfirmed = any(winner.state == "failed" for winner in winners.values())
+    retrained = winners.values()
+    unconfirmed = any(winner.state == "failed" for winner in retrained)
     status = "failed" if unconfirmed or not best else "finished"
     record = _write_record(plan, folder, {"status": status, "best": best, "trials": entries})
-    header = ["trial", "settings", "outcome"]
+
+    def table(title: str, caption: str, listed: Iterable[Trial]) -> PageTable:
+        rows = [[trial.name, _shown(trial.point), _outcome(trial, plan)] for trial in listed]
+        return PageTable(title, caption, ["trial", "settings", "outcome"], rows)
+
     tables = [
-        PageTable(
-            title, caption, header, [[t.name, _shown(t.point), _outcome(t, plan)] for t in own]
-        )
-        for title, caption, own in (
-            (
-                "Best",
-                "Trained again on fresh seeds. This is the figure to quote.",
-                winners.values(),
-            ),
-            ("Trials", "The best of these scores is too high, as it was picked for that.", trials),
-        )
+        table("Best", "Trained again on fresh seeds. This is the figure to quote.", retrained),
+        table("Trials", "The best of these scores is too high, as it was picked for that.", trials),
     ]
-    if any(folder.glob("runs/*/*/config.toml")):
-        options = ReportOptions(play=False, within=folder / "runs")
-        write_report(
-            [folder / "runs"], folder / REPORT, options, tables, f"Sweep of {plan.file.name}"
-        )
+    if any((runs := folder / "runs").glob("*/*/config.toml")):
+        options = ReportOptions(play=False, within=runs)
+        write_report([runs], folder / REPORT, options, tables, f"Sweep of {plan.file.name}")
         lines.append(f"The report is {folder / REPORT}.")
-    failed = [
-        f"{trial.name} {_outcome(trial, plan)}" for trial in trials if trial.state == "failed"
-    ]
+    failed = [f"{t.name} {_outcome(t, plan)}" for t in trials if t.state == "failed"]
     display.close()
     print("\n".join(failed + lines))
     if not best:
@@ -244,7 +222,5 @@ def _outcome(trial: Trial, plan: SweepPlan) -> str:
 
 
 def _shown(point: Point) -> str:
-    return (
-        ", ".join(f"{name} = {value}" for name, value in masked(point).items())
-        or "the file's settings"
-    )
+    settings = ", ".join(f"{name} = {value}" for name, value in masked(point).items())
+    return settings or "the file's settings"

@@ -39,9 +39,8 @@ class LocalRunner:
         if (lock := Path(str(config.out), LOCK)).exists():
             with suppress(filelock.Timeout), filelock.FileLock(lock, timeout=3 * GRACE_SECONDS):
                 pass
-        outcome = parallel.supervise(
-            launch, config.for_child(), variables(self._options), display, stop.is_set
-        )
+        recipe, environment = config.for_child(), variables(self._options)
+        outcome = parallel.supervise(launch, recipe, environment, display, stop.is_set)
         return None if outcome is None else str(outcome)
 
     def close(self) -> None:

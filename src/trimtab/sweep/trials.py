@@ -42,17 +42,24 @@ class Trial:
 Announce = Callable[[Trial], None]
 
 
+def run_trials(
+    trials: list[Trial],
+    seeds: range,
+    dispatcher: Dispatcher,
+    folder: Path,
+    announce: Announce = lambda trial: None,
+) -> None:
+    futures = [[dispatcher.submit(t.point, s, folder / t.name) for s in seeds] for t in trials]
+    for trial, runs in zip(trials, futures, strict=True):
+        trial.take(dispatcher.pool.results(runs))
+        announce(trial)
+
+
 def run_grid(
     plan: SweepPlan, dispatcher: Dispatcher, folder: Path, announce: Announce
 ) -> list[Trial]:
     trials = [Trial(plan.label(point), point, "complete") for point in plan.points]
-    seeds = plan.seeds
-    futures = [
-        [dispatcher.submit(t.point, s, folder / "runs" / t.name) for s in seeds] for t in trials
-    ]
-    for trial, own in zip(trials, futures, strict=True):
-        trial.take(dispatcher.pool.results(own))
-        announce(trial)
+    run_trials(trials, plan.seeds, dispatcher, folder / "runs", announce)
     return trials
 
 
@@ -61,7 +68,7 @@ def run_search(
 ) -> list[Trial]:
     """A trial's seeds run one after another, so that a poor one can be dropped early."""
     optuna, seeds = require_extra("optuna", "sweep", "A search"), plan.seeds
-    states = optuna.trial.TrialState
+    states, most = optuna.trial.TrialState, plan.options.trials
     study, waiting = _open_study(optuna, plan, folder)
     dispatcher.skip(len(seeds) * (len(study.trials) - len(waiting)))
     running: dict[Future[SeedResult], tuple[Any, Trial]] = {}
@@ -71,9 +78,7 @@ def run_search(
         running[dispatcher.submit(trial.point, seed, group)] = asked, trial
 
     while True:
-        while len(running) < dispatcher.slots and (
-            waiting or len(study.trials) < plan.options.trials
-        ):
+        while len(running) < dispatcher.slots and (waiting or len(study.trials) < most):
             asked = waiting.pop(0) if waiting else study.ask()
             advance(asked, Trial(f"trial-{asked.number}", _suggested(asked, plan)))
         if not running:
@@ -105,14 +110,14 @@ def _is_behind(trial: Trial, plan: SweepPlan, study: Any) -> bool:
     Optuna's own pruner goes by a trial's best report, and an infinite time makes its median NaN.
     """
     others = [
-        Trial("", {}, scores=own["scores"][: len(trial.scores)]).score(plan)
+        Trial("", {}, scores=stored["scores"][: len(trial.scores)]).score(plan)
         for each in study.trials
-        if (own := each.user_attrs.get("trial", {})).get("state") == "complete"
+        if (stored := each.user_attrs.get("trial", {})).get("state") == "complete"
     ]
-    sign = 1 if plan.options.score == "return" else -1
-    return len(others) >= FIRST_TRIALS and sign * trial.score(plan) < sign * statistics.median(
-        others
-    )
+    if len(others) < FIRST_TRIALS:
+        return False
+    score, median = trial.score(plan), statistics.median(others)
+    return score < median if plan.options.score == "return" else score > median
 
 
 def _open_study(optuna: Any, plan: SweepPlan, folder: Path) -> tuple[Any, list[Any]]:

@@ -13,6 +13,7 @@ import numpy as np
 from trimtab.build import datasets, from_spaces, hardware
 from trimtab.build.host_state import as_guest
 from trimtab.config.request import Config
+from trimtab.config.stored import changes_from
 from trimtab.core import references
 from trimtab.core.backend import jax
 from trimtab.core.errors import TrimtabError, UsageError
@@ -182,7 +183,8 @@ class Agent:
                 raise UsageError(f"{path} holds another agent or run. Load it, or save elsewhere.")
             checkpoints = CheckpointManager(folder.path, self._core, self._interface, self._about)
         with folder.claimed(), hardware.placed_on(self._device):
-            folder.write_config(self._config.for_file())
+            if not (stored := folder.stored_config()) or changes_from(self._config, stored):
+                folder.write_config(self._config.for_file())
             datasets.keep(self._experience, self._interface, folder.path)
             snapshot = flatten(self._in_hand(len(self._waiting)))
             try:

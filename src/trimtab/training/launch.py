@@ -12,6 +12,7 @@ from trimtab.build import hardware
 from trimtab.build.environment import Opened, open_job
 from trimtab.build.host_state import as_guest
 from trimtab.build.setup import Setup, open_simulators, prepare
+from trimtab.config import validate
 from trimtab.config.request import Config, SetBy
 from trimtab.core import references
 from trimtab.core.errors import Interrupted, TrimtabError, UsageError
@@ -42,6 +43,8 @@ def launch(
             callbacks.display.say(f"{folder.path} is {state}. To go on, resume it with {way}.")
             return folder, config
         opened, setup = prepare(opened, folder.path if stored else None, stack)
+        for warning in validate.warnings_about(asked, config):
+            callbacks.display.say(f"Warning: {warning}")
         stack.enter_context(hardware.computing_on(setup.device))
         several = config.run.seeds is not None
         is_here = not several or _shares_a_program(opened, setup)

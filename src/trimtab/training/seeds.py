@@ -67,6 +67,7 @@ def train_in_subprocesses(
         )
         if isinstance(outcome, Interrupted):  # A signal to one seed stops them all.
             interruption.signal = interruption.signal or outcome.signal
+            pool.stop.set()
         return outcome
 
     with closing(parallel.RunPool(at_once, interruption)) as pool:
@@ -113,9 +114,9 @@ def summarize(
 
 def _interval(scores: list[float]) -> tuple[float, float] | None:
     """Student's 95% interval for the mean. A bootstrap is too narrow on a few seeds."""
-    from scipy import stats
+    from scipy.special import stdtrit  # scipy.stats takes a second to import.
 
     if len(scores) < 2:
         return None
-    mean, radius = statistics.fmean(scores), stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores)
-    return mean - float(radius), mean + float(radius)
+    radius = float(stdtrit(len(scores) - 1, 0.975)) * statistics.stdev(scores) / len(scores) ** 0.5
+    return statistics.fmean(scores) - radius, statistics.fmean(scores) + radius

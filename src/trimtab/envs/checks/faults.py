@@ -43,7 +43,7 @@ SHARED_STATE = Finding(
 
 
 def in_bounds(interface: Interface) -> Iterator[Finding]:
-    for actions in dict.fromkeys(own.bounds for own in interface.each):
+    for actions in dict.fromkeys(agent.bounds for agent in interface.each):
         if isinstance(actions, Choices):
             yield Finding("discrete", "The actions are discrete.", "Only wolpertinger takes those.")
             continue
@@ -66,9 +66,8 @@ def in_observations(label: str, field: Field, space: Any, values: np.ndarray) ->
 
     low, high = (np.ravel(bound).astype(float) for bound in (space.low, space.high))
     least, most = values.min(0), values.max(0)
-    for index in np.flatnonzero((least < low - 1e-6 * abs(low)) | (most > high + 1e-6 * abs(high)))[
-        :1
-    ]:
+    is_outside = (least < low - 1e-6 * abs(low)) | (most > high + 1e-6 * abs(high))
+    for index in np.flatnonzero(is_outside)[:1]:
         yield Finding(
             "outside space",
             f"{named(index)} ranged from {least[index]:.4g} to {most[index]:.4g}, outside its "
@@ -173,10 +172,9 @@ def in_seeding_and_effects(trials: Trials) -> Iterator[Finding]:
             "Different seeds gave the same episode, so an evaluation repeats one case.",
             "Draw the start from self.np_random, if it varies in reality.",
         )
-    sets = (own.bounds for own in trials.interface.each)
-    free = np.concatenate(
-        [[True] if isinstance(s, Choices) else np.less(s.low, s.high) for s in sets]
-    )
+    sets = (agent.bounds for agent in trials.interface.each)
+    varying = [[True] if isinstance(s, Choices) else np.less(s.low, s.high) for s in sets]
+    free = np.concatenate(varying)
     # A slow simulator gets as many dimensions as fit in the time.
     affordable = max(int(trials.seconds / seconds), 2)
     tried = np.flatnonzero(free)[: affordable * is_whole].tolist()

@@ -7,6 +7,7 @@ import copy
 import math
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,25 +52,21 @@ class Preflight:
 
     def tell_tables_from_pictures(self) -> None:
         interface = self.source.describe(self.env).interface
-        if (
-            self._applies
-            and reading.has_doubtful_pictures(interface)
-            and not self.source.pixels.is_set
-        ):
+        is_open = self._applies and not self.source.pixels.is_set
+        if is_open and reading.has_doubtful_pictures(interface):
             with suppress(TrimtabError):
                 read = reading.without_blank_pictures(interface, self._frames(interface))
                 self.source = replace(self.source, reading=read)
 
     def find_origins(self) -> None:
         interface = self.source.describe(self.env).interface
-        if not (self._applies and any(own.layout.all_numbers for own in interface.each)):
+        if not (self._applies and any(agent.layout.all_numbers for agent in interface.each)):
             return
         with suppress(TrimtabError):
             # A longer look follows, as a number may only be slow to start.
             if reading.has_origins(reading.with_origins(interface, self._frames)):
-                read = reading.with_origins(
-                    interface, lambda own: self._frames(own, CONFIRMING_STEPS)
-                )
+                longer = partial(self._frames, steps=CONFIRMING_STEPS)
+                read = reading.with_origins(interface, longer)
                 self.source = replace(self.source, reading=read)
 
     def try_seeds(self) -> None:

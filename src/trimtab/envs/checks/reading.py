@@ -26,16 +26,14 @@ def columns(
     interface: Interface, frames: np.ndarray
 ) -> Iterator[tuple[str | int | None, int, Field, np.ndarray]]:
     """For each agent and field: its name, its group, the field and its values [N, size]."""
-    name: str | int | None
     each: list[tuple[Any, ...]] = [(None, 0, interface, frames)] if not interface.team else []
-    for (name, group, own), seat in zip(interface.team, interface.seat_numbers, strict=True):
+    for (name, group, agent), seat in zip(interface.team, interface.seat_numbers, strict=True):
         seats = interface.roster.seats(frames)[group]
         there = (seats.deciding + seats.moved)[:, seat] > 0
-        each.append((name, group, own, seats.observation[there, seat, -own.frame_size :]))
-    for name, group, own, values in each:
-        start = 0
-        for field in own.fields if len(values) else ():
-            yield name, group, field, field.raw(values[:, start : (start := start + field.size)])
+        each.append((name, group, agent, seats.observation[there, seat, -agent.frame_size :]))
+    for name, group, agent, values in each:
+        for field, span in agent.spans if len(values) else ():
+            yield name, group, field, field.raw(values[:, span])
 
 
 def with_origins(interface: Interface, sample: Callable[[Interface], np.ndarray]) -> Interface:
@@ -48,11 +46,11 @@ def with_origins(interface: Interface, sample: Callable[[Interface], np.ndarray]
 
 
 def has_origins(interface: Interface) -> bool:
-    return any(field.origin for own in interface.each for field in own.fields)
+    return any(field.origin for agent in interface.each for field in agent.fields)
 
 
 def has_doubtful_pictures(interface: Interface) -> bool:
-    return any(_is_doubtful(field) for own in interface.each for field in own.fields)
+    return any(_is_doubtful(field) for agent in interface.each for field in agent.fields)
 
 
 def _is_doubtful(field: Field) -> bool:
@@ -113,11 +111,10 @@ def _loses_digits(values: np.ndarray) -> np.ndarray:
 
 
 def _changed(interface: Interface, change: Callable[[Key, Field], Field]) -> Interface:
-    def one(group: int, own: Interface) -> Interface:
-        return replace(own, fields=tuple(change((group, f.path), f) for f in own.fields))
+    def one(group: int, agent: Interface) -> Interface:
+        return replace(agent, fields=tuple(change((group, f.path), f) for f in agent.fields))
 
     if not interface.team:
         return one(0, interface)
-    return Interface.of_team(
-        [m._replace(interface=one(m.group, m.interface)) for m in interface.team]
-    )
+    members = [m._replace(interface=one(m.group, m.interface)) for m in interface.team]
+    return Interface.of_team(members)

@@ -49,14 +49,13 @@ def _follows_the_other(pair: Simulators, trials: Trials) -> bool:
     rounds, steps = [], max(min(STEPS, trials.longest - 1), 1)
     for seed in range(ROUNDS):
         push = trials.constant((-1) ** seed)
-        own = trials.play(seed, push, steps)
-        if not own.ended:
+        episode = trials.play(seed, push, steps)
+        if not episode.ended:
             others = pair.reset([1], [100 + seed])
             assert others is not None
             other = others[0].copy()
-            rounds.append(
-                [own.frames[-1], other, pair.step(trials.sent(push(0)), FIRST).frame[0].copy()]
-            )
+            onward = pair.step(trials.sent(push(0)), FIRST).frame[0].copy()
+            rounds.append([episode.frames[-1], other, onward])
     if len(rounds) < ROUNDS // 2:
         return False
     left, put, reached = np.array(rounds, float).swapaxes(0, 1)
@@ -64,7 +63,6 @@ def _follows_the_other(pair: Simulators, trials: Trials) -> bool:
     to_own, to_other = (reached - left) ** 2, (reached - put) ** 2
     mostly = (to_other < to_own).mean(0) > 0.7
     # A wall clock is nearer to any later reading, whoever took it.
-    is_clock = ((put - left) * (reached - put) >= 0).all(0) & (
-        abs(np.sign(put - left).mean(0)) > 0.9
-    )
+    is_one_way = abs(np.sign(put - left).mean(0)) > 0.9
+    is_clock = ((put - left) * (reached - put) >= 0).all(0) & is_one_way
     return bool((mostly & ~is_clock & (8 * to_other.sum(0) < to_own.sum(0))).any())

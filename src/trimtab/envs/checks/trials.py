@@ -22,9 +22,9 @@ class Trials:
         self.size = self.interface.bounds.sent_size
         # For each number that is sent, how many listed actions it picks among, or 0.
         self._counts = np.array([
-            own.bounds.count if isinstance(own.bounds, Choices) else 0
-            for own in self.interface.each
-            for _ in range(own.bounds.sent_size)
+            agent.bounds.count if isinstance(agent.bounds, Choices) else 0
+            for agent in self.interface.each
+            for _ in range(agent.bounds.sent_size)
         ])  # fmt: skip
         self._most_steps = min(max(2**25 // self.interface.frame_size, 50), 20_000)
 

@@ -92,9 +92,8 @@ class PettingZooAdapter(TeamAdapter):
                 # What follows a termination is worth 0, so it need not be shown.
                 unseen = ends[0] and name not in observations
                 observation = None if unseen else _entry(observations, name, "observation")
-                arrivals[name] = Arrival(
-                    observation, read_reward(_entry(rewards, name, "reward")), *ends
-                )
+                reward = read_reward(_entry(rewards, name, "reward"))
+                arrivals[name] = Arrival(observation, reward, *ends)
             except TrimtabError as error:
                 raise type(error)(f"{name}: {error}") from None
         deciding = {

@@ -36,12 +36,12 @@ class Teamwork:
         "all", "End an episode when all agents have, or any.", defines_task=True
     )
 
-    def interface(self, own: dict[Name, Interface]) -> Interface:
+    def interface(self, agents: dict[Name, Interface]) -> Interface:
         """The team's, from that of each agent."""
-        if not 0 < len(own) <= MOST_AGENTS:
-            raise UsageError(f"There should be 1 to {MOST_AGENTS:,} agents, not {len(own):,}.")
+        if not 0 < len(agents) <= MOST_AGENTS:
+            raise UsageError(f"There should be 1 to {MOST_AGENTS:,} agents, not {len(agents):,}.")
         groups: dict[Any, list[Name]] = {}
-        for name, interface in own.items():
+        for name, interface in agents.items():
             role = re.fullmatch(r"(.*?)[-_ ]?\d+", str(name))
             likeness = {"roles": role[1] if role else name, "spaces": None, "none": name}
             groups.setdefault((likeness[self.groups], interface), []).append(name)
@@ -83,8 +83,8 @@ class TeamSimulators:
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
         decoded, start = {}, 0
         for name, _, interface in self.description.interface.team:
-            own = actions[:, start : (start := start + interface.bounds.sent_size)]
-            decoded[name] = interface.bounds.decode(own)
+            sent = actions[:, start : (start := start + interface.bounds.sent_size)]
+            decoded[name] = interface.bounds.decode(sent)
         indices = range(self.count) if running is None else np.flatnonzero(running).tolist()
         for_each(indices, self._first, "step", lambda index: self._step(index, decoded))
         return self._outcome
@@ -95,24 +95,22 @@ class TeamSimulators:
 
     def _step(self, index: int, actions: dict[Name, np.ndarray]) -> None:
         adapter, episode, outcome = self._adapters[index], self._episodes[index], self._outcome
-        own = {name: one_of(actions[name], index) for name in episode.deciding}
-        turn = adapter.hold(own, self.description.interface.action_repeat)
+        chosen = {name: one_of(actions[name], index) for name in episode.deciding}
+        interface = self.description.interface
+        turn = adapter.hold(chosen, interface.action_repeat)
         before = fmean(episode.returns.values())
         episode.advance(turn, first_lives_only=adapter.respawns)
         returns = list(episode.returns.values())
         over = episode.ended >= episode.returns.keys() if adapter.respawns else not turn.deciding
         over = over or bool(self._rules.ends == "any" and episode.ended)
         over = over or episode.steps >= (self.description.limit or math.inf)
-        if self.description.lockstep and not over and episode.living - turn.deciding.keys():
-            raise UsageError(
-                f"agents decide at different times, which {self.description.lockstep} cannot follow"
-            )
+        lockstep = self.description.lockstep
+        if lockstep and not over and episode.living - turn.deciding.keys():
+            raise UsageError(f"agents decide at different times, which {lockstep} cannot follow")
         # These rewards add up to the mean of the agents' returns, even as agents join.
         outcome.reward[index] = fmean(returns) - before
         outcome.truncated[index] = over
-        each = (
-            episode.returns.get(member.name, math.nan) for member in self.description.interface.team
-        )
+        each = (episode.returns.get(member.name, math.nan) for member in interface.team)
         numbers = _pooled(turn, self.description.info_keys)
         outcome.info[index] = [*numbers, SCORES[self._rules.score](returns), *each]
 
@@ -179,12 +177,11 @@ def _encode(interface: Interface, name: Name, observation: Any) -> np.ndarray:
 def _pooled(turn: Turn, keys: tuple[str, ...]) -> list[float]:
     """Success if no agent reports a failure, and the mean over agents of each other number."""
     rows = [read_info(turn.infos[name], keys) for name in turn.arrivals if turn.infos.get(name)]
-    success, *others = (
-        [row[n] for row in rows if not math.isnan(row[n])] for n in range(1 + len(keys))
-    )
-    return [min(success, default=math.nan), *(fmean(own or [math.nan]) for own in others)]
+    columns = range(1 + len(keys))
+    success, *others = ([row[n] for row in rows if not math.isnan(row[n])] for n in columns)
+    return [min(success, default=math.nan), *(fmean(values or [math.nan]) for values in others)]
 
 
 def _with(interface: Interface, field: Field) -> Interface:
-    fields = sorted((*interface.fields, field), key=lambda own: own.camera is not None)
+    fields = sorted((*interface.fields, field), key=lambda each: each.camera is not None)
     return replace(interface, fields=tuple(fields))

@@ -51,9 +51,8 @@ class UnityAdapter(TeamAdapter):
         python = settings.python and shutil.which(settings.python)
         if not python:
             found = f"There is no program {settings.python}. " if settings.python else ""
-            raise UsageError(
-                f"{found}unity.python should be a Python with mlagents-envs. {_SET_UP}"
-            )
+            wanted = "unity.python should be a Python with mlagents-envs."
+            raise UsageError(f"{found}{wanted} {_SET_UP}")
         # ML-Agents adds the ending that a build has on this system.
         if settings.player and not glob.glob(f"{glob.escape(settings.player)}*"):
             raise UsageError(f"unity.player names {settings.player}, which does not exist.")
@@ -75,8 +74,8 @@ class UnityAdapter(TeamAdapter):
         return self._until_needed(None)
 
     def step(self, actions: dict[Name, Any]) -> Turn:
-        stacked = {key: [actions[name] for name in own] for key, own in self._deciders.items()}
-        return self._until_needed({key: np.array(own) for key, own in stacked.items() if own})
+        stacked = {key: [actions[name] for name in names] for key, names in self._deciders.items()}
+        return self._until_needed({key: np.array(rows) for key, rows in stacked.items() if rows})
 
     def close(self) -> None:
         self._child.stop()
@@ -86,22 +85,16 @@ class UnityAdapter(TeamAdapter):
         living: dict[str, set[int]] = {}
         for step in range(SURVEY_STEPS):
             behaviors = self._exchange({} if step else None)
-            for key, own in behaviors.items():
-                ids = living.get(key, set()) - set(own["terminals"]["ids"])
-                living[key] = ids | set(own["decisions"]["ids"])
+            for key, behavior in behaviors.items():
+                ids = living.get(key, set()) - set(behavior["terminals"]["ids"])
+                living[key] = ids | set(behavior["decisions"]["ids"])
                 counts[key] = max(counts.get(key, 0), len(living[key]))
-        self._seats = {
-            key: [
-                f"{key.replace('?team=', '-team')}_{n}"
-                for n in range(self._settings.agents or counts[key])
-            ]
-            for key in sorted(behaviors)
-        }
-        self.spaces = {
-            name: self._spaces(key, behaviors[key])
-            for key, own in self._seats.items()
-            for name in own
-        }
+        self._seats: dict[str, list[str]] = {}
+        self.spaces = {}
+        for key in sorted(behaviors):
+            stem, count = key.replace("?team=", "-team"), self._settings.agents or counts[key]
+            self._seats[key] = [f"{stem}_{n}" for n in range(count)]
+            self.spaces |= {name: self._spaces(key, behaviors[key]) for name in self._seats[key]}
 
     def _spaces(self, key: str, behavior: dict[str, Any]) -> tuple[Any, Any]:
         if behavior["discrete"]:
@@ -153,7 +146,7 @@ class UnityAdapter(TeamAdapter):
                     "at the start. Set unity.agents to the most that there can be"
                 )
             name = min(free, key=lambda name: name in self._names.values())
-            self._names = {k: own for k, own in self._names.items() if own != name}
+            self._names = {k: taken for k, taken in self._names.items() if taken != name}
             self._names[key, agent] = name
             self._waiting.add(name)
         return self._names[key, agent]
@@ -166,10 +159,8 @@ class UnityAdapter(TeamAdapter):
             self._child.stop(patience=0)
             raise SimulatorError("Unity hung, and was stopped.") from None
         if reply is Closed:
-            cause = self._child.cause_of_death()
-            raise SimulatorError(
-                f"{self._settings.python} {cause}. It needs mlagents-envs. {_SET_UP}"
-            )
+            cause = f"{self._settings.python} {self._child.cause_of_death()}"
+            raise SimulatorError(f"{cause}. It needs mlagents-envs. {_SET_UP}")
         if "error" in reply:
             raise SimulatorError(self._explained(reply["error"], reply["text"].strip()))
         return dict(reply["behaviors"])

@@ -59,12 +59,10 @@ class DeviceBatch:
 
     def reset(self, keys: Array) -> tuple[EpisodeState, Array]:
         """Key data [E, 2] -> new episodes and their first frames [E, F]."""
-        result: tuple[EpisodeState, Array] = self._traced("reset", self._reset, keys)
-        return result
+        return self._traced("reset", self._reset, keys)
 
     def step(self, episodes: EpisodeState, actions: Array) -> tuple[EpisodeState, Outcome]:
-        result: tuple[EpisodeState, Outcome] = self._traced("step", self._step, episodes, actions)
-        return result
+        return self._traced("step", self._step, episodes, actions)
 
     def select(self, chosen: Array, new: Tree, old: Tree) -> Tree:
         """`new` for the environments that are chosen [E], and `old` for the rest."""
@@ -131,9 +129,8 @@ class DeviceBatch:
                 raise UsageError(f"{field.name} should have shape {field.shape}, got {value.shape}")
             if field.camera:
                 value = field.camera(value.reshape(field.shape))
-            parts.append(
-                field.one_hot(value.ravel()) if field.choices else field.from_origin(value.ravel())
-            )
+            flat = value.ravel()
+            parts.append(field.one_hot(flat) if field.choices else field.from_origin(flat))
         return jnp.concatenate(parts, dtype=np.float32)
 
 
@@ -189,10 +186,8 @@ def _scalar(value: Any, dtype: type) -> Array:
 
 def _firm(state: Tree) -> Tree:
     """Python numbers as arrays of a settled type, so that each step has the same signature."""
-    return jax.tree.map(
-        lambda leaf: jnp.array(leaf, leaf.dtype) if jax.typeof(leaf).weak_type else leaf,
-        jax.tree.map(jnp.asarray, state),
-    )
+    arrays = jax.tree.map(jnp.asarray, state)
+    return jax.tree.map(lambda x: jnp.array(x, x.dtype) if jax.typeof(x).weak_type else x, arrays)
 
 
 def _layout(state: Tree) -> list[str]:

@@ -72,9 +72,8 @@ class LocalSimulators:
             total += read_reward(reward)
             self._elapsed[index] += 1
             terminated = read_flag(terminated, "terminated")
-            truncated = (
-                read_flag(truncated, "truncated") or self._elapsed[index] >= self._time_limit
-            )
+            is_late = self._elapsed[index] >= self._time_limit
+            truncated = read_flag(truncated, "truncated") or is_late
             if terminated or truncated:
                 break
         outcome = self._outcome

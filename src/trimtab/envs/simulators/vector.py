@@ -27,9 +27,8 @@ class VectorSimulators:
         self._frames = np.zeros((self.count, description.interface.frame_size), np.float32)
         self._ended = np.zeros(self.count, bool)
         # Without shared memory, Gymnasium's workers keep an autoreset pending across a reset.
-        self._stays_pending = self._mode is AutoresetMode.NEXT_STEP and not getattr(
-            env.unwrapped, "shared_memory", True
-        )
+        shares_memory = getattr(env.unwrapped, "shared_memory", True)
+        self._stays_pending = self._mode is AutoresetMode.NEXT_STEP and not shares_memory
         # In this mode `final_obs` is not copied, so an array that is reused shows the reset state.
         self._unguarded: list[Any] = []
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
@@ -83,9 +82,8 @@ class VectorSimulators:
 
     def _step(self, actions: np.ndarray) -> Outcome:
         interface = self.description.interface
-        observation, reward, terminated, truncated, info = self._env.step(
-            interface.bounds.decode(actions)
-        )
+        decoded = interface.bounds.decode(actions)
+        observation, reward, terminated, truncated, info = self._env.step(decoded)
         self._frames = interface.encode(observation, (self.count,))
         outcome = Outcome(
             self._frames.copy(),
@@ -104,12 +102,8 @@ class VectorSimulators:
         return outcome
 
     def _numbers(self, info: dict[str, Any]) -> np.ndarray:
-        columns = [
-            np.where(
-                info.get(f"_{key.partition('[')[0]}", True),
-                look_up(info, key, (self.count,)),
-                np.nan,
-            )
-            for key in (success_key(info), *self.description.info_keys)
-        ]
+        columns = []
+        for key in success_key(info), *self.description.info_keys:
+            is_there = info.get(f"_{key.partition('[')[0]}", True)
+            columns.append(np.where(is_there, look_up(info, key, (self.count,)), np.nan))
         return np.array([np.broadcast_to(column, self.count) for column in columns], float).T

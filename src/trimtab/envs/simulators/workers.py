@@ -30,9 +30,7 @@ class WorkerSimulators:
         self._children: list[Child] = []
         try:
             for share in self._shares:
-                self._children.append(
-                    _start(partial(opener, share.stop - share.start, share.start))
-                )
+                self._children.append(_start(opener, share))
             descriptions = [self._reply(worker) for worker in range(len(shares))]
         except BaseException:
             self.close()
@@ -42,18 +40,16 @@ class WorkerSimulators:
     def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
         asked = []
         for worker, share in enumerate(self._shares):
-            own = [place for place, i in enumerate(indices) if share.start <= i < share.stop]
-            if own:
-                local = [indices[place] - share.start for place in own]
-                self._children[worker].channel.send(("reset", local, [seeds[at] for at in own]))
+            if places := [at for at, i in enumerate(indices) if share.start <= i < share.stop]:
+                local = [indices[at] - share.start for at in places]
+                self._children[worker].channel.send(("reset", local, [seeds[at] for at in places]))
                 asked.append(worker)
         return np.concatenate(self._replies(asked))
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
         for child, share in zip(self._children, self._shares, strict=True):
-            child.channel.send(
-                ("step", actions[share], None if running is None else running[share])
-            )
+            wanted = None if running is None else running[share]
+            child.channel.send(("step", actions[share], wanted))
         parts = self._replies(range(len(self._children)))
         return Outcome(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -96,9 +92,9 @@ def _named(name: str, error: TrimtabError) -> TrimtabError:
     return named
 
 
-def _start(opener: Callable[[], Simulators]) -> Child:
+def _start(opener: Opener, share: slice) -> Child:
     try:
-        return Child(partial(_work, opener))
+        return Child(partial(_work, partial(opener, share.stop - share.start, share.start)))
     except Exception as error:
         raise UsageError(
             f"The environment cannot be sent to a worker ({blame(error)}). "

@@ -36,9 +36,8 @@ class CartPole(Task):
         push = (action[0] + moment * spin**2 * sin) / mass
         inertia = self.half_length * (4 / 3 - self.pole_mass * cos**2 / mass)
         tipping = (GRAVITY * sin - cos * push) / inertia
-        state = state + DT * xp.asarray(
-            [speed, push - moment * tipping * cos / mass, spin, tipping]
-        )
+        acceleration = push - moment * tipping * cos / mass
+        state = state + DT * xp.asarray([speed, acceleration, spin, tipping])
         return state, 1.0, (xp.abs(state[0]) > TRACK) | (xp.abs(state[2]) > LARGEST_ANGLE)
 
     def draw(self, state: np.ndarray) -> list[Stroke]:

@@ -42,11 +42,8 @@ class LinearQuadratic(Task):
 
     def draw(self, state: np.ndarray) -> list[Stroke]:
         strokes = [Stroke((0, -1), (0, 1), 0.005, GREY)]
-        for (x, speed), y, color in zip(
-            state.reshape(2, 2) / 3, (0.3, -0.3), (BLUE, ORANGE), strict=True
-        ):
-            strokes += [
-                Stroke((x, y), (x + speed, y), 0.015, GREY),
-                Stroke((x, y), (x, y), 0.08, color),
-            ]
+        masses = state.reshape(2, 2) / 3
+        for (x, speed), y, color in zip(masses, (0.3, -0.3), (BLUE, ORANGE), strict=True):
+            strokes.append(Stroke((x, y), (x + speed, y), 0.015, GREY))
+            strokes.append(Stroke((x, y), (x, y), 0.08, color))
         return strokes

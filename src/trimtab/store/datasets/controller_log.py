@@ -29,10 +29,10 @@ def read_log(
 ) -> list[Recording]:
     if interface.layout.pictures:
         raise UsageError(f"A log such as {path} cannot hold pictures. Use a Minari dataset.")
-    own = [names for field in interface.fields for names in _field_names(field)]
-    observed = _chosen(observation_columns, own, "observation_columns")
-    own = _numbered(["action", "act"], math.prod(interface.bounds.shape))
-    acted = _chosen(action_columns, own, "action_columns")
+    usual = [names for field in interface.fields for names in _field_names(field)]
+    observed = _chosen(observation_columns, usual, "observation_columns")
+    usual = _numbered(["action", "act"], math.prod(interface.bounds.shape))
+    acted = _chosen(action_columns, usual, "action_columns")
     try:
         table = Table(path, [*observed[0], *acted[0], reward_column])
     except LookupError:
@@ -138,10 +138,10 @@ def _columns(table: Table, wanted: Names, setting: str) -> np.ndarray:
     return np.stack(columns, axis=1)
 
 
-def _chosen(given: Sequence[str], own: Names, setting: str) -> Names:
-    if given and len(given) != len(own):
-        raise UsageError(f"demonstrations.{setting} needs {len(own)} names, got {len(given)}.")
-    return [[name] for name in given] or own
+def _chosen(given: Sequence[str], usual: Names, setting: str) -> Names:
+    if given and len(given) != len(usual):
+        raise UsageError(f"demonstrations.{setting} needs {len(usual)} names, got {len(given)}.")
+    return [[name] for name in given] or usual
 
 
 def _field_names(field: Field) -> Names:

@@ -64,19 +64,13 @@ def _from_text(path: Path) -> np.ndarray:
             header = _as_header(header, cells)
             continue
         place = f"{path}, line {line} (row {len(rows)}, from 0)"
-        if rows and len(cells) != len(rows[0]):
-            raise UsageError(
-                f"{place}: it has {len(cells)} cells, and the first row {len(rows[0])}."
-            )
+        if rows and len(cells) != (width := len(rows[0])):
+            raise UsageError(f"{place}: it has {len(cells)} cells, and the first row {width}.")
         if not math.isfinite(sum(numbers)):
             cell = next(c for c, n in zip(cells, numbers, strict=True) if not math.isfinite(n))
             raise UsageError(f"{place}: {cell!r} is not a finite number.")
-        if (
-            not rows
-            and cells == list(map(str, range(len(cells))))
-            and "." in last
-            and len(cells) > 1
-        ):
+        may_be_header = not rows and len(cells) > 1 and "." in last
+        if may_be_header and cells == list(map(str, range(len(cells)))):
             raise UsageError(
                 f"{place}: this may be a header, as pandas writes it, or a row. "
                 "Delete the line, or write its numbers with decimal points."
@@ -90,9 +84,8 @@ def _from_text(path: Path) -> np.ndarray:
         )
     names = [name.strip().casefold().replace("_", " ") for name in header[: matrix.shape[1]]]
     # A header is longer than its rows where last columns are empty, and a title's words may be too.
-    is_header = len(names) == matrix.shape[1] > 1 and (
-        separator != " " or len(header) == len(names)
-    )
+    may_be_title = separator == " " and len(header) != len(names)
+    is_header = len(names) == matrix.shape[1] > 1 and not may_be_title
     ids = [n for n, name in enumerate(names) if name in _ID_NAMES and (name or not n)]
     return _by_id(path, matrix, ids) if is_header and ids else matrix
 

@@ -77,7 +77,6 @@ def load_recordings(path: Path, interface: Interface) -> list[Recording]:
     lengths = arrays["lengths"]
     moved = (arrays["frames"] + (theirs.origins - interface.origins)).astype(np.float32)
     frames = np.split(moved, np.cumsum(lengths + 1)[:-1])
-    actions, rewards = (
-        np.split(arrays[k], np.cumsum(lengths)[:-1]) for k in ("actions", "rewards")
-    )
+    starts = np.cumsum(lengths)[:-1]
+    actions, rewards = np.split(arrays["actions"], starts), np.split(arrays["rewards"], starts)
     return list(map(Recording, frames, actions, rewards, arrays["terminated"].tolist()))

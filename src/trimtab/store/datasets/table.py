@@ -66,7 +66,7 @@ class Table:
         for spell in (str.strip, _plain, _without_unit):
             for name in names:
                 wanted = name.strip() if spell is str.strip else _plain(name)
-                found = [place for place, own in enumerate(self.header) if spell(own) == wanted]
+                found = [place for place, title in enumerate(self.header) if spell(title) == wanted]
                 if len(found) > 1:
                     raise UsageError(f"{self.path} has {len(found)} columns that could be {name}.")
                 if found:

@@ -29,7 +29,7 @@ def save_policy(path: Path, policy: AnyPolicy, **about: Any) -> None:
     networks: dict[str, Any]
     if isinstance(policy, TeamPolicy):
         pairs = zip(policy.prefixes, policy.agents.values(), strict=True)
-        networks = {"agents": [{"prefix": prefix, **_networks(own)} for prefix, own in pairs]}
+        networks = {"agents": [{"prefix": prefix, **_networks(agent)} for prefix, agent in pairs]}
     else:
         networks = _networks(policy)
     actions = policy.interface.each[0].bounds
@@ -62,7 +62,7 @@ def load_policy(
         if not interface.team:
             if agent is not None:
                 raise UsageError(f"{path} is the policy of one agent, so there is none to pick.")
-            return _policy(interface, tensors, header, header["about"], candidates)
+            return _policy(interface, tensors, header, about, candidates)
         team = _team(interface, tensors, header)
         return team if agent is None else team.of(agent)
 
@@ -124,8 +124,8 @@ def _team(
         owner, _, rest = name.partition("/")
         weights[f"{owner}/"][rest] = array
     agents = {
-        name: _policy(own, weights[stored["prefix"]], stored, header["about"], None)
-        for (name, _, own), stored in zip(interface.team, header["agents"], strict=True)
+        name: _policy(member, weights[stored["prefix"]], stored, header["about"], None)
+        for (name, _, member), stored in zip(interface.team, header["agents"], strict=True)
     }
     return TeamPolicy(interface, agents, header["about"])
 
@@ -138,10 +138,10 @@ def _policy(
     candidates: Candidates | None,
 ) -> Policy:
     layers = read_layers(header["layers"])
-    if "chooser" not in header and candidates is not None:
+    chooser = None
+    if "chooser" in header:
+        chooser = read_chooser(header["chooser"], interface, candidates)
+    elif candidates is not None:
         raise UsageError("candidates applies only to a policy that wolpertinger trained.")
-    chooser = (
-        read_chooser(header["chooser"], interface, candidates) if "chooser" in header else None
-    )
     check_policy(policy := Policy(interface, layers, weights, about, chooser))
     return policy

@@ -85,6 +85,5 @@ def read_chooser(
         search = ExactSearch(interface.bounds, k)
     else:
         search = GridSearch(typed(tuple[int, ...], stored["grid"]), k)
-    return Chooser(
-        Wiring(*(read_layers(stored["critic"][side]) for side in Wiring._fields)), search
-    )
+    critic = Wiring(*(read_layers(stored["critic"][side]) for side in Wiring._fields))
+    return Chooser(critic, search)

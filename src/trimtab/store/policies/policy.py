@@ -54,8 +54,7 @@ class Policy:
         if self.interface.stack > 1:
             before = self.interface.first(frame) if self._stacked is None else self._stacked
             frame = self._stacked = self.interface.push(before, frame)
-        action: np.ndarray = self.interface.bounds.decode(self.unit_actions(frame))
-        return action
+        return self.interface.bounds.decode(self.unit_actions(frame))
 
     def reset(self) -> None:
         """Forgets the stacked observations. Call it when an episode starts."""
@@ -89,11 +88,11 @@ class TeamPolicy:
         """Each agent's own policy."""
         self.about = about
         # Agents that share a policy share its weights, which are stored once.
-        owners = {id(own.weights): own for own in agents.values()}
+        owners = {id(agent.weights): agent for agent in agents.values()}
         numbers = {key: number for number, key in enumerate(owners)}
-        self.prefixes = [f"policy{numbers[id(own.weights)]}/" for own in agents.values()]
+        self.prefixes = [f"policy{numbers[id(agent.weights)]}/" for agent in agents.values()]
         pairs = zip(self.prefixes, agents.values(), strict=True)
-        self.weights = {prefix + k: w for prefix, own in pairs for k, w in own.weights.items()}
+        self.weights = {prefix + k: w for prefix, agent in pairs for k, w in agent.weights.items()}
 
     @property
     def action_repeat(self) -> int:
@@ -126,8 +125,8 @@ class TeamPolicy:
     def act_in(self, theirs: Interface, frames: np.ndarray) -> np.ndarray:
         seats = theirs.roster.seats(frames)
         actions = [
-            self.agents[name].act_in(own, seats[group].observation[:, seat])
-            for (name, group, own), seat in zip(theirs.team, theirs.seat_numbers, strict=True)
+            self.agents[name].act_in(member, seats[group].observation[:, seat])
+            for (name, group, member), seat in zip(theirs.team, theirs.seat_numbers, strict=True)
         ]
         return np.concatenate(actions, axis=-1)
 

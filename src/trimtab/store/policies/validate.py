@@ -31,46 +31,40 @@ def require(condition: object, fault: str) -> None:
 
 def check_interface(interface: Interface) -> None:
     names = [str(member.name) for member in interface.team]
-    require(
-        len(set(names)) == len(names) <= MOST_AGENTS, "the agents are too many, or share a name"
-    )
-    for own in interface.each:
-        require(
-            own.fields and own.stack > 0 < own.action_repeat and not own.team,
-            "an interface is empty",
-        )
-        for field in own.fields:
+    are_distinct = len(set(names)) == len(names)
+    require(are_distinct and len(names) <= MOST_AGENTS, "the agents are too many, or share a name")
+    for agent in interface.each:
+        is_filled = agent.fields and agent.stack > 0 < agent.action_repeat
+        require(is_filled and not agent.team, "an interface is empty")
+        for field in agent.fields:
             _check_field(field)
-        paths = [field.path for field in own.fields if field.constant is None]
-        require(
-            0 < len(paths) == len({".".join(map(str, path)) for path in paths}),
-            "fields share a path",
-        )
-        _check_actions(own.bounds)
-    size = sum(own.observation_size for own in interface.each)
+        paths = [".".join(map(str, f.path)) for f in agent.fields if f.constant is None]
+        require(0 < len(paths) == len(set(paths)), "fields share a path")
+        _check_actions(agent.bounds)
+    size = sum(agent.observation_size for agent in interface.each)
     require(size <= MOST_OBSERVED, f"it claims observations of over {MOST_OBSERVED:,} numbers")
 
 
 def check_policy(policy: Policy) -> None:
     """Follows the sizes through the layers."""
     interface, weights = policy.interface, policy.weights
-    require(
-        all(isinstance(layer, Vision | Standardize) for layer in policy.preprocessor)
-        and all(type(layer) in BODY_LAYERS for layer in flattened(policy.actor)),
-        "its layers are out of order",
-    )
+    perceives = all(isinstance(layer, Vision | Standardize) for layer in policy.preprocessor)
+    require(perceives and _is_body(policy.actor), "its layers are out of order")
     pictures = tuple(layer for layer in policy.layers if isinstance(layer, Vision))
     layout = interface.layout
     expected = [(layout.stack, layout.numbers, layout.pictures)] * bool(layout.pictures)
     found = [(each.stack, each.numbers, each.pictures) for each in pictures]
-    require(
-        found == expected and pictures == policy.layers[: len(pictures)], "its pictures do not fit"
-    )
+    come_first = pictures == policy.layers[: len(pictures)]
+    require(found == expected and come_first, "its pictures do not fit")
     seen = _output(policy.preprocessor, weights, interface.observation_size, may_be_empty=True)
     require(_output(policy.actor, weights, seen) == interface.action_size, "its actions do not fit")
     require(policy.chooser or isinstance(interface.bounds, Bounds), "it has no chooser")
     if policy.chooser:
         _check_chooser(policy.chooser, critic_weights(weights), seen, interface.bounds)
+
+
+def _is_body(layers: Sequence[Layer]) -> bool:
+    return all(type(layer) in BODY_LAYERS for layer in flattened(layers))
 
 
 def _check_shape(shape: tuple[int, ...], most: int) -> int:
@@ -84,10 +78,8 @@ def _check_field(field: Field) -> None:
     kinds = field.choices, field.camera, field.origin
     require(sum(map(bool, kinds)) <= 1 and not field.privileged, f"{field.name} is of two kinds")
     require(len(field.origin) in (0, count), f"the origin of {field.name} does not fit")
-    fitting = len(field.starts) == len(field.choices) in (0, count)
-    require(
-        fitting and min(field.choices, default=1) > 0, f"the choices of {field.name} do not fit"
-    )
+    fits = len(field.starts) == len(field.choices) in (0, count)
+    require(fits and min(field.choices, default=1) > 0, f"the choices of {field.name} do not fit")
     require(max(map(abs, field.starts), default=0) < 2**62, f"{field.name} starts too far out")
     if field.constant is not None:
         is_badge = (field.path, field.shape, field.starts) == ((), (), (0,))
@@ -99,16 +91,12 @@ def _check_field(field: Field) -> None:
 def _check_camera(camera: Camera, shape: tuple[int, ...]) -> None:
     axis, (black, white) = camera.height_axis, camera.levels
     require(camera.shape == shape and 0 <= axis <= len(shape) - 2, "a picture's shape does not fit")
-    require(
-        max(-black, white) <= 1e10 and white - black > 1e-30, "a picture's levels are impossible"
-    )
-    for side, start, kept, size in zip(
-        shape[axis:], camera.crop[:2], camera.crop[2:], camera.size, strict=False
-    ):
-        require(
-            start >= 0 and 0 < size <= kept <= side - start and side <= LONGEST_SIDE,
-            "a crop does not fit",
-        )
+    has_contrast = white - black > 1e-30
+    require(max(-black, white) <= 1e10 and has_contrast, "a picture's levels are impossible")
+    sides = zip(shape[axis:], camera.crop[:2], camera.crop[2:], camera.size, strict=False)
+    for side, start, kept, size in sides:
+        is_inside = start >= 0 and 0 < size <= kept <= side - start
+        require(is_inside and side <= LONGEST_SIDE, "a crop does not fit")
     require(not (camera.grey and camera.raw_channels % 3), "a picture cannot be grey")
 
 
@@ -122,19 +110,14 @@ def _check_actions(actions: Bounds | Choices) -> None:
         require(len(actions.low) == len(actions.high) == count, "its bounds do not fit")
         most = min(1e10, float(np.finfo(actions.dtype).max))
         pairs = zip(actions.low, actions.high, strict=True)
-        require(
-            all(-most <= low <= high <= most for low, high in pairs), "its bounds are impossible"
-        )
+        are_ordered = all(-most <= low <= high <= most for low, high in pairs)
+        require(are_ordered, "its bounds are impossible")
         return
     table = actions.table
-    require(
-        isinstance(table, np.ndarray) and table.dtype == float and table.ndim == 2,
-        "it has no actions",
-    )
-    require(
-        table.size and len(table) == actions.count and np.isfinite(table).all(),
-        "its actions do not fit",
-    )
+    is_matrix = isinstance(table, np.ndarray) and table.dtype == float and table.ndim == 2
+    require(is_matrix, "it has no actions")
+    is_whole = table.size and len(table) == actions.count
+    require(is_whole and np.isfinite(table).all(), "its actions do not fit")
     if actions.first is None:
         require(table.shape[1] == count, "its actions do not fit their shape")
     else:
@@ -151,10 +134,7 @@ def _check_chooser(chooser: Chooser, critic: Weights, seen: int, actions: Bounds
         require(fits and len(search.counts) == actions.size, "its grid does not fit")
         total = math.prod(search.counts)
     require(0 < search.k <= min(total, MOST_RATED), "k is impossible")
-    require(
-        all(type(layer) in BODY_LAYERS for side in wiring for layer in flattened(side)),
-        "its critic has a layer of a policy",
-    )
+    require(all(map(_is_body, wiring)), "its critic has a layer of a policy")
     joint = _output(wiring.observation, critic, seen, may_be_empty=True)
     joint += _output(wiring.action, critic, actions.size, may_be_empty=True)
     require(_output(wiring.joint, critic, joint) == 1, "its critic does not fit")
@@ -170,14 +150,9 @@ def _output(
     def has(name: str, **shapes: tuple[int, ...]) -> None:
         for part, shape in shapes.items():
             array = weights.get(key := f"{name}.{part}")
-            fits = (
-                array is not None
-                and array.size
-                and (array.shape, array.dtype) == (shape, np.float32)
-            )
-            require(
-                fits and np.isfinite(weights[key]).all(), f"{key} should be finite float32 {shape}"
-            )
+            fits = array is not None and (array.shape, array.dtype) == (shape, np.float32)
+            is_finite = fits and weights[key].size and np.isfinite(weights[key]).all()
+            require(is_finite, f"{key} should be finite float32 {shape}")
 
     for layer in layers:
         match layer:
@@ -195,24 +170,17 @@ def _output(
                 outputs = _output(inner, weights, size, may_be_empty=True)
                 require(outputs == size, f"a Residual turns a width of {size} into {outputs}")
             case Vision():
-                require(
-                    0 < len(layer.strides) <= 20 and set(layer.strides) <= {1, 2},
-                    "a stride is impossible",
-                )
+                strides = layer.strides
+                require(0 < len(strides) <= 20 and set(strides) <= {1, 2}, "a stride is impossible")
                 flat = 0
                 for index, (height, width, depth) in enumerate(layer.pictures):
                     channels = depth * layer.stack
                     patches = height * width * max(channels, layer.channels)
-                    require(
-                        patches <= MOST_AT_ONCE and layer.side(min(height, width)) > 0,
-                        "a picture does not fit",
-                    )
+                    fits = patches <= MOST_AT_ONCE and layer.side(min(height, width)) > 0
+                    require(fits, "a picture does not fit")
                     for name in layer.convolutions(index):
-                        has(
-                            name,
-                            weight=(KERNEL, KERNEL, channels, layer.channels),
-                            bias=(layer.channels,),
-                        )
+                        kernel = (KERNEL, KERNEL, channels, layer.channels)
+                        has(name, weight=kernel, bias=(layer.channels,))
                         channels = layer.channels
                     flat += channels * layer.side(height) * layer.side(width)
                 size = layer.stack * layer.numbers + _output(layer.trunk, weights, flat)
