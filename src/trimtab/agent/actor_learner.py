@@ -80,9 +80,8 @@ class ActorLearner:
         weights = self.learner.weights(learner)
         preprocessing = self.preprocessor.init(rng, self.learner)
         rewards = self.scaler.init()
-        block = jax.eval_shape(
-            self._annotated, learner, preprocessing, rewards, self.empty_block()
-        )[1]
+        first = learner, preprocessing, rewards, self.empty_block()
+        block = jax.eval_shape(self._annotated, *first)[1]
         memory = self.replay.init(block)
         explorers = tuple(explorer.init(weights, rng) for explorer in self.explorers)
         moments, rewards = self._with_given(preprocessing.moments, rewards)
@@ -117,9 +116,8 @@ class ActorLearner:
         shape = (2, self.replay.block, self.spec.envs, self.spec.actions)
         noise, shake = jax.random.normal(own_key, shape)
         shake = self.actuator_noise * shake if self.actuator_noise else ()
-        return Plan(
-            weights | self.preprocessor.weights(state.preprocessing), noise, shake, tuple(draws)
-        )
+        weights = weights | self.preprocessor.weights(state.preprocessing)
+        return Plan(weights, noise, shake, tuple(draws))
 
     def act(
         self, plan: Plan, t: Array, carry: tuple[Tree, ...], observation: Array, position: Array
@@ -137,9 +135,8 @@ class ActorLearner:
             action = clip(action, 1)
         sent = clip(action, 1) + plan.actuator_noise[t] if self.actuator_noise else action
         if chooser := self.learner.chooser:
-            action, sent = chooser(
-                plan.weights, seen, observation, action, self._random_picks(plan, t)
-            )
+            picks = self._random_picks(plan, t)
+            action, sent = chooser(plan.weights, seen, observation, action, picks)
         return action, sent, tuple(carried)
 
     def learn(
@@ -195,11 +192,10 @@ class ActorLearner:
     def multiplications(self) -> int:
         """Roughly how many the policy makes for one action."""
         weights = self.learner.weights(self.learner.init(np.random.default_rng(0)))
-        encoder = self.preprocessor.encoder
-        seeing = (
-            encoder.layout.stack * encoder.layout.pixels * encoder.layer.channels if encoder else 0
-        )
-        return seeing + sum(array.size for array in weights.values())
+        total = sum(array.size for array in weights.values())
+        if encoder := self.preprocessor.encoder:
+            total += encoder.layout.stack * encoder.layout.pixels * encoder.layer.channels
+        return total
 
     @property
     def compiler_options(self) -> dict[str, str | bool]:

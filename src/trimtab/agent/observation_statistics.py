@@ -52,14 +52,10 @@ class ObservationStatistics(NamedTuple):
         empty, deviation = cls.empty(len(mean)), np.sqrt(variance)
         if not blocks:
             return empty
-        bins, features = (
-            np.maximum(np.searchsorted(EDGES, deviation, "right") - 1, 0),
-            np.arange(len(mean)),
-        )
-        empty.sums[0, bins, features], empty.sums[2, bins, features] = (
-            1,
-            (deviation / EDGES[bins]) ** 2,
-        )
+        bins = np.maximum(np.searchsorted(EDGES, deviation, "right") - 1, 0)
+        features = np.arange(len(mean))
+        empty.sums[0, bins, features] = 1
+        empty.sums[2, bins, features] = (deviation / EDGES[bins]) ** 2
         return empty._replace(
             blocks=np.array(blocks, np.uint32),
             origin=mean,
@@ -83,10 +79,8 @@ class ObservationStatistics(NamedTuple):
         _, offset, deviation = _pooled(sums, ~wild)
         share, far, _ = _pooled(sums, wild)
         scale = (deviation > 0) / jnp.maximum(deviation, SMALLEST_DEVIATION)
-        mean, scale = (
-            jnp.where(blocks > 0, new, old)
-            for new, old in ((origin + offset, self.mean), (scale, self.scale))
-        )
+        mean = jnp.where(blocks > 0, origin + offset, self.mean)
+        scale = jnp.where(blocks > 0, scale, self.scale)
         return ObservationStatistics(blocks, origin, recent, sums, mean, scale, origin + far, share)
 
     def _began_on_placeholder(self, recent: Array) -> Array:

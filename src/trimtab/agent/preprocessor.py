@@ -68,9 +68,8 @@ class Preprocessor:
         moments = ObservationStatistics.empty(size) if self.normalize_observations and size else ()
         if not self.encoder:
             return PreprocessorState(moments, ())
-        return PreprocessorState(
-            moments, value_network(learner).trainable(self.encoder.layer.init(rng, 0)[0])
-        )
+        weights = self.encoder.layer.init(rng, 0)[0]
+        return PreprocessorState(moments, value_network(learner).trainable(weights))
 
     def weights(self, preprocessing: PreprocessorState) -> Weights:
         """Those that `layers` read."""
@@ -93,9 +92,8 @@ class Preprocessor:
         # A rollout goes a step at a time, as the activations of all of it would not fit.
         is_block = rows.observation.ndim == 3
         features = jax.lax.map(encode, rows.pictures) if is_block else encode(rows.pictures)
-        return self._viewed(
-            preprocessing, rows, (features[..., 0, :],) * 2, (features[..., 1, :],) * 2
-        )
+        now, later = features[..., 0, :], features[..., 1, :]
+        return self._viewed(preprocessing, rows, (now, now), (later, later))
 
     def update(
         self,
@@ -127,9 +125,8 @@ class Preprocessor:
         if self.layout.privileged or learner.on_policy:
             slope += jax.grad(loss, 1, has_aux=True)("actor_loss", features, features)[0]
         optimizer = value_network(learner)
-        return results, optimizer.descend(
-            preprocessing.encoder, pull_back(slope)[0], clock.progress
-        )
+        (gradient,) = pull_back(slope)
+        return results, optimizer.descend(preprocessing.encoder, gradient, clock.progress)
 
     @cached_property
     def _standardize(self) -> Standardize:
@@ -142,9 +139,8 @@ class Preprocessor:
 
         def view(numbers: Array, features: Tree) -> Array:
             if preprocessing.moments:
-                statistics = self._standardize.weights(
-                    preprocessing.moments.mean, preprocessing.moments.scale
-                )
+                moments = preprocessing.moments
+                statistics = self._standardize.weights(moments.mean, moments.scale)
                 numbers = self._standardize(statistics, numbers)
             parts = [self.layout.public(numbers), *features[:1]]
             if self.layout.privileged:

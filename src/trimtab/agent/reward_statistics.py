@@ -65,16 +65,9 @@ class RewardStatistics(NamedTuple):
     @classmethod
     def empty(cls) -> "RewardStatistics":
         zero, bounds = np.zeros((), np.float32), np.full((2, 3), _UNSEEN) * -_SIGNS
-        limits = (
-            np.full((SIGHTINGS, 2, 3), _UNSEEN),
-            np.zeros(3, np.float32),
-            bounds,
-            bounds,
-            np.ones((2, 3), np.float32),
-        )
-        return cls._make(
-            [np.zeros((), np.uint32), *[zero] * 7, *limits, np.zeros(3, np.float32), zero + 1]
-        )
+        unseen, three = np.full((SIGHTINGS, 2, 3), _UNSEEN), np.zeros(3, np.float32)
+        limits = unseen, three, bounds, bounds, np.ones((2, 3), np.float32)
+        return cls._make([np.zeros((), np.uint32), *[zero] * 7, *limits, three.copy(), zero + 1])
 
     def standardized(self, reward: Array, terminated: Array, truncated: Array) -> Array:
         """For one agent, or for each of N along the last axis, with statistics [N, ...]."""
@@ -155,9 +148,8 @@ class RewardStatistics(NamedTuple):
         believed = (self.records[-1] - _SIGNS * level).at[0].min(LINGERING * self.worst)
         reach = jnp.maximum(at_once, believed)
         # A termination is a crash if episodes can also run out of time. Other ends are a floor.
-        crash = jnp.maximum(
-            KNEE * horizon * (typical + abs(level)), jnp.maximum(reach[:, 1].max(), reach[1, 2])
-        )
+        farthest = jnp.maximum(reach[:, 1].max(), reach[1, 2])
+        crash = jnp.maximum(KNEE * horizon * (typical + abs(level)), farthest)
         crash = jnp.where(self.records[0, 0, 1] > _UNSEEN, crash, np.inf)
         knee = jnp.full((2, 3), np.inf).at[:, 0].set(KNEE * horizon * typical).at[0, 2].set(crash)
         bounds, knees = (jnp.clip(level + _SIGNS * far, _UNSEEN, -_UNSEEN) for far in (reach, knee))

@@ -85,9 +85,8 @@ class Team:
         before, after = map(self.roster.seats, (block.observation, block.next_observation))
         states, start = [], 0
         for (agent, view), own in self.with_states(state):
-            actions = block.action[
-                ..., start : (start := start + view.columns * agent.spec.actions)
-            ]
+            stop = start + view.columns * agent.spec.actions
+            actions, start = block.action[..., start:stop], stop
             rows = view.rows(before, after, block._replace(action=actions))
             # A larger group has a larger rollout, and so more minibatches.
             count = agent.updates_between(0, 1) if agent.learner.on_policy else updates

@@ -59,9 +59,7 @@ class JointView:
     columns = 1
 
     def now(self, seats: list[Seats], position: Array) -> tuple[Array, Array, Array]:
-        observation = _side_by_side(
-            [own.observation for own in seats], [own.deciding for own in seats]
-        )
+        observation = _side_by_side([s.observation for s in seats], [s.deciding for s in seats])
         return observation, position, np.ones(len(position), bool)
 
     def rows(self, before: list[Seats], after: list[Seats], joint: Transition) -> Transition:
@@ -69,9 +67,7 @@ class JointView:
             return jnp.concatenate([getattr(own, name) for own in seats], -1)
 
         # An agent that joins has no successor, and one that ends may have started again.
-        successors = [
-            jnp.where(own.moved[..., None] > 0, own.successor, own.observation) for own in after
-        ]
+        successors = [jnp.where(s.moved[..., None] > 0, s.successor, s.observation) for s in after]
         terminated, present = each(after, "terminated") > 0, each(before, "deciding")
         remaining = jnp.maximum(each(after, "deciding"), each(after, "moved")) * ~terminated
         # The youngest life sets the position, so that no n-step return runs into a new one.

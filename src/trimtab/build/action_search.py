@@ -42,8 +42,8 @@ def action_table(config: Config, folder: Path | None) -> ActionTable | None:
     return ActionTable(read_matrix(Path(file)) if rows is None else rows, file, named[0])
 
 
-def build_search(config: Config, interface: Interface) -> tuple[Search, str]:
-    """The search, and what to tell the user of it."""
+def build_search(config: Config, interface: Interface) -> tuple[Search, list[str]]:
+    """The search, and the notices about it."""
     wanted, actions = config.build(ActionSet), interface.bounds
     for name in "actuator_noise", "privileged", "critic.atoms", "critic.prediction":
         if config[name]:
@@ -59,26 +59,26 @@ def build_search(config: Config, interface: Interface) -> tuple[Search, str]:
             )
         k = _count(config, wanted, actions.count if isinstance(actions, Choices) else None)
         function = references.load(wanted.candidates)
-        return OwnSearch(function, interface, k), f"Comparing up to {k:,} candidates of your own."
+        text = f"Comparing up to {k:,} candidates of your own."
+        return OwnSearch(function, interface, k), [text]
     if isinstance(actions, Bounds):
         counts = _grid(wanted.grid, actions)
         k, sides = _count(config, wanted, math.prod(counts)), "×".join(f"{n:,}" for n in counts)
         text = f"Comparing {k:,} actions of a grid of {sides}."
-        return GridSearch(counts, k), text + _if_greedy(config, k, math.prod(counts))
+        return GridSearch(counts, k), [text, *_if_greedy(config, k, math.prod(counts))]
     k = _count(config, wanted, actions.count)
     text = f"Comparing {k:,} of {actions.count:,} actions in {actions.size} dimensions"
     if wanted.search == "exact" or (wanted.search == "auto" and actions.count <= COMPILED_ROWS):
-        return ExactSearch(
-            actions, k
-        ), f"{text}, found exactly.{_if_greedy(config, k, actions.count)}"
+        warnings = _if_greedy(config, k, actions.count)
+        return ExactSearch(actions, k), [f"{text}, found exactly.", *warnings]
     index = IndexSearch(actions, k, wanted.recall)
-    return index, f"{text}, found by an index with a recall of {index.recall:.2f}."
+    return index, [f"{text}, found by an index with a recall of {index.recall:.2f}."]
 
 
-def _if_greedy(config: Config, k: int, total: int) -> str:
+def _if_greedy(config: Config, k: int, total: int) -> list[str]:
     if k < total or config["random.share"] or config["random.phase"]:
-        return ""
-    return " Warning: with all compared, noise cannot explore. Set random.share = 0.1, or lower k."
+        return []
+    return ["Warning: with all compared, noise cannot explore. Set random.share = 0.1, or lower k."]
 
 
 def _grid(size: int | None, bounds: Bounds) -> tuple[int, ...]:

@@ -53,8 +53,8 @@ def build_agent(
     `margin` is given for the agents of a team, whose rings must all be of one length.
     """
     if ActionSet in config.schema.parts:
-        wiring["search"], notice = build_search(config, description.interface)
-        notices.append(notice)
+        wiring["search"], found = build_search(config, description.interface)
+        notices += found
     learner, preprocessor, scaler = build_learner(config, spec, description.interface, **wiring)
     replay: Replay
     explorers: tuple[Explorer, ...] = ()
@@ -108,11 +108,9 @@ def _fitted(learner: Any, preprocessor: Preprocessor) -> Learner:
             f"privileged needs an actor and a critic, which {name} does not keep apart."
         )
     border = preprocessor.actor_size
-    return dataclasses.replace(
-        learner,
-        actor=dataclasses.replace(learner.actor, columns=Columns(0, border)),
-        critic=dataclasses.replace(learner.critic, columns=Columns(border, preprocessor.size)),
-    )
+    actor = dataclasses.replace(learner.actor, columns=Columns(0, border))
+    critic = dataclasses.replace(learner.critic, columns=Columns(border, preprocessor.size))
+    return dataclasses.replace(learner, actor=actor, critic=critic)
 
 
 def _buffer(
@@ -129,9 +127,7 @@ def _buffer(
         steps = None  # The user owns the loop, and may go on for longer.
     elif steps and spec.gaps and margin is None:
         steps *= 2  # A vector environment's gaps are not counted, and may be every other row.
-    rows = {
-        part: [each.rows(description.interface) for each in own] for part, own in experience.items()
-    }
+    rows = {k: [each.rows(description.interface) for each in v] for k, v in experience.items()}
     if rows and spec.info:
         raise UsageError("compute_reward reads info, which loaded episodes do not hold.")
     shown = config.build(Demonstrations, loaded=rows.get("demonstrations", ()))
@@ -155,9 +151,8 @@ def _buffer(
             f"A block would draw more than {MOST_DRAWS:,} rows. "
             "Lower block, updates_per_step or batch_size."
         )
-    if buffer.elite and buffer.capacity < (
-        needed := (buffer.elite.longest + buffer.block) * spec.envs
-    ):
+    needed = (buffer.elite.longest + buffer.block) * spec.envs if buffer.elite else 0
+    if buffer.capacity < needed:
         raise UsageError(
             f"Elite episodes are copied from replay: set replay.capacity to {needed:,} or more."
         )

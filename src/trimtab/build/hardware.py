@@ -68,19 +68,15 @@ def free_memory() -> int:
 
 def matmul_precision(device: Any) -> str | None:
     """Left alone, a GPU multiplies in TF32, with ten bits, which can unsettle training."""
-    return jax.config.values["jax_default_matmul_precision"] or (
-        "highest" if device.platform == "gpu" else None
-    )
+    chosen = jax.config.values["jax_default_matmul_precision"]
+    return chosen or ("highest" if device.platform == "gpu" else None)
 
 
 def compiler_options(agent: AnyAgent) -> dict[str, str | bool]:
     """For the device that is in use. A GPU's scatters otherwise add up in any order."""
     device = jax.config.values["jax_default_device"]
-    exact = (
-        {"xla_gpu_exclude_nondeterministic_ops": True}
-        if getattr(device, "platform", "") == "gpu"
-        else {}
-    )
+    on_gpu = getattr(device, "platform", "") == "gpu"
+    exact = {"xla_gpu_exclude_nondeterministic_ops": True} if on_gpu else {}
     return agent.compiler_options | exact
 
 

@@ -76,10 +76,6 @@ def _drop_damaged(folder: Path) -> None:
         for name, entry in files.items():
             if name.endswith("-cache"):
                 stamp = files.get(name.removesuffix("cache") + "atime")
-                if not (
-                    stamp
-                    and stamp.st_size == 8
-                    and entry.st_size
-                    and entry.st_mtime_ns <= stamp.st_mtime_ns
-                ):
+                is_stamped = stamp and stamp.st_size == 8 and entry.st_mtime_ns <= stamp.st_mtime_ns
+                if not (is_stamped and entry.st_size):
                     (folder / name).unlink()

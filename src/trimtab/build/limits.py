@@ -28,10 +28,8 @@ def _needs(config: Config, interface: Interface) -> Iterator[tuple[str, float]]:
     """The settings behind each large part, and roughly how many numbers it holds on the host."""
     given, each = config.given, interface.each
     numbers = sum(own.stack * own.layout.all_numbers for own in each)
-    actions, pixels = (
-        sum(own.action_size for own in each),
-        sum(own.stack * own.layout.pixels for own in each),
-    )
+    actions = sum(agent.action_size for agent in each)
+    pixels = sum(agent.stack * agent.layout.pixels for agent in each)
     on_host, batch = given["loop"] == "host", given["batch_size"]
     if config.schema.learner.on_policy:
         batch = min(batch, given["block"] * given["envs"] * len(each))

@@ -66,9 +66,8 @@ def _centralized(config: Config, description: Description, notices: list[str]) -
     joint = Description(Interface((Field((), (size,)),), team.bounds), description.limit, None, ())
     agents = len(team.team)
     spec = Spec(size, team.action_size, config.run.envs, info=agents, rewards=(agents,))
-    return PolicyGroup(
-        build_agent(config, spec, joint, notices, groups=team.roster.groups), JointView()
-    )
+    agent = build_agent(config, spec, joint, notices, groups=team.roster.groups)
+    return PolicyGroup(agent, JointView())
 
 
 def _scaled(config: Config, agents: int) -> Config:

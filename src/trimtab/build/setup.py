@@ -65,6 +65,8 @@ def assemble(
         require_same_networks(config, Path(run.init_from), interface)
         with_weights_of(Path(run.init_from), agent.init(run.seed), run.envs)
     notices = list(dict.fromkeys([*notices, *_notices(interface, given)]))
+    warnings += [text.removeprefix("Warning: ") for text in notices if text.startswith("Warning: ")]
+    notices = [text for text in notices if not text.startswith("Warning: ")]
     warnings += [str(found) for found in faults.in_bounds(interface) if found.name != "discrete"]
     warnings += [hardware.kernel_warning(config.given, device)]
     return Setup(config, agent, given, device, reason, notices, list(filter(None, warnings)))
@@ -131,9 +133,8 @@ def open_simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simu
         return training, widened(training, episodes)
     count = 1 if other.is_instance or source.isolated else min(run.envs, run.eval_episodes)
     evaluation = _opened(other, count, stack)
-    training.description.interface.public.require_same_spaces(
-        evaluation.description.interface.public, "The policy", "eval_env"
-    )
+    trained, evaluated = (each.description.interface.public for each in (training, evaluation))
+    trained.require_same_spaces(evaluated, "The policy", "eval_env")
     return training, widened(evaluation, episodes)
 
 

@@ -34,9 +34,7 @@ def with_units_of(run: Path, config: Config) -> Config:
 
 def require_same_networks(config: Config, run: Path, interface: Interface) -> None:
     if not Checkpoint(run / "checkpoint").exists():
-        hint = "".join(
-            f" Name one seed, such as {seed}." for seed in sorted(run.glob("seed-*"))[:1]
-        )
+        hint = "".join(f" Name one seed, such as {s}." for s in sorted(run.glob("seed-*"))[:1])
         raise UsageError(f"init_from should be a run folder with a checkpoint, not {run}.{hint}")
     stored_interface(run).require_same_spaces(interface.public, str(run), "this environment")
     stored = RunFolder(run).config()
@@ -75,10 +73,7 @@ def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
         return isinstance(node, optax.ScaleByAdamState)
 
     merged = jax.tree.map(
-        lambda own, other: own if is_optimizer(own) else other,
-        own,
-        taken,
-        is_leaf=is_optimizer,
+        lambda a, b: a if is_optimizer(a) else b, own, taken, is_leaf=is_optimizer
     )
     return state._replace(**merged)
 

@@ -31,20 +31,14 @@ def train(words: Sequence[str]) -> Result:
     parser.epilog = f"{flags.STARRED} For all settings: trimtab train ALGORITHM --help-all"
     parser.add_argument("--help-all", action="help", help="show every setting, and exit")
     parser.add_argument("algorithm", nargs="?", help=f"{', '.join(LEARNERS)}, or file.py:name")
-    parser.add_argument(
-        "environment",
-        nargs="?",
-        metavar="env",
-        help="a Gymnasium id, file.py:name, module:name, and more",
-    )
+    kinds = "a Gymnasium id, file.py:name, module:name, and more"
+    parser.add_argument("environment", nargs="?", metavar="env", help=kinds)
     parser.add_argument("--out", metavar="FOLDER", help="the run folder [a new one under runs/]")
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings in TOML; flags win")
     _add_run_options(parser)
     schema = _schema_for(words)
-    shows_help, shows_all = flags.wants_help(words), "--help-all" in words
-    flags.add_settings(
-        parser, schema, lambda entry: shows_all or (shows_help and entry.rules.common)
-    )
+    shown = schema.names if "--help-all" in words else schema.common
+    flags.add_settings(parser, schema, shown if flags.wants_help(words) else ())
     arguments, settings = flags.parse(parser, schema, words)
     named = {"algorithm": arguments.algorithm, "env": arguments.environment, "out": arguments.out}
     keywords = {name: value for name, value in named.items() if value is not None} | settings
@@ -70,19 +64,16 @@ def resume(words: Sequence[str]) -> Result:
             require_trusted(folder, {"algorithm": named}, "--trust" in words)
             algorithm = named
     schema = schema_of(find_learner(algorithm))
-    flags.add_settings(
-        parser, schema, lambda entry: wants_help and (entry.rules.adjustable or entry.rules.tunable)
-    )
+    shown = schema.where(lambda entry: entry.rules.adjustable or entry.rules.tunable)
+    flags.add_settings(parser, schema, shown if wants_help else ())
     arguments, settings = flags.parse(parser, schema, words)
-    return _train(
-        stored_config(arguments.folder, settings, arguments.trust), arguments, resuming=True
-    )
+    config = stored_config(arguments.folder, settings, arguments.trust)
+    return _train(config, arguments, resuming=True)
 
 
 def evaluate(words: Sequence[str]) -> Result:
-    parser = flags.command_parser(
-        "eval", "FOLDER [options]", "Play fresh episodes with no exploration noise."
-    )
+    purpose = "Play fresh episodes with no exploration noise."
+    parser = flags.command_parser("eval", "FOLDER [options]", purpose)
     flags.add_episode_options(parser, 20)
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write a row for each episode")
     arguments = parser.parse_args(words)
@@ -91,9 +82,8 @@ def evaluate(words: Sequence[str]) -> Result:
     options = {name: getattr(arguments, name) for name in ("seed", "best", "env", "env_kwargs")}
     runs = Run(arguments.folder, trust=arguments.trust)._trained()
     seeds = [RunFolder(run.path).config()["seed"] for run in runs]
-    parts = {
-        n: run.evaluate(arguments.episodes, **options) for n, run in zip(seeds, runs, strict=True)
-    }
+    played = (run.evaluate(arguments.episodes, **options) for run in runs)
+    parts = dict(zip(seeds, played, strict=True))
     evaluation = Evaluation.joined(list(parts.values()))
     if arguments.csv:
         _write_episodes(arguments.csv, parts)
@@ -127,11 +117,8 @@ def _schema_for(words: Sequence[str]) -> Schema:
 
 def _add_run_options(parser: flags.Parser) -> None:
     parser.add_argument("--quiet", action="store_true", help="show no progress")
-    parser.add_argument(
-        "--accept-changed-env",
-        action="store_true",
-        help="continue even if the simulator no longer behaves as it did",
-    )
+    meaning = "continue even if the simulator no longer behaves as it did"
+    parser.add_argument("--accept-changed-env", action="store_true", help=meaning)
 
 
 def _train(config: Config, arguments: Any, resuming: bool) -> Result:

@@ -5,7 +5,7 @@ import ast
 import math
 import re
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -54,6 +54,9 @@ class KeyValues(argparse.Action):
         setattr(namespace, self.dest, table)
 
 
+_PAIRS: dict[str, Any] = {"nargs": "+", "action": KeyValues, "metavar": "KEY=VALUE"}
+
+
 def command_parser(command: str, usage: str, description: str) -> Parser:
     parser = Parser(prog=f"trimtab {command}", usage=f"%(prog)s {usage}", description=description)
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
@@ -67,9 +70,7 @@ def add_episode_options(parser: Parser, episodes: int) -> None:
     parser.add_argument("--best", action="store_true", help="the best policy, not the latest")
     add_trust(parser)
     parser.add_argument("--env", help="another environment with the same spaces")
-    parser.add_argument(
-        "--env-kwargs", nargs="+", action=KeyValues, metavar="KEY=VALUE", help="its arguments"
-    )
+    parser.add_argument("--env-kwargs", help="its arguments", **_PAIRS)
 
 
 def add_trust(parser: Parser) -> None:
@@ -82,8 +83,8 @@ def positive(text: str) -> float:
     return float(text)
 
 
-def add_settings(parser: Parser, schema: Schema, only: Callable[[Entry], bool]) -> None:
-    """`only` picks those for the help. The others still get a better error than "unknown"."""
+def add_settings(parser: Parser, schema: Schema, shown: Collection[str]) -> None:
+    """`shown` are those for the help. The others still get a better error than "unknown"."""
     groups: dict[type, Any] = {}
     spelled_out = {full for members in schema.shorthands.values() for full in members}
     for name in [*schema.entries, *schema.shorthands]:
@@ -91,15 +92,14 @@ def add_settings(parser: Parser, schema: Schema, only: Callable[[Entry], bool]) 
         if entry.part not in groups:
             groups[entry.part] = parser.add_argument_group(title(entry.part))
         text = argparse.SUPPRESS
-        if name not in spelled_out and only(entry):
+        if name not in spelled_out and name in shown:
             text = f"{entry.rules.help} [{defaults(name, schema)}]".replace("%", "%%")
         flag = name.replace("_", "-")
         common: dict[str, Any] = {"dest": _SETTING + name, "default": argparse.SUPPRESS}
         groups[entry.part].add_argument(f"--{flag}", help=text, **common, **_shape(entry))
         if entry.kind is bool:
-            parser.add_argument(
-                f"--no-{flag}", action="store_false", help=argparse.SUPPRESS, **common
-            )
+            common["help"] = argparse.SUPPRESS
+            parser.add_argument(f"--no-{flag}", action="store_false", **common)
 
 
 def wants_help(words: Sequence[str]) -> bool:
@@ -132,7 +132,7 @@ def _shape(entry: Entry) -> dict[str, Any]:
     kind = values.alternatives(entry.kind)[-1]
     origin = typing.get_origin(kind)
     if origin is dict:
-        return {"nargs": "+", "action": KeyValues, "metavar": "KEY=VALUE"}
+        return _PAIRS
     if kind is bool:
         return {"nargs": "?", "const": True, "metavar": "true|false"}
     if choices(entry):

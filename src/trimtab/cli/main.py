@@ -68,9 +68,7 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
     module, function = COMMANDS[name].split(".")
     as_json = "--json" in words
     with _output_to_stderr() if as_json else nullcontext(), warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(
-            f"Warning: {message}", file=sys.stderr
-        )
+        warnings.showwarning = lambda text, *_, **__: print(f"Warning: {text}", file=sys.stderr)
         result = getattr(import_module(f"trimtab.cli.{module}"), function)(words)
     if as_json:
         print(json.dumps(result))

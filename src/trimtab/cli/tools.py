@@ -34,23 +34,14 @@ _OF_THE_TASK = (Source, Pixels, Teamwork, Unity)
 
 
 def check(words: Sequence[str]) -> Result:
-    parser = flags.command_parser(
-        "check", "ENV [settings]", "Say what in an environment would spoil training, and the fix."
-    )
+    purpose = "Say what in an environment would spoil training, and the fix."
+    parser = flags.command_parser("check", "ENV [settings]", purpose)
     parser.add_argument("environment", metavar="env", help="as for train")
-    parser.add_argument(
-        "--seconds",
-        type=flags.positive,
-        default=2.0,
-        metavar="X",
-        help="for each kind of trial [2]",
-    )
+    meaning = "for each kind of trial [2]"
+    parser.add_argument("--seconds", type=flags.positive, default=2.0, metavar="X", help=meaning)
     schema = schema_of(TD3)
-    flags.add_settings(
-        parser,
-        schema,
-        only=lambda entry: entry.part in _OF_THE_TASK and not entry.rules.is_bookkeeping,
-    )
+    shown = schema.where(lambda e: e.part in _OF_THE_TASK and not e.rules.is_bookkeeping)
+    flags.add_settings(parser, schema, shown)
     arguments, settings = flags.parse(parser, schema, words)
     config = Config.gather(None, {"algorithm": "td3", "env": arguments.environment, **settings})
     result = run_checks(config.build(Source), arguments.seconds)
@@ -59,9 +50,9 @@ def check(words: Sequence[str]) -> Result:
         print(f"  {finding.fix}\n" * bool(finding.fix), end="")
     if result.steps_per_second:
         returns = (result.random_return, result.midpoint_return)
-        shown = ["unknown (no episode ended)" if own is None else f"{own:,.4g}" for own in returns]
+        texts = ["unknown (no episode ended)" if x is None else f"{x:,.4g}" for x in returns]
         print(f"{result.steps_per_second:,.0f} steps a second.", end=" ")
-        print("Return of random actions: {}; of midpoint actions: {}.".format(*shown))
+        print("Return of random actions: {}; of midpoint actions: {}.".format(*texts))
     usable = all(finding.level != "error" for finding in result.findings)
     is_brief = any(finding.name == "too little" for finding in result.findings)
     verdict = "It saw too little for a verdict." if is_brief else "It can be trained on."
@@ -77,9 +68,8 @@ def play(words: Sequence[str]) -> Result:
     arguments = parser.parse_args(words)
     run = Run(arguments.folder, trust=arguments.trust)
     policy = run.policy(best=arguments.best)
-    settings, source = evaluation_job(
-        run, arguments.episodes, arguments.seed, arguments.env, arguments.env_kwargs
-    )
+    asked = arguments.episodes, arguments.seed, arguments.env, arguments.env_kwargs
+    settings, source = evaluation_job(run, *asked)
     if source.env == "unity":
         if arguments.video:
             raise UsageError("Unity draws in its own window, which cannot be recorded from here.")
@@ -87,49 +77,30 @@ def play(words: Sequence[str]) -> Result:
     if arguments.video and not arguments.force:
         require_free(arguments.video, ", or pass --force")
     seeds = episode_seeds(settings.seed, Stream.TEST_EPISODES, settings.eval_episodes)
-    with (
-        closing(video.VideoRecorder(source)) as recorder,
-        recorder.screen(arguments.video) as screen,
-    ):
+    recorder = video.VideoRecorder(source)
+    with closing(recorder), recorder.screen(arguments.video) as screen:
         evaluation = recorder.play(policy, seeds, settings.eval_max_steps, screen)
     print(evaluation)
-    return {
-        "mean": evaluation.mean,
-        "returns": evaluation.returns,
-        "video": arguments.video and str(arguments.video),
-    }
+    written = arguments.video and str(arguments.video)
+    return {"mean": evaluation.mean, "returns": evaluation.returns, "video": written}
 
 
 def report(words: Sequence[str]) -> Result:
-    parser = flags.command_parser(
-        "report", "FOLDER... [options]", "Write one HTML page about a run, or to compare several."
-    )
+    purpose = "Write one HTML page about a run, or to compare several."
+    parser = flags.command_parser("report", "FOLDER... [options]", purpose)
     parser.add_argument("folders", nargs="+", type=Path, help="runs, or folders that hold them")
     parser.add_argument("--out", type=Path, default=Path("report.html"), help="[report.html]")
-    parser.add_argument(
-        "--figures", type=Path, metavar="FOLDER", help="write each figure there too"
-    )
+    parser.add_argument("--figures", type=Path, metavar="FOLDER", help="save each figure there too")
     parser.add_argument("--format", choices=("png", "pdf"), default="png", help="theirs [png]")
-    parser.add_argument(
-        "--map", type=int, nargs=2, metavar="N", help="the observation's numbers to map over [0 1]"
-    )
-    parser.add_argument(
-        "--no-play",
-        action="store_true",
-        help="play no episodes",
-    )
+    parser.add_argument("--map", type=int, nargs=2, metavar="N", help="the inputs to map [0 1]")
+    parser.add_argument("--no-play", action="store_true", help="play no episodes")
     flags.add_trust(parser)
     arguments = parser.parse_args(words)
     require_extra("matplotlib", "report", "A report")
     from trimtab.report.writing import ReportOptions, write_report
 
-    options = ReportOptions(
-        arguments.figures,
-        arguments.format,
-        arguments.map,
-        not arguments.no_play,
-        trust=arguments.trust,
-    )
+    drawing = arguments.figures, arguments.format, arguments.map
+    options = ReportOptions(*drawing, not arguments.no_play, trust=arguments.trust)
     files, skipped = write_report(arguments.folders, arguments.out, options)
     for line in skipped:
         print(f"Left out: {line}", file=sys.stderr)
@@ -156,17 +127,12 @@ def export(words: Sequence[str]) -> Result:
 
 
 def sweep(words: Sequence[str]) -> Result:
-    parser = flags.command_parser(
-        "sweep",
-        "FILE --out FOLDER [options]",
-        "Run a grid or a search over settings. Repeating the command continues it.",
-    )
+    purpose = "Run a grid or a search over settings. Repeating the command continues it."
+    parser = flags.command_parser("sweep", "FILE --out FOLDER [options]", purpose)
     parser.add_argument("file", type=Path, help="settings as for train, and a table [sweep]")
     parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="for its results")
     parser.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster")
-    parser.add_argument(
-        "--only", type=int, metavar="N", help="train just this run of a grid, from 0"
-    )
+    parser.add_argument("--only", type=int, metavar="N", help="train only run N of a grid, from 0")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     arguments = parser.parse_args(words)
     plan, folder = SweepPlan.read(arguments.file), arguments.out.expanduser()

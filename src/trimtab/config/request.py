@@ -51,9 +51,8 @@ def find_learner(algorithm: Reference) -> type[Learner]:
     learner = references.load(algorithm)
     if not (isinstance(learner, type) and issubclass(learner, Learner)):
         raise UsageError(f"{references.name_of(algorithm)} is not a subclass of trimtab.Learner.")
-    if any(isinstance(v, Field | Network) for v in vars(learner).values()) and (
-        "__dataclass_fields__" not in vars(learner)
-    ):
+    has_settings = any(isinstance(v, Field | Network) for v in vars(learner).values())
+    if has_settings and "__dataclass_fields__" not in vars(learner):
         raise UsageError(f"{learner.__name__} has settings, so it needs @dataclass(frozen=True).")
     return learner
 
@@ -103,11 +102,9 @@ class Config:
         for name in ("env_kwargs", "eval_env_kwargs"):
             if name in upper and name in lower:
                 upper[name] = lower[name] | upper[name]
-        chosen_out = filed_out if out is None else out
-        set_by = dict.fromkeys(lower | upper, SetBy.USER)
-        return cls(
-            algorithm, schema, lower | upper, set_by, complete, chosen_out and str(chosen_out)
-        )
+        out, given = filed_out if out is None else out, lower | upper
+        set_by = dict.fromkeys(given, SetBy.USER)
+        return cls(algorithm, schema, given, set_by, complete, out and str(out))
 
     def __getitem__(self, name: str) -> Any:
         return self.given.get(name, self.schema.entries[name].default)
@@ -139,11 +136,8 @@ class Config:
         by = self.set_by.get("algorithm", SetBy.USER)
         sections[by.value]["algorithm"] = references.name_of(self.algorithm)
         for name, value in self.schema.shortened(self.given).items():
-            if (
-                value is not None
-                or not self.complete
-                or self.schema.entry(name).default is not None
-            ):
+            stays_none = value is None and self.schema.entry(name).default is None
+            if not (self.complete and stays_none):
                 members = self.schema.shorthands.get(name, [name])
                 by = min((self.set_by[member] for member in members), key=list(SetBy).index)
                 sections[by.value][name] = as_written(value)
@@ -151,11 +145,8 @@ class Config:
 
     def for_child(self) -> Callable[[], "Config"]:
         """Makes this config again in another process, which lacks this one's registrations."""
-        entries = [
-            gymnasium.registry.get(self.given[name])
-            for name in ("env", "eval_env")
-            if isinstance(self.given.get(name), str)
-        ]
+        names = self.given.get("env"), self.given.get("eval_env")
+        entries = [gymnasium.registry.get(name) for name in names if isinstance(name, str)]
         parts = self.algorithm, self.given, self.set_by, self.out
         return partial(rebuild, *parts, self.complete, list(filter(None, entries)))
 
@@ -192,11 +183,9 @@ def _anchored(schema: Schema, settings: dict[str, Any], folder: Path) -> dict[st
     """With absolute paths, so that the run can be continued from any directory."""
 
     def anchor(value: Any) -> Any:
-        return (
-            tuple(map(anchor, value))
-            if isinstance(value, tuple)
-            else references.anchored(value, folder)
-        )
+        if isinstance(value, tuple):
+            return tuple(map(anchor, value))
+        return references.anchored(value, folder)
 
     def found(name: str) -> str:
         path = folder / Path(name).expanduser()

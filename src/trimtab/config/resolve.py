@@ -31,9 +31,8 @@ def job_of(
 
 def resolve(asked: Config, job: Job) -> Config:
     """With every setting present, and known by where it came from."""
-    config = replace(asked, given={}, complete=True).changed(
-        SetBy.DEFAULT, **asked.schema.defaults()
-    )
+    blank = replace(asked, given={}, complete=True)
+    config = blank.changed(SetBy.DEFAULT, **asked.schema.defaults())
     for by, layer in _layers(asked, job):
         config = config.changed(by, **asked.schema.read(_evaluated(layer, job)))
     # What a stored run lacks did not exist then, and its field's default is how things were.

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import typing
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -169,6 +169,16 @@ class Schema:
     def names(self) -> set[str]:
         return {*self.entries, *self.shorthands}
 
+    def where(self, condition: Callable[[Entry], bool]) -> set[str]:
+        return {name for name in self.names if condition(self.entry(name))}
+
+    @property
+    def common(self) -> set[str]:
+        """The settings that most people need, and those that a user's own algorithm adds."""
+        built_in = [self.learner] if self.learner in LEARNERS.values() else LEARNERS.values()
+        added = self.names.difference(*(schema_of(learner).names for learner in built_in))
+        return self.where(lambda entry: entry.rules.common) | added
+
     def _flatten(self, raw: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for key, value in raw.items():
             name = prefix + plain_name(key)
@@ -217,10 +227,8 @@ def _entries(part: type) -> list[tuple[str, Entry]]:
     found, kinds = [], typing.get_type_hints(part)
     for field in dataclasses.fields(part):
         if "rules" in field.metadata:
-            default = field.metadata["default"]
-            found.append(
-                (field.name, Entry(kinds[field.name], default, field.metadata["rules"], part))
-            )
+            default, rules = field.metadata["default"], field.metadata["rules"]
+            found.append((field.name, Entry(kinds[field.name], default, rules, part)))
         elif dataclasses.is_dataclass(nested := field.default):
             found += [
                 (f"{field.name}.{name}", dataclasses.replace(entry, default=getattr(nested, name)))

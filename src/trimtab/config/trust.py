@@ -25,10 +25,8 @@ _BUILT_IN = set(map(references.name_of, LEARNERS.values()))
 
 def code_in(config: Config) -> list[str]:
     kinds = config.schema.entries
-    return _code(
-        {name: value for name, value in config.given.items() if kinds[name].is_code}
-        | {"algorithm": config.algorithm}
-    )
+    named = {name: value for name, value in config.given.items() if kinds[name].is_code}
+    return _code(named | {"algorithm": config.algorithm})
 
 
 def trusted_config(folder: Path, settings: Mapping[str, Any], trust: bool) -> Config:

@@ -31,9 +31,8 @@ _WORDS = {
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
     """The members of a union, with None first so that "none" is never read as a name."""
-    members = (
-        typing.get_args(kind) if typing.get_origin(kind) in (Union, types.UnionType) else [kind]
-    )
+    is_union = typing.get_origin(kind) in (Union, types.UnionType)
+    members = typing.get_args(kind) if is_union else [kind]
     return tuple(sorted(members, key=lambda member: member is not type(None)))
 
 

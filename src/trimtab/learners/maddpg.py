@@ -68,11 +68,10 @@ class Actors:
         raise TypeError("Each agent's weights are drawn by the learner.")
 
     def __call__(self, weights: Weights, x: Array) -> Array:
+        pairs = enumerate(zip(self.layers, self.observations(x), strict=True))
         actions = [
-            forward(layers, self.of_group(weights, index), own).reshape((len(x), -1))
-            for index, (layers, own) in enumerate(
-                zip(self.layers, self.observations(x), strict=True)
-            )
+            forward(layers, self.of_group(weights, index), seen).reshape((len(x), -1))
+            for index, (layers, seen) in pairs
         ]
         return namespace(x).concatenate(actions, axis=-1)
 
@@ -85,9 +84,7 @@ class Actors:
     @staticmethod
     def of_group(weights: Weights, index: int) -> Weights:
         prefix = f"group{index}."
-        return {
-            name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)
-        }
+        return {k.removeprefix(prefix): w for k, w in weights.items() if k.startswith(prefix)}
 
     @staticmethod
     def joined(groups: Tree) -> Weights:
@@ -104,9 +101,8 @@ class MATD3(TD3):
     @cached_property
     def actors(self) -> Actors:
         heads = (self.actor.head("action", group.actions) for group in self.groups)
-        return Actors(
-            self.groups, tuple((*self.actor.layers, h, Activation("tanh")) for h in heads)
-        )
+        policies = tuple((*self.actor.layers, head, Activation("tanh")) for head in heads)
+        return Actors(self.groups, policies)
 
     @cached_property
     def policy(self) -> tuple[Layer, ...]:
@@ -170,9 +166,8 @@ class MATD3(TD3):
         for index, observations in enumerate(self.actors.observations(batch.observation)):
             agents, _, size = self.groups[index]
             own = slice(first, first + agents)
-            critics, present = jax.tree.map(
-                itemgetter(own), (state.critics.weights, batch.extras.T)
-            )
+            of_everyone = state.critics.weights, batch.extras.T
+            critics, present = jax.tree.map(itemgetter(own), of_everyone)
             # [n, A, all A] puts each agent's action into its own slot of the joint one.
             slots = np.eye(agents * size, self.spec.actions, column, np.float32)
             improve = partial(self._improve, self.actors.layers[index], batch, clock)
@@ -189,11 +184,9 @@ class MATD3(TD3):
         actors: Tree = tuple(actor for actor, _ in results)
         loss = jnp.concatenate([losses for _, losses in results]).mean()
         state = state._replace(actor=actors, actor_loss=loss)
-        target_actor, target_critics = optax.incremental_update(
-            (self.weights(state), state.critics.weights),
-            (state.target_actor, state.target_critics),
-            self.tau,
-        )
+        online = self.weights(state), state.critics.weights
+        targets = state.target_actor, state.target_critics
+        target_actor, target_critics = optax.incremental_update(online, targets, self.tau)
         return state._replace(target_actor=target_actor, target_critics=target_critics)
 
     def _improve(

@@ -89,9 +89,8 @@ class NAF(Learner):
             loss, errors = td_loss(values[None], target, batch)
             return loss, (errors, values.mean())
 
-        (loss, (errors, q)), gradient = jax.value_and_grad(critic_loss, has_aux=True)(
-            state.network.weights
-        )
+        weights = state.network.weights
+        (loss, (errors, q)), gradient = jax.value_and_grad(critic_loss, has_aux=True)(weights)
         network = self.network.descend(state.network, gradient, clock.progress)
         state = NAFState(network, optax.incremental_update(network.weights, state.target, self.tau))
         return state, errors, {"critic_loss": loss, "q": q}

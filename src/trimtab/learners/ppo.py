@@ -113,9 +113,8 @@ class PPO(Learner):
 
     def annotate(self, state: PPOState, block: Transition) -> tuple[PPOState, Extras]:
         # No weight has changed since the rollout began, so these are the densities it acted with.
-        log_density = self.distribution(state.actor.weights, block.observation).log_density(
-            block.action
-        )
+        policy = self.distribution(state.actor.weights, block.observation)
+        log_density = policy.log_density(block.action)
         reward = block.reward
         if self.normalize_rewards:
             state, reward = self._normalize(state, block)
@@ -153,9 +152,8 @@ class PPO(Learner):
             return (errors**2).mean(), errors
 
         actor_gradient, metrics = jax.grad(actor_loss, has_aux=True)(state.actor.weights)
-        (loss, errors), critic_gradient = jax.value_and_grad(critic_loss, has_aux=True)(
-            state.critic.weights
-        )
+        differentiated = jax.value_and_grad(critic_loss, has_aux=True)
+        (loss, errors), critic_gradient = differentiated(state.critic.weights)
         state = state._replace(
             actor=self.actor.descend(state.actor, actor_gradient, clock.progress),
             critic=self.critic.descend(state.critic, critic_gradient, clock.progress),

@@ -73,14 +73,9 @@ class SAC(Learner):
     def init(self, rng: np.random.Generator) -> SACState:
         actor = init_layers(self.actor.layers, rng, self.spec.observations, self.heads)
         critics = self.critic.init(rng, self.spec)
-        return SACState(
-            self.actor.trainable(actor),
-            self.critic.trainable(critics),
-            target_critics=critics,
-            log_temperature=self.temperature_optimizer.trainable(
-                np.float32(math.log(self.temperature))
-            ),
-        )
+        temperature = self.temperature_optimizer.trainable(np.float32(math.log(self.temperature)))
+        trainables = self.actor.trainable(actor), self.critic.trainable(critics)
+        return SACState(*trainables, target_critics=critics, log_temperature=temperature)
 
     def weights(self, state: SACState) -> Weights:
         return state.actor.weights
@@ -101,15 +96,13 @@ class SAC(Learner):
         )
 
         def actor_loss(weights: Weights) -> tuple[Array, Array]:
-            action, log_pi = self.distribution(weights, batch.observation).sample_and_log_density(
-                noise
-            )
+            policy = self.distribution(weights, batch.observation)
+            action, log_pi = policy.sample_and_log_density(noise)
             value = self.critic.values(critics.weights, batch.observation, action).min(0)
             return (batch.actor_weight * (temperature * log_pi - value)).mean(), -log_pi.mean()
 
-        (policy_loss, entropy), gradient = jax.value_and_grad(actor_loss, has_aux=True)(
-            state.actor.weights
-        )
+        differentiated = jax.value_and_grad(actor_loss, has_aux=True)
+        (policy_loss, entropy), gradient = differentiated(state.actor.weights)
         # The gradient of -log α·(log π + target entropy) with respect to log α.
         surplus = entropy - self.target_entropy * self.spec.actions
         state = SACState(

@@ -129,11 +129,9 @@ class TD3(Learner):
 
         loss, gradient = jax.value_and_grad(actor_loss)(state.actor.weights)
         actor = self.actor.descend(state.actor, gradient, clock.progress)
-        target_actor, target_critics = optax.incremental_update(
-            (actor.weights, state.critics.weights),
-            (state.target_actor, state.target_critics),
-            self.tau,
-        )
+        online = actor.weights, state.critics.weights
+        targets = state.target_actor, state.target_critics
+        target_actor, target_critics = optax.incremental_update(online, targets, self.tau)
         return TD3State(actor, state.critics, target_actor, target_critics, loss)
 
 

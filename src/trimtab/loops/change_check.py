@@ -70,9 +70,8 @@ class ChangeCheck:
 
     def add(self, action: np.ndarray, outcome: Outcome) -> None:
         sample = self._samples.get("running")
-        if sample and len(sample.actions) < min(
-            MOST_STEPS, max(MOST_NUMBERS // len(sample.frames[0]), 4)
-        ):
+        fitting = max(MOST_NUMBERS // len(sample.frames[0]), 4) if sample else 0
+        if sample and len(sample.actions) < min(MOST_STEPS, fitting):
             sample.add(action, outcome)
 
     def snapshot(self) -> dict[str, np.ndarray]:

@@ -156,9 +156,8 @@ class DeviceLoop:
 
         def restart() -> Tree:
             fresh, frames = self._envs.reset(episodes.key + np.array([0, len(ended)], np.uint32))
-            return self._envs.select(
-                ended, (fresh, interface.first(frames)), (episodes, observation)
-            )
+            begun = fresh, interface.first(frames)
+            return self._envs.select(ended, begun, (episodes, observation))
 
         # Resetting can cost as much as stepping, and most steps end no episode.
         episodes, observation = jax.lax.cond(ended.any(), restart, lambda: (episodes, observation))

@@ -26,13 +26,10 @@ class Packing:
         """The tree on the host. It shares its memory with `words`."""
 
     def read(self, words: np.ndarray) -> Tree:
-        return jax.tree.unflatten(
-            self._structure,
-            [
-                words[span].view(_carrier(dtype)).reshape(shape)
-                for span, shape, dtype in self._slots
-            ],
-        )
+        leaves = [
+            words[at].view(_carrier(dtype)).reshape(shape) for at, shape, dtype in self._slots
+        ]
+        return jax.tree.unflatten(self._structure, leaves)
 
     def pack(self, tree: Tree) -> Array:
         leaves = (leaf.astype(_carrier(leaf.dtype)).ravel() for leaf in jax.tree.leaves(tree))
@@ -73,9 +70,8 @@ class Bundling:
 
     def _split(self, tree: Tree) -> tuple[list[Array], list[Array]]:
         pairs = list(zip(jax.tree.leaves(tree), self._is_small, strict=True))
-        return [leaf for leaf, small in pairs if small], [
-            leaf for leaf, small in pairs if not small
-        ]
+        large = [leaf for leaf, small in pairs if not small]
+        return [leaf for leaf, small in pairs if small], large
 
     def _join(self, small: list[Array], large: list[Array]) -> Tree:
         sources = iter(large), iter(small)

@@ -83,9 +83,8 @@ class TrainStep:
                 # JAX reads its argument in place, while the next block is being written.
                 self._state, self._coming = self._compiled(self._state, self._sent.words.copy())
             else:
-                self._state, self._received.words[...] = self._compiled(
-                    self._state, self._sent.words
-                )
+                self._state, words = self._compiled(self._state, self._sent.words)
+                self._received.words[...] = words
         sums: np.ndarray = self._received.views[1]
         return sums
 

@@ -71,9 +71,8 @@ def _unstrided() -> Callable[[Array, Array], Array]:
         x, weight = inputs
         rim, rows = (KERNEL - 1,) * 2, slope.shape[1]
         # The barrier keeps XLA from folding these back into its slow form.
-        padded, mirrored = jax.lax.optimization_barrier(
-            (jnp.pad(slope, ((0, 0), rim, rim, (0, 0))), weight[::-1, ::-1].swapaxes(2, 3))
-        )
+        padded = jnp.pad(slope, ((0, 0), rim, rim, (0, 0)))
+        padded, mirrored = jax.lax.optimization_barrier((padded, weight[::-1, ::-1].swapaxes(2, 3)))
         # Shifting x down and the slope across gives all nine taps from six copies.
         down = jnp.concatenate([x[:, at : at + rows] for at in range(KERNEL)], -1)
         rims = [((0, 0), (0, 0), (at, KERNEL - 1 - at), (0, 0)) for at in range(KERNEL)]

@@ -34,10 +34,8 @@ class Wiring(NamedTuple):
 
     def apply(self, weights: Weights, observation: Array, action: Array) -> Array:
         """[..., D], [..., A] -> [..., outputs], in NumPy or JAX."""
-        sides = [
-            forward(self.observation, weights, observation),
-            forward(self.action, weights, action),
-        ]
+        seen = forward(self.observation, weights, observation)
+        sides = [seen, forward(self.action, weights, action)]
         return forward(self.joint, weights, namespace(action).concatenate(sides, axis=-1))
 
     def apply_split(self, weights: Weights, observation: Array, action: Array) -> Array:
@@ -48,10 +46,8 @@ class Wiring(NamedTuple):
         first, *rest = self.joint
         seen = forward(self.observation, weights, observation)
         if not isinstance(first, Dense):
-            lead, xp = action.shape[:-1], namespace(action)
-            return self.apply(
-                weights, xp.broadcast_to(observation, lead + observation.shape[-1:]), action
-            )
+            shape = action.shape[:-1] + observation.shape[-1:]
+            return self.apply(weights, namespace(action).broadcast_to(observation, shape), action)
         weight, width = weights[f"{first.name}.weight"], seen.shape[-1]
         x = seen @ weight[:width] + weights[f"{first.name}.bias"]
         return forward(rest, weights, x + forward(self.action, weights, action) @ weight[width:])

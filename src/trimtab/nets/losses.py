@@ -12,9 +12,9 @@ def td_target(batch: Batch, next_value: Array) -> Array:
 def td_loss(values: Array, target: Array, batch: Batch) -> tuple[Array, Array]:
     """The sum of the mean losses of values [critics, B], and each row's largest error."""
     errors = values - target
-    losses = (
-        jnp.where(abs(errors) > 1, 2 * abs(errors) - 1, errors**2) if batch.huber else errors**2
-    )
+    losses = errors**2
+    if batch.huber:
+        losses = jnp.where(abs(errors) > 1, 2 * abs(errors) - 1, losses)
     return (batch.weight * losses).mean(-1).sum(), abs(errors).max(0)
 
 

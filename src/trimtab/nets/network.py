@@ -130,9 +130,8 @@ class Network:
     def _with_decay(self, direction: Tree, weights: Tree) -> Tree:
         if not self.weight_decay:
             return direction
-        return jax.tree.map(
-            lambda d, w: d + self.weight_decay * w if w.ndim > 1 else d, direction, weights
-        )
+        decay = self.weight_decay
+        return jax.tree.map(lambda d, w: d + decay * w if w.ndim > 1 else d, direction, weights)
 
 
 def networks_of(learner: Learner) -> list[Network]:

@@ -64,9 +64,8 @@ class GridSearch:
             sums = costs[:, old] + own[:, new]
             order = smallest(sums, min(self.k, len(old)))
             rows, old, new = np.arange(len(sums))[:, None], xp.asarray(old), xp.asarray(new)
-            units = xp.concatenate(
-                [units[rows, old[order]], values[rows, new[order], None]], axis=-1
-            )
+            parts = [units[rows, old[order]], values[rows, new[order], None]]
+            units = xp.concatenate(parts, axis=-1)
             costs = sums[rows, order]
         return Candidates(units, units)
 
@@ -178,9 +177,8 @@ def smallest(values: Array, k: int) -> Array:
         return jax.lax.top_k(-values, k)[1]
     limits = np.partition(values, k - 1, axis=1)[:, k - 1]
     places = [np.flatnonzero(row <= limit) for row, limit in zip(values, limits, strict=True)]
-    return np.array(
-        [own[row[own].argsort(stable=True)[:k]] for row, own in zip(values, places, strict=True)]
-    )
+    pairs = zip(values, places, strict=True)
+    return np.array([at[row[at].argsort(stable=True)[:k]] for row, at in pairs])
 
 
 def by_number(choices: Choices, numbers: Array) -> Candidates:

@@ -103,9 +103,8 @@ class Buffer(Replay):
         if not self.priorities:
             numbers = jax.random.randint(key, (updates, self.counts[0]), 0, self._filled(clock))
             if self.margin:
-                oldest = (clock.tick + self.block) % self.ticks * self.spec.envs - self._filled(
-                    clock
-                )
+                newest = (clock.tick + self.block) % self.ticks * self.spec.envs
+                oldest = newest - self._filled(clock)
                 numbers = (oldest + numbers) % super().size
             dice["ring"] = without_gaps(memory.rows, numbers) if self.spec.gaps else numbers
         return dice
@@ -138,9 +137,8 @@ class Buffer(Replay):
         if not self.priorities:
             return own
         count = self.counts[0]
-        rated = self.priorities.update_priorities(
-            own["priorities"], numbers[:count], errors[:count]
-        )
+        numbers, errors = numbers[:count], errors[:count]
+        rated = self.priorities.update_priorities(own["priorities"], numbers, errors)
         return own | {"priorities": rated}
 
     def variants(self, block: Transition) -> list[Transition]:

@@ -51,9 +51,8 @@ class Elite:
             for field, values in zip(*map(jax.tree.leaves, (rows, episode)), strict=True):
                 field[: len(values), column] = values
         lengths = (rows.position >= 0).sum(0, np.int32)
-        return EliteState(
-            rows, lengths, rows.reward.sum(0), np.zeros(block.reward.shape[1], np.float32)
-        )
+        running = np.zeros(block.reward.shape[1], np.float32)
+        return EliteState(rows, lengths, rows.reward.sum(0), running)
 
     def admit(
         self, state: EliteState, ring: Store, block: Transition, numbers: Array
@@ -72,9 +71,7 @@ class Elite:
             episode = take(ring.rows, ring.shifted(numbers[best], steps - length + 1))
             episode = episode._replace(position=jnp.where(steps < length, steps, -1))
             state = state._replace(
-                rows=jax.tree.map(
-                    lambda kept, new: kept.at[:, worst].set(new), state.rows, episode
-                ),
+                rows=jax.tree.map(lambda old, new: old.at[:, worst].set(new), state.rows, episode),
                 lengths=state.lengths.at[worst].set(length),
                 returns=state.returns.at[worst].set(offers[best]),
             )

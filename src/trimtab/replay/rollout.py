@@ -38,9 +38,8 @@ class Rollout(Replay):
         # Random high bits over each row's number shuffle it with one plain sort, which on a CPU
         # is ten times as fast as `jax.random.permutation`.
         low = np.uint32(2 ** (size - 1).bit_length() - 1)
-        tickets = jax.random.bits(key, (self.epochs, size)) & ~low | np.arange(
-            size, dtype=np.uint32
-        )
+        random = jax.random.bits(key, (self.epochs, size))
+        tickets = random & ~low | np.arange(size, dtype=np.uint32)
         orders = (jax.lax.sort(tickets, is_stable=False) & low).astype(np.int32)
         # The rows left over differ by epoch. A tiny last minibatch would give a wild update.
         used = orders[:, : self._minibatches * self.batch_size]

@@ -68,9 +68,8 @@ class Agent:
         self, algorithm: Reference, observation_space: Any, action_space: Any, **settings: Any
     ) -> None:
         with as_guest():
-            self._begin(
-                *from_spaces.describe(algorithm, observation_space, action_space, settings), None
-            )
+            spaces = observation_space, action_space
+            self._begin(*from_spaces.describe(algorithm, *spaces, settings), None)
 
     @_class_only
     @as_guest()
@@ -237,17 +236,14 @@ class Agent:
         if not settings["normalize_observations"] or settings["init_from"]:
             return
         self._encode(second, "observe")
-        found = with_origins(
-            interface, lambda own: np.stack([own.encode(self._first), own.encode(second)])
-        )
+        pair = self._first, second
+        found = with_origins(interface, lambda agent: np.stack([agent.encode(x) for x in pair]))
         if not has_origins(found):
             return
         # Loaded episodes are in float32 already, and would not match.
         if self._experience or self._checkpoints:
-            warnings.warn(
-                "float32 rounds a number that is far from zero. Subtract a typical value from it.",
-                stacklevel=3,
-            )
+            text = "float32 rounds a number that is far from zero. Subtract its typical value."
+            warnings.warn(text, stacklevel=3)
             return
         self._collector.interface = found
         self._collector.observation[0] = found.first(found.encode(self._first))

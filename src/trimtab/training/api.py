@@ -73,9 +73,8 @@ class Run:
     def policy(self, *, best: bool = False, agent: str | int | None = None) -> AnyPolicy:
         candidates = self._settings.get("candidates") if needs_candidates(self.path, best) else None
         require_trusted(self.path, {"candidates": candidates}, self._trust)
-        return load_policy(
-            self.path, best=best, agent=agent, candidates=references.load(candidates)
-        )
+        function = references.load(candidates)
+        return load_policy(self.path, best=best, agent=agent, candidates=function)
 
     def evaluate(
         self,
@@ -91,13 +90,11 @@ class Run:
         With several seeds, each plays that many, and the result holds them all.
         """
         if "seeds" in self._settings:
-            options: dict[str, Any] = {
-                "seed": seed,
-                "best": best,
-                "env": env,
-                "env_kwargs": env_kwargs,
-            }
-            return Evaluation.joined([run.evaluate(episodes, **options) for run in self._trained()])
+            parts = [
+                run.evaluate(episodes, seed=seed, best=best, env=env, env_kwargs=env_kwargs)
+                for run in self._trained()
+            ]
+            return Evaluation.joined(parts)
         policy = self.policy(best=best)
         run, source = evaluation_job(self, episodes, seed, env, env_kwargs)
         with as_guest(), closing(source.open(1)) as opened:
@@ -124,9 +121,8 @@ class Run:
     def _unfinished(self) -> str:
         run, states = settings_of(RunSettings, self._settings), []
         for seed in range(run.seed, run.seed + (run.seeds or 1)):
-            status = (
-                RunFolder(self.path / f"seed-{seed}").true_record().get("status", "not started")
-            )
+            record = RunFolder(self.path / f"seed-{seed}").true_record()
+            status = record.get("status", "not started")
             states += [] if status in ENDED else [f"seed-{seed} ({status})"]
         way = f"To finish them: trimtab resume {shlex.quote(str(self.path))}"
         return f"These seeds are unfinished: {', '.join(states)}. {way}." * bool(states)
@@ -195,9 +191,8 @@ def resume(
 ) -> Run:
     """Continues a run. `steps` or `episodes` gives the new total."""
     with _as_a_call():
-        return execute(
-            stored_config(Path(path), settings, trust), callback, quiet, True, accept_changed_env
-        )
+        config = stored_config(Path(path), settings, trust)
+        return execute(config, callback, quiet, True, accept_changed_env)
 
 
 def stored_config(path: Path, settings: dict[str, Any], trust: bool = False) -> Config:

@@ -65,9 +65,8 @@ class CheckpointManager:
         self._about = about
         self._checkpoint = Checkpoint(folder / "checkpoint")
         # Without a checkpoint the run starts again, perhaps on a simulator that has been mended.
-        found = (
-            best_return(folder) if self._checkpoint.exists() and is_whole(folder / BEST) else None
-        )
+        has_best = self._checkpoint.exists() and is_whole(folder / BEST)
+        found = best_return(folder) if has_best else None
         self._best = found[0] if found else -math.inf
 
     @property
@@ -81,9 +80,8 @@ class CheckpointManager:
         state = self._agent.init(seed)
         arrays, header = self._checkpoint.load()
         public = self._interface.public
-        (stored_reading(self._folder) or public).public.require_same_spaces(
-            public, "The run", "the environment"
-        )
+        stored = stored_reading(self._folder) or public
+        stored.public.require_same_spaces(public, "The run", "the environment")
         try:
             loaded = fill(state.without_rows(), arrays, "agent/")
         except UsageError as error:
@@ -93,9 +91,8 @@ class CheckpointManager:
         state = state._replace(memory=state.memory._replace(rows=rows))
         own = {k.removeprefix("loop/"): v for k, v in arrays.items() if k.startswith("loop/")}
         with reading(self._checkpoint.folder):
-            return Start(seed, state, Counters(**header["counters"]), own), RunState(
-                **header["ledger"]
-            )
+            start = Start(seed, state, Counters(**header["counters"]), own)
+            return start, RunState(**header["ledger"])
 
     def policy(self, state: AgentState, step: int) -> AnyPolicy:
         policy = policy_of(self._agent, self._interface, state, self._about | {"step": step})
@@ -128,9 +125,8 @@ class CheckpointManager:
         arrays |= {f"loop/{name}": array for name, array in snapshot.items()}
         header = {"counters": asdict(counters), "ledger": asdict(run_state)}
         header["interface"] = self._interface.as_dict()
-        self._checkpoint.save(
-            arrays, header, state.memory.rows if self.keeps_rows else None, counters.tick
-        )
+        rows = state.memory.rows if self.keeps_rows else None
+        self._checkpoint.save(arrays, header, rows, counters.tick)
         save_policy(self._folder / LATEST, self.policy(state, counters.step))
         if "elite" in state.memory.own and (best := kept_episodes(state.memory.own["elite"])):
             recordings = [Recording.of_rows(rows, self._interface) for rows in best]

@@ -51,11 +51,8 @@ class Claims:
 
         The function that it returns puts the folder back if no seed has changed, and says whether.
         """
-        kept = {
-            path: path.read_bytes()
-            for path in (folder.path / CONFIG, folder.path / RECORD)
-            if path.exists()
-        }
+        paths = folder.path / CONFIG, folder.path / RECORD
+        kept = {path: path.read_bytes() for path in paths if path.exists()}
         records = [seed.record() for seed in seeds]
         self.commit(folder)
 

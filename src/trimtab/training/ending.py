@@ -13,10 +13,8 @@ def status_after(error: BaseException) -> dict[str, str]:
     """For run.json."""
     if not isinstance(error, Exception):
         return {"status": "interrupted"}
-    return {
-        "status": "failed",
-        "error": str(error) if isinstance(error, TrimtabError) else blame(error),
-    }
+    cause = str(error) if isinstance(error, TrimtabError) else blame(error)
+    return {"status": "failed", "error": cause}
 
 
 def end(session: Session, error: BaseException, is_sound: bool) -> BaseException:

@@ -13,20 +13,16 @@ def policy_of(
 ) -> Policy | TeamPolicy:
     if isinstance(agent, ActorLearner):
         ((layers, weights),) = agent.learner.exported(agent.policy_weights(state))
-        return Policy(
-            interface.public, agent.from_raw(layers), weights, about, agent.learner.chooser
-        )
+        chooser = agent.learner.chooser
+        return Policy(interface.public, agent.from_raw(layers), weights, about, chooser)
     groups = [(group.agent, its_state) for group, its_state in agent.with_states(state)]
     policies: dict[str | int, Policy] = {}
     if not agent.learner.centralized:
-        shared = [
-            (group, group.learner.exported(group.policy_weights(state))) for group, state in groups
-        ]
+        shared = [(g, g.learner.exported(g.policy_weights(state))) for g, state in groups]
         for name, index, member in interface.team:  # The file keeps shared weights once.
             group, ((layers, weights),) = shared[index]
-            policies[name] = Policy(
-                member.public, group.from_raw(layers), weights, about, group.learner.chooser
-            )
+            layers, chooser = group.from_raw(layers), group.learner.chooser
+            policies[name] = Policy(member.public, layers, weights, about, chooser)
         return TeamPolicy(interface.public, policies, about)
     ((joint, state),) = groups
     weights, start = joint.policy_weights(state), 0

@@ -60,10 +60,9 @@ def launch(
         try:
             if simulators is None:
                 opened.probe.close()
-                own = partial(launch, resuming=resuming, accepts_changes=accepts_changes)
-                failures = seeds.train_in_subprocesses(
-                    own, config, folder, callbacks, setup.device.platform
-                )
+                again = partial(launch, resuming=resuming, accepts_changes=accepts_changes)
+                platform = setup.device.platform
+                failures = seeds.train_in_subprocesses(again, config, folder, callbacks, platform)
             else:
                 folders = {} if several else {config.run.seed: folder}
                 for place, its in seeds.unfinished(config, folder, resuming) if several else ():
@@ -91,9 +90,8 @@ def _is_done(config: Config, folder: RunFolder, probe: Simulators, resuming: boo
     run, target = config.run, config.run.target(probe.description)
     if run.seeds is not None:
         finished = folder.record().get("status") == "finished"
-        return finished and all(
-            _is_done(own, at, probe, False) for at, own in seeds.each(config, folder)
-        )
+        each = seeds.each(config, folder)
+        return finished and all(_is_done(its, place, probe, False) for place, its in each)
     record = folder.record()
     reached = record.get("steps", 0)
     if resuming and run.steps and run.steps < min(reached, folder.config().get("steps") or 0):
@@ -109,11 +107,8 @@ def _is_done(config: Config, folder: RunFolder, probe: Simulators, resuming: boo
 def _shares_a_program(opened: Opened, setup: Setup) -> bool:
     """Whether seeds train in one `vmap`. On a CPU, a process for each core is faster."""
     on_gpu = setup.config["loop"] == "device" and setup.device.platform == "gpu"
-    return (
-        on_gpu
-        and isinstance(opened.probe, DeviceSimulators)
-        and not opened.probe.batch.env._shares_buffers
-    )
+    probe = opened.probe
+    return on_gpu and isinstance(probe, DeviceSimulators) and not probe.batch.env._shares_buffers
 
 
 def _provenance(opened: Opened, setup: Setup) -> dict[str, Any]:

@@ -119,9 +119,8 @@ def _work(launch: Launcher, config: Callable[[], Config], channel: Channel) -> N
         interruption.signal = signal.SIGTERM
 
     threading.Thread(target=wait_for_stop, daemon=True).start()
-    callbacks = Callbacks(
-        _Relay(channel), None, interruption, time.perf_counter(), names_seeds=True
-    )
+    began = time.perf_counter()
+    callbacks = Callbacks(_Relay(channel), None, interruption, began, names_seeds=True)
     try:
         channel.send(attempt(launch, config(), callbacks))
     except Interrupted as interrupted:

@@ -65,9 +65,8 @@ def train_here(
         stack.callback(loggers.abandon)
         run = config.changed(seed=seed).run
         advisor = Advisor(setup.agent, training.description.interface, config.given)
-        sessions.append(
-            Session(run, about, folder, setup.agent, evaluator, callbacks, loggers, advisor)
-        )
+        session = Session(run, about, folder, setup.agent, evaluator, callbacks, loggers, advisor)
+        sessions.append(session)
     failures = []
     # Seeds that were saved at different steps cannot share their counters.
     sessions.sort(key=lambda session: session.start.counters.step)
@@ -77,16 +76,10 @@ def train_here(
         for session in group:
             session.show(opening)
         callbacks.display.say("Compiling. The first time takes some seconds; then it is cached.")
-        runner = (
-            None
-            if config["loop"] == "device"
-            else EpisodeRunner(
-                training, setup.agent, group[0].start.seed, callbacks.interruption.outside
-            )
-        )
-        has_changed = callbacks.interruption.outside(
-            _has_changed, opened, setup, group, runner, training, evaluator
-        )
+        runner, outside = None, callbacks.interruption.outside
+        if config["loop"] != "device":
+            runner = EpisodeRunner(training, setup.agent, group[0].start.seed, outside)
+        has_changed = outside(_has_changed, opened, setup, group, runner, training, evaluator)
         if has_changed and not accepts_changes:
             raise UsageError(
                 f"The simulator no longer behaves as it did in {group[0].folder.path}: the same "
@@ -127,13 +120,10 @@ def _opening(setup: Setup, step: int) -> str:
     text += f", from step {step:,}" if step else ""
     text += f". Device: {setup.device.platform} ({setup.device_reason})."
     text = " ".join([text, *setup.notices, *(f"Warning: {each}" for each in setup.warnings)])
-    agent = setup.agent
-    if run.steps and (
-        run.steps < agent.block * run.envs or not agent.updates_between(0, run.steps)
-    ):
-        text += (
-            " Warning: the run ends before its first update. Raise steps, or lower warmup or block."
-        )
+    agent, steps = setup.agent, run.steps
+    if steps and (steps < agent.block * run.envs or not agent.updates_between(0, steps)):
+        text += " Warning: the run ends before its first update."
+        text += " Raise steps, or lower warmup or block."
     return text
 
 
@@ -151,19 +141,16 @@ def _has_changed(
         if getattr(simulators, "batch", None) is not getattr(training, "batch", ()):
             return False
         size = training.description.interface.bounds.sent_size
-        actions = (
-            np.random.default_rng(0).uniform(0, 1, (FINGERPRINT_STEPS, size)).astype(np.float32)
-        )
+        actions = np.random.default_rng(0).uniform(0, 1, (FINGERPRINT_STEPS, size))
         try:
-            table = replayed(simulators, 0, list(actions))[:, -FINGERPRINT_NUMBERS:]
+            table = replayed(simulators, 0, list(actions.astype(np.float32)))
         except NotFinite:  # The run will say where.
             return False
+        table = table[:, -FINGERPRINT_NUMBERS:]
         same_device = group[0].folder.record().get("device") == setup.device.platform
         return any([session.sees_a_change(table) for session in group]) and same_device  # noqa: C419
     saved = group[0].start.saved or {}
-    runner.change_check.restore(
-        {name.removeprefix("pool/"): array for name, array in saved.items()}
-    )
+    runner.change_check.restore({k.removeprefix("pool/"): array for k, array in saved.items()})
     is_fresh = not opened.source.is_instance and opened.source.env != "unity"
     if has_changed := runner.change_check.sees_a_change(training, is_fresh, opened.repeats):
         runner.change_check.forget()
@@ -184,18 +171,12 @@ def _build_loop(
         assert isinstance(training, DeviceSimulators)
         assert isinstance(setup.agent, ActorLearner)
         if callbacks.callback:
-            group[0].show(
-                "The callback gets no step events in the device loop; loop = host has them."
-            )
-        return DeviceLoop(
-            setup.agent, training.batch, horizon, [session.start for session in group]
-        )
+            group[0].show("The device loop gives a callback no step events; loop = host does.")
+        starts = [session.start for session in group]
+        return DeviceLoop(setup.agent, training.batch, horizon, starts)
     (session,) = group
-    on_step = (
-        session.listener.on_step
-        if callbacks.callback and isinstance(setup.agent, ActorLearner)
-        else None
-    )
+    wants_steps = callbacks.callback and isinstance(setup.agent, ActorLearner)
+    on_step = session.listener.on_step if wants_steps else None
     overlap = setup.config.given.get("overlap", False)
     loop = HostLoop(setup.agent, runner, horizon, session.start, on_step, overlap)
     if not loop.counters.step:
@@ -206,9 +187,7 @@ def _build_loop(
         if training.count == 1:
             evaluator.is_free = lambda: not runner.position[0]
         else:
-            session.show(
-                "Each evaluation cuts the running episodes short. Give eval_env to avoid it."
-            )
+            session.show("Each evaluation cuts the running episodes short. eval_env avoids that.")
     return loop
 
 

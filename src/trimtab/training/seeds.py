@@ -62,9 +62,8 @@ def train_in_subprocesses(
     interruption, display = callbacks.interruption, Shared(callbacks.display)
 
     def train(seed: Config) -> TrimtabError | Interrupted | None:
-        outcome = parallel.supervise(
-            launch, seed.for_child(), environment, display, pool.stop.is_set, seed["seed"]
-        )
+        child, is_over = seed.for_child(), pool.stop.is_set
+        outcome = parallel.supervise(launch, child, environment, display, is_over, seed["seed"])
         if isinstance(outcome, Interrupted):  # A signal to one seed stops them all.
             interruption.signal = interruption.signal or outcome.signal
             pool.stop.set()
@@ -95,9 +94,8 @@ def summarize(
     )
     if mean is not None:
         text = f"Mean return of {len(scores)} of {len(records)} seeds: {figure(mean)}"
-        text += (
-            f" (95% interval {figure(interval[0])} to {figure(interval[1])})." if interval else "."
-        )
+        ends = " to ".join(map(figure, interval or ()))
+        text += f" (95% interval {ends})." if interval else "."
         steps = {records[seed]["steps"] for seed in scores}
         if len(steps) > 1:
             text += f" They ran for {min(steps):,} to {max(steps):,} steps."

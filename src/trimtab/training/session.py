@@ -78,9 +78,8 @@ class Session:
         self._loggers.begin(self.say)
         if is_continued and not is_whole(path / LATEST):
             self.save()
-        self._lacks_best = (
-            is_continued and self._run_state.evaluated_at >= 0 and not self._checkpoints.has_best
-        )
+        was_evaluated = is_continued and self._run_state.evaluated_at >= 0
+        self._lacks_best = was_evaluated and not self._checkpoints.has_best
 
     def sees_a_change(self, table: np.ndarray) -> bool:
         """Whether a device environment gave other numbers before than this table of a `Sample`."""
@@ -106,10 +105,9 @@ class Session:
             self._lacks_best = False
             self.say(f"{BEST} is missing or damaged. The best policy is chosen from here on.")
             self._play(episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes))
-        first = run_state.evaluated_at < 0 < run.eval_every
-        if (
-            first or self._due(run.eval_every, run_state.evaluated_at)
-        ) and self._evaluator.is_free():
+        is_first = run_state.evaluated_at < 0 < run.eval_every
+        is_due = is_first or self._due(run.eval_every, run_state.evaluated_at)
+        if is_due and self._evaluator.is_free():
             evaluation = self._evaluate()
         if evaluation or self._due(run.log_every, run_state.logged_at):
             if self._ending() and not evaluation:
@@ -141,14 +139,11 @@ class Session:
         run_state = self._run_state
         with self._timing("save"):
             run_state.saved_at, run_state.seconds["total"] = self.step, self._seconds()
-            run_state.metrics_bytes, run_state.window = (
-                self._metrics.commit(),
-                self._means.window.tolist(),
-            )
+            run_state.metrics_bytes = self._metrics.commit()
+            run_state.window = self._means.window.tolist()
             state = self.loop.state(self.lane, self._checkpoints.keeps_rows)
-            self._checkpoints.save(
-                state, self.loop.counters, self.loop.snapshot(self.lane), run_state
-            )
+            snapshot = self.loop.snapshot(self.lane)
+            self._checkpoints.save(state, self.loop.counters, snapshot, run_state)
             self.saved_at = self.step
             self._write_record()
         self._saved_when = time.perf_counter()
@@ -213,9 +208,8 @@ class Session:
 
     def _evaluate(self) -> Evaluation:
         run, run_state = self._run, self._run_state
-        evaluation = self._play(
-            episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
-        )
+        seeds = episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
+        evaluation = self._play(seeds)
         run_state.evaluated_at, run_state.eval_return = self.step, evaluation.mean
         self.say(f"step {self.step:,}: {evaluation}")
         self.warn(self._advisor.on_state(self.loop.state(self.lane)))
@@ -224,23 +218,15 @@ class Session:
         return evaluation
 
     def _consider(self, score: float) -> None:
-        if (
-            self._evaluator.target is not None
-            and score >= self._evaluator.target
-            and not self._run_state.solved
-        ):
+        target = self._evaluator.target
+        if target is not None and score >= target and not self._run_state.solved:
             self._run_state.needs_confirming = True
 
     def _confirm(self) -> None:
         run, run_state, target = self._run, self._run_state, self._evaluator.target
-        evaluation = self._play(
-            episode_seeds(
-                run.seed,
-                Stream.CONFIRMATION_EPISODES,
-                run.solve_episodes,
-                run_state.confirmation_episodes,
-            )
-        )
+        count, played = run.solve_episodes, run_state.confirmation_episodes
+        seeds = episode_seeds(run.seed, Stream.CONFIRMATION_EPISODES, count, played)
+        evaluation = self._play(seeds)
         run_state.confirmation_episodes += run.solve_episodes
         run_state.needs_confirming, run_state.recent_returns = False, []
         if target is not None and evaluation.score >= target:
@@ -297,9 +283,8 @@ class Session:
         return period > 0 and self.step // period > last // period
 
     def _long_unsaved(self) -> bool:
-        return (
-            self._run.checkpoint_every > 0 and time.perf_counter() - self._saved_when > SAVE_SECONDS
-        )
+        elapsed = time.perf_counter() - self._saved_when
+        return self._run.checkpoint_every > 0 and elapsed > SAVE_SECONDS
 
     def _show_progress(self) -> None:
         share = self._share() if self.status == "running" else 1

@@ -50,9 +50,8 @@ def obstacle() -> str | None:
 def instruction_set() -> str:
     """The widest that the kernels are built for."""
     macros = _macros()
-    return next(
-        (name for name in ("avx512f", "avx2", "avx") if f"__{name.upper()}__ " in macros), "sse2"
-    )
+    found = [name for name in ("avx512f", "avx2", "avx") if f"__{name.upper()}__ " in macros]
+    return found[0] if found else "sse2"
 
 
 def _compile(*arguments: str | Path) -> str:
