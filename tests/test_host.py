@@ -116,5 +116,5 @@ assert after == before, after[0].items() ^ before[0].items()
 def test_help_survives_a_narrow_encoding():
     narrow = os.environ | {"PYTHONIOENCODING": "cp1252"}
     assert b"--noise.scale" in subprocess.check_output(
-        [*COMMAND, "train", "td3", "--help"], env=narrow
+        [*COMMAND, "train", "td3", "--help-all"], env=narrow
     )

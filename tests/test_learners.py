@@ -101,7 +101,7 @@ def test_your_own_algorithm_and_network_learn(train):
     run = probe(train, f"{file}:Cautious", Aim, caution=0.2, critic=critic)
     assert [run.policy()([cue])[0] for cue in (-0.8, 0.8)] == pytest.approx([-0.4, 0.4], abs=0.1)
     assert "q2/block0.weight" in saved_state(run.path, "agent/learner/targets/")
-    with pytest.raises(trimtab.UsageError, match="a policy cannot use Residual"):
+    with pytest.raises(trimtab.UsageError, match="a policy cannot use SkipBlock"):
         train(hidden=[8, 8], actor={"body": f"{file}:residual"}, out="refused")
 
 
@@ -128,7 +128,7 @@ def test_mixed_precision_asks_for_bfloat16_only_in_products(mixed):
     """A CPU does not heed the request, so it is read from the program."""
     spaces = Aim().observation_space, Aim().action_space
     own = {"mixed_precision": mixed, "preset": "paper", "hidden": [4], "batch_size": 4}
-    agent = from_spaces.build(*from_spaces.describe("td3", *spaces, own), None)[0]
+    agent = from_spaces.build(*from_spaces.describe("td3", *spaces, own), None).agent
     arguments = agent.init(0), agent.empty_block(), Clock(0, 0, 0.0), 1, agent.empty_sums()
     lines = jax.jit(agent.learn).lower(*arguments).as_text().splitlines()
     products = [line for line in lines if "dot_general" in line]

@@ -77,8 +77,8 @@ def test_the_kernels_fuse_the_layers_inside_a_residual():
     ("layers", "cause"),
     [
         ([Residual([Dense("a", 1)])], "Residual.* 3 .* 1"),  # It would broadcast in silence.
-        ([Residual([Dense("a", 3), Dense("a", 3)])], "'a'"),
-        ([Dense("b", 3), *NESTED], "'b'"),
+        ([Residual([Dense("a", 3), Dense("a", 3)])], "'a.bias'"),
+        ([Dense("b", 3), *NESTED], "'b.bias'"),
     ],
 )
 def test_a_residual_keeps_its_width_and_shares_no_name(layers, cause):
