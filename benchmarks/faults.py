@@ -28,8 +28,8 @@ REPLAY = "test_replay.py::test_batches_match_the_model"
 FAULTS = {
     "truncation-as-termination": Fault(
         "loops/collector.py",
-        "row.terminated[...] = outcome.terminated",
-        "row.terminated[...] = outcome.terminated | outcome.truncated",
+        "= outcome[1:4]",
+        "= outcome.reward, outcome.terminated | outcome.truncated, outcome.truncated",
         "test_learners.py::test_a_time_limit_keeps_the_value_and_a_termination_ends_it[td3]",
     ),
     "one-target-noise-a-batch": Fault(
@@ -82,7 +82,7 @@ FAULTS = {
         "batch.discount + next_value",
         "test_updates.py::test_naf",
     ),
-    "no-tanh-correction": Fault("learners/sac.py", " - log_slope.sum(-1)", "", SAC),
+    "no-tanh-correction": Fault("nets/distributions.py", " - log_slope.sum(-1)", "", SAC),
     "advantages-across-episodes": Fault("learners/ppo.py", ", 1) * continues", ", 1)", PPO),
     "clipped-action-in-ppo": Fault(
         "agent/actor_learner.py",

@@ -19,8 +19,8 @@ def test_warp_with_seeds_and_the_tasks_own_action_repeat(train):
     pytest.importorskip("mujoco_playground")
     on_a_gpu, shares = [], launch._shares_a_program
 
-    def as_on_a_gpu(setup):
-        on_a_gpu.append(shares(SimpleNamespace(**vars(setup) | {"device": GPU})))
+    def as_on_a_gpu(opened, setup):
+        on_a_gpu.append(shares(opened, SimpleNamespace(**vars(setup) | {"device": GPU})))
         return on_a_gpu[-1]
 
     with pytest.MonkeyPatch.context() as patch:

@@ -197,7 +197,7 @@ def test_updates_depend_on_transitions_alone(ratio, total, stride):
     )
     earned = [buffer.updates_between(step, step + stride) for step in range(0, 1000, stride)]
     assert sum(earned) == total
-    assert max(earned) <= buffer.update_schedule.most_updates(stride)
+    assert max(earned) <= buffer.schedule.most_updates(stride)
 
 
 def test_each_epoch_is_a_new_shuffle_and_leaves_no_tiny_minibatch():

@@ -11,7 +11,7 @@ from trimtab.training import launch
 @pytest.fixture
 def _in_one_vmap(monkeypatch):
     """As on a GPU."""
-    monkeypatch.setattr(launch, "_shares_a_program", lambda setup: True)
+    monkeypatch.setattr(launch, "_shares_a_program", lambda opened, setup: True)
 
 
 def test_each_seed_is_a_whole_run_and_equals_itself_trained_alone(train):

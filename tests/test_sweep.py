@@ -139,7 +139,8 @@ def test_trials_below_the_median_are_dropped_after_a_seed():
         "discount = {low = 0.9995, high = 0.99999}"
     )
     plan = SweepPlan.read(Path("sweep.toml"))
-    with closing(Dispatcher(plan, Oracle(), Display(), Interruption())) as dispatcher:
+    dispatcher = Dispatcher(plan, Oracle(), Display(), Interruption())
+    with closing(dispatcher.pool):
         trials = run_search(plan, dispatcher, Path.cwd(), lambda trial: None)
     kept = []
     for trial in trials:
