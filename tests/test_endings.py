@@ -21,7 +21,7 @@ from toys import Cart, Slide
 
 import trimtab
 from trimtab.cli.main import main
-from trimtab.loops import witness
+from trimtab.loops import change_check
 from trimtab.monitor import signals
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows has few signals")
@@ -246,7 +246,7 @@ def test_chance_and_another_machines_rounding_are_no_change(train, monkeypatch):
     train(env=Gusty, out="gusty")
     assert trimtab.resume("gusty", steps=300).record["steps"] == 300
     train(env=Edited)
-    monkeypatch.setattr(witness, "_this_machine", lambda: 7)
+    monkeypatch.setattr(change_check, "_this_machine", lambda: 7)
     monkeypatch.setenv("GAIN", "1.01")
     with pytest.raises(trimtab.UsageError, match="--accept-changed-env"):
         train(env=Edited, steps=300)
