@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 
@@ -6,6 +7,9 @@ import pytest
 from helpers import SMALL
 
 import trimtab
+from trimtab.core.backend import jax
+from trimtab.learners import LEARNERS
+from trimtab.loops.train_step import TrainStep
 
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 # Exact resumption is promised on one CPU, and two test processes share the machine.
@@ -24,6 +28,34 @@ hypothesis.settings.load_profile("quick")
 def _own_compilation_cache(tmp_path_factory):
     os.environ.setdefault("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp().parent / "cache"))
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _trace_each_small_agent_once():
+    """Half of a short run is tracing, which no cache on disk saves."""
+    compile_anew, programs = TrainStep._compile, {}
+
+    def compile_once(step, clock):
+        agent = step._agent
+        text = repr((agent, jax.tree.map(jax.typeof, step._state), jax.config.values))
+        # Code and data do not show in full in the text, and kernels are noted while tracing.
+        is_shown = not any(sign in text for sign in (" at 0x", "array(", ".py:"))
+        if not (is_shown and "batch_size=16" in text and type(agent.learner) in LEARNERS.values()):
+            return compile_anew(step, clock)
+        if text not in programs:
+            programs[text] = compile_anew(step, clock)
+        return programs[text]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TrainStep, "_compile", compile_once)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _spare_the_collector():
+    """Each run ends with a collection, which would look through all that earlier tests imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ One buffer goes to the device and one comes back, which holds metric sums and th
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -43,12 +44,7 @@ class TrainStep:
         """To be filled in before `learn`."""
         self._received = Packing((jax.eval_shape(agent.plan, state, clock), agent.empty_sums()))
         self.plan: Tree = self._received.views[0]
-        with collector_paused(), ThreadPoolExecutor(1) as compiler:
-            # XLA compiles the one while Python traces the other.
-            planning = compiler.submit(jax.jit(self._plan).lower(self._state, clock).compile)
-            lowered = jax.jit(self._advance, donate_argnums=0).lower(self._state, self._sent.words)
-            self._compiled = lowered.compile(compiler_options(agent))
-        self._planning = planning.result()
+        self._planning, self._compiled = self._compile(clock)
         self.replan(clock)
         self._coming: Array = self._planning(self._state, self._lagged(clock))
 
@@ -91,6 +87,14 @@ class TrainStep:
     def replan(self, clock: Clock) -> None:
         """Makes `plan` that of the block which begins at this clock."""
         self._received.words[...] = self._planning(self._state, clock)
+
+    def _compile(self, clock: Clock) -> tuple[Any, Any]:
+        """`_plan` and `_advance`. XLA compiles the one while Python traces the other."""
+        with collector_paused(), ThreadPoolExecutor(1) as compiler:
+            planning = compiler.submit(jax.jit(self._plan).lower(self._state, clock).compile)
+            lowered = jax.jit(self._advance, donate_argnums=0).lower(self._state, self._sent.words)
+            advance = lowered.compile(compiler_options(self._agent))
+        return planning.result(), advance
 
     def _lagged(self, clock: Clock) -> Clock:
         return clock._replace(tick=clock.tick + self._lag)
