@@ -29,6 +29,16 @@ SETTINGS = {"steps": 400, "envs": 2, "eval_every": 100, "log_every": 30}
 TRAP = {}
 
 
+@pytest.fixture(autouse=True)
+def _as_in_a_terminal():
+    """A run ignores what its parent ignores, as under nohup or in a shell's background."""
+    usual = {signal.SIGHUP: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
+    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
 def spring(place):
     """Stops the run at the chosen call to the simulator or the callback."""
     if TRAP.get("place") == place and TRAP.get("armed"):

@@ -130,5 +130,5 @@ def test_an_episode_that_cannot_be_replayed_is_cut_and_the_log_says_so(train):
 def test_replay_that_cannot_fit_is_refused_with_the_sizes(train):
     with pytest.raises(trimtab.UsageError, match=r"Replay needs [\d,.]+ GB.* free"):
         train(stack=1_000, steps=5e8, replay={"capacity": 5e8})
-    run = train(env=Toy, replay={"capacity": 5e8})
+    run = train("ddpg", Toy, replay={"capacity": 5e8})
     assert len(replay(run.path)["reward"]) == SMALL["off-policy"]["steps"]
