@@ -32,8 +32,7 @@ TRAP = {}
 @pytest.fixture(autouse=True)
 def _as_in_a_terminal():
     """A run ignores what its parent ignores, as under nohup or in a shell's background."""
-    usual = {signal.SIGHUP: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
-    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    before = {number: signal.signal(number, signal.SIG_DFL) for number in SENT}
     yield
     for number, handler in before.items():
         signal.signal(number, handler)
