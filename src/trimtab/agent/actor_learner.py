@@ -152,13 +152,14 @@ class ActorLearner:
         drawn = self.replay.draw(memory, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
         if self.spec.gaps:  # A whole group of agents may not have appeared yet.
             updates *= self.replay.found_rows(memory, drawn)
+        units, has_terminated = self.scaler.units(rewards), self.scaler.has_terminated(rewards)
 
         def update(index: Array, carry: tuple[Tree, ...]) -> tuple[Tree, ...]:
             learner, encoder, own, sums = carry
             now = clock._replace(update=clock.update + index)
             picked = _row(drawn, index)
             batch, numbers = self.replay.read(memory._replace(own=own), picked, now, scaled)
-            batch = batch._replace(units=self.scaler.units(rewards))
+            batch = batch._replace(units=units, has_terminated=has_terminated)
             key = key_for(state.keys, Stream.UPDATE, now.update)
             with self._arithmetic():
                 preprocessing = PreprocessorState(state.moments, encoder)

@@ -69,6 +69,10 @@ class RewardStatistics(NamedTuple):
         limits = unseen, three, bounds, bounds, np.ones((2, 3), np.float32)
         return cls._make([np.zeros((), np.uint32), *[zero] * 7, *limits, three.copy(), zero + 1])
 
+    @property
+    def has_terminated(self) -> Array:
+        return (self.records[..., 0, 0, 2] > _UNSEEN).any()
+
     def standardized(self, reward: Array, terminated: Array, truncated: Array) -> Array:
         """For one agent, or for each of N along the last axis, with statistics [N, ...]."""
         offset = _by_kind(self.offsets, terminated, truncated)

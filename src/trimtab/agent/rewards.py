@@ -59,6 +59,10 @@ class RewardScaler:
         """Those of a learner's values, against rewards that `reward_scale` has multiplied."""
         return Units(state.offsets[..., 2], state.scale) if self.adapts else self.fixed or Units()
 
+    def has_terminated(self, state: Tree) -> Array:
+        """Whether the run has had a termination. With no statistics, it may have."""
+        return state.has_terminated if self.adapts else True
+
     def value(self, state: Tree, learned: Array) -> Array:
         """A learner's value in the user's units."""
         offset, scale = self.units(state)

@@ -18,7 +18,7 @@ from trimtab.explore.action_noise import ActionNoise
 from trimtab.explore.parameter_noise import ParameterNoise
 from trimtab.explore.random_actions import RandomActions
 from trimtab.nets.chooser import ActionSet
-from trimtab.nets.critic import ATOM_RANGE, checked_range
+from trimtab.nets.critic import checked_range
 from trimtab.nets.layers import Columns
 from trimtab.nets.network import Network, networks_of
 from trimtab.nets.vision import Encoder
@@ -36,6 +36,8 @@ MOST_TICKS = 2**31 - 2**20
 """Counters on the device have 32 bits."""
 MOST_DRAWS = 2**27
 """The random numbers of a whole block are drawn at once."""
+HALF_RANGE = 250.0
+"""What half of a value_range is in a learner's units. It suits rewards near 1."""
 
 
 def build_agent(
@@ -92,8 +94,8 @@ def _with_atoms_placed(config: Config) -> tuple[Config, Units | None]:
             raise UsageError("atoms need a value_range, unless standardize_rewards is on.")
         if bounds and config["standardize_rewards"]:
             low, high = checked_range(bounds)
-            units = Units((low + high) / 2, (high - low) / (2 * ATOM_RANGE))
-            return config.changed(**{name: None}), units
+            units = Units((low + high) / 2, (high - low) / (2 * HALF_RANGE))
+            return config.changed(**{name: (-HALF_RANGE, HALF_RANGE)}), units
     return config, None
 
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from trimtab.build.action_search import action_table
 from trimtab.build.limits import MOST_WORKERS, require_fitting
 from trimtab.build.multi_agent import check_for_team, needs_lockstep
-from trimtab.build.warm_start import with_units_of
+from trimtab.build.warm_start import with_networks_of
 from trimtab.config import validate
+from trimtab.config.auto import as_learner, with_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.config.resolve import job_of, resolve
 from trimtab.config.stored import continuing, with_stored
@@ -44,6 +45,7 @@ def open_job(
 ) -> Opened:
     """`stored` is the config that the folder holds, if any."""
     if stored:
+        asked = as_learner(asked, stored.get("algorithm"))
         asked = with_stored(asked, stored, folder.record())
     asked, wiring = with_inputs(asked, folder.path if stored else None)
     preflight, reading = Preflight(asked.build(Source, **wiring)), wiring["reading"]
@@ -83,7 +85,7 @@ def with_inputs(asked: Config, folder: Path | None) -> tuple[Config, dict[str, A
     reading = stored_reading(folder) if folder else None
     if init_from := asked["init_from"]:
         reading = reading or stored_reading(Path(init_from))
-        asked = asked if folder else with_units_of(Path(init_from), asked)
+        asked = asked if folder else with_networks_of(Path(init_from), asked)
     table = action_table(asked, folder)
     return asked, {"reading": reading, "action_table": table, "seed": asked["seed"]}
 
@@ -111,6 +113,7 @@ def _resolve(
             )
         asked = asked.changed(envs=probe.count)
     device_loop = isinstance(probe, DeviceSimulators) and source.loop != "host"
+    asked = with_learner(asked, probe.description, device_loop)
     if stored is None:
         job = job_of(asked, probe.description, device_loop)
         return job, resolve(asked, job)

@@ -7,6 +7,7 @@ from typing import Any
 from trimtab.build.environment import check_job, with_inputs
 from trimtab.build.setup import Setup, assemble
 from trimtab.config import validate
+from trimtab.config.auto import with_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.config.resolve import job_of, resolve
 from trimtab.config.stored import continuing
@@ -28,11 +29,12 @@ def describe(
     refused = [name for name in asked.given if Needs.SIMULATOR in asked.schema.entry(name).needs]
     for name in refused + ["out"] * bool(asked.out):
         raise UsageError(f"{name} does not apply to an Agent, as the loop is yours.")
-    # With blocks of one, `learn` uses every row and `act` the newest weights.
-    at_once = {} if asked.schema.learner.on_policy else {"block": 1, "overlap": False}
-    asked, wiring = with_inputs(asked.under(SetBy.IMPLIED, {"envs": 1, **at_once}), None)
-    first = asked.build(Source, **wiring).interface(observed, acted)
-    config = resolve(asked, job_of(asked, Description(first, None, None, ()), device_loop=False))
+    asked, wiring = with_inputs(asked.under(SetBy.IMPLIED, {"envs": 1}), None)
+    first = Description(asked.build(Source, **wiring).interface(observed, acted), None, None, ())
+    asked = with_learner(asked, first, device_loop=False)
+    if not asked.schema.learner.on_policy:  # So `learn` uses every row, and `act` the new weights.
+        asked = asked.under(SetBy.IMPLIED, {"block": 1, "overlap": False})
+    config = resolve(asked, job_of(asked, first, device_loop=False))
     for warning in validate.warnings_about(asked, config):
         warnings.warn(warning, stacklevel=3)
     return config, config.build(Source, **wiring).interface(observed, acted)

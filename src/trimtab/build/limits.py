@@ -45,7 +45,7 @@ def _needs(config: Config, interface: Interface) -> Iterator[tuple[str, float]]:
         widths = [numbers // len(each) + actions, *given[name], atoms]
         # With gradients, Adam's two means, a target, and the copy that is saved.
         yield f"{name} or critics", 8 * copies * sum(map(math.prod, pairwise(widths)))
-        yield f"batch_size or {name}", batch * (4 * copies * sum(widths) + atoms**2)
+        yield f"batch_size or {name}", 4 * batch * copies * sum(widths)
     yield "the number of actions", config.schema.learner.workspace(actions)
     if pixels:
         channels = 32 * given["encoder.width"] / max(own.stack for own in each)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.actor_learner import AgentState
+from trimtab.config.auto import as_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.config.stored import read_stored
 from trimtab.core import references
@@ -22,13 +23,20 @@ MOST_REWARD_BLOCKS = 200
 """How settled the reward statistics are taken to be. The new task's rewards may differ."""
 
 
-def with_units_of(run: Path, config: Config) -> Config:
-    """Unless they are set, values keep the other run's units, whatever today's defaults are."""
+def with_networks_of(run: Path, config: Config) -> Config:
+    """Unless they are set, networks and units are the other run's, whatever today's defaults are.
+
+    Code is never taken from the folder.
+    """
     stored = RunFolder(run).stored_config() if (run / CONFIG).is_file() else None
-    if config.complete or not stored or _short(stored["algorithm"]) != _short(config.algorithm):
+    if config.complete or not stored:
         return config
-    theirs = read_stored(config, stored)
-    names = ["standardize_rewards", *["critic.value_range"] * bool(theirs.get("critic.atoms"))]
+    config = as_learner(config, stored["algorithm"])
+    if _short(stored["algorithm"]) != _short(config.algorithm):
+        return config
+    theirs, entries = read_stored(config, stored), config.schema.entries.items()
+    names = [name for name, entry in entries if entry.rules.shapes_weights and not entry.is_code]
+    names += ["critic.value_range"] * bool(theirs.get("critic.atoms"))
     return config.under(SetBy.STORED, {name: theirs[name] for name in names})
 
 
@@ -62,7 +70,7 @@ def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
             arrays[name] = np.minimum(arrays[name], np.uint32(MOST_REWARD_BLOCKS))
         elif array.shape == (envs,) != arrays.get(name, array).shape:  # One for each environment.
             arrays[name] = array
-        elif "/change." in name:  # The other run may have had no critic.prediction.
+        elif "/change." in name or name.endswith("/actor_metrics"):  # It may have had no use.
             arrays.setdefault(name, array)
     try:
         taken = fill(own, arrays, "agent/")

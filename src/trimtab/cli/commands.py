@@ -10,7 +10,7 @@ from trimtab.cli import flags
 from trimtab.config.request import Config, algorithm_in, find_learner
 from trimtab.config.schema import Schema, schema_of
 from trimtab.config.trust import require_trusted
-from trimtab.learners import LEARNERS
+from trimtab.learners import AUTO, NAMES
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.spaces.observations import figure
 from trimtab.store.files import require_free, write_atomically
@@ -24,13 +24,13 @@ def train(words: Sequence[str]) -> Result:
     parser = flags.command_parser(
         "train",
         "ALGORITHM ENV [--out FOLDER] [--config FILE] [settings]",
-        "Train a policy. Repeating the command continues the run. The settings below are one "
-        "algorithm's, by default td3's, with their defaults in brackets. For another, run: "
-        "trimtab train ppo --help",
+        "Train a policy. The algorithm auto picks one that suits the job. Repeating the command "
+        "continues the run. The settings below are one algorithm's, by default sac's, with their "
+        "defaults in brackets. For another, run: trimtab train ppo --help",
     )
     parser.epilog = f"{flags.STARRED} For all settings: trimtab train ALGORITHM --help-all"
     parser.add_argument("--help-all", action="help", help="show every setting, and exit")
-    parser.add_argument("algorithm", nargs="?", help=f"{', '.join(LEARNERS)}, or file.py:name")
+    parser.add_argument("algorithm", nargs="?", help=f"{', '.join(NAMES)}, or file.py:name")
     kinds = "a Gymnasium id, file.py:name, module:name, and more"
     parser.add_argument("environment", nargs="?", metavar="env", help=kinds)
     parser.add_argument("--out", metavar="FOLDER", help="the run folder [a new one under runs/]")
@@ -107,12 +107,12 @@ def _schema_for(words: Sequence[str]) -> Schema:
     if words and not words[0].startswith("-"):
         return schema_of(find_learner(algorithm_in({"algorithm": words[0]}, Path.cwd())))
     for word in words:
-        if word.lower() in LEARNERS:
-            return schema_of(LEARNERS[word.lower()])
+        if word.lower() in NAMES:
+            return schema_of(find_learner(word.lower()))
     scout = flags.Parser(prog="trimtab train", add_help=False)
     scout.add_argument("--config", type=Path)
     file = scout.parse_known_args(words)[0].config
-    return schema_of(find_learner(algorithm_in(read_config(file), file.parent) if file else "td3"))
+    return schema_of(find_learner(algorithm_in(read_config(file), file.parent) if file else AUTO))
 
 
 def _add_run_options(parser: flags.Parser) -> None:

@@ -17,7 +17,7 @@ from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference
 from trimtab.core.protocols import Learner
 from trimtab.envs.making import register_extras
-from trimtab.learners import LEARNERS
+from trimtab.learners import AUTO, LEARNERS, NAMES, USUAL
 from trimtab.nets.network import Network
 from trimtab.store.folder import Sections, read_config
 
@@ -37,17 +37,17 @@ class SetBy(Enum):
 
 def find_learner(algorithm: Reference) -> type[Learner]:
     if algorithm is None:
-        raise UsageError("Name an algorithm, as in: trimtab train td3 Pendulum-v1")
+        raise UsageError("Name an algorithm, as in: trimtab train auto Pendulum-v1")
     if isinstance(algorithm, str) and ":" not in algorithm and not algorithm.startswith("<"):
         if algorithm.lower().endswith(".toml"):
             raise UsageError(f"To train from a file, write: trimtab train --config {algorithm}")
-        if algorithm not in LEARNERS:
-            nearest = difflib.get_close_matches(algorithm, LEARNERS, 1, 0)[0]
+        if algorithm not in NAMES:
+            nearest = difflib.get_close_matches(algorithm, NAMES, 1, 0)[0]
             raise UsageError(
                 f"There is no algorithm {algorithm!r}. Did you mean {nearest}? "
-                f"The choices are {', '.join(LEARNERS)}, or file.py:name for your own."
+                f"The choices are {', '.join(NAMES)}, or file.py:name for your own."
             )
-        return LEARNERS[algorithm]
+        return LEARNERS[USUAL if algorithm == AUTO else algorithm]
     learner = references.load(algorithm)
     if not (isinstance(learner, type) and issubclass(learner, Learner)):
         raise UsageError(f"{references.name_of(algorithm)} is not a subclass of trimtab.Learner.")
@@ -167,7 +167,7 @@ def rebuild(
 
 def algorithm_in(settings: Mapping[str, Any], folder: Path) -> Reference:
     algorithm = {plain_name(key): value for key, value in settings.items()}.get("algorithm")
-    if isinstance(algorithm, str) and algorithm.lower() in LEARNERS:
+    if isinstance(algorithm, str) and algorithm.lower() in NAMES:
         return algorithm.lower()
     return references.anchored(references.anchored(algorithm, folder), Path.cwd())
 

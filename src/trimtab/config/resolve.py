@@ -13,6 +13,7 @@ from trimtab.core.types import Job
 from trimtab.envs.simulators.base import Description
 from trimtab.learners import LEARNERS
 from trimtab.learners.presets import for_every_learner, for_pictures
+from trimtab.store.upgrades import earlier_defaults
 
 EXAMPLE_JOB = "the preset's own budget, on a Python simulator with episodes of 1,000 steps"
 
@@ -79,7 +80,9 @@ def _preset(asked: Config, job: Job) -> dict[str, Any]:
     preset = presets[name]
     if isinstance(preset, Tuned) and not job.is_plain:
         preset = preset.base
-    return {**for_every_learner(name), **preset}
+    version = asked["preset_version"]
+    earlier = earlier_defaults(version, asked.schema.learner, name, job) if version else {}
+    return {**for_every_learner(name), **preset, **earlier}
 
 
 def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:

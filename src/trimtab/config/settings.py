@@ -8,6 +8,7 @@ from trimtab.core.errors import UsageError, require_extra
 from trimtab.core.fields import Needs, Reference, setting
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
+from trimtab.store.files import FORMATS
 from trimtab.store.trackers import TRACKERS
 
 
@@ -19,6 +20,14 @@ class RunSettings:
         "fast",
         "fast: the soonest good policy. paper: as published. large: for a GPU's worth of envs.",
         common=True,
+        needs=Needs.NOTHING,
+    )
+    preset_version: int | None = setting(
+        None,
+        "Take the preset as it was in this format: 1 is trimtab 0.1.",
+        least=1,
+        most=FORMATS["sweep"],
+        adjustable=True,
         needs=Needs.NOTHING,
     )
     steps: int | None = setting(

@@ -136,6 +136,8 @@ class Batch(NamedTuple):
     raw_next_observation: Array = ()
     """Its numbers as the environment gave them."""
     units: Units = Units()
+    has_terminated: Array = True
+    """Whether any episode of the run may have ended by termination."""
 
 
 class Clock(NamedTuple):

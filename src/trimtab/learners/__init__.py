@@ -18,3 +18,8 @@ LEARNERS: dict[str, type[Learner]] = {
     "maddpg": MADDPG,
     "matd3": MATD3,
 }
+AUTO = "auto"
+"""Stands for the learner that suits the job, until the environment has been seen."""
+USUAL = "sac"
+"""What `auto` is as a rule, and whose settings it takes."""
+NAMES = (AUTO, *LEARNERS)

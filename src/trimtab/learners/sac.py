@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -30,12 +30,15 @@ class SACState(NamedTuple):
     critics: Trainable
     target_critics: Tree
     log_temperature: Trainable
+    actor_metrics: Tree = ()
+    """Its loss and entropy, kept for the log where it does not learn on every update."""
 
 
 @dataclass(frozen=True)
 class SAC(Learner):
     actor: Network = Network()
     critic: Critic = Critic()
+    policy_delay: int = setting(1, "Critic updates for each of the actor and targets.", least=1)
     tau: float = setting(0.005, "How far a target moves toward its network.", above=0, most=1)
     temperature: float = setting(1.0, "The first weight of the entropy bonus.", above=0)
     temperature_rate: float = setting(3e-4, "Its learning rate; 0 holds it fixed.", least=0)
@@ -75,7 +78,8 @@ class SAC(Learner):
         critics = self.critic.init(rng, self.spec)
         temperature = self.temperature_optimizer.trainable(np.float32(math.log(self.temperature)))
         trainables = self.actor.trainable(actor), self.critic.trainable(critics)
-        return SACState(*trainables, target_critics=critics, log_temperature=temperature)
+        kept = np.zeros(2, np.float32) if self.policy_delay > 1 else ()
+        return SACState(*trainables, critics, temperature, kept)
 
     def weights(self, state: SACState) -> Weights:
         return state.actor.weights
@@ -94,24 +98,15 @@ class SAC(Learner):
         critics, errors, loss, q = self.critic.fit(
             state.critics, state.target_critics, batch, next_action, clock.progress, bonus
         )
-
-        def actor_loss(weights: Weights) -> tuple[Array, Array]:
-            policy = self.distribution(weights, batch.observation)
-            action, log_pi = policy.sample_and_log_density(noise)
-            value = self.critic.values(critics.weights, batch.observation, action).min(0)
-            return (batch.actor_weight * (temperature * log_pi - value)).mean(), -log_pi.mean()
-
-        differentiated = jax.value_and_grad(actor_loss, has_aux=True)
-        (policy_loss, entropy), gradient = differentiated(state.actor.weights)
-        # The gradient of -log α·(log π + target entropy) with respect to log α.
-        surplus = entropy - self.target_entropy * self.spec.actions
-        state = SACState(
-            self.actor.descend(state.actor, gradient, clock.progress),
-            critics,
-            optax.incremental_update(critics.weights, state.target_critics, self.tau),
-            self.temperature_optimizer.descend(state.log_temperature, surplus, clock.progress),
-        )
-        values = (loss, policy_loss, q, entropy, temperature)
+        state = state._replace(critics=critics)
+        learn = partial(self._update_actor_and_targets, state, batch, noise, clock)
+        if self.policy_delay == 1:
+            state, of_actor = learn()
+        else:
+            is_due = (clock.update + 1) % self.policy_delay == 0
+            state, of_actor = jax.lax.cond(is_due, learn, lambda: (state, state.actor_metrics))
+            state = state._replace(actor_metrics=of_actor)
+        values = (loss, of_actor[0], q, of_actor[1], temperature)
         return state, errors, dict(zip(self.metrics, values, strict=True))
 
     def predict(self, state: SACState, observation: Array, action: Array) -> Array:
@@ -121,3 +116,28 @@ class SAC(Learner):
         features = forward(self.actor.layers, weights, observation)
         mean, log_std = (head(weights, features) for head in self.heads)
         return Squashed(Gaussian(mean, namespace(mean).clip(log_std, *LOG_STD_RANGE)))
+
+    def _update_actor_and_targets(
+        self, state: SACState, batch: Batch, noise: Array, clock: Clock
+    ) -> tuple[SACState, Array]:
+        """The new state, and the actor's loss and entropy [2]."""
+        temperature, critics = jnp.exp(state.log_temperature.weights), state.critics.weights
+
+        def actor_loss(weights: Weights) -> tuple[Array, Array]:
+            policy = self.distribution(weights, batch.observation)
+            action, log_pi = policy.sample_and_log_density(noise)
+            values = self.critic.values(critics, batch.observation, action)
+            losses = temperature * log_pi - self.critic.combined(values, batch)
+            return (batch.actor_weight * losses).mean(), -log_pi.mean()
+
+        differentiated = jax.value_and_grad(actor_loss, has_aux=True)
+        (loss, entropy), gradient = differentiated(state.actor.weights)
+        # The gradient of -log α·(log π + target entropy) with respect to log α.
+        surplus = entropy - self.target_entropy * self.spec.actions
+        cooling = self.temperature_optimizer
+        state = state._replace(
+            actor=self.actor.descend(state.actor, gradient, clock.progress),
+            target_critics=optax.incremental_update(critics, state.target_critics, self.tau),
+            log_temperature=cooling.descend(state.log_temperature, surplus, clock.progress),
+        )
+        return state, jnp.stack([loss, entropy])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,10 @@ from trimtab.core.errors import UsageError
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, forward
 from trimtab.core.types import Array, Batch, Spec, Tree, Weights, namespace
+from trimtab.nets.atoms import Atoms
 from trimtab.nets.layers import Activation, Dense, init_layers
-from trimtab.nets.losses import project, td_loss, td_target
+from trimtab.nets.losses import td_loss, td_target
 from trimtab.nets.network import Network, Trainable
-
-ATOM_RANGE = 250.0
-"""The atoms span ± this, unless value_range says otherwise. It suits rewards near 1."""
 
 
 def checked_range(bounds: tuple[float, ...]) -> tuple[float, float]:
@@ -67,10 +65,16 @@ class Critic(Network):
 
     critics: int = setting(
         2,
-        "How many; the smallest of their values is the target.",
+        "How many; see pessimism.",
         least=1,
         most=100,
         shapes_weights=True,
+    )
+    pessimism: Literal["always", "terminations"] = setting(
+        "always",
+        "When the critics' smallest value counts, and not their mean: always, or once the run has "
+        "had a termination.",
+        idle_if={"critics": [1]},
     )
     action_layer: int = setting(
         0, "The layer, from 0, that the action enters.", least=0, shapes_weights=True
@@ -113,13 +117,22 @@ class Critic(Network):
                     weights.update(own)
             *body, value = self.wiring.joint
             heads = [value, self.head("change", spec.observations)] if self.prediction else [value]
-            return weights | init_layers(body, rng, sum(widths), heads)
+            weights |= init_layers(body, rng, sum(widths), heads)
+            if self.atoms:
+                weights["value.bias"] += self._atoms.first_logits
+            return weights
 
         return {f"q{index}": one() for index in range(self.critics)}
 
     def values(self, weights: Tree, observation: Array, action: Array) -> Array:
         """[B, D], [B, A] -> [critics, B]"""
         return self._means(self._outputs(weights, observation, action))
+
+    def combined(self, values: Array, batch: Batch) -> Array:
+        """[critics, B] -> [B]"""
+        if self.pessimism == "always":
+            return values.min(0)
+        return jnp.where(batch.has_terminated, values.min(0), values.mean(0))
 
     def first_value(self, weights: Tree, observation: Array, action: Array) -> Array:
         """[B, D], [B, A] -> [B]"""
@@ -136,18 +149,21 @@ class Critic(Network):
         progress: Array,
         bonus: Array = 0.0,
     ) -> Fit:
-        """One step toward r + γ(1 - d)·(min Q′(s′, a′) + bonus)."""
+        """One step toward r + γ(1 - d)·(Q′(s′, a′) + bonus), with the critics `combined`."""
         ahead = self._outputs(targets, batch.next_observation, next_action)
         next_values = self._means(ahead)
-        target = td_target(batch, next_values.min(0) + bonus)
+        target = td_target(batch, self.combined(next_values, batch) + bonus)
         if self.value_range and not self.atoms:
             offset, scale = batch.units
             target = jnp.clip(target, *((bound - offset) / scale for bound in self.value_range))
         if self.atoms:
-            target = jnp.clip(target, self._support[0], self._support[-1])
-            lowest = jnp.take_along_axis(ahead, next_values.argmin(0)[None, :, None], 0)[0]
-            moved = td_target(batch, self._support[:, None] + bonus).T
-            wanted = project(jax.nn.softmax(lowest), moved, self._support)
+            target = self._atoms.clip(target)
+            shares = jax.nn.one_hot(next_values.argmin(0), self.critics, axis=0)
+            if self.pessimism != "always":
+                shares = jnp.where(batch.has_terminated, shares, 1 / self.critics)
+            mixture = (shares[..., None] * jax.nn.softmax(ahead)).sum(0)
+            moved = td_target(batch, self._atoms.values[:, None] + bonus).T
+            wanted = self._atoms.project(mixture, moved)
 
         def critic_loss(weights: Tree) -> tuple[Array, tuple[Array, Array, Array]]:
             outputs, misprediction = self._predicting(weights, batch)
@@ -174,9 +190,8 @@ class Critic(Network):
         return Wiring(layers[:split], embedding, layers[split:])
 
     @cached_property
-    def _support(self) -> np.ndarray:
-        low, high = self.value_range or (-ATOM_RANGE, ATOM_RANGE)
-        return np.linspace(low, high, self.atoms or 1, dtype=np.float32)
+    def _atoms(self) -> Atoms:
+        return Atoms(self.atoms or 1, self.value_range)
 
     def _outputs(self, weights: Tree, observation: Array, action: Array) -> Array:
         """[critics, B, atoms or 1]"""
@@ -191,7 +206,7 @@ class Critic(Network):
             return self._outputs(weights, batch.observation, batch.action), 0.0
         change = jax.lax.stop_gradient(batch.next_observation - batch.observation)
         # As one wide layer, the two heads are a single product.
-        width = len(self._support)
+        width = self.atoms or 1
         joint = (*self.wiring.joint[:-1], Dense("both", width + change.shape[-1]))
         rows = []
         for own in weights.values():
@@ -206,4 +221,4 @@ class Critic(Network):
         return outputs, (weight * ((predicted - change) ** 2).mean(-1)).mean(-1).sum()
 
     def _means(self, outputs: Array) -> Array:
-        return (jax.nn.softmax(outputs) * self._support).sum(-1) if self.atoms else outputs[..., 0]
+        return self._atoms.mean(outputs) if self.atoms else outputs[..., 0]

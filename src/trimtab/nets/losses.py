@@ -16,10 +16,3 @@ def td_loss(values: Array, target: Array, batch: Batch) -> tuple[Array, Array]:
     if batch.huber:
         losses = jnp.where(abs(errors) > 1, 2 * abs(errors) - 1, losses)
     return (batch.weight * losses).mean(-1).sum(), abs(errors).max(0)
-
-
-def project(probabilities: Array, points: Array, support: Array) -> Array:
-    """Moves mass at points [B, N] to its two neighbors in an even support [N], keeping the mean."""
-    distance = abs(jnp.clip(points, support[0], support[-1])[..., None] - support)
-    shares = jnp.maximum(1 - distance / (support[1] - support[0]), 0)
-    return (probabilities[..., None] * shares).sum(-2)

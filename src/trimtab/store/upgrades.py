@@ -6,8 +6,13 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.observation_statistics import ObservationStatistics
+from trimtab.core.protocols import Learner
+from trimtab.core.types import Job
+from trimtab.learners.sac import SAC
 
 Arrays = dict[str, np.ndarray]
+
+_SAC_FAST_1: dict[str, Any] = {}
 
 
 def upgraded_checkpoint(arrays: Arrays, version: int) -> Arrays:
@@ -16,7 +21,7 @@ def upgraded_checkpoint(arrays: Arrays, version: int) -> Arrays:
     return arrays
 
 
-def earlier_defaults(version: int, preset: str) -> dict[str, Any]:
+def earlier_defaults(version: int, learner: type[Learner], preset: str, job: Job) -> dict[str, Any]:
     """The defaults of a format that differ from today's, for the runs that its sweeps still lack.
 
     A run itself needs none of this, as its config holds every setting. A setting that is missing
@@ -24,8 +29,12 @@ def earlier_defaults(version: int, preset: str) -> dict[str, Any]:
     """
     if version >= 2:
         return {}
-    ranges = {"critic.value_range": (-250.0, 250.0)} if preset == "large" else {}
-    return {"standardize_rewards": False, **ranges}
+    earlier: dict[str, Any] = {"standardize_rewards": False}
+    if preset == "large" and not learner.on_policy:
+        earlier["critic.value_range"] = (-250.0, 250.0)
+    if preset == "fast" and learner.presets is SAC.presets and job.is_plain:
+        earlier |= _SAC_FAST_1
+    return earlier
 
 
 def _bin_moments(arrays: Arrays) -> Arrays:

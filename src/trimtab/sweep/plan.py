@@ -21,7 +21,6 @@ from trimtab.spaces.observations import show
 from trimtab.store.files import FORMATS
 from trimtab.store.folder import read_config
 from trimtab.store.secrets import masked
-from trimtab.store.upgrades import earlier_defaults
 
 Point = dict[str, Any]
 """A value for each setting that is varied."""
@@ -139,8 +138,8 @@ class SweepPlan:
                 place = place.setdefault(table, {})
             place[key] = value
         config = Config.of_settings(written, self.file.parent, {})
-        earlier = earlier_defaults(self.defaults, config.run.preset.lower()).items()
-        return config.under(SetBy.STORED, {k: v for k, v in earlier if k in config.schema.entries})
+        is_earlier = self.defaults < FORMATS["sweep"]
+        return config.under(SetBy.STORED, {"preset_version": self.defaults} if is_earlier else {})
 
     def require_one_task(self) -> None:
         """A search ranks its trials, so all must be evaluated alike."""

@@ -1,0 +1,65 @@
+"""A distribution of returns as the probabilities of fixed values (Bellemare et al. 2017)."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.types import Array
+
+REACH = 1_000.0
+"""Ten times the value of standardized rewards that last for a hundred steps."""
+
+
+@dataclass(frozen=True)
+class Atoms:
+    """N values. Without bounds they span ±REACH, and lie closer together toward 0.
+
+    One set then serves a task whose values are near 1, and one whose values are in the hundreds.
+    """
+
+    count: int
+    bounds: tuple[float, ...] | None = None
+    """Those of evenly spaced atoms."""
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return self._value_at(np.arange(self.count)).astype(np.float32)
+
+    @cached_property
+    def first_logits(self) -> np.ndarray:
+        """[N]. Mass on the far atoms would be noise in the mean."""
+        far = abs(np.linspace(-1, 1, self.count, dtype=np.float32))
+        return far * (0 if self.bounds else -8)
+
+    def mean(self, logits: Array) -> Array:
+        """[..., N] -> [...]"""
+        return (jax.nn.softmax(logits) * self.values).sum(-1)
+
+    def clip(self, points: Array) -> Array:
+        return jnp.clip(points, self.values[0], self.values[-1])
+
+    def project(self, probabilities: Array, points: Array) -> Array:
+        """Shares the mass at each point [B, N] between the atoms around it, keeping the mean."""
+        points = self.clip(points)
+        below = jnp.clip(jnp.floor(self._place_of(points)), 0, self.count - 2)
+        lower, upper = self._value_at(below), self._value_at(below + 1)
+        above = probabilities * jnp.clip((points - lower) / (upper - lower), 0, 1)
+        shares = jnp.stack([probabilities - above, above], -1)
+        places = np.arange(len(points))[:, None], below.astype(jnp.int32)
+        sums = jnp.zeros_like(shares).at[places].add(shares, mode="promise_in_bounds")
+        return sums[..., 0] + jnp.roll(sums[..., 1], 1, -1)
+
+    def _value_at(self, place: Array) -> Array:
+        share = place / (self.count - 1)
+        if self.bounds:
+            return self.bounds[0] + (self.bounds[1] - self.bounds[0]) * share
+        return REACH * (2 * share - 1) * abs(2 * share - 1)
+
+    def _place_of(self, value: Array) -> Array:
+        if self.bounds:
+            share = (value - self.bounds[0]) / (self.bounds[1] - self.bounds[0])
+        else:
+            share = (1 + jnp.sign(value) * jnp.sqrt(abs(value) / REACH)) / 2
+        return share * (self.count - 1)
