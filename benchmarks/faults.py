@@ -69,7 +69,7 @@ FAULTS = {
         "(size**self.alpha) ** self.alpha",
         "test_priorities.py::test_frequencies_match_the_priorities",
     ),
-    "larger-twin": Fault("nets/critic.py", "next_values.min(0) +", "next_values.max(0) +", TD3),
+    "larger-twin": Fault("nets/critic.py", "return values.min(0)", "return values.max(0)", TD3),
     "online-critic-in-target": Fault(
         "nets/critic.py", "self._outputs(targets,", "self._outputs(critics.weights,", TD3
     ),

@@ -33,9 +33,9 @@ def random_batch(seed):
     return Batch(*(part.astype(np.float32) for part in parts), (), *weights)
 
 
-def updates(learner, state, huber=False):
+def updates(learner, state, **facts):
     """Yields the batch, the key and the results of four updates in a row."""
-    update = jax.jit(lambda s, b, k, c: learner.update(s, b._replace(huber=huber), k, c))
+    update = jax.jit(lambda s, b, k, c: learner.update(s, b._replace(**facts), k, c))
     for index in range(4):
         batch, key = random_batch(index), jax.random.key(index)
         state, errors, metrics = update(state, batch, key, Clock(0, index, 0.0))
@@ -118,7 +118,7 @@ def test_td3(form, huber):
         assert_close(state.target_actor, target_actor)
         assert_close(state.target_critics, targets)
 
-    for index, result in enumerate(updates(td3, first, huber)):
+    for index, result in enumerate(updates(td3, first, huber=huber)):
         check(index, *result)
 
 
@@ -131,8 +131,18 @@ def test_td3_moves_only_its_critics_between_delayed_steps():
     assert not any(map(np.array_equal, *twins))
 
 
-def test_sac():
-    sac = SAC(SPEC, actor=ACTOR, critic=CRITIC, tau=0.3, temperature=0.4, temperature_rate=0.1)
+@pytest.mark.parametrize(
+    ("delay", "pessimism", "has_terminated", "combined"),
+    [
+        (1, "always", False, np.min),
+        (2, "terminations", True, np.min),
+        (2, "terminations", False, np.mean),
+    ],
+)
+def test_sac(delay, pessimism, has_terminated, combined):
+    critic = replace(CRITIC, pessimism=pessimism)
+    sac = SAC(SPEC, actor=ACTOR, critic=critic, tau=0.3, temperature=0.4, temperature_rate=0.1)
+    sac = replace(sac, policy_delay=delay)
     first = sac.init(np.random.default_rng(0))
     actor, log_alpha = doubled(first.actor.weights), np.array(np.log(0.4))
     critics, targets = doubled(first.critics.weights), doubled(first.critics.weights)
@@ -143,10 +153,10 @@ def test_sac():
         u = mean + std * noise
         return np.tanh(u), (stats.norm.logpdf(u, mean, std) - np.log(1 - np.tanh(u) ** 2)).sum(1)
 
-    def check(batch, key, state, errors, metrics):
+    def check(index, batch, key, state, errors, metrics):
         next_noise, noise = np.array(jax.random.normal(key, (2, B, A)), float)
         alpha, (ahead, next_log_pi) = np.exp(log_alpha), sample(batch.next_observation, next_noise)
-        soft = q_values(targets, batch.next_observation, ahead).min(0) - alpha * next_log_pi
+        soft = combined(q_values(targets, batch.next_observation, ahead), 0) - alpha * next_log_pi
         y = batch.reward + batch.discount * soft
         log_pi_before = sample(batch.observation, noise)[1]
 
@@ -155,22 +165,23 @@ def test_sac():
 
         def actor_loss():
             action, log_pi = sample(batch.observation, noise)
-            value = q_values(critics, batch.observation, action).min(0)
+            value = combined(q_values(critics, batch.observation, action), 0)
             return (batch.actor_weight * (alpha * log_pi - value)).mean()
 
         assert_close(errors, abs(td_errors()).max(0))
         adams[0].minimize(lambda: (batch.weight * td_errors() ** 2).sum() / B)
-        assert_close(metrics["actor_loss"], adams[1].minimize(actor_loss))
-        adams[2].minimize(lambda: -log_alpha * (log_pi_before - A).mean())
-        move_toward(targets, critics, 0.3)
-        assert_close(metrics["entropy"], -log_pi_before.mean())
+        if delay == 1 or index % 2:
+            assert_close(metrics["actor_loss"], adams[1].minimize(actor_loss))
+            adams[2].minimize(lambda: -log_alpha * (log_pi_before - A).mean())
+            move_toward(targets, critics, 0.3)
+            assert_close(metrics["entropy"], -log_pi_before.mean())
         assert_close(state.critics.weights, critics)
         assert_close(state.actor.weights, actor)
         assert_close(state.target_critics, targets)
         assert_close(state.log_temperature.weights, log_alpha)
 
-    for result in updates(sac, first):
-        check(*result)
+    for index, result in enumerate(updates(sac, first, has_terminated=has_terminated)):
+        check(index, *result)
 
 
 def test_sac_stays_finite_where_tanh_rounds_to_one():
@@ -267,9 +278,18 @@ def test_ppo(normalized):
     assert clipped[0] == 0 < clipped[-1]
 
 
-def test_a_distributional_critic_learns_the_projected_distribution():
-    critic, support = replace(CRITIC, atoms=5, value_range=(-2, 2)), np.linspace(-2, 2, 5)
+@pytest.mark.parametrize(
+    ("bounds", "support", "has_terminated"),
+    [
+        ((-2, 2), [-2, -1, 0, 1, 2], True),
+        ((-2, 2), [-2, -1, 0, 1, 2], False),
+        (None, [-1_000, -250, 0, 250, 1_000], True),
+    ],
+)
+def test_a_distributional_critic_learns_the_projected_distribution(bounds, support, has_terminated):
+    critic = replace(CRITIC, atoms=5, value_range=bounds, pessimism="terminations")
     first, batch = critic.init(np.random.default_rng(0), SPEC), random_batch(0)
+    batch = batch._replace(reward=batch.reward * support[-1] / 2, has_terminated=has_terminated)
     weights, bonus = doubled(first), np.linspace(-1, 1, B, dtype=np.float32)
 
     def probabilities(observation):
@@ -278,7 +298,8 @@ def test_a_distributional_critic_learns_the_projected_distribution():
 
     ahead, wanted = probabilities(batch.next_observation), np.zeros((B, 5))
     for row, lowest in enumerate((ahead @ support).argmin(0)):
-        for point, mass in zip(support, ahead[lowest, row], strict=True):
+        masses = ahead[lowest, row] if has_terminated else ahead[:, row].mean(0)
+        for point, mass in zip(support, masses, strict=True):
             moved = batch.reward[row] + batch.discount[row] * (point + bonus[row])
             wanted[row] += [mass * np.interp(moved, support, hat) for hat in np.eye(5)]
 

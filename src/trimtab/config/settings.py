@@ -28,6 +28,7 @@ class RunSettings:
         least=1,
         most=FORMATS["sweep"],
         adjustable=True,
+        is_bookkeeping=True,
         needs=Needs.NOTHING,
     )
     steps: int | None = setting(

@@ -1,0 +1,76 @@
+"""`auto` picks a learner by the job, records it, and keeps to it."""
+
+import tomllib
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from helpers import assert_same_agent
+from toys import Toy
+
+import trimtab
+from trimtab.build.environment import open_job
+from trimtab.config.request import Config
+from trimtab.store.folder import RunFolder
+
+
+def resolved(env, algorithm="auto", **settings):
+    asked = Config.gather(None, {"algorithm": algorithm, "env": env, **settings})
+    with ExitStack() as stack:
+        return open_job(asked, RunFolder(Path("run")), None, False, stack).config
+
+
+def stored(run):
+    return tomllib.loads((run.path / "config.toml").read_text("utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "learner"),
+    [
+        ("Pendulum-v1", {}, "sac"),
+        ("Pendulum-v1", {"steps": 5e6}, "sac"),
+        ("trimtab/Pendulum-v0", {}, "sac"),
+        ("trimtab/Pendulum-v0", {"steps": 5e6}, "ppo"),
+        ("trimtab/Pendulum-v0", {"steps": 5e6, "n_step": 2}, "sac"),  # PPO has no such setting.
+        ("toys:Spot", {}, "td3"),
+        ("toy_teams:Chase", {}, "maddpg"),
+        ("toy_teams:Chase", {"temperature": 0.1}, "sac"),
+    ],
+)
+def test_the_choice_gets_that_learners_own_defaults(env, settings, learner):
+    config = resolved(env, **settings)
+    assert config.algorithm == learner
+    assert config.given == resolved(env, learner, **settings).given
+
+
+def test_a_larger_budget_keeps_the_first_choice(train):
+    run = train("AUTO", "trimtab/Pendulum-v0")
+    assert stored(run)["algorithm"] == "sac"
+    longer = {"steps": 5e6, "log_every": 10, "callback": lambda event: event.stop()}
+    assert stored(train("auto", "trimtab/Pendulum-v0", **longer))["algorithm"] == "sac"
+
+
+def test_it_continues_exactly(train):
+    train("auto", Toy, steps=100, horizon=200)
+    assert_same_agent(train("auto", Toy).path, train("sac", Toy, out="whole").path)
+
+
+def test_a_warm_start_takes_the_other_runs_learner_and_networks(train):
+    first = train("td3", Toy, out="first", layer_norm=False)
+    second = stored(trimtab.train("auto", Toy, init_from=first.path, steps=8, quiet=True))
+    assert (second["algorithm"], second["hidden"], second["layer_norm"]) == ("td3", [16], False)
+
+
+def test_an_agent_saves_the_choice():
+    trimtab.Agent("auto", Toy().observation_space, Toy().action_space).save("agent")
+    assert tomllib.loads(Path("agent/config.toml").read_text("utf-8"))["algorithm"] == "sac"
+    assert trimtab.Agent.load("agent").steps == 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"priority.kind": "lap"}, {"value_range": [-9, 0]}, {"standardize_rewards": False}],
+)
+def test_settings_for_a_plain_critic_get_one(settings):
+    assert resolved("Pendulum-v1")["critic.atoms"]
+    assert resolved("Pendulum-v1", **settings)["critic.atoms"] is None
