@@ -74,3 +74,9 @@ def test_an_agent_saves_the_choice():
 def test_settings_for_a_plain_critic_get_one(settings):
     assert resolved("Pendulum-v1")["critic.atoms"]
     assert resolved("Pendulum-v1", **settings)["critic.atoms"] is None
+
+
+@pytest.mark.parametrize(("discount", "reach"), [(0.5, 1e3), (0.99, 1e3), (0.998, 5e3), (1, 1e4)])
+def test_the_atoms_reach_as_far_as_the_discount_needs(discount, reach):
+    agent = trimtab.Agent("auto", Toy().observation_space, Toy().action_space, discount=discount)
+    assert agent._core.learner.critic._atoms.values[[0, -1]].tolist() == [-reach, reach]

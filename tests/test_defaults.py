@@ -26,7 +26,7 @@ TASKS = {
     "teams": "toy_teams:Chase",
 }
 CASES = [(name, kind) for kind in TASKS for name in SINGLE]
-CASES += [("maddpg", "teams"), ("matd3", "teams")]
+CASES += [("maddpg", "teams"), ("matd3", "teams"), ("auto", "states")]
 
 # These two have tests of their own.
 CONFIGS = [path for path in sorted(EXAMPLES.glob("*.toml")) if path.stem not in ("unity", "sweep")]

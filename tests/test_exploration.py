@@ -6,6 +6,7 @@ from toys import Aim, Toy
 
 from trimtab.core.types import Clock, Spec
 from trimtab.explore.action_noise import ActionNoise
+from trimtab.explore.holding import Holding
 from trimtab.explore.random_actions import RandomActions
 
 
@@ -45,6 +46,20 @@ def test_a_critic_learns_the_applied_action_and_ppo_the_drawn_one(train, algorit
     wide = {"initial_std": 3} if algorithm == "ppo" else {"noise": {"scale": 3}}
     largest = abs(saved_state(train(algorithm, Toy, **wide).path, "loop/")["block/action"]).max()
     assert largest > 2 if algorithm == "ppo" else largest == 1
+
+
+def test_each_environment_takes_each_length_of_hold_in_turn():
+    draws = np.arange(8 * 2 * 3).reshape(8, 2, 3)
+    for tick, lengths in {0: (1, 2), 8: (2, 4), 24: (8, 1)}.items():
+        held = Holding(Spec(1, 3, envs=2), 8, hold=8)(draws, tick)
+        for env, length in enumerate(lengths):
+            np.testing.assert_array_equal(held[:, env], draws[::length, env].repeat(length, 0))
+
+
+def test_sac_holds_its_random_actions(train):
+    run = train("sac", Toy, envs=1, block=8, warmup=32, steps=40)
+    blocks = replay(run.path)["action"][:32].reshape(4, 8, -1)
+    assert [len(np.unique(block, axis=0)) for block in blocks] == [8, 4, 2, 1]
 
 
 def test_ou_noise_starts_afresh_with_each_episode():

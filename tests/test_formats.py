@@ -13,7 +13,9 @@ from stored_runs import COMMANDS, SWEEP, drive
 
 import trimtab
 from trimtab.cli.main import main
-from trimtab.learners import TD3
+from trimtab.config.request import Config
+from trimtab.config.schema import schema_of
+from trimtab.learners import SAC, TD3
 from trimtab.store.files import FORMATS
 
 
@@ -78,6 +80,15 @@ def test_a_sweep_gives_its_later_runs_the_same_defaults(version):
     (new,) = Path("sweep/runs").glob("tau=0.02*/seed-0")
     assert settings(new)["standardize_rewards"] == (version > 1)
     assert json.loads(Path("sweep/sweep.json").read_text())["defaults"] == version
+
+
+@pytest.mark.parametrize("version", [1], indirect=True)
+def test_the_defaults_kept_for_sweeps_are_those_of_the_release(version):
+    assert main(["train", *COMMANDS["sac"].split(), "--preset-version", "1", "--out", "new"]) == 0
+    old, new = (Config.gather(Path(name, "config.toml"), {}).given for name in ("sac", "new"))
+    defaults = schema_of(SAC).defaults()
+    differing = {name for name in new if new[name] != old.get(name, defaults[name])}
+    assert differing == {"preset_version"}
 
 
 def test_a_saved_agent_goes_on(version):

@@ -207,3 +207,13 @@ def test_each_epoch_is_a_new_shuffle_and_leaves_no_tiny_minibatch():
     assert len({tuple(epoch) for epoch in numbers}) == 200
     assert set(numbers.ravel()) == set(range(65))
     assert abs(np.corrcoef(numbers.ravel(), np.tile(range(64), 200))[0, 1]) < 0.03
+
+
+@pytest.mark.parametrize(("tick", "oldest_first"), [(2, range(12)), (12, np.roll(range(30), -12))])
+def test_recency_weighs_a_row_by_its_rank(tick, oldest_first):
+    schedule = UpdateSchedule(100_000, 1 / (ENVS * BLOCK), 0, BLOCK)
+    buffer = Buffer(Spec(5, 1, ENVS), schedule, Returns(DISCOUNT), None, capacity=30, recency=1.5)
+    drawn = buffer.draw((), jax.random.key(0), Clock(tick, 0, 0.0))["ring"].ravel()
+    shares = np.bincount(drawn, minlength=30)[list(oldest_first)] / len(drawn)
+    edges = np.linspace(0, 1, len(shares) + 1)
+    np.testing.assert_allclose(shares.cumsum(), edges[1:] ** 2.5, atol=0.005)

@@ -17,6 +17,7 @@ from trimtab.core.fields import Needs, setting
 from trimtab.core.protocols import Explorer, Layer, Learner, Replay, forward
 from trimtab.core.randomness import Stream, generator, key_for, key_table
 from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, Weights, clip
+from trimtab.explore.holding import Holding
 from trimtab.nets.chooser import RandomPicks
 from trimtab.nets.convolution import BFLOAT16, compiler_options
 from trimtab.nets.critic import Critic
@@ -62,6 +63,7 @@ class ActorLearner:
     explorers: tuple[Explorer, ...]
     preprocessor: Preprocessor
     scaler: RewardScaler
+    holding: Holding | None = None
     actuator_noise: float = setting(
         0.0,
         "σ of a noise on training actions that the learner is not told of.",
@@ -115,6 +117,8 @@ class ActorLearner:
             draws.append(drawn)
         shape = (2, self.replay.block, self.spec.envs, self.spec.actions)
         noise, shake = jax.random.normal(own_key, shape)
+        if self.holding:
+            noise, draws = self.holding((noise, draws), clock.tick)
         shake = self.actuator_noise * shake if self.actuator_noise else ()
         weights = weights | self.preprocessor.weights(state.preprocessing)
         return Plan(weights, noise, shake, tuple(draws))

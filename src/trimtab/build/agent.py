@@ -15,10 +15,12 @@ from trimtab.core.protocols import Explorer, Learner, Replay
 from trimtab.core.types import Goals, Spec, Transition, Units
 from trimtab.envs.simulators.base import Description
 from trimtab.explore.action_noise import ActionNoise
+from trimtab.explore.holding import Holding
 from trimtab.explore.parameter_noise import ParameterNoise
 from trimtab.explore.random_actions import RandomActions
+from trimtab.nets.atoms import reach_for
 from trimtab.nets.chooser import ActionSet
-from trimtab.nets.critic import checked_range
+from trimtab.nets.critic import Critic, checked_range
 from trimtab.nets.layers import Columns
 from trimtab.nets.network import Network, networks_of
 from trimtab.nets.vision import Encoder
@@ -59,15 +61,16 @@ def build_agent(
         notices += found
     learner, preprocessor, scaler = build_learner(config, spec, description.interface, **wiring)
     replay: Replay
-    explorers: tuple[Explorer, ...] = ()
+    exploration: dict[str, Any] = {"explorers": ()}
     if learner.on_policy:
         replay = config.build(Rollout, spec=spec, discount=learner.discount)
     else:
         replay = _buffer(config, learner, description, experience or {}, goals, margin)
-        explorers = _explorers(config, spec, replay.schedule)
+        exploration["explorers"] = _explorers(config, spec, replay.schedule)
+        exploration["holding"] = config.build(Holding, spec=spec, block=replay.block)
     _check_budget(config, learner, replay, description.limit)
     parts = {"learner": learner, "replay": replay, "preprocessor": preprocessor, "scaler": scaler}
-    agent = config.build(ActorLearner, spec=spec, explorers=explorers, **parts)
+    agent = config.build(ActorLearner, spec=spec, **exploration, **parts)
     dry_run(agent)
     return agent
 
@@ -103,6 +106,9 @@ def _fitted(learner: Any, preprocessor: Preprocessor) -> Learner:
     name = type(learner).__name__
     if preprocessor.encoder and not (networks_of(learner) and "critic_loss" in learner.metrics):
         raise UsageError(f"To train an encoder, {name} needs a Network and a metric critic_loss.")
+    if isinstance(getattr(learner, "critic", None), Critic):
+        critic = dataclasses.replace(learner.critic, reach=reach_for(learner.discount))
+        learner = dataclasses.replace(learner, critic=critic)
     if not preprocessor.layout.privileged:
         return learner
     if not all(isinstance(getattr(learner, part, None), Network) for part in ("actor", "critic")):

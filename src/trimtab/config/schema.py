@@ -19,6 +19,7 @@ from trimtab.core.fields import Needs, Reference, Rules
 from trimtab.core.protocols import Learner, Presets
 from trimtab.envs.source import Source
 from trimtab.explore.action_noise import ActionNoise
+from trimtab.explore.holding import Holding
 from trimtab.explore.parameter_noise import ParameterNoise
 from trimtab.explore.random_actions import RandomActions
 from trimtab.learners import LEARNERS
@@ -49,6 +50,7 @@ OFF_POLICY_PARTS: dict[type, str] = {
     Elite: "elite.",
     Demonstrations: "demonstrations.",
     ActionNoise: "noise.",
+    Holding: "noise.",
     RandomActions: "random.",
     ParameterNoise: "parameter_noise.",
 }

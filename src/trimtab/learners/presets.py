@@ -45,11 +45,6 @@ def _episode_steps(job: Job) -> int:
 
 # For TD3 and SAC. docs/speed.md says how these were found.
 OFF_POLICY_TUNED: dict[str, Any] = {
-    "critic.hidden": (96, 96),
-    "critic.layer_norm": True,
-    "learning_rate": 2e-3,
-    "n_step": 2,
-    "priority.kind": "lap",
     "overlap": True,
     "envs": _envs,
     # One environment means a short budget, an instance or a robot, so its steps are dear.

@@ -1,9 +1,10 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -51,14 +52,34 @@ class SAC(Learner):
             {**OFF_POLICY_FAST, "noise.kind": "none", "temperature_rate": 1e-3},
             {
                 **OFF_POLICY_TUNED,
-                "actor.layer_norm": True,
-                "actor.learning_rate": 1e-3,
-                "tau": 0.012,
-                "temperature": 0.2,
+                "hidden": lambda job: (128, 128) if job.observations > 8 else (64, 64),
+                "layer_norm": True,
+                "critic.atoms": 63,
+                "critic.pessimism": "terminations",
+                "learning_rate": 1.6e-3,
+                "rate_schedule": "cosine",
+                "final_rate": 0.3,
+                "policy_delay": 2,
+                "tau": 0.06,
+                "temperature": 0.05,
+                "temperature_rate": 2e-3,
+                "target_entropy": -0.5,
+                "replay.recency": 1.5,
+                "noise.hold": 8,
             },
         ),
         "large": {**OFF_POLICY_LARGE, "noise.kind": "none", "temperature": 0.01},
     }
+
+    @staticmethod
+    def implied(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        needs_plain_critic = (
+            settings["priority.kind"] == "lap"
+            or settings["critic.value_range"]
+            or not settings["standardize_rewards"]
+        )
+        is_fast = settings["preset"].lower() == "fast"
+        return {"critic.atoms": None} if is_fast and needs_plain_critic else {}
 
     @cached_property
     def heads(self) -> tuple[Dense, Dense]:

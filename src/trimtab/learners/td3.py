@@ -51,6 +51,11 @@ class TD3(Learner):
             OFF_POLICY_FAST,
             {
                 **OFF_POLICY_TUNED,
+                "critic.hidden": (96, 96),
+                "critic.layer_norm": True,
+                "learning_rate": 2e-3,
+                "n_step": 2,
+                "priority.kind": "lap",
                 "tau": 0.025,
                 "critic.prediction": 5.0,
                 "saturation_penalty": 0.01,

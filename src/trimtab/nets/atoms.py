@@ -8,13 +8,15 @@ import numpy as np
 from trimtab.core.backend import jax, jnp
 from trimtab.core.types import Array
 
-REACH = 1_000.0
-"""Ten times the value of standardized rewards that last for a hundred steps."""
+
+def reach_for(discount: float) -> float:
+    """Ten times the value of standardized rewards that last for 100 to 1,000 steps."""
+    return float(round(10 / np.clip(1 - discount, 1e-3, 1e-2)))
 
 
 @dataclass(frozen=True)
 class Atoms:
-    """N values. Without bounds they span ±REACH, and lie closer together toward 0.
+    """N values. Without bounds they span ±reach, and lie closer together toward 0.
 
     One set then serves a task whose values are near 1, and one whose values are in the hundreds.
     """
@@ -22,6 +24,7 @@ class Atoms:
     count: int
     bounds: tuple[float, ...] | None = None
     """Those of evenly spaced atoms."""
+    reach: float = reach_for(0.99)
 
     @cached_property
     def values(self) -> np.ndarray:
@@ -55,11 +58,11 @@ class Atoms:
         share = place / (self.count - 1)
         if self.bounds:
             return self.bounds[0] + (self.bounds[1] - self.bounds[0]) * share
-        return REACH * (2 * share - 1) * abs(2 * share - 1)
+        return self.reach * (2 * share - 1) * abs(2 * share - 1)
 
     def _place_of(self, value: Array) -> Array:
         if self.bounds:
             share = (value - self.bounds[0]) / (self.bounds[1] - self.bounds[0])
         else:
-            share = (1 + jnp.sign(value) * jnp.sqrt(abs(value) / REACH)) / 2
+            share = (1 + jnp.sign(value) * jnp.sqrt(abs(value) / self.reach)) / 2
         return share * (self.count - 1)

@@ -102,6 +102,8 @@ class Critic(Network):
         least=0,
         idle_if={"discount": [0]},
     )
+    reach: float = Atoms.reach
+    """How far from 0 the atoms go where there is no value_range."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -191,7 +193,7 @@ class Critic(Network):
 
     @cached_property
     def _atoms(self) -> Atoms:
-        return Atoms(self.atoms or 1, self.value_range)
+        return Atoms(self.atoms or 1, self.value_range, self.reach)
 
     def _outputs(self, weights: Tree, observation: Array, action: Array) -> Array:
         """[critics, B, atoms or 1]"""

@@ -42,6 +42,13 @@ class Buffer(Replay):
     capacity: int = setting(
         1_000_000, "The most transitions to keep.", least=1, most=5e8, counts_steps=True
     )
+    recency: float = setting(
+        0.0,
+        "Draw a row in proportion to its rank, from the oldest, to this power.",
+        least=0,
+        most=100,
+        idle_if={"priority.kind": ["per", "lap"]},
+    )
 
     @property
     def block(self) -> int:  # type: ignore[override]
@@ -101,11 +108,7 @@ class Buffer(Replay):
             key, other = jax.random.split(key)
             dice["uniform"] = jax.random.uniform(other, (updates, 3, self.schedule.batch_size))
         if not self.priorities:
-            numbers = jax.random.randint(key, (updates, self.counts[0]), 0, self._filled(clock))
-            if self.margin:
-                newest = (clock.tick + self.block) % self.ticks * self.spec.envs
-                oldest = newest - self._filled(clock)
-                numbers = (oldest + numbers) % super().size
+            numbers = self._from_ring(key, (updates, self.counts[0]), clock)
             dice["ring"] = without_gaps(memory.rows, numbers) if self.spec.gaps else numbers
         return dice
 
@@ -148,6 +151,17 @@ class Buffer(Replay):
     @property
     def given(self) -> list[Transition]:
         return [each for part in (self.demonstrations, self.elite) if part for each in part.loaded]
+
+    def _from_ring(self, key: Array, shape: tuple[int, int], clock: Clock) -> Array:
+        filled = self._filled(clock)
+        if self.recency:
+            ranks = below(jax.random.uniform(key, shape) ** (1 / (1 + self.recency)), filled)
+        else:
+            ranks = jax.random.randint(key, shape, 0, filled)
+        if not (self.margin or self.recency):
+            return ranks  # Any order will do.
+        newest = (clock.tick + self.block) % self.ticks * self.spec.envs
+        return (newest - filled + ranks) % super().size
 
     def _pick(self, memory: Memory, ring: Array, uniform: Array, clock: Clock) -> Tree:
         """Row numbers [B], and their importance weights."""

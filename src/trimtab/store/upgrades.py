@@ -12,7 +12,25 @@ from trimtab.learners.sac import SAC
 
 Arrays = dict[str, np.ndarray]
 
-_SAC_FAST_1: dict[str, Any] = {}
+_SAC_FAST_1: dict[str, Any] = {
+    "actor.hidden": (64, 64),
+    "critic.hidden": (96, 96),
+    "critic.atoms": None,
+    "critic.pessimism": "always",
+    "actor.learning_rate": 1e-3,
+    "critic.learning_rate": 2e-3,
+    "rate_schedule": "constant",
+    "final_rate": 0.0,
+    "policy_delay": 1,
+    "tau": 0.012,
+    "temperature": 0.2,
+    "temperature_rate": 1e-3,
+    "target_entropy": -1.0,
+    "n_step": 2,
+    "priority.kind": "lap",
+    "replay.recency": 0.0,
+    "noise.hold": 1,
+}
 
 
 def upgraded_checkpoint(arrays: Arrays, version: int) -> Arrays:

@@ -1,0 +1,30 @@
+"""Keeps a random draw for several steps. A slow system averages away noise that is always new."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.fields import setting
+from trimtab.core.types import Array, Spec, Tree
+
+LENGTHS = 4
+
+
+@dataclass(frozen=True)
+class Holding:
+    spec: Spec
+    block: int
+    hold: int = setting(
+        1, "The most steps of a block that one draw of exploration lasts.", least=1, most=2**20
+    )
+
+    def __call__(self, draws: Tree, tick: Array) -> Tree:
+        """Each [T, E, ...]. An environment takes the lengths in turn, one for each block."""
+        if self.hold == 1:
+            return draws
+        lengths = jnp.array(np.geomspace(1, self.hold, LENGTHS).round(), jnp.int32)
+        envs = np.arange(self.spec.envs)
+        own = lengths[(tick // self.block + envs) % LENGTHS]
+        drawn_at = np.arange(self.block)[:, None] // own * own
+        return jax.tree.map(lambda array: array[drawn_at, envs], draws)
