@@ -41,7 +41,7 @@ TARGETS = {
     "hopper": Target("Hopper-v5", 2_500, 1_000_000, 240),
     "walker": Target("BipedalWalker-v3", 300, 1_000_000, 480),
 }
-CONTENDERS = ("td3", "sac", "sbx-published", "sbx-nearest")
+CONTENDERS = ("auto", "td3", "sac", "sbx-published", "sbx-nearest")
 
 
 def race_trimtab(algorithm: str, target: Target, seed: int, out: str) -> tuple[float, float]:
