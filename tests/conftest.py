@@ -40,7 +40,8 @@ def _trace_each_small_agent_once():
         text = repr((agent, jax.tree.map(jax.typeof, step._state), jax.config.values))
         # Code and data do not show in full in the text, and kernels are noted while tracing.
         is_shown = not any(sign in text for sign in (" at 0x", "array(", ".py:"))
-        if not (is_shown and "batch_size=16" in text and type(agent.learner) in LEARNERS.values()):
+        is_small = "batch_size=16," in text or "batch_size=8," in text
+        if not (is_shown and is_small and type(agent.learner) in LEARNERS.values()):
             return compile_anew(step, clock)
         if text not in programs:
             programs[text] = compile_anew(step, clock)

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, learning_metrics, replay
+from helpers import ROOT, assert_same_agent, learning_metrics, replay
 from safetensors.numpy import load_file
 from stored_runs import COMMANDS, SWEEP, drive
 
 import trimtab
 from trimtab.cli.main import main
 from trimtab.config.request import Config
-from trimtab.config.schema import schema_of
-from trimtab.learners import SAC, TD3
+from trimtab.learners import TD3
 from trimtab.store.files import FORMATS
 
 
@@ -29,18 +28,26 @@ def settings(folder):
     return tomllib.loads(Path(folder, "config.toml").read_text())
 
 
+def all_settings(folder):
+    """With those that did not exist yet as they were then."""
+    config = Config.gather(Path(folder, "config.toml"), {})
+    return config.schema.defaults() | config.given
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_run_goes_on_by_its_command_and_by_resume(version, name):
     folder = Path(name, "seed-1" if name == "seeds" else "")
-    before, logged = settings(folder), learning_metrics(folder)
+    before, logged = all_settings(folder), learning_metrics(folder)
     rows = {} if name == "ppo" else replay(folder)
     weights = trimtab.load_policy(folder).weights
+    shutil.copytree(name, Path("resumed", name))
     assert main(["eval", name, "--episodes", "1", "--trust"]) == 0
     assert main(["train", *COMMANDS[name].split(), "--steps", "90", "--out", name]) == 0
-    assert main(["resume", name, "--steps", "110"]) == 0
+    assert main(["resume", f"resumed/{name}", "--steps", "90", "--trust"]) == 0
+    assert_same_agent(folder, "resumed" / folder)
 
-    after = settings(folder)
-    assert {key for key in before if before[key] != after[key]} <= {"steps", "format"}
+    after = all_settings(folder)
+    assert {key for key in after if before[key] != after[key]} == {"steps"}
     assert after["standardize_rewards"] == (version > 1 and name != "paper")
     assert learning_metrics(folder)[: len(logged)] == logged
     assert learning_metrics(folder)[-1]["updates"] > logged[-1]["updates"]
@@ -85,10 +92,8 @@ def test_a_sweep_gives_its_later_runs_the_same_defaults(version):
 @pytest.mark.parametrize("version", [1], indirect=True)
 def test_the_defaults_kept_for_sweeps_are_those_of_the_release(version):
     assert main(["train", *COMMANDS["sac"].split(), "--preset-version", "1", "--out", "new"]) == 0
-    old, new = (Config.gather(Path(name, "config.toml"), {}).given for name in ("sac", "new"))
-    defaults = schema_of(SAC).defaults()
-    differing = {name for name in new if new[name] != old.get(name, defaults[name])}
-    assert differing == {"preset_version"}
+    old, new = all_settings("sac"), all_settings("new")
+    assert {name for name in new if new[name] != old[name]} == {"preset_version"}
 
 
 def test_a_saved_agent_goes_on(version):

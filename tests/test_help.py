@@ -53,7 +53,7 @@ def pick(shown, key, separator, between):
 @pytest.mark.parametrize(("algorithm", "preset"), CASES)
 def test_help_and_the_pages_give_the_values_of_a_run(algorithm, preset, capsys, monkeypatch):
     monkeypatch.setattr(limits, "free_memory", lambda: 2**50)
-    env = "toy_teams:Chase" if LEARNERS[algorithm].centralized else "Pendulum-v1"
+    env = "toy_teams:Chase" if LEARNERS[algorithm].centralized else "HalfCheetah-v5"
     job = {"algorithm": algorithm, "env": env, "max_episode_steps": 1_000, "preset": preset}
     with ExitStack() as stack:
         config = open_job(

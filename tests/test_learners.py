@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import EXAMPLES, LEARNERS, assert_same_agent, learning_metrics, saved_state
+from scipy import special
 from toys import Aim, Doors, Toy
 
 import trimtab
@@ -38,7 +39,13 @@ def value(run, algorithm, observation):
     weights = saved_state(run.path, f"agent/learner/{name or 'critics/weights/q0/'}")
     action = None if name else run.policy()([observation])[None]
     units = saved_state(run.path, "agent/rewards/")
-    learned = by_hand.head(weights, "value", np.array([[observation]]), action).item()
+    learned = by_hand.head(weights, "value", np.array([[observation]]), action).ravel()
+    places = np.linspace(-1, 1, len(learned))
+    learned = (
+        special.softmax(learned) @ (1_000 * places * abs(places))
+        if len(learned) > 1
+        else learned.item()
+    )
     return units["offsets"][2] + units["scale"] * learned if units else learned
 
 

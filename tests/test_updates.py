@@ -33,8 +33,9 @@ def random_batch(seed):
     return Batch(*(part.astype(np.float32) for part in parts), (), *weights)
 
 
-def updates(learner, state, **facts):
+def updates(learner, state, huber=False, **facts):
     """Yields the batch, the key and the results of four updates in a row."""
+    facts["huber"] = huber
     update = jax.jit(lambda s, b, k, c: learner.update(s, b._replace(**facts), k, c))
     for index in range(4):
         batch, key = random_batch(index), jax.random.key(index)

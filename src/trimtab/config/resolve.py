@@ -15,7 +15,7 @@ from trimtab.learners import LEARNERS
 from trimtab.learners.presets import for_every_learner, for_pictures
 from trimtab.store.upgrades import earlier_defaults
 
-EXAMPLE_JOB = "the preset's own budget, on a Python simulator with episodes of 1,000 steps"
+EXAMPLE_JOB = "the preset's own budget, on a Python simulator of 17 observations and 1,000 steps"
 
 
 def job_of(
