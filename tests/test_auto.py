@@ -80,3 +80,9 @@ def test_settings_for_a_plain_critic_get_one(settings):
 def test_the_atoms_reach_as_far_as_the_discount_needs(discount, reach):
     agent = trimtab.Agent("auto", Toy().observation_space, Toy().action_space, discount=discount)
     assert agent._core.learner.critic._atoms.values[[0, -1]].tolist() == [-reach, reach]
+
+
+def test_your_own_schedule_or_noise_means_what_it_does_for_any_learner():
+    config = resolved("Pendulum-v1", **{"actor.rate_schedule": "linear", "noise.kind": "ou"})
+    assert (config["actor.final_rate"], config["critic.final_rate"]) == (0, 0.3)
+    assert config["noise.hold"] == 1 < resolved("Pendulum-v1")["noise.hold"]

@@ -40,12 +40,10 @@ def value(run, algorithm, observation):
     action = None if name else run.policy()([observation])[None]
     units = saved_state(run.path, "agent/rewards/")
     learned = by_hand.head(weights, "value", np.array([[observation]]), action).ravel()
-    places = np.linspace(-1, 1, len(learned))
-    learned = (
-        special.softmax(learned) @ (1_000 * places * abs(places))
-        if len(learned) > 1
-        else learned.item()
-    )
+    if len(learned) > 1:  # A distribution over atoms.
+        places = np.linspace(-1, 1, len(learned))
+        learned = special.softmax(learned) @ (1_000 * places * abs(places))
+    learned = learned.item()
     return units["offsets"][2] + units["scale"] * learned if units else learned
 
 

@@ -99,6 +99,11 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
         implied |= dict.fromkeys(asked.schema.shorthands.get("layer_norm", ()), True)
     if settings.get("critic.prediction") and asked.given.get("normalize_observations") is False:
         implied["critic.prediction"] = 0.0  # In raw units it could drown the values' loss.
+    if asked.given.get("noise.kind") == "ou":
+        implied["noise.hold"] = 1  # It is slow already, and held steps would enlarge it.
+    for name in asked.given:  # Off-policy, a schedule that the user names ends at 0.
+        if name.endswith(".rate_schedule") and not learner.on_policy:
+            implied[name.replace("rate_schedule", "final_rate")] = 0.0
     if asked.given.get("critic.atoms"):
         implied["priority.kind"] = "none"  # LAP needs the loss that atoms replace.
     if {**settings, **implied, **asked.given}.get("priority.kind") == "lap":

@@ -24,7 +24,7 @@ class RunSettings:
     )
     preset_version: int | None = setting(
         None,
-        "Take the preset as it was in this format: 1 is trimtab 0.1.",
+        "Begin with the preset as it was in this format: 1 is trimtab 0.1.",
         least=1,
         most=FORMATS["sweep"],
         adjustable=True,

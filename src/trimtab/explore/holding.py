@@ -16,7 +16,11 @@ class Holding:
     spec: Spec
     block: int
     hold: int = setting(
-        1, "The most steps of a block that one draw of exploration lasts.", least=1, most=2**20
+        1,
+        "The most steps of a block that one draw of exploration lasts.",
+        least=1,
+        most=2**20,
+        idle_if={"block": [1]},
     )
 
     def __call__(self, draws: Tree, tick: Array) -> Tree:

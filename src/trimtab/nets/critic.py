@@ -74,7 +74,7 @@ class Critic(Network):
         "always",
         "When the critics' smallest value counts, and not their mean: always, or once the run has "
         "had a termination.",
-        idle_if={"critics": [1]},
+        idle_if={"critics": [1], "standardize_rewards": [False]},
     )
     action_layer: int = setting(
         0, "The layer, from 0, that the action enters.", least=0, shapes_weights=True
