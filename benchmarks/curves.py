@@ -1,4 +1,4 @@
-"""Draws the pictures of the README and docs/results.md from the curves that learning.py has kept.
+"""Draws the picture of docs/results.md from the curves that learning.py has kept.
 
 python benchmarks/curves.py
 """
@@ -16,7 +16,6 @@ from trimtab.report.drawing import STYLE, along, panels
 CURVES = Path(__file__).absolute().parent / "curves"
 DOCS = CURVES.parent.parent / "docs"
 COLUMNS = ("seed", "step", "seconds", "return")
-HEADLINE = {"td3-cheetah": "TD3 with its defaults", "td3-paper": "at the published settings"}
 
 
 def keep(row: str, runs: Iterable[trimtab.Run]) -> None:
@@ -33,34 +32,23 @@ def keep(row: str, runs: Iterable[trimtab.Run]) -> None:
     (CURVES / f"{row}.csv").write_text("\n".join(lines) + "\n")
 
 
-def plot(axes, row: str, against: str, **style) -> None:
+def plot(axes, row: str) -> None:
     table = np.loadtxt(CURVES / f"{row}.csv", delimiter=",", skiprows=1)
     for seed in np.unique(table[:, 0]):
         own = table[table[:, 0] == seed]
-        axes.plot(own[:, COLUMNS.index(against)], own[:, -1], linewidth=1.2, **style)
-        style.pop("label", None)
-    along(axes, against)
+        axes.plot(own[:, COLUMNS.index("step")], own[:, -1], linewidth=1.2)
+    along(axes, "step")
 
 
 def draw_all() -> None:
     rows = sorted(file.stem for file in CURVES.glob("*.csv"))
     figure, each = panels(len(rows), across=4, height=1.6)
     for axes, row in zip(each, rows, strict=True):
-        plot(axes, row, "step")
+        plot(axes, row)
         axes.set(title=row, xlabel="")
     figure.savefig(DOCS / "curves.png", dpi=110)
-
-
-def draw_headline() -> None:
-    figure, (axes,) = panels(1, height=2.4)
-    for index, (row, label) in enumerate(HEADLINE.items()):
-        plot(axes, row, "seconds", color=f"C{index}", label=label)
-    axes.set(ylabel="return on HalfCheetah-v5", xlabel="seconds on one core")
-    axes.legend(loc="lower right")
-    figure.savefig(DOCS / "headline.png", dpi=110)
 
 
 if __name__ == "__main__":
     with matplotlib.rc_context(STYLE):
         draw_all()
-        draw_headline()

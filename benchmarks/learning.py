@@ -149,13 +149,10 @@ NO_LOG = {"load": [], "share": None, "observation_columns": [], "action_columns"
 NO_ELITE, NO_RANDOM = {"elite.episodes": 0}, {"random": {"phase": 0, "during_warmup": False}}
 ROWS = {
     "td3-pendulum": Row(task("td3", "Pendulum-v1", steps=20_000), OVER_100, seeds=5),
-    "sac-pendulum": Row(task("sac", "Pendulum-v1", steps=20_000), OVER_100),
     "naf-pendulum": Row(task("naf", "Pendulum-v1", steps=20_000), OVER_100),
     "naf": Row(example("naf"), OVER_100),
     "td3-cheetah": Row(task("td3", "HalfCheetah-v5", steps=300_000)),
-    "sac-cheetah": Row(task("sac", "HalfCheetah-v5", steps=300_000)),
     "td3-ant": Row(task("td3", "Ant-v5", steps=300_000)),
-    "sac-ant": Row(task("sac", "Ant-v5", steps=300_000)),
     "td3-paper": Row(task("td3", "HalfCheetah-v5", preset="paper", steps=300_000)),
     "sac-paper": Row(task("sac", "HalfCheetah-v5", preset="paper", steps=100_000)),
     "td3-inverted": Row(

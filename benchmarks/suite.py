@@ -4,10 +4,11 @@
 
 All that follows -- goes to `trimtab train`. Results are kept in OUT/NAME, so that a repeated
 command does only what is missing, and one without -- only prints. A score is the return of 20 fresh
-episodes, on a scale from `floor` to `best`.
+episodes, on a scale from `floor` to `best`. OUT/NAME/curves.png shows the large tasks.
 """
 
 import argparse
+import csv
 import json
 import os
 import subprocess
@@ -17,11 +18,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+import matplotlib
 import numpy as np
 import small_tasks
 from scipy import stats
 
 from trimtab.core.cores import allocated_cores
+from trimtab.report.drawing import STYLE, along, panels
 
 
 class Task(NamedTuple):
@@ -139,6 +142,19 @@ def report(out: Path) -> None:
             print(f"\nMean score on {len(found)} of the {len(tasks)} {group} tasks: {text}")
 
 
+def draw(out: Path) -> None:
+    figure, each = panels(len(LARGE), across=4, height=1.6)
+    for axes, (name, task) in zip(each, LARGE.items(), strict=True):
+        for path in sorted((out / name).glob("*/metrics.csv")):
+            with path.open() as file:
+                rows = [row for row in csv.DictReader(file) if row["eval_return"]]
+            axes.plot(*([float(row[key]) for row in rows] for key in ("step", "eval_return")))
+        axes.axhline(task.best, color="grey", linestyle="--", linewidth=1)
+        along(axes, "step")
+        axes.set(title=name, xlabel="")
+    figure.savefig(out / "curves.png", dpi=110)
+
+
 def main() -> None:
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     parser = argparse.ArgumentParser(
@@ -152,6 +168,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/suite"))
     arguments, words = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
     out = arguments.out / arguments.name
+    out.mkdir(parents=True, exist_ok=True)
     names = [name for asked in arguments.tasks for name in GROUPS.get(asked, [asked])]
     with ThreadPoolExecutor(arguments.cores) as threads:
         runs = [
@@ -164,6 +181,8 @@ def main() -> None:
     for run in runs:
         run.result()
     report(out)
+    with matplotlib.rc_context(STYLE):
+        draw(out)
 
 
 if __name__ == "__main__":

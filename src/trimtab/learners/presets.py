@@ -43,7 +43,7 @@ def _episode_steps(job: Job) -> int:
     return max(job.time_limit or 1_000, 200)
 
 
-# For TD3 and SAC. docs/speed.md says how these were found.
+# For TD3 and SAC.
 OFF_POLICY_TUNED: dict[str, Any] = {
     "overlap": True,
     "envs": _envs,
