@@ -73,7 +73,7 @@ def noise_distance(run: trimtab.Run) -> float:
 
 def pid_log(out: Path) -> dict[str, Any]:
     out.mkdir(parents=True, exist_ok=True)
-    runpy.run_path(str(EXAMPLES / "tutorial" / "drone.py"))["log_flights"](out / "pid.csv")
+    runpy.run_path(str(EXAMPLES / "drone" / "drone.py"))["log_flights"](out / "pid.csv")
     return {"demonstrations.load": out / "pid.csv"}
 
 
@@ -189,8 +189,8 @@ ROWS = {
     ),
     "maddpg-spread": Row(example("maddpg-spread"), OVER_1000, seeds=2),
     "shared-ddpg": Row(example("shared-ddpg"), OVER_1000, seeds=2),
-    "drone": Row(example("tutorial/drone"), inputs=pid_log),
-    "drone-without-log": Row(example("tutorial/drone", demonstrations=NO_LOG)),
+    "drone": Row(example("drone/drone"), inputs=pid_log),
+    "drone-without-log": Row(example("drone/drone", demonstrations=NO_LOG)),
     "recommender": shop(),
     "recommender-k1": shop(k=1),
 }

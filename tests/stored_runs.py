@@ -20,6 +20,7 @@ _BRIEF = "--steps 70 --hidden 4 --batch-size 8 --eval-episodes 1"
 _OFF_POLICY = f"{_BRIEF} --warmup 16 --block 4 --replay.capacity 200"
 _PENDULUM = "Pendulum-v1 --max-episode-steps 15"
 _PICTURES = "--encoder.width 0.1 --encoder.features 2 --stack 1"
+_CONTROL = "--smoothness 1 --rate-limit 2 --limits spill<1 --randomize gain=0.8,1.2"
 COMMANDS = {
     **{name: f"{name} {_PENDULUM} {_OFF_POLICY}" for name in ("td3", "ddpg", "sac", "naf")},
     "ppo": f"ppo {_PENDULUM} {_BRIEF} --envs 2 --block 8 --epochs 1",
@@ -32,6 +33,7 @@ COMMANDS = {
     "team": f"td3 toy_teams:Shifts {_OFF_POLICY}",
     "maddpg": f"maddpg toy_teams:Chase {_OFF_POLICY} --envs 2",
     "matd3": f"matd3 toy_teams:Chase {_OFF_POLICY} --envs 2",
+    "control": f"sac toy_plants:Tank {_OFF_POLICY} --baseline toy_plants:PI --residual {_CONTROL}",
     "seeds": f"td3 {_PENDULUM} {_OFF_POLICY} --seeds 2",
 }
 SWEEP = """

@@ -72,6 +72,11 @@ def test_example(path):
         assert_kernels_ran(record)
 
 
+def test_a_control_task():
+    job = "--baseline toy_plants:PI --residual --smoothness 1 --rate-limit 2 --limits spill<1"
+    assert_kernels_ran(train("auto", "toy_plants:Tank", *job.split(), steps=200))
+
+
 def test_a_privileged_critic_with_pictures():
     assert_kernels_ran(train("sac", "toys:Spot", "--privileged", "secret", steps=100))
 

@@ -11,8 +11,6 @@ from pathlib import Path
 import pytest
 from helpers import EXAMPLES, ROOT
 
-import trimtab
-
 DOCS = ROOT / "docs"
 
 
@@ -45,6 +43,5 @@ def test_the_tutorial_runs_as_written():
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("warning") == done.stdout.count("(no time limit)") == 1
-    assert trimtab.Run("drone/runs/drone").record["solved"]
-    assert "m from the middle" in done.stdout
+    assert "The policy beats the baseline" in done.stdout
+    assert "with the PID, and" in done.stdout

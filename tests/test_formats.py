@@ -36,6 +36,8 @@ def all_settings(folder):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_run_goes_on_by_its_command_and_by_resume(version, name):
+    if (version, name) == (1, "control"):
+        pytest.skip("Format 1 had no such runs.")
     folder = Path(name, "seed-1" if name == "seeds" else "")
     before, logged = all_settings(folder), learning_metrics(folder)
     rows = {} if name == "ppo" else replay(folder)
@@ -54,7 +56,8 @@ def test_a_run_goes_on_by_its_command_and_by_resume(version, name):
     for field, kept in rows.items():
         np.testing.assert_array_equal(replay(folder)[field][: len(kept)], kept)
     moved = trimtab.load_policy(folder).weights
-    assert {k: v.shape for k, v in moved.items()} == {k: v.shape for k, v in weights.items()}
+    assert {k: moved[k].shape for k in weights} == {k: v.shape for k, v in weights.items()}
+    assert moved.keys() - weights.keys() <= {"observation.low", "observation.high"}
 
 
 def test_observation_statistics_carry_over(version):

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trimtab.agent.penalties import Penalties
 from trimtab.agent.preprocessor import Preprocessor, PreprocessorState
 from trimtab.agent.reward_statistics import SIGHTINGS
 from trimtab.agent.rewards import RewardScaler
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import Needs, setting
-from trimtab.core.protocols import Explorer, Layer, Learner, Replay, forward
+from trimtab.core.protocols import Explorer, Layer, Learner, Replay, Scaling, forward, unscaled
 from trimtab.core.randomness import Stream, generator, key_for, key_table
 from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, Weights, clip
 from trimtab.explore.holding import Holding
@@ -34,6 +35,7 @@ class AgentState(NamedTuple):
     explorers: tuple[Tree, ...]
     memory: Memory
     encoder: Tree
+    multipliers: Tree = ()
 
     @property
     def preprocessing(self) -> PreprocessorState:
@@ -64,6 +66,9 @@ class ActorLearner:
     preprocessor: Preprocessor
     scaler: RewardScaler
     holding: Holding | None = None
+    penalties: Penalties | None = None
+    setpoints: tuple[int, ...] = ()
+    """Columns of the observation. Values do not learn from a row in which one of them steps."""
     actuator_noise: float = setting(
         0.0,
         "σ of a noise on training actions that the learner is not told of.",
@@ -82,13 +87,13 @@ class ActorLearner:
         weights = self.learner.weights(learner)
         preprocessing = self.preprocessor.init(rng, self.learner)
         rewards = self.scaler.init()
-        first = learner, preprocessing, rewards, self.empty_block()
-        block = jax.eval_shape(self._annotated, *first)[1]
+        first = learner, preprocessing, self.empty_block()
+        block = jax.eval_shape(partial(self._annotated, unscaled), *first)[1]
         memory = self.replay.init(block)
         explorers = tuple(explorer.init(weights, rng) for explorer in self.explorers)
         moments, rewards = self._with_given(preprocessing.moments, rewards)
-        keys = key_table(seed)
-        return AgentState(keys, learner, moments, rewards, explorers, memory, preprocessing.encoder)
+        parts = learner, moments, rewards, explorers, memory, preprocessing.encoder
+        return AgentState(key_table(seed), *parts, self.penalties.init() if self.penalties else ())
 
     @property
     def block(self) -> int:
@@ -149,9 +154,12 @@ class ActorLearner:
         """Records a block [T, E, ...], makes that many updates, and adds them to the sums."""
         shown = self._as_shown(self.preprocessor.layout.set_apart(block))
         rewards = self._count_rewards(state.rewards, shown)
-        state, scaled = state._replace(rewards=rewards), partial(self.scaler.scaled, rewards)
+        state = state._replace(rewards=rewards)
+        if self.penalties:
+            state = state._replace(multipliers=self.penalties.observe(state.multipliers, shown))
+        scaled = partial(self._scaled, state)
         with self._arithmetic():
-            learner, block = self._annotated(state.learner, state.preprocessing, rewards, block)
+            learner, block = self._annotated(scaled, state.learner, state.preprocessing, block)
         memory = self.replay.record(state.memory, block, clock)
         drawn = self.replay.draw(memory, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
         if self.spec.gaps:  # A whole group of agents may not have appeared yet.
@@ -164,6 +172,9 @@ class ActorLearner:
             picked = _row(drawn, index)
             batch, numbers = self.replay.read(memory._replace(own=own), picked, now, scaled)
             batch = batch._replace(units=units, has_terminated=has_terminated)
+            for column in self.setpoints:
+                holds = batch.observation[:, column] == batch.next_observation[:, column]
+                batch = batch._replace(weight=batch.weight * holds)
             key = key_for(state.keys, Stream.UPDATE, now.update)
             with self._arithmetic():
                 preprocessing = PreprocessorState(state.moments, encoder)
@@ -210,6 +221,7 @@ class ActorLearner:
         """A copy on the host. A view would keep the next block from reusing the buffers."""
         preprocessing = PreprocessorState(jax.tree.map(np.array, state.moments), state.encoder)
         weights = self.learner.weights(state.learner) | self.preprocessor.weights(preprocessing)
+        weights |= self.preprocessor.trained_range(preprocessing.moments)
         return {name: np.array(array) for name, array in weights.items()}
 
     def gauges(self, state: AgentState) -> Metrics:
@@ -222,12 +234,19 @@ class ActorLearner:
         # The later digits of a normal number are uniform.
         return RandomPicks(chosen, 16 * plan.noise[t, :, 0] % 1)
 
+    def _scaled(self, state: AgentState, rows: Transition) -> Transition:
+        """Single steps, with the rewards that the learner gets."""
+        rows = self.scaler.scaled(state.rewards, rows)
+        if not self.penalties:
+            return rows
+        return self.penalties.charged(state.multipliers, rows, self.scaler.adapts)
+
     def _annotated(
-        self, learner: Tree, preprocessing: PreprocessorState, rewards: Tree, block: Transition
+        self, scaled: Scaling, learner: Tree, preprocessing: PreprocessorState, block: Transition
     ) -> tuple[Tree, Transition]:
         """The learner's state after seeing a raw block, and the block as replay takes it."""
         block = self.preprocessor.layout.set_apart(block)
-        seen = self.preprocessor.prepared(preprocessing, self.scaler.scaled(rewards, block))
+        seen = self.preprocessor.prepared(preprocessing, scaled(block))
         learner, extras = self.learner.annotate(learner, seen)
         return learner, block._replace(extras=extras)
 

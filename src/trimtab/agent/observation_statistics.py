@@ -31,6 +31,8 @@ class ObservationStatistics(NamedTuple):
     """[RECENT, D] some of the latest readings."""
     sums: Array
     """[3, BINS, D] the means of 1, d and d² over all readings, with d in units of a bin's edge."""
+    extremes: Array
+    """[2, D] the lowest reading, and the highest."""
     mean: Array
     scale: Array
     """1 / deviation, or 0 for a feature that never varied, as nothing was learned of it."""
@@ -41,8 +43,9 @@ class ObservationStatistics(NamedTuple):
     @classmethod
     def empty(cls, size: int) -> "ObservationStatistics":
         zeros = np.zeros(size, np.float32)
-        recent, sums = (np.zeros((*n, size), np.float32) for n in ([RECENT], [3, BINS]))
-        return cls(np.zeros((), np.uint32), zeros, recent, sums, zeros, zeros + 1, zeros, zeros)
+        recent, sums, ends = (np.zeros((*n, size), np.float32) for n in ([RECENT], [3, BINS], [2]))
+        blocks = np.zeros((), np.uint32)
+        return cls(blocks, zeros, recent, sums, ends, zeros, zeros + 1, zeros, zeros)
 
     @classmethod
     def of_moments(
@@ -60,6 +63,7 @@ class ObservationStatistics(NamedTuple):
             blocks=np.array(blocks, np.uint32),
             origin=mean,
             recent=np.tile(mean, (RECENT, 1)),
+            extremes=np.stack([mean - 3 * deviation, mean + 3 * deviation]),
             mean=mean,
             scale=(deviation > 0) / np.maximum(deviation, SMALLEST_DEVIATION),
         )
@@ -81,7 +85,10 @@ class ObservationStatistics(NamedTuple):
         scale = (deviation > 0) / jnp.maximum(deviation, SMALLEST_DEVIATION)
         mean = jnp.where(blocks > 0, origin + offset, self.mean)
         scale = jnp.where(blocks > 0, scale, self.scale)
-        return ObservationStatistics(blocks, origin, recent, sums, mean, scale, origin + far, share)
+        earlier = jnp.where(self.blocks == 0, picked[0], self.extremes)
+        known = jnp.concatenate([earlier, jnp.where(valid[:, None], samples, earlier[0])])
+        kept = blocks, origin, recent, sums, jnp.stack([known.min(0), known.max(0)])
+        return ObservationStatistics(*kept, mean, scale, origin + far, share)
 
     def _began_on_placeholder(self, recent: Array) -> Array:
         """[D] whether the origin has turned out to be an outlier itself."""

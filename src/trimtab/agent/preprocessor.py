@@ -79,6 +79,15 @@ class Preprocessor:
             weights |= self._standardize.weights(*map(self.layout.public, statistics))
         return weights
 
+    def trained_range(self, moments: Tree) -> Weights:
+        """Of each public number so far, as far as the network can tell readings apart."""
+        if self._standardize not in self.layers or not moments.blocks:
+            return {}
+        reach = self.observation_clip / np.where(moments.scale, moments.scale, np.inf)
+        ends = np.clip(moments.extremes, moments.mean - reach, moments.mean + reach)
+        low, high = self.layout.public(ends.astype(np.float32))
+        return {"observation.low": low, "observation.high": high}
+
     def prepared(self, preprocessing: PreprocessorState, rows: Tree) -> Tree:
         """Rows [T, E, ...] or a batch as the learner sees them, with no augmentation."""
         if not self.encoder:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from trimtab.agent.actor_learner import ActorLearner
+from trimtab.agent.penalties import Penalties
 from trimtab.agent.preprocessor import Preprocessor
 from trimtab.agent.rewards import RewardScaler
 from trimtab.build.action_search import build_search
@@ -70,7 +71,9 @@ def build_agent(
         exploration["holding"] = config.build(Holding, spec=spec, block=replay.block)
     _check_budget(config, learner, replay, description.limit)
     parts = {"learner": learner, "replay": replay, "preprocessor": preprocessor, "scaler": scaler}
-    agent = config.build(ActorLearner, spec=spec, **exploration, **parts)
+    penalties = _penalties(config, description)
+    control = {"penalties": penalties, "setpoints": tuple(s.column for s in description.setpoints)}
+    agent = config.build(ActorLearner, spec=spec, **control, **exploration, **parts)
     dry_run(agent)
     return agent
 
@@ -86,6 +89,22 @@ def build_learner(
     learner = _fitted(config.build(config.schema.learner, spec=seen, **wiring), preprocessor)
     scaler = config.build(RewardScaler, discount=learner.discount, shape=spec.rewards, fixed=fixed)
     return learner, preprocessor, scaler
+
+
+def _penalties(config: Config, description: Description) -> Penalties | None:
+    interface, smoothness = description.interface, config["smoothness"]
+    if not (smoothness or description.limits or config["residual"]):
+        return None
+    patience, numbers = max(config["horizon"] / 20, 1_000), interface.layout.all_numbers
+    return Penalties(
+        smoothness,
+        interface.last_action,
+        description.limits,
+        numbers,
+        config["residual"],
+        patience,
+        interface.baseline_move,
+    )
 
 
 def _with_atoms_placed(config: Config) -> tuple[Config, Units | None]:
@@ -130,13 +149,14 @@ def _buffer(
     margin: int | None,
 ) -> Buffer:
     spec, given, steps = learner.spec, config.given, config.run.steps
-    stack = description.interface.stack if description.interface.layout.pictures else 0
+    interface = description.interface
+    stack = interface.stack if interface.layout.pictures else 0
     if config["env"] is None:
         steps = None  # The user owns the loop, and may go on for longer.
     elif steps and spec.gaps and margin is None:
         steps *= 2  # A vector environment's gaps are not counted, and may be every other row.
-    rows = {k: [each.rows(description.interface) for each in v] for k, v in experience.items()}
-    if rows and spec.info:
+    rows = {k: [each.rows(interface, spec.info) for each in v] for k, v in experience.items()}
+    if rows and spec.info and goals:
         raise UsageError("compute_reward reads info, which loaded episodes do not hold.")
     shown = config.build(Demonstrations, loaded=rows.get("demonstrations", ()))
     buffer = config.build(

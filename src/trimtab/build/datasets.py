@@ -43,8 +43,10 @@ def _copy(folder: Path, part: str) -> Path:
 def _read(name: str, config: Config, interface: Interface) -> list[Recording]:
     path = Path(name)
     if path.suffix == ".safetensors" or (path.is_dir() and not data_folder(name)):
-        recordings = load_recordings(path, interface)
-    elif path.is_file():
+        return load_recordings(path, interface)
+    if config["residual"]:
+        raise UsageError(f"residual cannot learn from {name}, which holds no corrections.")
+    if path.is_file():
         log = config.build(Demonstrations, loaded=())
         columns = log.observation_columns, log.action_columns, log.reward_column
         recordings = read_log(path, interface, *columns)
@@ -54,4 +56,4 @@ def _read(name: str, config: Config, interface: Interface) -> list[Recording]:
         recordings = read_dataset(name, interface)
     if not recordings:
         raise UsageError(f"{name} holds no complete step.")
-    return recordings
+    return [each.with_features(interface) for each in recordings]

@@ -47,6 +47,8 @@ def open_job(
     if stored:
         asked = as_learner(asked, stored.get("algorithm"))
         asked = with_stored(asked, stored, folder.record())
+    if asked["residual"] and "memory" not in asked.given:  # It cannot see inside the baseline.
+        asked = asked.changed(SetBy.IMPLIED, memory=True)
     asked, wiring = with_inputs(asked, folder.path if stored else None)
     preflight, reading = Preflight(asked.build(Source, **wiring)), wiring["reading"]
     with ExitStack() as on_error:

@@ -11,6 +11,7 @@ import numpy as np
 from trimtab.agent.team import AnyAgent
 from trimtab.build import datasets, hardware
 from trimtab.build.agent import build_agent
+from trimtab.build.control import check_control, unforeseen_setpoints
 from trimtab.build.datasets import Experience
 from trimtab.build.environment import Opened
 from trimtab.build.host_state import use_compilation_cache
@@ -80,6 +81,9 @@ def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> tuple[Open
         raise UsageError("Each seed needs its own environment. Pass a class or a factory.")
     config.build(Watching).check(source.with_env(run.eval_env, run.eval_env_kwargs))
     spec = Spec(interface.observation_size, interface.action_size, run.envs, probe.gaps)
+    check_control(config, probe)
+    if any(limit.signal.in_info for limit in probe.description.limits):
+        spec = replace(spec, info=len(probe.description.info_keys))
     goals = task = None
     if config.given.get("hindsight.kind", "none") != "none":
         if interface.action_repeat > 1:
@@ -92,9 +96,12 @@ def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> tuple[Open
             probe.close()
             source = replace(source, log_info=tuple(dict.fromkeys(source.log_info + needed)))
             probe = _opened(source, 1, stack, in_workers=False)
-            spec = replace(spec, info=len(source.log_info))
+            spec = replace(spec, info=len(probe.description.info_keys))
         goals = task.goals(probe)
-    setup = assemble(config, probe.description, spec, folder, goals)
+    setpoints = tuple(unforeseen_setpoints(config, probe))
+    setup = assemble(config, replace(probe.description, setpoints=setpoints), spec, folder, goals)
+    for signal in setpoints:
+        setup.notices.append(f"{signal.name} is taken for a setpoint that steps with no warning.")
     if task and not task.ends_on_goals:
         setup.notices.append("With no compute_terminated, episodes are taken not to end on goals.")
     setup.warnings.extend(dict.fromkeys(opened.warnings))

@@ -1,7 +1,5 @@
-"""`train`, `resume` and `eval`. Each takes its arguments and returns what `--json` prints."""
+"""`train` and `resume`. Each takes its arguments and returns what `--json` prints."""
 
-import csv
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +9,8 @@ from trimtab.config.request import Config, algorithm_in, find_learner
 from trimtab.config.schema import Schema, schema_of
 from trimtab.config.trust import require_trusted
 from trimtab.learners import AUTO, NAMES
-from trimtab.monitor.evaluation import Evaluation
-from trimtab.spaces.observations import figure
-from trimtab.store.files import require_free, write_atomically
 from trimtab.store.folder import RunFolder, read_config
-from trimtab.training.api import Run, execute, stored_config
+from trimtab.training.api import execute, stored_config
 
 Result = dict[str, Any]
 
@@ -71,37 +66,6 @@ def resume(words: Sequence[str]) -> Result:
     return _train(config, arguments, resuming=True)
 
 
-def evaluate(words: Sequence[str]) -> Result:
-    purpose = "Play fresh episodes with no exploration noise."
-    parser = flags.command_parser("eval", "FOLDER [options]", purpose)
-    flags.add_episode_options(parser, 20)
-    parser.add_argument("--csv", type=Path, metavar="FILE", help="write a row for each episode")
-    arguments = parser.parse_args(words)
-    if arguments.csv:
-        require_free(arguments.csv)
-    options = {name: getattr(arguments, name) for name in ("seed", "best", "env", "env_kwargs")}
-    runs = Run(arguments.folder, trust=arguments.trust)._trained()
-    seeds = [RunFolder(run.path).config()["seed"] for run in runs]
-    played = (run.evaluate(arguments.episodes, **options) for run in runs)
-    parts = dict(zip(seeds, played, strict=True))
-    evaluation = Evaluation.joined(list(parts.values()))
-    if arguments.csv:
-        _write_episodes(arguments.csv, parts)
-    result: Result = {"mean": evaluation.mean, "std": evaluation.std}
-    result |= {"returns": evaluation.returns, "lengths": evaluation.lengths}
-    result |= {"capped": sum(evaluation.capped), "failed": sum(evaluation.failures)}
-    if evaluation.success_rate is not None:
-        result["success_rate"] = evaluation.success_rate
-    if evaluation.agent_means:
-        result |= {"score": evaluation.score, "agents": evaluation.agent_means}
-        print("\n".join(f"{name}: {figure(mean)}" for name, mean in evaluation.agent_means.items()))
-    if len(parts) > 1:
-        result["seeds"] = {name: part.mean for name, part in parts.items()}
-        print("\n".join(f"seed {name}: {part}" for name, part in parts.items()))
-    print(evaluation)
-    return result
-
-
 def _schema_for(words: Sequence[str]) -> Schema:
     """The flags depend on the algorithm, so it is found before they are parsed."""
     if words and not words[0].startswith("-"):
@@ -124,15 +88,3 @@ def _add_run_options(parser: flags.Parser) -> None:
 def _train(config: Config, arguments: Any, resuming: bool) -> Result:
     run = execute(config, None, arguments.quiet, resuming, arguments.accept_changed_env)
     return {"out": str(run.path), **run.record}
-
-
-def _write_episodes(path: Path, parts: dict[int, Evaluation]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["run_seed", "episode", "seed", "return", "length", "success", "capped"])
-    for run_seed, part in parts.items():
-        successes = ["" if success is None else int(success) for success in part.successes]
-        columns = part.seeds, part.returns, part.lengths, successes, map(int, part.capped)
-        rows = enumerate(zip(*columns, strict=True))
-        writer.writerows([run_seed, number, *row] for number, row in rows)
-    write_atomically(path, text.getvalue().encode())

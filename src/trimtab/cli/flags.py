@@ -13,6 +13,7 @@ from trimtab.config import values
 from trimtab.config.resolve import EXAMPLE_JOB, example
 from trimtab.config.schema import Entry, Schema, plain_name
 from trimtab.core.errors import UsageError
+from trimtab.envs.control_task import WATCHED
 
 _SETTING = "setting:"
 STARRED = f"A default with a * depends on the job. It is given for {EXAMPLE_JOB}."
@@ -20,6 +21,7 @@ _TITLES = {
     "Network": "networks (--hidden sets every network, --critic.hidden one, and so on)",
     "Source": "environment",
     "Teamwork": "teams",
+    "Plant": "an FMU or a python-control system",
     "ActorLearner": "learning",
     "Preprocessor": "observations",
     "RewardScaler": "rewards",
@@ -71,6 +73,23 @@ def add_episode_options(parser: Parser, episodes: int) -> None:
     add_trust(parser)
     parser.add_argument("--env", help="another environment with the same spaces")
     parser.add_argument("--env-kwargs", help="its arguments", **_PAIRS)
+
+
+def add_control_options(parser: Parser) -> None:
+    group = parser.add_argument_group("as a controller (each replaces the run's own)")
+    group.add_argument("--baseline", metavar="NAME", help="your controller, as file.py:name")
+    group.add_argument("--limits", nargs="+", metavar="TEXT", help="to count breaches of")
+    group.add_argument("--follow", help="which signal should follow which", **_PAIRS)
+    group.add_argument("--log-info", nargs="+", metavar="KEY", help="numbers of info to trace")
+    for kind in "observation", "action":
+        group.add_argument(f"--{kind}-names", nargs="+", metavar="NAME", help="with any (unit)")
+    meaning = "try each combination of these env_kwargs, as in mass=1,2; alone, of the run's ranges"
+    group.add_argument("--grid", help=meaning, nargs="*", action=KeyValues, metavar="KEY=A,B")
+
+
+def control_options(arguments: Any) -> dict[str, Any]:
+    given = {name: getattr(arguments, name) for name in ("baseline", *WATCHED)}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def add_trust(parser: Parser) -> None:

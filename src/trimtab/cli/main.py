@@ -19,7 +19,7 @@ from trimtab.core.version import __version__
 COMMANDS = {
     "train": "commands.train",
     "resume": "commands.resume",
-    "eval": "commands.evaluate",
+    "eval": "evaluation.evaluate",
     **{name: f"tools.{name}" for name in ("check", "play", "report", "export", "sweep")},
 }
 

@@ -16,6 +16,7 @@ from trimtab.core.randomness import Stream
 from trimtab.envs.multi_agent.team import Teamwork
 from trimtab.envs.multi_agent.unity import Unity
 from trimtab.envs.pixels import Pixels
+from trimtab.envs.plants.plant import Plant
 from trimtab.envs.source import Source
 from trimtab.export import export as write_export
 from trimtab.learners.td3 import TD3
@@ -30,7 +31,7 @@ from trimtab.sweep.run import one_run, run_sweep
 from trimtab.training.api import Run, evaluation_job, execute
 
 Result = dict[str, Any]
-_OF_THE_TASK = (Source, Pixels, Teamwork, Unity)
+_OF_THE_TASK = (Source, Plant, Pixels, Teamwork, Unity)
 
 
 def check(words: Sequence[str]) -> Result:
@@ -94,13 +95,17 @@ def report(words: Sequence[str]) -> Result:
     parser.add_argument("--format", choices=("png", "pdf"), default="png", help="theirs [png]")
     parser.add_argument("--map", type=int, nargs=2, metavar="N", help="the inputs to map [0 1]")
     parser.add_argument("--no-play", action="store_true", help="play no episodes")
+    parser.add_argument("--best", action="store_true", help="judge the best policy, not the latest")
     flags.add_trust(parser)
+    flags.add_control_options(parser)
     arguments = parser.parse_args(words)
     require_extra("matplotlib", "report", "A report")
     from trimtab.report.writing import ReportOptions, write_report
 
     drawing = arguments.figures, arguments.format, arguments.map
     options = ReportOptions(*drawing, not arguments.no_play, trust=arguments.trust)
+    control = flags.control_options(arguments)
+    options = replace(options, best=arguments.best, control=control, grid=arguments.grid)
     files, skipped = write_report(arguments.folders, arguments.out, options)
     for line in skipped:
         print(f"Left out: {line}", file=sys.stderr)

@@ -26,7 +26,7 @@ def job_of(
     pictures = [shape for member in interface.each for shape in member.layout.pictures]
     side = min((min(shape[:2]) for shape in pictures), default=0)
     is_plain = not (side or interface.team or asked.given.get("hindsight.kind", "none") != "none")
-    sizes = interface.observation_size, interface.action_size
+    sizes = interface.observation_size - interface.added, interface.action_size
     return _sized(asked, Job(*sizes, steps or 0, 1, device_loop, side, description.limit, is_plain))
 
 
@@ -93,6 +93,13 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
         implied["steps"] = None
     if settings["init_from"] and not learner.on_policy:
         implied["random.during_warmup"] = False
+    if settings["baseline"] is not None:  # Fewer could hardly tell the two apart.
+        implied["eval_episodes"] = max(settings["eval_episodes"], 8)
+    if settings["residual"] and "actor.output_scale" in settings:
+        implied["actor.output_scale"] = 0.0  # It starts as the baseline.
+    if settings["residual"] or settings["smoothness"]:  # Small last steps leave less jitter.
+        rates = (name for name in settings if name.endswith(".final_rate"))
+        implied |= {name: min(settings[name], 0.05) for name in rates}
     if learner not in LEARNERS.values():
         implied["c_kernels"] = False  # It may take derivatives that they lack.
     if asked.given.get("parameter_noise.distance"):

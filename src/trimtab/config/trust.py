@@ -15,6 +15,7 @@ import platformdirs
 from trimtab.config.request import Config, SetBy, algorithm_in
 from trimtab.core import references
 from trimtab.core.errors import UsageError
+from trimtab.core.fields import Reference
 from trimtab.learners import LEARNERS
 from trimtab.store.folder import CONFIG, RunFolder
 
@@ -49,6 +50,11 @@ def remember(names: Iterable[str]) -> None:
             mark.touch()
 
 
+def remember_reference(typed: Reference | None) -> Reference | None:
+    remember(_names("", typed))
+    return references.anchored(typed, Path.cwd())
+
+
 def require_trusted(folder: Path, code: Config | Mapping[str, Any], trust: bool) -> None:
     """`code` is a config, or settings that may name code. With `trust`, the user vouches for it."""
     names = code_in(code) if isinstance(code, Config) else _code(code)
@@ -69,7 +75,7 @@ def _code(settings: Mapping[str, Any]) -> list[str]:
 def _names(setting: str, value: Any) -> Iterator[str]:
     for each in value if isinstance(value, tuple | list) else [value]:
         name = "" if each is None else references.name_of(references.anchored(each, Path.cwd()))
-        if setting.startswith("unity."):
+        if setting.startswith("unity.") or references.is_fmu(name):
             yield from [name] * bool(name)
         # Without a colon it is a registered id or a built-in algorithm.
         elif (

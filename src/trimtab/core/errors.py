@@ -1,5 +1,7 @@
 """Errors whose message is written for the user."""
 
+import difflib
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
@@ -45,6 +47,12 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    return "".join(
+        f" Did you mean {n}?" for n in difflib.get_close_matches(name, list(known), 1, 0)
+    )
 
 
 def require_extra(module: str, extra: str, purpose: str) -> Any:

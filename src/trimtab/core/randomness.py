@@ -21,6 +21,7 @@ class Stream(IntEnum):
     CONFIRMATION_EPISODES = 7
     TEST_EPISODES = 8
     SIMULATE = 9
+    PLANT = 10
 
 
 def episode_seed(seed: int, stream: Stream, episode: int) -> int:

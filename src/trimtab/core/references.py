@@ -55,12 +55,28 @@ def name_of(reference: Reference) -> str:
 
 
 def anchored(reference: Reference, folder: Path) -> Reference:
-    """Makes the path in `file.py:name` absolute, if the file is found from that folder."""
+    """Makes the path of an FMU or in `file.py:name` absolute, if it is found from that folder."""
     if not isinstance(reference, str):
         return reference
+    if is_fmu(reference):
+        path = folder / os.path.expanduser(reference)
+        return str(path.resolve()) if path.is_file() else reference
     source, _, name = reference.rpartition(":")
     path = folder / os.path.expanduser(source)
     return f"{path.resolve()}:{name}" if source.endswith(".py") and path.is_file() else reference
+
+
+def is_fmu(reference: Reference) -> bool:
+    return isinstance(reference, str) and reference.lower().endswith(".fmu")
+
+
+def can_be_found(reference: Reference) -> bool:
+    """As far as can be told without running it."""
+    if not isinstance(reference, str):
+        return True
+    source = reference.rpartition(":")[0]
+    is_gone = source.endswith(".py") and not Path(source).is_file()
+    return not (is_gone or reference.startswith(PYTHON_ONLY))
 
 
 def blame(error: BaseException) -> str:

@@ -23,7 +23,7 @@ def namespace(array: Array) -> Any:
     return array.__array_namespace__()
 
 
-def clip(array: Array, limit: float) -> Array:
+def clip(array: Array, limit: Array) -> Array:
     """Clips to ±limit. On the small arrays of one step this is thrice as fast as `numpy.clip`."""
     xp = namespace(array)
     return xp.minimum(xp.maximum(array, -limit), limit)
@@ -92,7 +92,7 @@ class Transition(NamedTuple):
     A row continues the one before it exactly when its position is above 0.
     """
     info: Array
-    """[..., K] what the task's reward function reads from `info`, for hindsight."""
+    """[..., K] what hindsight and limits read from `info`."""
     extras: Tree = ()
     """What `Learner.annotate` adds."""
     pictures: Tree = ()

@@ -17,6 +17,8 @@ class Trajectory(NamedTuple):
     rewards: np.ndarray
     terminated: bool
     truncated: bool
+    info: np.ndarray
+    """[T, K] the numbers chosen from `info`."""
 
     def equals(self, other: "Trajectory") -> bool:
         """As far as both went, since a slow one is cut by the clock."""
@@ -44,6 +46,8 @@ class Played(NamedTuple):
     lengths: np.ndarray
     unfinished: np.ndarray
     final_info: np.ndarray
+    breaches: np.ndarray
+    """The steps that ended beyond a limit."""
     first: Trajectory
     """The first episode, with its steps if they were recorded."""
 
@@ -67,7 +71,8 @@ def play(
     observation, running = interface.first(first[padded]), np.arange(count) < used
     returns, lengths = np.zeros(count), np.zeros(count, int)
     finals = Outcome.empty(count, simulators.description).info
-    frames, actions, rewards, ends = [first[0].copy()], [], [], (False, False)
+    frames, actions, rewards, infos, ends = [first[0].copy()], [], [], [], (False, False)
+    limits, breaches = simulators.description.limits, np.zeros(count, int)
     for step in range(most_steps):
         if not running.any() or (sent := act(step, observation)) is None:
             break
@@ -75,12 +80,17 @@ def play(
         np.copyto(observation, interface.push(observation, outcome.frame), where=running[:, None])
         np.add(returns, outcome.reward, out=returns, where=running)
         np.copyto(finals, outcome.info, where=running[:, None])
+        if limits:
+            excess = [limit.excess(outcome.frame, outcome.info[:, 1:]) for limit in limits]
+            breaches += running & (np.array(excess) > 0).any(0)
         if record and running[0]:
             frames.append(outcome.frame[0].copy())
             actions.append(sent[0].copy())
             rewards.append(float(outcome.reward[0]))
+            infos.append(outcome.info[0, 1:].copy())
             ends = bool(outcome.terminated[0]), bool(outcome.truncated[0])
         lengths += running
         running &= ~(outcome.terminated | outcome.truncated)
-    trajectory = Trajectory(np.array(frames), np.array(actions), np.array(rewards), *ends)
-    return Played(returns[:used], lengths[:used], running[:used], finals[:used], trajectory)
+    steps = np.array(frames), np.array(actions), np.array(rewards)
+    totals = (each[:used] for each in (returns, lengths, running, finals, breaches))
+    return Played._make([*totals, Trajectory(*steps, *ends, np.array(infos))])

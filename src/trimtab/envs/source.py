@@ -16,27 +16,36 @@ from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Needs, Reference, setting
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs import making
+from trimtab.envs.control_task import ControlTask
 from trimtab.envs.multi_agent.adapter import PettingZooAdapter, TeamAdapter
 from trimtab.envs.multi_agent.team import TeamSimulators, Teamwork
 from trimtab.envs.multi_agent.unity import Unity, UnityAdapter
 from trimtab.envs.pixels import Pixels
+from trimtab.envs.plants.plant import Plant
+from trimtab.envs.plants.system import is_system
+from trimtab.envs.randomizing import Randomized, Ranges, defaults_of, read_ranges
 from trimtab.envs.simulators.base import Description, Simulators
+from trimtab.envs.simulators.controlled import ControlledSimulators
 from trimtab.envs.simulators.device import DeviceBatch, DeviceEnv, DeviceSimulators
+from trimtab.envs.simulators.hosted import Hosted
 from trimtab.envs.simulators.local import LocalSimulators
 from trimtab.envs.simulators.vector import VectorSimulators
 from trimtab.envs.simulators.workers import WorkerSimulators
 from trimtab.envs.spaces import ActionTable, action_set, observation_fields
 from trimtab.envs.wrappers import changing_wrappers, time_limit
+from trimtab.spaces.actions import Bounds
+from trimtab.spaces.baseline import Baseline
 from trimtab.spaces.interface import MOST_OBSERVED, Interface
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(ControlTask):
     needs = Needs.SIMULATOR
 
     env: Reference | None = setting(
         None,
-        "A Gymnasium or PettingZoo id, file.py:name, module:name, playground/NAME or unity.",
+        "A Gymnasium or PettingZoo id, file.py:name, module:name, an FMU, playground/NAME "
+        "or unity.",
         defines_task=True,
     )
     env_kwargs: dict[str, Any] = setting(
@@ -102,6 +111,7 @@ class Source:
     loop: Literal["auto", "host", "device"] = setting(
         "auto", "Step the environment from Python, or inside the compiled loop if it is in JAX."
     )
+    plant: Plant = Plant()
     team: Teamwork = Teamwork()
     unity: Unity = Unity()
     action_table: ActionTable | None = None
@@ -159,11 +169,17 @@ class Source:
 
     def with_env(self, env: Reference | None, env_kwargs: dict[str, Any] | None) -> "Source":
         """The same settings on another environment, or on this one with other arguments."""
-        if env is None:
-            return replace(self, env_kwargs=self.env_kwargs | env_kwargs) if env_kwargs else self
-        return replace(
-            self, env=env, env_kwargs=env_kwargs or {}, loop="auto", workers=0, isolated=False
-        )
+        if env is not None:
+            other = replace(self, env=env, env_kwargs=env_kwargs or {}, randomize={})
+            return replace(other, loop="auto", workers=0, isolated=False)
+        if not env_kwargs:
+            return self
+        drawn = {name: ends for name, ends in self.randomize.items() if name not in env_kwargs}
+        return replace(self, env_kwargs=self.env_kwargs | env_kwargs, randomize=drawn)
+
+    @property
+    def ranges(self) -> Ranges:
+        return read_ranges("randomize", self.randomize, defaults_of(self._target) | self.env_kwargs)
 
     def around(
         self, env: Any, count: int = 1, first_index: int = 0, borrowed: bool = False
@@ -182,11 +198,14 @@ class Source:
         if isinstance(env, DeviceEnv):
             self._refuse("a device environment", "workers", "wrappers")
             limit = self.max_episode_steps or env.max_episode_steps
+            if self.control_settings:
+                return self._controlled([Hosted(env) for _ in range(count)], description, limit)
             return DeviceSimulators(DeviceBatch(env, description, limit), count)
-        if self.loop == "device":
+        if self.loop == "device" and not self.control_settings:
             raise UsageError("loop = device needs an environment written in JAX (a DeviceEnv).")
         if isinstance(env, VectorEnv):
             self._refuse("a vector environment", "workers", "max_episode_steps", "action_repeat")
+            self._refuse_control("a vector environment. Pass a factory of single ones")
             return VectorSimulators(env, description, owned)
         if self.is_instance and count > 1:
             raise UsageError(f"An instance is one environment, not {count}. Pass a factory.")
@@ -195,25 +214,36 @@ class Source:
             adapters = [_adapted(each) for each in envs]
             return TeamSimulators(adapters, description, self.team, owned, first_index)
         limit, observe = self.max_episode_steps, self.pixels.observe
-        return LocalSimulators(envs, description, limit, owned, first_index, observe)
+        local = self._controlled if self.control_settings else LocalSimulators
+        return local(envs, description, limit, owned, first_index, observe)
 
     def make(self, render_mode: str | None = None) -> Any:
         """One environment inside its wrappers."""
+        if not self.randomize:
+            return self._make(render_mode, {})
+        env = Randomized(partial(self._make, render_mode), self.ranges)
+        if isinstance(env.env, DeviceEnv | VectorEnv):
+            raise UsageError("randomize needs single environments that run in Python.")
+        return env
+
+    def _make(self, render_mode: str | None, drawn: dict[str, Any]) -> Any:
         env = self._target
         render_mode = "rgb_array" if self.pixels.render != "none" else render_mode
         if not making.is_env(env):
             drawing = render_mode and making.takes_render_mode(env)
-            arguments = self.env_kwargs | ({"render_mode": render_mode} if drawing else {})
+            arguments = self.env_kwargs | drawn | ({"render_mode": render_mode} if drawing else {})
             env = making.call(env, f"Making {references.name_of(self.env)}", **arguments)
             self._require_new(env)
-        elif self.env_kwargs:
-            raise UsageError("env_kwargs cannot change an environment that is already made.")
+        elif self.env_kwargs or drawn:
+            name = "randomize" if drawn else "env_kwargs"
+            raise UsageError(f"{name} cannot change an environment that is already made.")
         for wrapper in () if isinstance(env, DeviceEnv) else self.wrappers:
             env = making.call(references.load(wrapper), f"The wrapper {wrapper}", env)
         return env
 
     def describe(self, env: Any) -> Description:
         if _is_team(env):
+            self._refuse_control("several agents", "limits", "follow", "observation_names")
             return replace(self._describe_team(_adapted(env)), wrappers=changing_wrappers(env))
         prefix = "single_" if isinstance(env, VectorEnv) else ""
         for name in ("observation_space", "action_space"):
@@ -232,7 +262,8 @@ class Source:
             threshold = getattr(spec, "reward_threshold", None)
         decisions = limit and math.ceil(limit / self.action_repeat)
         wrappers = changing_wrappers(env)
-        return Description(interface, decisions, threshold, self.log_info, wrappers=wrappers)
+        plain = Description(interface, decisions, threshold, self.log_info, wrappers=wrappers)
+        return self.with_signals(plain, env)
 
     def observation_spaces(self, env: Any) -> dict[Any, Any]:
         """By agent, or under None for the only one."""
@@ -240,6 +271,15 @@ class Source:
             return {name: pair[0] for name, pair in _adapted(env).spaces.items()}
         is_vector = isinstance(env, VectorEnv)
         return {None: env.single_observation_space if is_vector else self.pixels.space(env)}
+
+    def _controlled(self, envs: list[Any], description: Description, *options: Any) -> Simulators:
+        if not isinstance(bounds := description.interface.bounds, Bounds):
+            self._refuse_control("a finite set of actions")
+        assert isinstance(bounds, Bounds)
+        control = self.control(description.interface)
+        given = references.load(self.baseline) if self.residual else None
+        baseline = partial(Baseline, given, bounds, is_shared=True)
+        return ControlledSimulators(control, baseline, envs, description, *options)
 
     def _describe_team(self, adapter: TeamAdapter) -> Description:
         if self.pixels.render != "none":
@@ -271,9 +311,15 @@ class Source:
         if self.env == "unity":
             self._refuse("Unity", "env_kwargs", "wrappers")
             return partial(UnityAdapter, self.unity, episode_seed(self.seed, Stream.SIMULATE, 0))
-        needs_host = self.workers or self.wrappers or self.pixels.render != "none"
+        needs_host: Any = self.workers or self.wrappers or self.pixels.render != "none"
+        needs_host = needs_host or self.control_settings or self.baseline or self.randomize
         on_device = self.loop == "device" or (self.loop == "auto" and not needs_host)
-        return making.find(self.env, self.max_episode_steps, on_device)
+        is_fmu = references.is_fmu(self.env)
+        found = self.env if is_fmu else making.find(self.env, self.max_episode_steps, on_device)
+        if not (is_fmu or self.plant.reward or is_system(found)):
+            return found
+        watched = str([self.log_info, self.limits, self.follow])
+        return partial(self.plant.make, found, self.max_episode_steps, watched)
 
     def _require_new(self, env: Any) -> None:
         inner = getattr(env, "unwrapped", env)
@@ -283,6 +329,11 @@ class Source:
                 "call, or pass the instance itself."
             )
         self._made[id(inner)] = inner
+
+    def _refuse_control(self, kind: str, *others: str) -> None:
+        for name in "baseline", *self.control_settings, *others:
+            if getattr(self, name):
+                raise UsageError(f"{name} does not apply to {kind}.")
 
     def _refuse(self, kind: str, *names: str) -> None:
         for name in names:

@@ -8,6 +8,8 @@ import gymnasium
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv, VectorRewardWrapper, VectorWrapper
 
+from trimtab.envs.randomizing import Randomized
+
 _TRANSPARENT = {
     "Autoreset", "ClipAction", "DictInfoToList", "HumanRendering", "NormalizeReward",
     "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo",
@@ -41,6 +43,7 @@ def time_limit(env: Any) -> int | None:
 
 def _chain(env: Any) -> Iterator[Any]:
     """From the outermost in."""
+    env = env.env if isinstance(env, Randomized) else env
     while isinstance(env, gymnasium.Wrapper | VectorWrapper) or _wraps_a_team(env):
         yield env
         env = env.env

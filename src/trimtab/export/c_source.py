@@ -9,6 +9,7 @@ import numpy as np
 
 from trimtab.core.errors import UsageError
 from trimtab.core.version import __version__
+from trimtab.export import c_control
 from trimtab.export.c_program import Program, Vector, literal
 from trimtab.nets.chooser import Chooser, critic_weights
 from trimtab.nets.search import GridSearch
@@ -19,6 +20,7 @@ from trimtab.store.files import write_atomically
 from trimtab.store.policies.policy import Policy
 
 MOST_NUMBERS = 20_000_000
+UNITS = {"°": "deg ", "µ": "u", "²": "^2", "³": "^3", "·": " ", "Ω": "ohm"}
 
 HEADER = """\
 /* A policy trained by trimtab {version} ({algorithm}, step {step}). C99, no heap; needs -lm.
@@ -43,18 +45,19 @@ extern "C" {{
 
 typedef {real} {name}_real;
 
-/* The {frames} observation(s) that the policy sees. Keep one for each plant that you control. */
+/* What the policy remembers. Keep one for each plant that you control. */
 typedef struct {{
-    float frames[{stacked}];
+{arrays}
     int started;
+    int outside;
 }} {name}_state;
 
 /* Call it before the first action of each episode. */
 void {name}_reset({name}_state *state);
 
 /* Returns 0. If an input is not finite or not one of its choices, or the action would be NaN,
- * it returns 1 and leaves the action as it was. */
-int {name}_act({name}_state *state, const {reading} *observation, {name}_real *action);
+ * it returns 1 and leaves the action as it was.{notes} */
+{signature};
 
 #ifdef __cplusplus
 }}
@@ -77,15 +80,25 @@ SOURCE = """\
 
 void {name}_reset({name}_state *state)
 {{
-    state->started = 0;
+    state->started = state->outside = 0;
 }}
 
-int {name}_act({name}_state *state, const {reading} *observation, {name}_real *action)
+{signature}
 {{
 {body}
     return 0;
 }}
 """
+
+OUTSIDE = """
+ *
+ * It sets state->outside to 0, or to 1 + the index of the first input that is beyond its trained
+ * range by more than {:.0%} of that range's width. The action is then a guess: fall back on another
+ * controller, and call the reset function before you hand back."""
+BASELINE = """
+ *
+ * baseline is your own controller's action for this observation. The policy corrects it by at most
+ * {:g}% of each action's range{}."""
 
 
 def write_c(policy: Policy, source: Path, header: Path) -> str:
@@ -102,30 +115,46 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
         )
     program, real = Program(), _real(actions)
     reading = "double" if interface.origins.any() else "float"
-    seen = program.through(policy.preprocessor, policy.weights, _stacked(program, interface))
+    control, ranges = interface.control, c_control.trained_ranges(policy)
+    frame = _frame(program, interface)
+    c_control.check_ranges(program, ranges, reading)
+    if control:
+        c_control.observe(program, control, actions.box, frame, real)
+    else:
+        _push(program, frame, interface.observation_size)
+    stacked = Vector("state->frames", interface.observation_size)
+    seen = program.through(policy.preprocessor, policy.weights, stacked)
     sent = program.through(policy.actor, policy.weights, seen)
     program.each(sent.size, f"if (isnan({sent.name}[i])) return 1")
+    sent = c_control.act(program, control, sent) if control else sent
     if policy.chooser:
         sent = _chosen(program, policy.chooser, policy, seen, sent)
     _decoded(program, actions, sent, real)
 
     name = re.sub(r"^(?![a-zA-Z])", "policy_", re.sub(r"\W", "_", source.stem))
-    inputs = [(field, index) for field in _given(interface) for index in np.ndindex(field.shape)]
-    outputs = math.prod(actions.shape)
+    inputs, outputs = _describe_inputs(policy, ranges), _describe_actions(policy)
+    arrays = {"frames": stacked.size} | (c_control.members(control) if control else {})
+    given = (
+        f"const {reading} *observation" + f",\n    const {name}_real *baseline" * policy.is_residual
+    )
+    signature = f"int {name}_act({name}_state *state, {given}, {name}_real *action)"
+    notes = OUTSIDE.format(c_control.MARGIN) * any(ranges)
+    if control and control.residual:
+        but = ", before the rate limit" * bool(control.rate_limit)
+        notes += BASELINE.format(50 * control.residual, but)
     text = HEADER.format(
         version=__version__, algorithm=_inert(policy.about["algorithm"].rpartition(":")[2]),
-        step=int(policy.about["step"]), name=name, NAME=name.upper(), real=real, reading=reading,
-        observation=_listing([_describe(*each) for each in inputs]),
-        action=_listing([actions.describe_range(index) for index in range(outputs)]),
-        hold=int(policy.action_repeat), frames=int(interface.stack),
+        step=int(policy.about["step"]), name=name, NAME=name.upper(), real=real,
+        observation=_listing(inputs), action=_listing(outputs), hold=int(policy.action_repeat),
+        observations=len(inputs), actions=len(outputs), signature=signature, notes=notes,
+        arrays="\n".join(f"    float {member}[{size}];" for member, size in arrays.items()),
         constants=program.constant_bytes, stack=program.stack_bytes,
-        state=4 * interface.observation_size + 4, stacked=interface.observation_size,
-        observations=len(inputs), actions=outputs,
+        state=4 * sum(arrays.values()) + 8,
         wrapped=_wrapped(policy.about.get("wrappers", ())),
     )  # fmt: skip
     write_atomically(header, text.encode())
     text = SOURCE.format(
-        version=__version__, header=header.name, name=name, reading=reading,
+        version=__version__, header=header.name, name=name, signature=signature,
         definitions="\n\n".join(program.definitions + program.routines),
         body="\n".join(f"    {line}" for line in program.lines),
     )  # fmt: skip
@@ -133,10 +162,10 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
     return f"Call {name}_reset, then {name}_act. {header.name} gives the order and the bounds."
 
 
-def _stacked(program: Program, interface: Interface) -> Vector:
+def _frame(program: Program, interface: Interface) -> Vector:
     count = sum(math.prod(field.shape) for field in _given(interface))
     program.each(count, "if (!isfinite(observation[i])) return 1")
-    (frame, size), source, place = program.vector(interface.frame_size), 0, 0
+    (frame, size), source, place = program.vector(interface.frame_size - interface.added), 0, 0
     for field in interface.fields:
         if not field.choices:
             value = f"observation[{source} + i]"
@@ -151,11 +180,14 @@ def _stacked(program: Program, interface: Interface) -> Vector:
                 program.lines.append(f"if (!({inside}) || {value} != floorf({value})) return 1;")
             program.each(choices, f"{frame}[{place} + i] = {value} == (float)({first:d} + i)")
             source, place = source + (field.constant is None), place + choices
-    total = interface.observation_size
+    return Vector(frame, size)
+
+
+def _push(program: Program, newest: Vector, total: int) -> None:
+    frame, size = newest
     kept = f"state->started && i < {total - size} ? state->frames[i + {size}]" * (total > size)
     program.each(total, f"state->frames[i] = {kept}{' : ' * bool(kept)}{frame}[i % {size}]")
     program.lines.append("state->started = 1;")
-    return Vector("state->frames", total)
 
 
 def _chosen(
@@ -214,8 +246,31 @@ def _given(interface: Interface) -> list[Field]:
     return [field for field in interface.fields if field.constant is None]
 
 
-def _describe(field: Field, index: tuple[int, ...]) -> str:
-    name = field.name + "".join(f"[{n}]" for n in index)
+def _describe_inputs(policy: Policy, ranges: list[c_control.Range | None]) -> list[str]:
+    inputs = [(f, index) for f in _given(policy.interface) for index in np.ndindex(f.shape)]
+    names, lines = iter(policy.about.get("observation_names", ())), []
+    for (field, index), ends in zip(inputs, ranges, strict=True):
+        name = next(names, None) or field.name + "".join(f"[{n}]" for n in index)
+        digits = 13 if field.origin else 5
+        trained = f", trained on {ends.low:.{digits}g} to {ends.high:.{digits}g}" if ends else ""
+        lines.append(_describe(name, field, index) + trained)
+    return lines
+
+
+def _describe_actions(policy: Policy) -> list[str]:
+    bounds, control = policy.interface.bounds, policy.interface.control
+    names, lines = iter(policy.about.get("action_names", ())), []
+    for index in range(math.prod(bounds.shape)):
+        line = ", ".join(filter(None, [next(names, None), bounds.describe_range(index)]))
+        if control and control.rate_limit:
+            line += (
+                f", moving by at most {control.rate_limit[index] * bounds.box.arrays[3][index]:g}"
+            )
+        lines.append(line)
+    return lines
+
+
+def _describe(name: str, field: Field, index: tuple[int, ...]) -> str:
     if not field.choices:
         is_far = field.origin and np.reshape(field.origin, field.shape)[index]
         return name + ", which needs all the digits of a double" * bool(is_far)
@@ -235,7 +290,10 @@ def _listing(entries: list[str]) -> str:
 
 
 def _inert(text: str) -> str:
-    """Nothing in it can end a comment, join lines or form a trigraph."""
+    """Nothing in it can end a comment, join lines or form a trigraph, as no * ? or \\ is left."""
     return re.sub(
-        r"[^\w \[\]'\",.:+()-]", lambda odd: f"<U+{ord(odd[0]):04X}>", text, flags=re.ASCII
+        r"[^\w \[\]'\",.:+()%/^-]",
+        lambda odd: UNITS.get(odd[0], f"<U+{ord(odd[0]):04X}>"),
+        text,
+        flags=re.ASCII,
     )

@@ -18,6 +18,7 @@ class Graph:
         self._nodes: list[Any] = []
         self._constants: list[Any] = []
         self._inputs: list[Any] = []
+        self._outputs: list[Any] = []
 
     def __getattr__(self, operator: str) -> Any:
         def add(*inputs: Any, results: int = 1, **attributes: Any) -> Any:
@@ -34,6 +35,11 @@ class Graph:
         self._inputs.append(self._declared(name, dtype, shape))
         return name
 
+    def output(self, name: str, x: str, dtype: Any, shape: tuple[int, ...]) -> None:
+        """It comes before those that are there already."""
+        self._nodes.append(self.onnx.helper.make_node("Identity", [x], [name], f"/{name}"))
+        self._outputs.insert(0, self._declared(name, dtype, shape))
+
     def cast(self, x: str, dtype: Any) -> str:
         return self.Cast(x, to=self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
@@ -43,14 +49,10 @@ class Graph:
     def cut(self, x: str, axis: int, start: int, stop: int) -> str:
         return self.Slice(x, [start], [stop], [axis])
 
-    def model(
-        self, result: str, dtype: Any, shape: tuple[int, ...], about: dict[str, str]
-    ) -> bytes:
+    def model(self, about: dict[str, str]) -> bytes:
         helper = self.onnx.helper
-        nodes = [*self._nodes, helper.make_node("Identity", [result], ["action"])]
-        outputs = [self._declared("action", dtype, shape)]
         model = helper.make_model(
-            helper.make_graph(nodes, "policy", self._inputs, outputs, self._constants),
+            helper.make_graph(self._nodes, "policy", self._inputs, self._outputs, self._constants),
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=IR_VERSION,
             producer_name="trimtab",

@@ -10,6 +10,7 @@ from trimtab.core.errors import UsageError
 from trimtab.core.protocols import Layer
 from trimtab.core.types import Weights
 from trimtab.export.graph import Graph
+from trimtab.export.onnx_control import ControlNodes
 from trimtab.nets.chooser import Chooser, critic_weights
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import ExactSearch, GridSearch, pairs_of_ranks
@@ -46,9 +47,14 @@ def build_onnx(policy: Policy) -> bytes:
         or graph.Expand(field.encode(None, (), ""), graph.Concat(rows, [1], axis=0))
         for field in interface.fields
     ]
-    stacked = graph.reshape(graph.Concat(*parts, axis=1), -1, interface.observation_size)
+    stacked = graph.reshape(
+        graph.Concat(*parts, axis=1), -1, interface.observation_size - interface.added
+    )
+    control = interface.control and ControlNodes(graph, interface.control, actions.box)
+    stacked = control.observe(stacked) if control else stacked
     seen = _through(graph, policy.preprocessor, policy.weights, stacked)
     sent = _through(graph, policy.actor, policy.weights, seen)
+    sent = control.act(sent) if control else sent
     if policy.chooser:
         sent = _chosen(graph, policy.chooser, critic_weights(policy.weights), seen, sent)
     if isinstance(actions, Bounds):
@@ -62,7 +68,8 @@ def build_onnx(policy: Policy) -> bytes:
     action = graph.reshape(graph.cast(action, actions.dtype), -1, *actions.shape)
     about = policy.about | {"action_repeat": policy.action_repeat, "stack": interface.stack}
     described = {key: v if isinstance(v, str) else json.dumps(v) for key, v in about.items()}
-    return graph.model(action, actions.dtype, actions.shape, described)
+    graph.output("action", action, actions.dtype, actions.shape)
+    return graph.model(described)
 
 
 def _encoded(graph: Graph, raw: str, field: Field) -> str:

@@ -1,12 +1,14 @@
 """Runs an exported model beside its policy before it is written."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from trimtab.core.errors import RunError, require_extra
 from trimtab.export.onnx_model import build_onnx, input_dtype, input_names
 from trimtab.spaces.actions import Bounds
+from trimtab.spaces.control import Control
 from trimtab.spaces.observations import Field
 from trimtab.store.files import write_atomically
 from trimtab.store.policies.policy import Policy
@@ -32,12 +34,15 @@ def write_checked_onnx(policy: Policy, path: Path) -> str:
         for field in interface.fields
     ]
     stacked = np.concatenate(frames, -1).reshape(trials, -1)
-    expected = interface.bounds.decode(policy.unit_actions(stacked))
     inputs = {
         name: raw[field] if interface.stack > 1 else raw[field][:, 0]
         for name, field in input_names(policy).items()
     }
-    actual = session.run(None, inputs)[0]
+    if interface.control:
+        sent, actual = _after_a_step(policy, interface.control, session, inputs, stacked)
+    else:
+        sent, actual = policy.unit_actions(stacked), session.run(None, inputs)[0]
+    expected = interface.bounds.decode(sent)
     bounds = interface.bounds
     spans = np.ptp(bounds.arrays[:2], axis=0) if isinstance(bounds, Bounds) else 1
     errors = abs(actual.astype(float) - expected).reshape(trials, -1)
@@ -55,6 +60,24 @@ def write_checked_onnx(policy: Policy, path: Path) -> str:
         f"ONNX Runtime agrees with the policy on {agreeing.sum():,} of {trials:,} trial "
         f"observations, to within {errors[agreeing].max():.1g} of each action's range."
     )
+
+
+def _after_a_step(
+    policy: Policy, control: Control, session: Any, inputs: dict[str, Any], numbers: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Both sides' second actions: the policy's in [-1, 1] units, and the model's."""
+    bounds, states = policy.interface.bounds.box, control.start(len(numbers))
+    baselines = bounds.decode(np.random.default_rng(0).uniform(-1, 1, (len(numbers), bounds.size)))
+    inputs, state = inputs | ({"baseline": baselines} if control.residual else {}), states.copy()
+    units = bounds.encode(baselines.reshape(len(numbers), -1))
+    for order in np.roll(np.arange(len(numbers)), 1), np.arange(len(numbers)):
+        given = {name: each[order] for name, each in inputs.items()}
+        actual, state = session.run(None, given | {"state": state})
+        sent = [
+            policy.step(own, numbers[row], units[row] if control.residual else None)
+            for own, row in zip(states, order, strict=True)
+        ]
+    return np.array(sent), actual
 
 
 def _trial_observations(policy: Policy, trials: int) -> dict[Field, np.ndarray]:

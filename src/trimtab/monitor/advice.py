@@ -82,6 +82,8 @@ def _outliers(state: AgentState, numbers: list[tuple[str, float]]) -> Iterator[t
     mean, scale, far, share = (np.array(each, float) for each in state.moments[-4:])
     # Nearer ones are the tail of a range that is still filling.
     for index in np.flatnonzero((share > 0) & (abs(far - mean) * scale > 100)):
+        if index >= len(numbers):  # A policy's memory only repeats the news.
+            break
         name, origin = numbers[index]
         where = "near" if abs(far[index]) < EDGES[-1] else "beyond"
         text = (

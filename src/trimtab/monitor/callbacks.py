@@ -43,10 +43,12 @@ class Listener:
 
     def on_step(self, step: int, row: Transition, action: np.ndarray) -> None:
         data = {name: getattr(row, name).copy() for name in Transition._fields[:7]}
-        data["action"] = self._description.interface.bounds.decode(action)
-        if self._origins.any():
-            for name in "observation", "next_observation":
-                data[name] = data[name] + self._origins
+        interface = self._description.interface
+        applied = row.next_observation[:, interface.last_action] if interface.control else action
+        data["action"] = interface.bounds.decode(applied)
+        for name in "observation", "next_observation":
+            raw = data[name] + self._origins if self._origins.any() else data[name]
+            data[name] = raw[:, : interface.observation_size - interface.added]
         flags = {name: data[name].astype(bool) for name in ("terminated", "truncated")}
         self._tell("step", step, data | flags)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Protocol
 
 import numpy as np
 
@@ -11,8 +12,13 @@ from trimtab.core.errors import EpisodeFailure
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs.playing import play
 from trimtab.envs.simulators.base import Simulators
+from trimtab.monitor.traces import Trace
+from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import figure
-from trimtab.store.policies.policy import AnyPolicy
+
+
+class Actor(Protocol):
+    def act_in(self, theirs: Interface, stacked: np.ndarray, /) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,10 @@ class Evaluation:
     """The return of each agent that took part. Empty for one agent."""
     failures: list[int]
     """How many episodes, in which the simulator failed, each one stands in for."""
+    breaches: list[int]
+    """The steps that ended beyond a limit. Empty if there are no limits."""
+    traces: list[Trace]
+    """Empty unless they were asked for."""
 
     @property
     def mean(self) -> float:
@@ -54,6 +64,11 @@ class Evaluation:
         return float(np.std(self.returns))
 
     @property
+    def breach_rate(self) -> float | None:
+        """The share of steps."""
+        return sum(self.breaches) / sum(self.lengths) if self.breaches else None
+
+    @property
     def success_rate(self) -> float | None:
         """An episode that says nothing counts as a failure, unless none says anything."""
         silent = all(success is None for success in self.successes)
@@ -71,6 +86,9 @@ class Evaluation:
             text += f", score {figure(self.score)}"
         if self.success_rate is not None:
             text += f", success {self.success_rate:.0%}"
+        if self.breaches:
+            text += f", a limit breached in {self.breach_rate:.2%} of steps" * any(self.breaches)
+            text += ", all limits kept" * (not any(self.breaches))
         if any(self.capped):
             text += f" ({sum(self.capped)} did not end, and were cut at the cap of "
             text += f"eval_max_steps = {max(self.lengths):,})"
@@ -85,6 +103,7 @@ class Evaluator:
 
     simulators: Simulators
     target: float | None
+    play_baseline: Callable[[Sequence[int]], Evaluation] | None = None
     is_free: Callable[[], bool] = lambda: True
     give_back: Callable[[], None] = lambda: None
 
@@ -94,25 +113,26 @@ def episode_seeds(seed: int, stream: Stream, count: int, first: int = 0) -> list
 
 
 def evaluate(
-    policy: AnyPolicy,
+    policy: Actor,
     simulators: Simulators,
     seeds: Sequence[int],
     cap: int,
     each_step: Callable[[], None] = lambda: None,
+    record: bool = False,
 ) -> Evaluation:
     """Plays one episode for each seed. `cap` applies where no time limit is known.
 
     Episodes are handed out beforehand: taking the first to finish would favor short ones. One in
     which the simulator fails is replaced, as a cut one would seem to have cost less.
     """
-    count, cap = simulators.count, simulators.description.limit or cap
+    count, cap = 1 if record else simulators.count, simulators.description.limit or cap
     rounds = [list(seeds[first : first + count]) for first in range(0, len(seeds), count)]
     parts, allowed = [], 3 + len(seeds) // 2
     for batch in rounds:
         failures = [0] * len(batch)
         while True:
             try:
-                played = _evaluate_together(policy, simulators, batch, cap, each_step)
+                played = _evaluate_together(policy, simulators, batch, cap, each_step, record)
                 parts.append(replace(played, failures=failures))
                 break
             except EpisodeFailure as failure:
@@ -125,19 +145,20 @@ def evaluate(
 
 
 def _evaluate_together(
-    policy: AnyPolicy,
+    policy: Actor,
     simulators: Simulators,
     seeds: list[int],
     cap: int,
     each_step: Callable[[], None],
+    record: bool,
 ) -> Evaluation:
-    interface = simulators.description.interface
+    description, interface = simulators.description, simulators.description.interface
 
     def act(step: int, observation: np.ndarray) -> np.ndarray:
         each_step()
         return policy.act_in(interface, observation)
 
-    returns, lengths, capped, finals, _ = play(simulators, seeds, act, cap)
+    returns, lengths, capped, finals, breaches, first = play(simulators, seeds, act, cap, record)
     flags = [None if np.isnan(success) else bool(success) for success in finals[:, 0]]
     names = [member.name for member in interface.team]
     scores = finals[:, -1 - len(names)] if names else returns
@@ -146,4 +167,7 @@ def _evaluate_together(
         for row in finals[:, finals.shape[1] - len(names) :].tolist()
     ]
     totals, counts, cut, scored = (x.tolist() for x in (returns, lengths, capped, scores))
-    return Evaluation(totals, counts, flags, seeds, cut, scored, agents, [0] * len(seeds))
+    kept = breaches.tolist() if description.limits else []
+    traces = [Trace.of(first, seeds[0], description)] if record else []
+    failed = [0] * len(seeds)
+    return Evaluation(totals, counts, flags, seeds, cut, scored, agents, failed, kept, traces)

@@ -15,11 +15,15 @@ ACTIVITIES = ("collect", "learn", "eval", "save")
 
 class MetricMeans:
     def __init__(
-        self, of_episodes: Sequence[str], of_updates: Sequence[str], gauges: Sequence[str]
+        self,
+        of_episodes: Sequence[str],
+        of_updates: Sequence[str],
+        gauges: Sequence[str],
+        others: Sequence[str] = (),
     ):
         self._averaged = [*of_episodes, *of_updates]
         durations = [f"{activity}_seconds" for activity in ACTIVITIES]
-        self.columns = [*COUNTS, *self._averaged, *gauges, *EVALUATION, *durations]
+        self.columns = [*COUNTS, *self._averaged, *gauges, *EVALUATION, *others, *durations]
         self._scored = "score" in of_episodes
         self.columns += ["eval_score"] * self._scored
         self.columns += ["cpu_percent", "memory_mb"]
@@ -48,6 +52,8 @@ class MetricMeans:
             scores = (evaluation.mean, evaluation.std, length, evaluation.success_rate)
             row |= {k: v for k, v in zip(EVALUATION, scores, strict=True) if v is not None}
             row |= {"eval_score": evaluation.score} if self._scored else {}
+            if evaluation.breach_rate is not None:
+                row["eval_breach_rate"] = evaluation.breach_rate
         (wall, cpu), self._marked = self._marked, (time.perf_counter(), time.process_time())
         row["cpu_percent"] = round(100 * (self._marked[1] - cpu) / (self._marked[0] - wall), 1)
         row["memory_mb"] = round(self._process.memory_info().rss / 1e6, 1)

@@ -1,7 +1,8 @@
 """The figures of one run that come from its policy, its critic and its replay."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from trimtab.report.rollouts import EPISODES, Rollouts, replay_states, roll_out
 from trimtab.spaces.actions import Bounds
 from trimtab.spaces.interface import Interface
 from trimtab.store.folder import RunFolder
-from trimtab.store.policies.file import LATEST, load_policy, stored_interface
+from trimtab.store.policies.file import LATEST, load_policy, stored_about, stored_interface
 from trimtab.store.policies.policy import Policy
 from trimtab.training.api import Run
 
@@ -30,7 +31,7 @@ def from_checkpoint(
     if interface.team:
         yield Plot("policy", "The policy", "Values, states and maps are drawn for one agent only.")
         return
-    names = _names(interface)
+    names = _names(interface, stored_about(folder))
     if dimensions and (len(set(dimensions)) < 2 or not set(dimensions) <= set(range(len(names)))):
         raise UsageError(f"--map takes two different numbers below {len(names)}, got {dimensions}.")
     fresh, title = None, "Predicted value against real return"
@@ -52,18 +53,26 @@ def from_checkpoint(
     if stored is None and fresh:
         states, source = fresh.states, f"of {EPISODES} fresh episodes, as no replay is kept"
     if fresh:
-        yield _saturation(fresh.actions, f"in {EPISODES} fresh episodes")
+        yield _saturation(policy, fresh.actions, f"in {EPISODES} fresh episodes")
     elif states is not None and not interface.layout.pictures:
-        yield _saturation(_unit_actions(policy, states), "on the states in replay")
+        yield _saturation(policy, _unit_actions(policy, states), "on the states in replay")
     if states is not None and names:
-        yield _states(states[:, -len(names) :] + _origins(interface), names, source)
-        if not interface.layout.pictures:
+        newest = states[:, -interface.layout.numbers :] + _origins(interface)
+        yield _states(newest[:, : len(names)], names, source)
+        if not (interface.layout.pictures or interface.control):
             yield _map(policy, states, names, dimensions or range(min(len(names), 2)))
 
 
-def _names(interface: Interface) -> list[str]:
+def _names(interface: Interface, about: Mapping[str, Any]) -> list[str]:
     fields = (field for field in interface.fields if not field.camera)
-    return [f"{field.name}[{index}]" for field in fields for index in range(field.size)]
+    names = [f"{field.name}[{index}]" for field in fields for index in range(field.size)]
+    given = about.get("observation_names", ())
+    return list(map(str, given)) if len(given) == len(names) else names
+
+
+def _action_name(policy: Policy, index: int) -> str:
+    names = policy.about.get("action_names", ())
+    return shortened(names[index], 28) if index < len(names) else f"action[{index}]"
 
 
 def _origins(interface: Interface) -> np.ndarray:
@@ -94,14 +103,15 @@ def _values(fresh: Rollouts, title: str) -> Plot:
     return Plot("values", title, caption, figure)
 
 
-def _saturation(actions: np.ndarray, source: str) -> Plot:
+def _saturation(policy: Policy, actions: np.ndarray, source: str) -> Plot:
     figure, each = panels(min(actions.shape[1], MOST_PANELS), across=3, height=1.9)
     for index, axes in enumerate(each):
         axes.hist(actions[:, index], 41, range=(-1, 1), histtype="stepfilled")
         share = (abs(actions[:, index]) > 0.98).mean()
-        axes.set(title=f"action[{index}]: {share:.0%} at a bound", yticks=[])
+        axes.set(title=f"{_action_name(policy, index)}: {share:.0%} at a bound", yticks=[])
         axes.set_xticks([-1, 0, 1], ["low", "middle", "high"])
-    caption = f"Noise-free actions {source}. At a bound means within 1% of the range."
+    kind = "corrections to the baseline" if policy.is_residual else "actions"
+    caption = f"Noise-free {kind} {source}. At a bound means within 1% of the range."
     return Plot("saturation", "Action saturation", caption, figure)
 
 
@@ -127,7 +137,7 @@ def _map(policy: Policy, states: np.ndarray, names: list[str], dimensions: Seque
     across, height = (3, 2.4) if box.size > 2 else (2, 3)
     figure, each = panels(min(box.size, 6), across, height)
     for index, axes in enumerate(each):
-        axes.set(title=f"action[{index}]", xlabel=shortened(names[dimensions[0]], 40))
+        axes.set(title=_action_name(policy, index), xlabel=shortened(names[dimensions[0]], 40))
         if len(lines) == 1:
             axes.plot(lines[0], actions[:, index])
             continue

@@ -19,6 +19,7 @@ STYLE: Any = {
     "legend.frameon": False,
     "text.parse_math": False,  # A run's name stays text, dollar signs and all.
 }
+BASELINE: Any = {"color": "0.3", "linestyle": "--", "linewidth": 1, "marker": ""}
 MOST_POINTS = 250
 
 

@@ -4,54 +4,59 @@ from collections.abc import Iterator
 from typing import Any
 
 from trimtab.monitor.metrics import ACTIVITIES, COUNTS
-from trimtab.report.drawing import Plot, along, curve, legend, panels
-from trimtab.report.reading import Trace
+from trimtab.report.drawing import BASELINE, Plot, along, curve, legend, panels
+from trimtab.report.reading import RunLog
 
 _ACTIVITY_NAMES = ("collecting", "learning", "evaluating", "saving", "starting, and the rest")
 
 
-def from_metrics(trace: Trace) -> Iterator[Plot]:
-    if not trace.columns:
+def from_metrics(log: RunLog) -> Iterator[Plot]:
+    if not log.columns:
         yield Plot("return", "Return", "The run has logged nothing yet.")
         return
-    yield _returns(trace)
-    if agents := [name for name in trace.columns if name.startswith("return.")][:20]:
+    yield _returns(log)
+    if agents := [name for name in log.columns if name.startswith("return.")][:20]:
         figure, (axes,) = panels(1)
-        lines = [curve(axes, *trace.series(name)) for name in agents]
+        lines = [curve(axes, *log.series(name)) for name in agents]
         along(axes, "step")
         legend(figure, lines, [name.removeprefix("return.") for name in agents])
         yield Plot("agents", "Each agent's return", "In training, for up to 20 agents.", figure)
     figure, (axes,) = panels(1, height=2.2)
-    legend(figure, *_both(trace, axes, "length", "step"))
+    legend(figure, *_both(log, axes, "length", "step"))
     axes.set(ylabel="length", ylim=(0, 1.05 * axes.get_ylim()[1]))
     yield Plot("lengths", "Episode lengths", "In steps.", figure)
-    yield _losses(trace)
-    yield _time(trace)
+    yield _losses(log)
+    yield _time(log)
 
 
-def _both(trace: Trace, axes: Any, name: str, against: str) -> tuple[list[Any], list[str]]:
+def _both(log: RunLog, axes: Any, name: str, against: str) -> tuple[list[Any], list[str]]:
     lines = [
-        curve(axes, *trace.series(name, against), color="C0", alpha=0.6),
-        curve(axes, *trace.series(f"eval_{name}", against), color="C1", marker="o", markersize=4),
+        curve(axes, *log.series(name, against), color="C0", alpha=0.6),
+        curve(axes, *log.series(f"eval_{name}", against), color="C1", marker="o", markersize=4),
     ]
     along(axes, against)
     return lines, ["training", "evaluation"]
 
 
-def _returns(trace: Trace) -> Plot:
+def _returns(log: RunLog) -> Plot:
     figure, (by_step, by_time) = panels(2)
-    _both(trace, by_step, "return", "step")
-    legend(figure, *_both(trace, by_time, "return", "seconds"))
+    for axes, against in (by_step, "step"), (by_time, "seconds"):
+        lines, labels = _both(log, axes, "return", against)
+        if "eval_baseline" in log.columns:
+            x, y = log.series("eval_baseline", against)
+            lines.append(curve(axes, x, y, **BASELINE))
+            labels.append("baseline")
+    legend(figure, lines, labels)
     by_step.set_ylabel("return")
     caption = "Training episodes have exploration noise, and evaluations none."
     return Plot("return", "Return", caption, figure)
 
 
-def _losses(trace: Trace) -> Plot:
+def _losses(log: RunLog) -> Plot:
     general = (*COUNTS, "return", "length", "score", "cpu_percent", "memory_mb")
     names = [
         name
-        for name in trace.columns
+        for name in log.columns
         if name not in general
         and not name.endswith("seconds")
         and not name.startswith(("eval_", "return."))
@@ -60,16 +65,16 @@ def _losses(trace: Trace) -> Plot:
         return Plot("losses", "Losses", "The run has made no update yet.")
     figure, each = panels(len(names), across=3, height=2.2)
     for name, axes in zip(names, each, strict=True):
-        x, y = trace.series(name)
+        x, y = log.series(name)
         curve(axes, x, y)
         axes.set(title=name, yscale="log" if 0 < 100 * y.min() < y.max() else "linear")
         along(axes, "step")
     return Plot("losses", "Losses and other metrics", "Means since the row before.", figure)
 
 
-def _time(trace: Trace) -> Plot:
-    total = trace.columns["seconds"][-1]
-    spent = [trace.columns[f"{activity}_seconds"][-1] for activity in ACTIVITIES]
+def _time(log: RunLog) -> Plot:
+    total = log.columns["seconds"][-1]
+    spent = [log.columns[f"{activity}_seconds"][-1] for activity in ACTIVITIES]
     spent.append(max(total - sum(spent), 0))
     figure, (axes,) = panels(1, height=1.7)
     bars = axes.barh(_ACTIVITY_NAMES, spent)
@@ -77,5 +82,5 @@ def _time(trace: Trace) -> Plot:
     axes.set(xlabel="seconds", xlim=(0, 1.2 * max(spent)))
     axes.invert_yaxis()
     axes.grid(False, axis="y")
-    note = " The device loop counts collecting as learning." * (trace.settings["loop"] == "device")
+    note = " The device loop counts collecting as learning." * (log.settings["loop"] == "device")
     return Plot("time", "Where the time went", f"Up to the last row of metrics.{note}", figure)

@@ -18,7 +18,7 @@ from trimtab.store.secrets import masked
 
 
 @dataclass(frozen=True)
-class Trace:
+class RunLog:
     """One seed's run."""
 
     path: Path
@@ -40,7 +40,7 @@ class Trace:
 class RunGroup:
     label: str
     settings: dict[str, Any]
-    traces: list[Trace]
+    logs: list[RunLog]
 
     @property
     def task(self) -> str:
@@ -52,43 +52,43 @@ class RunGroup:
     @property
     def scores(self) -> np.ndarray:
         """The last evaluation of each seed that has ended."""
-        return np.array([t.record["eval_return"] for t in self.traces if t.status in ENDED])
+        return np.array([t.record["eval_return"] for t in self.logs if t.status in ENDED])
 
 
 def defines_task(setting: str) -> bool:
     return common_rules(setting).defines_task
 
 
-def read_traces(paths: Sequence[Path]) -> tuple[list[Trace], list[str]]:
+def read_logs(paths: Sequence[Path]) -> tuple[list[RunLog], list[str]]:
     """The runs in and below these paths, and a line on each path that was left out."""
-    traces: dict[Path, Trace] = {}
+    logs: dict[Path, RunLog] = {}
     skipped = []
     for path in paths:
         folders = _runs_in(path)
         skipped += [] if folders else [f"{path} holds no run."]
         for folder in folders:
             try:
-                traces |= {trace.path.resolve(): trace for trace in _read(folder)}
+                logs |= {log.path.resolve(): log for log in _read(folder)}
             except (UsageError, ValueError) as error:
                 skipped.append(f"{folder} could not be read: {error}")
-    if not traces:
+    if not logs:
         raise UsageError(" ".join(skipped))
-    return list(traces.values()), skipped
+    return list(logs.values()), skipped
 
 
-def grouped(traces: Sequence[Trace]) -> tuple[list[RunGroup], list[str]]:
+def grouped(logs: Sequence[RunLog]) -> tuple[list[RunGroup], list[str]]:
     """The groups, and the settings in which they differ.
 
     A seed that is there twice is no further sample, but a repeat, as after editing the simulator.
     """
-    alike: dict[tuple[str, int], list[Trace]] = {}
+    alike: dict[tuple[str, int], list[RunLog]] = {}
     repeats = Counter[tuple[str, int]]()
-    for trace in traces:
-        config = {k: v for k, v in trace.settings.items() if not common_rules(k).is_bookkeeping}
+    for log in logs:
+        config = {k: v for k, v in log.settings.items() if not common_rules(k).is_bookkeeping}
         config.pop("format", None)
-        key, seed = json.dumps(config, sort_keys=True, default=str), trace.settings["seed"]
+        key, seed = json.dumps(config, sort_keys=True, default=str), log.settings["seed"]
         repeats[key, seed] += 1
-        alike.setdefault((key, repeats[key, seed]), []).append(trace)
+        alike.setdefault((key, repeats[key, seed]), []).append(log)
     configs = [json.loads(key) for key, _ in alike]
     names = dict.fromkeys(["algorithm", "env", *(name for config in configs for name in config)])
     differing = [n for n in names if any(c.get(n) != configs[0].get(n) for c in configs)]
@@ -96,8 +96,8 @@ def grouped(traces: Sequence[Trace]) -> tuple[list[RunGroup], list[str]]:
     return [RunGroup(_label(seeds), config, seeds) for config, seeds in pairs], differing
 
 
-def _label(traces: list[Trace]) -> str:
-    places = [t.path.parent if t.path.name.startswith("seed-") else t.path for t in traces]
+def _label(logs: list[RunLog]) -> str:
+    places = [t.path.parent if t.path.name.startswith("seed-") else t.path for t in logs]
     return str(places[0]) + " …" * (len(set(places)) > 1)
 
 
@@ -110,7 +110,7 @@ def _runs_in(path: Path, depth: int = 3) -> list[Path]:
     return [run for child in inside for run in _runs_in(child, depth - 1)]
 
 
-def _read(path: Path) -> list[Trace]:
+def _read(path: Path) -> list[RunLog]:
     folder = RunFolder(path)
     settings, record = dotted(masked(folder.config())), folder.true_record()
     record["error"] = folder.scrubbed(str(record.get("error") or ""))
@@ -118,11 +118,11 @@ def _read(path: Path) -> list[Trace]:
         rows = read_rows(path / METRICS)[0] if (path / METRICS).exists() else []
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}
-        return [Trace(path, settings, record, columns)]
-    traces = []
+        return [RunLog(path, settings, record, columns)]
+    logs = []
     run = settings_of(RunSettings, settings)
     for seed in range(run.seed, run.seed + (run.seeds or 1)):
         place = path / f"seed-{seed}"
-        waiting = [Trace(place, settings | {"seed": seed}, {}, {})]
-        traces += _read(place) if (place / CONFIG).exists() else waiting
-    return traces
+        waiting = [RunLog(place, settings | {"seed": seed}, {}, {})]
+        logs += _read(place) if (place / CONFIG).exists() else waiting
+    return logs

@@ -102,7 +102,7 @@ def _recorded(policy: AnyPolicy, simulators: Simulators, number: int) -> Recordi
     interface = simulators.description.interface
     seeds = [episode_seed(0, Stream.TEST_EPISODES, number)]
     played = play(simulators, seeds, lambda _, x: policy.act_in(interface, x), MOST_STEPS, True)
-    frames, sent, rewards, terminated, _ = played.first
+    frames, sent, rewards, terminated, *_ = played.first
     if isinstance(bounds := interface.bounds, Choices):
         return Recording(frames, bounds.units[sent[:, 0].astype(int)], rewards, terminated)
     return Recording(frames, sent.clip(-1, 1), rewards, terminated)

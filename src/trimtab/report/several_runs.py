@@ -18,7 +18,7 @@ COLORS = [*_PAIRS[::2], *_PAIRS[1::2]]
 
 
 def compare(groups: Sequence[RunGroup], differing: list[str]) -> Iterator[Plot | PageTable]:
-    if problems := [t for group in groups for t in group.traces if t.status not in ENDED]:
+    if problems := [t for group in groups for t in group.logs if t.status not in ENDED]:
         rows = [
             [t.path, t.status, t.record.get("steps", 0), t.record.get("error") or ""]
             for t in problems
@@ -51,10 +51,10 @@ def _shown(value: Any, ends: statistics.Interval, style: str) -> str:
 
 
 def _score_row(group: RunGroup) -> list[str]:
-    scores, steps = group.scores, [trace.record.get("steps", 0) for trace in group.traces]
+    scores, steps = group.scores, [log.record.get("steps", 0) for log in group.logs]
     return [
         group.label,
-        f"{len(scores)} of {len(group.traces)}",
+        f"{len(scores)} of {len(group.logs)}",
         _shown(_summary(group), _band(scores), ",.5g") if len(scores) else "",
         ", ".join(f"{score:,.5g}" for score in scores),
         " to ".join(dict.fromkeys(f"{pick(steps):,}" for pick in (min, max))),
@@ -80,7 +80,7 @@ def _curves(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
     for axes, against in zip(each, ("step", "seconds"), strict=True):
         lines = []
         for group, color in zip(groups, COLORS, strict=False):
-            series = [trace.series("eval_return", against) for trace in group.traces]
+            series = [log.series("eval_return", against) for log in group.logs]
             for points in series if len(groups) <= 3 else ():
                 curve(axes, *points, color=color, alpha=0.25, linewidth=0.7, marker="")
             x, scores = _aligned(group, series)
@@ -101,11 +101,11 @@ def _curves(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
 
 def _aligned(group: RunGroup, series: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     """Common places [P], as far as all running seeds have come, and their scores [P, seeds]."""
-    pairs = zip(group.traces, series, strict=True)
-    kept = [(trace, x, y) for trace, (x, y) in pairs if len(x) and trace.status != "failed"]
+    pairs = zip(group.logs, series, strict=True)
+    kept = [(log, x, y) for log, (x, y) in pairs if len(x) and log.status != "failed"]
     if not kept:
         return np.empty(0), np.empty((0, 1))
-    running = [x[-1] for trace, x, _ in kept if trace.status not in ENDED]
+    running = [x[-1] for log, x, _ in kept if log.status not in ENDED]
     stop = min(running, default=max(x[-1] for _, x, _ in kept))
     places = np.linspace(min(max(x[0] for _, x, _ in kept), stop), stop, 101)
     return places, np.stack([np.interp(places, x, y) for _, x, y in kept], axis=1)

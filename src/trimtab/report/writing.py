@@ -1,18 +1,21 @@
 """Puts a report together, and writes it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 
-from trimtab.core.errors import UsageError
-from trimtab.report import diagnostics, one_run, page, several_runs
+from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.report import control, diagnostics, one_run, page, several_runs
 from trimtab.report.drawing import STYLE, Plot
 from trimtab.report.page import PageTable
-from trimtab.report.reading import Trace, grouped, read_traces
+from trimtab.report.reading import RunLog, grouped, read_logs
 from trimtab.store.files import write_atomically
-from trimtab.store.folder import dotted
+from trimtab.store.folder import CONFIG, RunFolder, dotted
+from trimtab.store.policies.file import LATEST, stored_interface
+from trimtab.training.assessment import Assessor
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,10 @@ class ReportOptions:
     within: Path | None = None
     """A folder to leave out of the runs' names."""
     trust: bool = False
+    best: bool = False
+    control: Mapping[str, Any] = field(default_factory=dict)
+    """A baseline, and what to watch."""
+    grid: Mapping[str, Any] | None = None
 
 
 def write_report(
@@ -36,23 +43,28 @@ def write_report(
 ) -> tuple[list[Path], list[str]]:
     """The files that were written, and a line on each path that was left out."""
     _require_replaceable(out)
-    traces, skipped = read_traces(paths)
-    if options.within and len(traces) > 1:
-        traces = [replace(trace, path=trace.path.relative_to(options.within)) for trace in traces]
+    logs, skipped = read_logs(paths)
+    if options.within and len(logs) > 1:
+        logs = [replace(log, path=log.path.relative_to(options.within)) for log in logs]
     sections: list[Plot | PageTable] = list(first)
     with matplotlib.rc_context(STYLE):
-        if len(traces) == 1:
-            title, trace = title or str(traces[0].path), traces[0]
-            sections += [_summary(trace), *one_run.from_metrics(trace)]
+        if len(logs) == 1:
+            title, log = title or str(logs[0].path), logs[0]
+            sections += [_summary(log), *_as_controller(log.path, log, options)]
+            sections += one_run.from_metrics(log)
             sections += diagnostics.from_checkpoint(
-                trace.path, options.dimensions, options.play, options.trust
+                log.path, options.dimensions, options.play, options.trust
             )
-            settings = list(trace.settings.items())
+            settings = list(log.settings.items())
             sections.append(PageTable("Settings", "As in config.toml.", (), settings))
         else:
-            groups, differing = grouped(traces)
-            title = title or f"{len(traces)} runs of {len(groups)} config{'s' * (len(groups) > 1)}"
+            groups, differing = grouped(logs)
+            title = title or f"{len(logs)} runs of {len(groups)} config{'s' * (len(groups) > 1)}"
             sections += several_runs.compare(groups, differing)
+            if len(paths) == 1 and (paths[0] / CONFIG).is_file():
+                sections += _as_controller(paths[0], logs[0], options)
+            elif options.control or options.grid is not None:
+                raise UsageError("A baseline, a grid and traces are for a report on one run.")
         if skipped:
             sections.append(PageTable("Left out", "", (), [[line] for line in skipped]))
         files = {out: page.render(title, sections).encode()}
@@ -66,12 +78,31 @@ def write_report(
     return list(files), skipped
 
 
-def _summary(trace: Trace) -> PageTable:
-    settings, record = trace.settings, trace.record
-    steps, scores = trace.series("step")[1], trace.series("eval_return")[1]
+def _as_controller(folder: Path, log: RunLog, options: ReportOptions) -> Iterator[Plot | PageTable]:
+    """What the user has asked for must work. What comes unasked says why it is missing."""
+    is_asked = bool(options.control) or options.grid is not None
+    can_play = options.play and not options.within and (log.path / LATEST).exists()
+    if not (is_asked or (can_play and not stored_interface(log.path).team)):
+        return
+    try:
+        assessor = Assessor(folder, options.control, options.trust)
+        yield from control.as_controller(assessor, options.best)
+        if options.grid is not None or assessor.has_ranges:
+            points = assessor.grid_points(options.grid or {})
+            yield from control.over_grid(assessor, points, options.best)
+    except TrimtabError as error:
+        if is_asked:
+            raise
+        cause = RunFolder(folder).scrubbed(str(error))
+        yield Plot("traces", "As a controller", f"No episodes could be played: {cause}")
+
+
+def _summary(log: RunLog) -> PageTable:
+    settings, record = log.settings, log.record
+    steps, scores = log.series("step")[1], log.series("eval_return")[1]
     rows = {
         "job": f"{settings['algorithm']} ({settings['preset']}) on {settings.get('env')}",
-        "status": f"{trace.status} at step {int(steps[-1]) if len(steps) else 0:,}",
+        "status": f"{log.status} at step {int(steps[-1]) if len(steps) else 0:,}",
         "cause": record.get("error"),
         "last evaluation": len(scores) and f"{scores[-1]:,.5g}",
         "device": record.get("device"),

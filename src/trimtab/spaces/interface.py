@@ -15,6 +15,7 @@ from trimtab.core.errors import UsageError
 from trimtab.core.stored import from_json, typed
 from trimtab.core.types import Array, namespace
 from trimtab.spaces.actions import Bounds, Choices
+from trimtab.spaces.control import Control
 from trimtab.spaces.layout import Layout
 from trimtab.spaces.observations import Field, show
 from trimtab.spaces.roster import Group, Roster
@@ -39,6 +40,8 @@ class Interface:
     action_repeat: int = 1
     team: tuple[Member, ...] = ()
     """Its agents, by group. A team's one field is a `Roster`'s frame."""
+    control: Control | None = None
+    """Its features end a frame. `encode` gives what comes before them."""
 
     @classmethod
     def of_team(cls, members: Sequence[Member]) -> "Interface":
@@ -62,7 +65,8 @@ class Interface:
         else:
             bounds = from_json(Choices, actions, table=table)
         rest = {key: stored[key] for key in ("fields", "stack", "action_repeat")}
-        return from_json(cls, rest, bounds=bounds)
+        control = stored.get("control") and from_json(Control, stored["control"])
+        return from_json(cls, rest, bounds=bounds, control=control or None)
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self, dict_factory=lambda items: {k: v for k, v in items if k != "table"})
@@ -91,7 +95,7 @@ class Interface:
         privileged = sum(field.size for field in self.fields if field.privileged)
         numbers = sum(field.size for field in self.fields if not field.camera)
         pictures = tuple(field.camera.output for field in self.fields if field.camera)
-        return Layout(self.stack, privileged, numbers - privileged, pictures)
+        return Layout(self.stack, privileged, numbers + self.added - privileged, pictures)
 
     @property
     def public(self) -> "Interface":
@@ -101,8 +105,27 @@ class Interface:
         return replace(self, fields=tuple(f for f in self.fields if not f.privileged))
 
     @property
+    def added(self) -> int:
+        """The numbers of a frame that are not the environment's."""
+        return self.control.size if self.control else 0
+
+    @property
     def frame_size(self) -> int:
-        return sum(field.size for field in self.fields)
+        return sum(field.size for field in self.fields) + self.added
+
+    @property
+    def last_action(self) -> slice:
+        """Where a frame has the action that led to it, if there is a `control`."""
+        start = self.frame_size - self.added
+        return slice(start, start + self.action_size)
+
+    @property
+    def baseline_move(self) -> slice | None:
+        """Where a frame has the baseline's latest change: at the end of the first filter's."""
+        if not (self.control and self.control.residual and self.control.filters):
+            return None
+        stop = self.layout.privileged + 2 * self.control.signals
+        return slice(stop - self.action_size, stop)
 
     @property
     def spans(self) -> list[tuple[Field, slice]]:
@@ -135,7 +158,8 @@ class Interface:
     @cached_property
     def origins(self) -> np.ndarray:
         """[F] what was taken off each number of a frame."""
-        return np.concatenate([field.raw(np.zeros(field.size)) for field in self.fields])
+        parts = [field.raw(np.zeros(field.size)) for field in self.fields]
+        return np.concatenate([*parts, np.zeros(self.added)])
 
     def first(self, frame: Array) -> Array:
         """The stack [..., D] at an episode's start: its first frame, repeated."""
@@ -162,6 +186,12 @@ class Interface:
         if self.bounds != other.bounds:
             raise UsageError(
                 f"{mine} gives actions in {self.bounds}, but {theirs} has {other.bounds}."
+            )
+        if self.control != other.control:
+            raise UsageError(
+                f"{mine} keeps {self.control or 'no state'}, but {theirs} has "
+                f"{other.control or 'none'}. Give the same memory, residual, rate_limit and "
+                "smoothness."
             )
 
     def describe_fields(self) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trimtab.store.folder import METRICS
 from trimtab.store.metrics import read_rows
-from trimtab.store.policies.file import best_return
+from trimtab.store.policies.file import best_rank, best_return
 
 OF_RETURN, OF_PROGRESS = 0.2, 0.5
 """Far below is either share: of the best return, or of the way to it from the first."""
@@ -23,6 +23,11 @@ def shortfall(folder: Path) -> str | None:
     best, step = found
     if not scores or rows[-1]["step"] == step:
         return None
+    if (breached := rows[-1].get("eval_breach_rate", 0)) > -(best_rank(folder) or (0,))[0]:
+        return (
+            f"The last policy breached a limit in {breached:.2%} of steps, more than the best, "
+            f"from step {step:,}. To take that one, pass --best, or best=True in Python."
+        )
     last = scores[-1]
     noise = rows[-1]["eval_std"] / 2
     progress = best - scores[0] if step else math.inf

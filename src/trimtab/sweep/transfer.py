@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.config.request import Config
+from trimtab.core import references
 from trimtab.core.errors import UsageError
 from trimtab.store.checkpoint import STATE
 from trimtab.store.files import PARTIAL, write_atomically
@@ -26,6 +27,8 @@ def inputs(config: Config, more: list[Path]) -> dict[str, Path]:
             source = text.rpartition(":")[0] if isinstance(text, str) else ""
             if source.endswith(".py") and Path(source).is_file():
                 roots += [Path(source), *_modules_in(Path(source).parent)]
+            elif references.is_fmu(text):
+                roots.append(Path(text))
             elif source and any(Path.cwd().glob(f"{source.partition('.')[0]}*")):
                 roots += _modules_in(Path.cwd())
             elif text and name != "algorithm" and config.schema.entry(name).rules.is_path:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trimtab.build.control import require_signals
 from trimtab.build.host_state import as_guest, use_compilation_cache
 from trimtab.config.request import Config
 from trimtab.config.schema import settings_of
@@ -23,18 +24,20 @@ from trimtab.core.fields import Reference
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs.checks.faults import UNSEEDED
 from trimtab.envs.checks.sharing import repeats
+from trimtab.envs.control_task import WATCHED
 from trimtab.envs.simulators.device import widened
 from trimtab.envs.source import Source
 from trimtab.envs.spaces import ActionTable
 from trimtab.monitor import evaluation
 from trimtab.monitor.callbacks import Callback, Callbacks
+from trimtab.monitor.comparison import evaluate_baseline
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.progress import choose_display
 from trimtab.monitor.signals import Interruption
 from trimtab.store.checkpoint import stored_reading
 from trimtab.store.folder import CONFIG, ENDED, RunFolder
 from trimtab.store.policies.file import LATEST, load_policy, needs_candidates, stored_table
-from trimtab.store.policies.policy import AnyPolicy
+from trimtab.store.policies.policy import AnyPolicy, Policy
 from trimtab.store.secrets import scrubbed
 from trimtab.training.launch import launch
 
@@ -74,7 +77,11 @@ class Run:
         candidates = self._settings.get("candidates") if needs_candidates(self.path, best) else None
         require_trusted(self.path, {"candidates": candidates}, self._trust)
         function = references.load(candidates)
-        return load_policy(self.path, best=best, agent=agent, candidates=function)
+        policy = load_policy(self.path, best=best, agent=agent, candidates=function)
+        if not (isinstance(policy, Policy) and policy.is_residual):
+            return policy
+        require_trusted(self.path, {"baseline": self._settings["baseline"]}, self._trust)
+        return policy.correcting(references.load(self._settings["baseline"]))
 
     def evaluate(
         self,
@@ -84,14 +91,18 @@ class Run:
         best: bool = False,
         env: Reference | None = None,
         env_kwargs: dict[str, Any] | None = None,
+        trace: bool = False,
     ) -> Evaluation:
         """Plays fresh noise-free episodes, which no training or choice of `best` has seen.
 
-        With several seeds, each plays that many, and the result holds them all.
+        With several seeds, each plays that many, and the result holds them all. With `trace`
+        it has every step.
         """
         if "seeds" in self._settings:
             parts = [
-                run.evaluate(episodes, seed=seed, best=best, env=env, env_kwargs=env_kwargs)
+                run.evaluate(
+                    episodes, seed=seed, best=best, env=env, env_kwargs=env_kwargs, trace=trace
+                )
                 for run in self._trained()
             ]
             return Evaluation.joined(parts)
@@ -100,14 +111,37 @@ class Run:
         with as_guest(), closing(source.open(1)) as opened:
             theirs = opened.description.interface.public
             policy.interface.require_same_spaces(theirs, "The policy", "the environment")
-            simulators = widened(opened, run.eval_episodes)
+            require_signals(opened)
+            simulators = widened(opened, 1 if trace else run.eval_episodes)
             if simulators is not opened:
                 use_compilation_cache()
             seeds = evaluation.episode_seeds(run.seed, Stream.TEST_EPISODES, run.eval_episodes)
-            result = evaluation.evaluate(policy, simulators, seeds, run.eval_max_steps)
+            result = evaluation.evaluate(
+                policy, simulators, seeds, run.eval_max_steps, record=trace
+            )
             if simulators is opened and source.env != "unity" and not repeats(opened):
                 warnings.warn(str(UNSEEDED), stacklevel=2)
             return result
+
+    def evaluate_baseline(
+        self,
+        episodes: int = 20,
+        *,
+        baseline: Reference | None = None,
+        seed: int = 0,
+        env: Reference | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        trace: bool = False,
+    ) -> Evaluation:
+        """The run's baseline, or another, on the episodes that `evaluate` plays."""
+        first = self.seeds[0]._with_objects(self._settings)
+        run, source = evaluation_job(first, episodes, seed, env, env_kwargs)
+        if baseline is None:
+            require_trusted(self.path, {"baseline": source.baseline}, self._trust)
+        source = source if baseline is None else replace(source, baseline=baseline)
+        seeds = evaluation.episode_seeds(run.seed, Stream.TEST_EPISODES, run.eval_episodes)
+        with as_guest():
+            return evaluate_baseline(source, seeds, run.eval_max_steps, record=trace)
 
     def _trained(self) -> list["Run"]:
         """`seeds`, if each has a policy. It warns of those that are unfinished."""
@@ -128,8 +162,8 @@ class Run:
         return f"These seeds are unfinished: {', '.join(states)}. {way}." * bool(states)
 
     def _with_objects(self, settings: dict[str, Any]) -> "Run":
-        """Remembers what was passed as objects, which the folder cannot name."""
-        names = ("env", "eval_env", "wrappers", "candidates")
+        """Remembers what the folder cannot name, or what an evaluation is to watch."""
+        names = ("env", "eval_env", "wrappers", "candidates", "baseline", *WATCHED)
         self._settings |= {name: settings[name] for name in names if name in settings}
         return self
 
@@ -143,12 +177,14 @@ def evaluation_job(
     if env is None and source.env is None:
         raise UsageError(f"{of.path} was saved by an Agent, and names no environment. Pass --env.")
     code = {"env": None if env else source.env, "wrappers": source.wrappers}
+    code["baseline"] = source.baseline if source.residual else None
     if (env or source.env) == "unity":
         code |= {"unity.python": source.unity.python, "unity.player": source.unity.player}
     require_trusted(of.path, code, of._trust)
     rows = stored_table(of.path)
     return run, replace(
         source.with_env(env, env_kwargs),
+        randomize={},
         workers=0,
         loop="host",
         reading=stored_reading(of.path),

@@ -1,6 +1,5 @@
 """What one seed keeps on disk as it trains, and where it starts from."""
 
-import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from trimtab.store.files import reading
 from trimtab.store.policies.file import (
     BEST,
     LATEST,
-    best_return,
+    best_rank,
     is_whole,
     save_policy,
 )
@@ -49,6 +48,8 @@ class RunState:
     )
     latest_return: float | None = None
     eval_return: float | None = None
+    advantage: dict[str, Any] | None = None
+    """Over the baseline, at the last evaluation."""
     recent_returns: list[float] = field(default_factory=list)
     needs_confirming: bool = False
     confirmation_episodes: int = 0
@@ -66,12 +67,11 @@ class CheckpointManager:
         self._checkpoint = Checkpoint(folder / "checkpoint")
         # Without a checkpoint the run starts again, perhaps on a simulator that has been mended.
         has_best = self._checkpoint.exists() and is_whole(folder / BEST)
-        found = best_return(folder) if has_best else None
-        self._best = found[0] if found else -math.inf
+        self._best = best_rank(folder) if has_best else None
 
     @property
     def has_best(self) -> bool:
-        return self._best > -math.inf
+        return self._best is not None
 
     def start(self, seed: int, init_from: str | None) -> tuple[Start, RunState]:
         """From the checkpoint if there is one, and else from the beginning."""
@@ -99,11 +99,13 @@ class CheckpointManager:
         _require_finite(policy.weights, step)
         return policy
 
-    def offer(self, policy: AnyPolicy, score: float) -> None:
-        """Keeps the policy as the best, if it is."""
-        if score > self._best:
-            save_policy(self._folder / BEST, policy, **{"return": score})
-            self._best = score
+    def offer(self, policy: AnyPolicy, score: float, breach_rate: float | None) -> None:
+        """Keeps the policy as the best, if it is. Fewer breaches count before any return."""
+        rank = -(breach_rate or 0), score
+        if self._best is None or rank > self._best:
+            breaches = {} if breach_rate is None else {"breach_rate": breach_rate}
+            save_policy(self._folder / BEST, policy, **{"return": score}, **breaches)
+            self._best = rank
 
     def keep(self, policy: AnyPolicy) -> None:
         save_policy(self._folder / "policies" / f"step-{policy.about['step']}.safetensors", policy)

@@ -132,7 +132,10 @@ def _how_to_continue(config: Config, folder: RunFolder) -> str:
 
 def _free_folder(asked: Config) -> Path:
     def short(reference: Any) -> str:
-        name = references.name_of(reference).removeprefix("<python ").rstrip(">").split()[0]
+        name = (
+            Path(reference).stem if references.is_fmu(reference) else references.name_of(reference)
+        )
+        name = name.removeprefix("<python ").rstrip(">").split()[0]
         return "".join(c if c.isalnum() or c == "-" else "_" for c in name.rpartition(":")[2])
 
     base = f"{short(asked.algorithm)}-{short(asked.given.get('env') or 'env')}"

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,10 @@ from trimtab.loops.host import HostLoop
 from trimtab.monitor.advice import Advisor
 from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks
+from trimtab.monitor.comparison import evaluate_baseline
 from trimtab.monitor.evaluation import Evaluator
 from trimtab.nets.kernels.fusing import noting_use
+from trimtab.spaces.signals import Signals
 from trimtab.store.folder import RunFolder
 from trimtab.training.ending import end
 from trimtab.training.session import Session
@@ -57,6 +60,10 @@ def train_here(
     if wrappers := _wrapper_names(opened.source, training.description):
         about["wrappers"] = wrappers
     shown = opened.source.with_env(config.run.eval_env, config.run.eval_env_kwargs)
+    about |= _names(training.description)
+    if shown.baseline is not None:
+        cap, check = config.run.eval_max_steps, callbacks.interruption.check
+        evaluator.play_baseline = partial(evaluate_baseline, shown, cap=cap, each_step=check)
     sessions = []
     for seed, folder in folders.items():
         watching = config.build(Watching)
@@ -111,6 +118,15 @@ def _wrapper_names(source: Source, description: Description) -> list[str]:
     named = [Path(references.name_of(each)).name for each in source.wrappers]
     inner = [each for each in description.wrappers if not any(each in name for name in named)]
     return inner + named
+
+
+def _names(description: Description) -> dict[str, list[str]]:
+    """Those that the user gave, of what the policy takes and gives."""
+    interface, observed = description.interface, description.observation_names
+    signals = Signals(interface, observed).observed if observed else []
+    public = [signal.name for signal in signals if signal.column >= interface.layout.privileged]
+    names = {"observation_names": public, "action_names": list(description.action_names)}
+    return {key: each for key, each in names.items() if each}
 
 
 def _opening(setup: Setup, step: int) -> str:

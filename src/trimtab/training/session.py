@@ -19,6 +19,7 @@ from trimtab.loops.change_check import ROUNDING, differs
 from trimtab.monitor.advice import Advisor
 from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks, Listener
+from trimtab.monitor.comparison import Advantage
 from trimtab.monitor.evaluation import Evaluation, Evaluator, episode_seeds, evaluate
 from trimtab.monitor.metrics import ACTIVITIES, MetricMeans
 from trimtab.monitor.progress import Progress
@@ -61,7 +62,12 @@ class Session:
             self._run_state.solved = None
         self._episode_columns = episode_columns(description)
         self._gauges = list(agent.gauges(self.start.state))
-        self._means = MetricMeans(self._episode_columns, agent.learner.metrics, self._gauges)
+        others = ["eval_breach_rate"] * bool(description.limits)
+        others += ["eval_baseline"] * bool(evaluator.play_baseline)
+        self._means = MetricMeans(
+            self._episode_columns, agent.learner.metrics, self._gauges, others
+        )
+        self._baseline: Evaluation | None = None
         self._means.window[...] = self._run_state.window or 0
         self._earlier_seconds = self._run_state.seconds["total"]
         self._saved_when = time.perf_counter()
@@ -158,6 +164,8 @@ class Session:
                 self.say(f"The simulator failed in {failed:,} training episode(s).")
             if status != "interrupted" and (warning := shortfall(self.folder.path)):
                 self.warn([warning])
+            if status != "interrupted" and self._run_state.advantage:
+                self.say(str(Advantage(**self._run_state.advantage)))
             text = f"{status.capitalize()} at step {self.step:,} after {self._seconds():,.1f} s."
             if self.saved_at != self.step:
                 text += f" It was last saved at step {self.saved_at:,}."
@@ -209,11 +217,19 @@ class Session:
     def _evaluate(self) -> Evaluation:
         run, run_state = self._run, self._run_state
         seeds = episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
+        if self._evaluator.play_baseline and not self._baseline:
+            outside = self._callbacks.interruption.outside
+            with self._timing("eval"):
+                self._baseline = outside(self._evaluator.play_baseline, seeds)
+            self.say(f"baseline: {self._baseline}")
         evaluation = self._play(seeds)
+        if self._baseline:
+            run_state.advantage = Advantage.of(evaluation, self._baseline)._asdict()
         run_state.evaluated_at, run_state.eval_return = self.step, evaluation.mean
         self.say(f"step {self.step:,}: {evaluation}")
         self.warn(self._advisor.on_state(self.loop.state(self.lane)))
-        self._consider(evaluation.score)
+        if not evaluation.breach_rate:
+            self._consider(evaluation.score)
         self.listener.on_evaluation(self.step, evaluation)
         return evaluation
 
@@ -229,7 +245,7 @@ class Session:
         evaluation = self._play(seeds)
         run_state.confirmation_episodes += run.solve_episodes
         run_state.needs_confirming, run_state.recent_returns = False, []
-        if target is not None and evaluation.score >= target:
+        if target is not None and evaluation.score >= target and not evaluation.breach_rate:
             run_state.solved = {
                 "target": target,
                 "return": evaluation.score,
@@ -248,7 +264,7 @@ class Session:
                 evaluation = interruption.outside(evaluate, *arguments)
             except TrimtabError as error:
                 raise type(error)(f"Evaluating at step {self.step:,}, {error}") from error
-            self._checkpoints.offer(policy, evaluation.score)
+            self._checkpoints.offer(policy, evaluation.score, evaluation.breach_rate)
         if not self._ending():
             self._evaluator.give_back()
         return evaluation
@@ -256,6 +272,8 @@ class Session:
     def _log(self, evaluation: Evaluation | None) -> None:
         run_state = self._run_state
         row = self._means.take(evaluation)
+        if evaluation and self._baseline:
+            row["eval_baseline"] = self._baseline.mean
         if self._gauges:
             row |= self._agent.gauges(self.loop.state(self.lane))
         self.warn(self._advisor.on_metrics(row))
@@ -306,6 +324,7 @@ class Session:
     def _write_record(self, **entries: Any) -> None:
         run_state = self._run_state
         seconds = run_state.seconds | {"total": self._seconds()}
+        entries |= {"advantage": run_state.advantage} if run_state.advantage else {}
         self.folder.update_record(
             status=self.status,
             steps=self.saved_at,

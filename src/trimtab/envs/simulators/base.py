@@ -9,6 +9,7 @@ import numpy as np
 
 from trimtab.core.types import Array, namespace
 from trimtab.spaces.interface import Interface
+from trimtab.spaces.signals import Limit, Signal
 
 
 def success_key(info: Mapping[str, Any]) -> str:
@@ -37,6 +38,13 @@ class Description:
     """What, if anything, needs all agents of a team to decide at the same times."""
     wrappers: tuple[str, ...] = ()
     """Those that may change observations or actions."""
+    observation_names: tuple[str, ...] = ()
+    action_names: tuple[str, ...] = ()
+    limits: tuple[Limit, ...] = ()
+    follows: tuple[tuple[Signal, Signal | float], ...] = ()
+    """Signals, each with what it should follow."""
+    setpoints: tuple[Signal, ...] = ()
+    """Those whose steps a learner is not to expect."""
 
     @property
     def team_keys(self) -> tuple[str, ...]:

@@ -41,9 +41,8 @@ class LocalSimulators:
         frames, seed_of = [], dict(zip(indices, seeds, strict=True))
 
         def reset(index: int) -> None:
-            self._elapsed[index], env = 0, self._envs[index]
-            observation = self._observe(env, read_reset(env, seed_of[index]))
-            frames.append(self._interface.encode(observation))
+            self._elapsed[index] = 0
+            frames.append(self._frame(index, read_reset(self._envs[index], seed_of[index])))
 
         for_each(indices, self._first_index, "reset", reset)
         return np.stack(frames)
@@ -58,6 +57,9 @@ class LocalSimulators:
         for env in self._envs if self._owned else ():
             if hasattr(env, "close"):
                 env.close()
+
+    def _frame(self, index: int, observation: Any) -> np.ndarray:
+        return self._interface.encode(self._observe(self._envs[index], observation))
 
     def _step(self, index: int, action: np.ndarray) -> None:
         total = 0.0
@@ -77,7 +79,7 @@ class LocalSimulators:
             if terminated or truncated:
                 break
         outcome = self._outcome
-        outcome.frame[index] = self._interface.encode(self._observe(self._envs[index], observation))
+        outcome.frame[index] = self._frame(index, observation)
         outcome.reward[index] = total
         outcome.terminated[index] = terminated
         outcome.truncated[index] = truncated

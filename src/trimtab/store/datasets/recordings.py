@@ -33,8 +33,16 @@ class Recording(NamedTuple):
             frames = np.concatenate([frames, pixels], axis=1)
         return cls(frames, rows.action, rows.reward, bool(rows.terminated[-1]))
 
-    def rows(self, interface: Interface) -> Transition:
-        """As replay stores them."""
+    def with_features(self, interface: Interface) -> "Recording":
+        """From frames as the environment gives them, to those of an interface with a control."""
+        if not interface.control:
+            return self
+        numbers = self.frames[:, interface.layout.privileged :]
+        features = interface.control.unrolled(numbers, self.actions)
+        return self._replace(frames=np.hstack([self.frames, features]))
+
+    def rows(self, interface: Interface, info: int = 0) -> Transition:
+        """As replay stores them. It has none of the `info` numbers that a row keeps."""
         position = np.arange(len(self.actions), dtype=np.int32)
         last = position == position[-1]
         history = np.arange(len(self.frames))[:, None] + np.arange(1 - interface.stack, 1)
@@ -49,7 +57,7 @@ class Recording(NamedTuple):
             terminated=last & self.terminated,
             truncated=last & (not self.terminated),
             position=position,
-            info=np.zeros((len(position), 0), np.float32),
+            info=np.full((len(position), info), np.nan, np.float32),
             pictures=pictures if pictures.size else (),
         )
 

@@ -44,11 +44,13 @@ def load_policy(
     best: bool = False,
     agent: str | int | None = None,
     candidates: Candidates | None = None,
+    baseline: Any = None,
 ) -> Any:
     """The policy in a file, or a run folder's latest or `best`. It needs NumPy alone.
 
     It is a `Policy`, or for several agents a `TeamPolicy`, unless `agent` picks one of them.
-    A Wolpertinger policy that was trained with your own `candidates` needs that function again.
+    A Wolpertinger policy that was trained with your own `candidates` needs that function again,
+    and a residual one its `baseline`.
     """
     path = _file(Path(path), best)
     tensors, header = load_tensors(path, "policy")
@@ -58,11 +60,13 @@ def load_policy(
         about = header["about"]
         json.dumps(about, ensure_ascii=False).encode()
         typed(tuple[str, int], [about["algorithm"], about["step"]])
-        typed(tuple[str, ...], about.get("wrappers", []))
+        for key in "wrappers", "observation_names", "action_names":
+            typed(tuple[str, ...], about.get(key, []))
         if not interface.team:
             if agent is not None:
                 raise UsageError(f"{path} is the policy of one agent, so there is none to pick.")
-            return _policy(interface, tensors, header, about, candidates)
+            policy = _policy(interface, tensors, header, about, candidates)
+            return policy if baseline is None else policy.correcting(baseline)
         team = _team(interface, tensors, header)
         return team if agent is None else team.of(agent)
 
@@ -73,11 +77,24 @@ def needs_candidates(path: Path, best: bool) -> bool:
         return bool(header.get("chooser", {}).get("own_candidates"))
 
 
+def stored_about(folder: Path) -> dict[str, Any]:
+    with reading(folder / LATEST):
+        return dict(load_tensors(folder / LATEST, "policy")[1]["about"])
+
+
 def best_return(folder: Path) -> tuple[float, int] | None:
     """The best policy's score and step, unless its file is missing or damaged."""
     with suppress(UsageError), reading(folder / BEST):
         about = load_tensors(folder / BEST, "policy")[1]["about"]
         return typed(float, about["return"]), typed(int, about["step"])
+    return None
+
+
+def best_rank(folder: Path) -> tuple[float, float] | None:
+    """What a policy must exceed to be the best: its negated share of breaches, and its score."""
+    with suppress(UsageError), reading(folder / BEST):
+        about = load_tensors(folder / BEST, "policy")[1]["about"]
+        return -typed(float, about.get("breach_rate", 0)), typed(float, about["return"])
     return None
 
 

@@ -10,6 +10,7 @@ from trimtab.core.protocols import Layer, forward
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.layers import Standardize
 from trimtab.nets.vision import Vision
+from trimtab.spaces.baseline import Baseline
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import show
 
@@ -34,12 +35,25 @@ class Policy:
         self.about = about
         """The algorithm, the step and, if it was evaluated there, the return."""
         self._stacked: np.ndarray | None = None
+        self._state = interface.control.start() if interface.control else np.empty(0)
+        self._baseline: Baseline | None = None
         self._far = [field for field in interface.fields if field.origin]
 
     @property
     def action_repeat(self) -> int:
         """How many steps of the environment each action is meant to be held for."""
         return self.interface.action_repeat
+
+    @property
+    def is_residual(self) -> bool:
+        return bool(self.interface.control and self.interface.control.residual)
+
+    def correcting(self, baseline: Any) -> "Policy":
+        """Gives a residual policy the controller that it was trained on."""
+        if not self.is_residual:
+            raise UsageError("baseline applies only to a policy that was trained with residual.")
+        self._baseline = Baseline(baseline, self.interface.bounds.box)
+        return self
 
     def __call__(self, observation: Any) -> np.ndarray:
         try:
@@ -51,14 +65,31 @@ class Policy:
                     )
         except TrimtabError as error:
             raise UsageError(f"This policy cannot take the observation: {error}.") from None
+        if self.interface.control:
+            if self.is_residual and self._baseline is None:
+                raise UsageError(
+                    "This policy corrects your controller, and a file holds no code. "
+                    "Pass the controller: load_policy(path, baseline=PID())"
+                )
+            baseline = self._baseline(observation) if self._baseline else None
+            return self.interface.bounds.decode(self.step(self._state, frame, baseline))
         if self.interface.stack > 1:
             before = self.interface.first(frame) if self._stacked is None else self._stacked
             frame = self._stacked = self.interface.push(before, frame)
         return self.interface.bounds.decode(self.unit_actions(frame))
 
     def reset(self) -> None:
-        """Forgets the stacked observations. Call it when an episode starts."""
-        self._stacked = None
+        """Forgets the past, and resets any baseline. Call it when an episode starts."""
+        self._stacked, self._state[:] = None, 0
+        if self._baseline:
+            self._baseline.reset()
+
+    def step(self, state: np.ndarray, frame: np.ndarray, baseline: np.ndarray | None) -> np.ndarray:
+        """Through its control, whose state moves on. Actions [A] are in [-1, 1] units."""
+        control = self.interface.control
+        assert control
+        features = control.observe(state, frame, baseline)
+        return control.act(state, features, self.unit_actions(np.concatenate([frame, features])))
 
     def unit_actions(self, stacked: np.ndarray) -> np.ndarray:
         """Flat, stacked observations [..., D] -> what the interface decodes into actions."""

@@ -1,0 +1,84 @@
+"""What a learner pays beside the task's own reward: for moves, corrections and breaches.
+
+All are in the units of standardized rewards. Each is taken relative to its mean over the rows at
+hand, so that ending an episode saves none of it.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.core.backend import jnp
+from trimtab.core.types import Array, Transition, Tree, clip
+from trimtab.spaces.signals import Limit
+
+TRAVEL_COST = 1.5
+"""Of moving an action by half its range, at a smoothness of 1."""
+CORRECTION_COST = 0.5
+"""Of a residual at its bound. Where the critic sees no clear gain, the baseline is left alone."""
+TOLERATED = 0.003
+"""The share of exploring steps that may breach a limit. Noise-free ones breach less often."""
+LEAST, FIRST, MOST = 0.5, 3.0, 30.0
+"""The cost of a breach."""
+
+
+class Multipliers(NamedTuple):
+    """A Lagrange multiplier for each of L limits."""
+
+    share: Array
+    """[L] of recent steps that breached it."""
+    log_cost: Array
+
+
+@dataclass(frozen=True)
+class Penalties:
+    smoothness: float
+    last_action: slice
+    """Where an observation holds it."""
+    limits: tuple[Limit, ...]
+    numbers: int
+    """Those of one frame."""
+    is_residual: bool
+    patience: float
+    """The transitions in which a multiplier can grow by a factor of e."""
+    baseline_move: slice | None = None
+    """That much is free, or a residual would give up return to be smoother than its baseline."""
+
+    def init(self) -> Tree:
+        ones = np.ones(len(self.limits), np.float32)
+        return Multipliers(TOLERATED * ones, math.log(FIRST) * ones) if self.limits else ()
+
+    def observe(self, state: Tree, block: Transition) -> Tree:
+        if not self.limits:
+            return state
+        rate = min(block.position.size / self.patience, 0.25)
+        breached = (self._excess(block) > 0).reshape((len(self.limits), -1)).mean(1)
+        share = state.share + 4 * rate * (breached - state.share)
+        log_cost = state.log_cost + rate * jnp.clip(share / TOLERATED - 1, -1, 1)
+        return Multipliers(share, jnp.clip(log_cost, math.log(LEAST), math.log(MOST)))
+
+    def charged(self, state: Tree, rows: Transition, is_standardized: bool) -> Transition:
+        """Single steps, less what they cost."""
+        cost = jnp.zeros_like(rows.reward)
+        unit = 1 if is_standardized else abs(rows.reward - rows.reward.mean()).mean()
+        if self.smoothness:
+            moves = abs(rows.next_observation - rows.observation)[..., self.last_action]
+            if self.baseline_move:
+                moves = jnp.maximum(moves - abs(rows.observation[..., self.baseline_move]), 0)
+            cost += TRAVEL_COST * self.smoothness * moves.mean(-1) * (rows.position > 0)
+        if self.is_residual:
+            cost += CORRECTION_COST * abs(clip(rows.action, 1)).mean(-1)
+        for index, excess in enumerate(self._excess(rows) if self.limits else ()):
+            # Half of the cost grows with the excess, which shows the way back.
+            typical = excess.sum() / jnp.maximum((excess > 0).sum(), 1)
+            depth = jnp.minimum(excess / jnp.where(typical > 0, typical, 1), 3)
+            cost += jnp.exp(state.log_cost[index]) * ((excess > 0) + depth) / 2
+        return rows._replace(reward=rows.reward - unit * (cost - cost.mean()))
+
+    def _excess(self, rows: Transition) -> Array:
+        """[L, ...] 0 where a limit is kept."""
+        frames = rows.next_observation[..., rows.next_observation.shape[-1] - self.numbers :]
+        beyond = jnp.stack([limit.excess(frames, rows.info) for limit in self.limits])
+        return jnp.where((beyond > 0) & (rows.position >= 0), beyond, 0)

@@ -1,0 +1,66 @@
+"""Refuses a control task that cannot work as it is set."""
+
+import math
+from contextlib import suppress
+
+import numpy as np
+
+from trimtab.config.request import Config
+from trimtab.core.errors import EpisodeFailure, UsageError
+from trimtab.envs.checks.trials import Trials
+from trimtab.envs.setpoints import find_setpoints
+from trimtab.envs.simulators.base import Simulators
+from trimtab.envs.source import Source
+from trimtab.nets.chooser import ActionSet
+from trimtab.spaces.signals import Signal, Signals
+
+TRIAL_STEPS, MOST_SEARCHED = 10, 100
+
+
+def check_control(config: Config, probe: Simulators) -> None:
+    in_use = config.build(Source).control_settings
+    obstacles = {
+        "pictures": probe.description.interface.layout.pictures,
+        "stack. Use memory in its place": config["stack"] > 1,
+        "hindsight": config.given.get("hindsight.kind", "none") != "none",
+        "a search among actions": ActionSet in config.schema.parts,
+    }
+    for obstacle, is_there in obstacles.items():
+        if in_use and is_there:
+            raise UsageError(f"{in_use[0]} does not work with {obstacle}.")
+    if config["residual"] and config["action_repeat"] > 1:
+        raise UsageError("residual needs action_repeat = 1, as the baseline acts at every step.")
+    if config["residual"] and "actor.output_scale" not in config.given:
+        raise UsageError("residual needs an algorithm with an actor, such as auto, td3 or ppo.")
+    require_signals(probe)
+
+
+def unforeseen_setpoints(config: Config, probe: Simulators) -> list[Signal]:
+    description, source = probe.description, config.build(Source)
+    control = description.interface.control
+    if not control or source.anticipate or config.schema.learner.on_policy:
+        return []
+    if control.numbers > MOST_SEARCHED:
+        return []
+    observed = Signals(description.interface, description.observation_names).observed
+    steps = min(config["horizon"] // 20, 1_000)
+    return find_setpoints(probe, [signal for signal in observed if not signal.choices], steps)
+
+
+def require_signals(simulators: Simulators) -> None:
+    """A limit on a misspelled name would always be kept."""
+    description = simulators.description
+    used = [limit.signal for limit in description.limits]
+    used += [each for pair in description.follows for each in pair if isinstance(each, Signal)]
+    if not (used := [signal for signal in used if signal.in_info]):
+        return
+    trials = Trials(simulators, math.inf)
+    with suppress(EpisodeFailure):
+        info = trials.play(0, trials.constant(0), TRIAL_STEPS).info
+        for signal in used:
+            if np.isnan(info[:, signal.column]).all():
+                observed = Signals(description.interface, description.observation_names).observed
+                raise UsageError(
+                    f"{signal.name.removeprefix('info.')} is no number in the info that step() "
+                    f"returns, and the observation has {', '.join(s.name for s in observed[:20])}."
+                )

@@ -1,0 +1,103 @@
+"""`eval`: a policy on fresh episodes, beside any baseline and over any grid of plants."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from trimtab.cli import flags
+from trimtab.monitor import traces
+from trimtab.monitor.evaluation import Evaluation
+from trimtab.spaces.observations import figure
+from trimtab.store.files import require_free, write_atomically
+from trimtab.training.assessment import Assessment, Assessor, grid_rows
+
+Result = dict[str, Any]
+
+
+def evaluate(words: Sequence[str]) -> Result:
+    purpose = "Play fresh episodes with no exploration noise."
+    parser = flags.command_parser("eval", "FOLDER [options]", purpose)
+    flags.add_episode_options(parser, 20)
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="write a row for each episode")
+    parser.add_argument("--trace", type=Path, metavar="FILE", help="write a row for each step")
+    flags.add_control_options(parser)
+    arguments = parser.parse_args(words)
+    for path in filter(None, (arguments.csv, arguments.trace)):
+        require_free(path)
+    assessor = Assessor(arguments.folder, flags.control_options(arguments), arguments.trust)
+    points = [] if arguments.grid is None else assessor.grid_points(arguments.grid)
+    options = {name: getattr(arguments, name) for name in ("episodes", "seed", "best", "env")}
+    plant = arguments.env_kwargs or {}
+    found = assessor.assess(plant, trace=bool(arguments.trace) or assessor.is_judged, **options)
+    if arguments.csv:
+        _write_episodes(arguments.csv, found.seeds)
+    if arguments.trace:
+        write_atomically(arguments.trace, traces.as_csv(found.traces))
+    result = _as_result(found)
+    _show(found)
+    if grid := [assessor.assess(plant | point, **options) for point in points]:
+        result["grid"] = [{"env_kwargs": each.plant} | _as_result(each) for each in grid]
+        _show_table(*grid_rows(grid))
+    return result
+
+
+def _as_result(found: Assessment) -> Result:
+    result = _figures(found.policy, found)
+    if len(found.seeds) > 1:
+        result["seeds"] = {seed: part.mean for seed, part in found.seeds.items()}
+    if found.baseline and found.advantage:
+        result["baseline"] = _figures(found.baseline, found)
+        result["advantage"] = found.advantage._asdict()
+    return result
+
+
+def _figures(evaluation: Evaluation, found: Assessment) -> Result:
+    result: Result = {"mean": evaluation.mean, "std": evaluation.std}
+    result |= {"returns": evaluation.returns, "lengths": evaluation.lengths}
+    result |= {"capped": sum(evaluation.capped), "failed": sum(evaluation.failures)}
+    rates = {"success_rate": evaluation.success_rate, "breach_rate": evaluation.breach_rate}
+    result |= {name: rate for name, rate in rates.items() if rate is not None}
+    if evaluation.agent_means:
+        result |= {"score": evaluation.score, "agents": evaluation.agent_means}
+    if evaluation.traces:
+        result["travel"] = traces.travel(evaluation.traces)
+        responses = traces.responses(evaluation.traces)
+        result["responses"] = {pair[0]: each._asdict() for pair, each in responses.items()}
+    return result
+
+
+def _show(found: Assessment) -> None:
+    for name, mean in found.policy.agent_means.items():
+        print(f"{name}: {figure(mean)}")
+    for seed, part in found.seeds.items() if len(found.seeds) > 1 else ():
+        print(f"seed {seed}: {part}")
+    print(found.policy)
+    if found.baseline:
+        print(f"baseline: {found.baseline}\n{found.advantage}")
+    if found.policy.traces:
+        _show_table(["", *found.traces], traces.figure_rows(found.traces))
+
+
+def _show_table(header: list[str], rows: list[list[str]]) -> None:
+    table = Table(*header, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    print()
+    Console(width=200, markup=False, emoji=False).print(table)
+
+
+def _write_episodes(path: Path, parts: dict[int, Evaluation]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["run_seed", "episode", "seed", "return", "length", "success", "capped"])
+    for run_seed, part in parts.items():
+        successes = ["" if success is None else int(success) for success in part.successes]
+        columns = part.seeds, part.returns, part.lengths, successes, map(int, part.capped)
+        rows = enumerate(zip(*columns, strict=True))
+        writer.writerows([run_seed, number, *row] for number, row in rows)
+    write_atomically(path, text.getvalue().encode())

@@ -1,0 +1,108 @@
+"""The settings of a control task: its baseline, memory, limits, names and uncertain parameters."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.errors import UsageError
+from trimtab.core.fields import Reference, setting
+from trimtab.envs.simulators.base import Description
+from trimtab.spaces.actions import Bounds
+from trimtab.spaces.control import FILTERS, Control
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.signals import Signals, action_names, number_in
+
+WATCHED = ("limits", "follow", "log_info", "observation_names", "action_names")
+"""Settings that an evaluation may give anew."""
+
+
+@dataclass(frozen=True)
+class ControlTask:
+    baseline: Reference | None = setting(
+        None, "Your controller, to compare with: a class, a factory or a function.", common=True
+    )
+    residual: bool = setting(
+        False, "Learn a bounded correction to the baseline.", common=True, shapes_weights=True
+    )
+    residual_limit: float = setting(
+        0.25,
+        "The largest correction, as a share of each action's range.",
+        above=0,
+        most=1,
+        shapes_weights=True,
+        idle_if={"residual": [False]},
+    )
+    memory: bool = setting(
+        False,
+        "Let the policy see its past, for dead time and hidden states.",
+        common=True,
+        shapes_weights=True,
+    )
+    smoothness: float = setting(
+        0.0, "The cost of moving an action; 1 is a sensible amount.", least=0, most=100, common=True
+    )
+    rate_limit: tuple[float, ...] | None = setting(
+        None,
+        "The most that an action changes in a step, in its units: one, or one an action.",
+        above=0,
+        shapes_weights=True,
+    )
+    anticipate: bool = setting(
+        False, "With memory, a residual or smoothness: also learn to expect a setpoint's steps."
+    )
+    limits: tuple[str, ...] = setting(
+        (), "Bounds to keep on the observation or on `info`, as in 'kelvin < 333'."
+    )
+    randomize: dict[str, Any] = setting(
+        {},
+        "Ranges of env_kwargs to draw for each episode, as in mass=0.8,1.2.",
+        defines_task=True,
+    )
+    follow: dict[str, Any] = setting(
+        {}, "Which signal should follow which, or a number, as in temperature=setpoint."
+    )
+    observation_names: tuple[str, ...] = setting(
+        (),
+        "A name for each number of the observation, with any unit in brackets.",
+        adjustable=True,
+        is_bookkeeping=True,
+    )
+    action_names: tuple[str, ...] = setting(
+        (), "The same for the action.", adjustable=True, is_bookkeeping=True
+    )
+
+    @property
+    def control_settings(self) -> list[str]:
+        """Those in use that make a policy keep a state."""
+        names = "residual", "memory", "smoothness", "rate_limit"
+        return [name for name in names if getattr(self, name)]
+
+    def control(self, interface: Interface) -> Control:
+        bounds, limits = interface.bounds, np.array(self.rate_limit or ())
+        assert isinstance(bounds, Bounds)
+        if len(limits) not in (0, 1, bounds.size):
+            raise UsageError(f"rate_limit needs one number or {bounds.size}, got {len(limits)}.")
+        if self.residual and self.baseline is None:
+            raise UsageError("residual needs a baseline to correct: --baseline file.py:name")
+        radius = np.maximum(bounds.arrays[3], 1e-30)
+        most = tuple(np.minimum(limits / radius, 2).tolist()) if len(limits) else ()
+        residual = 2 * self.residual_limit * self.residual
+        return Control(interface.layout.numbers, bounds.size, FILTERS * self.memory, residual, most)
+
+    def with_signals(self, description: Description, env: Any) -> Description:
+        """With the names, the limits and what follows what. `env.metadata` may have the names."""
+        stated = getattr(env, "metadata", None) or {}
+        observed = self.observation_names or tuple(map(str, stated.get("observation_names", ())))
+        acted = self.action_names or tuple(map(str, stated.get("action_names", ())))
+        if not (observed or acted or self.limits or self.follow):
+            return description
+        action_names(description.interface, acted)
+        signals = Signals(description.interface, observed, description.info_keys)
+        limits = tuple(limit for text in self.limits for limit in signals.limits(text))
+        follows = tuple(
+            (signals.find(name), signals.find(str(to)) if (n := number_in(to)) is None else n)
+            for name, to in self.follow.items()
+        )
+        named = replace(description, observation_names=observed, action_names=acted)
+        return replace(named, info_keys=tuple(signals.info_keys), limits=limits, follows=follows)

@@ -1,0 +1,1 @@
+"""Plants as engineers have them, made into environments by a short statement."""

@@ -1,0 +1,25 @@
+"""An environment in JAX behind Gymnasium's calls, for what needs its observations in Python."""
+
+from typing import Any
+
+from trimtab.core.backend import jax
+from trimtab.envs.simulators.device import DeviceEnv
+
+
+class Hosted:
+    def __init__(self, env: DeviceEnv) -> None:
+        def step(state: Any, key: Any, action: Any) -> Any:
+            key, now = jax.random.split(key)
+            return key, *env.step(state, action, now)
+
+        self._reset, self._step = jax.jit(env.reset), jax.jit(step)
+
+    def reset(self, *, seed: int) -> tuple[Any, dict[str, Any]]:
+        self._key, first = jax.random.split(jax.random.key(seed))
+        self._state, observation = self._reset(first)
+        return jax.device_get(observation), {}
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        self._key, self._state, *results = self._step(self._state, self._key, action)
+        observation, reward, terminated, info = jax.device_get(results)
+        return observation, reward, terminated, False, info

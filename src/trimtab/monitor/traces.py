@@ -1,0 +1,131 @@
+"""Every step of an episode under the user's names, and the figures of a step response."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.envs.playing import Trajectory
+from trimtab.envs.simulators.base import Description
+from trimtab.spaces.observations import figure
+from trimtab.spaces.signals import Limit, Signal, Signals, action_names
+
+BAND, TAIL, SHORTEST = 0.05, 0.1, 10
+"""Of a step's size; of the time until the next; and the fewest steps in that time."""
+MOST_LISTED = 24
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Arrays [T] by name: an observation, the action taken on it, and what followed."""
+
+    seed: int
+    steps: np.ndarray
+    """Of the simulator, which differ from decisions under `action_repeat`."""
+    observations: dict[str, np.ndarray]
+    actions: dict[str, np.ndarray]
+    rewards: np.ndarray
+    info: dict[str, np.ndarray]
+    terminated: bool
+    follows: tuple[tuple[str, str | float], ...]
+    limits: tuple[Limit, ...]
+
+    @classmethod
+    def of(cls, episode: Trajectory, seed: int, description: Description) -> "Trace":
+        interface, frames, sent = description.interface, episode.frames, episode.actions
+        observed = Signals(interface, description.observation_names).observed
+        applied = frames[1:, interface.last_action] if interface.control else sent
+        actions = interface.bounds.decode(applied).reshape(len(sent), -1).T
+        return cls(
+            seed,
+            interface.action_repeat * np.arange(len(sent)),
+            {signal.name: signal.values(frames[:-1], episode.info) for signal in observed},
+            dict(zip(action_names(interface, description.action_names), actions, strict=True)),
+            episode.rewards,
+            {f"info.{key}": episode.info[:, n] for n, key in enumerate(description.info_keys)},
+            episode.terminated,
+            tuple((a.name, b.name if isinstance(b, Signal) else b) for a, b in description.follows),
+            description.limits,
+        )
+
+    def signal(self, name: str | float) -> np.ndarray:
+        known = self.actions | self.observations | self.info
+        return known[name] if isinstance(name, str) else np.full(len(self.steps), name)
+
+
+class Response(NamedTuple):
+    """Medians over the steps of a target. None where it never stayed put."""
+
+    overshoot: float | None
+    """As a share of the step."""
+    settling_time: float | None
+    """Steps until the error stays within `BAND` of the step. None if it mostly never does."""
+    offset: float | None
+    """The size of the mean error over the `TAIL`."""
+
+    @classmethod
+    def of(cls, traces: Sequence[Trace], signal: str, target: str | float) -> "Response":
+        found = []
+        for trace in traces:
+            actual, wanted = trace.signal(signal), trace.signal(target)
+            edges = [0, *np.flatnonzero(np.diff(wanted)) + 1, len(wanted)]
+            for start, stop in pairwise(edges):
+                errors = (actual - wanted)[start:stop]
+                if len(errors) >= SHORTEST and errors[0] and np.isfinite(errors).all():
+                    left = errors / errors[0]
+                    last = start + np.flatnonzero(abs(left) > BAND)[-1] + 1
+                    settled = trace.steps[last] - trace.steps[start] if last < stop else np.inf
+                    tail = errors[-round(TAIL * len(errors)) :]
+                    found.append((max(-left.min(), 0), settled, abs(tail.mean())))
+        medians = np.median(found, 0).tolist() if found else [np.inf] * 3
+        return cls(*(each if np.isfinite(each) else None for each in medians))
+
+
+def responses(traces: Sequence[Trace]) -> dict[tuple[str, str | float], Response]:
+    return {pair: Response.of(traces, *pair) for pair in traces[0].follows}
+
+
+def travel(traces: Sequence[Trace]) -> dict[str, float]:
+    """How far each action moves in an episode, in its own units."""
+    return {
+        name: float(np.mean([abs(np.diff(t.actions[name].astype(float))).sum() for t in traces]))
+        for name in traces[0].actions
+    }
+
+
+def figure_rows(traces: Mapping[str, Sequence[Trace]]) -> list[list[str]]:
+    """A row for each figure of the responses and the travel: its name, and each controller's."""
+    rows = defaultdict(list)
+    forms = {"overshoot": "{:.1%}", "settling time": "{:,.0f} steps", "offset": "{:.3g}"}
+    for episodes in traces.values():
+        for (name, _), response in responses(episodes).items():
+            missing = "no steady target" if response.offset is None else "does not settle"
+            for (kind, form), value in zip(forms.items(), response, strict=True):
+                rows[f"{kind} of {name}"].append(missing if value is None else form.format(value))
+        for name, distance in list(travel(episodes).items())[:MOST_LISTED]:
+            rows[f"travel of {name}"].append(figure(distance))
+    return [[name, *cells] for name, cells in rows.items()]
+
+
+def as_csv(traces: Mapping[str, Sequence[Trace]]) -> bytes:
+    """By the name of the controller."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for controller, episodes in traces.items():
+        for number, trace in enumerate(episodes):
+            ends = trace.terminated & (trace.steps == trace.steps[-1])
+            named = [*trace.observations.items(), *trace.actions.items()]
+            named += [("reward", trace.rewards), ("terminated", ends), *trace.info.items()]
+            if not text.tell():  # A spreadsheet would run a name that begins like a formula.
+                names = [f"'{n}" if n.lstrip()[:1] in "=+-@" else n for n, _ in named]
+                writer.writerow(["controller", "episode", "seed", "step", *names])
+            columns = [np.asarray(values, float).tolist() for _, values in named]
+            for step, *row in zip(trace.steps.tolist(), *columns, strict=True):
+                cells = (f"{value:.15g}" if value == value else "" for value in row)
+                writer.writerow([controller, number, trace.seed, step, *cells])
+    return text.getvalue().encode()

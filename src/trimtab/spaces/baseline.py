@@ -1,0 +1,61 @@
+"""The user's own controller, such as a PID."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.errors import UsageError
+from trimtab.core.references import blame
+from trimtab.spaces.actions import Bounds
+from trimtab.spaces.observations import show
+
+
+class Baseline:
+    def __init__(self, given: Any, bounds: Bounds, is_shared: bool = False) -> None:
+        """`given` is a controller, or a class or a factory of one. A shared one is copied."""
+        if not callable(given):
+            raise UsageError(f"baseline should be a class or a function, got {show(given)}.")
+        self._bounds, self._is_made = bounds, _makes_one(given)
+        self._given = _guarded(copy.deepcopy, given) if is_shared else given
+        self._controller: Any = None
+
+    def reset(self) -> None:
+        if not hasattr(self._controller, "reset"):  # Then only a new one is sure to have no past.
+            self._controller = _guarded(self._given) if self._is_made else self._given
+        if hasattr(self._controller, "reset"):
+            _guarded(self._controller.reset)
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        """Its action [A] in [-1, 1] units, clipped to the bounds."""
+        if self._controller is None:
+            self.reset()
+        action = _guarded(self._controller, observation)
+        try:
+            flat = np.asarray(action, float).reshape(self._bounds.size)
+        except (TypeError, ValueError):
+            flat = np.array(math.nan)
+        if not math.isfinite(flat.sum()):
+            wanted = f"{self._bounds.size} finite number(s)"
+            raise UsageError(f"The baseline should return {wanted}, but returned {action!r:.200}")
+        return self._bounds.encode(flat)
+
+
+def _makes_one(given: Callable[..., Any]) -> bool:
+    if isinstance(given, type):
+        return True
+    try:
+        inspect.signature(given).bind()
+    except (TypeError, ValueError):
+        return False
+    return inspect.isfunction(given) or hasattr(given, "func")
+
+
+def _guarded(call: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except Exception as error:
+        raise UsageError(f"The baseline raised {blame(error)}") from error

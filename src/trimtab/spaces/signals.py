@@ -1,0 +1,137 @@
+"""Single numbers of the observation or of `info` by name, and the limits that are set on them."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trimtab.core.errors import UsageError
+from trimtab.core.types import Array
+from trimtab.spaces.interface import Interface
+
+MOST_NAMED = 10_000
+
+
+@dataclass(frozen=True)
+class Signal:
+    name: str
+    """As it is shown, with any unit."""
+    column: int
+    """In a frame, or among the numbers that are read from `info`."""
+    in_info: bool = False
+    origin: float = 0.0
+    choices: tuple[int, ...] = ()
+    """What its columns stand for, if it is one-hot."""
+    spellings: tuple[str, ...] = ()
+
+    def offset(self, frames: Array, info: Array) -> Array:
+        """[..., F], [..., K] -> [...], less the origin."""
+        source = info if self.in_info else frames
+        if not self.choices:
+            return source[..., self.column]
+        return source[..., self.column : self.column + len(self.choices)] @ np.array(self.choices)
+
+    def values(self, frames: np.ndarray, info: np.ndarray) -> np.ndarray:
+        return self.offset(frames, info).astype(float) + self.origin
+
+
+@dataclass(frozen=True)
+class Limit:
+    signal: Signal
+    is_upper: bool
+    bound: float
+
+    def excess(self, frames: Array, info: Array) -> Array:
+        """[...] above 0 where it is breached, and NaN where `info` lacks the number."""
+        beyond = self.signal.offset(frames, info) - (self.bound - self.signal.origin)
+        return beyond if self.is_upper else -beyond
+
+    def __str__(self) -> str:
+        return f"{without_unit(self.signal.name)} {'<' if self.is_upper else '>'} {self.bound:g}"
+
+
+class Signals:
+    """Looks names up in the observation, and else takes them for keys of `info`."""
+
+    def __init__(
+        self, interface: Interface, names: Sequence[str], info_keys: Sequence[str] = ()
+    ) -> None:
+        self.observed = _observed(interface, names)
+        self.info_keys = list(info_keys)
+
+    def find(self, name: str) -> Signal:
+        for signal in self.observed:
+            if _plain(name) in map(_plain, signal.spellings):
+                return signal
+        if re.match(r"obs(ervation)?\[", name := name.strip()):
+            known = ", ".join(signal.name for signal in self.observed[:20])
+            raise UsageError(f"The observation has no number {name}, only {known}.")
+        if (key := name.removeprefix("info.")) not in self.info_keys:
+            self.info_keys.append(key)
+        return Signal(f"info.{key}", self.info_keys.index(key), in_info=True)
+
+    def limits(self, text: str) -> list[Limit]:
+        """From `x < 3`, `x >= 1` or `1 < x < 3`."""
+        parts = re.split(r"([<>])=?", text.replace("≤", "<").replace("≥", ">"))
+        found = []
+        for left, sign, right in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
+            first, second = number_in(left), number_in(right)
+            name, bound = (left, second) if first is None else (right, first)
+            if bound is None or None not in (first, second) or not name.strip():
+                break
+            found.append(Limit(self.find(name), (sign == "<") == (first is None), bound))
+        if not found or len(found) != len(parts) // 2:
+            raise UsageError(f"A limit should read like 'temperature < 333.5', got {text!r}.")
+        return found
+
+
+def number_in(text: object) -> float | None:
+    try:
+        number = float(str(text).replace("−", "-"))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def without_unit(name: str) -> str:
+    return re.sub(r"\s*\([^()]*\)\s*$|\s+\[[^\[\]]*\]\s*$", "", name)
+
+
+def action_names(interface: Interface, names: Sequence[str]) -> list[str]:
+    count = math.prod(interface.bounds.shape)
+    _require_count("action_names", names, count)
+    return list(names) or [f"action[{index}]" for index in range(count)]
+
+
+def _observed(interface: Interface, names: Sequence[str]) -> list[Signal]:
+    spans = [(field, span) for field, span in interface.spans if not field.camera]
+    if (count := sum(math.prod(field.shape) for field, _ in spans)) > MOST_NAMED:
+        raise UsageError(f"Names, limits and traces are for at most {MOST_NAMED:,} numbers.")
+    _require_count("observation_names", names, count)
+    signals: list[Signal] = []
+    for field, span in spans:
+        column, key = span.start, ".".join(map(str, field.path))
+        for element, index in enumerate(np.ndindex(field.shape)):
+            place = "".join(f"[{n}]" for n in index)
+            name = names[len(signals)] if names else field.name + place
+            spellings = [name, without_unit(name), field.name + place, (key or "obs") + place]
+            spellings += [key] * (math.prod(field.shape) == 1)
+            first = field.starts[element] if field.choices else 0
+            choices = range(first, first + field.choices[element]) if field.choices else ()
+            origin = field.origin[element] if field.origin else 0.0
+            signals.append(Signal(name, column, False, origin, tuple(choices), tuple(spellings)))
+            column += len(choices) or 1
+    return signals
+
+
+def _require_count(setting: str, names: Sequence[str], count: int) -> None:
+    if names and len(names) != count:
+        raise UsageError(f"{setting} needs {count} names, got {len(names)}.")
+    if len(set(map(_plain, names))) < len(names):
+        raise UsageError(f"{setting} has a name twice.")
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_'\"]", "", name.casefold())

@@ -1,0 +1,116 @@
+"""A stored run beside its baseline, on one plant or on a grid of them."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trimtab.config.trust import remember_reference
+from trimtab.core import references
+from trimtab.core.errors import UsageError
+from trimtab.monitor.comparison import Advantage
+from trimtab.monitor.evaluation import Evaluation
+from trimtab.monitor.traces import Trace
+from trimtab.spaces.observations import figure
+from trimtab.store.folder import RunFolder
+from trimtab.training.api import Run, evaluation_job
+
+MOST_POINTS = 250
+
+
+@dataclass(frozen=True)
+class Assessment:
+    plant: dict[str, Any]
+    """The `env_kwargs` that were changed."""
+    seeds: dict[int, Evaluation]
+    baseline: Evaluation | None
+
+    @cached_property
+    def policy(self) -> Evaluation:
+        return Evaluation.joined(list(self.seeds.values()))
+
+    @cached_property
+    def advantage(self) -> Advantage | None:
+        return Advantage.of(self.policy, self.baseline) if self.baseline else None
+
+    @property
+    def traces(self) -> dict[str, list[Trace]]:
+        """By controller."""
+        is_one = len(self.seeds) == 1
+        ours = {"policy" if is_one else f"seed {n}": e.traces for n, e in self.seeds.items()}
+        return ours | ({"baseline": self.baseline.traces} if self.baseline else {})
+
+
+class Assessor:
+    def __init__(self, folder: Path, given: Mapping[str, Any], trust: bool) -> None:
+        """`given` may have a `baseline`, and settings that say what to watch."""
+        self.run, given = Run(folder, trust=trust), dict(given)
+        stored = self.run._settings.get("baseline")
+        is_lost = stored is not None and not references.can_be_found(stored)
+        self._baseline = remember_reference(given.pop("baseline", None))
+        if is_lost and self._baseline:  # A residual's has moved, or was an object.
+            given["baseline"] = self._baseline
+        elif is_lost and not self.run._settings.get("residual"):
+            warnings.warn(f"To compare with {stored}, name it in --baseline.", stacklevel=2)
+        self.has_baseline = bool(self._baseline or (stored and not is_lost))
+        self.run._with_objects(given)
+        self.is_judged = self.has_baseline or any(map(self.run._settings.get, ("limits", "follow")))
+        self.has_ranges = bool(self.run._settings.get("randomize"))
+
+    def assess(
+        self,
+        plant: dict[str, Any],
+        episodes: int,
+        seed: int = 0,
+        best: bool = False,
+        env: str | None = None,
+        trace: bool = False,
+    ) -> Assessment:
+        """Fresh episodes of each seed, and the same ones of the baseline."""
+        options: dict[str, Any] = {"seed": seed, "env": env, "env_kwargs": plant, "trace": trace}
+        baseline = None
+        if self.has_baseline:
+            baseline = self.run.evaluate_baseline(episodes, baseline=self._baseline, **options)
+        seeds = {
+            RunFolder(run.path).config()["seed"]: run.evaluate(episodes, best=best, **options)
+            for run in self.run._trained()
+        }
+        return Assessment(plant, seeds, baseline)
+
+    def grid_points(self, given: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Every combination. With nothing given, of the ends and middles of the run's ranges."""
+        axes = {k: list(v) if isinstance(v, list | tuple) else [v] for k, v in given.items()}
+        if not axes:
+            source = evaluation_job(self.run, 1, 0, None, None)[1]
+            ranges = replace(source, randomize=self.run._settings.get("randomize", {})).ranges
+            for name, (low, high) in ranges.items():
+                middle = (low + high) // 2 if type(low) is int else (low + high) / 2
+                axes[name] = sorted({low, middle, high})
+        count = math.prod(map(len, axes.values()))
+        if not (axes and count):
+            raise UsageError("Give the grid's values, as in --grid mass=0.8,1,1.2 delay=3,5")
+        if count > MOST_POINTS:
+            raise UsageError(
+                f"A grid is limited to {MOST_POINTS} points, got {count:,}. See --grid."
+            )
+        return [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
+
+
+def grid_rows(grid: Sequence[Assessment]) -> tuple[list[str], list[list[str]]]:
+    """A header, and a row for each plant."""
+    rows = []
+    for found in grid:
+        row = [(k, f"{v:.6g}" if type(v) is float else str(v)) for k, v in found.plant.items()]
+        row.append(("policy", figure(found.policy.mean)))
+        if found.baseline and found.advantage:
+            row.append(("baseline", figure(found.baseline.mean)))
+            row.append(("difference (95% interval)", found.advantage.briefly))
+        for whose, each in ("policy's", found.policy), ("baseline's", found.baseline):
+            if each and each.breach_rate is not None:
+                row.append((f"{whose} breaches", f"{each.breach_rate:.2%}"))
+        rows.append(row)
+    return [name for name, _ in rows[0]], [[cell for _, cell in row] for row in rows]
