@@ -4,8 +4,10 @@ import csv
 import json
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 from helpers import ROOT
 from scipy import stats
 from toy_plants import PI, Tank, episode
@@ -25,7 +27,7 @@ def evaluated(capsys, *words):
 
 
 def test_the_difference_is_paired_and_every_step_is_written(train, capsys):
-    seeds = train(env=Tank, action_repeat=2).evaluate(4).seeds
+    seeds = train(env=Tank).evaluate(4).seeds
     watched = ["--limits", "level<4", "--follow", "Level=target", "--log-info", "spill"]
     result, text = evaluated(capsys, "--baseline", f"{PLANTS}:PI", "--trace", "t.csv", *watched)
     played = [episode(Tank(), PI(), seed) for seed in seeds]
@@ -39,12 +41,12 @@ def test_the_difference_is_paired_and_every_step_is_written(train, capsys):
 
     with Path("t.csv").open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
-    assert len(rows) == 4 * (15 + 30)
+    assert len(rows) == 2 * 4 * 30
     last = rows[-30:]
     names = ["level (m)", "target (m)", "inflow (l/s)", "'=stirrer */", "reward"]
     written = [[float(row[name]) for name in names] for row in last]
     np.testing.assert_allclose(written, np.column_stack(played[-1]), atol=1e-5)
-    spilled = np.mean([float(row["info.spill"]) > 0 for row in rows[60:]])
+    spilled = np.mean([float(row["info.spill"]) > 0 for row in rows[120:]])
     assert 0 < result["baseline"]["breach_rate"] == spilled
 
 
@@ -77,6 +79,34 @@ def test_a_grid_and_the_report(train, capsys):
     for text in "loses to the baseline", "settling time of level (m)", "baseline&#x27;s breaches":
         assert text in page
     assert main(["eval", "run", "--grid", f"gain={list(range(251))}"]) == 2
+
+
+def test_a_baseline_starts_each_episode_afresh(train):
+    class Forgetful:
+        integral, __call__ = 0.0, PI.__call__
+
+    run = train(env=Tank, action_repeat=2)
+    right = [episode(Tank(), PI(), seed)[2].sum() for seed in run.evaluate(3).seeds]
+    for baseline in PI(), PI().__call__, Forgetful, Forgetful(), Forgetful().__call__:
+        assert run.evaluate_baseline(3, baseline=baseline).returns == pytest.approx(right, rel=1e-5)
+
+
+def test_ranges_of_a_registered_id_and_of_an_argument_with_no_default(train, monkeypatch, capsys):
+    def make(gain, length=30):
+        assert type(length) is int
+        return Tank(gain, length)
+
+    monkeypatch.setitem(gymnasium.registry, "Tank-v0", EnvSpec("Tank-v0", make))
+    run = train(env="Tank-v0", randomize={"gain": [1, 2], "length": [20, 21]})
+    assert run.evaluate(2).returns == run.evaluate(2, env_kwargs={"gain": 1.5}).returns
+    assert len(evaluated(capsys, "--grid")[0]["grid"]) == 6
+
+
+def test_check_tries_the_baseline_and_the_limits(capsys):
+    words = ["check", f"{PLANTS}:Tank", "--seconds", "0.2"]
+    assert main([*words, "--baseline", f"{PLANTS}:PI"]) == 0
+    assert "The baseline: return -" in capsys.readouterr().out
+    assert main([*words, "--limits", "spil<1"]) == 2
 
 
 def test_a_strangers_baseline_is_not_run_and_a_lost_one_can_be_named(train, capsys):

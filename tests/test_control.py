@@ -69,7 +69,6 @@ def test_a_residual_starts_as_the_baseline_and_stays_near_it(train):
     assert first["eval_return"] == first["eval_baseline"]
     policy = run.policy()
     policy.weights["action.bias"] = np.float32([50, -50])
-    assert policy.interface.baseline_move == slice(10, 12)
     observations, actions, _ = episode(Tank(), policy, 0)
     alone = PI()
     alone.reset()
@@ -105,10 +104,10 @@ def test_penalties_by_hand():
     charged = penalties.charged(state, rows, True).reward
     np.testing.assert_allclose(charged, costs.mean() - costs, rtol=1e-5)
     assert penalties.observe(state, rows).log_cost == pytest.approx(np.log(FIRST) + 0.1)
-    free = replace(penalties, limits=(), is_residual=True, baseline_move=slice(1, 2))
-    rows = rows._replace(action=np.float32([[0], [0], [-0.5], [3]]), next_observation=-before)
-    costs = CORRECTION_COST * np.array([0, 0, 0.5, 1]) + 2 * TRAVEL_COST * np.array([0, 0.5, 0, 0])
-    np.testing.assert_allclose(free.charged((), rows, True).reward, costs.mean() - costs, rtol=1e-5)
+    residual = replace(penalties, smoothness=0, limits=(), is_residual=True)
+    corrected = rows._replace(action=np.float32([[0], [0], [-0.5], [3]]))
+    costs = CORRECTION_COST * np.array([0, 0, 0.5, 1])
+    np.testing.assert_allclose(residual.charged((), corrected, True).reward, costs.mean() - costs)
     kept = rows._replace(next_observation=before)
     assert penalties.observe(state, kept).log_cost < state.log_cost
 
@@ -184,6 +183,7 @@ def test_the_best_policy_is_one_that_keeps_the_limits(train):
         ({"memory": True, "stack": 2}, "Use memory in its place"),
         ({"rate_limit": [1, 2, 3]}, "one number or 2"),
         ({"limits": ["spil < 1"]}, "spil is no number in the info"),
+        ({"limits": ["level < 1"], "action_repeat": 2}, "limits needs action_repeat = 1"),
         ({"limits": ["level = 1"]}, "should read like"),
         ({"limits": ["obs[2] < 1"]}, r"only level \(m\), target"),
         ({"observation_names": ["a"]}, "needs 2 names"),

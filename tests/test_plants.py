@@ -71,7 +71,7 @@ def test_an_fmu_from_the_command_line(capsys, tmp_path, monkeypatch):
     Path("lag.py").write_text(MODEL)
     assert run("pythonfmu", "build", "-f", "lag.py").returncode == 0
     assert "inputs are u, load, and its outputs y" in run("trimtab", "check", "Lag.fmu").stderr
-    stated = ["--plant.reward", "-(tank.twice / 2 - target)^2", "--plant.outputs", "y", "load"]
+    stated = ["--plant.reward", "-(tank.twice/2-target)^2", "--plant.outputs", "y", "load"]
     stated += ["--plant.vary", "target=0,1", "load=-1,0", "--action-low", "0", "--action-high", "3"]
     done = run("trimtab", "train", "auto", "Lag.fmu", *stated, "--randomize", "gain=1,3", *flags())
     assert done.returncode == 0, done.stderr
@@ -107,7 +107,7 @@ def test_a_python_control_system(train, system):
         ({"reward": "y.real + target"}, "uses y.real"),
         ({"vary": {"target": [0, 1], "lod": [0, 1]}}, "has lod.*Did you mean load"),
         ({"inputs": ["load"]}, "no free input"),
-        ({"start": {"x": 1}}, r"no state x. Did you mean x\[0\]"),
+        ({"start": {"x": 1}}, r"no state x. There is: x\[0\], u"),
     ],
 )
 def test_mistakes_are_named(train, plant, message):

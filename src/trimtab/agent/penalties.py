@@ -14,7 +14,7 @@ from trimtab.core.backend import jnp
 from trimtab.core.types import Array, Transition, Tree, clip
 from trimtab.spaces.signals import Limit
 
-TRAVEL_COST = 1.5
+TRAVEL_COST = 2.0
 """Of moving an action by half its range, at a smoothness of 1."""
 CORRECTION_COST = 0.5
 """Of a residual at its bound. Where the critic sees no clear gain, the baseline is left alone."""
@@ -43,8 +43,6 @@ class Penalties:
     is_residual: bool
     patience: float
     """The transitions in which a multiplier can grow by a factor of e."""
-    baseline_move: slice | None = None
-    """That much is free, or a residual would give up return to be smoother than its baseline."""
 
     def init(self) -> Tree:
         ones = np.ones(len(self.limits), np.float32)
@@ -65,8 +63,6 @@ class Penalties:
         unit = 1 if is_standardized else abs(rows.reward - rows.reward.mean()).mean()
         if self.smoothness:
             moves = abs(rows.next_observation - rows.observation)[..., self.last_action]
-            if self.baseline_move:
-                moves = jnp.maximum(moves - abs(rows.observation[..., self.baseline_move]), 0)
             cost += TRAVEL_COST * self.smoothness * moves.mean(-1) * (rows.position > 0)
         if self.is_residual:
             cost += CORRECTION_COST * abs(clip(rows.action, 1)).mean(-1)

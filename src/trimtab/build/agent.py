@@ -96,15 +96,8 @@ def _penalties(config: Config, description: Description) -> Penalties | None:
     if not (smoothness or description.limits or config["residual"]):
         return None
     patience, numbers = max(config["horizon"] / 20, 1_000), interface.layout.all_numbers
-    return Penalties(
-        smoothness,
-        interface.last_action,
-        description.limits,
-        numbers,
-        config["residual"],
-        patience,
-        interface.baseline_move,
-    )
+    limits, is_residual = description.limits, config["residual"]
+    return Penalties(smoothness, interface.last_action, limits, numbers, is_residual, patience)
 
 
 def _with_atoms_placed(config: Config) -> tuple[Config, Units | None]:

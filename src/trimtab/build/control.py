@@ -62,5 +62,6 @@ def require_signals(simulators: Simulators) -> None:
                 observed = Signals(description.interface, description.observation_names).observed
                 raise UsageError(
                     f"{signal.name.removeprefix('info.')} is no number in the info that step() "
-                    f"returns, and the observation has {', '.join(s.name for s in observed[:20])}."
+                    f"returns, and the observation has {', '.join(s.name for s in observed[:20])}. "
+                    "To bound an action, set action_low or action_high."
                 )

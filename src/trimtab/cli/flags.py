@@ -127,7 +127,11 @@ def wants_help(words: Sequence[str]) -> bool:
 
 def parse(parser: Parser, schema: Schema, words: Sequence[str]) -> tuple[Any, dict[str, Any]]:
     """The command's own arguments, and the settings that were given."""
-    arguments, unknown = parser.parse_known_args([_respelled(word) for word in words])
+    spelled = [_respelled(word) for word in words]
+    if "--plant.reward" in spelled[:-1]:  # A formula that begins with a minus is no flag.
+        place = spelled.index("--plant.reward")
+        spelled[place : place + 2] = ["=".join(spelled[place : place + 2])]
+    arguments, unknown = parser.parse_known_args(spelled)
     for word in unknown:
         if word.startswith("--"):
             raise schema.unknown(plain_name(word[2:].partition("=")[0]))

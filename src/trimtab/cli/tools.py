@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from trimtab.build.control import require_signals
 from trimtab.check.checkup import check as run_checks
 from trimtab.cli import flags
 from trimtab.config.request import Config
@@ -21,6 +22,7 @@ from trimtab.envs.source import Source
 from trimtab.export import export as write_export
 from trimtab.learners.td3 import TD3
 from trimtab.monitor import video
+from trimtab.monitor.comparison import evaluate_baseline
 from trimtab.monitor.evaluation import episode_seeds
 from trimtab.monitor.progress import choose_display
 from trimtab.store.files import require_free
@@ -55,10 +57,21 @@ def check(words: Sequence[str]) -> Result:
         print(f"{result.steps_per_second:,.0f} steps a second.", end=" ")
         print("Return of random actions: {}; of midpoint actions: {}.".format(*texts))
     usable = all(finding.level != "error" for finding in result.findings)
+    if usable:
+        _check_as_controlled(config)
     is_brief = any(finding.name == "too little" for finding in result.findings)
     verdict = "It saw too little for a verdict." if is_brief else "It can be trained on."
     print(verdict if usable else "Training would stop.")
     return asdict(result) | {"findings": [f._asdict() for f in result.findings], "ok": usable}
+
+
+def _check_as_controlled(config: Config) -> None:
+    source = config.build(Source)
+    if source.limits or source.follow:
+        with closing(source.open(1)) as simulators:
+            require_signals(simulators)
+    if source.baseline:
+        print(f"The baseline: {evaluate_baseline(source, [0], config['eval_max_steps'])}")
 
 
 def play(words: Sequence[str]) -> Result:

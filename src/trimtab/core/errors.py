@@ -50,9 +50,11 @@ class Interrupted(KeyboardInterrupt):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    return "".join(
-        f" Did you mean {n}?" for n in difflib.get_close_matches(name, list(known), 1, 0)
-    )
+    """The nearest name or, if none is near, the first few."""
+    names = list(known)
+    for nearest in difflib.get_close_matches(name, names, 1):
+        return f" Did you mean {nearest}?"
+    return f" There is: {', '.join(names[:20])}." * bool(names)
 
 
 def require_extra(module: str, extra: str, purpose: str) -> Any:

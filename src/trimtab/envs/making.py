@@ -16,6 +16,7 @@ from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError, require_extra
 from trimtab.core.fields import Reference
 from trimtab.envs import suites
+from trimtab.envs.plants.system import is_system
 from trimtab.envs.playground import PlaygroundEnv
 from trimtab.envs.tasks import TASKS
 from trimtab.envs.tasks.task import DeviceTask
@@ -53,7 +54,8 @@ def call(make: Callable[..., Any], doing: str, /, *args: Any, **kwargs: Any) -> 
     except (Exception, SystemExit) as error:
         raise UsageError(f"{doing} raised {references.blame(error)}") from error
     if not is_env(env):
-        raise UsageError(f"{doing} gave {show(env)}, which has no reset() and step().")
+        hint = " For a system of python-control, give plant.reward." * is_system(env)
+        raise UsageError(f"{doing} gave {show(env)}, which has no reset() and step().{hint}")
     return env
 
 

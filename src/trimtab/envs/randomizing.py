@@ -4,9 +4,12 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import gymnasium
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 
 from trimtab.core.errors import UsageError
 from trimtab.core.randomness import Stream, generator
@@ -32,9 +35,20 @@ def read_ranges(setting: str, given: Mapping[str, Any], nominal: Mapping[str, An
 
 
 def defaults_of(make: Callable[..., Any]) -> dict[str, Any]:
-    with suppress(TypeError, ValueError):
-        return {name: each.default for name, each in inspect.signature(make).parameters.items()}
+    """Those of the arguments that have one, as far as can be told."""
+    with suppress(TypeError, ValueError, gymnasium.error.Error):
+        if isinstance(make, partial) and make.func is gymnasium.make:
+            named = make.args[0]
+            spec = gymnasium.spec(named.rpartition(":")[2]) if isinstance(named, str) else named
+            entry: Any = spec.entry_point
+            return defaults_of(entry if callable(entry) else load_env_creator(entry)) | spec.kwargs
+        parameters = inspect.signature(make).parameters.values()
+        return {each.name: each.default for each in parameters if each.default is not each.empty}
     return {}
+
+
+def middle(ends: tuple[float, float]) -> float:
+    return sum(ends) // 2 if type(ends[0]) is int else sum(ends) / 2
 
 
 def draw(ranges: Ranges, rng: np.random.Generator) -> dict[str, float]:

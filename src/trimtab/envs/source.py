@@ -23,7 +23,7 @@ from trimtab.envs.multi_agent.unity import Unity, UnityAdapter
 from trimtab.envs.pixels import Pixels
 from trimtab.envs.plants.plant import Plant
 from trimtab.envs.plants.system import is_system
-from trimtab.envs.randomizing import Randomized, Ranges, defaults_of, read_ranges
+from trimtab.envs.randomizing import Randomized, Ranges, defaults_of, middle, read_ranges
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.envs.simulators.controlled import ControlledSimulators
 from trimtab.envs.simulators.device import DeviceBatch, DeviceEnv, DeviceSimulators
@@ -181,6 +181,14 @@ class Source(ControlTask):
     def ranges(self) -> Ranges:
         return read_ranges("randomize", self.randomize, defaults_of(self._target) | self.env_kwargs)
 
+    def usual(self) -> "Source":
+        """With nothing drawn. An argument that has no usual value gets the middle of its range."""
+        if not self.randomize:
+            return self
+        known = defaults_of(self._target)
+        middles = {name: middle(ends) for name, ends in self.ranges.items() if name not in known}
+        return replace(self, env_kwargs=middles | self.env_kwargs, randomize={})
+
     def around(
         self, env: Any, count: int = 1, first_index: int = 0, borrowed: bool = False
     ) -> Simulators:
@@ -262,6 +270,8 @@ class Source(ControlTask):
             threshold = getattr(spec, "reward_threshold", None)
         decisions = limit and math.ceil(limit / self.action_repeat)
         wrappers = changing_wrappers(env)
+        if self.limits and self.action_repeat > 1:
+            raise UsageError("limits needs action_repeat = 1, or a breach could pass unseen.")
         plain = Description(interface, decisions, threshold, self.log_info, wrappers=wrappers)
         return self.with_signals(plain, env)
 
@@ -316,7 +326,7 @@ class Source(ControlTask):
         on_device = self.loop == "device" or (self.loop == "auto" and not needs_host)
         is_fmu = references.is_fmu(self.env)
         found = self.env if is_fmu else making.find(self.env, self.max_episode_steps, on_device)
-        if not (is_fmu or self.plant.reward or is_system(found)):
+        if not (is_fmu or self.plant != Plant() or is_system(found)):
             return found
         watched = str([self.log_info, self.limits, self.follow])
         return partial(self.plant.make, found, self.max_episode_steps, watched)

@@ -251,7 +251,7 @@ def _describe_inputs(policy: Policy, ranges: list[c_control.Range | None]) -> li
     names, lines = iter(policy.about.get("observation_names", ())), []
     for (field, index), ends in zip(inputs, ranges, strict=True):
         name = next(names, None) or field.name + "".join(f"[{n}]" for n in index)
-        digits = 13 if field.origin else 5
+        digits = 13 if field.origin else 7
         trained = f", trained on {ends.low:.{digits}g} to {ends.high:.{digits}g}" if ends else ""
         lines.append(_describe(name, field, index) + trained)
     return lines

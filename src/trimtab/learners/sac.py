@@ -80,7 +80,7 @@ class SAC(Learner):
         )
         is_fast = settings["preset"].lower() == "fast"
         implied: dict[str, Any] = {"critic.atoms": None} if is_fast and needs_plain_critic else {}
-        if is_fast and (settings["smoothness"] or settings["residual"]):
+        if is_fast and settings["smoothness"] and not settings["residual"]:
             implied["target_entropy"] = -1.5  # A policy that allows for its noise has an offset.
         return implied
 

@@ -27,7 +27,7 @@ class VideoRecorder:
     """An environment that draws."""
 
     def __init__(self, source: Source) -> None:
-        source = replace(source, workers=0, loop="host", randomize={})
+        source = replace(source.usual(), workers=0, loop="host")
         self._env: Any = source.make("rgb_array")
         self._simulators = source.around(self._env)
         rate = getattr(self._env, "metadata", {}).get("render_fps") or 30

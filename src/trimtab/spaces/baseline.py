@@ -24,10 +24,15 @@ class Baseline:
         self._controller: Any = None
 
     def reset(self) -> None:
-        if not hasattr(self._controller, "reset"):  # Then only a new one is sure to have no past.
-            self._controller = _guarded(self._given) if self._is_made else self._given
-        if hasattr(self._controller, "reset"):
-            _guarded(self._controller.reset)
+        if not _reset_of(self._controller):  # Then only a new one is sure to have no past.
+            if self._is_made:
+                self._controller = _guarded(self._given)
+            elif _reset_of(self._given):
+                self._controller = self._given
+            else:
+                self._controller = _guarded(copy.deepcopy, self._given)
+        if reset := _reset_of(self._controller):
+            _guarded(reset)
 
     def __call__(self, observation: Any) -> np.ndarray:
         """Its action [A] in [-1, 1] units, clipped to the bounds."""
@@ -42,6 +47,11 @@ class Baseline:
             wanted = f"{self._bounds.size} finite number(s)"
             raise UsageError(f"The baseline should return {wanted}, but returned {action!r:.200}")
         return self._bounds.encode(flat)
+
+
+def _reset_of(controller: Any) -> Any:
+    """A method, such as `pid.update`, is reset through its object."""
+    return getattr(getattr(controller, "__self__", controller), "reset", None)
 
 
 def _makes_one(given: Callable[..., Any]) -> bool:

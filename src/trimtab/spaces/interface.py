@@ -120,14 +120,6 @@ class Interface:
         return slice(start, start + self.action_size)
 
     @property
-    def baseline_move(self) -> slice | None:
-        """Where a frame has the baseline's latest change: at the end of the first filter's."""
-        if not (self.control and self.control.residual and self.control.filters):
-            return None
-        stop = self.layout.privileged + 2 * self.control.signals
-        return slice(stop - self.action_size, stop)
-
-    @property
     def spans(self) -> list[tuple[Field, slice]]:
         """Each field, and its place in a frame."""
         stops = accumulate(field.size for field in self.fields)

@@ -183,8 +183,7 @@ def evaluation_job(
     require_trusted(of.path, code, of._trust)
     rows = stored_table(of.path)
     return run, replace(
-        source.with_env(env, env_kwargs),
-        randomize={},
+        source.with_env(env, env_kwargs).usual(),
         workers=0,
         loop="host",
         reading=stored_reading(of.path),

@@ -9,9 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trimtab.config.trust import remember_reference
 from trimtab.core import references
 from trimtab.core.errors import UsageError
+from trimtab.envs.randomizing import middle
 from trimtab.monitor.comparison import Advantage
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.traces import Trace
@@ -79,17 +82,20 @@ class Assessor:
             RunFolder(run.path).config()["seed"]: run.evaluate(episodes, best=best, **options)
             for run in self.run._trained()
         }
-        return Assessment(plant, seeds, baseline)
+        found = Assessment(plant, seeds, baseline)
+        traces = found.policy.traces
+        for name in traces[0].info if traces else ():
+            if all(np.isnan(each.info[name]).all() for each in traces):
+                warnings.warn(f"step() never gave a number for {name}.", stacklevel=2)
+        return found
 
     def grid_points(self, given: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Every combination. With nothing given, of the ends and middles of the run's ranges."""
         axes = {k: list(v) if isinstance(v, list | tuple) else [v] for k, v in given.items()}
         if not axes:
-            source = evaluation_job(self.run, 1, 0, None, None)[1]
+            source = evaluation_job(self.run.seeds[0], 1, 0, None, None)[1]
             ranges = replace(source, randomize=self.run._settings.get("randomize", {})).ranges
-            for name, (low, high) in ranges.items():
-                middle = (low + high) // 2 if type(low) is int else (low + high) / 2
-                axes[name] = sorted({low, middle, high})
+            axes = {name: sorted({*ends, middle(ends)}) for name, ends in ranges.items()}
         count = math.prod(map(len, axes.values()))
         if not (axes and count):
             raise UsageError("Give the grid's values, as in --grid mass=0.8,1,1.2 delay=3,5")

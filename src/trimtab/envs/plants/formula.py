@@ -36,4 +36,8 @@ class Formula(ast.NodeTransformer):
 
     def __call__(self, values: Mapping[str, float]) -> float:
         self._evaluator.names = values
-        return float(self._evaluator.eval(self._text, self._tree))
+        try:
+            return float(self._evaluator.eval(self._text, self._tree))
+        except (ArithmeticError, TypeError, ValueError) as error:
+            given = ", ".join(f"{name} = {values[name]:g}" for name in dict.fromkeys(self.names))
+            raise ArithmeticError(f"{self._setting} has no value at {given}: {error}") from None
