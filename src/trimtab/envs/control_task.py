@@ -17,7 +17,7 @@ WATCHED = ("limits", "follow", "log_info", "observation_names", "action_names")
 """Settings that an evaluation may give anew."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ControlTask:
     baseline: Reference | None = setting(
         None, "Your controller, to compare with: a class, a factory or a function.", common=True

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -150,7 +150,9 @@ class Source(ControlTask):
         """Makes it again in another process, which lacks this one's registrations."""
         is_registered = isinstance(self.env, str) and self.env in gymnasium.registry
         env = gymnasium.registry[self.env] if is_registered else self.env  # type: ignore[index]
-        settings: dict[str, Any] = {name: getattr(self, name) for name in self.__match_args__}
+        settings: dict[str, Any] = {
+            each.name: getattr(self, each.name) for each in fields(self) if each.init
+        }
         settings["env"] = env
         return partial(Source, **settings)
 

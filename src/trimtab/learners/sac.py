@@ -79,10 +79,7 @@ class SAC(Learner):
             or not settings["standardize_rewards"]
         )
         is_fast = settings["preset"].lower() == "fast"
-        implied: dict[str, Any] = {"critic.atoms": None} if is_fast and needs_plain_critic else {}
-        if is_fast and settings["smoothness"] and not settings["residual"]:
-            implied["target_entropy"] = -1.5  # A policy that allows for its noise has an offset.
-        return implied
+        return {"critic.atoms": None} if is_fast and needs_plain_critic else {}
 
     @cached_property
     def heads(self) -> tuple[Dense, Dense]:
