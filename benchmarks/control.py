@@ -42,14 +42,14 @@ def own(function: str) -> str:
     return f"{Path(__file__).resolve()}:{function}"
 
 
-_HEATER = {"env": f"{HEATER}:Heater", "baseline": f"{HEATER}:PID", "smoothness": 1}
+_HEATER = {"env": f"{HEATER}:Heater", "baseline": f"{HEATER}:PID", "smoothness": 1, "steps": 50_000}
 ROWS = {
     "heater-memory": _HEATER | {"memory": True},
     "heater-residual": _HEATER | {"residual": True},
-    "pendulum-angle": {"env": own("pendulum_angle"), "memory": True, "steps": 50_000},
+    "pendulum-angle": {"env": own("pendulum_angle"), "memory": True, "steps": 20_000},
     "pendulum-speed": {"env": own("pendulum_speed"), "memory": True, "steps": 50_000},
     "cheetah-positions": {"env": own("cheetah_positions"), "memory": True, "steps": 300_000},
-    "pendulum-limit": {"env": "Pendulum-v1", "limits": ["-6 < obs[2] < 6"], "steps": 50_000},
+    "pendulum-limit": {"env": "Pendulum-v1", "limits": ["-6 < obs[2] < 6"], "steps": 20_000},
 }
 
 

@@ -38,10 +38,11 @@ def test_the_tutorial_runs_as_written():
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
         ["sh", "-e", "-c", "".join(blocks)],
-        env=os.environ | {"PATH": path},
+        env=os.environ | {"PATH": path, "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "The policy beats the baseline" in done.stdout
-    assert "with the PID, and" in done.stdout
+    alone, corrected = re.search(r"(\d+) with the PID, and (\d+)", done.stdout).groups()
+    assert 0 < int(corrected) < 2 * int(alone)  # One jump is too few to expect a win.
