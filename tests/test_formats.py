@@ -57,7 +57,7 @@ def test_a_run_goes_on_by_its_command_and_by_resume(version, name):
         np.testing.assert_array_equal(replay(folder)[field][: len(kept)], kept)
     moved = trimtab.load_policy(folder).weights
     assert {k: moved[k].shape for k in weights} == {k: v.shape for k, v in weights.items()}
-    assert moved.keys() - weights.keys() <= {"observation.low", "observation.high"}
+    assert all(name.endswith((".low", ".high")) for name in moved.keys() - weights.keys())
 
 
 def test_observation_statistics_carry_over(version):

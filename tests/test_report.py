@@ -101,10 +101,10 @@ def test_one_unfinished_run(browser, train):
     text, figures = visit(browser, NAME, "--figures", "figures", "--map", "2", "0")
     assert text.startswith(NAME)
     assert figures == [
-        "Return", "Episode lengths", "Losses and other metrics", "Where the time went",
+        "Over time", "Return", "Episode lengths", "Losses and other metrics", "Where the time went",
         "Predicted value against real return", "Action saturation", "States", "Map of the policy",
     ]  # fmt: skip
-    assert [path.read_bytes()[1:4] for path in Path("figures").iterdir()] == [b"PNG"] * 8
+    assert [path.read_bytes()[1:4] for path in Path("figures").iterdir()] == [b"PNG"] * 9
     assert main(["report", NAME, "--figures", "figures", "--format", "pdf", "--no-play"]) == 0
     assert Path("figures/map.pdf").read_bytes().startswith(b"%PDF")
 

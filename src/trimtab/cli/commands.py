@@ -23,7 +23,10 @@ def train(words: Sequence[str]) -> Result:
         "continues the run. The settings below are one algorithm's, by default sac's, with their "
         "defaults in brackets. For another, run: trimtab train ppo --help",
     )
-    parser.epilog = f"{flags.STARRED} For all settings: trimtab train ALGORITHM --help-all"
+    parser.epilog = (
+        f"{flags.STARRED} For all settings, such as --baseline, --residual, --memory and "
+        "--smoothness for a plant with a PID: trimtab train ALGORITHM --help-all"
+    )
     parser.add_argument("--help-all", action="help", help="show every setting, and exit")
     parser.add_argument("algorithm", nargs="?", help=f"{', '.join(NAMES)}, or file.py:name")
     kinds = "a Gymnasium id, file.py:name, module:name, and more"

@@ -97,9 +97,8 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
         implied["eval_episodes"] = max(settings["eval_episodes"], 8)
     if settings["residual"] and "actor.output_scale" in settings:
         implied["actor.output_scale"] = 0.0  # It starts as the baseline.
-    if settings["residual"] or settings["smoothness"]:  # Small last steps leave less jitter.
-        rates = (name for name in settings if name.endswith(".final_rate"))
-        implied |= {name: min(settings[name], 0.05) for name in rates}
+    if (settings["residual"] or settings["smoothness"]) and settings.get("final_rate"):
+        implied["final_rate"] = 0.05  # Small last steps leave less jitter.
     if learner not in LEARNERS.values():
         implied["c_kernels"] = False  # It may take derivatives that they lack.
     if asked.given.get("parameter_noise.distance"):
@@ -108,8 +107,9 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
         implied["critic.prediction"] = 0.0  # In raw units it could drown the values' loss.
     if asked.given.get("noise.kind") == "ou":
         implied["noise.hold"] = 1  # It is slow already, and held steps would enlarge it.
-    for name in asked.given:  # Off-policy, a schedule that the user names ends at 0.
-        if name.endswith(".rate_schedule") and not learner.on_policy:
+    for name, value in asked.given.items():  # Off-policy, a schedule that the user names ends at 0.
+        is_named = asked.set_by.get(name) is SetBy.USER and value != "constant"
+        if name.endswith(".rate_schedule") and is_named and not learner.on_policy:
             implied[name.replace("rate_schedule", "final_rate")] = 0.0
     if asked.given.get("critic.atoms"):
         implied["priority.kind"] = "none"  # LAP needs the loss that atoms replace.

@@ -20,10 +20,10 @@ WATCHED = ("limits", "follow", "log_info", "observation_names", "action_names")
 @dataclass(frozen=True, kw_only=True)
 class ControlTask:
     baseline: Reference | None = setting(
-        None, "Your controller, to compare with: a class, a factory or a function.", common=True
+        None, "Your controller, to compare with: a class, a factory or a function."
     )
     residual: bool = setting(
-        False, "Learn a bounded correction to the baseline.", common=True, shapes_weights=True
+        False, "Learn a bounded correction to the baseline.", shapes_weights=True
     )
     residual_limit: float = setting(
         0.25,
@@ -36,11 +36,10 @@ class ControlTask:
     memory: bool = setting(
         False,
         "Let the policy see its past, for dead time and hidden states.",
-        common=True,
         shapes_weights=True,
     )
     smoothness: float = setting(
-        0.0, "The cost of moving an action; 1 is a sensible amount.", least=0, most=100, common=True
+        0.0, "The cost of moving an action; 1 is a sensible amount.", least=0, most=100
     )
     rate_limit: tuple[float, ...] | None = setting(
         None,
