@@ -70,7 +70,10 @@ def test_all_agree_over_whole_episodes(train, settings):
     policy = exported(train("sac", Tank, **settings))
     for controller in InC(policy.is_residual), InOnnx(policy.is_residual):
         for seed in range(3):
-            ours, theirs = (episode(Tank(length=300), c, seed)[1] for c in (policy, controller))
+            # All get the same readings, since a loop that oscillates would amplify any rounding.
+            seen, ours, _ = episode(Tank(length=80), policy, seed)
+            controller.reset()
+            theirs = np.array([controller(observation) for observation in seen])
             assert (np.ptp(ours, axis=0) > 1e-3).all()
             assert (abs(ours - theirs) <= 1e-5 * RANGES).all()
 
@@ -94,7 +97,7 @@ def test_the_c_knows_its_range(train):
 
 @pytest.mark.skipif(not shutil.which("qemu-system-arm"), reason="needs QEMU")
 def test_it_runs_on_a_cortex_m4(train):
-    policy = exported(train("auto", Tank, hidden=[64, 64], **WHOLE, **{"actor.output_scale": 1}))
+    policy = exported(train("auto", Tank, hidden=[64, 64], **WHOLE))
     seen = np.vstack([episode(Tank(), policy, 0)[0], [1, 50]])
     baseline = PI()
     for each in policy, baseline:

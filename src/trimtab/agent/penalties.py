@@ -54,7 +54,8 @@ class Penalties:
         rate = min(block.position.size / self.patience, 0.25)
         breached = (self._excess(block) > 0).reshape((len(self.limits), -1)).mean(1)
         share = state.share + 4 * rate * (breached - state.share)
-        log_cost = state.log_cost + rate * jnp.clip(share / TOLERATED - 1, -1, 1)
+        # Breaches come in bursts, so the cost must outlast the calm between them.
+        log_cost = state.log_cost + rate * jnp.clip(share / TOLERATED - 1, -0.1, 1)
         return Multipliers(share, jnp.clip(log_cost, math.log(LEAST), math.log(MOST)))
 
     def charged(self, state: Tree, rows: Transition, is_standardized: bool) -> Transition:
