@@ -15,25 +15,25 @@ MARGIN = 0.25
 """A reading is far outside its range once it is beyond it by this share of its width."""
 
 
-class Range(NamedTuple):
+class TrainedRange(NamedTuple):
     low: float
     high: float
 
 
-def trained_ranges(policy: Policy) -> list[Range | None]:
+def trained_ranges(policy: Policy) -> list[TrainedRange | None]:
     """For each input, in its own units. None where it is discrete, or the file does not say."""
     ends = [policy.weights.get(f"observation.{end}") for end in ("low", "high")]
-    ranges: list[Range | None] = []
+    ranges: list[TrainedRange | None] = []
     for field, span in policy.interface.spans:
         if field.choices or ends[0] is None or ends[1] is None:
             ranges += [None] * math.prod(field.shape) * (field.constant is None)
         else:
             newest = (each[-policy.interface.frame_size :][span] for each in (ends[0], ends[1]))
-            ranges += map(Range, *(field.raw(each).tolist() for each in newest))
+            ranges += map(TrainedRange, *(field.raw(each).tolist() for each in newest))
     return ranges
 
 
-def check_ranges(program: Program, ranges: list[Range | None], real: str) -> None:
+def check_ranges(program: Program, ranges: list[TrainedRange | None], real: str) -> None:
     program.lines.append("state->outside = 0;")
     if not any(ranges):
         return

@@ -246,7 +246,7 @@ def _given(interface: Interface) -> list[Field]:
     return [field for field in interface.fields if field.constant is None]
 
 
-def _describe_inputs(policy: Policy, ranges: list[c_control.Range | None]) -> list[str]:
+def _describe_inputs(policy: Policy, ranges: list[c_control.TrainedRange | None]) -> list[str]:
     inputs = [(f, index) for f in _given(policy.interface) for index in np.ndindex(f.shape)]
     names, lines = iter(policy.about.get("observation_names", ())), []
     for (field, index), ends in zip(inputs, ranges, strict=True):

@@ -48,9 +48,6 @@ class Limit:
         beyond = self.signal.offset(frames, info) - (self.bound - self.signal.origin)
         return beyond if self.is_upper else -beyond
 
-    def __str__(self) -> str:
-        return f"{without_unit(self.signal.name)} {'<' if self.is_upper else '>'} {self.bound:g}"
-
 
 class Signals:
     """Looks names up in the observation, and else takes them for keys of `info`."""
