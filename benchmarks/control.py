@@ -47,8 +47,14 @@ ROWS = {
     "heater-memory": _HEATER | {"memory": True},
     "heater-residual": _HEATER | {"residual": True},
     "pendulum-angle": {"env": own("pendulum_angle"), "memory": True, "steps": 20_000},
-    "pendulum-speed": {"env": own("pendulum_speed"), "memory": True, "steps": 50_000},
-    "cheetah-positions": {"env": own("cheetah_positions"), "memory": True, "steps": 300_000},
+    "pendulum-speed": {
+        "env": own("pendulum_speed"),
+        "memory": True,
+        "steps": 50_000,
+        "solve_at": -200,
+    },
+    "cheetah-positions": {"env": own("cheetah_positions"), "memory": True, "steps": 150_000},
+    "cheetah-whole": {"env": "HalfCheetah-v5", "steps": 150_000},
     "pendulum-limit": {"env": "Pendulum-v1", "limits": ["-6 < obs[2] < 6"], "steps": 20_000},
 }
 
@@ -69,8 +75,8 @@ def tune() -> None:
     print(f"Gain, integral time and derivative time: {np.exp(found.x)}. Cost: {found.fun:,.0f}")
 
 
-def figures(run: trimtab.Run, has_baseline: bool) -> str:
-    ours = run.evaluate(20 if has_baseline else 100, trace=has_baseline)
+def figures(run: trimtab.Run, has_baseline: bool, episodes: int) -> str:
+    ours = run.evaluate(episodes, trace=has_baseline)
     text = f"cost {-ours.mean:,.0f}"
     if has_baseline:
         theirs = run.evaluate_baseline(trace=True)
@@ -78,7 +84,7 @@ def figures(run: trimtab.Run, has_baseline: bool) -> str:
         text += f", {ours.mean / theirs.mean:.2f} of the PID's; travel {moved[0] / moved[1]:.2f}"
     if ours.breaches:
         text += f"; breaches {ours.breach_rate:.2%}"
-    return f"{text}; {run.record['seconds']['total']:.0f} s"
+    return f"{text}; {run.record['steps']:,} steps, {run.record['seconds']['total']:.0f} s"
 
 
 def main() -> None:
@@ -96,7 +102,8 @@ def main() -> None:
         for seed in arguments.seeds:
             out = arguments.out / f"{name}-{seed}"
             run = trimtab.train("auto", seed=seed, out=out, quiet=True, **ROWS[name])
-            print(f"{name}, seed {seed}: {figures(run, 'baseline' in ROWS[name])}", flush=True)
+            text = figures(run, "baseline" in ROWS[name], 100 if "pendulum" in name else 20)
+            print(f"{name}, seed {seed}: {text}", flush=True)
     return None
 
 

@@ -1,6 +1,7 @@
 import gc
 import os
 from importlib.metadata import version
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -23,6 +24,9 @@ if version("jaxlib").startswith("0.10."):
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 
+MAPS, MOST_MAPS = Path("/proc/self/maps"), 30_000
+programs = {}
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_compilation_cache(tmp_path_factory):
@@ -33,7 +37,7 @@ def _own_compilation_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _trace_each_small_agent_once():
     """Half of a short run is tracing, which no cache on disk saves."""
-    compile_anew, programs = TrainStep._compile, {}
+    compile_anew = TrainStep._compile
 
     def compile_once(step, clock):
         agent = step._agent
@@ -55,6 +59,11 @@ def _trace_each_small_agent_once():
 @pytest.fixture(autouse=True)
 def _spare_the_collector():
     """Each run ends with a collection, which would look through all that earlier tests imported."""
+    # Each program that is kept maps hundreds of regions, and Linux kills a process past 65,530.
+    if MAPS.exists() and MAPS.read_bytes().count(b"\n") > MOST_MAPS:
+        programs.clear()
+        jax.clear_caches()
+        gc.unfreeze()
     gc.collect()
     gc.freeze()
 

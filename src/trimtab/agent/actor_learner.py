@@ -1,7 +1,7 @@
 """One seed's agent. Every loop drives it the same way: plan, act for a block, learn."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +25,9 @@ from trimtab.nets.critic import Critic
 from trimtab.nets.kernels.fusing import fusing
 from trimtab.nets.layers import Columns
 from trimtab.nets.network import networks_of
+
+MOST_COUNTED, USUAL_BLOCK = 500_000, 32
+"""Rows: of given episodes that statistics are taken from, and of a block."""
 
 
 class AgentState(NamedTuple):
@@ -164,35 +167,27 @@ class ActorLearner:
         drawn = self.replay.draw(memory, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
         if self.spec.gaps:  # A whole group of agents may not have appeared yet.
             updates *= self.replay.found_rows(memory, drawn)
-        units, has_terminated = self.scaler.units(rewards), self.scaler.has_terminated(rewards)
 
-        def update(index: Array, carry: tuple[Tree, ...]) -> tuple[Tree, ...]:
-            learner, encoder, own, sums = carry
-            now = clock._replace(update=clock.update + index)
-            picked = _row(drawn, index)
-            batch, numbers = self.replay.read(memory._replace(own=own), picked, now, scaled)
-            batch = batch._replace(units=units, has_terminated=has_terminated)
-            for column in self.setpoints:
-                holds = batch.observation[:, column] == batch.next_observation[:, column]
-                batch = batch._replace(weight=batch.weight * holds)
-            key = key_for(state.keys, Stream.UPDATE, now.update)
-            with self._arithmetic():
-                preprocessing = PreprocessorState(state.moments, encoder)
-                (learner, errors, metrics), encoder = self.preprocessor.update(
-                    self.learner, learner, preprocessing, batch, key, now
-                )
-            metrics = self._logged(rewards, metrics)
-            added = sums + jnp.stack([*(metrics[name] for name in self.learner.metrics), 1.0])
-            # The sums freeze once one is not finite, which is then known as the cause.
-            sums = jnp.where(jnp.isfinite(sums).all(), added, sums)
-            return learner, encoder, self.replay.update_priorities(own, numbers, errors), sums
+        def pick(index: Array) -> tuple[Tree, Clock]:
+            return _row(drawn, index), clock._replace(update=clock.update + index)
 
-        first = learner, state.encoder, memory.own, sums
-        learner, encoder, own, sums = jax.lax.fori_loop(0, updates, update, first)
-        state = state._replace(learner=learner, encoder=encoder, memory=memory._replace(own=own))
+        state = state._replace(learner=learner, memory=memory)
+        state, sums = self._updated(state, pick, updates, sums)
         state = self._adapt(state, block, _row(drawn, 0), clock)
         # Statistics move last, so that a block is learned from as it was seen when acting.
         return state._replace(moments=self._count_observations(state.moments, shown)), sums
+
+    def learn_offline(
+        self, state: AgentState, first: Array, updates: Array, horizon: int
+    ) -> tuple[AgentState, Array]:
+        """That many updates from number `first` on, with no new rows, and their sums."""
+
+        def pick(index: Array) -> tuple[Tree, Clock]:
+            now = Clock(0, first + index, jnp.minimum((first + index) / float(horizon), 1))
+            key = key_for(state.keys, Stream.SAMPLE, now.update)
+            return _row(self.replay.draw(state.memory, key, now), 0), now
+
+        return self._updated(state, pick, updates, self.empty_sums())
 
     def from_raw(self, layers: Sequence[Layer]) -> tuple[Layer, ...]:
         """A learner's layers, made to begin at the public part of a raw, flat observation."""
@@ -227,6 +222,42 @@ class ActorLearner:
     def gauges(self, state: AgentState) -> Metrics:
         pairs = zip(self.explorers, state.explorers, strict=True)
         return {k: float(v) for explorer, own in pairs for k, v in explorer.gauges(own).items()}
+
+    def _updated(
+        self,
+        state: AgentState,
+        pick: Callable[[Array], tuple[Tree, Clock]],
+        updates: Array,
+        sums: Array,
+    ) -> tuple[AgentState, Array]:
+        """`pick` gives the random numbers of each update, and its clock."""
+        memory, rewards, scaled = state.memory, state.rewards, partial(self._scaled, state)
+        units, has_terminated = self.scaler.units(rewards), self.scaler.has_terminated(rewards)
+
+        def update(index: Array, carry: tuple[Tree, ...]) -> tuple[Tree, ...]:
+            learner, encoder, own, sums = carry
+            picked, now = pick(index)
+            batch, numbers = self.replay.read(memory._replace(own=own), picked, now, scaled)
+            batch = batch._replace(units=units, has_terminated=has_terminated)
+            for column in self.setpoints:
+                holds = batch.observation[:, column] == batch.next_observation[:, column]
+                batch = batch._replace(weight=batch.weight * holds)
+            key = key_for(state.keys, Stream.UPDATE, now.update)
+            with self._arithmetic():
+                preprocessing = PreprocessorState(state.moments, encoder)
+                (learner, errors, metrics), encoder = self.preprocessor.update(
+                    self.learner, learner, preprocessing, batch, key, now
+                )
+            metrics = self._logged(rewards, metrics)
+            added = sums + jnp.stack([*(metrics[name] for name in self.learner.metrics), 1.0])
+            # The sums freeze once one is not finite, which is then known as the cause.
+            sums = jnp.where(jnp.isfinite(sums).all(), added, sums)
+            return learner, encoder, self.replay.update_priorities(own, numbers, errors), sums
+
+        first = state.learner, state.encoder, memory.own, sums
+        learner, encoder, own, sums = jax.lax.fori_loop(0, updates, update, first)
+        memory = memory._replace(own=own)
+        return state._replace(learner=learner, encoder=encoder, memory=memory), sums
 
     def _random_picks(self, plan: Plan, t: Array) -> RandomPicks:
         pairs = zip(self.explorers, plan.draws, strict=True)
@@ -269,9 +300,13 @@ class ActorLearner:
         """The statistics of the episodes that replay begins with, as if the run had made them."""
         if not self.replay.given:
             return moments, rewards
-        parts = (episode._replace(pictures=()) for episode in self.replay.given)
-        rows = jax.tree.map(lambda *fields: np.concatenate(fields)[:, None], *parts)
-        blocks = math.ceil(len(rows.reward) / (self.replay.block * self.spec.envs))
+        total = sum(len(episode.reward) for episode in self.replay.given)
+        blocks = math.ceil(total / (self.replay.block * self.spec.envs))
+        every = math.ceil(total / MOST_COUNTED)
+        rows = jax.tree.map(
+            lambda *fields: np.concatenate(fields)[::every, None].copy(),
+            *(episode._replace(pictures=()) for episode in self.replay.given),
+        )
 
         def count(moments: Tree, rewards: Tree, rows: Transition) -> tuple[Tree, Tree]:
             shown = self._as_shown(rows)
@@ -280,6 +315,9 @@ class ActorLearner:
             return self._count_observations(moments, shown), rewards
 
         moments, rewards = jax.device_get(jax.jit(count)(moments, rewards, rows))
+        if self.replay.is_offline:  # An online run that starts from this one must not jolt them.
+            blocks = math.ceil(total / USUAL_BLOCK)
+            rewards = rewards and rewards._replace(blocks=np.uint32(blocks))
         return moments and moments._replace(blocks=np.uint32(blocks)), rewards
 
     def _logged(self, rewards: Tree, metrics: Metrics) -> Metrics:

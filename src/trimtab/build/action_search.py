@@ -21,7 +21,6 @@ from trimtab.nets.search import (
 )
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.interface import Interface
-from trimtab.store.datasets.matrix import read_matrix
 from trimtab.store.policies.file import LATEST, is_whole, stored_table
 
 
@@ -39,7 +38,15 @@ def action_table(config: Config, folder: Path | None) -> ActionTable | None:
     policies = [*folder.glob(LATEST), *folder.glob(f"seed-*/{LATEST}")] if folder else []
     own = min(policies, default=None)
     rows = stored_table(own.parent) if own and is_whole(own) else None
-    return ActionTable(read_matrix(Path(file)) if rows is None else rows, file, named[0])
+    if rows is not None:
+        return ActionTable(rows, file, named[0])
+    from trimtab.store.datasets.matrix import read_matrix  # Polars is slow to import.
+    from trimtab.store.datasets.sheet import Hints
+
+    readings, doubt = read_matrix(Path(file), Hints((), wanted.decimal, wanted.header))
+    first, *others = (rows for rows, _ in readings)
+    notices = {rows.shape: notice for rows, notice in readings}
+    return ActionTable(first, file, named[0], tuple(others), doubt, notices)
 
 
 def build_search(config: Config, interface: Interface) -> tuple[Search, list[str]]:

@@ -144,7 +144,9 @@ def _buffer(
     spec, given, steps = learner.spec, config.given, config.run.steps
     interface = description.interface
     stack = interface.stack if interface.layout.pictures else 0
-    if config["env"] is None:
+    if config["offline"]:
+        steps = 1  # The ring is never written.
+    elif config["env"] is None:
         steps = None  # The user owns the loop, and may go on for longer.
     elif steps and spec.gaps and margin is None:
         steps *= 2  # A vector environment's gaps are not counted, and may be every other row.

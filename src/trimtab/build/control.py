@@ -1,6 +1,7 @@
 """Refuses a control task that cannot work as it is set."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -8,13 +9,14 @@ import numpy as np
 from trimtab.config.request import Config
 from trimtab.core.errors import EpisodeFailure, UsageError
 from trimtab.envs.checks.trials import Trials
-from trimtab.envs.setpoints import find_setpoints
+from trimtab.envs.setpoints import among, find_setpoints
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.source import Source
 from trimtab.nets.chooser import ActionSet
 from trimtab.spaces.signals import Signal, Signals
+from trimtab.store.datasets.recordings import Recording
 
-TRIAL_STEPS, MOST_SEARCHED = 10, 100
+TRIAL_STEPS, LOGGED_STEPS, MOST_SEARCHED = 10, 5_000, 100
 
 
 def check_control(config: Config, probe: Simulators) -> None:
@@ -32,10 +34,18 @@ def check_control(config: Config, probe: Simulators) -> None:
         raise UsageError("residual needs action_repeat = 1, as the baseline acts at every step.")
     if config["residual"] and "actor.output_scale" not in config.given:
         raise UsageError("residual needs an algorithm with an actor, such as auto, td3 or ppo.")
+    for limit in probe.description.limits if config.given.get("offline") else ():
+        if limit.signal.in_info:
+            raise UsageError(
+                f"Offline, limits are on the observation. It has no {limit.signal.name}."
+            )
     require_signals(probe)
 
 
-def unforeseen_setpoints(config: Config, probe: Simulators) -> list[Signal]:
+def unforeseen_setpoints(
+    config: Config, probe: Simulators, logged: Sequence[Recording] = ()
+) -> list[Signal]:
+    """An offline run finds them in what is `logged`."""
     description, source = probe.description, config.build(Source)
     control = description.interface.control
     if not control or source.anticipate or config.schema.learner.on_policy:
@@ -43,8 +53,15 @@ def unforeseen_setpoints(config: Config, probe: Simulators) -> list[Signal]:
     if control.numbers > MOST_SEARCHED:
         return []
     observed = Signals(description.interface, description.observation_names).observed
-    steps = min(config["horizon"] // 20, 1_000)
-    return find_setpoints(probe, [signal for signal in observed if not signal.choices], steps)
+    signals = [signal for signal in observed if not signal.choices]
+    if not logged:
+        return find_setpoints(probe, signals, min(config["horizon"] // 20, 1_000))
+    enough = np.searchsorted(np.cumsum([len(each.rewards) for each in logged]), LOGGED_STEPS)
+    parts = [each.part(0, LOGGED_STEPS) for each in logged[: int(enough) + 1]]
+    columns, origins = [s.column for s in signals], np.array([s.origin for s in signals])
+    values = [each.frames[:, columns] + origins for each in parts]
+    before, after = (np.concatenate([v[at] for v in values]) for at in (np.s_[:-1], np.s_[1:]))
+    return among(signals, before, after, np.concatenate([each.rewards for each in parts]))
 
 
 def require_signals(simulators: Simulators) -> None:

@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trimtab.build import offline
 from trimtab.build.action_search import action_table
+from trimtab.build.datasets import Reader
 from trimtab.build.limits import MOST_WORKERS, require_fitting
 from trimtab.build.multi_agent import check_for_team, needs_lockstep
 from trimtab.build.warm_start import with_networks_of
@@ -34,6 +36,8 @@ class Opened(NamedTuple):
     repeats: bool
     longest: int
     """The most steps that an episode took in the checks."""
+    reader: Reader | None = None
+    """With any log that has been opened for its spaces."""
 
 
 def open_job(
@@ -50,6 +54,8 @@ def open_job(
     if asked["residual"] and "memory" not in asked.given:  # It cannot see inside the baseline.
         asked = asked.changed(SetBy.IMPLIED, memory=True)
     asked, wiring = with_inputs(asked, folder.path if stored else None)
+    if asked.given.get("offline"):
+        return _open_offline(asked, wiring, folder, stored, resuming, stack)
     preflight, reading = Preflight(asked.build(Source, **wiring)), wiring["reading"]
     with ExitStack() as on_error:
         on_error.callback(preflight.abandon)
@@ -77,6 +83,34 @@ def open_job(
     probe = stack.enter_context(closing(source.around(env)))
     warnings = [str(finding) for finding in preflight.findings if finding.name != "discrete"]
     return Opened(job, config, source, probe, warnings, preflight.repeats, preflight.longest)
+
+
+def _open_offline(
+    asked: Config,
+    wiring: dict[str, Any],
+    folder: RunFolder,
+    stored: dict[str, Any] | None,
+    resuming: bool,
+    stack: ExitStack,
+) -> Opened:
+    """Any simulator gives its spaces. All else comes from the data."""
+    asked, warnings = offline.checked_request(asked)
+    reader = Reader(asked, folder.path if stored else None)
+    reading = wiring["reading"] or offline.reading_of_data(reader)
+    source = asked.build(Source, **wiring | {"reading": reading})
+    env = None if source.env is None else source.make()
+
+    def opened(source: Source, borrowed: bool) -> Simulators:
+        if env is None:
+            return offline.without_simulator(source, reader)
+        return stack.enter_context(closing(source.around(env, borrowed=borrowed)))
+
+    job, config = _resolve(asked, source, opened(source, True), folder, stored, resuming)
+    reader.config, source = config, config.build(Source, **wiring | {"reading": reading})
+    interface = opened(source, True).description.interface
+    check_job(config, interface)
+    source = replace(source, reading=reading or offline.reading_of_data(reader, interface))
+    return Opened(job, config, source, opened(source, False), warnings, False, 0, reader)
 
 
 def with_inputs(asked: Config, folder: Path | None) -> tuple[Config, dict[str, Any]]:

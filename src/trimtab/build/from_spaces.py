@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from trimtab.build.datasets import Reader
 from trimtab.build.environment import check_job, with_inputs
 from trimtab.build.setup import Setup, assemble
 from trimtab.config import validate
@@ -46,8 +47,10 @@ def stored(folder: Path, settings: dict[str, Any], trust: bool) -> Config:
     return continuing(config, RunFolder(folder).config(), folder, resuming=True)
 
 
-def build(config: Config, interface: Interface, folder: Path | None) -> Setup:
+def build(config: Config, interface: Interface, folder: Path | None, space: Any) -> Setup:
     check_job(config, interface)
-    description = Description(interface, config["max_episode_steps"], None, ())
+    description = Description(
+        interface, config["max_episode_steps"], None, (), observation_space=space
+    )
     spec = Spec(interface.observation_size, interface.action_size)
-    return assemble(config, description, spec, folder)
+    return assemble(config, description, spec, Reader(config, folder))

@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trimtab.agent.team import AnyAgent
-from trimtab.build import datasets, hardware
+from trimtab.build import hardware, offline
 from trimtab.build.agent import build_agent
 from trimtab.build.control import check_control, unforeseen_setpoints
-from trimtab.build.datasets import Experience
+from trimtab.build.datasets import Experience, Reader
 from trimtab.build.environment import Opened
 from trimtab.build.host_state import use_compilation_cache
 from trimtab.build.multi_agent import build_team
@@ -25,11 +23,13 @@ from trimtab.core.errors import UsageError
 from trimtab.core.types import Goals, Spec
 from trimtab.envs.checks import faults
 from trimtab.envs.goals import GoalTask, apart_from
+from trimtab.envs.simulators.absent import NoSimulators
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.envs.simulators.device import DeviceSimulators, widened
 from trimtab.envs.source import Source
+from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
-from trimtab.spaces.observations import figure
+from trimtab.store.datasets.recordings import Recording
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Setup:
     config: Config
     agent: AnyAgent
     experience: Experience
+    held_out: list[Recording]
+    """Demonstrations that an offline run does not learn from."""
     device: Any
     device_reason: str
     notices: list[str]
@@ -49,28 +51,38 @@ def assemble(
     config: Config,
     description: Description,
     spec: Spec,
-    folder: Path | None,
+    reader: Reader,
+    probe: Simulators | None = None,
     goals: Goals | None = None,
 ) -> Setup:
-    """`folder` is that of a run which is being continued."""
-    run, interface, notices = config.run, description.interface, list[str]()
-    warnings = [use_compilation_cache()]
-    given = datasets.gather(config, interface, folder)
+    run, interface, folder = config.run, description.interface, reader.folder
+    warnings, given, notices = [use_compilation_cache()], reader.gather(description), reader.notices
+    learned, held_out, logged = given, list[Recording](), list[Recording]()
+    if config.given.get("offline"):
+        logged, held_out = offline.held_out(given["demonstrations"])
+        learned = {"demonstrations": logged}
+        steps = sum(len(each.rewards) for each in held_out)
+        notices.append(f"{steps:,} of those steps are held out, to judge the policy by.")
+    setpoints = tuple(unforeseen_setpoints(config, probe, logged)) if probe else ()
+    description = replace(description, setpoints=setpoints)
+    notices += [f"{s.name} is taken for a setpoint that steps with no warning." for s in setpoints]
     agent: AnyAgent
     if interface.team:
         agent = build_team(config, description, notices)
     else:
-        agent = build_agent(config, spec, description, notices, given, goals)
+        agent = build_agent(config, spec, description, notices, learned, goals)
     device, reason = _choose_device(config, agent)
     if run.init_from is not None and not (folder and (folder / "checkpoint").exists()):
         require_same_networks(config, Path(run.init_from), interface)
         with_weights_of(Path(run.init_from), agent.init(run.seed), run.envs)
-    notices = list(dict.fromkeys([*notices, *_notices(interface, given)]))
+    notices = list(dict.fromkeys([*notices, *_notices(interface)]))
     warnings += [text.removeprefix("Warning: ") for text in notices if text.startswith("Warning: ")]
     notices = [text for text in notices if not text.startswith("Warning: ")]
     warnings += [str(found) for found in faults.in_bounds(interface) if found.name != "discrete"]
     warnings += [hardware.kernel_warning(config.given, device)]
-    return Setup(config, agent, given, device, reason, notices, list(filter(None, warnings)))
+    return Setup(
+        config, agent, given, held_out, device, reason, notices, list(filter(None, warnings))
+    )
 
 
 def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> tuple[Opened, Setup]:
@@ -98,21 +110,19 @@ def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> tuple[Open
             probe = _opened(source, 1, stack, in_workers=False)
             spec = replace(spec, info=len(probe.description.info_keys))
         goals = task.goals(probe)
-    setpoints = tuple(unforeseen_setpoints(config, probe))
-    setup = assemble(config, replace(probe.description, setpoints=setpoints), spec, folder, goals)
-    for signal in setpoints:
-        setup.notices.append(f"{signal.name} is taken for a setpoint that steps with no warning.")
+    reader = opened.reader or Reader(config, folder)
+    # An instance may be a real plant, which is not to be driven to its bounds.
+    reader.simulators = None if source.is_instance or not probe.independent else probe
+    setup = assemble(config, probe.description, spec, reader, probe, goals)
+    if source.action_table and isinstance(actions := interface.each[0].bounds, Choices):
+        setup.notices[:0] = filter(None, [source.action_table.notices.get(actions.table.shape)])
     if task and not task.ends_on_goals:
         setup.notices.append("With no compute_terminated, episodes are taken not to end on goals.")
     setup.warnings.extend(dict.fromkeys(opened.warnings))
     return opened._replace(source=source, probe=probe), setup
 
 
-def _notices(interface: Interface, given: Experience) -> Iterator[str]:
-    for part, recordings in given.items():
-        steps = sum(len(each.rewards) for each in recordings)
-        mean = np.mean([each.rewards.sum() for each in recordings])
-        yield f"{part}: {len(recordings):,} episodes, {steps:,} steps, return {figure(mean)}."
+def _notices(interface: Interface) -> Iterator[str]:
     for each in interface.each:
         if each.layout.pictures or each.layout.privileged or any(f.origin for f in each.fields):
             stacked = f", {each.stack} frames at a time" * (each.stack > 1)
@@ -123,6 +133,8 @@ def open_simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simu
     """Those to train on and those to evaluate on, which may be the same."""
     run, source, probe = opened.config.run, opened.source, opened.probe
     training = probe
+    if isinstance(probe, NoSimulators):
+        return probe, probe
     if isinstance(probe, DeviceSimulators):
         # A task may choose its physics by the device that it is made on.
         same_device = device.platform == jax.default_backend()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.actor_learner import AgentState
+from trimtab.build.datasets import own_copy
 from trimtab.config.auto import as_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.config.stored import read_stored
@@ -13,6 +14,7 @@ from trimtab.core import references
 from trimtab.core.backend import jax, optax
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Tree
+from trimtab.learners.presets import ONLINE_AFTER_OFFLINE
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.folder import CONFIG, RunFolder
@@ -37,7 +39,12 @@ def with_networks_of(run: Path, config: Config) -> Config:
     theirs, entries = read_stored(config, stored), config.schema.entries.items()
     names = [name for name, entry in entries if entry.rules.shapes_weights and not entry.is_code]
     names += ["critic.value_range"] * bool(theirs.get("critic.atoms"))
-    return config.under(SetBy.STORED, {name: theirs[name] for name in names})
+    config = config.under(SetBy.STORED, {name: theirs[name] for name in names})
+    if not theirs.get("offline") or config["offline"] or not own_copy(run).exists():
+        return config
+    # With its data gone and its actor free at once, the policy would first get worse.
+    kept = {"demonstrations.load": (str(own_copy(run)),), "imitation": theirs["imitation"]}
+    return config.under(SetBy.IMPLIED, kept | ONLINE_AFTER_OFFLINE)
 
 
 def require_same_networks(config: Config, run: Path, interface: Interface) -> None:

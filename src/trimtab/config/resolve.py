@@ -12,7 +12,7 @@ from trimtab.core.protocols import Tuned
 from trimtab.core.types import Job
 from trimtab.envs.simulators.base import Description
 from trimtab.learners import LEARNERS
-from trimtab.learners.presets import for_every_learner, for_pictures
+from trimtab.learners.presets import OFFLINE, for_every_learner, for_pictures
 from trimtab.store.upgrades import earlier_defaults
 
 EXAMPLE_JOB = "the preset's own budget, on a Python simulator of 17 observations and 1,000 steps"
@@ -82,7 +82,11 @@ def _preset(asked: Config, job: Job) -> dict[str, Any]:
         preset = preset.base
     version = asked["preset_version"]
     earlier = earlier_defaults(version, asked.schema.learner, name, job) if version else {}
-    return {**for_every_learner(name), **preset, **earlier}
+    offline = OFFLINE if asked.given.get("offline") else {}
+    offline = {
+        setting: value for setting, value in offline.items() if setting in asked.schema.names
+    }
+    return {**for_every_learner(name), **preset, **earlier, **offline}
 
 
 def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,7 +101,7 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
         implied["eval_episodes"] = max(settings["eval_episodes"], 8)
     if settings["residual"] and "actor.output_scale" in settings:
         implied["actor.output_scale"] = 0.0  # It starts as the baseline.
-    if (settings["residual"] or settings["smoothness"]) and settings.get("final_rate"):
+    if (settings["residual"] or settings["smoothness"]) and settings.get("final_rate", 0) > 0.05:
         implied["final_rate"] = 0.05  # Small last steps leave less jitter.
     if learner not in LEARNERS.values():
         implied["c_kernels"] = False  # It may take derivatives that they lack.

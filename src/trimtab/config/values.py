@@ -29,6 +29,10 @@ _WORDS = {
 }
 
 
+class DecimalComma(ValueError):
+    """0,5 may be one number or two."""
+
+
 def alternatives(kind: Any) -> tuple[Any, ...]:
     """The members of a union, with None first so that "none" is never read as a name."""
     is_union = typing.get_origin(kind) in (Union, types.UnionType)
@@ -53,6 +57,8 @@ def convert(value: Any, kind: Any, rules: Rules) -> Any:
     for member in alternatives(kind):
         try:
             converted = _as(value, member)
+        except DecimalComma:
+            raise ValueError("written with a decimal point, or a space between numbers") from None
         except (TypeError, ValueError, OverflowError):
             continue
         if isinstance(converted, tuple) and len(converted) > MOST_ITEMS:
@@ -93,6 +99,8 @@ def _items(value: Any, kind: Any) -> list[Any]:
     items = list(value) if isinstance(value, list | tuple) else [value]
     if kind not in (int, float):
         return items
+    if kind is float and any(re.fullmatch(r"\s*[-+]?\d+,\d+\s*", str(item)) for item in items):
+        raise DecimalComma
     split = (re.findall(r"[^\s,\[\]()]+", i) if isinstance(i, str) else [i] for i in items)
     return [part for parts in split for part in parts]
 

@@ -194,6 +194,11 @@ class Replay(ABC):
         """The episodes that it holds before the run has any."""
         return ()
 
+    @property
+    def is_offline(self) -> bool:
+        """Whether those are all that it will ever hold."""
+        return False
+
 
 class Explorer:
     """Changes what the learner proposes: its weights once a block, or its action at each step.

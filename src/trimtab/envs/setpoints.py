@@ -35,14 +35,26 @@ def find_setpoints(simulators: Simulators, signals: list[Signal], steps: int) ->
             rewards += one.rewards.tolist()
     if not rewards:
         return []
-    before, after = np.concatenate(befores), np.concatenate(afters)
+    steps_seen = np.concatenate(befores), np.concatenate(afters), np.array(rewards)
+    return among(signals, *steps_seen, is_outside)
+
+
+def among(
+    signals: list[Signal],
+    before: np.ndarray,
+    after: np.ndarray,
+    rewards: np.ndarray,
+    is_outside: np.ndarray | None = None,
+) -> list[Signal]:
+    """By their values [N, S] around N steps. `is_outside` [S] says which no action moves."""
     changes = (before != after).mean(0)
+    is_outside = changes <= MOST_CHANGES if is_outside is None else is_outside
     if (changes[is_outside] > MOST_CHANGES).any():
         return []  # That may be a clock or a forecast, by which steps can be foreseen.
     return [
         signals[n]
         for n in np.flatnonzero(is_outside & (changes > 0))
-        if any(_is_followed(before[:, n], y, np.array(rewards)) for y in after.T[~is_outside])
+        if any(_is_followed(before[:, n], y, rewards) for y in after.T[~is_outside])
     ]
 
 

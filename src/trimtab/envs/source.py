@@ -134,6 +134,8 @@ class Source(ControlTask):
 
     @property
     def is_given(self) -> bool:
+        if self.env is None:
+            return False
         return making.is_env(self._target) and not isinstance(self._target, DeviceEnv)
 
     def open(self, count: int, in_workers: bool = True) -> Simulators:
@@ -275,7 +277,7 @@ class Source(ControlTask):
         if self.limits and self.action_repeat > 1:
             raise UsageError("limits needs action_repeat = 1, or a breach could pass unseen.")
         plain = Description(interface, decisions, threshold, self.log_info, wrappers=wrappers)
-        return self.with_signals(plain, env)
+        return self.with_signals(replace(plain, observation_space=observed), env)
 
     def observation_spaces(self, env: Any) -> dict[Any, Any]:
         """By agent, or under None for the only one."""

@@ -1,6 +1,8 @@
 """Turns Gymnasium's spaces into an `Interface`, refusing those that cannot be learned."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -47,6 +49,12 @@ class ActionTable(NamedTuple):
     file: str
     setting: str | None = None
     """The one that named the file, where that is known."""
+    others: tuple[np.ndarray, ...] = ()
+    """Further ways to read the file, among which the space may decide."""
+    doubt: str = ""
+    """What to say if it does not, unless the first is then to be taken."""
+    notices: Mapping[tuple[int, ...], str] = {}
+    """What was understood of the file, by the shape of each reading."""
 
 
 def action_set(
@@ -63,7 +71,15 @@ def action_set(
     fitting = "embeddings" if is_discrete else "allowed_actions"
     if table.setting not in (None, fitting):
         raise UsageError(f"The actions are {space}, so the file belongs in {fitting}.")
-    return _embedded(space, table) if is_discrete else _allowed(space, table)
+    found, refusals = [], []
+    for rows in table.rows, *table.others:
+        try:
+            found.append((_embedded if is_discrete else _allowed)(space, table._replace(rows=rows)))
+        except UsageError as error:
+            refusals.append(f"{error} {table.doubt}".strip())
+    if not found or (len(found) > 1 and table.doubt):
+        raise UsageError(table.doubt if found else refusals[0])
+    return found[0]
 
 
 def _embedded(space: Any, table: ActionTable) -> Choices:
@@ -90,6 +106,17 @@ def _allowed(space: Any, table: ActionTable) -> Choices:
         value = table.rows[row, index]
         raise UsageError(f"{table.file}, row {row} (from 0): {value:g} does not fit {space}.")
     return Choices.of(rows, None, space.shape, space.dtype.name)
+
+
+def declared_range(space: Any, fields: Sequence[Field]) -> np.ndarray:
+    """[2, F] the lowest and the highest value that the space allows for each number of a frame."""
+    parts = []
+    for field in fields:
+        part = functools.reduce(operator.getitem, field.path, space)
+        is_box = isinstance(part, spaces.Box) and not field.camera
+        ends = (part.low.ravel(), part.high.ravel()) if is_box else ([-np.inf], [np.inf])
+        parts.append(np.broadcast_to(np.array(ends, float), (2, field.size)))
+    return np.hstack(parts)
 
 
 def action_bounds(

@@ -10,8 +10,9 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.fields import setting
-from trimtab.core.protocols import Layer, Learner, Presets, Tuned, forward
+from trimtab.core.protocols import Layer, Presets, Tuned, forward
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, namespace
+from trimtab.learners.imitation import Imitating
 from trimtab.learners.presets import (
     OFF_POLICY_FAST,
     OFF_POLICY_LARGE,
@@ -36,7 +37,7 @@ class SACState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SAC(Learner):
+class SAC(Imitating):
     actor: Network = Network()
     critic: Critic = Critic()
     policy_delay: int = setting(1, "Critic updates for each of the actor and targets.", least=1)
@@ -52,7 +53,9 @@ class SAC(Learner):
             {**OFF_POLICY_FAST, "noise.kind": "none", "temperature_rate": 1e-3},
             {
                 **OFF_POLICY_TUNED,
-                "hidden": lambda job: (128, 128) if job.observations > 8 else (64, 64),
+                "hidden": lambda job: (
+                    (128, 128) if job.observations > 8 or job.actions > 4 else (64, 64)
+                ),
                 "layer_norm": True,
                 "critic.atoms": 63,
                 "critic.pessimism": "terminations",
@@ -147,6 +150,7 @@ class SAC(Learner):
         def actor_loss(weights: Weights) -> tuple[Array, Array]:
             policy = self.distribution(weights, batch.observation)
             action, log_pi = policy.sample_and_log_density(noise)
+            action = self.anchored(action, batch.action, clock.progress)
             values = self.critic.values(critics, batch.observation, action)
             losses = temperature * log_pi - self.critic.combined(values, batch)
             return (batch.actor_weight * losses).mean(), -log_pi.mean()

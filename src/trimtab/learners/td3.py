@@ -8,8 +8,9 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.fields import setting
-from trimtab.core.protocols import Layer, Learner, Presets, Tuned, forward
+from trimtab.core.protocols import Layer, Presets, Tuned, forward
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, clip
+from trimtab.learners.imitation import Imitating
 from trimtab.learners.presets import (
     OFF_POLICY_FAST,
     OFF_POLICY_LARGE,
@@ -31,7 +32,7 @@ class TD3State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TD3(Learner):
+class TD3(Imitating):
     actor: Network = Network()
     critic: Critic = Critic()
     policy_delay: int = setting(2, "Critic updates for each of the actor and targets.", least=1)
@@ -128,7 +129,7 @@ class TD3(Learner):
     def _update_actor_and_targets(self, state: TD3State, batch: Batch, clock: Clock) -> TD3State:
         def actor_loss(weights: Weights) -> Array:
             unsquashed = forward(self.policy[:-1], weights, batch.observation)
-            action = jnp.tanh(unsquashed)
+            action = self.anchored(jnp.tanh(unsquashed), batch.action, clock.progress)
             value = self.critic.first_value(state.critics.weights, batch.observation, action)
             return (batch.actor_weight * (self.penalty(unsquashed) - value)).mean()
 

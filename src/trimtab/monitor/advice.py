@@ -23,7 +23,8 @@ class Advisor:
         self._reward_scale = settings["reward_scale"]
         self._said: set[str | int] = set()
         # PPO scales rewards itself.
-        self.wants_rows = not (settings["standardize_rewards"] or agent.learner.on_policy)
+        is_scaled = settings["standardize_rewards"] or agent.learner.on_policy
+        self.wants_rows = not (is_scaled or settings.get("offline"))
         """Whether `on_rows` is still to be called."""
 
     def on_state(self, state: AgentState) -> list[str]:

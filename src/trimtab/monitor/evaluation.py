@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -104,6 +104,8 @@ class Evaluator:
     simulators: Simulators
     target: float | None
     play_baseline: Callable[[Sequence[int]], Evaluation] | None = None
+    estimate: Callable[[Actor, Any], Any] | None = None
+    """From an offline run's policy and state to an `Estimate`."""
     is_free: Callable[[], bool] = lambda: True
     give_back: Callable[[], None] = lambda: None
 

@@ -23,11 +23,15 @@ class ActionSet:
 
     grid: int | None = setting(None, "Cut a Box into about this many actions.", least=2, most=1e15)
     allowed_actions: str | None = setting(
-        None, "For a Box: a CSV or .npy file, an action a row.", is_path=True
+        None, "For a Box: a table or .npy file, an action a row.", is_path=True
     )
     embeddings: str | None = setting(
         None, "For Discrete actions: such a file of their vectors.", is_path=True
     )
+    decimal: Literal["point", "comma"] | None = setting(
+        None, "That file's decimal mark, where its numbers do not show it."
+    )
+    header: bool | None = setting(None, "Whether its first row, such as 0,1,2, is a header.")
     k: float | Literal["all"] = setting(
         10.0,
         "How many near actions the critic compares; below 1, a share of all.",

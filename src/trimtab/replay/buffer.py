@@ -107,7 +107,9 @@ class Buffer(Replay):
         if self.priorities or self.hindsight or self.elite or self.demonstrations:
             key, other = jax.random.split(key)
             dice["uniform"] = jax.random.uniform(other, (updates, 3, self.schedule.batch_size))
-        if not self.priorities:
+        if self.is_offline:
+            dice["ring"] = jax.random.randint(key, (updates, self.counts[0]), 0, self._elite_start)
+        elif not self.priorities:
             numbers = self._from_ring(key, (updates, self.counts[0]), clock)
             dice["ring"] = without_gaps(memory.rows, numbers) if self.spec.gaps else numbers
         return dice
@@ -152,6 +154,10 @@ class Buffer(Replay):
     def given(self) -> list[Transition]:
         return [each for part in (self.demonstrations, self.elite) if part for each in part.loaded]
 
+    @property
+    def is_offline(self) -> bool:
+        return self.schedule.offline
+
     def _from_ring(self, key: Array, shape: tuple[int, int], clock: Clock) -> Array:
         filled = self._filled(clock)
         if self.recency:
@@ -166,6 +172,8 @@ class Buffer(Replay):
     def _pick(self, memory: Memory, ring: Array, uniform: Array, clock: Clock) -> Tree:
         """Row numbers [B], and their importance weights."""
         ordinary, elite, shown = self.counts
+        if self.is_offline:
+            return ring, jnp.ones(ordinary)
         if self.priorities:
             state, progress = memory.own["priorities"], clock.progress
             numbers, weight = self.priorities.pick(state, uniform[:ordinary], progress)
@@ -192,6 +200,8 @@ class Buffer(Replay):
         def within(store: Store, start: int) -> Tree:
             return read(store, jnp.clip(numbers - start, 0, store.rows.position.size - 1))
 
+        if self.is_offline:
+            return within(Store.full(memory.demonstrations), 0)
         found = within(self._ring(memory, clock), self._ring_start)
         if self.elite:
             elite = within(Store.full(memory.own["elite"].rows), self._elite_start)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from trimtab.core.backend import jax
-from trimtab.core.fields import Needs, setting
+from trimtab.core.fields import Needs, Reference, setting
 from trimtab.core.types import Transition
 
 
@@ -16,7 +17,7 @@ class Demonstrations:
     """Episodes [T, ...]."""
     load: tuple[str, ...] = setting(
         (),
-        "CSV logs, Minari datasets (ids or folders) or archives.",
+        "Logs, Minari datasets (ids or folders), run folders or archives.",
         is_switch=True,
         is_path=True,
         needs=Needs.ONE_AGENT,
@@ -27,6 +28,18 @@ class Demonstrations:
     observation_columns: tuple[str, ...] = setting((), "A log's names for the observation.")
     action_columns: tuple[str, ...] = setting((), "A log's names for the action.")
     reward_column: str = setting("reward", "A log's name for the reward.")
+    reward: Reference | None = setting(
+        None, "In its place, a function (now, after) of a log's columns, as file.py:name."
+    )
+    time_column: str | None = setting("auto", "A log's name for the time.")
+    episode_column: str | None = setting("auto", "A log's name for what tells trials apart.")
+    decimal: Literal["point", "comma"] | None = setting(
+        None, "A log's decimal mark, where its numbers do not show it."
+    )
+    steps_per_row: int | None = setting(
+        None, "The simulator's steps in a row of a log, which must be action_repeat.", least=1
+    )
+    check_range: bool = setting(True, "Refuse a log whose values the simulator could not give.")
 
     def rows(self) -> Transition:
         """[N, 1, ...] one episode after another."""

@@ -26,6 +26,11 @@ class UpdateSchedule:
         "Step a Python simulator while learning, on weights that are one block older.",
         needs=Needs.SIMULATOR,
     )
+    offline: bool = setting(
+        False,
+        "Learn from demonstrations.load alone. Steps then count updates.",
+        needs=Needs.SIMULATOR | Needs.ONE_AGENT,
+    )
 
     @cached_property
     def _ratio(self) -> Fraction:

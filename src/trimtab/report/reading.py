@@ -52,7 +52,8 @@ class RunGroup:
     @property
     def scores(self) -> np.ndarray:
         """The last evaluation of each seed that has ended."""
-        return np.array([t.record["eval_return"] for t in self.logs if t.status in ENDED])
+        ended = (log.record["eval_return"] for log in self.logs if log.status in ENDED)
+        return np.array([score for score in ended if score is not None])
 
 
 def defines_task(setting: str) -> bool:

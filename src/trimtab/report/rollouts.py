@@ -7,17 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import safetensors
 
-from trimtab.agent.preprocessor import PreprocessorState
+from trimtab.agent.valuer import Valuer
 from trimtab.build.agent import build_learner
 from trimtab.build.environment import open_job
 from trimtab.build.host_state import as_guest, use_compilation_cache
-from trimtab.core.backend import jax
-from trimtab.core.errors import UsageError
 from trimtab.core.randomness import Stream, episode_seed
-from trimtab.core.types import Array, Spec, Transition, Tree
+from trimtab.core.types import Spec
 from trimtab.envs.playing import play
 from trimtab.envs.simulators.base import Simulators
-from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.datasets.recordings import Recording
@@ -62,29 +59,17 @@ def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
         policy.interface.require_same_spaces(interface.public, "The policy", "the environment")
         use_compilation_cache()
         spec = Spec(interface.observation_size, interface.action_size, config.run.envs)
-        learner, preprocessor, scaler = build_learner(config, spec, interface)
-        rng = np.random.default_rng(0)
-        blank = {"learner": learner.init(rng), **preprocessor.init(rng, learner)._asdict()}
-        blank["rewards"] = scaler.init()
-        saved = fill(blank, Checkpoint(folder / "checkpoint").load()[0], "agent/")
+        value = Valuer(*build_learner(config, spec, interface))
+        learner = value.learner
+        saved = fill(value.blank(), Checkpoint(folder / "checkpoint").load()[0], "agent/")
         episodes = [_recorded(policy, opened.probe, number) for number in range(EPISODES)]
-
-    @jax.jit
-    def predict(saved: Tree, rows: Transition) -> Array:
-        rows = interface.layout.set_apart(rows)
-        seen = preprocessor.prepared(PreprocessorState(saved["moments"], saved["encoder"]), rows)
-        values = learner.predict(saved["learner"], seen.observation, seen.action)
-        return None if values is None else scaler.value(saved["rewards"], values)
 
     predicted, real = [], []
     for frames, actions, rewards, terminated in episodes:
         steps = np.linspace(0, len(rewards) - 1, POINTS_EACH).astype(int)
         history = np.maximum(steps[:, None] + np.arange(1 - interface.stack, 1), 0)
         stacks = frames[history].reshape(len(steps), -1)
-        values = predict(saved, Transition(stacks, actions[steps], (), stacks, (), (), (), ()))
-        if values is None:
-            raise UsageError(f"{type(learner).__name__} has no predict method.")
-        values = np.asarray(values)
+        values = value(saved, stacks, actions[steps])
         # Past a time limit only the critic knows the value, so steps that rest on it are left out.
         beyond = (not terminated) * learner.discount ** (len(rewards) - 1.0 - steps)
         earned = np.append(rewards[:-1], rewards[-1] if terminated else values[-1])
@@ -103,6 +88,4 @@ def _recorded(policy: AnyPolicy, simulators: Simulators, number: int) -> Recordi
     seeds = [episode_seed(0, Stream.TEST_EPISODES, number)]
     played = play(simulators, seeds, lambda _, x: policy.act_in(interface, x), MOST_STEPS, True)
     frames, sent, rewards, terminated, *_ = played.first
-    if isinstance(bounds := interface.bounds, Choices):
-        return Recording(frames, bounds.units[sent[:, 0].astype(int)], rewards, terminated)
-    return Recording(frames, sent.clip(-1, 1), rewards, terminated)
+    return Recording(frames, interface.bounds.as_learned(sent), rewards, terminated)

@@ -105,6 +105,7 @@ def _summary(log: RunLog) -> PageTable:
         "status": f"{log.status} at step {int(steps[-1]) if len(steps) else 0:,}",
         "cause": record.get("error"),
         "last evaluation": len(scores) and f"{scores[-1]:,.5g}",
+        **{name.replace("_", " "): f"{x:,.5g}" for name, x in record.get("estimate", {}).items()},
         "device": record.get("device"),
         "versions": ", ".join(f"{k} {v}" for k, v in record.get("versions", {}).items()),
         **dotted({"git": record.get("git") or {}}),

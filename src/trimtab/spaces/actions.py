@@ -38,6 +38,12 @@ class Bounds:
     def box(self) -> "Bounds":
         return self
 
+    def matches(self, other: object) -> bool:
+        """Bounds that were typed in match an environment's, whatever its precision."""
+        if not isinstance(other, Bounds) or self.shape != other.shape:
+            return False
+        return np.allclose(self.low + self.high, other.low + other.high, 1e-6, 0)
+
     def describe_range(self, index: int) -> str:
         return f"within [{self.low[index]:g}, {self.high[index]:g}]"
 
@@ -54,6 +60,10 @@ class Bounds:
         action = xp.minimum(xp.maximum(center + radius * unit, low), high)
         dtype = self.dtype if xp is np else action.dtype  # JAX keeps to 32 bits.
         return action.reshape(unit.shape[:-1] + self.shape).astype(dtype)
+
+    def as_learned(self, sent: np.ndarray) -> np.ndarray:
+        """What `decode` takes -> the action [..., A] that a critic is shown for it."""
+        return clip(sent, 1)
 
     def encode(self, action: np.ndarray) -> np.ndarray:
         """The inverse of `decode`, for flat actions [..., A]."""
@@ -104,12 +114,18 @@ class Choices:
     def size(self) -> int:
         return self.table.shape[1]
 
+    def matches(self, other: object) -> bool:
+        return self == other
+
     def decode(self, sent: Array) -> Array:
         """Numbers [..., 1] -> actions [..., *shape]"""
         xp, numbers = namespace(sent), sent[..., 0].astype(np.int32)
         action = xp.asarray(self.table)[numbers] if self.first is None else self.first + numbers
         dtype = self.dtype if xp is np else action.dtype
         return action.reshape(numbers.shape + self.shape).astype(dtype)[()]
+
+    def as_learned(self, sent: np.ndarray) -> np.ndarray:
+        return self.units[sent[..., 0].astype(int)]
 
     def encode(self, action: np.ndarray) -> np.ndarray:
         """Flat actions [..., M] -> their embeddings [..., A]"""

@@ -70,12 +70,16 @@ class Control:
 
     def unrolled(self, numbers: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """The features [T + 1, size] of an episode that another controller has played."""
-        state, features = self.start(), []
-        for step, seen in enumerate(numbers):
-            if step:
-                state[0], state[1 : 1 + self.actions] = 1, actions[step - 1]
-            features.append(self.observe(state, seen, None))
-        return np.array(features)
+        from scipy.signal import lfilter
+
+        last = np.vstack([np.zeros(self.actions), actions])
+        inputs = np.hstack([numbers, last])
+        inputs, features = inputs - inputs[0], [last]  # Every filter starts at the first signals.
+        for rate in self.filters:
+            taps = lfilter([0, rate], [1, rate - 1], inputs, axis=0)
+            features.append(inputs - taps)
+            inputs = taps
+        return np.hstack(features).astype(np.float32)
 
     def start(self, *lead: int) -> np.ndarray:
         return np.zeros((*lead, self.state_size), np.float32)

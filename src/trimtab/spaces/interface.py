@@ -175,7 +175,7 @@ class Interface:
         if self.fields != other.fields:
             taken, given = self.describe_fields(), other.describe_fields()
             raise UsageError(f"{mine} takes {taken}, but {theirs} has {given}.")
-        if self.bounds != other.bounds:
+        if not self.bounds.matches(other.bounds):
             raise UsageError(
                 f"{mine} gives actions in {self.bounds}, but {theirs} has {other.bounds}."
             )

@@ -72,6 +72,13 @@ class Checkpoint:
             rows = jax.block_until_ready(write(rows, fill(shapes, padded), start, stop))
         return rows
 
+    def read_rows(self) -> dict[str, np.ndarray]:
+        """The ring's fields [ticks, E, ...] by name, oldest first."""
+        self.load()
+        pieces = [load_tensors(self._path(*piece), "replay")[0] for piece in self._pieces]
+        names = pieces[0] if pieces else ()
+        return {name: np.concatenate([piece[name] for piece in pieces]) for name in names}
+
     def _save_rows(self, rows: Tree, tick: int) -> list[list[int]]:
         oldest, length = max(tick - _ring_ticks(rows), 0), _piece_ticks(rows)
         full = [[start, stop] for start, stop in self._pieces if stop - start >= length]

@@ -107,7 +107,9 @@ def save_tensors(path: Path, kind: str, arrays: Mapping[str, Any], header: dict[
     write_atomically(path, safetensors.numpy.save(ordered, metadata))
 
 
-def load_tensors(path: Path, kind: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def load_tensors(
+    path: Path, kind: str, with_arrays: bool = True
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     if not path.is_file():
         raise UsageError(f"There is no {kind} file at {path}.")
     try:
@@ -116,6 +118,7 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, np.ndarray], dict[str
             if header.get("kind") != kind:
                 raise UsageError(f"{path} is not a trimtab {kind} file.")
             require_readable(path, kind, header.get("format"))
-            return {name: file.get_tensor(name) for name in file.keys()}, header  # noqa: SIM118
+            names = file.keys() if with_arrays else ()
+            return {name: file.get_tensor(name) for name in names}, header
     except safetensors.SafetensorError as error:
         raise UsageError(f"{path} is truncated, damaged or no {kind} file ({error}).") from None

@@ -67,7 +67,9 @@ def read_config(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text, which TOML must be. Save it so.") from None
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+        hint = " A backslash starts an escape: put a path in 'single quotes'."
+        is_escape = "hex value" in str(error) or "Unescaped" in str(error)
+        raise UsageError(f"{path} is not valid TOML: {error}.{hint * is_escape}") from None
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply.") from None
     if "format" in config:

@@ -56,6 +56,8 @@ class Dispatcher:
         if record.get("status") not in ("finished", "solved"):
             cause = record.get("error") or failure or "It was stopped."
             return SeedResult(None, scrubbed(cause, self._plan.config(point).given))
+        if record["eval_return"] is None:
+            return SeedResult(None, "With no simulator there is no return to rank it by.")
         if score == "return":
             return SeedResult(record["eval_return"])
         return SeedResult(record["solved"][score] if record["solved"] else math.inf)

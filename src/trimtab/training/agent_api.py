@@ -69,7 +69,7 @@ class Agent:
     ) -> None:
         with as_guest():
             spaces = observation_space, action_space
-            self._begin(*from_spaces.describe(algorithm, *spaces, settings), None)
+            self._begin(*from_spaces.describe(algorithm, *spaces, settings), None, spaces[0])
 
     @_class_only
     @as_guest()
@@ -196,8 +196,10 @@ class Agent:
     def _interface(self) -> Interface:
         return self._collector.interface
 
-    def _begin(self, config: Config, interface: Interface, folder: Path | None) -> None:
-        setup = from_spaces.build(config, interface, folder)
+    def _begin(
+        self, config: Config, interface: Interface, folder: Path | None, space: Any = None
+    ) -> None:
+        setup = from_spaces.build(config, interface, folder, space)
         for notice in setup.notices:
             print(notice, file=sys.stderr)
         for warning in setup.warnings:

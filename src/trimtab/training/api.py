@@ -175,7 +175,9 @@ def evaluation_job(
     run = settings_of(RunSettings, of._settings | {"eval_episodes": episodes, "seed": seed})
     source = settings_of(Source, of._settings).with_env(run.eval_env, run.eval_env_kwargs)
     if env is None and source.env is None:
-        raise UsageError(f"{of.path} was saved by an Agent, and names no environment. Pass --env.")
+        raise UsageError(
+            f"{of.path} names no environment, as an Agent or logs made it. Pass --env."
+        )
     code = {"env": None if env else source.env, "wrappers": source.wrappers}
     code["baseline"] = source.baseline if source.residual else None
     if (env or source.env) == "unity":

@@ -50,6 +50,8 @@ class RunState:
     eval_return: float | None = None
     advantage: dict[str, Any] | None = None
     """Over the baseline, at the last evaluation."""
+    estimate: dict[str, float] | None = None
+    """An offline run's last."""
     recent_returns: list[float] = field(default_factory=list)
     needs_confirming: bool = False
     confirmation_episodes: int = 0
@@ -106,6 +108,10 @@ class CheckpointManager:
             breaches = {} if breach_rate is None else {"breach_rate": breach_rate}
             save_policy(self._folder / BEST, policy, **{"return": score}, **breaches)
             self._best = rank
+
+    def offer_unrated(self, policy: AnyPolicy) -> None:
+        """With no simulator the latest is the best: choosing by estimates would favor errors."""
+        save_policy(self._folder / BEST, policy)
 
     def keep(self, policy: AnyPolicy) -> None:
         save_policy(self._folder / "policies" / f"step-{policy.about['step']}.safetensors", policy)

@@ -26,10 +26,12 @@ from trimtab.loops.change_check import replayed
 from trimtab.loops.device import DeviceLoop
 from trimtab.loops.episode_runner import EpisodeRunner
 from trimtab.loops.host import HostLoop
+from trimtab.loops.offline import OfflineLoop
 from trimtab.monitor.advice import Advisor
 from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks
 from trimtab.monitor.comparison import evaluate_baseline
+from trimtab.monitor.estimate import Estimator
 from trimtab.monitor.evaluation import Evaluator
 from trimtab.nets.kernels.fusing import noting_use
 from trimtab.spaces.signals import Signals
@@ -64,7 +66,10 @@ def train_here(
     if shown.baseline is not None:
         cap, check = config.run.eval_max_steps, callbacks.interruption.check
         evaluator.play_baseline = partial(evaluate_baseline, shown, cap=cap, each_step=check)
-    sessions = []
+    if setup.held_out:
+        assert isinstance(setup.agent, ActorLearner)
+        evaluator.estimate = Estimator(setup.agent, training.description.interface, setup.held_out)
+    sessions, is_offline = [], config.given.get("offline", False)
     for seed, folder in folders.items():
         watching = config.build(Watching)
         watching = watching if callbacks.has_trackers else replace(watching, track=())
@@ -84,9 +89,11 @@ def train_here(
             session.show(opening)
         callbacks.display.say("Compiling. The first time takes some seconds; then it is cached.")
         runner, outside = None, callbacks.interruption.outside
-        if config["loop"] != "device":
+        if config["loop"] != "device" and not is_offline:
             runner = EpisodeRunner(training, setup.agent, group[0].start.seed, outside)
-        has_changed = outside(_has_changed, opened, setup, group, runner, training, evaluator)
+        has_changed = not is_offline and outside(
+            _has_changed, opened, setup, group, runner, training, evaluator
+        )
         if has_changed and not accepts_changes:
             raise UsageError(
                 f"The simulator no longer behaves as it did in {group[0].folder.path}: the same "
@@ -133,6 +140,8 @@ def _opening(setup: Setup, step: int) -> str:
     run, algorithm = setup.config.run, references.name_of(setup.config.algorithm)
     budget = f"{run.steps:,} steps" if run.steps else f"{run.episodes:,} episodes"
     text = f"{algorithm} ({run.preset}) on {references.name_of(setup.config['env'])} for {budget}"
+    if setup.config.given.get("offline"):
+        text = f"{algorithm} ({run.preset}) offline for {run.steps:,} updates"
     text += f", from step {step:,}" if step else ""
     text += f". Device: {setup.device.platform} ({setup.device_reason})."
     text = " ".join([text, *setup.notices, *(f"Warning: {each}" for each in setup.warnings)])
@@ -183,6 +192,9 @@ def _build_loop(
     callbacks: Callbacks,
 ) -> Loop:
     horizon = setup.config["horizon"]
+    if setup.config.given.get("offline"):
+        assert isinstance(setup.agent, ActorLearner)
+        return OfflineLoop(setup.agent, horizon, group[0].start)
     if runner is None:
         assert isinstance(training, DeviceSimulators)
         assert isinstance(setup.agent, ActorLearner)

@@ -79,8 +79,9 @@ def summarize(
 ) -> None:
     """Records the mean of the seeds' last evaluations. Raises if any seed failed."""
     records = {single.run.seed: place.record() for place, single in each(config, folder)}
-    scores = {k: r["eval_return"] for k, r in records.items() if r.get("status") in ENDED}
-    failed = [seed for seed in records if seed not in scores]
+    ended = {k: r["eval_return"] for k, r in records.items() if r.get("status") in ENDED}
+    failed = [seed for seed in records if seed not in ended]
+    scores = {seed: score for seed, score in ended.items() if score is not None}
     mean = statistics.fmean(scores.values()) if scores else None
     interval = _interval(list(scores.values()))
     stopped = any(record.get("status") == "stopped" for record in records.values())
@@ -104,7 +105,7 @@ def summarize(
     if failures and not failed:  # One was refused, and is as it was.
         raise failures[0]
     if failed:
-        mistaken = not scores and all(isinstance(failure, UsageError) for failure in failures)
+        mistaken = not ended and all(isinstance(failure, UsageError) for failure in failures)
         causes = "\n".join(dict.fromkeys(map(str, failures)))
         kind = UsageError if mistaken else RunError
         raise kind(f"Failed seeds: {', '.join(map(str, failed))}.\n{causes}")

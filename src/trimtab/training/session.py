@@ -14,12 +14,14 @@ from trimtab.config.settings import RunSettings
 from trimtab.core.errors import TrimtabError
 from trimtab.core.randomness import Stream
 from trimtab.envs.episodes import RETURN, absent_info, episode_columns
+from trimtab.envs.simulators.absent import NoSimulators
 from trimtab.loops.base import Loop, Report
 from trimtab.loops.change_check import ROUNDING, differs
 from trimtab.monitor.advice import Advisor
 from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks, Listener
 from trimtab.monitor.comparison import Advantage
+from trimtab.monitor.estimate import Estimate
 from trimtab.monitor.evaluation import Evaluation, Evaluator, episode_seeds, evaluate
 from trimtab.monitor.metrics import ACTIVITIES, MetricMeans
 from trimtab.monitor.progress import Progress
@@ -64,6 +66,8 @@ class Session:
         self._gauges = list(agent.gauges(self.start.state))
         others = ["eval_breach_rate"] * bool(description.limits)
         others += ["eval_baseline"] * bool(evaluator.play_baseline)
+        others += Estimate._fields if evaluator.estimate else ()
+        self._can_play = not isinstance(evaluator.simulators, NoSimulators)
         self._means = MetricMeans(
             self._episode_columns, agent.learner.metrics, self._gauges, others
         )
@@ -85,7 +89,7 @@ class Session:
         if is_continued and not is_whole(path / LATEST):
             self.save()
         was_evaluated = is_continued and self._run_state.evaluated_at >= 0
-        self._lacks_best = was_evaluated and not self._checkpoints.has_best
+        self._lacks_best = was_evaluated and self._can_play and not self._checkpoints.has_best
 
     def sees_a_change(self, table: np.ndarray) -> bool:
         """Whether a device environment gave other numbers before than this table of a `Sample`."""
@@ -113,10 +117,10 @@ class Session:
             self._play(episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes))
         is_first = run_state.evaluated_at < 0 < run.eval_every
         is_due = is_first or self._due(run.eval_every, run_state.evaluated_at)
-        if is_due and self._evaluator.is_free():
+        if is_due := is_due and self._evaluator.is_free():
             evaluation = self._evaluate()
-        if evaluation or self._due(run.log_every, run_state.logged_at):
-            if self._ending() and not evaluation:
+        if is_due or self._due(run.log_every, run_state.logged_at):
+            if self._ending() and not is_due:
                 evaluation = self._evaluate()
             self._log(evaluation)
             self.tell()
@@ -214,8 +218,19 @@ class Session:
         self.check_endings()
         self.listener.on_episodes(self.step, table)
 
-    def _evaluate(self) -> Evaluation:
+    def _evaluate(self) -> Evaluation | None:
+        """None where there is no simulator."""
         run, run_state = self._run, self._run_state
+        if self._evaluator.estimate:
+            with self._timing("eval"):
+                estimate = self._evaluator.estimate(self._policy(), self.loop.state(self.lane))
+            run_state.estimate = estimate._asdict()
+            if self.step:  # An untrained critic says nothing.
+                self.say(f"step {self.step:,}: {estimate}")
+        if not self._can_play:
+            run_state.evaluated_at = self.step
+            self._checkpoints.offer_unrated(self._policy())
+            return None
         seeds = episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
         if self._evaluator.play_baseline and not self._baseline:
             outside = self._callbacks.interruption.outside
@@ -274,6 +289,8 @@ class Session:
         row = self._means.take(evaluation)
         if evaluation and self._baseline:
             row["eval_baseline"] = self._baseline.mean
+        if run_state.estimate and 0 < run_state.evaluated_at == self.step:
+            row |= run_state.estimate
         if self._gauges:
             row |= self._agent.gauges(self.loop.state(self.lane))
         self.warn(self._advisor.on_metrics(row))
@@ -325,6 +342,7 @@ class Session:
         run_state = self._run_state
         seconds = run_state.seconds | {"total": self._seconds()}
         entries |= {"advantage": run_state.advantage} if run_state.advantage else {}
+        entries |= {"estimate": run_state.estimate} if run_state.estimate else {}
         self.folder.update_record(
             status=self.status,
             steps=self.saved_at,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -45,6 +45,7 @@ class Description:
     """Signals, each with what it should follow."""
     setpoints: tuple[Signal, ...] = ()
     """Those whose steps a learner is not to expect."""
+    observation_space: Any = field(default=None, compare=False, repr=False)
 
     @property
     def team_keys(self) -> tuple[str, ...]:

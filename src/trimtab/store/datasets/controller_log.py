@@ -1,141 +1,249 @@
-"""Episodes from a controller's CSV log, in the environment's own units.
+"""Episodes from a controller's log, in the environment's own units.
 
 A row holds an observation, the action taken on it, and the reward and flags that followed.
 """
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, pairwise, takewhile
 from pathlib import Path
 
 import numpy as np
 
-from trimtab.core.errors import UsageError
+from trimtab.core import references
+from trimtab.core.errors import TrimtabError, UsageError, did_you_mean
+from trimtab.replay.demonstrations import Demonstrations
 from trimtab.spaces.interface import Interface
-from trimtab.spaces.observations import Field
+from trimtab.spaces.observations import Field, show
 from trimtab.store.datasets.recordings import Recording
+from trimtab.store.datasets.sheet import Hints
 from trimtab.store.datasets.table import Table
+from trimtab.store.datasets.timeline import Timeline, find_timeline
 
 Names = list[list[str]]
 """For each number, the names that its column may have."""
 
-
-def read_log(
-    path: Path,
-    interface: Interface,
-    observation_columns: Sequence[str] = (),
-    action_columns: Sequence[str] = (),
-    reward_column: str = "reward",
-) -> list[Recording]:
-    if interface.layout.pictures:
-        raise UsageError(f"A log such as {path} cannot hold pictures. Use a Minari dataset.")
-    usual = [names for field in interface.fields for names in _field_names(field)]
-    observed = _chosen(observation_columns, usual, "observation_columns")
-    usual = _numbered(["action", "act"], math.prod(interface.bounds.shape))
-    acted = _chosen(action_columns, usual, "action_columns")
-    try:
-        table = Table(path, [*observed[0], *acted[0], reward_column])
-    except LookupError:
-        raise UsageError(
-            f"{path} has no header. It needs a line that names its columns, such as: "
-            + ",".join(names[0] for names in [*observed, *acted, [reward_column]])
-        ) from None
-    frames = _frames(table, observed, interface)
-    actions = _columns(table, acted, "action_columns")
-    rewards = _columns(table, [[reward_column]], "reward_column")[:, 0]
-    # A row with no action at all holds only the final observation of its episode.
-    steps = ~np.isnan(actions).all(1)
-    for row, index in np.argwhere(steps[:, None] & ~interface.bounds.allows(actions)):
-        wanted = interface.bounds.describe_range(index)
-        value = "empty" if np.isnan(actions[row, index]) else f"{actions[row, index]:g}"
-        raise table.error(row, f"{acted[index][0]} is {value}, not {wanted}")
-    successors = [[f"next {name}" for name in names] for names in observed]
-    has_next = table.find(successors[0]) is not None
-    following = _frames(table, successors, interface, steps) if has_next else None
-
-    terminated, starts = _episodes(table, steps, frames, following)
-    recordings = []
-    for start, stop in pairwise(starts):
-        last, seen = stop - 1, frames[start:stop]
-        if steps[last] and following is not None:
-            seen = np.concatenate([seen, following[last:stop]])
-        elif steps[last] and terminated[last]:  # What follows is worth 0, whatever it looks like.
-            seen = np.concatenate([seen, seen[-1:]])
-        taken = slice(start, start + len(seen) - 1)
-        for row in np.flatnonzero(np.isnan(rewards[taken])):
-            raise table.error(start + row, f"{reward_column} is empty")
-        if len(seen) > 1:
-            unit, ended = interface.bounds.encode(actions[taken]), terminated[start:stop].any()
-            recordings.append(Recording(seen, unit, rewards[taken], bool(ended)))
-    return recordings
+SAMPLE = 5_000
+_OBSERVED, _ACTED = ["observation", "obs", "observations"], ["action", "act", "actions"]
+_TERMINATED = ["terminated", "terminal", "terminals", "termination", "terminations", "is_terminal"]
+_TRUNCATED = ["truncated", "truncation", "truncations", "timeout", "timeouts"]
+_DONE = ["done", "dones", "is_done", "is_last"]
 
 
-def _episodes(
-    table: Table, steps: np.ndarray, frames: np.ndarray, following: np.ndarray | None
-) -> tuple[np.ndarray, list[int]]:
-    """Each row's termination flag, and the rows at which episodes start or the table ends."""
-    if table.find(["done"]) is not None and table.find(["terminated", "truncated"]) is None:
-        raise UsageError(
-            f"{table.path} has a column done, which could mean two things. Name it terminated if "
-            "nothing can follow, or truncated if time ran out."
-        )
-    terminated, truncated = (_flags(table, name) for name in ("terminated", "truncated"))
-    ends = (terminated | truncated)[:-1] & steps[1:] | ~steps[:-1]
-    if following is not None:
-        ends |= steps[:-1] & (following[:-1] != frames[1:]).any(1)
-    if (column := table.find(["episode", "episode id"])) is not None:
-        # Merged cells leave a label on its first row only.
-        labels = np.array(table.texts(column), str)
-        labels = labels[np.maximum.accumulate(np.arange(len(table)) * (labels != ""))]
-        ends |= labels[1:] != labels[:-1]
-    if (clock := table.find(["time", "step"])) is not None:
-        times = table.times(clock)
-        for row in np.flatnonzero(np.isnan(times)) if column is None else ():
-            raise table.error(
-                row,
-                f"{table.header[clock]} is {table.texts(clock)[row]!r}, which is no number, "
-                "h:mm:ss or ISO date. Add a column episode, to say where episodes start",
-            )
-        changes = np.diff(times)
-        if (changes < 0).sum() > max((changes >= 0).sum(), 1):
-            raise UsageError(f"{table.path} has the newest row first. Sort it by rising time.")
-        ends |= changes < 0  # A clock that goes back marks a new trial.
-    return terminated, [0, *(np.flatnonzero(ends) + 1).tolist(), len(table)] if len(table) else []
-
-
-def _flags(table: Table, name: str) -> np.ndarray:
-    column = table.find([name])
-    values = np.zeros(len(table)) if column is None else np.nan_to_num(table.numbers(column))
-    for row in np.flatnonzero(~np.isin(values, (0, 1))):
-        raise table.error(row, f"{name} is {values[row]:g}, not 0 or 1")
-    return values == 1
-
-
-def _frames(
-    table: Table, names: Names, interface: Interface, needed: np.ndarray | bool = True
-) -> np.ndarray:
-    numbers, parts, start = _columns(table, names, "observation_columns"), [], 0
-    for row, index in np.argwhere(np.isnan(numbers) & np.reshape(needed, (-1, 1))):
-        raise table.error(row, f"{names[index][0]} is empty")
-    for field in interface.fields:
-        values = numbers[:, start : (start := start + math.prod(field.shape))]
-        parts.append(field.one_hot(values) if field.choices else field.from_origin(values))
-        if field.choices:
-            for row in np.flatnonzero((parts[-1].sum(1) != len(field.choices)) & needed):
-                raise table.error(row, f"{field.name} is not one of its choices")
-    return np.concatenate(parts, axis=1, dtype=np.float32)
-
-
-def _columns(table: Table, wanted: Names, setting: str) -> np.ndarray:
-    columns = []
-    for names in wanted:
-        if (column := table.find(names)) is None:
+class Log:
+    def __init__(self, path: Path, settings: Demonstrations, fields: Sequence[Field] = ()) -> None:
+        self._settings = settings
+        usual = [*_OBSERVED, *_ACTED, *(name for f in fields for name in _field_names(f)[0])]
+        landmarks = [
+            *settings.observation_columns,
+            *settings.action_columns,
+            settings.reward_column,
+        ]
+        landmarks += [*usual, *(f"{name}_0" for name in usual)]
+        self._table = Table(path, Hints(landmarks, settings.decimal, group="demonstrations."))
+        if not self._table.header:
             raise UsageError(
-                f"{table.path} has no column {names[0]}, only {', '.join(table.header)}. "
-                f"Rename one, or give its name in demonstrations.{setting}."
+                f"{path} has no header. It needs a line that names its columns, such as: "
+                "obs_0,obs_1,action,reward"
             )
-        columns.append(table.numbers(column))
-    return np.stack(columns, axis=1)
+        self.notice = ""
+        """What `recordings` understood."""
+        self.observed: list[str] = []
+        """The column that it took each number of a frame from."""
+
+    def sizes(self) -> tuple[int, int]:
+        """How many numbers an observation has, and an action, by the columns alone."""
+        given = self._settings.observation_columns, self._settings.action_columns
+
+        def size(stems: list[str]) -> int:
+            found = (self._table.find([f"{stem}_{n}" for stem in stems]) for n in count())
+            return max(len(list(takewhile(lambda column: column is not None, found))), 1)
+
+        return len(given[0]) or size(_OBSERVED), len(given[1]) or size(_ACTED)
+
+    def sample(self, interface: Interface) -> np.ndarray:
+        """Frames [N, F] from all over the log."""
+        columns = self._find(self._observation_names(interface), "observation_columns")
+        every = len(self._table) // SAMPLE + 1
+        numbers = np.stack([self._table.numbers(column)[::every] for column in columns], 1)
+        return np.hstack(_encoded(numbers[~np.isnan(numbers).any(1)], interface))
+
+    def recordings(self, interface: Interface) -> list[Recording]:
+        """Their frames are float64."""
+        table, settings = self._table, self._settings
+        wanted = self._observation_names(interface)
+        observed = self._find(wanted, "observation_columns")
+        usual = _numbered(_ACTED, math.prod(interface.bounds.shape))
+        acted = self._find(
+            _chosen(settings.action_columns, usual, "action_columns"), "action_columns"
+        )
+        paid = [] if settings.reward else self._find([self._reward_names], "reward_column")
+        if not len(table):
+            return []
+        flags = [table.find(names) for names in (_TERMINATED, _TRUNCATED, _DONE)]
+        used = [*observed, *acted, *paid, *(column for column in flags if column is not None)]
+        timeline = find_timeline(table, used, settings.time_column, settings.episode_column)
+        self._order = timeline.order
+        self._require_decisions(timeline, interface.action_repeat)
+
+        frames, actions = self._frames(observed, interface), self._numbers(acted)
+        # A row with no action at all holds only the final observation of its episode.
+        acts = ~np.isnan(actions).all(1)
+        for row, index in np.argwhere(acts[:, None] & ~interface.bounds.allows(actions))[:1]:
+            value = "empty" if np.isnan(actions[row, index]) else f"{actions[row, index]:g}"
+            allowed = interface.bounds.describe_range(index)
+            raise self._error(row, f"{table.name(acted[index])} is {value}, not {allowed}")
+        terminated, truncated = self._flags(*flags)
+        breaks = timeline.breaks | ((terminated | truncated)[:-1] & acts[1:]) | ~acts[:-1]
+        following = None
+        if table.find((later := [[f"next {n}" for n in names] for names in wanted])[0]) is not None:
+            following = self._frames(self._find(later, "observation_columns"), interface, acts)
+            breaks |= acts[:-1] & (following[:-1] != frames[1:]).any(1)
+
+        is_last = np.append(breaks, True)
+        # After a termination all is worth 0, whatever it looks like.
+        is_step = acts & (~is_last | terminated | (following is not None))
+        rewards = self._numbers(paid)[:, 0] if paid else self._computed(is_step, is_last)
+        for row in np.flatnonzero(is_step & ~np.isfinite(rewards))[:1]:
+            problem = f"{table.name(paid[0])} is empty" if paid else "demonstrations.reward gives"
+            raise self._error(row, problem + f" {rewards[row]}" * (not paid))
+        units, recordings = interface.bounds.encode(actions), []
+        for start, stop in pairwise([0, *(np.flatnonzero(is_last) + 1).tolist()]):
+            seen, taken = frames[start:stop], slice(start, stop - (not is_step[stop - 1]))
+            if is_step[stop - 1]:
+                seen = np.vstack([seen, (frames if following is None else following)[stop - 1]])
+            if len(seen) > 1:
+                ended = bool(terminated[start:stop].any())
+                recordings.append(Recording(seen, units[taken], rewards[taken], ended))
+        widths = [n for f in interface.fields for n in f.choices or [1] * f.size]
+        self.observed = np.repeat(list(map(table.name, observed)), widths).tolist()
+        roles = {"observation": observed, "action": acted, "reward": paid}
+        notes = [f"{k} from {_listed(list(map(table.name, v)))}" for k, v in roles.items() if v]
+        if alone := len(is_last.nonzero()[0]) - len(recordings):
+            notes.append(f"{alone:,} row(s) that no other follows or precedes, and make no step")
+        self.notice = f"{table.path.name}: {'; '.join([*table.form, *notes, *timeline.notes])}."
+        return recordings
+
+    def _observation_names(self, interface: Interface) -> Names:
+        if interface.layout.pictures:
+            raise UsageError(f"A log such as {self._table.path} cannot hold pictures. Use Minari.")
+        usual = [names for field in interface.fields for names in _field_names(field)]
+        return _chosen(self._settings.observation_columns, usual, "observation_columns")
+
+    @property
+    def _reward_names(self) -> list[str]:
+        name = self._settings.reward_column
+        return [name, "rewards"] if name == "reward" else [name]
+
+    def _find(self, wanted: Names, setting: str) -> list[int]:
+        columns, table = [], self._table
+        for names in wanted:
+            if (column := table.find(names)) is None:
+                other = ", or a function in demonstrations.reward" * (setting == "reward_column")
+                raise UsageError(
+                    f"{table.path} has no column {names[0]}, only {_listed(table.header, 40)}. "
+                    f"Rename one, or give its name in demonstrations.{setting}{other}."
+                )
+            columns.append(column)
+        return columns
+
+    def _numbers(self, columns: list[int]) -> np.ndarray:
+        """[N, columns] in the order of time."""
+        return np.stack([self._table.numbers(column)[self._order] for column in columns], 1)
+
+    def _error(self, row: int, problem: str) -> UsageError:
+        return self._table.error(self._order[row], problem)
+
+    def _frames(
+        self, columns: list[int], interface: Interface, needed: np.ndarray | bool = True
+    ) -> np.ndarray:
+        numbers = self._numbers(columns)
+        for row, index in np.argwhere(np.isnan(numbers) & np.reshape(needed, (-1, 1)))[:1]:
+            raise self._error(row, f"{self._table.name(columns[index])} is empty, or NaN")
+        parts = _encoded(numbers, interface)
+        for field, part in zip(interface.fields, parts, strict=True):
+            if field.choices:
+                for row in np.flatnonzero((part.sum(1) != len(field.choices)) & needed)[:1]:
+                    raise self._error(row, f"{field.name} is not one of its choices")
+        return np.concatenate(parts, axis=1, dtype=float)
+
+    def _flags(self, *columns: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Terminated and truncated, from the columns of those and of done."""
+
+        def flag(column: int | None) -> np.ndarray:
+            if column is None:
+                return np.zeros(len(self._table), bool)
+            values = np.nan_to_num(self._numbers([column])[:, 0])
+            for row in np.flatnonzero((values != 0) & (values != 1))[:1]:
+                raise self._error(row, f"{self._table.name(column)} is {values[row]:g}, not 0 or 1")
+            return values == 1
+
+        terminated, truncated, done = map(flag, columns)
+        if columns[:2] == (None, None) and columns[2] is not None:
+            raise UsageError(
+                f"{self._table.path} has a column {self._table.name(columns[2])}, which could "
+                "mean two things. Name it terminated if nothing can follow, or truncated if time "
+                "ran out."
+            )
+        return done & ~truncated if columns[0] is None else terminated, truncated | done
+
+    def _require_decisions(self, timeline: Timeline, repeat: int) -> None:
+        spanned = self._settings.steps_per_row or (repeat if timeline.stride == repeat else 1)
+        if spanned != repeat:
+            raise UsageError(
+                f"action_repeat is {repeat}, but a row of {self._table.path} is taken for "
+                f"{spanned} step(s) of the simulator. If each is one decision, with its rewards "
+                f"summed, set demonstrations.steps_per_row to {repeat}."
+            )
+
+    def _computed(self, is_step: np.ndarray, is_last: np.ndarray) -> np.ndarray:
+        """The user's function, on all steps at once."""
+        rows = np.flatnonzero(is_step)
+        sides = [Columns(self._table, self._order[at]) for at in (rows, rows + ~is_last[rows])]
+        function, rewards = references.load(self._settings.reward), np.zeros(len(is_step))
+        try:
+            given = np.asarray(function(*sides), float)
+        except TrimtabError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"demonstrations.reward raised {references.blame(error)}. It is called as "
+                "reward(now, after), and each column is a NumPy array of all steps."
+            ) from error
+        if given.shape != rows.shape:
+            raise UsageError(f"demonstrations.reward should give one a step, got {show(given)}.")
+        rewards[rows] = given
+        return rewards
+
+
+class Columns(Mapping[str, np.ndarray]):
+    """Some rows of a log, by the names in its header."""
+
+    def __init__(self, table: Table, rows: np.ndarray) -> None:
+        self._table, self._rows = table, rows
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if (column := self._table.find([name])) is None:
+            hint = did_you_mean(name, self)
+            raise UsageError(f"demonstrations.reward reads {name}, which the log lacks.{hint}")
+        return self._table.numbers(column)[self._rows]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table.header)
+
+    def __len__(self) -> int:
+        return len(self._table.header)
+
+
+def _encoded(numbers: np.ndarray, interface: Interface) -> list[np.ndarray]:
+    """[N, columns] -> [N, size] for each field."""
+    stops = np.cumsum([math.prod(field.shape) for field in interface.fields])
+    pairs = zip(interface.fields, np.hsplit(numbers, stops[:-1]), strict=True)
+    return [f.one_hot(values) if f.choices else f.from_origin(values) for f, values in pairs]
+
+
+def _listed(names: list[str], most: int = 8) -> str:
+    return ", ".join(names if len(names) <= most else [*names[: most - 2], "…", names[-1]])
 
 
 def _chosen(given: Sequence[str], usual: Names, setting: str) -> Names:
@@ -147,7 +255,7 @@ def _chosen(given: Sequence[str], usual: Names, setting: str) -> Names:
 def _field_names(field: Field) -> Names:
     path = ".".join(map(str, field.path))
     stems = [path] if path and not path[0].isdigit() else []
-    stems += [f"{prefix}.{path}".rstrip(".") for prefix in ("observation", "obs")]
+    stems += [f"{prefix}.{path}".rstrip(".") for prefix in _OBSERVED]
     return _numbered(stems, math.prod(field.shape))
 
 

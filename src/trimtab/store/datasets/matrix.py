@@ -1,26 +1,47 @@
-"""A file with one vector in each row: `.npy`, or text as spreadsheets and scripts save it."""
+"""A file with one vector in each row: a table, or `.npy`."""
 
-import csv
 import math
+import re
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 from trimtab.core.errors import UsageError
-from trimtab.store.datasets.table import HEADER_WITHIN, read_lines, read_number
+from trimtab.store.datasets import names
+from trimtab.store.datasets.sheet import Ambiguous, Hints
+from trimtab.store.datasets.table import Table
 
 MOST_ROWS = 2**24
 """A row's number travels as a float32."""
 MOST_NUMBERS = 2**28
-_ID_NAMES = ("", "unnamed: 0", "id", "index", "item", "item id", "action id")
-_MISSING = {"nan", "na", "n/a", "#n/a", "null", "none"}
+_ID = r"(.* )?id|(item|product|action|movie)id|index|idx|item|unnamed 0|index level 0"
+_MAYBE_ID = r"(.* )?(no|nr|num|number|index)|n|action|row|key|sku|code"
+"""These are ids only if they count the rows."""
+
+Reading = tuple[np.ndarray, str]
+"""Finite numbers [N, A], and what was understood."""
 
 
-def read_matrix(path: Path) -> np.ndarray:
-    """[N, A] of finite numbers."""
-    if not path.is_file():
-        raise UsageError(f"There is no file {path}.")
-    matrix = _from_npy(path) if path.suffix.lower() == ".npy" else _from_text(path)
+def read_matrix(path: Path, hints: Hints) -> tuple[list[Reading], str]:
+    """Each way in which it reads, the likeliest first. If none is likelier, the text says why."""
+    if path.suffix.lower() == ".npy" and path.is_file():
+        return [(_checked(path, _from_npy(path)), "")], ""
+    try:
+        return _from_table(Table(path, hints)), ""
+    except Ambiguous as doubt:
+        readings = []
+        for choice in doubt.choices:
+            with suppress(UsageError):
+                readings += read_matrix(path, replace(hints, **{doubt.setting: choice}))[0]
+        if not readings:
+            raise
+        return readings, str(doubt)
+
+
+def _checked(path: Path, matrix: np.ndarray) -> np.ndarray:
     if not matrix.size:
         raise UsageError(f"{path} has no rows of numbers.")
     if len(matrix) > MOST_ROWS or matrix.size > MOST_NUMBERS:
@@ -44,69 +65,62 @@ def _from_npy(path: Path) -> np.ndarray:
     return array.reshape(len(array), math.prod(array.shape[1:]))
 
 
-def _from_text(path: Path) -> np.ndarray:
-    numbered = enumerate(read_lines(path), 1)
-    lines = {n: text.strip("\r\n ") for n, text in numbered if text.strip(',;|" \t\r\n')}
-    last = next((text for text in reversed(lines.values()) if not text.startswith("#")), "")
-    separator = next((mark for mark in ";\t|," if mark in last), " ")
-    header: list[str] = []
-    rows: list[list[float]] = []
-    for line, text in lines.items():
-        cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
-        while len(cells) > 1 and not cells[-1].strip():
-            cells.pop()
-        if cells[0].startswith("#") and cells[0].casefold() not in _MISSING:
-            # NumPy writes its header as a comment.
-            header = header if rows else _as_header(header, text.lstrip("# ").split(separator))
-            continue
-        numbers = [read_number(cell.strip(), separator) for cell in cells]
-        if not rows and line <= HEADER_WITHIN and _is_heading(cells, numbers):
-            header = _as_header(header, cells)
-            continue
-        place = f"{path}, line {line} (row {len(rows)}, from 0)"
-        if rows and len(cells) != (width := len(rows[0])):
-            raise UsageError(f"{place}: it has {len(cells)} cells, and the first row {width}.")
-        if not math.isfinite(sum(numbers)):
-            cell = next(c for c, n in zip(cells, numbers, strict=True) if not math.isfinite(n))
-            raise UsageError(f"{place}: {cell!r} is not a finite number.")
-        may_be_header = not rows and len(cells) > 1 and "." in last
-        if may_be_header and cells == list(map(str, range(len(cells)))):
-            raise UsageError(
-                f"{place}: this may be a header, as pandas writes it, or a row. "
-                "Delete the line, or write its numbers with decimal points."
-            )
-        rows.append(numbers)
-    matrix = np.array(rows).reshape(len(rows), len(rows[0]) if rows else 0)
-    if (separator, len(header), matrix.shape[1]) == (",", 1, 2) and not (matrix % 1).any():
-        raise UsageError(
-            f"{path} has one name above rows such as {last}, which may be one number or two. "
-            "Write decimal points, or name both columns."
-        )
-    names = [name.strip().casefold().replace("_", " ") for name in header[: matrix.shape[1]]]
-    # A header is longer than its rows where last columns are empty, and a title's words may be too.
-    may_be_title = separator == " " and len(header) != len(names)
-    is_header = len(names) == matrix.shape[1] > 1 and not may_be_title
-    ids = [n for n, name in enumerate(names) if name in _ID_NAMES and (name or not n)]
-    return _by_id(path, matrix, ids) if is_header and ids else matrix
+def _from_table(table: Table) -> list[Reading]:
+    columns = {n: table.numbers(n) for n in range(table.width) if not _is_prose(table, n)}
+    for column, numbers in columns.items():
+        for row in np.flatnonzero(np.isnan(numbers))[:1]:
+            cell = table.cells(column)[int(row)]
+            raise table.error(row, f"{table.name(column)} is {cell!r}, not a finite number")
+    ids = [n for n, numbers in columns.items() if _is_id(table, n, numbers)] * (len(columns) > 1)
+    # The last of several ids counts, as those before it are row numbers of pandas.
+    order = _by_id(table, columns[ids[-1]]) if ids else np.arange(len(table))
+
+    def reading(kept: list[int]) -> Reading:
+        matrix = np.array([columns[column][order] for column in kept]).T
+        notes = [*table.form, f"{len(kept)} number(s) a row"]
+        notes += ["no header"] * (not table.header)
+        if left := [table.name(column) for column in range(table.width) if column not in kept]:
+            notes.append(f"{', '.join(left)} left out")
+        return _checked(table.path, matrix), f"{table.path.name}: {'; '.join(notes)}."
+
+    kept = [column for column in columns if column not in ids]
+    return [reading(kept[1:]), reading(kept)] if _has_index(table, columns) else [reading(kept)]
 
 
-def _as_header(before: list[str], cells: list[str]) -> list[str]:
-    return cells if len(cells) >= len(before) else before
+def _is_prose(table: Table, column: int) -> bool:
+    """Names or notes. Not so 12 kg or 5%, which are numbers that would be lost."""
+    cells = table.cells(column)
+    if cells.dtype != pl.String or not np.isnan(table.numbers_if_any(column)).all():
+        return False
+    return not cells.str.contains(r"^\W*[0-9][0-9.,\s]*\W*[^0-9]{0,4}$").any()
 
 
-def _is_heading(cells: list[str], numbers: list[float]) -> bool:
-    """A title, names or units. pandas names columns 0, 1, … after a blank for its index."""
-    if cells == ["", *map(str, range(len(cells) - 1))]:
+def _counts_rows(numbers: np.ndarray) -> bool:
+    return numbers.min() in (0, 1) and bool((np.diff(np.sort(numbers)) == 1).all())
+
+
+def _is_id(table: Table, column: int, numbers: np.ndarray) -> bool:
+    if not (table.header and len(numbers)):
+        return False
+    title = names.words(table.header[column])
+    if re.fullmatch(_ID, title) or not (title or column):
         return True
-    return all(map(math.isnan, numbers)) and _MISSING.isdisjoint(map(str.casefold, cells))
+    return bool(re.fullmatch(_MAYBE_ID, title)) and _counts_rows(numbers)
 
 
-def _by_id(path: Path, matrix: np.ndarray, ids: list[int]) -> np.ndarray:
-    """The last of several id columns counts, as those before it are row numbers of pandas."""
-    ordered = matrix[matrix[:, ids[-1]].argsort()]
-    for row in np.flatnonzero(np.diff(ordered[:, ids[-1]]) != 1)[:1]:
-        before, after = ordered[row : row + 2, ids[-1]]
+def _has_index(table: Table, columns: dict[int, np.ndarray]) -> bool:
+    """Whether a table with no header has 0, 1, 2, … before numbers with decimal marks."""
+    if table.header or 0 not in columns or len(columns) < 2 or len(table) < 3:
+        return False
+    first, *others = (table.cells(column).str.contains("[.,]").any() for column in columns)
+    return not first and any(others) and _counts_rows(columns[0]) and min(np.diff(columns[0])) > 0
+
+
+def _by_id(table: Table, ids: np.ndarray) -> np.ndarray:
+    order = ids.argsort()
+    for row in np.flatnonzero(np.diff(ids[order]) != 1)[:1]:
+        before, after = ids[order[row : row + 2]]
         raise UsageError(
-            f"{path} should have each id once, in a row, but {after:g} follows {before:g}."
+            f"{table.path} should have each id once, in a row, but {after:g} follows {before:g}."
         )
-    return np.delete(ordered, ids, axis=1)
+    return order

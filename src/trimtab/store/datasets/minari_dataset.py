@@ -17,7 +17,7 @@ def data_folder(name: str) -> Path | None:
     return next((folder for folder in folders if (folder / "metadata.json").exists()), None)
 
 
-def read_dataset(name: str, interface: Interface) -> list[Recording]:
+def open_dataset(name: str) -> Any:
     """`name` is a folder, or the id of a dataset on this machine. Nothing is downloaded."""
     try:
         import minari
@@ -27,11 +27,15 @@ def read_dataset(name: str, interface: Interface) -> list[Recording]:
         ) from None
     try:
         folder = data_folder(name)
-        dataset = minari.MinariDataset(folder) if folder else minari.load_dataset(name)
+        return minari.MinariDataset(folder) if folder else minari.load_dataset(name)
     except (OSError, ValueError, ImportError) as error:
         raise UsageError(
             f"{name} is no file, and no Minari dataset that opens here ({error})."
         ) from None
+
+
+def read_dataset(name: str, interface: Interface) -> list[Recording]:
+    dataset = open_dataset(name)
     if interface.action_repeat > 1:
         raise UsageError(f"{name} has an action for every step, so action_repeat must be 1.")
     recordings = []

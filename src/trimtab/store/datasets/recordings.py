@@ -1,6 +1,7 @@
 """Whole episodes in a file: the elite archive, and a run's copy of what it was given."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,19 +36,38 @@ class Recording(NamedTuple):
 
     def with_features(self, interface: Interface) -> "Recording":
         """From frames as the environment gives them, to those of an interface with a control."""
+        parts = [self.frames]
+        if interface.control:
+            numbers = self.frames[:, interface.layout.privileged :]
+            parts.append(interface.control.unrolled(numbers, self.actions))
+        frames = np.concatenate(parts, 1, dtype=np.float32)
+        return self._replace(frames=frames, rewards=self.rewards.astype(np.float32))
+
+    def without_features(self, interface: Interface) -> "Recording":
+        """The inverse, with the actions that reached the plant."""
         if not interface.control:
             return self
-        numbers = self.frames[:, interface.layout.privileged :]
-        features = interface.control.unrolled(numbers, self.actions)
-        return self._replace(frames=np.hstack([self.frames, features]))
+        applied = self.frames[1:, interface.last_action]
+        return self._replace(frames=self.frames[:, : -interface.added], actions=applied)
+
+    def part(self, start: int, stop: int) -> "Recording":
+        steps, ends = slice(start, stop), self.terminated and stop == len(self.rewards)
+        return Recording(
+            self.frames[start : stop + 1], self.actions[steps], self.rewards[steps], ends
+        )
+
+    def history(self, interface: Interface) -> np.ndarray:
+        """[T + 1, stack] the frames that each observation is stacked from."""
+        return np.maximum(
+            np.arange(len(self.frames))[:, None] + np.arange(1 - interface.stack, 1), 0
+        )
 
     def rows(self, interface: Interface, info: int = 0) -> Transition:
         """As replay stores them. It has none of the `info` numbers that a row keeps."""
         position = np.arange(len(self.actions), dtype=np.int32)
         last = position == position[-1]
-        history = np.arange(len(self.frames))[:, None] + np.arange(1 - interface.stack, 1)
         numbers, pixels = np.hsplit(self.frames, [interface.layout.all_numbers])
-        stacks = np.hstack(numbers[np.maximum(history, 0).T]).astype(np.float32)
+        stacks = np.hstack(numbers[self.history(interface).T]).astype(np.float32)
         pictures = np.stack([pixels[:-1], pixels[1:]], 1)[:, :, None].astype(np.uint8)
         return Transition(
             observation=stacks[:-1],
@@ -70,21 +90,40 @@ def save_recordings(path: Path, recordings: Sequence[Recording], interface: Inte
     save_tensors(path, "episodes", arrays, {"interface": interface.as_dict()})
 
 
+def archives_in(folder: Path) -> list[Path]:
+    return [*folder.glob(ELITE), *sorted(folder.glob(f"seed-*/{ELITE}"))]
+
+
+def archive_interface(path: Path) -> Interface:
+    return Interface.from_dict(load_tensors(path, "episodes", with_arrays=False)[1]["interface"])
+
+
 def load_recordings(path: Path, interface: Interface) -> list[Recording]:
     """From an archive, or from that of a run folder or of each of its seeds."""
     if path.is_dir():
-        files = [*path.glob(ELITE), *sorted(path.glob(f"seed-*/{ELITE}"))]
-        if not files:
+        if not (files := archives_in(path)):
             raise UsageError(f"{path} has no {ELITE}. A run writes one if elite.episodes is set.")
         return [each for file in files for each in load_recordings(file, interface)]
     arrays, header = load_tensors(path, "episodes")
-    theirs = Interface.from_dict(header["interface"])
-    theirs.require_same_spaces(interface, str(path), "this environment")
-    if theirs.action_repeat != interface.action_repeat:
-        raise UsageError(f"{path} was recorded with action_repeat = {theirs.action_repeat}.")
     lengths = arrays["lengths"]
-    moved = (arrays["frames"] + (theirs.origins - interface.origins)).astype(np.float32)
-    frames = np.split(moved, np.cumsum(lengths + 1)[:-1])
+    frames = np.split(arrays["frames"], np.cumsum(lengths + 1)[:-1])
     starts = np.cumsum(lengths)[:-1]
     actions, rewards = np.split(arrays["actions"], starts), np.split(arrays["rewards"], starts)
-    return list(map(Recording, frames, actions, rewards, arrays["terminated"].tolist()))
+    recordings = list(map(Recording, frames, actions, rewards, arrays["terminated"].tolist()))
+    return adopted(recordings, Interface.from_dict(header["interface"]), interface, str(path))
+
+
+def adopted(
+    recordings: list[Recording], theirs: Interface, ours: Interface, source: str
+) -> list[Recording]:
+    """Another run's episodes, with this one's origins and memory."""
+    is_alike = theirs.control == ours.control or (ours.control and ours.control.residual)
+    bare = theirs if is_alike else replace(theirs, control=ours.control)
+    bare.require_same_spaces(ours, source, "this environment")
+    if theirs.action_repeat != ours.action_repeat:
+        raise UsageError(f"{source} was recorded with action_repeat = {theirs.action_repeat}.")
+    if not is_alike:
+        recordings = [each.without_features(theirs).with_features(ours) for each in recordings]
+    if not (shift := bare.origins - ours.origins).any():
+        return recordings
+    return [each._replace(frames=(each.frames + shift).astype(np.float32)) for each in recordings]

@@ -1,121 +1,119 @@
-"""A table of numbers under a header, as spreadsheets and loggers save it."""
+"""The one reader of users' tables: columns by name, as numbers or as text."""
 
-import csv
-import math
-import re
 from collections.abc import Sequence
-from contextlib import suppress
-from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import SupportsIndex
 
-import charset_normalizer
 import numpy as np
+import polars as pl
 
 from trimtab.core.errors import UsageError
+from trimtab.store.datasets import names, numerals
+from trimtab.store.datasets.formats import open_sheet
+from trimtab.store.datasets.numerals import Decimal
+from trimtab.store.datasets.sheet import SEPARATORS, Ambiguous, Hints
 
-MOST_BYTES = 2**28
-HEADER_WITHIN = 100
-_FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-
-
-def read_lines(path: Path) -> list[str]:
-    if path.stat().st_size > MOST_BYTES:
-        raise UsageError(f"{path} is over the limit of {MOST_BYTES >> 20} MB for a table.")
-    return str(charset_normalizer.from_path(path).best() or "").splitlines(keepends=True)
-
-
-def read_number(text: str, separator: str) -> float:
-    """NaN for what is no number."""
-    text = text.replace("−", "-")
-    try:
-        # Where commas do not separate cells, they are decimal commas.
-        return float(text if separator == "," else text.replace(",", "."))
-    except ValueError:
-        return _FLAGS.get(text.lower(), math.nan)
+VOTING_ROWS = 2_000
 
 
 class Table:
-    def __init__(self, path: Path, landmarks: Sequence[str]) -> None:
-        """The header is the first line that names one of the landmarks among other columns."""
-        self.path = path
-        lines = read_lines(path)
-        top, self._separator, self.header = self._find_header(lines, set(map(_plain, landmarks)))
-        reader = csv.reader(lines[top + 1 :], delimiter=self._separator, skipinitialspace=True)
-        self._rows: list[list[str]] = []
-        self._lines: list[int] = []
-        width = max(place for place, name in enumerate(self.header) if name.strip()) + 1
-        try:
-            for cells in reader:
-                if not any(map(str.strip, cells)) or cells[0].startswith("#"):
-                    continue
-                if not self._rows and all(math.isnan(self._number(cell.strip())) for cell in cells):
-                    continue  # Units under the header.
-                self._rows.append([cell.strip() for cell in cells])
-                self._lines.append(top + 1 + reader.line_num)
-                if len(cells) < width or any(self._rows[-1][width:]):
-                    raise self.error(-1, f"it has {len(cells)} cells, and the header {width}")
-        except csv.Error as error:
-            raise UsageError(f"{path}, line {top + 1 + reader.line_num}: {error}.") from None
+    def __init__(self, path: Path, hints: Hints) -> None:
+        self.path, self._hints = path, hints
+        self._sheet = sheet = open_sheet(path, hints)
+        self.header = sheet.header
+        self.width = sheet.cells.width
+        self._numbers: dict[int, np.ndarray] = {}
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._sheet.cells)
 
-    def find(self, names: Sequence[str]) -> int | None:
-        """The column with the first of these names, whatever its case, spacing or unit."""
-        for spell in (str.strip, _plain, _without_unit):
-            for name in names:
-                wanted = name.strip() if spell is str.strip else _plain(name)
-                found = [place for place, title in enumerate(self.header) if spell(title) == wanted]
-                if len(found) > 1:
+    def find(self, wanted: Sequence[str]) -> int | None:
+        """The column with the first of these names."""
+        for spell, titles in self._spellings:
+            for name in wanted:
+                key = name.strip() if spell is str.strip else names.plain(name)
+                if len(found := titles.get(key, [])) > 1:
                     raise UsageError(f"{self.path} has {len(found)} columns that could be {name}.")
                 if found:
                     return found[0]
         return None
 
-    def texts(self, column: int) -> list[str]:
-        return [cells[column] for cells in self._rows]
+    def name(self, column: int) -> str:
+        return (self.header and self.header[column]) or f"column {column + 1}"
+
+    def cells(self, column: int) -> pl.Series:
+        """Text, unless the file says what type a column has."""
+        return self._sheet.cells.to_series(column)
 
     def numbers(self, column: int) -> np.ndarray:
         """NaN marks an empty cell. Anything else must be a finite number, true or false."""
-        numbers = np.full(len(self), np.nan)
-        for row, text in enumerate(self.texts(column)):
-            if text:
-                numbers[row] = self._number(text)
-                if not abs(numbers[row]) <= np.finfo(np.float32).max:
-                    raise self.error(row, f"{self.header[column]} is {text!r}, not a finite number")
+        if column not in self._numbers:
+            self._numbers[column] = self._checked_numbers(column)
+        return self._numbers[column]
+
+    def _checked_numbers(self, column: int) -> np.ndarray:
+        cells, numbers = self.cells(column), self.numbers_if_any(column)
+        rows = np.flatnonzero(~(abs(numbers) <= np.finfo(np.float32).max))
+        texts = cells.gather(rows).cast(pl.String).fill_null("")
+        for place in (~texts.str.to_lowercase().is_in(numerals.MISSING)).arg_true()[:1]:
+            problem = f"{self.name(column)} is {texts[place]!r}, not a finite number"
+            if numerals.is_number(texts[place]) and np.isnan(numbers[rows[place]]):
+                problem += f" with a decimal {self.decimal}, as {self._hints.group}decimal has it"
+            raise self.error(rows[place], problem)
         return numbers
 
-    def times(self, column: int) -> np.ndarray:
-        """Numbers, h:mm:ss or ISO dates as seconds, and NaN for anything else."""
+    def numbers_if_any(self, column: int) -> np.ndarray:
+        """NaN for whatever is no number."""
+        cells = self.cells(column)
+        if cells.dtype == pl.String:
+            cells = numerals.parsed(cells, self.decimal)
+        return cells.cast(pl.Float64, strict=False).to_numpy()
 
-        def seconds(text: str) -> float:
-            with suppress(ValueError):
-                if "-" in text[1:] and text[:4].isdecimal():
-                    return datetime.fromisoformat(text).timestamp()
-            return sum(60**n * self._number(part) for n, part in enumerate(text.split(":")[::-1]))
+    @cached_property
+    def decimal(self) -> Decimal:
+        """Settled once for the whole file, as 1.250 alone could be either."""
+        if self._hints.decimal:
+            return self._hints.decimal
+        texts = [cells for cells in self._sheet.cells if cells.dtype == pl.String]
+        points, commas, doubtful = numerals.votes(cells[:VOTING_ROWS] for cells in texts)
+        if points == commas:
+            points, commas, doubtful = numerals.votes(texts)
+        if points != commas:
+            return "point" if points > commas else "comma"
+        # Spreadsheets that put points between thousands separate cells in none of these ways.
+        has_points = self._sheet.separator in (None, ",", " ", "|")
+        for cell in (cell for cell in doubtful if "," in cell or not has_points):
+            cause = f"In {self.path}, {cell} may have a decimal mark, or one between thousands."
+            raise Ambiguous(cause, f"{self._hints.group}decimal", ("point", "comma"))
+        return "point"
 
-        return np.array([seconds(text) for text in self.texts(column)])
+    @property
+    def restarts(self) -> np.ndarray:
+        """The rows above which the header comes again."""
+        lines = self._sheet.lines
+        rows = np.searchsorted(() if lines is None else lines, self._sheet.restarts)
+        return rows[rows < len(self)]
+
+    @property
+    def form(self) -> list[str]:
+        """What was understood of the file."""
+        notes = [f"{len(self):,} rows", *self._sheet.notes]
+        if self._sheet.separator in SEPARATORS and not any("sheet" in note for note in notes):
+            notes.insert(1, f"{SEPARATORS[self._sheet.separator]} between cells")
+        return notes + [f"a decimal {self.decimal}"] * bool(self._sheet.separator)
 
     def error(self, row: SupportsIndex, problem: str) -> UsageError:
-        return UsageError(f"{self.path}, line {self._lines[row]}: {problem}.")
+        lines = self._sheet.lines
+        place = f"row {row} (from 0)" if lines is None else f"line {lines[row]}"
+        return UsageError(f"{self.path}, {place}: {problem}.")
 
-    def _number(self, text: str) -> float:
-        return read_number(text, self._separator)
-
-    def _find_header(self, lines: list[str], landmarks: set[str]) -> tuple[int, str, list[str]]:
-        for top, line in enumerate(lines[:HEADER_WITHIN]):
-            for separator in ",;\t|":
-                names = next(csv.reader([line[:100_000]], delimiter=separator), [])
-                spellings = {spell(name) for name in names for spell in (_plain, _without_unit)}
-                if len(names) > 2 and landmarks & spellings:
-                    return top, separator, [name.strip() for name in names]
-        raise LookupError
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
-def _without_unit(name: str) -> str:
-    return _plain(re.sub(r"\s*[(\[](?!\d+[)\]])[^()\[\]]*[)\]]\s*$", "", name))
+    @cached_property
+    def _spellings(self) -> list[tuple[object, dict[str, list[int]]]]:
+        found: list[tuple[object, dict[str, list[int]]]] = []
+        for spell in str.strip, names.plain, names.without_unit:
+            titles: dict[str, list[int]] = {}
+            found.append((spell, titles))
+            for place, title in enumerate(self.header):
+                titles.setdefault(spell(title), []).append(place)
+        return found

@@ -1,0 +1,103 @@
+"""What a run that learns from data alone takes from that data: spaces, origins and a test set."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from trimtab.build.datasets import Reader, is_from_a_run, own_copy
+from trimtab.config.request import Config, SetBy
+from trimtab.core.errors import UsageError
+from trimtab.envs.checks.reading import with_origins
+from trimtab.envs.simulators.absent import NoSimulators
+from trimtab.envs.simulators.base import Description
+from trimtab.envs.source import Source
+from trimtab.spaces.interface import Interface
+from trimtab.store.checkpoint import stored_reading
+from trimtab.store.datasets.minari_dataset import open_dataset
+from trimtab.store.datasets.recordings import Recording, archive_interface
+
+LEAST_STEPS, MOST_HELD_OUT = 100, 50_000
+
+_IDLE = (
+    *("envs", "warmup", "block", "updates_per_step", "overlap", "actuator_noise", "workers"),
+    *("noise", "random", "parameter_noise", "priority", "elite", "replay", "demonstrations.share"),
+)
+"""Settings, and groups of them, that are about gathering experience."""
+_NEEDING_A_SIMULATOR = (
+    *("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "randomize", "baseline"),
+    *("solve_at", "video", "watch_from", "log_info", "hindsight.kind"),
+)
+
+
+def checked_request(asked: Config) -> tuple[Config, list[str]]:
+    """Without what has no effect offline, and a warning for each of those."""
+    if "imitation" not in asked.schema.entries:
+        raise UsageError(f"offline needs auto, sac or td3, not {asked.schema.learner.__name__}.")
+    if not asked["demonstrations.load"]:
+        raise UsageError("offline needs data: --demonstrations.load log.csv")
+    if asked["episodes"]:
+        raise UsageError("An offline run has no episodes to count. Its steps count updates.")
+    if asked["env"] is None:
+        for name in (name for name in _NEEDING_A_SIMULATOR if name in asked.changed_settings):
+            raise UsageError(f"{name} needs a simulator. Name one, or leave it out.")
+        columns = {k: asked[f"demonstrations.{k}_columns"] for k in ("observation", "action")}
+        asked = asked.under(SetBy.IMPLIED, {f"{k}_names": v for k, v in columns.items() if v})
+    typed = [] if asked.complete else [k for k, by in asked.set_by.items() if by is SetBy.USER]
+    idle = [name for name in typed if name in _IDLE or name.partition(".")[0] in _IDLE]
+    asked = replace(asked, given={k: v for k, v in asked.given.items() if k not in idle})
+    return asked.changed(loop="host"), [f"{name} has no effect offline." for name in idle]
+
+
+def reading_of_data(reader: Reader, interface: Interface | None = None) -> Interface | None:
+    """How the first of the data has been read, or with an `interface`, how a log should be."""
+    name = reader.config["demonstrations.load"][0]
+    if reader.folder and own_copy(reader.folder).exists():
+        name = str(own_copy(reader.folder))
+    if is_from_a_run(name):
+        return stored_reading(Path(name)) if Path(name).is_dir() else archive_interface(Path(name))
+    if (
+        interface
+        and reader.config["normalize_observations"]
+        and (log := reader.log(name, interface))
+    ):
+        return with_origins(interface, log.sample)
+    return None
+
+
+def without_simulator(source: Source, reader: Reader) -> NoSimulators:
+    name, space = reader.config["demonstrations.load"][0], None
+    if stored := reading_of_data(reader):
+        repeat = source.action_repeat
+        interface = Interface(stored.fields, stored.bounds, source.stack, repeat)
+    elif log := reader.log(name):
+        if source.action_low is None or source.action_high is None:
+            raise UsageError(
+                "With no simulator, give the actions' bounds: --action-low 0 --action-high 100"
+            )
+        observed, acted = (Box(-np.inf, np.inf, (size,)) for size in log.sizes())
+        interface = source.interface(observed, acted)
+    else:
+        dataset = open_dataset(name)
+        interface = source.interface(space := dataset.observation_space, dataset.action_space)
+    description = Description(interface, None, None, (), observation_space=space)
+    description = source.with_signals(description, None)
+    if source.control_settings:
+        interface = replace(interface, control=source.control(interface))
+    return NoSimulators(replace(description, interface=interface))
+
+
+def held_out(recordings: list[Recording]) -> tuple[list[Recording], list[Recording]]:
+    """Those to learn from, and about a tenth to judge by: whole episodes, or else their ends."""
+    total = sum(len(each.rewards) for each in recordings)
+    if total < LEAST_STEPS:
+        return recordings, []
+    every = max(10, total // MOST_HELD_OUT)
+    if len(recordings) >= every / 2:
+        chosen = range(every // 2 - 1, len(recordings), every)
+        kept = [each for index, each in enumerate(recordings) if index not in chosen]
+        return kept, [recordings[index] for index in chosen]
+    cuts = [(each, len(each.rewards) - len(each.rewards) // every) for each in recordings]
+    ends = [each.part(cut, len(each.rewards)) for each, cut in cuts if cut < len(each.rewards)]
+    return [each.part(0, cut) for each, cut in cuts], ends

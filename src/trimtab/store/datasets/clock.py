@@ -1,0 +1,77 @@
+"""A column of times as seconds: numbers, durations, times of day and dates."""
+
+import re
+from datetime import datetime
+
+import dateutil.parser
+import numpy as np
+import polars as pl
+
+from trimtab.store.datasets.numerals import parsed
+from trimtab.store.datasets.table import Table
+
+_UNITS = {"ms": 1e-3, "s": 1, "sec": 1, "min": 60, "h": 3_600, "hr": 3_600, "days": 86_400}
+_DURATION = rf"^(?<number>.*?[0-9]) ?(?<unit>{'|'.join(_UNITS)})$"
+_OF_DAY = (
+    r"^(?<hours>[0-9]+):(?<minutes>[0-9]{1,2})(?::(?<seconds>[0-9]{1,2}))?(?<share>[.,][0-9]+)?"
+    r" ?(?:(?<half>[AaPp])\.? ?[Mm]\.?)? ?(?:Z|[A-Z]{3,4})?(?<zone>[-+][0-9]{2}:?[0-9]{2})?$"
+)
+_BEFORE_TIME = r"[ T,_]*([0-9]+:.*)?$"
+_EPOCH = datetime(1970, 1, 1)
+
+
+def seconds(table: Table, column: int, date_column: int | None = None) -> np.ndarray:
+    """NaN for what is no time. A plain number stays in its own unit."""
+    cells = table.cells(column)
+    if isinstance(cells.dtype, pl.Datetime | pl.Duration):
+        return cells.dt.cast_time_unit("us").to_physical().to_numpy() / 1e6
+    cells = cells.cast(pl.String).fill_null("") if cells.dtype.is_temporal() else cells
+    if cells.dtype != pl.String or not np.isnan(parsed(cells[:1], table.decimal).to_numpy()).all():
+        return table.numbers_if_any(column)
+    if cells[:1].str.contains(_DURATION).all():
+        parts = cells.str.extract_groups(_DURATION).struct.unnest()
+        units = parts["unit"].replace_strict(_UNITS, default=None, return_dtype=pl.Float64)
+        return (parsed(parts["number"], table.decimal) * units).to_numpy()
+    dates = cells.str.replace(_BEFORE_TIME, "")
+    of_day = _times_of_day(cells.str.strip_prefix(dates).str.strip_chars_start(" T,_"))
+    if date_column is not None and not dates[0]:
+        dates = table.cells(date_column).cast(pl.String).str.replace(_BEFORE_TIME, "")
+    return np.where((cells == "").to_numpy(), np.nan, of_day + _days(dates))
+
+
+def _times_of_day(texts: pl.Series) -> np.ndarray:
+    distinct = texts.unique()  # A long log has far more rows.
+    parts = distinct.str.extract_groups(_OF_DAY).struct.unnest()
+    hours, minutes, whole = (pl.col(k).cast(pl.Float64) for k in ("hours", "minutes", "seconds"))
+    share = pl.col("share").str.replace(",", ".").cast(pl.Float64)
+    is_afternoon = pl.col("half").str.to_lowercase() == "p"
+    hours = pl.when(is_afternoon.is_null()).then(hours).otherwise(hours % 12 + 12 * is_afternoon)
+    zone = pl.col("zone").str.replace(":", "").cast(pl.Float64).fill_null(0)
+    ahead = zone.sign() * (zone.abs() // 100 * 60 + zone.abs() % 100)
+    total = 60 * (60 * hours + minutes - ahead) + whole.fill_null(0) + share.fill_null(0)
+    is_short = whole.is_null() & share.is_not_null()  # A spreadsheet's mm:ss.0
+    total = pl.when(is_short).then(60 * hours + minutes + share).otherwise(total)
+    values = parts.select(pl.when(distinct == "").then(0.0).otherwise(total)).to_series()
+    return texts.replace_strict(distinct, values, return_dtype=pl.Float64).to_numpy()
+
+
+def _days(dates: pl.Series) -> np.ndarray:
+    """In seconds. Day or month comes first in the whole column, whichever keeps it more even."""
+    distinct = dates.unique(maintain_order=True)
+    readings = [np.array([_date(text, first) for text in distinct]) for first in (False, True)]
+    best = min(readings, key=lambda days: (np.isnan(days).sum(), np.nansum(abs(np.diff(days)))))
+    return dates.replace_strict(distinct, best, return_dtype=pl.Float64).to_numpy()
+
+
+def _date(text: str, day_first: bool) -> float:
+    if not text:
+        return 0.0
+    try:
+        date = dateutil.parser.parse(text, dayfirst=day_first and not re.match(r"\d{4}", text))
+    except (ValueError, OverflowError):
+        return np.nan
+    # The parser swaps day and month where the other order is impossible.
+    numeric = re.fullmatch(r"(\d\d?)\D\d\d?\D\d+", text)
+    if numeric and int(numeric[1]) != (date.day if day_first else date.month):
+        return np.nan
+    return (date.replace(tzinfo=None) - _EPOCH).total_seconds()
