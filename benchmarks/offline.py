@@ -3,7 +3,7 @@
     python benchmarks/offline.py [TASK ...] [--seeds 0 1 2] [--online] [--out FOLDER]
     python benchmarks/offline.py --reading    # The time and memory for ten million rows.
 
-Logs and finished runs are kept in FOLDER.
+A task may also be file.py:Plant:Controller. Logs and finished runs are kept in FOLDER.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -22,25 +23,37 @@ import polars as pl
 
 import trimtab
 
-HEATER = Path(__file__).resolve().parent.parent / "examples" / "tutorial" / "heater.py"
-LOGGING_SEED, NOISE = 1_000, 0.1
-"""The noise is a share of each action's half range."""
-HALF_TRAINED = {"Pendulum-v1": 3_000, "Hopper-v5": 30_000, "HalfCheetah-v5": 35_000}
+TUTORIAL = runpy.run_path(str(Path(__file__).parent.parent / "examples/tutorial/heater.py"))
+Heater, DetunedPID = TUTORIAL["Heater"], partial(TUTORIAL["PID"], 1.0, 60.0, 0.0)
+LOGGING_SEED = 1_000
+HALF_WAY = {"Pendulum-v1": -700, "Hopper-v5": 1_500, "HalfCheetah-v5": 4_500}
+"""A policy is logged as soon as its evaluation passes this."""
 ROWS = {"Pendulum-v1": 20_000, "Hopper-v5": 100_000, "HalfCheetah-v5": 100_000}
 ONLINE_STEPS = {"Pendulum-v1": 10_000, "Hopper-v5": 150_000, "HalfCheetah-v5": 150_000}
 
 
-def write_log(
-    path: Path, env: gymnasium.Env, controller: Callable, rows: int, noise: float
-) -> None:
-    rng, space, table, episode = np.random.default_rng(LOGGING_SEED), env.action_space, [], 0
+class Noisy:
+    def __init__(self, controller: Callable, env: gymnasium.Env, noise: float) -> None:
+        self.controller, self.space, self.noise = controller, env.action_space, noise
+        self.rng = np.random.default_rng(LOGGING_SEED)
+
+    def reset(self) -> None:
+        self.controller.reset()
+
+    def __call__(self, observation: np.ndarray) -> np.ndarray:
+        low, high = self.space.low, self.space.high
+        shake = self.noise * (high - low) / 2 * self.rng.normal(size=low.shape)
+        return np.clip(self.controller(observation) + shake, low, high).astype(low.dtype)
+
+
+def write_log(path: Path, env: gymnasium.Env, controller: Noisy, rows: int) -> None:
+    table, episode = [], 0
     while len(table) < rows:
         observation, is_over = env.reset(seed=LOGGING_SEED + episode)[0], False
         controller.reset()
         while not is_over:
-            shake = noise * (space.high - space.low) / 2 * rng.normal(size=space.shape)
-            action = np.clip(controller(observation) + shake, space.low, space.high)
-            after, reward, terminated, truncated, _ = env.step(action.astype(space.dtype))
+            action = controller(observation)
+            after, reward, terminated, truncated, _ = env.step(action)
             table.append([episode, *observation, *action, reward, int(terminated)])
             observation, is_over = after, terminated or truncated
         table.append([episode, *observation, *[""] * (len(action) + 2)])
@@ -51,31 +64,44 @@ def write_log(
         csv.writer(file).writerows([["episode", *names, "reward", "terminated"], *table])
 
 
-def job(task: str, out: Path) -> dict:
-    """The settings for a task, whose log it makes if need be."""
-    log = out / f"{task}.csv"
-    settings = {"env": f"{HEATER}:Heater", "memory": True} if task == "heater" else {"env": task}
-    if not log.exists() and task == "heater":
-        module = runpy.run_path(str(HEATER))
-        write_log(log, module["Heater"](), module["PID"](1.0, 60.0, 0.0), 50_000, NOISE / 5)
-    elif not log.exists():
-        first = {"steps": HALF_TRAINED[task], "seed": LOGGING_SEED, "eval_every": 0}
-        run = trimtab.train("auto", task, out=out / f"{task}-logger", quiet=True, **first)
-        write_log(log, gymnasium.make(task), run.policy(), ROWS[task], NOISE)
-    return settings | {"demonstrations": {"load": log}}
+def half_trained(task: str, out: Path) -> Callable:
+    def stop_half_way(event: trimtab.Event) -> None:
+        if event.kind == "evaluation" and event.data["mean"] > HALF_WAY[task]:
+            event.stop()
+
+    steps, folder = ONLINE_STEPS[task], out / f"{task}-logger"
+    settings = {"steps": steps, "eval_every": steps // 100, "seed": LOGGING_SEED, "quiet": True}
+    if not folder.exists():
+        trimtab.train("auto", task, out=folder, callback=stop_half_way, **settings)
+    return trimtab.load_policy(folder)
 
 
-def measure(task: str, seed: int, out: Path, online: bool) -> str:
-    settings = job(task, out)
-    log = pl.read_csv(settings["demonstrations"]["load"], infer_schema_length=None)
-    logged = log["reward"].sum() / log["episode"].n_unique()
-    shared = {"seed": seed, "quiet": True}
-    folder = out / f"{task}-{seed}"
-    run = trimtab.train("auto", offline=True, out=folder, eval_every=0, **settings, **shared)
-    real, estimate = run.evaluate(20).mean, run.record["estimate"]
+def logged(task: str, out: Path, noise: float) -> tuple[str, Path, Noisy]:
+    """The environment's name, its log and the controller that made that."""
+    if task in HALF_WAY:
+        name, env, controller = task, gymnasium.make(task), half_trained(task, out)
+    else:
+        file, plant, pid = task.rsplit(":", 2)
+        module = runpy.run_path(file)
+        name, env, controller = f"{file}:{plant}", module[plant](), module[pid]()
+    log = out / f"{name.rpartition(':')[2]}-{noise:g}.csv"
+    if not log.exists():
+        write_log(log, env, Noisy(controller, env, noise), ROWS.get(task, 50_000))
+    return name, log, Noisy(controller, env, noise)
+
+
+def measure(task: str, seed: int, out: Path, noise: float, memory: bool, online: bool) -> str:
+    name, log, controller = logged(task, out, noise)
+    shared, folder = {"seed": seed, "quiet": True}, out / f"{log.stem}{'-memory' * memory}-{seed}"
+    settings = {"offline": True, "memory": memory, "demonstrations": {"load": log}}
+    run = trimtab.train("auto", name, out=folder, eval_every=0, **settings, **shared)
+    episodes, estimate = 100 if task == "Pendulum-v1" else 20, run.record["estimate"]
+    real = run.evaluate(episodes).mean
+    theirs = run.evaluate_baseline(episodes, baseline=controller).mean
+    guess, held_out = estimate["estimated_return"], estimate["logged_return"]
     text = (
-        f"logged {logged:,.0f}; real {real:,.0f} ({(real - logged) / abs(logged):+.0%}); estimated "
-        f"{estimate['estimated_return']:,.0f} against {estimate['logged_return']:,.0f} held out; "
+        f"{real:,.0f} against {theirs:,.0f} ({(real - theirs) / abs(theirs):+.0%}); estimated "
+        f"{guess:,.0f} against {held_out:,.0f} ({(guess - held_out) / abs(held_out):+.0%}); "
         f"stray {estimate['stray']:.1%}; {run.record['seconds']['total']:.0f} s"
     )
     if not online or task not in ONLINE_STEPS:
@@ -110,7 +136,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("tasks", nargs="*", default=[*HALF_TRAINED, "heater"])
+    parser.add_argument("tasks", nargs="*", default=[*HALF_WAY, f"{__file__}:Heater:DetunedPID"])
+    parser.add_argument("--noise", type=float, default=0.1, help="a share of half the range")
+    parser.add_argument("--memory", action="store_true")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--online", action="store_true")
     parser.add_argument("--reading", action="store_true")
@@ -121,8 +149,10 @@ def main() -> None:
         return reading(arguments.out)
     for task in arguments.tasks:
         for seed in arguments.seeds:
-            text = measure(task, seed, arguments.out, arguments.online)
-            print(f"{task}, seed {seed}: {text}", flush=True)
+            text = measure(
+                task, seed, arguments.out, arguments.noise, arguments.memory, arguments.online
+            )
+            print(f"{Path(task).name}, seed {seed}: {text}", flush=True)
     return None
 
 

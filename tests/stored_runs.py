@@ -34,6 +34,7 @@ COMMANDS = {
     "maddpg": f"maddpg toy_teams:Chase {_OFF_POLICY} --envs 2",
     "matd3": f"matd3 toy_teams:Chase {_OFF_POLICY} --envs 2",
     "control": f"sac toy_plants:Tank {_OFF_POLICY} --baseline toy_plants:PI --residual {_CONTROL}",
+    "offline": f"sac {_PENDULUM} {_BRIEF} --offline --memory --demonstrations.load td3",
     "seeds": f"td3 {_PENDULUM} {_OFF_POLICY} --seeds 2",
 }
 SWEEP = """

@@ -18,11 +18,13 @@ from toys import Toy, box
 
 import trimtab
 from trimtab.core.types import Clock
+from trimtab.envs.spaces import ActionTable, action_set
 from trimtab.learners.wolpertinger import Wolpertinger
 from trimtab.nets.index import IndexSearch
 from trimtab.nets.search import ExactSearch, GridSearch, Query, grid_counts
 from trimtab.spaces.actions import Choices
 from trimtab.store.datasets.matrix import read_matrix
+from trimtab.store.datasets.sheet import Hints
 
 RNG = np.random.default_rng(0)
 
@@ -230,23 +232,36 @@ def test_the_recommender_example(train):
 )
 def test_files_as_people_save_them(text):
     Path("file.csv").write_text(text)
-    assert read_matrix(Path("file.csv")).tolist() == [[1.5, 2], [3, -4]]
+    ((rows, _),), doubt = read_matrix(Path("file.csv"), Hints())
+    assert (rows.tolist(), doubt) == ([[1.5, 2], [3, -4]], "")
+
+
+@pytest.mark.parametrize(
+    ("text", "size", "expected"),
+    [("0,5\n1,25\n", 1, [[0.5], [1.25]]), ("0,5\n1,25\n", 2, [[0, 5], [1, 25]])],
+)
+def test_the_space_settles_what_a_file_leaves_open(text, size, expected):
+    Path("file.csv").write_text(text)
+    ((first, _), (second, _)), doubt = read_matrix(Path("file.csv"), Hints())
+    table = ActionTable(first, "file.csv", None, (second,), doubt)
+    space = spaces.Box(0, 30, (size,))
+    assert action_set(space, table, None, None).table.tolist() == expected
 
 
 @pytest.mark.parametrize(
     ("text", "own", "message"),
     [
         ("1,2\n" * 29, {}, "29 rows for 30 actions: row 29 .* is missing"),
-        ("x,y\n1,2\n1,2,3\n", {}, r"line 3 \(row 1, from 0\): it has 3 cells"),
-        ("nan,nan\n1,2\n", {}, "line 1 .* 'nan' is not a finite"),
-        ("NA,NA\n1,2\n", {}, "line 1 .* 'NA' is not a finite"),
-        ("0,1\n0.5,2.0\n", {}, "may be a header"),
+        ("x,y\n1,2\n1,2,3\n1,2", {}, "line 3: it has 3 cells"),
+        ("nan,nan\n1,2\n", {}, "line 1: .* 'nan', not a finite"),
+        ("NA,NA\n1,2\n", {}, "line 1: .* 'NA', not a finite"),
+        ("0,1\n0.5,2\n", {}, "may be a header"),
         ("price\n1,5\n3,25\n", {}, "one number or two"),
-        ("1,2\n,2\n", {}, "line 2 .* '' is not a finite"),
+        ("1,-2\n,2\n", {}, "line 2: .* '', not a finite"),
         ("id,x\n0,1\n0,2\n", {}, "each id once"),
         ("1,2\n" * 30, {"grid": 9}, "Set one of them"),
-        ("1,2\n" * 30, {"k": 2.5}, "whole number"),
-        ("1,2\n" * 30, {"actuator_noise": 0.1}, "does not apply"),
+        ("1,-2\n" * 30, {"k": 2.5}, "whole number"),
+        ("1,-2\n" * 30, {"actuator_noise": 0.1}, "does not apply"),
         ("1,2\n", {"env": "Pendulum-v1"}, "belongs in allowed_actions"),
         ("1\n3\n", {"env": "Pendulum-v1", "embeddings": None, "allowed_actions": "f.csv"}, "row 1"),
         ("", {"env": "Pendulum-v1", "embeddings": None}, "Set grid"),

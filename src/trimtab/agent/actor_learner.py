@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trimtab.agent.forgetting import Forgetting
 from trimtab.agent.penalties import Penalties
 from trimtab.agent.preprocessor import Preprocessor, PreprocessorState
 from trimtab.agent.reward_statistics import SIGHTINGS
@@ -70,6 +71,7 @@ class ActorLearner:
     scaler: RewardScaler
     holding: Holding | None = None
     penalties: Penalties | None = None
+    forgetting: Forgetting | None = None
     setpoints: tuple[int, ...] = ()
     """Columns of the observation. Values do not learn from a row in which one of them steps."""
     actuator_noise: float = setting(
@@ -242,6 +244,7 @@ class ActorLearner:
             for column in self.setpoints:
                 holds = batch.observation[:, column] == batch.next_observation[:, column]
                 batch = batch._replace(weight=batch.weight * holds)
+            batch = self.forgetting(batch) if self.forgetting else batch
             key = key_for(state.keys, Stream.UPDATE, now.update)
             with self._arithmetic():
                 preprocessing = PreprocessorState(state.moments, encoder)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from trimtab.agent.actor_learner import ActorLearner
+from trimtab.agent.forgetting import Forgetting
 from trimtab.agent.penalties import Penalties
 from trimtab.agent.preprocessor import Preprocessor
 from trimtab.agent.rewards import RewardScaler
@@ -71,8 +72,12 @@ def build_agent(
         exploration["holding"] = config.build(Holding, spec=spec, block=replay.block)
     _check_budget(config, learner, replay, description.limit)
     parts = {"learner": learner, "replay": replay, "preprocessor": preprocessor, "scaler": scaler}
-    penalties = _penalties(config, description)
-    control = {"penalties": penalties, "setpoints": tuple(s.column for s in description.setpoints)}
+    surrounding = description.interface.control
+    control = {
+        "penalties": _penalties(config, description),
+        "forgetting": Forgetting(surrounding) if surrounding and replay.is_offline else None,
+        "setpoints": tuple(signal.column for signal in description.setpoints),
+    }
     agent = config.build(ActorLearner, spec=spec, **control, **exploration, **parts)
     dry_run(agent)
     return agent

@@ -19,12 +19,20 @@ from trimtab.store.datasets.minari_dataset import open_dataset
 from trimtab.store.datasets.recordings import Recording, archive_interface
 
 LEAST_STEPS, MOST_HELD_OUT = 100, 50_000
+ENOUGH, LEAST_NOISE = 1_000, 0.004
+"""Episodes, and steps of each, to look at; and a share of half an action's range."""
+NO_NOISE = (
+    "The logged actions follow from the readings with almost no noise, so they hardly show what "
+    "other actions would do. The estimate may be far too high, and the policy worse than the "
+    "logged controller. Logs with a small random signal added to the actions do better."
+)
 
 _IDLE = (
     *("envs", "warmup", "block", "updates_per_step", "overlap", "actuator_noise", "workers"),
     *("noise", "random", "parameter_noise", "priority", "elite", "replay", "demonstrations.share"),
+    "n_step",
 )
-"""Settings, and groups of them, that are about gathering experience."""
+"""Settings, and groups of them, about gathering experience, or that would spoil the estimate."""
 _NEEDING_A_SIMULATOR = (
     *("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "randomize", "baseline"),
     *("solve_at", "video", "watch_from", "log_info", "hindsight.kind"),
@@ -86,6 +94,25 @@ def without_simulator(source: Source, reader: Reader) -> NoSimulators:
     if source.control_settings:
         interface = replace(interface, control=source.control(interface))
     return NoSimulators(replace(description, interface=interface))
+
+
+def lack_noise(recordings: list[Recording]) -> bool:
+    """Whether most actions follow linearly from the last three steps, as a PID's do."""
+    inputs, actions = [], []
+    for each in recordings[:ENOUGH]:
+        steps = np.arange(2, min(len(each.actions), ENOUGH))
+        past = [each.frames[steps - lag] for lag in range(3)] + [
+            each.actions[steps - lag] for lag in (1, 2)
+        ]
+        inputs.append(np.hstack([*past, np.ones((len(steps), 1))]))
+        actions.append(each.actions[steps])
+    x, y = (np.concatenate(parts)[: 10 * ENOUGH] for parts in (inputs, actions))
+    if len(x) < 10 * x.shape[1]:
+        return False
+    errors = abs(y - x @ np.linalg.lstsq(x, y)[0])
+    usual = errors.max(1) <= np.quantile(errors.max(1), 0.9)  # Not where a valve hits its stop.
+    errors = abs(y - x @ np.linalg.lstsq(x[usual], y[usual])[0])
+    return bool(np.median(errors, 0).max() < LEAST_NOISE)
 
 
 def held_out(recordings: list[Recording]) -> tuple[list[Recording], list[Recording]]:

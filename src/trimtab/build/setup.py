@@ -63,6 +63,7 @@ def assemble(
         learned = {"demonstrations": logged}
         steps = sum(len(each.rewards) for each in held_out)
         notices.append(f"{steps:,} of those steps are held out, to judge the policy by.")
+        warnings += [offline.NO_NOISE] * offline.lack_noise(logged)
     setpoints = tuple(unforeseen_setpoints(config, probe, logged)) if probe else ()
     description = replace(description, setpoints=setpoints)
     notices += [f"{s.name} is taken for a setpoint that steps with no warning." for s in setpoints]

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import Needs, setting
 from trimtab.core.protocols import Learner
-from trimtab.core.types import Array
+from trimtab.core.types import Array, Tree
 
-LEAST_SPREAD, LEAST_SLOPE = 1e-3, 1e-4
+LEAST_SPREAD, LEAST_SLOPE = 0.05, 1e-4
+"""Logs that vary less than this say little of other actions, so the critic counts for less."""
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,26 @@ class Imitating(Learner):
         idle_if={"imitation": [0]},
     )
 
-    def anchored(self, action: Array, logged: Array, progress: Array) -> Array:
-        """The action [B, A] as it is. A gradient through it gains a pull to the logged one."""
+    def anchored(self, unsquashed: Array, logged: Array, progress: Array) -> Array:
+        """The tanh of [B, A]. A gradient through it gains a pull to the logged actions."""
         if not self.imitation:
-            return action
+            return jnp.tanh(unsquashed)
         left = jnp.maximum(1 - progress / self.imitation_fade, 0) if self.imitation_fade else 1.0
 
-        def backward(kept: tuple[Array, Array], slope: Array) -> tuple[Array, None, None]:
-            error, share = kept
-            spread = jnp.maximum(jnp.sqrt((error**2).mean(0)), LEAST_SPREAD)
+        def backward(kept: tuple[Array, ...], slope: Array) -> tuple[Array, None, None]:
+            action, error, share = kept
+            seen = jnp.sqrt((error**2).mean(0))
+            spread, gain = jnp.maximum(seen, LEAST_SPREAD), 1 - action**2
             # The loss is a mean over rows, so each row's slope is B times smaller.
-            size = jnp.maximum(jnp.sqrt(((slope * spread) ** 2).mean()), LEAST_SLOPE / len(slope))
-            return (1 - share) * slope + share * size * error / spread**2, None, None
+            size = jnp.maximum(jnp.sqrt(((slope * seen) ** 2).mean()), LEAST_SLOPE / len(slope))
+            # A saturated action must still learn the rare rows in which the log switches.
+            pull = size * error / spread**2 * jnp.maximum(gain, abs(error))
+            return (1 - share) * slope * gain * seen / spread + share * pull, None, None
 
-        identity = jax.custom_vjp(lambda action, logged, share: action)
-        identity.defvjp(lambda action, logged, share: (action, (action - logged, share)), backward)
-        return identity(action, logged, self.imitation * left)
+        def forward(unsquashed: Array, logged: Array, share: Array) -> tuple[Array, Tree]:
+            action = jnp.tanh(unsquashed)
+            return action, (action, action - logged, share)
+
+        squash = jax.custom_vjp(lambda *inputs: forward(*inputs)[0])
+        squash.defvjp(forward, backward)
+        return squash(unsquashed, logged, self.imitation * left)

@@ -56,7 +56,7 @@ OFF_POLICY_TUNED: dict[str, Any] = {
 
 OFFLINE: dict[str, Any] = {
     **{"envs": 1, "block": 1, "updates_per_step": 1.0, "warmup": 0, "overlap": False},
-    "steps": 40_000,
+    "steps": 20_000,
     "eval_every": lambda job: max(2_000, job.steps // 5),
     "imitation": 0.6,
     "priority.kind": "none",

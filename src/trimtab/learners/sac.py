@@ -150,7 +150,8 @@ class SAC(Imitating):
         def actor_loss(weights: Weights) -> tuple[Array, Array]:
             policy = self.distribution(weights, batch.observation)
             action, log_pi = policy.sample_and_log_density(noise)
-            action = self.anchored(action, batch.action, clock.progress)
+            if self.imitation:
+                action = self.anchored(policy.inner.sample(noise), batch.action, clock.progress)
             values = self.critic.values(critics, batch.observation, action)
             losses = temperature * log_pi - self.critic.combined(values, batch)
             return (batch.actor_weight * losses).mean(), -log_pi.mean()

@@ -129,7 +129,7 @@ class TD3(Imitating):
     def _update_actor_and_targets(self, state: TD3State, batch: Batch, clock: Clock) -> TD3State:
         def actor_loss(weights: Weights) -> Array:
             unsquashed = forward(self.policy[:-1], weights, batch.observation)
-            action = self.anchored(jnp.tanh(unsquashed), batch.action, clock.progress)
+            action = self.anchored(unsquashed, batch.action, clock.progress)
             value = self.critic.first_value(state.critics.weights, batch.observation, action)
             return (batch.actor_weight * (self.penalty(unsquashed) - value)).mean()
 

@@ -23,7 +23,7 @@ SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", " ": "spaces", ",": 
 """Of two that fit equally well, the earlier is taken."""
 ONE_COLUMN = "\x1f"
 
-_TEXT = pl.col("text")
+_TEXT, _BLANKS = pl.col("text"), re.compile("[ \t]+")
 _TOTALS = ("total", "totals", "grandtotal", "sum", "summe", "gesamt", "average", "mean")
 
 
@@ -67,7 +67,7 @@ def find_sheet(path: Path, text: bytes, hints: Hints, separator: str | None = No
     lines = lines.filter(_TEXT.str.contains(r'[^\s,;|"]'))
     separator = separator or _separator(path, _sample(lines), hints)
     if separator == " ":
-        lines = lines.with_columns(_TEXT.str.strip_chars().str.replace_all(r"\s+", " "))
+        lines = lines.with_columns(_TEXT.str.strip_chars().str.replace_all(_BLANKS.pattern, " "))
     width, numeric = _shape([_split(line, separator) for line in _sample(lines)])
     if has_quotes := b'"' in text:
         lines = _with_quotes_paired(lines, separator, width)
@@ -93,7 +93,7 @@ def _sample(lines: pl.DataFrame) -> list[str]:
 
 
 def _split(line: str, separator: str) -> list[str]:
-    line = " ".join(line.split()) if separator == " " else line
+    line = _BLANKS.sub(" ", line).strip() if separator == " " else line
     if '"' not in line:
         return [cell.strip() for cell in line.split(separator)]
     reader = csv.reader(
@@ -107,7 +107,10 @@ def _separator(path: Path, lines: list[str], hints: Hints) -> str:
     lines = [line for line in lines if not line.startswith("# ")]
 
     def digits(separator: str) -> int:
-        rows = (_split(line, separator) for line in lines)
+        rows = [_split(line, separator) for line in lines]
+        if separator == " ":  # They would also find numbers in a title.
+            width = _shape(rows)[0]
+            rows = [row for row in rows if len(row) == width]
         cells = (cell for row in rows if len(row) > 1 or separator == ONE_COLUMN for cell in row)
         return sum(sum(map(str.isdigit, cell)) for cell in cells if is_number(cell))
 
@@ -119,8 +122,9 @@ def _separator(path: Path, lines: list[str], hints: Hints) -> str:
         return found
     # Decimals either end on no 0, or are all equally long.
     ends = [line.strip().partition(",")[2] for line in lines if is_number(line.strip())]
-    if all(ends) and len(set(map(len, ends))) > 1 and any(end.endswith("0") for end in ends):
-        return "," if hints.decimal != "comma" else ONE_COLUMN
+    are_pairs = len(set(map(len, ends))) > 1 and any(end.endswith("0") for end in ends)
+    if hints.decimal is None and all(ends) and are_pairs:
+        return ","
     if hints.decimal is None:
         cause = f"{path} has rows such as {lines[-1]}, which may be one number or two."
         raise Ambiguous(cause, f"{hints.group}decimal", ("comma", "point"))
