@@ -72,8 +72,11 @@ def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
     """The fresh state with another run's networks and statistics, but its own optimizers."""
     own = {name: getattr(state, name) for name in ("learner", "moments", "rewards", "encoder")}
     arrays = Checkpoint(run / "checkpoint").load()[0]
+    was_offline = RunFolder(run).config().get("offline")
     for name, array in flatten(own, "agent/").items():
-        if name.startswith("agent/rewards/") and name.endswith("/blocks") and name in arrays:
+        if was_offline and "/log_temperature/" in name:  # It had nothing to explore.
+            arrays[name] = array
+        elif name.startswith("agent/rewards/") and name.endswith("/blocks") and name in arrays:
             arrays[name] = np.minimum(arrays[name], np.uint32(MOST_REWARD_BLOCKS))
         elif array.shape == (envs,) != arrays.get(name, array).shape:  # One for each environment.
             arrays[name] = array

@@ -27,7 +27,7 @@ class Imitating(Learner):
     )
     imitation_fade: float | None = setting(
         None,
-        "The share of the horizon over which that falls to 0.",
+        "The share of the horizon at which that reaches 0, falling from half as far.",
         above=0,
         most=1,
         idle_if={"imitation": [0]},
@@ -37,7 +37,7 @@ class Imitating(Learner):
         """The tanh of [B, A]. A gradient through it gains a pull to the logged actions."""
         if not self.imitation:
             return jnp.tanh(unsquashed)
-        left = jnp.maximum(1 - progress / self.imitation_fade, 0) if self.imitation_fade else 1.0
+        left = jnp.clip(2 - 2 * progress / self.imitation_fade, 0, 1) if self.imitation_fade else 1
 
         def backward(kept: tuple[Array, ...], slope: Array) -> tuple[Array, None, None]:
             action, error, share = kept

@@ -58,7 +58,7 @@ OFFLINE: dict[str, Any] = {
     **{"envs": 1, "block": 1, "updates_per_step": 1.0, "warmup": 0, "overlap": False},
     "steps": 20_000,
     "eval_every": lambda job: max(2_000, job.steps // 5),
-    "imitation": 0.6,
+    "imitation": 0.65,
     "priority.kind": "none",
     "critic.layer_norm": True,  # It bounds values where the data has no actions (Ball et al. 2023).
     "critic.pessimism": "always",
@@ -68,7 +68,7 @@ OFFLINE: dict[str, Any] = {
     "temperature": 1e-3,
     "temperature_rate": 0.0,
 }
-ONLINE_AFTER_OFFLINE: dict[str, Any] = {"imitation_fade": 0.1, "demonstrations.share": 0.25}
+ONLINE_AFTER_OFFLINE: dict[str, Any] = {"imitation_fade": 0.3, "demonstrations.share": 0.25}
 
 # After FastTD3 (Seo et al. 2025).
 OFF_POLICY_LARGE: dict[str, Any] = {
