@@ -35,6 +35,7 @@ COMMANDS = {
     "matd3": f"matd3 toy_teams:Chase {_OFF_POLICY} --envs 2",
     "control": f"sac toy_plants:Tank {_OFF_POLICY} --baseline toy_plants:PI --residual {_CONTROL}",
     "offline": f"sac {_PENDULUM} {_BRIEF} --offline --memory --demonstrations.load td3",
+    "mixed": f"sac stored_runs:Pump {_OFF_POLICY} --curriculum length=4,8",
     "seeds": f"td3 {_PENDULUM} {_OFF_POLICY} --seeds 2",
 }
 SWEEP = """
@@ -60,6 +61,16 @@ class Table(Toy):
 
     def observe(self):
         return np.full((16, 16), 10 * self.t, np.float32)
+
+
+class Pump(Toy):
+    action_space = gymnasium.spaces.Dict({"on": gymnasium.spaces.Discrete(2), "valve": box(1)})
+
+    def observe(self):
+        return np.float32([self.t])
+
+    def pay(self, action):
+        return float(action["on"] * action["valve"][0])
 
 
 def drive(agent, steps):

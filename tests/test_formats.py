@@ -36,11 +36,11 @@ def all_settings(folder):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_run_goes_on_by_its_command_and_by_resume(version, name):
-    if (version, name) == (1, "control"):
+    if version == 1 and name in ("control", "offline", "mixed"):
         pytest.skip("Format 1 had no such runs.")
     folder = Path(name, "seed-1" if name == "seeds" else "")
     before, logged = all_settings(folder), learning_metrics(folder)
-    rows = {} if name == "ppo" else replay(folder)
+    rows = {} if name in ("ppo", "offline") else replay(folder)
     weights = trimtab.load_policy(folder).weights
     shutil.copytree(name, Path("resumed", name))
     assert main(["eval", name, "--episodes", "1", "--trust"]) == 0

@@ -230,3 +230,28 @@ def test_a_log_that_does_not_fit_the_simulator_is_refused(train, first, own, mes
     with pytest.raises(trimtab.UsageError, match=message):
         train(demonstrations={"load": "log.csv"}, **own)
     assert not Path("run").exists()
+
+
+def test_ranges_under_the_header_are_no_readings():
+    ranged = CLEAN.replace("truncated\n", "truncated\nLow,0,0,0,0\nHigh,10,9,1,1\n")
+    assert read(ranged) == EXPECTED
+
+
+def test_an_action_is_no_observation():
+    with pytest.raises(trimtab.UsageError, match="as an observation and as an action"):
+        read(CLEAN, observation_columns=["action"])
+
+
+def test_percent_that_were_saved_as_fractions_are_refused():
+    Path("log.csv").write_text("obs,action,reward\n1,0.45,1\n2,0.5,1\n3,0.55,1")
+    interface = Source(Aim, {"low": [0], "high": [100]}).open(1).description.interface
+    with pytest.raises(trimtab.UsageError, match="saved as fractions"):
+        Log(Path("log.csv"), Demonstrations(()), interface.fields).recordings(interface)
+
+
+def test_a_reward_function_reads_text_and_the_next_columns_of_a_last_step():
+    text = "obs,action,next_obs,mode,terminated\n1,0,2,auto,0\n2,0,7,hand,1"
+    ((*_, rewards, _),) = read(
+        text, reward=lambda now, after: after["obs"] + (now["mode"] == "hand")
+    )
+    assert rewards == [2, 8]

@@ -104,7 +104,10 @@ def test_one_unfinished_run(browser, train):
         "Over time", "Return", "Episode lengths", "Losses and other metrics", "Where the time went",
         "Predicted value against real return", "Action saturation", "States", "Map of the policy",
     ]  # fmt: skip
-    assert [path.read_bytes()[1:4] for path in Path("figures").iterdir()] == [b"PNG"] * 9
+    pictures = list(Path("figures").glob("*.png"))
+    assert len(pictures) > len(figures)  # One for each panel.
+    assert all(path.read_bytes()[1:4] == b"PNG" for path in pictures)
+    assert all(path.with_suffix(".csv").read_text().count("\n") > 1 for path in pictures)
     assert main(["report", NAME, "--figures", "figures", "--format", "pdf", "--no-play"]) == 0
     assert Path("figures/map.pdf").read_bytes().startswith(b"%PDF")
 

@@ -1,4 +1,4 @@
-"""DeepMind Control and Meta-World by name, against their own packages."""
+"""Other people's tasks by name, against their own packages."""
 
 import sys
 
@@ -8,6 +8,8 @@ import pytest
 from helpers import assert_same_agent, metrics
 
 import trimtab
+from trimtab.core.backend import jax
+from trimtab.envs.jax_suites import GymnaxEnv
 from trimtab.envs.suites import spec_of
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="EnvPool is installed on Linux only")
@@ -53,3 +55,45 @@ def test_a_task_trains_by_name_and_continues_exactly(name, train):
 def test_a_misspelled_task_gets_the_nearest_name(typed, meant):
     with pytest.raises(trimtab.UsageError, match=meant + r"\?"):
         trimtab.train("td3", typed)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("PandaReach-v3", "panda_gym:PandaReach-v3"),
+        ("walker-run", "dm_control/walker-run"),
+        ("Boiler-v0", "my_package:Boiler-v0"),
+    ],
+)
+def test_an_unknown_id_gets_its_prefix(typed, meant):
+    with pytest.raises(trimtab.UsageError, match=meant):
+        trimtab.train("td3", typed)
+
+
+def test_gymnaxs_cart_pole_is_gymnasiums_and_learns_at_the_defaults():
+    pytest.importorskip("gymnax")
+    ours, theirs = GymnaxEnv("CartPole-v1"), gymnasium.make("CartPole-v1")
+    (state, seen), ended = ours.reset(key := jax.random.key(0)), False
+    theirs.reset(seed=0)
+    theirs.unwrapped.state = np.array(seen, float)
+    while not ended:  # Up to the fall, whose observation must not be that of a new start.
+        state, seen, reward, ended, _ = ours.step(state, 1, key)
+        expected = theirs.step(1)
+        np.testing.assert_allclose(seen, expected[0], atol=1e-4)
+        assert (reward, ended) == expected[1:3]
+    run = trimtab.train("ppo", "gymnax/CartPole-v1", steps=100_000, out="run", quiet=True)
+    assert run.evaluate(5).mean > 150
+
+
+def test_a_time_limit_of_gymnax_is_no_termination(train):
+    pytest.importorskip("gymnax")
+    run = train(env="gymnax/Pendulum-v1", env_kwargs={"max_steps_in_episode": 10})
+    data = run.transitions()
+    assert (data["terminated"].sum(), data["truncated"].sum()) == (0, 20)
+
+
+def test_a_brax_task_trains_by_name(train):
+    data = train(env="brax/inverted_pendulum", warmup=100).transitions()
+    has_fallen = abs(data["next_observation"][:, 1]) > 0.2
+    assert has_fallen.any()
+    assert (data["terminated"] == has_fallen).all()

@@ -2,12 +2,18 @@
 
 from trimtab.core.fields import setting
 from trimtab.core.protocols import forward
+from trimtab.learners.ppo import PPO
+from trimtab.learners.sac import SAC
+from trimtab.learners.td3 import TD3
 from trimtab.nets.critic import Critic
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Residual, init_layers
 from trimtab.nets.losses import td_loss, td_target
 from trimtab.nets.network import Network
 
 __all__ = [
+    "PPO",
+    "SAC",
+    "TD3",
     "Activation",
     "Critic",
     "Dense",

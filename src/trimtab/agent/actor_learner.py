@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,9 +23,11 @@ from trimtab.explore.holding import Holding
 from trimtab.nets.chooser import RandomPicks
 from trimtab.nets.convolution import BFLOAT16, compiler_options
 from trimtab.nets.critic import Critic
+from trimtab.nets.hybrid import with_gumbel
 from trimtab.nets.kernels.fusing import fusing
 from trimtab.nets.layers import Columns
 from trimtab.nets.network import networks_of
+from trimtab.spaces.groups import Groups
 
 MOST_COUNTED, USUAL_BLOCK = 500_000, 32
 """Rows: of given episodes that statistics are taken from, and of a block."""
@@ -55,7 +57,7 @@ class Plan(NamedTuple):
 
     weights: Weights
     noise: Array
-    """[T, E, A] standard normal, for the learner's own sampling."""
+    """[T, E, A] for the learner's own sampling: standard normal, and for options Gumbel."""
     actuator_noise: Tree
     draws: tuple[Tree, ...]
     """One tree for each explorer."""
@@ -127,6 +129,7 @@ class ActorLearner:
             draws.append(drawn)
         shape = (2, self.replay.block, self.spec.envs, self.spec.actions)
         noise, shake = jax.random.normal(own_key, shape)
+        noise = with_gumbel(noise, self.spec)
         if self.holding:
             noise, draws = self.holding((noise, draws), clock.tick)
         shake = self.actuator_noise * shake if self.actuator_noise else ()
@@ -144,6 +147,8 @@ class ActorLearner:
         for explorer, own, draws in zip(self.explorers, carry, plan.draws, strict=True):
             action, own = explorer.act(action, own, draws, t, position)
             carried.append(own)
+        if self.explorers and self.spec.choices:
+            action = self._groups.hardened(action)
         # A critic must see the action that was applied; a policy gradient, the one that was drawn.
         if not self.learner.on_policy:
             action = clip(action, 1)
@@ -261,6 +266,10 @@ class ActorLearner:
         learner, encoder, own, sums = jax.lax.fori_loop(0, updates, update, first)
         memory = memory._replace(own=own)
         return state._replace(learner=learner, encoder=encoder, memory=memory), sums
+
+    @cached_property
+    def _groups(self) -> Groups:
+        return Groups(self.spec.choices)
 
     def _random_picks(self, plan: Plan, t: Array) -> RandomPicks:
         pairs = zip(self.explorers, plan.draws, strict=True)

@@ -52,6 +52,7 @@ def action_table(config: Config, folder: Path | None) -> ActionTable | None:
 def build_search(config: Config, interface: Interface) -> tuple[Search, list[str]]:
     """The search, and the notices about it."""
     wanted, actions = config.build(ActionSet), interface.bounds
+    assert isinstance(actions, Bounds | Choices)
     for name in "actuator_noise", "privileged", "critic.atoms", "critic.prediction":
         if config[name]:
             raise UsageError(f"{name} does not apply to {config.algorithm}.")

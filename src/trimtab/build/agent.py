@@ -79,8 +79,7 @@ def build_agent(
         "setpoints": tuple(signal.column for signal in description.setpoints),
     }
     agent = config.build(ActorLearner, spec=spec, **control, **exploration, **parts)
-    dry_run(agent)
-    return agent
+    return dry_run(agent, config["batch_size"])
 
 
 def build_learner(

@@ -1,7 +1,9 @@
 """Finds mistakes in the user's own learner or networks before the run has a folder."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,10 +13,12 @@ from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.references import blame
 from trimtab.core.types import Batch, Clock, Transition, Tree
 from trimtab.learners import LEARNERS
+from trimtab.nets.kernels.fusing import fusing
 from trimtab.store.policies.layers import require_portable
 
 
-def dry_run(agent: ActorLearner) -> None:
+def dry_run(agent: ActorLearner, rows: int) -> ActorLearner:
+    """The agent, without the C kernels if it takes derivatives that they lack."""
     learner, block = agent.learner, agent.empty_block()
     seen = np.zeros((*block.position.shape, learner.spec.observations), np.float32)
     block = block._replace(observation=seen, next_observation=seen)
@@ -30,23 +34,29 @@ def dry_run(agent: ActorLearner) -> None:
     if action.shape != block.action[0].shape:
         raise UsageError(f"The policy gives {action.shape[1:]} actions, not {agent.spec.actions}.")
     if type(learner) in LEARNERS.values():  # Tracing would add to every start.
-        return
+        return agent
 
     def update(state: Tree, block: Transition, clock: Clock) -> Tree:
         state, extras = learner.annotate(state, block)
         parts = (*block[:4], block.reward, extras)
-        batch = Batch(*jax.tree.map(lambda field: field[np.zeros(3, int), 0], parts))
+        batch = Batch(*jax.tree.map(lambda field: field[np.zeros(rows, int), 0], parts))
         return learner.update(state, batch, jax.random.key(0), clock)
 
+    results, arguments = None, (state, block, Clock(0, 0, 0.0))
+    # An encoder's gradient passes through the whole update, which is not tried here.
+    if agent.c_kernels and not agent.preprocessor.encoder:
+        with suppress(Exception), fusing():
+            results = jax.eval_shape(partial(update), *arguments)  # Apart in JAX's cache.
     with _naming("update"):
-        after, errors, metrics = jax.eval_shape(update, state, block, Clock(0, 0, 0.0))
+        after, errors, metrics = results or jax.eval_shape(update, *arguments)
         shapes = {name: value.shape for name, value in metrics.items()}
     if jax.tree.map(np.shape, after) != jax.tree.map(np.shape, state):
         raise UsageError("update should return a state of the same form as that of init.")
-    if np.shape(errors) != (3,):
+    if np.shape(errors) != (rows,):
         raise UsageError("update should return a TD error for each row of the batch, of shape [B].")
     if shapes != dict.fromkeys(getattr(learner, "metrics", ()), ()):
         raise UsageError(f"update should return a scalar for each name in metrics, got {shapes}.")
+    return agent if results else replace(agent, c_kernels=False)
 
 
 @contextmanager

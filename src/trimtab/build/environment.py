@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from trimtab.build import offline
 from trimtab.build.action_search import action_table
+from trimtab.build.curriculum import with_final_task
 from trimtab.build.datasets import Reader
 from trimtab.build.limits import MOST_WORKERS, require_fitting
 from trimtab.build.multi_agent import check_for_team, needs_lockstep
@@ -23,6 +24,7 @@ from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceEnv, DeviceSimulators
 from trimtab.envs.source import Source
 from trimtab.spaces.interface import Interface
+from trimtab.spaces.mixed import Mixed
 from trimtab.store.checkpoint import stored_reading
 from trimtab.store.folder import RunFolder
 
@@ -48,6 +50,7 @@ def open_job(
     stack: ExitStack,
 ) -> Opened:
     """`stored` is the config that the folder holds, if any."""
+    asked = with_final_task(asked)
     if stored:
         asked = as_learner(asked, stored.get("algorithm"))
         asked = with_stored(asked, stored, folder.record())
@@ -127,10 +130,25 @@ def with_inputs(asked: Config, folder: Path | None) -> tuple[Config, dict[str, A
 
 
 def check_job(config: Config, interface: Interface) -> None:
+    if any(each.choices for each in interface.each):
+        _check_for_choices(config)
+    if config["residual"] and isinstance(interface.bounds, Mixed):
+        raise UsageError("residual needs actions that are one Box.")
     require_fitting(config, interface)
     validate.check_needs(config, interface)
     validate.check_switches(config)
     check_for_team(config, interface)
+
+
+def _check_for_choices(config: Config) -> None:
+    if not config.schema.learner.takes_choices:
+        raise UsageError(
+            f"{config.schema.learner.__name__} needs continuous actions (a Box), and these have a "
+            "discrete part. Use auto, sac or ppo, or for a very large Discrete space wolpertinger."
+        )
+    for name in "offline", "imitation", "actuator_noise":
+        if config.given.get(name):
+            raise UsageError(f"{name} does not apply to discrete actions.")
 
 
 def _resolve(

@@ -15,7 +15,6 @@ from trimtab.config.stored import continuing
 from trimtab.config.trust import code_in, remember, trusted_config
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Needs, Reference
-from trimtab.core.types import Spec
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
 from trimtab.spaces.interface import Interface
@@ -52,5 +51,4 @@ def build(config: Config, interface: Interface, folder: Path | None, space: Any)
     description = Description(
         interface, config["max_episode_steps"], None, (), observation_space=space
     )
-    spec = Spec(interface.observation_size, interface.action_size)
-    return assemble(config, description, spec, Reader(config, folder))
+    return assemble(config, description, interface.spec(), Reader(config, folder))

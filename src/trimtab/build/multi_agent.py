@@ -41,7 +41,7 @@ def build_team(config: Config, description: Description, notices: list[str]) -> 
         groups = []
         for index, members in enumerate(by_group):
             own, agents = members[0].interface, len(members)
-            spec = Spec(own.observation_size, own.action_size, envs * agents, gaps=True)
+            spec = own.spec(envs * agents, gaps=True)
             described = Description(own, description.limit, None, ())
             agent = build_agent(_scaled(config, agents), spec, described, notices, margin=margin)
             groups.append(PolicyGroup(agent, PerAgentView(index, agents)))

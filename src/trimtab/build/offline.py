@@ -19,8 +19,9 @@ from trimtab.store.datasets.minari_dataset import open_dataset
 from trimtab.store.datasets.recordings import Recording, archive_interface
 
 LEAST_STEPS, MOST_HELD_OUT = 100, 50_000
-ENOUGH, LEAST_NOISE = 1_000, 0.004
-"""Episodes, and steps of each, to look at; and a share of half an action's range."""
+ENOUGH, LEAST_NOISE = 1_000, 0.015
+"""Episodes, and steps of each, to look at; and a share of half an action's range, which is more
+than rounding to whole percent leaves."""
 NO_NOISE = (
     "The logged actions follow from the readings with almost no noise, so they hardly show what "
     "other actions would do. The estimate may be far too high, and the policy worse than the "
@@ -121,10 +122,11 @@ def held_out(recordings: list[Recording]) -> tuple[list[Recording], list[Recordi
     if total < LEAST_STEPS:
         return recordings, []
     every = max(10, total // MOST_HELD_OUT)
-    if len(recordings) >= every / 2:
-        chosen = range(every // 2 - 1, len(recordings), every)
-        kept = [each for index, each in enumerate(recordings) if index not in chosen]
-        return kept, [recordings[index] for index in chosen]
+    chosen = range(every // 2 - 1, len(recordings), every)
+    tested = [recordings[index] for index in chosen]
+    # One long episode among short ones could be most of the data.
+    if 1 / 3 <= every * sum(len(each.rewards) for each in tested) / total <= 2:
+        return [each for index, each in enumerate(recordings) if index not in chosen], tested
     cuts = [(each, len(each.rewards) - len(each.rewards) // every) for each in recordings]
     ends = [each.part(cut, len(each.rewards)) for each, cut in cuts if cut < len(each.rewards)]
     return [each.part(0, cut) for each, cut in cuts], ends

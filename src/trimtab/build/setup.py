@@ -10,6 +10,7 @@ from trimtab.agent.team import AnyAgent
 from trimtab.build import hardware, offline
 from trimtab.build.agent import build_agent
 from trimtab.build.control import check_control, unforeseen_setpoints
+from trimtab.build.curriculum import check_stages
 from trimtab.build.datasets import Experience, Reader
 from trimtab.build.environment import Opened
 from trimtab.build.host_state import use_compilation_cache
@@ -74,7 +75,7 @@ def assemble(
         agent = build_agent(config, spec, description, notices, learned, goals)
     device, reason = _choose_device(config, agent)
     if run.init_from is not None and not (folder and (folder / "checkpoint").exists()):
-        require_same_networks(config, Path(run.init_from), interface)
+        require_same_networks(config, Path(run.init_from), agent, interface)
         with_weights_of(Path(run.init_from), agent.init(run.seed), run.envs)
     notices = list(dict.fromkeys([*notices, *_notices(interface)]))
     warnings += [text.removeprefix("Warning: ") for text in notices if text.startswith("Warning: ")]
@@ -93,8 +94,9 @@ def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> tuple[Open
     if run.seeds is not None and source.is_instance:
         raise UsageError("Each seed needs its own environment. Pass a class or a factory.")
     config.build(Watching).check(source.with_env(run.eval_env, run.eval_env_kwargs))
-    spec = Spec(interface.observation_size, interface.action_size, run.envs, probe.gaps)
+    spec = interface.spec(run.envs, probe.gaps)
     check_control(config, probe)
+    check_stages(config, probe)
     if any(limit.signal.in_info for limit in probe.description.limits):
         spec = replace(spec, info=len(probe.description.info_keys))
     goals = task = None

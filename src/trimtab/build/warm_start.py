@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.agent.actor_learner import AgentState
+from trimtab.agent.actor_learner import ActorLearner, AgentState
+from trimtab.agent.team import AnyAgent
+from trimtab.build import from_policy
 from trimtab.build.datasets import own_copy
 from trimtab.config.auto import as_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.config.stored import read_stored
 from trimtab.core import references
-from trimtab.core.backend import jax, optax
 from trimtab.core.errors import UsageError
-from trimtab.core.types import Tree
 from trimtab.learners.presets import ONLINE_AFTER_OFFLINE
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint
@@ -30,6 +30,8 @@ def with_networks_of(run: Path, config: Config) -> Config:
 
     Code is never taken from the folder.
     """
+    if run.is_file() and not config.complete:
+        return from_policy.with_actor_of(run, config)
     stored = RunFolder(run).stored_config() if (run / CONFIG).is_file() else None
     if config.complete or not stored:
         return config
@@ -47,10 +49,16 @@ def with_networks_of(run: Path, config: Config) -> Config:
     return config.under(SetBy.IMPLIED, kept | ONLINE_AFTER_OFFLINE)
 
 
-def require_same_networks(config: Config, run: Path, interface: Interface) -> None:
+def require_same_networks(config: Config, run: Path, agent: AnyAgent, interface: Interface) -> None:
+    if run.is_file():
+        layers = agent.from_raw(agent.learner.policy) if isinstance(agent, ActorLearner) else ()
+        from_policy.require_same_actor(run, layers, interface)
+        return
     if not Checkpoint(run / "checkpoint").exists():
         hint = "".join(f" Name one seed, such as {s}." for s in sorted(run.glob("seed-*"))[:1])
-        raise UsageError(f"init_from should be a run folder with a checkpoint, not {run}.{hint}")
+        raise UsageError(
+            f"init_from should be a run folder with a checkpoint, or a policy, not {run}.{hint}"
+        )
     stored_interface(run).require_same_spaces(interface.public, str(run), "this environment")
     stored = RunFolder(run).config()
     pairs = {"algorithm": (stored["algorithm"], config.algorithm)}
@@ -70,11 +78,14 @@ def require_same_networks(config: Config, run: Path, interface: Interface) -> No
 
 def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
     """The fresh state with another run's networks and statistics, but its own optimizers."""
+    if run.is_file():
+        return from_policy.with_weights_in(run, state)
     own = {name: getattr(state, name) for name in ("learner", "moments", "rewards", "encoder")}
     arrays = Checkpoint(run / "checkpoint").load()[0]
     was_offline = RunFolder(run).config().get("offline")
     for name, array in flatten(own, "agent/").items():
-        if was_offline and "/log_temperature/" in name:  # It had nothing to explore.
+        # An offline run had nothing to explore.
+        if "/optimizer/" in name or (was_offline and "/log_temperature/" in name):
             arrays[name] = array
         elif name.startswith("agent/rewards/") and name.endswith("/blocks") and name in arrays:
             arrays[name] = np.minimum(arrays[name], np.uint32(MOST_REWARD_BLOCKS))
@@ -83,17 +94,9 @@ def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
         elif "/change." in name or name.endswith("/actor_metrics"):  # It may have had no use.
             arrays.setdefault(name, array)
     try:
-        taken = fill(own, arrays, "agent/")
+        return state._replace(**fill(own, arrays, "agent/"))
     except UsageError as error:
         raise UsageError(f"init_from needs the same networks as {run}, but {error}.") from None
-
-    def is_optimizer(node: Tree) -> bool:
-        return isinstance(node, optax.ScaleByAdamState)
-
-    merged = jax.tree.map(
-        lambda a, b: a if is_optimizer(a) else b, own, taken, is_leaf=is_optimizer
-    )
-    return state._replace(**merged)
 
 
 def _short(value: Any) -> Any:

@@ -21,6 +21,7 @@ from trimtab.envs.simulators.results import read_reset
 from trimtab.envs.source import Source
 from trimtab.envs.spaces import ActionTable
 from trimtab.spaces.interface import Interface
+from trimtab.spaces.mixed import MOST_OPTIONS
 
 # What a message of training's own is about, by words in it. The first match counts.
 _SUBJECTS = {
@@ -51,8 +52,9 @@ def check(source: Source, seconds: float) -> Checkup:
     preflight = Preflight(source)
     try:
         space = getattr(preflight.env, "action_space", None)
-        rows = np.arange(space.n)[:, None] if isinstance(space, spaces.Discrete) else None
-        preflight.source = replace(source, action_table=ActionTable(rows, ""))
+        if isinstance(space, spaces.Discrete) and space.n > MOST_OPTIONS:
+            table = ActionTable(np.arange(space.n)[:, None], "")
+            preflight.source = replace(source, action_table=table)
         preflight.require_plain_observations()
         preflight.tell_tables_from_pictures()
         preflight.find_origins()

@@ -66,7 +66,7 @@ def command_parser(command: str, usage: str, description: str) -> Parser:
 
 
 def add_episode_options(parser: Parser, episodes: int) -> None:
-    parser.add_argument("folder", type=Path, help="the run folder")
+    parser.add_argument("folder", type=Path, help="a run folder or a policy file")
     parser.add_argument("--episodes", default=episodes, metavar="N", help=f"how many [{episodes}]")
     parser.add_argument("--seed", default=0, metavar="N", help="which episodes [0]")
     parser.add_argument("--best", action="store_true", help="the best policy, not the latest")

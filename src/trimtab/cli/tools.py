@@ -104,8 +104,14 @@ def report(words: Sequence[str]) -> Result:
     parser = flags.command_parser("report", "FOLDER... [options]", purpose)
     parser.add_argument("folders", nargs="+", type=Path, help="runs, or folders that hold them")
     parser.add_argument("--out", type=Path, default=Path("report.html"), help="[report.html]")
-    parser.add_argument("--figures", type=Path, metavar="FOLDER", help="save each figure there too")
-    parser.add_argument("--format", choices=("png", "pdf"), default="png", help="theirs [png]")
+    parser.add_argument("--figures", type=Path, metavar="FOLDER", help="for each plot, and its CSV")
+    parser.add_argument(
+        "--format", choices=("png", "pdf", "svg"), default="png", help="theirs [png]"
+    )
+    parser.add_argument(
+        "--labels", nargs="+", default=(), metavar="TEXT", help="one for each group"
+    )
+    parser.add_argument("--smooth", type=int, default=1, metavar="N", help="points to average [1]")
     parser.add_argument("--map", type=int, nargs=2, metavar="N", help="the inputs to map [0 1]")
     parser.add_argument("--no-play", action="store_true", help="play no episodes")
     parser.add_argument("--best", action="store_true", help="judge the best policy, not the latest")
@@ -119,10 +125,11 @@ def report(words: Sequence[str]) -> Result:
     options = ReportOptions(*drawing, not arguments.no_play, trust=arguments.trust)
     control = flags.control_options(arguments)
     options = replace(options, best=arguments.best, control=control, grid=arguments.grid)
+    options = replace(options, labels=arguments.labels, smoothing=arguments.smooth)
     files, skipped = write_report(arguments.folders, arguments.out, options)
     for line in skipped:
         print(f"Left out: {line}", file=sys.stderr)
-    print(f"Wrote {files[0]}" + f" and {len(files) - 1} figures" * (len(files) > 1) + ".")
+    print(f"Wrote {files[0]}" + f" and {len(files) // 2} plots" * (len(files) > 1) + ".")
     return {"files": list(map(str, files)), "skipped": skipped}
 
 

@@ -36,12 +36,13 @@ def as_learner(asked: Config, name: object, by: SetBy = SetBy.IMPLIED) -> Config
 def _suitable(asked: Config, description: Description, device_loop: bool) -> Iterator[str]:
     job, interface = job_of(asked, description, device_loop), description.interface
     is_large = asked["preset"].lower() == "large"
+    is_continuous = not any(each.choices for each in interface.each)
     if job.picture_side:
-        yield "td3"
+        yield "td3" if is_continuous else USUAL
     elif interface.team:
         # Unity's agents may decide at different times, which a centralized critic cannot follow.
         is_joint = asked["env"] != "unity" and not asked["privileged"] and not is_large
-        if is_joint and 1 < len(interface.team) <= MOST_CENTRALIZED:
+        if is_joint and is_continuous and 1 < len(interface.team) <= MOST_CENTRALIZED:
             yield "maddpg"
     elif device_loop and job.steps >= LEAST_CHEAP_STEPS:
         yield "ppo"

@@ -11,7 +11,6 @@ from trimtab.core.errors import UsageError
 from trimtab.core.protocols import Tuned
 from trimtab.core.types import Job
 from trimtab.envs.simulators.base import Description
-from trimtab.learners import LEARNERS
 from trimtab.learners.presets import OFFLINE, for_every_learner, for_pictures
 from trimtab.store.upgrades import earlier_defaults
 
@@ -103,8 +102,6 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
         implied["actor.output_scale"] = 0.0  # It starts as the baseline.
     if (settings["residual"] or settings["smoothness"]) and settings.get("final_rate", 0) > 0.05:
         implied["final_rate"] = 0.05  # Small last steps leave less jitter.
-    if learner not in LEARNERS.values():
-        implied["c_kernels"] = False  # It may take derivatives that they lack.
     if asked.given.get("parameter_noise.distance"):
         implied |= dict.fromkeys(asked.schema.shorthands.get("layer_norm", ()), True)
     if settings.get("critic.prediction") and asked.given.get("normalize_observations") is False:

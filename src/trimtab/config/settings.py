@@ -84,9 +84,15 @@ class RunSettings:
     )
     init_from: str | None = setting(
         None,
-        "A run folder whose weights and statistics to start from.",
+        "A run folder or a policy file whose weights and statistics to start from.",
         needs=Needs.NOTHING,
         is_path=True,
+    )
+    curriculum: dict[str, Any] = setting(
+        {}, "The env_kwargs of each stage, as in gravity=2,6,10. Evaluation is on the last."
+    )
+    promote_at: float | None = setting(
+        None, "The return that ends a stage. With none, stages follow the steps."
     )
     eval_every: int = setting(
         10_000,

@@ -65,6 +65,8 @@ class Learner(ABC):
     """Whether it learns from the latest rollout alone, and explores only by its own sampling."""
     centralized: ClassVar[bool] = False
     """Whether it learns for a whole team, from joint rows. It is then given the team's `groups`."""
+    takes_choices: ClassVar[bool] = False
+    """Whether actions may have discrete parts; see `Spec.choices`."""
     parts: ClassVar[tuple[type, ...]] = ()
     """More classes of settings that it takes."""
 

@@ -42,6 +42,13 @@ class Spec:
     """How many numbers from `info` each row keeps."""
     rewards: tuple[int, ...] = ()
     """The shape of a row's reward and flags: [N] where one learner serves N agents."""
+    choices: tuple[int, ...] = ()
+    """The options of each discrete choice. An action ends on a 1 or a 0 for each option."""
+
+    @property
+    def numbers(self) -> int:
+        """The continuous ones of an action."""
+        return self.actions - sum(self.choices)
 
 
 @dataclass(frozen=True)

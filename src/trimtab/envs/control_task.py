@@ -79,12 +79,13 @@ class ControlTask:
 
     def control(self, interface: Interface) -> Control:
         bounds, limits = interface.bounds, np.array(self.rate_limit or ())
-        assert isinstance(bounds, Bounds)
+        if len(limits) and not isinstance(bounds, Bounds):
+            raise UsageError("rate_limit needs actions that are one Box.")
         if len(limits) not in (0, 1, bounds.size):
             raise UsageError(f"rate_limit needs one number or {bounds.size}, got {len(limits)}.")
         if self.residual and self.baseline is None:
             raise UsageError("residual needs a baseline to correct: --baseline file.py:name")
-        radius = np.maximum(bounds.arrays[3], 1e-30)
+        radius = np.maximum(bounds.box.arrays[3], 1e-30)
         most = tuple(np.minimum(limits / radius, 2).tolist()) if len(limits) else ()
         residual = 2 * self.residual_limit * self.residual
         return Control(interface.layout.numbers, bounds.size, FILTERS * self.memory, residual, most)

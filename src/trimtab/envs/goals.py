@@ -89,7 +89,7 @@ class GoalTask:
         action = self._interface.bounds.decode(np.zeros(self._interface.bounds.sent_size))
         if isinstance(self._env, DeviceEnv):
             key = jax.random.key(0)
-            result = self._env.step(self._env.reset(key)[0], jnp.asarray(action), key)
+            result = self._env.step(self._env.reset(key)[0], jax.tree.map(jnp.asarray, action), key)
             return result[1], result[4]
         self._env.reset(seed=0)
         result = self._env.step(action)

@@ -11,24 +11,30 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.error import NameNotFound, NamespaceNotFound
 
 from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError, require_extra
 from trimtab.core.fields import Reference
 from trimtab.envs import suites
+from trimtab.envs.jax_suites import BraxEnv, GymnaxEnv
 from trimtab.envs.plants.system import is_system
 from trimtab.envs.playground import PlaygroundEnv
 from trimtab.envs.tasks import TASKS
 from trimtab.envs.tasks.task import DeviceTask
 from trimtab.spaces.observations import show
 
+_IN_JAX: dict[str, Any] = {"playground": PlaygroundEnv, "gymnax": GymnaxEnv, "brax": BraxEnv}
+
 
 def find(env: Reference, time_limit: int | None, on_device: bool) -> Any:
     """An environment, or what makes one from keyword arguments."""
     if env is None:
         raise UsageError("Name an environment, as in: trimtab train td3 Pendulum-v1")
-    if isinstance(env, str) and env.startswith("playground/"):
-        return partial(PlaygroundEnv, env.removeprefix("playground/"))
+    if isinstance(env, str) and env not in gymnasium.registry:
+        suite, slash, task = env.partition("/")
+        if slash and suite in _IN_JAX and ":" not in task:
+            return partial(_IN_JAX[suite], task)
     if isinstance(env, str) and env in TASKS and on_device:
         return partial(DeviceTask, TASKS[env])
     if isinstance(env, str) and _is_in_the_zoo(env):
@@ -50,7 +56,10 @@ def call(make: Callable[..., Any], doing: str, /, *args: Any, **kwargs: Any) -> 
     except TrimtabError:
         raise
     except gymnasium.error.Error as error:
-        raise UsageError(f"{doing} failed: {error}") from error
+        is_unknown = isinstance(error, NameNotFound | NamespaceNotFound)
+        name = make.args[0] if is_unknown and isinstance(make, partial) and make.args else ":"
+        hint = f" {suites.hint_for(name)}" if isinstance(name, str) and ":" not in name else ""
+        raise UsageError(f"{doing} failed: {error}{hint}") from error
     except (Exception, SystemExit) as error:
         raise UsageError(f"{doing} raised {references.blame(error)}") from error
     if not is_env(env):

@@ -33,7 +33,7 @@ from trimtab.envs.simulators.vector import VectorSimulators
 from trimtab.envs.simulators.workers import WorkerSimulators
 from trimtab.envs.spaces import ActionTable, action_set, observation_fields
 from trimtab.envs.wrappers import changing_wrappers, time_limit
-from trimtab.spaces.actions import Bounds
+from trimtab.spaces.actions import Choices
 from trimtab.spaces.baseline import Baseline
 from trimtab.spaces.interface import MOST_OBSERVED, Interface
 
@@ -222,12 +222,24 @@ class Source(ControlTask):
         if self.is_instance and count > 1:
             raise UsageError(f"An instance is one environment, not {count}. Pass a factory.")
         envs = [env, *(self.make() for _ in range(count - 1))]
+        simulators: TeamSimulators | LocalSimulators
         if description.interface.team:
             adapters = [_adapted(each) for each in envs]
-            return TeamSimulators(adapters, description, self.team, owned, first_index)
-        limit, observe = self.max_episode_steps, self.pixels.observe
-        local = self._controlled if self.control_settings else LocalSimulators
-        return local(envs, description, limit, owned, first_index, observe)
+            simulators = TeamSimulators(adapters, description, self.team, owned, first_index)
+        else:
+            limit, observe = self.max_episode_steps, self.pixels.observe
+            local = self._controlled if self.control_settings else LocalSimulators
+            simulators = local(envs, description, limit, owned, first_index, observe)
+        if not self.is_instance:
+            simulators.remaker.make = partial(self._remade, description.interface)
+        return simulators
+
+    def _remade(self, interface: Interface, changes: dict[str, Any]) -> Any:
+        source = replace(self.with_env(None, changes), reading=interface)
+        env = source.make()
+        theirs = source.describe(env).interface
+        interface.require_same_spaces(theirs, "The run", f"the environment with {changes}")
+        return _adapted(env) if interface.team else env
 
     def make(self, render_mode: str | None = None) -> Any:
         """One environment inside its wrappers."""
@@ -286,10 +298,11 @@ class Source(ControlTask):
         is_vector = isinstance(env, VectorEnv)
         return {None: env.single_observation_space if is_vector else self.pixels.space(env)}
 
-    def _controlled(self, envs: list[Any], description: Description, *options: Any) -> Simulators:
-        if not isinstance(bounds := description.interface.bounds, Bounds):
+    def _controlled(
+        self, envs: list[Any], description: Description, *options: Any
+    ) -> LocalSimulators:
+        if isinstance(bounds := description.interface.bounds, Choices):
             self._refuse_control("a finite set of actions")
-        assert isinstance(bounds, Bounds)
         control = self.control(description.interface)
         given = references.load(self.baseline) if self.residual else None
         baseline = partial(Baseline, given, bounds, is_shared=True)

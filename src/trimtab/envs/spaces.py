@@ -12,13 +12,15 @@ from gymnasium import spaces
 from trimtab.core.errors import UsageError
 from trimtab.envs.pixels import Pixels
 from trimtab.spaces.actions import Bounds, Choices
-from trimtab.spaces.interface import MOST_ACTIONS
+from trimtab.spaces.interface import MOST_ACTIONS, Actions
+from trimtab.spaces.mixed import MOST_OPTIONS, Mixed, Part
 from trimtab.spaces.observations import Field
 
 UNBOUNDED = 1e10
 """Simulators write this, or more, for "no limit"."""
 MOST_ONE_HOT = 100
 """Discrete actions that can do without embeddings."""
+_DISCRETE = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
 def observation_fields(
@@ -62,8 +64,10 @@ def action_set(
     table: ActionTable | None,
     low: tuple[float, ...] | None,
     high: tuple[float, ...] | None,
-) -> Bounds | Choices:
+) -> Actions:
     is_discrete = isinstance(space, spaces.Discrete)
+    if table is None and isinstance(space, (*_DISCRETE, spaces.Dict, spaces.Tuple)):
+        return _mixed(space, low, high)
     if table is None or (table.rows is None and not is_discrete):
         return action_bounds(space, low, high)
     if low or high:
@@ -80,6 +84,45 @@ def action_set(
     if not found or (len(found) > 1 and table.doubt):
         raise UsageError(table.doubt if found else refusals[0])
     return found[0]
+
+
+def _mixed(space: Any, low: tuple[float, ...] | None, high: tuple[float, ...] | None) -> Mixed:
+    if low or high:
+        raise UsageError(f"action_low and action_high apply to a Box, not to {space}.")
+    mixed = Mixed(tuple(_parts(space, ())))
+    if not mixed.parts or mixed.shape[0] > MOST_ACTIONS:
+        raise UsageError(f"An action needs from 1 to {MOST_ACTIONS:,} numbers, got {space}.")
+    if mixed.groups.size > MOST_OPTIONS:
+        raise UsageError(
+            f"Discrete actions are limited to {MOST_OPTIONS} options in all, got {space}. "
+            "For a larger Discrete space use wolpertinger."
+        )
+    return mixed
+
+
+def _parts(space: Any, path: tuple[str | int, ...]) -> Iterator[Part]:
+    def whole_numbers(first: Any, counts: Any) -> Part:
+        shape = tuple(map(int, space.shape))
+        low, high = (
+            tuple((np.zeros(shape) + x).ravel().tolist()) for x in (first, first + counts - 1)
+        )
+        return Part(path, Bounds(low, high, shape, space.dtype.name), True)
+
+    match space:
+        case spaces.Dict():
+            for key in sorted(space.spaces, key=str):
+                yield from _parts(space[key], (*path, key))
+        case spaces.Tuple():
+            for index, part in enumerate(space.spaces):
+                yield from _parts(part, (*path, index))
+        case spaces.Discrete():
+            yield whole_numbers(space.start, space.n)
+        case spaces.MultiDiscrete():
+            yield whole_numbers(space.start, space.nvec)
+        case spaces.MultiBinary():
+            yield whole_numbers(0, 2)
+        case _:
+            yield Part(path, action_bounds(space), False)
 
 
 def _embedded(space: Any, table: ActionTable) -> Choices:
@@ -123,11 +166,8 @@ def action_bounds(
     space: Any, low: tuple[float, ...] | None = None, high: tuple[float, ...] | None = None
 ) -> Bounds:
     """The space's bounds, narrowed by the user's `low` and `high`."""
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        raise UsageError(
-            f"The actions are {space}, but this algorithm needs continuous ones (a Box). "
-            "Ask the environment for continuous ones, or for a Discrete space try wolpertinger."
-        )
+    if isinstance(space, _DISCRETE):
+        raise UsageError(f"The actions are {space}, which auto, sac and ppo take.")
     if not isinstance(space, spaces.Box) or space.dtype is None or space.dtype.kind != "f":
         raise UsageError(f"The action space should be a Box of floats, got {space}.")
     if (size := space.low.size) > MOST_ACTIONS:

@@ -1,6 +1,7 @@
 """DeepMind Control's and Meta-World's tasks as Gymnasium environments."""
 
 import difflib
+import re
 import warnings
 from collections.abc import Collection
 from functools import partial
@@ -14,17 +15,44 @@ from trimtab.core.errors import UsageError, require_extra
 
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
+_PREFIXES = {
+    r"Panda\w+-v\d": "panda_gym:",
+    r"\w+BulletEnv-v\d": "pybullet_envs_gymnasium:",
+    r"(highway|merge|roundabout|parking|intersection|racetrack)(-fast)?-v\d": "highway_env:",
+    r"(MiniGrid|BabyAI)-.+": "minigrid:",
+    r"ALE/.+": "ale_py:",
+    r"PyFlyt/.+": "PyFlyt.gym_envs:",
+    r"myo\w+-v\d": "myosuite:",
+    r"simple(_\w+)?-v\d": "mpe/",
+    r".+-(MinAtar|bsuite|misc)": "gymnax/",
+    "ant|halfcheetah|hopper|humanoid(standup)?|inverted_(double_)?pendulum|pusher|reacher|swimmer|"
+    "walker2d": "brax/",
+    r"(acrobot|ball.in.cup|cartpole|cheetah|dog|finger|fish|hopper|humanoid|pendulum|point.mass|"
+    r"quadruped|reacher|swimmer|walker)[-_][a-z_-]{3,}\d*": "dm_control/",
+    r"(Acrobot|Cartpole|Cheetah|Finger|Fish|Hopper|Humanoid|Pendulum|Reacher|Walker|Go1|G1|Leap|"
+    r"Aloha|Panda)[A-Z][A-Za-z]+": "playground/",
+}
+"""Ids that Gymnasium does not know by themselves."""
+
+
+def hint_for(name: str) -> str:
+    """What to write in place of an unknown id."""
+    for pattern, prefix in _PREFIXES.items():
+        if re.fullmatch(pattern, name):
+            return f"Try {prefix}{name}."
+    return f"If a package registers it, name that first, as in my_package:{name}."
+
 
 def spec_of(name: str) -> EnvSpec | None:
     """None if the name is of neither suite."""
     suite, _, task = name.partition("/")
     if suite == "dm_control":
         tasks = {"-".join(pair).replace("_", "-"): pair for pair in _control_suite().ALL_TASKS}
-        key = _known(task.removesuffix("-v0").replace("_", "-"), tasks, suite)
+        key = known_task(task.removesuffix("-v0").replace("_", "-"), tasks, suite)
         return EnvSpec(name, partial(ControlSuite, *tasks[key]), max_episode_steps=1_000)
     if suite == "MetaWorld":
         ids = require_extra("envpool", "metaworld", name).list_all_envs()
-        _known(task, [each.partition("/")[2] for each in ids if each.startswith(suite)], suite)
+        known_task(task, [each.partition("/")[2] for each in ids if each.startswith(suite)], suite)
         return EnvSpec(name, partial(MetaWorld, name), max_episode_steps=500)
     return None
 
@@ -88,7 +116,7 @@ def _control_suite() -> Any:
         return require_extra("dm_control.suite", "dm-control", "DeepMind Control")
 
 
-def _known(task: str, tasks: Collection[str], suite: str) -> str:
+def known_task(task: str, tasks: Collection[str], suite: str) -> str:
     if task not in tasks:
         nearest = difflib.get_close_matches(task, tasks, 1, 0)[0]
         raise UsageError(f"There is no task {suite}/{task}. Did you mean {suite}/{nearest}?")

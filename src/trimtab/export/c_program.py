@@ -10,7 +10,9 @@ from trimtab.core.errors import UsageError
 from trimtab.core.protocols import Layer
 from trimtab.core.types import Array, Weights
 from trimtab.export.c_routines import ACTIVATIONS, ROUTINES
+from trimtab.nets.hybrid import Choose
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Residual, Standardize
+from trimtab.spaces.groups import Groups
 
 FRAME_BYTES = 768
 """For registers, loop counters and the calls below policy_act, those to libm among them."""
@@ -48,7 +50,8 @@ class Program:
         return vector
 
     def each(self, size: int, statement: str) -> None:
-        self.lines.append(f"for (int i = 0; i < {size}; i++) {statement};")
+        if size:
+            self.lines.append(f"for (int i = 0; i < {size}; i++) {statement};")
 
     def call(self, routine: str, *arguments: object, also: Sequence[str] = ()) -> None:
         self._routines |= {routine, *also}
@@ -79,9 +82,30 @@ class Program:
                 case Residual(inner):
                     y = self.through(inner, weights, x)
                     self.each(x.size, f"{x.name}[i] += {y.name}[i]")
+                case Choose():
+                    x = self._chosen(layer, x)
                 case _:
                     raise UsageError(f"A {type(layer).__name__} layer cannot be written as C.")
         return x
+
+    def picks(self, groups: Groups, scores: str) -> Vector:
+        """The number of the best option in each group."""
+        picks = self.vector(len(groups.counts))
+        self.call("pick", self.constant(groups.counts), picks.size, scores, picks.name)
+        return picks
+
+    def _chosen(self, layer: Choose, x: Vector) -> Vector:
+        groups, numbers = layer.groups, layer.numbers
+        self.each(x.size, f"if (isnan({x.name}[i])) return 1")  # A pick would hide it.
+        picks, y = self.picks(groups, x.name), self.vector(numbers + groups.size)
+        self.each(y.size, f"{y.name}[i] = 0.0f")
+        for group, start in enumerate(groups.starts):
+            option = f"({start} + (int){picks.name}[{group}])"
+            self.lines.append(f"{y.name}[{numbers} + {option}] = 1.0f;")
+            share = f"{x.name}[{groups.size} + {option} * {numbers} + i] / {literal(picks.size)}"
+            self.each(numbers, f"{y.name}[i] += {share}")
+        self.each(numbers * layer.squashes, f"{y.name}[i] = tanhf({y.name}[i])")
+        return y
 
     @property
     def routines(self) -> list[str]:

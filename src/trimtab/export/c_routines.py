@@ -37,6 +37,15 @@ static void standardize(const float *mean, const float *scale, float limit, floa
         x[i] = value < -limit ? -limit : value > limit ? limit : value;
     }
 }""",
+    "pick": """
+static void pick(const float *counts, int groups, const float *scores, float *picks)
+{
+    for (int g = 0; g < groups; scores += (int)counts[g++]) {
+        int best = 0;
+        for (int n = 1; n < (int)counts[g]; n++) if (scores[n] > scores[best]) best = n;
+        picks[g] = (float)best;
+    }
+}""",
     "offer": """
 /* Finds the place of a cost in a rising list of at most K, or returns -1 if it has none. */
 static int offer(float *costs, float (*rows)[WIDTH], int *length, float cost)

@@ -14,7 +14,8 @@ from trimtab.export.c_program import Program, Vector, literal
 from trimtab.nets.chooser import Chooser, critic_weights
 from trimtab.nets.search import GridSearch
 from trimtab.spaces.actions import Bounds, Choices
-from trimtab.spaces.interface import Interface
+from trimtab.spaces.interface import Actions, Interface
+from trimtab.spaces.mixed import Mixed
 from trimtab.spaces.observations import Field
 from trimtab.store.files import write_atomically
 from trimtab.store.policies.policy import Policy
@@ -219,7 +220,16 @@ def _chosen(
     return Vector("rows[best]", width)
 
 
-def _decoded(program: Program, actions: Bounds | Choices, sent: Vector, real: str) -> None:
+def _decoded(program: Program, actions: Actions, sent: Vector, real: str) -> None:
+    if isinstance(actions, Mixed):
+        scores = f"{sent.name} + {actions.numbers}"
+        picks = program.picks(actions.groups, scores).name if actions.groups.size else ""
+        each = zip(actions.order, actions.is_discrete, *actions.box.arrays, strict=True)
+        for index, (place, is_discrete, low, high, center, radius) in enumerate(each):
+            value = f"fmin(fmax({center} + {radius} * {sent.name}[{place}], {low}), {high})"
+            value = f"({low} + {picks}[{place - actions.numbers}])" if is_discrete else value
+            program.lines.append(f"action[{index}] = ({real}){value};")
+        return
     if isinstance(actions, Bounds):
         low, high, center, radius = (program.constant(each, real) for each in actions.arrays)
         least, most = ("fminf", "fmaxf") if real == "float" else ("fmin", "fmax")
@@ -234,9 +244,11 @@ def _decoded(program: Program, actions: Bounds | Choices, sent: Vector, real: st
         program.lines.append(f"action[0] = {actions.first:d}L + {number};")
 
 
-def _real(actions: Bounds | Choices) -> str:
+def _real(actions: Actions) -> str:
     """The C type of an action: float, unless that is too coarse for a narrow range far from 0."""
     if isinstance(actions, Choices) and actions.first is not None:
+        return "long"
+    if isinstance(actions, Mixed) and not actions.numbers:
         return "long"
     _, _, center, radius = actions.box.arrays
     return "double" if ((abs(center) > 20 * radius) & (radius > 0)).any() else "float"
@@ -259,7 +271,11 @@ def _describe_inputs(policy: Policy, ranges: list[c_control.TrainedRange | None]
 
 def _describe_actions(policy: Policy) -> list[str]:
     bounds, control = policy.interface.bounds, policy.interface.control
-    names, lines = iter(policy.about.get("action_names", ())), []
+    parts = bounds.parts if isinstance(bounds, Mixed) else ()
+    usual = [
+        p.name + "".join(f"[{n}]" for n in at) for p in parts for at in np.ndindex(p.bounds.shape)
+    ]
+    names, lines = iter(policy.about.get("action_names") or usual), []
     for index in range(math.prod(bounds.shape)):
         line = ", ".join(filter(None, [next(names, None), bounds.describe_range(index)]))
         if control and control.rate_limit:

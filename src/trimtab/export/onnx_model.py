@@ -12,11 +12,15 @@ from trimtab.core.types import Weights
 from trimtab.export.graph import Graph
 from trimtab.export.onnx_control import ControlNodes
 from trimtab.nets.chooser import Chooser, critic_weights
+from trimtab.nets.hybrid import Choose
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import ExactSearch, GridSearch, pairs_of_ranks
 from trimtab.nets.vision import Vision
-from trimtab.spaces.actions import Bounds
+from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.camera import LUMA, Camera
+from trimtab.spaces.groups import Groups
+from trimtab.spaces.interface import Actions
+from trimtab.spaces.mixed import Mixed
 from trimtab.spaces.observations import Field
 from trimtab.store.policies.policy import Policy
 
@@ -57,19 +61,55 @@ def build_onnx(policy: Policy) -> bytes:
     sent = control.act(sent) if control else sent
     if policy.chooser:
         sent = _chosen(graph, policy.chooser, critic_weights(policy.weights), seen, sent)
-    if isinstance(actions, Bounds):
-        low, high, center, radius = actions.arrays
-        scaled = graph.Add(graph.Mul(graph.cast(sent, np.float64), radius), center)
-        action = graph.Min(graph.Max(scaled, low), high)
-    elif actions.first is None:
-        action = graph.Gather(actions.table, graph.cast(sent, np.int64))
-    else:
-        action = graph.Add(graph.cast(sent, np.int64), [actions.first])
-    action = graph.reshape(graph.cast(action, actions.dtype), -1, *actions.shape)
+    for name, action, dtype, shape in reversed(_decoded(graph, actions, sent)):
+        graph.output(name, graph.reshape(graph.cast(action, dtype), -1, *shape), dtype, shape)
     about = policy.about | {"action_repeat": policy.action_repeat, "stack": interface.stack}
     described = {key: v if isinstance(v, str) else json.dumps(v) for key, v in about.items()}
-    graph.output("action", action, actions.dtype, actions.shape)
     return graph.model(described)
+
+
+def _decoded(
+    graph: Graph, actions: Actions, sent: str
+) -> list[tuple[str, str, str, tuple[int, ...]]]:
+    """Each output's name, value, dtype and shape."""
+    if isinstance(actions, Choices):
+        number = graph.cast(sent, np.int64)
+        is_listed = actions.first is None
+        action = (
+            graph.Gather(actions.table, number) if is_listed else graph.Add(number, [actions.first])
+        )
+        return [("action", action, actions.dtype, actions.shape)]
+    low, high, offset, factor = actions.box.arrays
+    if isinstance(actions, Mixed):
+        (offset, factor), both = actions.scaling, [graph.cut(sent, 1, 0, actions.numbers)]
+        if actions.groups.size:
+            picks = _picks(graph, actions.groups, graph.cut(sent, 1, actions.numbers, END))
+            both.append(graph.cast(picks, np.float32))
+        sent = graph.Gather(graph.Concat(*both, axis=1), actions.order, axis=1)
+    scaled = graph.Add(graph.Mul(graph.cast(sent, np.float64), factor), offset)
+    flat = graph.Min(graph.Max(scaled, low), high)
+    if isinstance(actions, Bounds):
+        return [("action", flat, actions.dtype, actions.shape)]
+    return [
+        (part.name, graph.cut(flat, 1, span.start, span.stop), part.bounds.dtype, part.bounds.shape)
+        for part, span in actions.spans
+    ]
+
+
+def _picks(graph: Graph, groups: Groups, scores: str) -> str:
+    return graph.ArgMax(graph.Gather(scores, groups.places, axis=1), axis=2, keepdims=0)
+
+
+def _with_choices(graph: Graph, layer: Choose, x: str) -> str:
+    groups = layer.groups
+    picks = graph.Gather(_picks(graph, groups, x), groups.group, axis=1)
+    chosen = graph.cast(graph.Equal(picks, groups.rank), np.float32)
+    if not layer.numbers:
+        return chosen
+    shares = graph.reshape(graph.cut(x, 1, groups.size, END), -1, groups.size, layer.numbers)
+    total = graph.Flatten(graph.MatMul(graph.Unsqueeze(chosen, [1]), shares))
+    means = graph.Div(total, len(groups.counts))
+    return graph.Concat(graph.Tanh(means) if layer.squashes else means, chosen, axis=1)
 
 
 def _encoded(graph: Graph, raw: str, field: Field) -> str:
@@ -122,6 +162,8 @@ def _through(graph: Graph, layers: Sequence[Layer], weights: Weights, x: str) ->
                 scaled = graph.Mul(graph.Sub(graph.cut(x, 1, 0, len(mean)), mean), scale)
                 rest = graph.cut(x, 1, len(mean), END)
                 x = graph.Concat(graph.Clip(scaled, -limit, limit), rest, axis=1)
+            case Choose():
+                x = _with_choices(graph, layer, x)
             case Vision():
                 x = _seen(graph, layer, weights, x)
             case Residual(inner):

@@ -7,7 +7,7 @@ import numpy as np
 
 from trimtab.core.errors import RunError, require_extra
 from trimtab.export.onnx_model import build_onnx, input_dtype, input_names
-from trimtab.spaces.actions import Bounds
+from trimtab.spaces.actions import Choices
 from trimtab.spaces.control import Control
 from trimtab.spaces.observations import Field
 from trimtab.store.files import write_atomically
@@ -41,16 +41,18 @@ def write_checked_onnx(policy: Policy, path: Path) -> str:
     if interface.control:
         sent, actual = _after_a_step(policy, interface.control, session, inputs, stacked)
     else:
-        sent, actual = policy.unit_actions(stacked), session.run(None, inputs)[0]
-    expected = interface.bounds.decode(sent)
+        sent, actual = policy.unit_actions(stacked), session.run(None, inputs)
     bounds = interface.bounds
-    spans = np.ptp(bounds.arrays[:2], axis=0) if isinstance(bounds, Bounds) else 1
-    errors = abs(actual.astype(float) - expected).reshape(trials, -1)
+    expected = bounds.flat(bounds.decode(sent), (trials,))
+    spans = 1 if isinstance(bounds, Choices) else np.ptp(bounds.box.arrays[:2], axis=0)
+    actual = [part.reshape(trials, -1) for part in actual]
+    errors = abs(np.hstack(actual).astype(float) - expected)
     # An action with few digits, such as a float16, may round either way.
-    errors = np.where(errors <= np.spacing(abs(expected)).reshape(trials, -1), 0, errors)
+    steps = [np.spacing(abs(part)) * (part.dtype.kind == "f") for part in actual]
+    errors = np.where(errors <= np.hstack(steps), 0, errors)
     errors = (errors / np.maximum(spans, 1e-30)).max(1)
     agreeing = errors <= TOLERANCE
-    if agreeing.mean() < 1 - TIES * bool(policy.chooser):
+    if agreeing.mean() < 1 - TIES * bool(policy.chooser or interface.choices):
         raise RunError(
             f"The ONNX model differs from the policy by {errors.max():.2g} of an action's range, "
             "so it was not written."
@@ -64,7 +66,7 @@ def write_checked_onnx(policy: Policy, path: Path) -> str:
 
 def _after_a_step(
     policy: Policy, control: Control, session: Any, inputs: dict[str, Any], numbers: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, list[np.ndarray]]:
     """Both sides' second actions: the policy's in [-1, 1] units, and the model's."""
     bounds, states = policy.interface.bounds.box, control.start(len(numbers))
     baselines = bounds.decode(np.random.default_rng(0).uniform(-1, 1, (len(numbers), bounds.size)))
@@ -72,7 +74,7 @@ def _after_a_step(
     units = bounds.encode(baselines.reshape(len(numbers), -1))
     for order in np.roll(np.arange(len(numbers)), 1), np.arange(len(numbers)):
         given = {name: each[order] for name, each in inputs.items()}
-        actual, state = session.run(None, given | {"state": state})
+        *actual, state = session.run(None, given | {"state": state})
         sent = [
             policy.step(own, numbers[row], units[row] if control.residual else None)
             for own, row in zip(states, order, strict=True)

@@ -12,6 +12,7 @@ from trimtab.core.protocols import Layer, Learner, Presets, forward
 from trimtab.core.sums import discounted_sums
 from trimtab.core.types import Array, Batch, Clock, Metrics, Transition, Weights, clip
 from trimtab.nets.distributions import Gaussian
+from trimtab.nets.hybrid import Choose, Hybrid
 from trimtab.nets.layers import init_layers
 from trimtab.nets.moments import Moments
 from trimtab.nets.network import Network, Trainable
@@ -78,13 +79,16 @@ class PPO(Learner):
     initial_std: float = setting(1.0, "The policy's first deviation, in [-1, 1] units.", above=0)
     normalize_rewards: bool = setting(True, "Divide rewards by the deviation of the return.")
 
-    on_policy = True
+    on_policy = takes_choices = True
     metrics = ("critic_loss", "actor_loss", "entropy", "kl", "clip_fraction")
     presets: ClassVar[Presets] = {"paper": _PAPER, "fast": _FAST, "large": _LARGE}
 
     @cached_property
     def policy(self) -> tuple[Layer, ...]:
-        return (*self.actor.layers, self.actor.head("action", self.spec.actions))
+        if not self.spec.choices:
+            return (*self.actor.layers, self.actor.head("action", self.spec.actions))
+        choose = Choose(self.spec.numbers, self.spec.choices, squashes=False)
+        return (*self.actor.layers, self.actor.head("action", choose.inputs), choose)
 
     def value(self, weights: Weights, observation: Array) -> Array:
         """[..., D] -> [...]"""
@@ -96,7 +100,7 @@ class PPO(Learner):
 
     def init(self, rng: np.random.Generator) -> PPOState:
         actor = init_layers(self.policy, rng, self.spec.observations)
-        actor["log_std"] = np.full(self.spec.actions, np.log(self.initial_std), np.float32)
+        actor["log_std"] = np.full(self.spec.numbers, np.log(self.initial_std), np.float32)
         critic = init_layers(self._value_layers, rng, self.spec.observations)
         return PPOState(
             self.actor.trainable(actor),
@@ -130,41 +134,46 @@ class PPO(Learner):
     def update(
         self, state: PPOState, batch: Batch, key: Array, clock: Clock
     ) -> tuple[PPOState, Array, Metrics]:
-        old_log_density, advantage, value_target = batch.extras
-        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-
-        def actor_loss(weights: Weights) -> tuple[Array, Metrics]:
-            distribution = self.distribution(weights, batch.observation)
-            log_ratio = distribution.log_density(batch.action) - old_log_density
-            ratio = jnp.exp(log_ratio)
-            clipped = 1 + clip(ratio - 1, self.clip_range)
-            loss = -jnp.minimum(ratio * advantage, clipped * advantage).mean()
-            entropy = distribution.entropy()
-            return loss - self.entropy_bonus * entropy, {
-                "actor_loss": loss,
-                "entropy": entropy,
-                "kl": (ratio - 1 - log_ratio).mean(),
-                "clip_fraction": (abs(ratio - 1) > self.clip_range).mean(),
-            }
-
-        def critic_loss(weights: Weights) -> tuple[Array, Array]:
-            errors = self.value(weights, batch.observation) - value_target
-            return (errors**2).mean(), errors
-
-        actor_gradient, metrics = jax.grad(actor_loss, has_aux=True)(state.actor.weights)
-        differentiated = jax.value_and_grad(critic_loss, has_aux=True)
-        (loss, errors), critic_gradient = differentiated(state.critic.weights)
+        actor_gradient, metrics = jax.grad(self.actor_loss, has_aux=True)(
+            state.actor.weights, batch
+        )
+        differentiated = jax.value_and_grad(self.critic_loss, has_aux=True)
+        (loss, errors), critic_gradient = differentiated(state.critic.weights, batch)
         state = state._replace(
             actor=self.actor.descend(state.actor, actor_gradient, clock.progress),
             critic=self.critic.descend(state.critic, critic_gradient, clock.progress),
         )
         return state, abs(errors), {"critic_loss": loss, **metrics}
 
+    def actor_loss(self, weights: Weights, batch: Batch) -> tuple[Array, Metrics]:
+        old_log_density, advantage, _ = batch.extras
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        distribution = self.distribution(weights, batch.observation)
+        log_ratio = distribution.log_density(batch.action) - old_log_density
+        ratio = jnp.exp(log_ratio)
+        clipped = 1 + clip(ratio - 1, self.clip_range)
+        loss = -jnp.minimum(ratio * advantage, clipped * advantage).mean()
+        entropy = distribution.entropy()
+        return loss - self.entropy_bonus * entropy, {
+            "actor_loss": loss,
+            "entropy": entropy,
+            "kl": (ratio - 1 - log_ratio).mean(),
+            "clip_fraction": (abs(ratio - 1) > self.clip_range).mean(),
+        }
+
+    def critic_loss(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
+        """The loss, and the errors [B]."""
+        errors = self.value(weights, batch.observation) - batch.extras[2]
+        return (errors**2).mean(), errors
+
     def predict(self, state: PPOState, observation: Array, action: Array) -> Array:
         unit = jnp.sqrt(state.return_moments.variance) if self.normalize_rewards else 1
         return unit * self.value(state.critic.weights, observation)
 
-    def distribution(self, weights: Weights, observation: Array) -> Gaussian:
+    def distribution(self, weights: Weights, observation: Array) -> Gaussian | Hybrid:
+        *body, last = self.policy
+        if isinstance(last, Choose):
+            return Hybrid(last, forward(body, weights, observation), weights["log_std"])
         return Gaussian(forward(self.policy, weights, observation), weights["log_std"])
 
     def _normalize(self, state: PPOState, block: Transition) -> tuple[PPOState, Array]:

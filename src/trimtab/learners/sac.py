@@ -20,11 +20,13 @@ from trimtab.learners.presets import (
     OFF_POLICY_TUNED,
 )
 from trimtab.nets.critic import Critic
-from trimtab.nets.distributions import Gaussian, Squashed
+from trimtab.nets.distributions import LOG_STD_RANGE, Gaussian, Squashed
+from trimtab.nets.hybrid import Choose, Hybrid, with_gumbel
 from trimtab.nets.layers import Activation, Dense, init_layers
 from trimtab.nets.network import Network, Trainable
 
-LOG_STD_RANGE = (-20.0, 2.0)
+CHOICE_ENTROPY = 0.3
+"""The target for discrete choices, as a share of the most that they can have."""
 
 
 class SACState(NamedTuple):
@@ -47,6 +49,7 @@ class SAC(Imitating):
     target_entropy: float = setting(-1.0, "The entropy to keep, for each action dimension.")
 
     metrics = ("critic_loss", "actor_loss", "q", "entropy", "temperature")
+    takes_choices = True
     presets: ClassVar[Presets] = {
         "paper": {**OFF_POLICY_PAPER, "warmup": 10_000, "noise.kind": "none"},
         "fast": Tuned(
@@ -86,12 +89,24 @@ class SAC(Imitating):
 
     @cached_property
     def heads(self) -> tuple[Dense, Dense]:
-        actions = self.spec.actions
-        return self.actor.head("action", actions), self.actor.head("log_std", actions)
+        outputs = self.choose.inputs if self.choose else self.spec.actions
+        deviations = max(self.spec.numbers, 1)
+        return self.actor.head("action", outputs), self.actor.head("log_std", deviations)
+
+    @cached_property
+    def choose(self) -> Choose | None:
+        return Choose(self.spec.numbers, self.spec.choices, True) if self.spec.choices else None
+
+    @cached_property
+    def entropy_target(self) -> Array:
+        """With choices [2]: they have a temperature of their own, as their entropy is bounded."""
+        own = self.target_entropy * self.spec.numbers
+        most = np.log(self.spec.choices).sum()
+        return np.array([own, CHOICE_ENTROPY * most], np.float32) if self.choose else own
 
     @cached_property
     def policy(self) -> tuple[Layer, ...]:
-        return (*self.actor.layers, self.heads[0], Activation("tanh"))
+        return (*self.actor.layers, self.heads[0], self.choose or Activation("tanh"))
 
     @cached_property
     def temperature_optimizer(self) -> Network:
@@ -100,7 +115,10 @@ class SAC(Imitating):
     def init(self, rng: np.random.Generator) -> SACState:
         actor = init_layers(self.actor.layers, rng, self.spec.observations, self.heads)
         critics = self.critic.init(rng, self.spec)
-        temperature = self.temperature_optimizer.trainable(np.float32(math.log(self.temperature)))
+        first = np.float32(math.log(self.temperature))
+        temperature = self.temperature_optimizer.trainable(
+            np.full(2, first) if self.choose else first
+        )
         trainables = self.actor.trainable(actor), self.critic.trainable(critics)
         kept = np.zeros(2, np.float32) if self.policy_delay > 1 else ()
         return SACState(*trainables, critics, temperature, kept)
@@ -114,11 +132,11 @@ class SAC(Imitating):
     def update(
         self, state: SACState, batch: Batch, key: Array, clock: Clock
     ) -> tuple[SACState, Array, Metrics]:
-        next_noise, noise = jax.random.normal(key, (2, *batch.action.shape))
+        next_noise, noise = with_gumbel(jax.random.normal(key, (2, *batch.action.shape)), self.spec)
         temperature = jnp.exp(state.log_temperature.weights)
         ahead = self.distribution(state.actor.weights, batch.next_observation)
         next_action, next_log_pi = ahead.sample_and_log_density(next_noise)
-        bonus = -temperature * next_log_pi
+        bonus = -jnp.dot(next_log_pi, temperature)
         critics, errors, loss, q = self.critic.fit(
             state.critics, state.target_critics, batch, next_action, clock.progress, bonus
         )
@@ -130,40 +148,61 @@ class SAC(Imitating):
             is_due = (clock.update + 1) % self.policy_delay == 0
             state, of_actor = jax.lax.cond(is_due, learn, lambda: (state, state.actor_metrics))
             state = state._replace(actor_metrics=of_actor)
-        values = (loss, of_actor[0], q, of_actor[1], temperature)
+        values = (loss, of_actor[0], q, of_actor[1], temperature.ravel()[-1])
         return state, errors, dict(zip(self.metrics, values, strict=True))
 
     def predict(self, state: SACState, observation: Array, action: Array) -> Array:
         return self.critic.values(state.critics.weights, observation, action).min(0)
 
-    def distribution(self, weights: Weights, observation: Array) -> Squashed:
+    def distribution(self, weights: Weights, observation: Array) -> Squashed | Hybrid:
         features = forward(self.actor.layers, weights, observation)
         mean, log_std = (head(weights, features) for head in self.heads)
-        return Squashed(Gaussian(mean, namespace(mean).clip(log_std, *LOG_STD_RANGE)))
+        log_std = namespace(mean).clip(log_std, *LOG_STD_RANGE)
+        return (
+            Hybrid(self.choose, mean, log_std) if self.choose else Squashed(Gaussian(mean, log_std))
+        )
+
+    def actor_loss(
+        self, weights: Weights, state: SACState, batch: Batch, noise: Array, clock: Clock
+    ) -> tuple[Array, Array]:
+        """The loss, and the entropy."""
+        policy = self.distribution(weights, batch.observation)
+        if isinstance(policy, Hybrid):
+            return self._loss_over_options(policy, state, batch, noise)
+        action, log_pi = policy.sample_and_log_density(noise)
+        if self.imitation:
+            action = self.anchored(policy.inner.sample(noise), batch.action, clock.progress)
+        values = self.critic.values(state.critics.weights, batch.observation, action)
+        temperature = jnp.exp(state.log_temperature.weights)
+        losses = temperature * log_pi - self.critic.combined(values, batch)
+        return (batch.actor_weight * losses).mean(), -log_pi.mean()
 
     def _update_actor_and_targets(
         self, state: SACState, batch: Batch, noise: Array, clock: Clock
     ) -> tuple[SACState, Array]:
         """The new state, and the actor's loss and entropy [2]."""
-        temperature, critics = jnp.exp(state.log_temperature.weights), state.critics.weights
-
-        def actor_loss(weights: Weights) -> tuple[Array, Array]:
-            policy = self.distribution(weights, batch.observation)
-            action, log_pi = policy.sample_and_log_density(noise)
-            if self.imitation:
-                action = self.anchored(policy.inner.sample(noise), batch.action, clock.progress)
-            values = self.critic.values(critics, batch.observation, action)
-            losses = temperature * log_pi - self.critic.combined(values, batch)
-            return (batch.actor_weight * losses).mean(), -log_pi.mean()
-
-        differentiated = jax.value_and_grad(actor_loss, has_aux=True)
-        (loss, entropy), gradient = differentiated(state.actor.weights)
+        differentiated = jax.value_and_grad(self.actor_loss, has_aux=True)
+        (loss, entropy), gradient = differentiated(state.actor.weights, state, batch, noise, clock)
         # The gradient of -log α·(log π + target entropy) with respect to log α.
-        surplus = entropy - self.target_entropy * self.spec.actions
-        cooling = self.temperature_optimizer
+        surplus = entropy - self.entropy_target
+        cooling, critics = self.temperature_optimizer, state.critics.weights
         state = state._replace(
             actor=self.actor.descend(state.actor, gradient, clock.progress),
             target_critics=optax.incremental_update(critics, state.target_critics, self.tau),
             log_temperature=cooling.descend(state.log_temperature, surplus, clock.progress),
         )
-        return state, jnp.stack([loss, entropy])
+        return state, jnp.stack([loss, entropy.sum()])
+
+    def _loss_over_options(
+        self, policy: Hybrid, state: SACState, batch: Batch, noise: Array
+    ) -> tuple[Array, Array]:
+        """No gradient passes through a draw of a choice, so the critics rate every option."""
+        actions, log_pi = policy.each_option(noise)
+        observations = jnp.tile(batch.observation, (len(actions), 1))
+        rated = actions.reshape((len(observations), -1))
+        rated = rated if self.spec.numbers else jax.lax.stop_gradient(rated)
+        values = self.critic.values(state.critics.weights, observations, rated)
+        values = self.critic.combined(values, batch).reshape(actions.shape[:2])
+        losses = log_pi @ jnp.exp(state.log_temperature.weights) - values
+        entropy = -policy.expected(log_pi[..., 0]).mean(), policy.entropy_of_choices()
+        return (batch.actor_weight * policy.expected(losses)).mean(), jnp.stack(entropy)

@@ -126,14 +126,15 @@ class TD3(Imitating):
     def predict(self, state: TD3State, observation: Array, action: Array) -> Array:
         return self.critic.values(state.critics.weights, observation, action).min(0)
 
-    def _update_actor_and_targets(self, state: TD3State, batch: Batch, clock: Clock) -> TD3State:
-        def actor_loss(weights: Weights) -> Array:
-            unsquashed = forward(self.policy[:-1], weights, batch.observation)
-            action = self.anchored(unsquashed, batch.action, clock.progress)
-            value = self.critic.first_value(state.critics.weights, batch.observation, action)
-            return (batch.actor_weight * (self.penalty(unsquashed) - value)).mean()
+    def actor_loss(self, weights: Weights, state: TD3State, batch: Batch, clock: Clock) -> Array:
+        unsquashed = forward(self.policy[:-1], weights, batch.observation)
+        action = self.anchored(unsquashed, batch.action, clock.progress)
+        value = self.critic.first_value(state.critics.weights, batch.observation, action)
+        return (batch.actor_weight * (self.penalty(unsquashed) - value)).mean()
 
-        loss, gradient = jax.value_and_grad(actor_loss)(state.actor.weights)
+    def _update_actor_and_targets(self, state: TD3State, batch: Batch, clock: Clock) -> TD3State:
+        differentiated = jax.value_and_grad(self.actor_loss)
+        loss, gradient = differentiated(state.actor.weights, state, batch, clock)
         actor = self.actor.descend(state.actor, gradient, clock.progress)
         online = actor.weights, state.critics.weights
         targets = state.target_actor, state.target_critics

@@ -1,13 +1,16 @@
 """Keeps a few episodes, to tell whether a continued run has the simulator that it had."""
 
+import json
 import platform
 import zlib
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from trimtab.core.errors import EpisodeFailure
 from trimtab.envs.playing import play
+from trimtab.envs.remaking import Remakable
 from trimtab.envs.simulators.base import Outcome, Simulators
 
 MOST_STEPS, MOST_NUMBERS = 2_000, 2**16
@@ -19,6 +22,15 @@ _MIXED = 0
 _NAMES = ("first", "last", "running")
 
 
+def packed(value: Any) -> np.ndarray:
+    """As JSON, for a checkpoint."""
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def unpacked(array: np.ndarray) -> Any:
+    return json.loads(array.tobytes())
+
+
 @dataclass
 class Sample:
     """The beginning of an episode of the first simulator."""
@@ -28,6 +40,8 @@ class Sample:
     actions: list[np.ndarray] = field(default_factory=list)
     results: list[tuple[float, bool, bool]] = field(default_factory=list)
     """The reward, terminated and truncated."""
+    changes: np.ndarray = field(default_factory=lambda: packed({}))
+    """To the environment's arguments."""
 
     @property
     def table(self) -> np.ndarray:
@@ -63,10 +77,10 @@ class ChangeCheck:
         self._samples: dict[str, Sample] = {}
         self._machine = _this_machine()
 
-    def begin(self, seed: int, frame: np.ndarray) -> None:
+    def begin(self, seed: int, frame: np.ndarray, changes: dict[str, Any]) -> None:
         if (before := self._samples.get("running")) and before.actions:
             self._samples["last" if "first" in self._samples else "first"] = before
-        self._samples["running"] = Sample(seed, [frame.copy()])
+        self._samples["running"] = Sample(seed, [frame.copy()], changes=packed(changes))
 
     def add(self, action: np.ndarray, outcome: Outcome) -> None:
         sample = self._samples.get("running")
@@ -85,8 +99,11 @@ class ChangeCheck:
     def restore(self, saved: dict[str, np.ndarray]) -> None:
         for name in _NAMES:
             if (prefix := f"witness/{name}/") + "seed" in saved:
-                lists = (list(saved[prefix + part]) for part in ("frames", "actions", "results"))
-                self._samples[name] = Sample(int(saved[prefix + "seed"]), *lists)
+                frames, actions, results = (
+                    list(saved[prefix + part]) for part in ("frames", "actions", "results")
+                )
+                seed, changes = saved[prefix + "seed"], saved.get(prefix + "changes", packed({}))
+                self._samples[name] = Sample(int(seed), frames, actions, results, changes)
         if saved.get("witness/machine", self._machine) != self._machine:
             self._machine = _MIXED
 
@@ -102,8 +119,11 @@ class ChangeCheck:
             return False  # It may be a real plant.
         tolerance, began_alike = ROUNDING * (self._machine != _this_machine()), False
         samples, failures = samples if is_fresh else samples[-2:], 0
+        were_changed = any(unpacked(sample.changes) for sample in samples)
         for sample in samples:
             try:
+                if were_changed and isinstance(simulators, Remakable):
+                    simulators.remake([0], unpacked(sample.changes))
                 now = replayed(simulators, sample.seed, sample.actions)
                 if differs(sample.table, now, tolerance):
                     if not repeats:  # It keeps a count of its own, as a curriculum does.

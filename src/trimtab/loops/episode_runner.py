@@ -1,5 +1,6 @@
 """The training episodes of a set of simulators: their seeds, ends, totals and exact resumption."""
 
+import json
 import operator
 import time
 from collections import deque
@@ -9,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.team import AnyAgent
-from trimtab.core.errors import EpisodeFailure
+from trimtab.core.errors import EpisodeFailure, UsageError
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.core.types import Transition
 from trimtab.envs.episodes import FIRST_ENDINGS, Ending, Totals
+from trimtab.envs.remaking import Remakable
 from trimtab.envs.simulators.base import Outcome, Simulators
-from trimtab.loops.change_check import ChangeCheck
+from trimtab.loops.change_check import ChangeCheck, packed, unpacked
 from trimtab.loops.collector import Collector, Decision
 
 JOURNAL_STEPS = 100_000
@@ -45,18 +47,31 @@ class EpisodeRunner:
         """[E] those that have yet to make this step, after a failure."""
         self.first_endings: list[Ending] = []
         """How the first episodes of environment 0 ended."""
+        self.changes: dict[str, Any] = {}
+        """To the `env_kwargs` of the episodes that have yet to begin."""
+        self._began_with = [self.changes] * count
+
+    def change(self, env_kwargs: dict[str, Any]) -> None:
+        try:  # Through JSON and back, so that a continued run passes just the same.
+            text = json.dumps(env_kwargs, default=lambda value: value.tolist())
+        except (TypeError, AttributeError):
+            raise UsageError(f"set_env takes numbers, text and lists, got {env_kwargs}") from None
+        self.changes = self.changes | json.loads(text)
 
     def start_episodes(self) -> None:
         """Those that are due."""
         if self._waiting:
             seeds = self._seeds(self._waiting)
+            for index in self._waiting:
+                self._began_with[index] = self.changes
+            self._outside(self._remake, self._waiting)
             frames = self._outside(self.simulators.reset, self._waiting, seeds)
             if frames is None:
                 self.position[self._waiting] = -1
             else:
                 self.observation[self._waiting] = self._interface.first(frames)
                 if self._waiting[0] == 0 and self.simulators.independent:
-                    self.change_check.begin(seeds[0], frames[0])
+                    self.change_check.begin(seeds[0], frames[0], self.changes)
             self._began[self._waiting] = time.perf_counter()
             self._waiting = []
 
@@ -106,6 +121,7 @@ class EpisodeRunner:
             "position": self.position,
             "episode": self._episode,
             "journal": np.array(self._journal, np.float32).reshape(shape),
+            "changes": packed([self.changes, *self._began_with] * bool(self.changes)),
             **self._totals._asdict(),
             **self.change_check.snapshot(),
         }
@@ -117,6 +133,8 @@ class EpisodeRunner:
         self._episode[...] = saved["episode"]
         self._totals = Totals(*(saved[name] for name in Totals._fields))
         self._journal.extend(saved["journal"])
+        if changes := unpacked(saved.get("changes", packed([]))):
+            self.changes, *self._began_with = changes
         self._waiting = []
         running = self.position > 0
         try:
@@ -132,6 +150,7 @@ class EpisodeRunner:
             return np.zeros_like(chosen)
         indices = np.flatnonzero(chosen).tolist()
         observation, returns = self.observation.copy(), np.zeros(len(chosen))
+        self._remake(indices)
         frames = self.simulators.reset(indices, self._seeds(indices))
         observation[indices] = self._interface.first(frames)
         for done, actions in enumerate(self._journal):
@@ -143,6 +162,11 @@ class EpisodeRunner:
             chosen = chosen & ~(running & (outcome.terminated | outcome.truncated))
         same = (observation == self.observation).all(1) & (returns == self._totals.reward)
         return np.logical_and(chosen, same)
+
+    def _remake(self, indices: list[int]) -> None:
+        if self.changes and isinstance(self.simulators, Remakable):
+            for index in indices:
+                self.simulators.remake([index], self._began_with[index])
 
     def _finish(self, ended: np.ndarray, outcome: Outcome) -> np.ndarray:
         seconds = time.perf_counter() - self._began

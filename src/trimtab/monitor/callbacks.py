@@ -1,20 +1,39 @@
 """How a run is watched and stopped from outside."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from trimtab.core.errors import UsageError
 from trimtab.core.types import Transition
 from trimtab.envs.episodes import episode_columns
 from trimtab.envs.simulators.base import Description
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.progress import Display
 from trimtab.monitor.signals import Interruption
+from trimtab.store.metrics import OWN
+from trimtab.store.policies.policy import AnyPolicy
 
 Kind = Literal["step", "episode", "evaluation"]
+
+
+class Live(Protocol):
+    """A run as a callback may read and change it."""
+
+    latest_metrics: dict[str, float]
+    own_numbers: dict[str, list[float]]
+    """The sum and the count of each that a callback has logged since the last row."""
+
+    @property
+    def env_kwargs(self) -> dict[str, Any]: ...
+
+    def policy(self) -> AnyPolicy: ...
+
+    def set_env(self, changes: dict[str, Any]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -27,6 +46,33 @@ class Event:
     data: dict[str, Any]
     stop: Callable[[], None] = field(repr=False)
     """Call it to end the run, which is then evaluated and saved, and can be continued."""
+    _run: Live = field(repr=False)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest row of metrics.csv."""
+        return dict(self._run.latest_metrics)
+
+    @property
+    def env_kwargs(self) -> dict[str, Any]:
+        """What `set_env` and any curriculum have changed so far."""
+        return dict(self._run.env_kwargs)
+
+    def policy(self) -> AnyPolicy:
+        """A copy of the policy as it is now."""
+        return self._run.policy()
+
+    def log(self, **numbers: float) -> None:
+        """The mean of each goes into the next row of metrics.csv, as own.NAME."""
+        for name, value in numbers.items():
+            if not (re.fullmatch(r"[\w./]+", name) and np.size(value) == 1):
+                raise UsageError(f"log() takes a plain name and one number, got {name}={value!r}.")
+            total = self._run.own_numbers.setdefault(OWN + name, [0.0, 0])
+            total[:] = total[0] + np.asarray(value, float).item(), total[1] + 1
+
+    def set_env(self, **env_kwargs: Any) -> None:
+        """Each training episode that begins from now on is made with these arguments."""
+        self._run.set_env(env_kwargs)
 
 
 Callback = Callable[[Event], object]
@@ -35,7 +81,10 @@ Callback = Callable[[Event], object]
 class Listener:
     """Keeps one seed's events for a callback, until a point where the run could be saved."""
 
-    def __init__(self, callback: Callback | None, seed: int, description: Description) -> None:
+    def __init__(
+        self, callback: Callback | None, seed: int, description: Description, run: Live
+    ) -> None:
+        self._run = run
         self._callback, self._seed, self._description = callback, seed, description
         self._origins = np.tile(description.interface.origins, description.interface.stack)
         self.stop_asked = False
@@ -62,7 +111,7 @@ class Listener:
 
     def _tell(self, kind: Kind, step: int, data: dict[str, Any]) -> None:
         if self._callback is not None:
-            self.waiting.append(Event(kind, self._seed, step, data, self._ask_to_stop))
+            self.waiting.append(Event(kind, self._seed, step, data, self._ask_to_stop, self._run))
 
     def deliver(self) -> None:
         while self._callback and self.waiting:

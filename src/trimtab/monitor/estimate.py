@@ -40,6 +40,8 @@ class Estimator:
         self._frames = np.concatenate([each.frames for each in held_out])
         self._actions = np.concatenate([each.actions for each in held_out])
         self._logged = float(np.mean([each.rewards.sum(dtype=float) for each in held_out]))
+        best = max(float(each.rewards.max()) for each in held_out)
+        self._ceiling = best * len(self._actions) / len(held_out)
         starts = np.cumsum([0, *(len(each.frames) for each in held_out)])
         pairs = zip(starts, held_out, strict=False)
         self._history = np.concatenate([at + each.history(interface)[:-1] for at, each in pairs])
@@ -54,4 +56,6 @@ class Estimator:
             gain += (self._value(state, stacked, own) - self._value(state, stacked, logged)).sum()
             squares += (((own - logged) / 2) ** 2).sum(dtype=float)
         stray = float(np.sqrt(squares / self._actions.size))
-        return Estimate(self._logged + float(gain) / self._episodes, self._logged, stray)
+        # Nothing in the data speaks for more than its best reward at every step.
+        estimated = min(self._logged + float(gain) / self._episodes, self._ceiling)
+        return Estimate(estimated, self._logged, stray)

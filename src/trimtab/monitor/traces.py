@@ -40,7 +40,7 @@ class Trace:
         interface, frames, sent = description.interface, episode.frames, episode.actions
         observed = Signals(interface, description.observation_names).observed
         applied = frames[1:, interface.last_action] if interface.control else sent
-        actions = interface.bounds.decode(applied).reshape(len(sent), -1).T
+        actions = interface.bounds.flat(interface.bounds.decode(applied), (len(sent),)).T
         return cls(
             seed,
             interface.action_repeat * np.arange(len(sent)),

@@ -158,6 +158,7 @@ class Critic(Network):
         if self.value_range and not self.atoms:
             offset, scale = batch.units
             target = jnp.clip(target, *((bound - offset) / scale for bound in self.value_range))
+        wanted = None
         if self.atoms:
             target = self._atoms.clip(target)
             shares = jax.nn.one_hot(next_values.argmin(0), self.critics, axis=0)
@@ -167,17 +168,25 @@ class Critic(Network):
             moved = td_target(batch, self._atoms.values[:, None] + bonus).T
             wanted = self._atoms.project(mixture, moved)
 
-        def critic_loss(weights: Tree) -> tuple[Array, tuple[Array, Array, Array]]:
-            outputs, misprediction = self._predicting(weights, batch)
-            values = self._means(outputs)
-            loss, errors = td_loss(values, target, batch)
-            if self.atoms:
-                cross_entropy = -(wanted * jax.nn.log_softmax(outputs)).sum(-1)
-                loss = (batch.weight * cross_entropy).mean(-1).sum()
-            return loss + self.prediction * misprediction, (errors, loss, values.mean())
-
-        gradient, figures = jax.grad(critic_loss, has_aux=True)(critics.weights)
+        gradient, figures = jax.grad(self.loss, has_aux=True)(
+            critics.weights, batch, target, wanted
+        )
         return Fit(self.descend(critics, gradient, progress), *figures)
+
+    def loss(
+        self, weights: Tree, batch: Batch, target: Array, wanted: Array | None
+    ) -> tuple[Array, tuple[Array, Array, Array]]:
+        """Toward values [B], or with atoms toward a distribution [B, atoms].
+
+        It also gives the errors [B], the loss to log, and the mean value.
+        """
+        outputs, misprediction = self._predicting(weights, batch)
+        values = self._means(outputs)
+        loss, errors = td_loss(values, target, batch)
+        if wanted is not None:
+            cross_entropy = -(wanted * jax.nn.log_softmax(outputs)).sum(-1)
+            loss = (batch.weight * cross_entropy).mean(-1).sum()
+        return loss + self.prediction * misprediction, (errors, loss, values.mean())
 
     @cached_property
     def wiring(self) -> Wiring:

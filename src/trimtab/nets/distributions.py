@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from trimtab.core.backend import jax, jnp
 from trimtab.core.types import Array, namespace
 
+LOG_STD_RANGE = (-20.0, 2.0)
+"""Of a deviation that a network gives."""
+
 
 @dataclass(frozen=True)
 class Gaussian:

@@ -50,7 +50,7 @@ class Network:
     output_scale: float | None = setting(
         None, "The bound (uniform) or gain (orthogonal) of the last layer's first weights.", least=0
     )
-    learning_rate: float = setting(3e-4, "Adam's step size.", least=0, tunable=True, common=True)
+    learning_rate: float = setting(3e-4, "The size of a step.", least=0, tunable=True, common=True)
     rate_schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant", "How the learning rate falls over the horizon."
     )
@@ -69,6 +69,9 @@ class Network:
     )
     max_grad_norm: float | None = setting(
         None, "Clip the gradient to this length.", above=0, tunable=True
+    )
+    optimizer: Reference | None = setting(
+        None, "In place of Adam: a function of the learning rate, such as optax:lion."
     )
     adam_epsilon: float = setting(1e-8, "Added to Adam's denominator.", above=0)
     columns: Columns | None = None
@@ -109,11 +112,13 @@ class Network:
 
     def trainable(self, weights: Tree) -> Trainable:
         """The weights with a fresh optimizer."""
+        if self.optimizer:
+            return Trainable(weights, jax.tree.map(np.asarray, self._own_optimizer.init(weights)))
         zeros = jax.tree.map(np.zeros_like, weights)
         return Trainable(weights, optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros))
 
     def descend(self, trainable: Trainable, gradient: Tree, progress: Array) -> Trainable:
-        """One step of Adam."""
+        """One step of the optimizer."""
         weights, optimizer = trainable
         if self.columns:  # The encoder follows the actor's loss, but not through the critics' step.
             gradient = jax.lax.stop_gradient(gradient)
@@ -122,10 +127,18 @@ class Network:
             gradient = optax.tree.scale(shrink, gradient)
         if not self.decoupled_decay:
             gradient = self._with_decay(gradient, weights)
-        step, optimizer = optax.scale_by_adam(eps=self.adam_epsilon).update(gradient, optimizer)
+        chosen = (
+            self._own_optimizer if self.optimizer else optax.scale_by_adam(eps=self.adam_epsilon)
+        )
+        step, optimizer = chosen.update(gradient, optimizer, weights)
         if self.decoupled_decay:
             step = self._with_decay(step, weights)
         return Trainable(optax.tree.add_scale(weights, -self.rate(progress), step), optimizer)
+
+    @cached_property
+    def _own_optimizer(self) -> optax.GradientTransformation:
+        """At a rate of 1 and uphill, as Adam's step is: `descend` applies the schedule."""
+        return optax.chain(references.load(self.optimizer)(1.0), optax.scale(-1.0))
 
     def _with_decay(self, direction: Tree, weights: Tree) -> Tree:
         if not self.weight_decay:

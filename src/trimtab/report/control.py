@@ -61,14 +61,16 @@ def _over_time(traces: Mapping[str, Sequence[Trace]]) -> Plot:
     for name, axes in zip(names, each, strict=True):
         for number, (controller, trace) in enumerate(firsts.items()):
             style = {"color": "0.55", "zorder": 1.9} if controller == "baseline" else {}
-            style = {"color": f"C{number}", "linewidth": 1.1} | style
+            style = {"color": f"C{number}", "linewidth": 1.1, "label": controller} | style
             style["drawstyle"] = "steps-post" if name in trace.actions else "default"
             (handles[controller],) = axes.plot(trace.steps, trace.signal(name), **style)
         if name in targets:
-            dashed = {"color": "black", "linewidth": 0.8, "linestyle": "--"}
+            dashed = {"color": "black", "linewidth": 0.8, "linestyle": "--", "label": "target"}
             (handles["target"],) = axes.plot(ours.steps, ours.signal(targets[name]), **dashed)
         for limit in (limit for limit in ours.limits if limit.signal.name == name):
-            handles["limit"] = axes.axhline(limit.bound, color="C3", linewidth=0.8, linestyle=":")
+            handles["limit"] = axes.axhline(
+                limit.bound, color="C3", linewidth=0.8, linestyle=":", label="limit"
+            )
         axes.set_title(shortened(name), loc="left")
         axes.ticklabel_format(axis="y", useOffset=False)
         if axes is not each[-1]:

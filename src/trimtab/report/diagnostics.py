@@ -10,8 +10,8 @@ from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.protocols import forward
 from trimtab.report.drawing import Plot, panels, shortened
 from trimtab.report.rollouts import EPISODES, Rollouts, replay_states, roll_out
-from trimtab.spaces.actions import Bounds
 from trimtab.spaces.interface import Interface
+from trimtab.spaces.mixed import Mixed
 from trimtab.store.folder import RunFolder
 from trimtab.store.policies.file import LATEST, load_policy, stored_about, stored_interface
 from trimtab.store.policies.policy import Policy
@@ -53,9 +53,11 @@ def from_checkpoint(
     if stored is None and fresh:
         states, source = fresh.states, f"of {EPISODES} fresh episodes, as no replay is kept"
     if fresh:
-        yield _saturation(policy, fresh.actions, f"in {EPISODES} fresh episodes")
+        yield _saturation(policy, _in_box(policy, fresh.actions), f"in {EPISODES} fresh episodes")
     elif states is not None and not interface.layout.pictures:
-        yield _saturation(policy, _unit_actions(policy, states), "on the states in replay")
+        yield _saturation(
+            policy, _in_box(policy, _unit_actions(policy, states)), "on the states in replay"
+        )
     if states is not None and names:
         newest = states[:, -interface.layout.numbers :] + _origins(interface)
         yield _states(newest[:, : len(names)], names, source)
@@ -83,6 +85,12 @@ def _unit_actions(policy: Policy, states: np.ndarray) -> np.ndarray:
     """For Wolpertinger, the actor's point."""
     actions: np.ndarray = forward(policy.layers, policy.weights, states.astype(np.float32))
     return actions.clip(-1, 1)
+
+
+def _in_box(policy: Policy, actions: np.ndarray) -> np.ndarray:
+    """With one number for each discrete choice, in place of its scores."""
+    bounds = policy.interface.bounds
+    return bounds.box.encode(bounds.values(actions)) if isinstance(bounds, Mixed) else actions
 
 
 def _values(fresh: Rollouts, title: str) -> Plot:
@@ -132,8 +140,8 @@ def _map(policy: Policy, states: np.ndarray, names: list[str], dimensions: Seque
         grid[:, dimension :: len(names)] = values.reshape(-1, 1)
     origins = _origins(policy.interface)
     lines = [line + origins[n] for line, n in zip(lines, dimensions, strict=True)]
-    box: Bounds = policy.interface.bounds.box
-    actions = box.decode(_unit_actions(policy, grid)).reshape(len(grid), -1)
+    box = policy.interface.bounds.box
+    actions = box.decode(_in_box(policy, _unit_actions(policy, grid))).reshape(len(grid), -1)
     across, height = (3, 2.4) if box.size > 2 else (2, 3)
     figure, each = panels(min(box.size, 6), across, height)
     for index, axes in enumerate(each):

@@ -31,8 +31,15 @@ def from_metrics(log: RunLog) -> Iterator[Plot]:
 
 def _both(log: RunLog, axes: Any, name: str, against: str) -> tuple[list[Any], list[str]]:
     lines = [
-        curve(axes, *log.series(name, against), color="C0", alpha=0.6),
-        curve(axes, *log.series(f"eval_{name}", against), color="C1", marker="o", markersize=4),
+        curve(axes, *log.series(name, against), color="C0", alpha=0.6, label="training"),
+        curve(
+            axes,
+            *log.series(f"eval_{name}", against),
+            color="C1",
+            marker="o",
+            markersize=4,
+            label="evaluation",
+        ),
     ]
     along(axes, against)
     return lines, ["training", "evaluation"]
@@ -44,7 +51,7 @@ def _returns(log: RunLog) -> Plot:
         lines, labels = _both(log, axes, "return", against)
         if "eval_baseline" in log.columns:
             x, y = log.series("eval_baseline", against)
-            lines.append(curve(axes, x, y, **BASELINE))
+            lines.append(curve(axes, x, y, label="baseline", **BASELINE))
             labels.append("baseline")
     legend(figure, lines, labels)
     by_step.set_ylabel("return")

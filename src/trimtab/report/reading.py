@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,12 @@ import numpy as np
 from trimtab.config.schema import common_rules, settings_of
 from trimtab.config.settings import RunSettings
 from trimtab.core.errors import UsageError
+from trimtab.report.drawing import smoothed
 from trimtab.store.folder import CONFIG, ENDED, METRICS, SWEEP, RunFolder, dotted
 from trimtab.store.metrics import read_rows
 from trimtab.store.secrets import masked
+
+MOST_IN_A_LEGEND = 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class RunLog:
     record: dict[str, Any]
     columns: dict[str, np.ndarray]
     """NaN where a row has no value."""
+    smoothing: int = 1
+    """Points of a curve to average."""
 
     @property
     def status(self) -> str:
@@ -33,7 +39,8 @@ class RunLog:
 
     def series(self, name: str, against: str = "step") -> tuple[np.ndarray, np.ndarray]:
         x, y = (self.columns.get(key, np.empty(0)) for key in (against, name))
-        return (x[~np.isnan(y)], y[~np.isnan(y)]) if len(y) else (y, y)
+        x, y = (x[~np.isnan(y)], y[~np.isnan(y)]) if len(y) else (y, y)
+        return x, smoothed(y, self.smoothing) if self.smoothing > 1 else y
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,8 @@ class RunGroup:
     label: str
     settings: dict[str, Any]
     logs: list[RunLog]
+    legend: str = ""
+    """What a figure calls it."""
 
     @property
     def task(self) -> str:
@@ -77,7 +86,7 @@ def read_logs(paths: Sequence[Path]) -> tuple[list[RunLog], list[str]]:
     return list(logs.values()), skipped
 
 
-def grouped(logs: Sequence[RunLog]) -> tuple[list[RunGroup], list[str]]:
+def grouped(logs: Sequence[RunLog], labels: Sequence[str] = ()) -> tuple[list[RunGroup], list[str]]:
     """The groups, and the settings in which they differ.
 
     A seed that is there twice is no further sample, but a repeat, as after editing the simulator.
@@ -93,8 +102,28 @@ def grouped(logs: Sequence[RunLog]) -> tuple[list[RunGroup], list[str]]:
     configs = [json.loads(key) for key, _ in alike]
     names = dict.fromkeys(["algorithm", "env", *(name for config in configs for name in config)])
     differing = [n for n in names if any(c.get(n) != configs[0].get(n) for c in configs)]
-    pairs = zip(configs, alike.values(), strict=True)
-    return [RunGroup(_label(seeds), config, seeds) for config, seeds in pairs], differing
+    places = list(map(_label, alike.values()))
+    if labels and len(labels) != len(alike):
+        shown = ", ".join(places)
+        raise UsageError(f"--labels needs one for each of the {len(alike)} groups: {shown}.")
+    legends = labels or _legends(configs, differing) or places
+    groups = zip(places, configs, alike.values(), legends, strict=True)
+    return [RunGroup(*each) for each in groups], differing
+
+
+def _legends(configs: list[dict[str, Any]], differing: list[str]) -> list[str]:
+    """The fewest settings that tell the groups apart, if a few do. The others follow from them."""
+    for count in range(1, MOST_IN_A_LEGEND + 1):
+        for names in islice(combinations(differing, count), 2_000):
+            texts = [", ".join(_setting(name, config) for name in names) for config in configs]
+            if len(set(texts)) == len(texts):
+                return texts
+    return []
+
+
+def _setting(name: str, config: dict[str, Any]) -> str:
+    value = str(config.get(name, "none"))
+    return value.rpartition(":")[2] if name in ("algorithm", "env") else f"{name} = {value}"
 
 
 def _label(logs: list[RunLog]) -> str:

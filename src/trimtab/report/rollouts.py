@@ -12,7 +12,6 @@ from trimtab.build.agent import build_learner
 from trimtab.build.environment import open_job
 from trimtab.build.host_state import as_guest, use_compilation_cache
 from trimtab.core.randomness import Stream, episode_seed
-from trimtab.core.types import Spec
 from trimtab.envs.playing import play
 from trimtab.envs.simulators.base import Simulators
 from trimtab.spaces.interface import Interface
@@ -58,7 +57,7 @@ def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
         config, interface = opened.config, opened.probe.description.interface
         policy.interface.require_same_spaces(interface.public, "The policy", "the environment")
         use_compilation_cache()
-        spec = Spec(interface.observation_size, interface.action_size, config.run.envs)
+        spec = interface.spec(config.run.envs)
         value = Valuer(*build_learner(config, spec, interface))
         learner = value.learner
         saved = fill(value.blank(), Checkpoint(folder / "checkpoint").load()[0], "agent/")

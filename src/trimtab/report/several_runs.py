@@ -81,16 +81,20 @@ def _curves(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
         lines = []
         for group, color in zip(groups, COLORS, strict=False):
             series = [log.series("eval_return", against) for log in group.logs]
-            for points in series if len(groups) <= 3 else ():
-                curve(axes, *points, color=color, alpha=0.25, linewidth=0.7, marker="")
+            faint = {"color": color, "linewidth": 0.7, "marker": ""}
+            for log, points in zip(group.logs, series, strict=True):
+                label = f" {group.legend}: seed {log.settings['seed']}"
+                curve(axes, *points, label=label, alpha=0.25, visible=len(groups) <= 3, **faint)
             x, scores = _aligned(group, series)
             middle = statistics.interquartile_mean(scores)
-            lines.append(curve(axes, x, middle, color=color, marker=""))
+            lines.append(curve(axes, x, middle, label=f" {group.legend}", color=color, marker=""))
             if interval := _band(scores):
                 axes.fill_between(x, *interval, color=color, alpha=0.15, linewidth=0)
+                for end, y in zip(("low", "high"), interval, strict=True):
+                    axes.plot(x, y, label=f" {group.legend}: {end}", visible=False)
         along(axes, against)
     each[0].set_ylabel("evaluation return")
-    legend(figure, lines, [group.label for group in groups])
+    legend(figure, lines, [group.legend for group in groups])
     caption = (
         f"Interquartile means over seeds for the best {len(COLORS)} groups at most, with their "
         "intervals. A seed that has ended keeps its last value, and failed seeds are left out. "
@@ -115,11 +119,14 @@ def _intervals(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
     figure, (axes,) = panels(1, height=0.6 + 0.3 * len(groups))
     bar = {"alpha": 0.35, "linewidth": 9, "solid_capstyle": "butt"}
     for row, (group, color) in enumerate(zip(groups, COLORS, strict=False)):
+        name = group.legend
         if interval := _band(group.scores):
-            axes.plot(interval, [row, row], color=color, **bar)
-        axes.plot(group.scores, [row] * len(group.scores), ".", color=color)
-        axes.plot(_summary(group), row, "|", color="black", markersize=12)
-    axes.set_yticks(range(len(groups)), [shortened(group.label, 45) for group in groups])
+            axes.plot(interval, [row, row], color=color, label=f" {name}: interval", **bar)
+        axes.plot(
+            group.scores, [row] * len(group.scores), ".", color=color, label=f" {name}: seeds"
+        )
+        axes.plot(_summary(group), row, "|", color="black", markersize=12, label=f" {name}")
+    axes.set_yticks(range(len(groups)), [shortened(group.legend, 45) for group in groups])
     axes.set(xlabel="final return", ylim=(len(groups) - 0.5, -0.5))
     caption = "Dots are seeds, the stroke is their interquartile mean, and the bar its interval."
     return Plot(f"final-{number}", f"Seeds on {task}", caption, figure)

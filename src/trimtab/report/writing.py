@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib
 
 from trimtab.core.errors import TrimtabError, UsageError
-from trimtab.report import control, diagnostics, one_run, page, several_runs
+from trimtab.report import control, diagnostics, figure_files, one_run, page, several_runs
 from trimtab.report.drawing import STYLE, Plot
 from trimtab.report.page import PageTable
 from trimtab.report.reading import RunLog, grouped, read_logs
@@ -21,7 +21,7 @@ from trimtab.training.assessment import Assessor
 @dataclass(frozen=True)
 class ReportOptions:
     figures: Path | None = None
-    """A folder that gets each figure as a file."""
+    """A folder that gets each plot as a file, and its numbers."""
     format: str = "png"
     dimensions: Sequence[int] | None = None
     play: bool = True
@@ -32,6 +32,8 @@ class ReportOptions:
     control: Mapping[str, Any] = field(default_factory=dict)
     """A baseline, and what to watch."""
     grid: Mapping[str, Any] | None = None
+    labels: Sequence[str] = ()
+    smoothing: int = 1
 
 
 def write_report(
@@ -44,6 +46,7 @@ def write_report(
     """The files that were written, and a line on each path that was left out."""
     _require_replaceable(out)
     logs, skipped = read_logs(paths)
+    logs = [replace(log, smoothing=options.smoothing) for log in logs]
     if options.within and len(logs) > 1:
         logs = [replace(log, path=log.path.relative_to(options.within)) for log in logs]
     sections: list[Plot | PageTable] = list(first)
@@ -58,7 +61,7 @@ def write_report(
             settings = list(log.settings.items())
             sections.append(PageTable("Settings", "As in config.toml.", (), settings))
         else:
-            groups, differing = grouped(logs)
+            groups, differing = grouped(logs, options.labels)
             title = title or f"{len(logs)} runs of {len(groups)} config{'s' * (len(groups) > 1)}"
             sections += several_runs.compare(groups, differing)
             if len(paths) == 1 and (paths[0] / CONFIG).is_file():
@@ -70,9 +73,9 @@ def write_report(
         files = {out: page.render(title, sections).encode()}
         for plot in sections if options.figures else ():
             if options.figures and isinstance(plot, Plot) and plot.figure is not None:
-                path = options.figures / f"{plot.name}.{options.format}"
-                _require_replaceable(path)
-                files[path] = page.picture(plot, options.format)
+                for name, content in figure_files.files_of(plot, options.format):
+                    _require_replaceable(options.figures / name)
+                    files[options.figures / name] = content
     for path, content in files.items():
         write_atomically(path, content)
     return list(files), skipped
@@ -116,5 +119,6 @@ def _summary(log: RunLog) -> PageTable:
 
 def _require_replaceable(path: Path) -> None:
     has_content = path.exists() and path.stat().st_size
-    if path.is_dir() or (has_content and page.MARK.encode() not in path.read_bytes()):
+    mark = ",".join(figure_files.HEADER) if path.suffix == ".csv" else page.MARK
+    if path.is_dir() or (has_content and mark.encode() not in path.read_bytes()):
         raise UsageError(f"{path} exists and is not from an earlier report. Choose another name.")

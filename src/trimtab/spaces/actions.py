@@ -1,6 +1,7 @@
 """What an environment accepts as an action."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,13 +11,25 @@ import numpy as np
 from trimtab.core.types import Array, clip, namespace
 
 
-def one_of(actions: np.ndarray, index: int) -> Array:
+def one_of(actions: Any, index: int) -> Any:
     """A Box's action is an array even with no axes, and a Discrete one a number that hashes."""
-    return actions[index, ...] if actions.dtype.kind == "f" else actions[index]
+    if isinstance(actions, np.ndarray):
+        return (actions[index, ...] if actions.dtype.kind == "f" else actions[index]).copy()
+    if isinstance(actions, dict):
+        return {key: one_of(part, index) for key, part in actions.items()}
+    return tuple(one_of(part, index) for part in actions)
+
+
+class _OneArray:
+    shape: tuple[int, ...]
+
+    def flat(self, action: Any, lead: tuple[int, ...] = ()) -> np.ndarray:
+        """From the environment's form to [*lead, M]."""
+        return np.asarray(action, float).reshape(*lead, math.prod(self.shape))
 
 
 @dataclass(frozen=True)
-class Bounds:
+class Bounds(_OneArray):
     """The box of allowed actions. `low` and `high` are flat."""
 
     low: tuple[float, ...]
@@ -65,6 +78,10 @@ class Bounds:
         """What `decode` takes -> the action [..., A] that a critic is shown for it."""
         return clip(sent, 1)
 
+    def from_learned(self, learned: np.ndarray) -> Any:
+        """From what replay holds to the environment's form."""
+        return self.decode(learned)
+
     def encode(self, action: np.ndarray) -> np.ndarray:
         """The inverse of `decode`, for flat actions [..., A]."""
         _, _, center, radius = self.arrays
@@ -77,7 +94,7 @@ class Bounds:
 
 
 @dataclass(frozen=True)
-class Choices:
+class Choices(_OneArray):
     """A finite set of actions. One is sent by its number, and learned from by its embedding."""
 
     count: int
@@ -126,6 +143,9 @@ class Choices:
 
     def as_learned(self, sent: np.ndarray) -> np.ndarray:
         return self.units[sent[..., 0].astype(int)]
+
+    def from_learned(self, learned: np.ndarray) -> Any:
+        return self.decode(self._tree.query(learned)[1][..., None])
 
     def encode(self, action: np.ndarray) -> np.ndarray:
         """Flat actions [..., M] -> their embeddings [..., A]"""

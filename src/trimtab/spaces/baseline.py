@@ -10,12 +10,13 @@ import numpy as np
 
 from trimtab.core.errors import UsageError
 from trimtab.core.references import blame
-from trimtab.spaces.actions import Bounds
+from trimtab.spaces.interface import Actions
+from trimtab.spaces.mixed import Mixed
 from trimtab.spaces.observations import show
 
 
 class Baseline:
-    def __init__(self, given: Any, bounds: Bounds, is_shared: bool = False) -> None:
+    def __init__(self, given: Any, bounds: Actions, is_shared: bool = False) -> None:
         """`given` is a controller, or a class or a factory of one. A shared one is copied."""
         if not callable(given):
             raise UsageError(f"baseline should be a class or a function, got {show(given)}.")
@@ -40,11 +41,13 @@ class Baseline:
             self.reset()
         action = _guarded(self._controller, observation)
         try:
-            flat = np.asarray(action, float).reshape(self._bounds.size)
-        except (TypeError, ValueError):
-            flat = np.array(math.nan)
-        if not math.isfinite(flat.sum()):
-            wanted = f"{self._bounds.size} finite number(s)"
+            flat = self._bounds.flat(action)
+        except (TypeError, ValueError, LookupError):
+            flat = np.full(math.prod(self._bounds.shape), math.nan)
+        wanted, fits = f"{len(flat)} finite number(s)", math.isfinite(flat.sum())
+        if isinstance(mixed := self._bounds, Mixed):
+            wanted, fits = str(mixed), fits and mixed.allows(flat)[mixed.is_discrete].all()
+        if not fits:
             raise UsageError(f"The baseline should return {wanted}, but returned {action!r:.200}")
         return self._bounds.encode(flat)
 

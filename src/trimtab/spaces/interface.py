@@ -13,15 +13,18 @@ import numpy as np
 
 from trimtab.core.errors import UsageError
 from trimtab.core.stored import from_json, typed
-from trimtab.core.types import Array, namespace
+from trimtab.core.types import Array, Spec, namespace
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.control import Control
 from trimtab.spaces.layout import Layout
-from trimtab.spaces.observations import Field, show
+from trimtab.spaces.mixed import Mixed
+from trimtab.spaces.observations import Field, nested, show
 from trimtab.spaces.roster import Group, Roster
 
 MOST_OBSERVED, MOST_ACTIONS, MOST_AGENTS = 2**24, 10_000, 1_000
 """The first two count numbers: in all agents' stacked observations, and in one action."""
+
+Actions = Bounds | Choices | Mixed
 
 
 class Member(NamedTuple):
@@ -35,7 +38,7 @@ class Interface:
     """What a policy takes and gives."""
 
     fields: tuple[Field, ...]
-    bounds: Bounds | Choices
+    bounds: Actions
     stack: int = 1
     action_repeat: int = 1
     team: tuple[Member, ...] = ()
@@ -59,9 +62,11 @@ class Interface:
                 for name, group, agent in members
             ])  # fmt: skip
         actions = stored["bounds"]
-        bounds: Bounds | Choices
+        bounds: Actions
         if "low" in actions:
             bounds = from_json(Bounds, actions)
+        elif "parts" in actions:
+            bounds = from_json(Mixed, actions)
         else:
             bounds = from_json(Choices, actions, table=table)
         rest = {key: stored[key] for key in ("fields", "stack", "action_repeat")}
@@ -133,6 +138,14 @@ class Interface:
     def action_size(self) -> int:
         return self.bounds.size
 
+    @property
+    def choices(self) -> tuple[int, ...]:
+        """The options of each discrete choice, whose scores end a learner's action."""
+        return self.bounds.groups.counts if isinstance(self.bounds, Mixed) else ()
+
+    def spec(self, envs: int = 1, gaps: bool = False) -> Spec:
+        return Spec(self.observation_size, self.action_size, envs, gaps, choices=self.choices)
+
     def encode(
         self, observation: Any, lead: tuple[int, ...] = (), axis: str = "environment"
     ) -> np.ndarray:
@@ -142,10 +155,15 @@ class Interface:
         parts = [field.encode(observation, lead, axis) for field in self.fields]
         return np.concatenate(parts, axis=-1)
 
+    def encode_many(self, observations: Any) -> np.ndarray:
+        """[N, size], where N is the first axis of the observations' arrays."""
+        first = next(field for field in self.fields if field.constant is None).find(observations)
+        return self.encode(observations, (len(first) if hasattr(first, "__len__") else 1,), "row")
+
     def decode(self, stacked: np.ndarray) -> Any:
-        """The newest observation in a stack [D] with no pictures, in the environment's form."""
-        frame = stacked[len(stacked) - self.frame_size :]
-        return _nested({field.path: field.decode(frame[span]) for field, span in self.spans})
+        """A stack [..., D] with no pictures -> its newest observation, in the user's form."""
+        frame = stacked[..., stacked.shape[-1] - self.frame_size :]
+        return nested({field.path: field.decode(frame[..., span]) for field, span in self.spans})
 
     @cached_property
     def origins(self) -> np.ndarray:
@@ -188,11 +206,3 @@ class Interface:
 
     def describe_fields(self) -> str:
         return "; ".join(map(str, self.fields))
-
-
-def _nested(parts: dict[tuple[str | int, ...], Any]) -> Any:
-    if () in parts:
-        return parts[()]
-    keys = list(dict.fromkeys(path[0] for path in parts))
-    inner = {k: _nested({p[1:]: part for p, part in parts.items() if p[0] == k}) for k in keys}
-    return tuple(inner.values()) if keys == list(range(len(keys))) else inner

@@ -116,11 +116,12 @@ class Field:
         return values.astype(float) + (self._origin if self.origin else 0)
 
     def decode(self, flat: np.ndarray) -> Any:
-        """The inverse of `encode`, for one observation that is no picture."""
+        """The inverse of `encode` [..., size], unless it is a picture."""
+        shape = flat.shape[:-1] + self.shape
         if not self.choices:
-            return (self.raw(flat) if self.origin else flat.copy()).reshape(self.shape)
-        values = np.flatnonzero(flat) - np.cumsum((0, *self.choices[:-1])) + self.starts
-        return values.reshape(self.shape)[()]
+            return (self.raw(flat) if self.origin else flat.copy()).reshape(shape)
+        meanings = np.broadcast_to(self.one_hot_plan[1], flat.shape)
+        return meanings[flat != 0].reshape(shape)[()]
 
     def one_hot(self, values: Array) -> Array:
         """[..., elements] -> [..., size]"""
@@ -179,3 +180,12 @@ class Field:
         if array.dtype.kind not in "biuf" or not fits:
             raise UsageError(f"{self.name} should be numbers of shape {shape}, got {show(value)}")
         return array
+
+
+def nested(parts: dict[tuple[str | int, ...], Any]) -> Any:
+    """From arrays by their paths to dicts and tuples."""
+    if () in parts:
+        return parts[()]
+    keys = list(dict.fromkeys(path[0] for path in parts))
+    inner = {k: nested({p[1:]: part for p, part in parts.items() if p[0] == k}) for k in keys}
+    return tuple(inner.values()) if keys == list(range(len(keys))) else inner

@@ -123,6 +123,8 @@ def _write_window(rows: Tree, window: Tree, start: Array, stop: Array) -> Tree:
 
 def stored_reading(folder: Path) -> Interface | None:
     """How the run in this folder, or the first of its seeds, has read observations so far."""
+    if folder.is_file():
+        return stored_interface(folder)
     for place in folder, *sorted(folder.glob("seed-*")):
         checkpoint = Checkpoint(place / "checkpoint")
         if checkpoint.exists() and "interface" in (header := checkpoint.load()[1]):

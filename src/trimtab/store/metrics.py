@@ -1,4 +1,8 @@
-"""metrics.csv: a row for each log point, with empty cells where nothing was measured."""
+"""metrics.csv: a row for each log point, with empty cells where nothing was measured.
+
+A callback's own columns join the end of the header when they first come. Byte offsets into the file
+do not count them, so that those which are stored stay right.
+"""
 
 import csv
 import math
@@ -6,7 +10,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from trimtab.store.files import writing
+from trimtab.store.files import write_atomically, writing
+
+OWN = "own."
 
 
 class MetricsFile:
@@ -15,16 +21,21 @@ class MetricsFile:
         self._path = path
         self._file = path.open("a", newline="", encoding="utf-8")
         with writing(path), path.open("rb") as file:  # A file that was cut may end in mid-row.
-            self._file.truncate(file.read(keep_bytes).rfind(b"\n") + 1)
-        self._writer = csv.DictWriter(self._file, columns, lineterminator="\n")
+            self._own = _own_part(file.readline()) if keep_bytes else b""
+            file.seek(0)
+            self._file.truncate(file.read(keep_bytes + len(self._own)).rfind(b"\n") + 1)
+        self._columns = columns + self._own.decode().split(",")[1:]
         if not path.stat().st_size:
-            self._writer.writeheader()
+            self._own, self._columns = b"", columns
+            csv.writer(self._file, lineterminator="\n").writerow(columns)
             self._file.flush()
 
     def write(self, row: Mapping[str, float]) -> None:
+        if new := [name for name in row if name.startswith(OWN) and name not in self._columns]:
+            self._widen(new)
         cells = {k: v if isinstance(v, int) else f"{v:.9g}" for k, v in row.items()}
         with writing(self._path):
-            self._writer.writerow(cells)
+            csv.DictWriter(self._file, self._columns, lineterminator="\n").writerow(cells)
             self._file.flush()
 
     def commit(self) -> int:
@@ -32,10 +43,22 @@ class MetricsFile:
         with writing(self._path):
             self._file.flush()
             os.fsync(self._file.fileno())
-        return os.fstat(self._file.fileno()).st_size
+        return os.fstat(self._file.fileno()).st_size - len(self._own)
 
     def close(self) -> None:
         self._file.close()
+
+    def _widen(self, names: list[str]) -> None:
+        added = "".join(f",{name}" for name in names).encode()
+        self._file.close()
+        write_atomically(self._path, self._path.read_bytes().replace(b"\n", added + b"\n", 1))
+        self._file = self._path.open("a", newline="", encoding="utf-8")
+        self._own, self._columns = self._own + added, self._columns + names
+
+
+def _own_part(header: bytes) -> bytes:
+    _, mark, rest = header.rstrip().partition(f",{OWN}".encode())
+    return mark + rest
 
 
 def read_rows(
@@ -44,8 +67,9 @@ def read_rows(
     """The whole rows from a byte on, up to that step, and the byte after them."""
     rows = []
     with path.open("rb") as file:
-        names = next(csv.reader([file.readline().decode()]), [])
-        offset = file.seek(max(offset, file.tell()))
+        header = file.readline()
+        names, own = next(csv.reader([header.decode()]), []), len(_own_part(header))
+        offset = file.seek(max(offset + own, file.tell())) - own
         for line in file:
             cells = zip(names, line.decode().rstrip().split(","), strict=False)
             if not line.endswith(b"\n"):  # It is being written.

@@ -1,7 +1,6 @@
 """`trimtab.Agent`: an agent for a loop that the user owns."""
 
 import copy
-import math
 import os
 import sys
 import warnings
@@ -29,6 +28,7 @@ from trimtab.loops.train_step import TrainStep
 from trimtab.monitor.advice import Advisor
 from trimtab.nets.network import networks_of
 from trimtab.spaces.interface import Interface
+from trimtab.spaces.mixed import Mixed
 from trimtab.spaces.observations import show
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.folder import RunFolder
@@ -92,7 +92,7 @@ class Agent:
         """The transitions observed so far."""
         return self._steps
 
-    def act(self, observation: Any) -> np.ndarray:
+    def act(self, observation: Any) -> Any:
         """An exploring action, in the environment's units. It runs in NumPy alone."""
         self._require_idle("act")
         frame, collector = self._encode(observation, "act"), self._collector
@@ -102,8 +102,7 @@ class Agent:
             collector.observation[0] = collector.interface.first(frame)
         self._decision = collector.decide(self._train_step.plan)
         self._first = None if self._steps else copy.deepcopy(observation)
-        result: np.ndarray = collector.interface.bounds.decode(self._decision.sent[0])
-        return result
+        return collector.interface.bounds.decode(self._decision.sent[0])
 
     def observe(
         self,
@@ -277,12 +276,13 @@ class Agent:
 
     def _applied(self, action: Any) -> np.ndarray:
         actions = self._interface.bounds
+        wanted = (
+            f"be {actions}" if isinstance(actions, Mixed) else f"have the shape {actions.shape}"
+        )
         try:
-            flat = np.asarray(action, float).reshape(math.prod(actions.shape))
-        except (TypeError, ValueError):
-            raise UsageError(
-                f"action should have the shape {actions.shape}, got {show(action)}"
-            ) from None
+            flat = actions.flat(action)
+        except (TypeError, ValueError, LookupError):
+            raise UsageError(f"action should {wanted}, got {show(action)}") from None
         for index in np.flatnonzero(~actions.allows(flat)).tolist():
             raise UsageError(
                 f"action[{index}] is {flat[index]:g}, not {actions.describe_range(index)}"

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.build.control import require_signals
+from trimtab.build.from_policy import task_settings
 from trimtab.build.host_state import as_guest, use_compilation_cache
 from trimtab.config.request import Config
 from trimtab.config.schema import settings_of
@@ -36,23 +37,38 @@ from trimtab.monitor.progress import choose_display
 from trimtab.monitor.signals import Interruption
 from trimtab.store.checkpoint import stored_reading
 from trimtab.store.folder import CONFIG, ENDED, RunFolder
-from trimtab.store.policies.file import LATEST, load_policy, needs_candidates, stored_table
+from trimtab.store.policies.file import (
+    BEST,
+    LATEST,
+    load_policy,
+    needs_candidates,
+    stored_interface,
+    stored_table,
+)
 from trimtab.store.policies.policy import AnyPolicy, Policy
 from trimtab.store.secrets import scrubbed
+from trimtab.training.insides import StoredCritic, transitions
 from trimtab.training.launch import launch
 
 PathLike = str | os.PathLike[str]
 
 
 class Run:
-    """A run folder."""
+    """A run folder, or one policy file."""
 
     def __init__(self, path: PathLike, *, trust: bool = False) -> None:
         """With `trust`, code that the folder names may run even if you have never named it."""
         self._trust = trust
         self.path = Path(path).expanduser().absolute()
+        self._file = self.path if self.path.is_file() else None
+        if self._file and (home := _run_of(self._file)):
+            self.path = home
         self._folder = RunFolder(self.path)
-        self._settings = self._folder.config()
+        if self.path.is_file():
+            self._settings = {"seed": 0, **task_settings(stored_interface(self.path))}
+        else:
+            self._settings = self._folder.config()
+        self._critic: tuple[Any, StoredCritic] | None = None
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -74,12 +90,17 @@ class Run:
         return [Run(each, trust=self._trust)._with_objects(self._settings) for each in folders]
 
     def policy(self, *, best: bool = False, agent: str | int | None = None) -> AnyPolicy:
-        candidates = self._settings.get("candidates") if needs_candidates(self.path, best) else None
+        if best and self._file:
+            raise UsageError(f"best chooses within a run folder, but {self._file} is one policy.")
+        source = self._file or self.path
+        candidates = self._settings.get("candidates") if needs_candidates(source, best) else None
         require_trusted(self.path, {"candidates": candidates}, self._trust)
         function = references.load(candidates)
-        policy = load_policy(self.path, best=best, agent=agent, candidates=function)
+        policy = load_policy(source, best=best, agent=agent, candidates=function)
         if not (isinstance(policy, Policy) and policy.is_residual):
             return policy
+        if "baseline" not in self._settings:
+            raise UsageError("This policy corrects your controller. Name that in --baseline.")
         require_trusted(self.path, {"baseline": self._settings["baseline"]}, self._trust)
         return policy.correcting(references.load(self._settings["baseline"]))
 
@@ -143,6 +164,20 @@ class Run:
         with as_guest():
             return evaluate_baseline(source, seeds, run.eval_max_steps, record=trace)
 
+    def value(self, observation: Any, action: Any = None) -> Any:
+        """The discounted return that the last critic expects, in the rewards' own units.
+
+        It takes raw inputs, one or a batch. With no action it rates the policy's.
+        """
+        saved = self._folder.record().get("steps")
+        if self._critic is None or self._critic[0] != saved:  # The run may have been continued.
+            self._critic = saved, StoredCritic(self.path, self.policy(), self._trust)
+        return self._critic[1](observation, action)
+
+    def transitions(self) -> dict[str, Any]:
+        """Replay as raw arrays: one environment's steps in order, and then the next one's."""
+        return transitions(self.path)
+
     def _trained(self) -> list["Run"]:
         """`seeds`, if each has a policy. It warns of those that are unfinished."""
         runs = self.seeds
@@ -168,6 +203,13 @@ class Run:
         return self
 
 
+def _run_of(file: Path) -> Path | None:
+    """The folder of the run that keeps this policy, which knows its environment."""
+    folder = file.parent.parent if file.parent.name == "policies" else file.parent
+    is_kept = file.name in (LATEST, BEST) or folder != file.parent
+    return folder if is_kept and (folder / CONFIG).is_file() else None
+
+
 def evaluation_job(
     of: Run, episodes: int, seed: int, env: Reference | None, env_kwargs: dict[str, Any] | None
 ) -> tuple[RunSettings, Source]:
@@ -175,9 +217,8 @@ def evaluation_job(
     run = settings_of(RunSettings, of._settings | {"eval_episodes": episodes, "seed": seed})
     source = settings_of(Source, of._settings).with_env(run.eval_env, run.eval_env_kwargs)
     if env is None and source.env is None:
-        raise UsageError(
-            f"{of.path} names no environment, as an Agent or logs made it. Pass --env."
-        )
+        maker = "it is a bare policy" if of.path.is_file() else "an Agent or logs made it"
+        raise UsageError(f"{of.path} names no environment, as {maker}. Pass --env.")
     code = {"env": None if env else source.env, "wrappers": source.wrappers}
     code["baseline"] = source.baseline if source.residual else None
     if (env or source.env) == "unity":

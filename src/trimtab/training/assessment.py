@@ -19,7 +19,6 @@ from trimtab.monitor.comparison import Advantage
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.traces import Trace
 from trimtab.spaces.observations import figure
-from trimtab.store.folder import RunFolder
 from trimtab.training.api import Run, evaluation_job
 
 MOST_POINTS = 250
@@ -55,6 +54,7 @@ class Assessor:
         stored = self.run._settings.get("baseline")
         is_lost = stored is not None and not references.can_be_found(stored)
         self._baseline = remember_reference(given.pop("baseline", None))
+        is_lost = is_lost or (stored is None and bool(self.run._settings.get("residual")))
         if is_lost and self._baseline:  # A residual's has moved, or was an object.
             given["baseline"] = self._baseline
         elif is_lost and not self.run._settings.get("residual"):
@@ -79,7 +79,7 @@ class Assessor:
         if self.has_baseline:
             baseline = self.run.evaluate_baseline(episodes, baseline=self._baseline, **options)
         seeds = {
-            RunFolder(run.path).config()["seed"]: run.evaluate(episodes, best=best, **options)
+            run._settings["seed"]: run.evaluate(episodes, best=best, **options)
             for run in self.run._trained()
         }
         found = Assessment(plant, seeds, baseline)

@@ -53,6 +53,9 @@ class RunState:
     estimate: dict[str, float] | None = None
     """An offline run's last."""
     recent_returns: list[float] = field(default_factory=list)
+    stage: int = -1
+    """Of a curriculum."""
+    own_numbers: dict[str, list[float]] = field(default_factory=dict)
     needs_confirming: bool = False
     confirmation_episodes: int = 0
     solved: dict[str, float] | None = None

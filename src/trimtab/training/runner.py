@@ -18,6 +18,7 @@ from trimtab.core import references
 from trimtab.core.backend import collector_paused
 from trimtab.core.errors import Interrupted, NotFinite, TrimtabError, UsageError
 from trimtab.envs.checks.endings import EndingCheck
+from trimtab.envs.remaking import Remakable
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.envs.simulators.device import DeviceSimulators
 from trimtab.envs.source import Source
@@ -203,6 +204,8 @@ def _build_loop(
         starts = [session.start for session in group]
         return DeviceLoop(setup.agent, training.batch, horizon, starts)
     (session,) = group
+    if isinstance(training, Remakable) and not opened.source.is_instance:
+        session.runner = runner
     wants_steps = callbacks.callback and isinstance(setup.agent, ActorLearner)
     on_step = session.listener.on_step if wants_steps else None
     overlap = setup.config.given.get("overlap", False)

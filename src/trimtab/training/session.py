@@ -11,12 +11,14 @@ import numpy as np
 
 from trimtab.agent.team import AnyAgent
 from trimtab.config.settings import RunSettings
-from trimtab.core.errors import TrimtabError
+from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.randomness import Stream
 from trimtab.envs.episodes import RETURN, absent_info, episode_columns
+from trimtab.envs.remaking import REFUSAL
 from trimtab.envs.simulators.absent import NoSimulators
 from trimtab.loops.base import Loop, Report
 from trimtab.loops.change_check import ROUNDING, differs
+from trimtab.loops.episode_runner import EpisodeRunner
 from trimtab.monitor.advice import Advisor
 from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks, Listener
@@ -26,11 +28,12 @@ from trimtab.monitor.evaluation import Evaluation, Evaluator, episode_seeds, eva
 from trimtab.monitor.metrics import ACTIVITIES, MetricMeans
 from trimtab.monitor.progress import Progress
 from trimtab.store.folder import METRICS, RunFolder
-from trimtab.store.metrics import MetricsFile
+from trimtab.store.metrics import MetricsFile, read_rows
 from trimtab.store.policies.file import BEST, LATEST, is_whole
 from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.shortfall import shortfall
 from trimtab.training.checkpointing import CheckpointManager
+from trimtab.training.curriculum import Curriculum
 
 FAILURES_SHOWN = 3
 """Later ones go to the log alone."""
@@ -41,6 +44,8 @@ SAVE_SECONDS = 300.0
 class Session:
     loop: Loop
     lane: int
+    runner: EpisodeRunner | None = None
+    """Where its environments can be made anew."""
     check_endings: Callable[[], None] = staticmethod(lambda: None)
 
     def __init__(
@@ -56,10 +61,11 @@ class Session:
     ) -> None:
         self._run, self.folder, self._agent, self._advisor = run, folder, agent, advisor
         self._evaluator, self._callbacks, self._loggers = evaluator, callbacks, loggers
-        self.listener = Listener(callbacks.callback, run.seed, evaluator.simulators.description)
-        description = evaluator.simulators.description
+        description, self._curriculum = evaluator.simulators.description, Curriculum(run)
         self._checkpoints = CheckpointManager(folder.path, agent, description.interface, about)
         self.start, self._run_state = self._checkpoints.start(run.seed, run.init_from)
+        self.own_numbers, self.latest_metrics = self._run_state.own_numbers, dict[str, float]()
+        self.listener = Listener(callbacks.callback, run.seed, description, self)
         if self._run_state.solved and self._run_state.solved["target"] != evaluator.target:
             self._run_state.solved = None
         self._episode_columns = episode_columns(description)
@@ -67,6 +73,7 @@ class Session:
         others = ["eval_breach_rate"] * bool(description.limits)
         others += ["eval_baseline"] * bool(evaluator.play_baseline)
         others += Estimate._fields if evaluator.estimate else ()
+        others += self._curriculum.columns
         self._can_play = not isinstance(evaluator.simulators, NoSimulators)
         self._means = MetricMeans(
             self._episode_columns, agent.learner.metrics, self._gauges, others
@@ -85,6 +92,8 @@ class Session:
         del self.start  # Lets go of the seed's own copy of replay.
         path, columns = self.folder.path, self._means.columns
         self._metrics = MetricsFile(path / METRICS, columns, self._run_state.metrics_bytes)
+        if self._callbacks.callback:
+            self.latest_metrics = [{}, *read_rows(path / METRICS)[0]][-1]
         self._loggers.begin(self.say)
         if is_continued and not is_whole(path / LATEST):
             self.save()
@@ -100,6 +109,15 @@ class Session:
     def step(self) -> int:
         return self.loop.counters.step
 
+    @property
+    def env_kwargs(self) -> dict[str, Any]:
+        return self.runner.changes if self.runner else {}
+
+    def set_env(self, changes: dict[str, Any]) -> None:
+        if self.runner is None:
+            raise UsageError(REFUSAL)
+        self.runner.change(changes)
+
     def next_stop(self) -> int:
         """The next step at which something is due."""
         run, step = self._run, self.step
@@ -111,6 +129,7 @@ class Session:
         """Does what has come due."""
         run, run_state, step = self._run, self._run_state, self.step
         evaluation = None
+        self._enter(self._curriculum.stage_at(step, run_state.stage))
         if self._lacks_best and self._evaluator.is_free():
             self._lacks_best = False
             self.say(f"{BEST} is missing or damaged. The best policy is chosen from here on.")
@@ -123,22 +142,20 @@ class Session:
             if self._ending() and not is_due:
                 evaluation = self._evaluate()
             self._log(evaluation)
-            self.tell()
         if self._due(run.keep_every, run_state.kept_at):
-            self._checkpoints.keep(self._policy())
+            self._checkpoints.keep(self.policy())
             run_state.kept_at = step
         if run_state.needs_confirming and (self._evaluator.is_free() or self._ending()):
             self._confirm()
         if status := self._ending():
             if run_state.evaluated_at != step:
                 self._log(self._evaluate())
-                self.tell()
             self.save()
             self.close(status)
         elif self._due(run.checkpoint_every, run_state.saved_at) or self._long_unsaved():
             self.save()
         if self.status == "running":
-            self._loggers.show(step, self._policy)
+            self._loggers.show(step, self.policy)
         self._show_progress()
 
     def tell(self) -> None:
@@ -223,13 +240,13 @@ class Session:
         run, run_state = self._run, self._run_state
         if self._evaluator.estimate:
             with self._timing("eval"):
-                estimate = self._evaluator.estimate(self._policy(), self.loop.state(self.lane))
+                estimate = self._evaluator.estimate(self.policy(), self.loop.state(self.lane))
             run_state.estimate = estimate._asdict()
             if self.step:  # An untrained critic says nothing.
                 self.say(f"step {self.step:,}: {estimate}")
         if not self._can_play:
             run_state.evaluated_at = self.step
-            self._checkpoints.offer_unrated(self._policy())
+            self._checkpoints.offer_unrated(self.policy())
             return None
         seeds = episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
         if self._evaluator.play_baseline and not self._baseline:
@@ -247,6 +264,24 @@ class Session:
             self._consider(evaluation.score)
         self.listener.on_evaluation(self.step, evaluation)
         return evaluation
+
+    def _enter(self, stage: int) -> None:
+        if (stages := self._curriculum.stages) and stage != self._run_state.stage:
+            self._run_state.stage = stage
+            self.set_env(stages[stage])
+            shown = ", ".join(f"{name}={value}" for name, value in stages[stage].items())
+            self.say(f"step {self.step:,}: stage {stage + 1} of {len(stages)}, with {shown}")
+
+    def _try_stage(self) -> float:
+        """The score on the stage that is being trained, which may end it."""
+        run, stage, simulators = self._run, self._run_state.stage, self._evaluator.simulators
+        seeds = episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
+        with self._timing("eval"), self._curriculum.staged(simulators, stage):
+            arguments = self.policy(), simulators, seeds, run.eval_max_steps
+            score: float = self._callbacks.interruption.outside(evaluate, *arguments).score
+        if run.promote_at is not None and score >= run.promote_at:
+            self._enter(stage + 1)
+        return score
 
     def _consider(self, score: float) -> None:
         target = self._evaluator.target
@@ -272,7 +307,7 @@ class Session:
 
     def _play(self, seeds: list[int]) -> Evaluation:
         with self._timing("eval"):
-            policy = self._policy()
+            policy = self.policy()
             interruption, simulators = self._callbacks.interruption, self._evaluator.simulators
             arguments = policy, simulators, seeds, self._run.eval_max_steps, interruption.check
             try:
@@ -285,8 +320,12 @@ class Session:
         return evaluation
 
     def _log(self, evaluation: Evaluation | None) -> None:
+        """A row, and the events that wait."""
         run_state = self._run_state
-        row = self._means.take(evaluation)
+        row: dict[str, float] = {"stage": run_state.stage + 1} if self._curriculum.stages else {}
+        if evaluation and self._curriculum.is_on_trial(run_state.stage):
+            row["stage_return"] = self._try_stage()
+        row |= self._means.take(evaluation)
         if evaluation and self._baseline:
             row["eval_baseline"] = self._baseline.mean
         if run_state.estimate and 0 < run_state.evaluated_at == self.step:
@@ -296,12 +335,22 @@ class Session:
         self.warn(self._advisor.on_metrics(row))
         if self._advisor.wants_rows and self._agent.learner.metrics[0] in row:
             self.warn(self._advisor.on_rows(self.loop.state(self.lane, with_rows=True)))
+        self.latest_metrics = self._write(row)
+        run_state.logged_at = self.step
+        self.tell()
+        if self.own_numbers:  # They belong to this step.
+            self._write({})
+        self._loggers.logged(self.step, self.policy if evaluation else None)
+
+    def _write(self, row: dict[str, float]) -> dict[str, float]:
+        run_state = self._run_state
         row |= {"step": self.step, "seconds": round(self._seconds(), 4)}
         row |= {"episodes": run_state.episodes, "updates": self.loop.counters.updates}
         row |= {f"{name}_seconds": round(run_state.seconds[name], 4) for name in ACTIVITIES}
+        row |= {name: total / count for name, (total, count) in self.own_numbers.items()}
+        self.own_numbers.clear()
         self._metrics.write(row)
-        self._loggers.logged(self.step, self._policy if evaluation else None)
-        run_state.logged_at = self.step
+        return row
 
     def _ending(self) -> str | None:
         if self._run_state.solved:
@@ -326,7 +375,7 @@ class Session:
         progress = Progress(share, self.step, self._run_state.latest_return)
         self._callbacks.display.progress(self._run.seed, progress)
 
-    def _policy(self) -> AnyPolicy:
+    def policy(self) -> AnyPolicy:
         return self._checkpoints.policy(self.loop.state(self.lane), self.step)
 
     def _seconds(self) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from trimtab.envs.checks.trials import Trials
 from trimtab.envs.episodes import Ending
 from trimtab.envs.playing import Trajectory
-from trimtab.spaces.actions import Choices
+from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import Field
 
@@ -45,9 +45,9 @@ SHARED_STATE = Finding(
 def in_bounds(interface: Interface) -> Iterator[Finding]:
     for actions in dict.fromkeys(agent.bounds for agent in interface.each):
         if isinstance(actions, Choices):
-            yield Finding("discrete", "The actions are discrete.", "Only wolpertinger takes those.")
+            yield Finding("discrete", "The actions are discrete.", "Use wolpertinger for so many.")
             continue
-        ranges = np.subtract(actions.high, actions.low)
+        ranges = np.subtract(actions.box.high, actions.box.low)
         for index in np.flatnonzero(ranges == 0)[:1]:
             yield Finding("bounds", f"action[{index}] has equal bounds.", "It will never vary.")
         for index in np.flatnonzero(ranges > 1e5)[:1]:
@@ -173,7 +173,9 @@ def in_seeding_and_effects(trials: Trials) -> Iterator[Finding]:
             "Draw the start from self.np_random, if it varies in reality.",
         )
     sets = (agent.bounds for agent in trials.interface.each)
-    varying = [[True] if isinstance(s, Choices) else np.less(s.low, s.high) for s in sets]
+    varying = [
+        np.less(s.low, s.high) if isinstance(s, Bounds) else [True] * s.sent_size for s in sets
+    ]
     free = np.concatenate(varying)
     # A slow simulator gets as many dimensions as fit in the time.
     affordable = max(int(trials.seconds / seconds), 2)

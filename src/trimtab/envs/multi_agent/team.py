@@ -12,6 +12,7 @@ import numpy as np
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Needs, setting
 from trimtab.envs.multi_agent.adapter import Name, TeamAdapter, Turn
+from trimtab.envs.remaking import Remaker
 from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.envs.simulators.results import for_each, read_info
 from trimtab.spaces.actions import one_of
@@ -67,7 +68,8 @@ class TeamSimulators:
         first: int,
     ) -> None:
         self.description, self.count = description, len(adapters)
-        self._adapters, self._rules, self._owned, self._first = adapters, rules, owned, first
+        self._adapters, self.remaker = list(adapters), Remaker()
+        self._rules, self._owned, self._first = rules, owned, first
         self._outcome = Outcome.empty(self.count, description)
         self._episodes = [_Episode(description.interface, frame) for frame in self._outcome.frame]
 
@@ -88,6 +90,9 @@ class TeamSimulators:
         indices = range(self.count) if running is None else np.flatnonzero(running).tolist()
         for_each(indices, self._first, "step", lambda index: self._step(index, decoded))
         return self._outcome
+
+    def remake(self, indices: list[int], changes: dict[str, Any]) -> None:
+        self.remaker(self._adapters, indices, changes)
 
     def close(self) -> None:
         for adapter in self._adapters if self._owned else ():

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.errors import UsageError
+from trimtab.envs.remaking import Remaker
 from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.envs.simulators.results import for_each, read_flag, read_info, read_reset, read_reward
 from trimtab.spaces.actions import one_of
@@ -28,7 +29,7 @@ class LocalSimulators:
     ) -> None:
         self.description = description
         self.count = len(envs)
-        self._envs = envs
+        self._envs, self.remaker = list(envs), Remaker()
         self._interface = description.interface
         self._time_limit = time_limit or math.inf
         self._owned = owned
@@ -50,8 +51,11 @@ class LocalSimulators:
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
         actions = self._interface.bounds.decode(actions)
         indices = range(self.count) if running is None else np.flatnonzero(running).tolist()
-        for_each(indices, self._first_index, "step", lambda n: self._step(n, one_of(actions, n)))
+        for_each(indices, self._first_index, "step", lambda n: self._step(n, actions))
         return self._outcome
+
+    def remake(self, indices: list[int], changes: dict[str, Any]) -> None:
+        self.remaker(self._envs, indices, changes)
 
     def close(self) -> None:
         for env in self._envs if self._owned else ():
@@ -61,10 +65,10 @@ class LocalSimulators:
     def _frame(self, index: int, observation: Any) -> np.ndarray:
         return self._interface.encode(self._observe(self._envs[index], observation))
 
-    def _step(self, index: int, action: np.ndarray) -> None:
+    def _step(self, index: int, actions: Any) -> None:
         total = 0.0
         for _ in range(self._interface.action_repeat):
-            result = self._envs[index].step(action.copy())
+            result = self._envs[index].step(one_of(actions, index))
             if not isinstance(result, tuple | list) or len(result) != 5:
                 raise UsageError(
                     "it should return (observation, reward, terminated, truncated, info), with a "

@@ -53,6 +53,12 @@ class WorkerSimulators:
         parts = self._replies(range(len(self._children)))
         return Outcome(*map(np.concatenate, zip(*parts, strict=True)))
 
+    def remake(self, indices: list[int], changes: dict[str, Any]) -> None:
+        for worker, share in enumerate(self._shares):
+            if local := [i - share.start for i in indices if share.start <= i < share.stop]:
+                self._children[worker].channel.send(("remake", local, changes))
+                self._reply(worker)
+
     def close(self) -> None:
         for child in self._children:
             child.stop()

@@ -4,17 +4,19 @@ A row holds an observation, the action taken on it, and the reward and flags tha
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import count, pairwise, takewhile
 from pathlib import Path
 
 import numpy as np
 
-from trimtab.core import references
-from trimtab.core.errors import TrimtabError, UsageError, did_you_mean
+from trimtab.core.errors import UsageError
 from trimtab.replay.demonstrations import Demonstrations
+from trimtab.spaces.actions import Bounds
 from trimtab.spaces.interface import Interface
-from trimtab.spaces.observations import Field, show
+from trimtab.spaces.observations import Field
+from trimtab.store.datasets.column_reward import computed_rewards
+from trimtab.store.datasets.plausibility import require_whole_range
 from trimtab.store.datasets.recordings import Recording
 from trimtab.store.datasets.sheet import Hints
 from trimtab.store.datasets.table import Table
@@ -77,6 +79,11 @@ class Log:
         acted = self._find(
             _chosen(settings.action_columns, usual, "action_columns"), "action_columns"
         )
+        for column in set(observed) & set(acted):
+            raise UsageError(
+                f"{table.name(column)} is named as an observation and as an action, but a policy "
+                "cannot see the action that it has yet to choose. With memory it sees the last."
+            )
         paid = [] if settings.reward else self._find([self._reward_names], "reward_column")
         if not len(table):
             return []
@@ -93,6 +100,8 @@ class Log:
             value = "empty" if np.isnan(actions[row, index]) else f"{actions[row, index]:g}"
             allowed = interface.bounds.describe_range(index)
             raise self._error(row, f"{table.name(acted[index])} is {value}, not {allowed}")
+        if settings.check_range and acts.any() and isinstance(bounds := interface.bounds, Bounds):
+            require_whole_range(table.path, list(map(table.name, acted)), actions[acts], bounds)
         terminated, truncated = self._flags(*flags)
         breaks = timeline.breaks | ((terminated | truncated)[:-1] & acts[1:]) | ~acts[:-1]
         following = None
@@ -103,7 +112,10 @@ class Log:
         is_last = np.append(breaks, True)
         # After a termination all is worth 0, whatever it looks like.
         is_step = acts & (~is_last | terminated | (following is not None))
-        rewards = self._numbers(paid)[:, 0] if paid else self._computed(is_step, is_last)
+        if paid:
+            rewards, doubts = self._numbers(paid)[:, 0], list[str]()
+        else:
+            rewards, doubts = computed_rewards(table, settings, self._order, is_step, is_last)
         for row in np.flatnonzero(is_step & ~np.isfinite(rewards))[:1]:
             problem = f"{table.name(paid[0])} is empty" if paid else "demonstrations.reward gives"
             raise self._error(row, problem + f" {rewards[row]}" * (not paid))
@@ -121,7 +133,8 @@ class Log:
         notes = [f"{k} from {_listed(list(map(table.name, v)))}" for k, v in roles.items() if v]
         if alone := len(is_last.nonzero()[0]) - len(recordings):
             notes.append(f"{alone:,} row(s) that no other follows or precedes, and make no step")
-        self.notice = f"{table.path.name}: {'; '.join([*table.form, *notes, *timeline.notes])}."
+        notes = [*table.form, *notes, *doubts, *timeline.notes]
+        self.notice = f"{table.path.name}: {'; '.join(notes)}."
         return recordings
 
     def _observation_names(self, interface: Interface) -> Names:
@@ -195,44 +208,6 @@ class Log:
                 f"{spanned} step(s) of the simulator. If each is one decision, with its rewards "
                 f"summed, set demonstrations.steps_per_row to {repeat}."
             )
-
-    def _computed(self, is_step: np.ndarray, is_last: np.ndarray) -> np.ndarray:
-        """The user's function, on all steps at once."""
-        rows = np.flatnonzero(is_step)
-        sides = [Columns(self._table, self._order[at]) for at in (rows, rows + ~is_last[rows])]
-        function, rewards = references.load(self._settings.reward), np.zeros(len(is_step))
-        try:
-            given = np.asarray(function(*sides), float)
-        except TrimtabError:
-            raise
-        except Exception as error:
-            raise UsageError(
-                f"demonstrations.reward raised {references.blame(error)}. It is called as "
-                "reward(now, after), and each column is a NumPy array of all steps."
-            ) from error
-        if given.shape != rows.shape:
-            raise UsageError(f"demonstrations.reward should give one a step, got {show(given)}.")
-        rewards[rows] = given
-        return rewards
-
-
-class Columns(Mapping[str, np.ndarray]):
-    """Some rows of a log, by the names in its header."""
-
-    def __init__(self, table: Table, rows: np.ndarray) -> None:
-        self._table, self._rows = table, rows
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        if (column := self._table.find([name])) is None:
-            hint = did_you_mean(name, self)
-            raise UsageError(f"demonstrations.reward reads {name}, which the log lacks.{hint}")
-        return self._table.numbers(column)[self._rows]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._table.header)
-
-    def __len__(self) -> int:
-        return len(self._table.header)
 
 
 def _encoded(numbers: np.ndarray, interface: Interface) -> list[np.ndarray]:

@@ -4,6 +4,7 @@ import math
 import re
 import zipfile
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,9 @@ def _from_workbook(path: Path, hints: Hints) -> Sheet:
         for name, rows in sheets.items()
         if sum(any(isinstance(cell, float | int) for cell in row) for row in rows) > 1
     } or {name: rows for name, rows in sheets.items() if rows}
-    if len(tables) != 1:
+    if not tables:
+        raise UsageError(f"{path} is empty.")
+    if len(tables) > 1:
         raise UsageError(
             f"{path} has {len(tables)} sheets with a table ({', '.join(tables)}). "
             "Save each that you need in a file of its own."
@@ -88,6 +91,8 @@ def _from_workbook(path: Path, hints: Hints) -> Sheet:
 def _as_cell(value: Any) -> str:
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
+    if isinstance(value, timedelta):  # As text it would count days apart.
+        return f"{value // timedelta(milliseconds=1)} ms"
     return re.sub(r'[\t\r\n"]', " ", str(value))
 
 

@@ -50,9 +50,12 @@ def read_dataset(name: str, interface: Interface) -> list[Recording]:
 def _recording(episode: Any, interface: Interface) -> Recording:
     steps = len(episode.rewards)
     frames = interface.encode(episode.observations, (steps + 1,), "step")
-    actions = np.asarray(episode.actions, float).reshape(steps, -1)
-    if actions.shape[1] != (size := math.prod(interface.bounds.shape)):
-        raise UsageError(f"actions have {actions.shape[1]} numbers, not {size}")
+    try:
+        actions = interface.bounds.flat(episode.actions, (steps,))
+    except (TypeError, ValueError, LookupError):
+        raise UsageError(
+            f"actions do not have {math.prod(interface.bounds.shape)} numbers"
+        ) from None
     for step, index in np.argwhere(~interface.bounds.allows(actions)):
         raise UsageError(f"action[{index}] of step {step} is {actions[step, index]}, out of bounds")
     for step in np.flatnonzero(~np.isfinite(episode.rewards)):

@@ -1,10 +1,12 @@
 """Refuses a log in other units than the simulator's, or with a placeholder for a lost reading."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from trimtab.core.errors import UsageError
+from trimtab.spaces.actions import Bounds
 
 PLACEHOLDERS = (999, 999.25, 999.9, 9_999, 99_999, 999_999, 32_767, 32_768, 65_535, 1e30, 1e38)
 FARTHEST = 300
@@ -27,6 +29,19 @@ def require_plausible(
             raise UsageError(
                 f"{source}: {name} {problem}. Convert its unit, or delete the rows of lost "
                 "readings. If it is right, set demonstrations.check_range to false."
+            )
+
+
+def require_whole_range(
+    source: Path, names: Sequence[str], actions: np.ndarray, bounds: Bounds
+) -> None:
+    """A spreadsheet keeps 45% as 0.45, which lies within bounds of 0 and 100. [N, A] `actions`."""
+    for name, values, high in zip(names, actions.T, bounds.high, strict=True):
+        if high == 100 and abs(values).max() <= 1 and (values % 1).any():
+            raise UsageError(
+                f"{source}: {name} is {values.min():g} to {values.max():g}, but may reach 100, so "
+                "it looks like percent that were saved as fractions. Convert it. If it is right, "
+                "set demonstrations.check_range to false."
             )
 
 

@@ -1,5 +1,6 @@
 """The replay that a run has saved, as episodes."""
 
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -7,19 +8,28 @@ import numpy as np
 
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Transition
+from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint, stored_reading
 from trimtab.store.datasets.recordings import Recording, adopted
 from trimtab.store.files import reading
+from trimtab.store.policies.file import stored_interface
+
+
+def saved_interface(folder: Path) -> Interface:
+    interface = stored_reading(folder)
+    if not (Checkpoint(folder / "checkpoint").exists() and interface):
+        raise UsageError(f"{folder} is no run of one seed with a checkpoint.")
+    if interface.team:
+        raise UsageError(f"{folder} has several agents, whose checkpoint cannot be read back.")
+    if isinstance(interface.bounds, Choices):  # Only the policy file holds their table.
+        return replace(interface, bounds=stored_interface(folder).bounds)
+    return interface
 
 
 def saved_rows(folder: Path) -> tuple[Transition, Interface]:
     """The rows [N, ...] of one environment after another's, oldest first."""
-    checkpoint, interface = Checkpoint(folder / "checkpoint"), stored_reading(folder)
-    if not (checkpoint.exists() and interface):
-        raise UsageError(f"{folder} is no run of one seed with a checkpoint.")
-    if interface.team:
-        raise UsageError(f"{folder} has several agents, whose replay cannot be read back.")
+    checkpoint, interface = Checkpoint(folder / "checkpoint"), saved_interface(folder)
     if not (arrays := checkpoint.read_rows()):
         raise UsageError(f"{folder} has no replay. PPO and offline runs keep none.")
     with reading(checkpoint.folder):

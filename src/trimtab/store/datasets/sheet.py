@@ -25,6 +25,8 @@ ONE_COLUMN = "\x1f"
 
 _TEXT, _BLANKS = pl.col("text"), re.compile("[ \t]+")
 _TOTALS = ("total", "totals", "grandtotal", "sum", "summe", "gesamt", "average", "mean")
+_RANGES = ("low", "high", "min", "max", "minimum", "maximum", "zero", "span")
+"""A historian writes each signal's range under its name."""
 
 
 class Ambiguous(UsageError):
@@ -74,6 +76,8 @@ def find_sheet(path: Path, text: bytes, hints: Hints, separator: str | None = No
     del text
     rows = [_split(line, separator) for line in _sample(lines)]
     header, top = _headings(path, rows, separator, width, numeric, hints)
+    title = next((n for n, row in enumerate(rows[:top]) if header and header[-1] in row), top)
+    notes = _skipped(lines["line"][title + 1 : top], "under the header, which are no readings,")
     headings, lines = lines["text"][:top].implode(), lines[top:]
     restarts = lines.filter(_TEXT.is_in(headings))["line"].to_list()
     lines = lines.filter(~_TEXT.is_in(headings))
@@ -82,7 +86,7 @@ def find_sheet(path: Path, text: bytes, hints: Hints, separator: str | None = No
     bare = _TEXT.str.replace_all('"[^"]*"', "") if has_quotes else _TEXT
     lines = lines.with_columns(count=bare.str.count_matches(separator, literal=True) + 1)
     is_remark = _is_remark(lines, separator, width, numeric)
-    notes = _skipped(lines.filter(is_remark)["line"])
+    notes += _skipped(lines.filter(is_remark)["line"], "of comment or totals")
     lines = lines.filter(~is_remark)
     cells = _cells(path, lines, separator, len(header) or width, width)
     return Sheet(header, cells, lines["line"].to_numpy(), separator, restarts, notes)
@@ -173,6 +177,9 @@ def _headings(
         is_title = not numbers and not any(c.strip("-") and c.casefold() in MISSING for c in cells)
         return words > numbers or is_title or row[0] == "#"
 
+    def is_unit(row: list[str]) -> bool:
+        return is_heading(row) or names.plain(row[0]) in _RANGES
+
     def named(row: list[str]) -> list[str]:
         row = row[1:] if separator == " " and row[0] in "#%" else [row[0].lstrip("#% "), *row[1:]]
         return row[: max((place + 1 for place, name in enumerate(row) if name), default=0)]
@@ -193,7 +200,7 @@ def _headings(
         ]
         if max(scores, default=(0,))[0]:
             best = scores.index(max(scores))
-            units = len(list(takewhile(is_heading, rows[best + 1 :])))
+            units = len(list(takewhile(is_unit, rows[best + 1 :])))
             return named(rows[best]), best + 1 + units
 
     def is_whole(row: list[str]) -> bool:
@@ -252,9 +259,9 @@ def _is_remark(lines: pl.DataFrame, separator: str, width: int, numeric: list[in
     return is_comment.scatter(footer[::-1], True) if footer else is_comment
 
 
-def _skipped(numbers: pl.Series) -> list[str]:
+def _skipped(numbers: pl.Series, kind: str) -> list[str]:
     shown = ", ".join(map(str, numbers[:5])) + ", …" * (len(numbers) > 5)
-    return [f"{len(numbers):,} line(s) of comment or totals skipped ({shown})"] * bool(len(numbers))
+    return [f"{len(numbers):,} line(s) {kind} skipped ({shown})"] * bool(len(numbers))
 
 
 def _cells(path: Path, lines: pl.DataFrame, separator: str, width: int, usual: int) -> pl.DataFrame:

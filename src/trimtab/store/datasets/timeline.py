@@ -23,12 +23,13 @@ _LABEL = (
 )
 _UNIT = "( ?(s|ms|us|ns|sec|secs|seconds|min|minutes|h|hours|utc|local))?"
 _TIMES = (
-    f"(time|time ?stamp|date ?time){_UNIT}",
+    f"((unix |epoch |posix )?(time|time ?stamp)|unixtime|date ?time){_UNIT}",
     f"((sim|elapsed) ?time|elapsed|x value|t|ts|zeit|uhrzeit|zeitstempel|temps|heure|horodatage|"
-    f"tiempo|hora|tempo|tijd){_UNIT}",
+    f"tiempo|hora|tempo|tijd|seconds|secs|millis|milliseconds){_UNIT}",
     "(time ?|episode ?)?step",
 )
 _DATE = "date|datum|fecha|data"
+_CLOCK = r"\d:\d\d|^\d+[-./]\w+[-./]\d+$"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ def find_timeline(
             return _by_clock(table, column, labels, notes)
         except UsageError as error:
             refusals.append(error)
+            notes = [*notes, f"{table.name(column)} is no even clock, and is not used"]
     if refusals:
         raise refusals[0]
     order = np.arange(len(table))
@@ -113,15 +115,23 @@ def _time_columns(table: Table, used: Collection[int], named: str | None) -> Ite
         yield from [_named(table, named, "time_column")] if named else []
         return
     usual, rarer, steps = _TIMES
+    stamps = [n for n in _matching(table, _DATE, used) if _shows(table, n, r"\d:\d\d")]
     found = [*_matching(table, usual), *_matching(table, rarer, used), *_matching(table, steps)]
+    # A spreadsheet's dates may all end in 00:00, beside a column for the time of day.
+    found = [*(n for n in stamps if 2 * table.cells(n).n_unique() > len(table)), *found]
     others = (column for column in range(table.width) if column not in used)
     yield from found or (column for column in others if _is_a_clock(table, column))
 
 
+def _shows(table: Table, column: int, pattern: str) -> bool:
+    """Whether most of its first cells do. Midnight is often saved as a bare date."""
+    found = [bool(re.search(pattern, str(cell))) for cell in table.cells(column)[:9]]
+    return 2 * sum(found) > len(found)
+
+
 def _is_a_clock(table: Table, column: int) -> bool:
     """Whether it holds times of day or dates, or counts up evenly and starts again."""
-    cells = table.cells(column)
-    if cells.dtype.is_temporal() or re.search(r"\d:\d\d|^\d+[-./]\w+[-./]\d+$", str(cells[0])):
+    if table.cells(column).dtype.is_temporal() or _shows(table, column, _CLOCK):
         return True
     steps = np.diff(table.numbers_if_any(column))
     rises = steps[steps > 0]

@@ -106,17 +106,17 @@ def is_whole(path: Path) -> bool:
     return True
 
 
-def stored_interface(folder: Path) -> Interface:
-    """That of a run's latest policy."""
-    tensors, header = load_tensors(folder / LATEST, "policy")
-    with reading(folder / LATEST):
+def stored_interface(path: Path) -> Interface:
+    """That of a policy file, or of a run's latest."""
+    tensors, header = load_tensors(file := path if path.is_file() else path / LATEST, "policy")
+    with reading(file):
         check_interface(interface := Interface.from_dict(header["interface"], tensors.get(TABLE)))
     return interface
 
 
-def stored_table(folder: Path) -> np.ndarray | None:
-    """The embeddings of the actions that a run's latest policy chooses from."""
-    return load_tensors(folder / LATEST, "policy")[0].get(TABLE)
+def stored_table(path: Path) -> np.ndarray | None:
+    """The embeddings of the actions that a policy file, or a run's latest, chooses from."""
+    return load_tensors(path if path.is_file() else path / LATEST, "policy")[0].get(TABLE)
 
 
 def _file(path: Path, best: bool) -> Path:

@@ -1,5 +1,6 @@
 """How layers and a chooser are written into a policy file's header, and read back."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from trimtab.core.protocols import Layer
 from trimtab.core.stored import from_json, typed
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.critic import Wiring
+from trimtab.nets.hybrid import Choose
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import ExactSearch, GridSearch, OwnSearch, Search
 from trimtab.nets.vision import Vision
@@ -15,7 +17,9 @@ from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 
 BODY_LAYERS = Dense, LayerNorm, Activation, Residual
-PORTABLE: dict[str, Any] = {kind.__name__: kind for kind in (*BODY_LAYERS, Standardize, Vision)}
+PORTABLE: dict[str, Any] = {
+    kind.__name__: kind for kind in (*BODY_LAYERS, Standardize, Vision, Choose)
+}
 """The layers that a policy file can hold."""
 MOST_NESTING = 8
 
@@ -42,9 +46,17 @@ def require_portable(layers: Sequence[Layer]) -> None:
 def write_layers(layers: Sequence[Layer]) -> list[dict[str, Any]]:
     return [
         {"type": type(layer).__name__}
-        | ({"layers": write_layers(layer.layers)} if isinstance(layer, Residual) else vars(layer))
+        | (
+            {"layers": write_layers(layer.layers)}
+            if isinstance(layer, Residual)
+            else _fields(layer)
+        )
         for layer in layers
     ]
+
+
+def _fields(layer: Any) -> dict[str, Any]:
+    return {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
 
 
 def read_layers(stored: list[dict[str, Any]]) -> tuple[Layer, ...]:

@@ -13,6 +13,7 @@ from trimtab.nets.vision import Vision
 from trimtab.spaces.baseline import Baseline
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import show
+from trimtab.store.policies.sampling import drawn_action
 
 
 class Policy:
@@ -52,10 +53,21 @@ class Policy:
         """Gives a residual policy the controller that it was trained on."""
         if not self.is_residual:
             raise UsageError("baseline applies only to a policy that was trained with residual.")
-        self._baseline = Baseline(baseline, self.interface.bounds.box)
+        self._baseline = Baseline(baseline, self.interface.bounds)
         return self
 
-    def __call__(self, observation: Any) -> np.ndarray:
+    def __call__(self, observation: Any) -> Any:
+        return self._act(observation, None)
+
+    def sample(self, observation: Any, rng: np.random.Generator | None = None) -> Any:
+        """An action from the distribution of SAC's or PPO's policy."""
+        if not {"log_std", "log_std.weight"} & self.weights.keys():
+            raise UsageError(
+                f"A policy of {self.about['algorithm']} has no distribution to sample."
+            )
+        return self._act(observation, np.random.default_rng(rng))
+
+    def _act(self, observation: Any, rng: np.random.Generator | None) -> Any:
         try:
             frame = self.interface.encode(observation)
             for field in self._far:
@@ -72,11 +84,22 @@ class Policy:
                     "Pass the controller: load_policy(path, baseline=PID())"
                 )
             baseline = self._baseline(observation) if self._baseline else None
-            return self.interface.bounds.decode(self.step(self._state, frame, baseline))
+            return self.interface.bounds.decode(self.step(self._state, frame, baseline, rng))
         if self.interface.stack > 1:
             before = self.interface.first(frame) if self._stacked is None else self._stacked
             frame = self._stacked = self.interface.push(before, frame)
-        return self.interface.bounds.decode(self.unit_actions(frame))
+        return self.interface.bounds.decode(self.unit_actions(frame, rng))
+
+    def batch(self, observations: Any) -> Any:
+        """Many actions at once. Each array of the observations has a first axis of N."""
+        interface = self.interface
+        if interface.control or interface.stack > 1:
+            raise UsageError("This policy remembers earlier steps, so call it once for each.")
+        try:
+            frames = interface.encode_many(observations)
+        except TrimtabError as error:
+            raise UsageError(f"This policy cannot take the observations: {error}.") from None
+        return interface.bounds.decode(self.unit_actions(frames))
 
     def reset(self) -> None:
         """Forgets the past, and resets any baseline. Call it when an episode starts."""
@@ -84,17 +107,27 @@ class Policy:
         if self._baseline:
             self._baseline.reset()
 
-    def step(self, state: np.ndarray, frame: np.ndarray, baseline: np.ndarray | None) -> np.ndarray:
+    def step(
+        self,
+        state: np.ndarray,
+        frame: np.ndarray,
+        baseline: np.ndarray | None,
+        rng: np.random.Generator | None = None,
+    ) -> np.ndarray:
         """Through its control, whose state moves on. Actions [A] are in [-1, 1] units."""
         control = self.interface.control
         assert control
         features = control.observe(state, frame, baseline)
-        return control.act(state, features, self.unit_actions(np.concatenate([frame, features])))
+        output = self.unit_actions(np.concatenate([frame, features]), rng)
+        return control.act(state, features, output)
 
-    def unit_actions(self, stacked: np.ndarray) -> np.ndarray:
+    def unit_actions(
+        self, stacked: np.ndarray, rng: np.random.Generator | None = None
+    ) -> np.ndarray:
         """Flat, stacked observations [..., D] -> what the interface decodes into actions."""
         seen = forward(self.preprocessor, self.weights, stacked)
-        actions: np.ndarray = forward(self.actor, self.weights, seen)
+        arguments = self.actor, self.weights, seen
+        actions: np.ndarray = forward(*arguments) if rng is None else drawn_action(*arguments, rng)
         if np.count_nonzero(np.isnan(actions)):
             raise RunError("The policy's action is NaN, and was not sent.")
         if self.chooser is not None:

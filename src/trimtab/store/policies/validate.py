@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,13 +10,15 @@ from trimtab.core.protocols import Layer
 from trimtab.core.types import Weights
 from trimtab.nets.chooser import Chooser, critic_weights
 from trimtab.nets.convolution import KERNEL
+from trimtab.nets.hybrid import Choose
 from trimtab.nets.layers import Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import MOST_ON_AN_AXIS, MOST_RATED, GridSearch
 from trimtab.nets.vision import Vision
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.camera import LONGEST_SIDE, Camera
 from trimtab.spaces.control import Control
-from trimtab.spaces.interface import MOST_ACTIONS, MOST_AGENTS, MOST_OBSERVED, Interface
+from trimtab.spaces.interface import MOST_ACTIONS, MOST_AGENTS, MOST_OBSERVED, Actions, Interface
+from trimtab.spaces.mixed import MOST_OPTIONS, Mixed
 from trimtab.spaces.observations import Field
 from trimtab.store.policies.layers import BODY_LAYERS, flattened
 from trimtab.store.policies.policy import Policy
@@ -23,6 +26,7 @@ from trimtab.store.policies.policy import Policy
 MOST_LAYERS = 1_000
 MOST_AT_ONCE = 2**27
 """Numbers in one array while acting."""
+_WHOLE = [f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)]
 
 
 def require(condition: object, fault: str) -> None:
@@ -53,7 +57,8 @@ def check_policy(policy: Policy) -> None:
     """Follows the sizes through the layers."""
     interface, weights = policy.interface, policy.weights
     perceives = all(isinstance(layer, Vision | Standardize) for layer in policy.preprocessor)
-    require(perceives and _is_body(policy.actor), "its layers are out of order")
+    body = policy.actor[:-1] if interface.choices else policy.actor
+    require(perceives and _is_body(body), "its layers are out of order")
     pictures = tuple(layer for layer in policy.layers if isinstance(layer, Vision))
     layout = interface.layout
     expected = [(layout.stack, layout.numbers, layout.pictures)] * bool(layout.pictures)
@@ -61,8 +66,15 @@ def check_policy(policy: Policy) -> None:
     come_first = pictures == policy.layers[: len(pictures)]
     require(found == expected and come_first, "its pictures do not fit")
     seen = _output(policy.preprocessor, weights, interface.observation_size, may_be_empty=True)
-    require(_output(policy.actor, weights, seen) == interface.action_size, "its actions do not fit")
-    require(policy.chooser or isinstance(interface.bounds, Bounds), "it has no chooser")
+    wanted = interface.action_size
+    if interface.choices:
+        numbers = wanted - sum(interface.choices)
+        endings = [Choose(numbers, interface.choices, squashes) for squashes in (False, True)]
+        require(policy.actor and policy.actor[-1] in endings, "its choices do not fit")
+        wanted = endings[0].inputs
+    require(_output(body, weights, seen) == wanted, "its actions do not fit")
+    require(policy.chooser or not isinstance(interface.bounds, Choices), "it has no chooser")
+    require(not (policy.chooser and isinstance(interface.bounds, Mixed)), "it has a chooser")
     for name in sorted({"observation.low", "observation.high"} & weights.keys()):
         fits = weights[name].shape == (layout.stack * layout.numbers,)
         require(fits and np.isfinite(weights[name]).all(), f"{name} does not fit")
@@ -108,11 +120,32 @@ def _check_camera(camera: Camera, shape: tuple[int, ...]) -> None:
     require(not (camera.grey and camera.raw_channels % 3), "a picture cannot be grey")
 
 
-def _check_actions(actions: Bounds | Choices) -> None:
+def _check_parts(actions: Mixed) -> None:
+    paths = [part.path for part in actions.parts]
+    pairs = ((a, b) for n, a in enumerate(paths) for m, b in enumerate(paths) if n != m)
+    require(
+        0 < len(paths) <= MOST_LAYERS and all(a != b[: len(a)] for a, b in pairs),
+        "parts share a path",
+    )
+    for part in actions.parts:
+        bounds = part.bounds
+        _check_actions(replace(bounds, dtype="float64") if part.is_discrete else bounds)
+        if part.is_discrete:
+            ends = np.array([bounds.low, bounds.high])
+            fits = bounds.dtype in _WHOLE and (ends.astype(bounds.dtype) == ends).all()
+            require(fits, f"the choices of {part.name} do not fit")
+    _check_shape(actions.shape, MOST_ACTIONS)
+    require(actions.groups.size <= MOST_OPTIONS, f"it has over {MOST_OPTIONS} options")
+
+
+def _check_actions(actions: Actions) -> None:
+    if isinstance(actions, Mixed):
+        _check_parts(actions)
+        return
     count = _check_shape(actions.shape, MOST_ACTIONS)
     is_box = isinstance(actions, Bounds)
     dtypes = [f"float{n}" for n in (16, 32, 64)]
-    dtypes += [] if is_box else [f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)]
+    dtypes += [] if is_box else _WHOLE
     require(actions.dtype in dtypes, "its actions have an unknown dtype")
     if isinstance(actions, Bounds):
         require(len(actions.low) == len(actions.high) == count, "its bounds do not fit")
@@ -137,7 +170,10 @@ def _check_actions(actions: Bounds | Choices) -> None:
 def _check_control(control: Control, interface: Interface) -> None:
     sizes = sum(field.size for field in interface.fields), interface.action_size
     is_plain = interface.stack == 1 and not any(field.camera for field in interface.fields)
-    fits = (control.numbers, control.actions) == sizes and isinstance(interface.bounds, Bounds)
+    fits = (control.numbers, control.actions) == sizes and not isinstance(interface.bounds, Choices)
+    fits = fits and (
+        isinstance(interface.bounds, Bounds) or not (control.residual or control.rate_limit)
+    )
     require(
         is_plain and fits and len(control.rate_limit) in (0, sizes[1]), "its control does not fit"
     )
@@ -146,7 +182,7 @@ def _check_control(control: Control, interface: Interface) -> None:
     require(are_shares and len(control.filters) <= 100, "its control is impossible")
 
 
-def _check_chooser(chooser: Chooser, critic: Weights, seen: int, actions: Bounds | Choices) -> None:
+def _check_chooser(chooser: Chooser, critic: Weights, seen: int, actions: Actions) -> None:
     search, wiring = chooser.search, chooser.critic
     total = actions.count if isinstance(actions, Choices) else MOST_RATED
     if isinstance(search, GridSearch):

@@ -1,0 +1,108 @@
+"""What a policy file alone can give a run or an evaluation: settings, and an actor's weights."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.agent.actor_learner import AgentState
+from trimtab.agent.observation_statistics import ObservationStatistics
+from trimtab.config.auto import as_learner
+from trimtab.config.request import Config, SetBy
+from trimtab.core.errors import UsageError
+from trimtab.learners.presets import ONLINE_AFTER_POLICY
+from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
+from trimtab.spaces.interface import Interface
+from trimtab.store.policies.file import load_policy
+from trimtab.store.policies.policy import Policy
+from trimtab.store.trees import fill, flatten
+
+SETTLED_BLOCKS = 1_000
+"""How much the file's statistics count against new observations."""
+
+
+def task_settings(interface: Interface) -> dict[str, Any]:
+    """Those under which an environment shows itself to a policy as it did in training."""
+    first = interface.each[0]
+    settings: dict[str, Any] = {"stack": first.stack, "action_repeat": first.action_repeat}
+    for camera in (field.camera for field in first.fields if field.camera):
+        settings |= {"pixels.size": camera.size, "pixels.crop": camera.crop}
+        settings["pixels.grey"] = camera.grey
+    if control := first.control:
+        limits = (
+            np.multiply(control.rate_limit, first.bounds.box.arrays[3])
+            if control.rate_limit
+            else ()
+        )
+        settings |= {
+            "memory": bool(control.filters),
+            "rate_limit": tuple(map(float, limits)) or None,
+        }
+        if control.residual:
+            settings |= {"residual": True, "residual_limit": control.residual / 2}
+        if not (control.filters or control.residual or control.rate_limit):
+            settings["smoothness"] = 1.0
+    return settings
+
+
+def with_actor_of(path: Path, config: Config) -> Config:
+    """Unless they are set, the learner and the actor's shape are the file's."""
+    policy = _lone_policy(path)
+    config = as_learner(config, policy.about["algorithm"])
+    widths = [layer.width for layer in policy.actor if isinstance(layer, Dense)]
+    kinds = [layer.kind for layer in policy.actor[:-1] if isinstance(layer, Activation)]
+    limits = [layer.limit for layer in policy.preprocessor if isinstance(layer, Standardize)]
+    settings = task_settings(policy.interface) | {
+        "actor.hidden": tuple(widths[:-1]),
+        "actor.layer_norm": any(isinstance(layer, LayerNorm) for layer in policy.actor),
+        "normalize_observations": bool(limits),
+    }
+    settings |= {"actor.activation": kinds[0]} if kinds else {}
+    settings |= {"observation_clip": limits[0]} if limits else {}
+    if not policy.interface.choices:
+        settings |= ONLINE_AFTER_POLICY
+    known = {name: value for name, value in settings.items() if name in config.schema.entries}
+    return config.under(SetBy.IMPLIED, known)
+
+
+def require_same_actor(path: Path, layers: tuple[Any, ...], interface: Interface) -> None:
+    """`layers` lead from a raw observation to the new run's action."""
+    policy = _lone_policy(path)
+    policy.interface.require_same_spaces(interface.public, str(path), "this environment")
+
+    def shown(layer: Any) -> str:
+        return f"Dense {layer.width}" if isinstance(layer, Dense) else str(layer)
+
+    theirs, ours = (", ".join(map(shown, each)) for each in (policy.layers, layers))
+    if theirs != ours:
+        raise UsageError(
+            f"init_from needs the actor of {path}, which {policy.about['algorithm']} trained. "
+            f"Its layers are {theirs}, and this run's {ours}."
+        )
+
+
+def with_weights_in(path: Path, state: AgentState) -> AgentState:
+    """The fresh state with the file's actor, statistics and encoder. Its critics stay fresh."""
+    weights = _lone_policy(path).weights
+    own = {"learner": state.learner, "encoder": state.encoder}
+    arrays = flatten(own)
+    for key, array in arrays.items():
+        place, _, name = key.rpartition("/")
+        is_weight = place.endswith(("actor/weights", "target_actor", "encoder/weights"))
+        if is_weight and np.shape(weights.get(name, ())) == array.shape:
+            arrays[key] = weights[name]
+    state = state._replace(**fill(own, arrays))
+    if "observation.mean" not in weights:
+        return state
+    mean, scale = weights["observation.mean"], weights["observation.scale"]
+    if mean.shape != state.moments.mean.shape:
+        raise UsageError("With privileged observations, init_from needs a run folder.")
+    variance = np.divide(1, scale, np.zeros_like(scale), where=scale > 0) ** 2
+    return state._replace(moments=ObservationStatistics.of_moments(SETTLED_BLOCKS, mean, variance))
+
+
+def _lone_policy(path: Path) -> Policy:
+    policy = load_policy(path)
+    if not isinstance(policy, Policy) or policy.chooser:
+        raise UsageError("For a team or for Wolpertinger, init_from needs a run folder.")
+    return policy

@@ -1,0 +1,136 @@
+"""A policy over C continuous numbers and discrete choices with N options in all.
+
+Each option has a score, and its own share of the continuous means. So the policy can keep a good
+continuous action ready for an option that it seldom takes.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.types import Array, Spec, Weights, namespace
+from trimtab.nets.distributions import Gaussian, Squashed
+from trimtab.spaces.groups import Groups
+
+
+@dataclass(frozen=True)
+class Choose:
+    """The layer that ends such a policy: [..., N + N·C] -> [..., C + N], with the best scores."""
+
+    numbers: int
+    counts: tuple[int, ...]
+    squashes: bool
+    """Whether the continuous numbers pass through a tanh."""
+
+    @cached_property
+    def groups(self) -> Groups:
+        return Groups(self.counts)
+
+    @property
+    def inputs(self) -> int:
+        return self.groups.size * (1 + self.numbers)
+
+    def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
+        return {}, self.numbers + self.groups.size
+
+    def __call__(self, weights: Weights, x: Array) -> Array:
+        xp, chosen = namespace(x), self.groups.hardened(self.scores(x))
+        means = self.means(x, chosen)
+        return xp.concatenate([xp.tanh(means) if self.squashes else means, chosen], axis=-1)
+
+    def scores(self, x: Array) -> Array:
+        return x[..., : self.groups.size]
+
+    def means(self, x: Array, chosen: Array) -> Array:
+        """[..., C] the mean of the shares of the `chosen` options [..., N]."""
+        shares = x[..., self.groups.size :].reshape((*x.shape[:-1], self.groups.size, self.numbers))
+        return (chosen[..., None] * shares).sum(-2) / len(self.counts)
+
+
+def with_gumbel(noise: Array, spec: Spec) -> Array:
+    """Standard normal noise [..., A], whose entries for options become standard Gumbel."""
+    if not spec.choices:
+        return noise
+    numbers, options = jnp.split(noise, [spec.numbers], axis=-1)
+    return jnp.concatenate([numbers, -jnp.log(-jax.scipy.special.log_ndtr(options))], axis=-1)
+
+
+@dataclass(frozen=True)
+class Hybrid:
+    """Independent categorical choices, and a Gaussian whose mean depends on them."""
+
+    layer: Choose
+    outputs: Array
+    """What the layer takes."""
+    log_std: Array
+    """[..., C], or longer."""
+
+    def sample(self, noise: Array) -> Array:
+        """From the noise [..., A] of `with_gumbel`. It runs on NumPy arrays too."""
+        chosen = self._chosen(noise)
+        numbers = self._continuous(chosen).sample(noise[..., : self.layer.numbers])
+        return namespace(noise).concatenate([numbers, chosen], axis=-1)
+
+    def sample_and_log_density(self, noise: Array) -> tuple[Array, Array]:
+        """The log densities [..., 2] are of the continuous part, and of the choices."""
+        return self._completed(self._chosen(noise), noise)
+
+    def each_option(self, noise: Array) -> tuple[Array, Array]:
+        """Samples [N, B, A] that each take one option for sure, and log densities [N, B, 2]."""
+        forced = np.eye(self.layer.groups.size, dtype=np.float32)[:, None]
+        return self._completed(jnp.where(self._rivals[:, None], forced, self._chosen(noise)), noise)
+
+    def expected(self, losses: Array) -> Array:
+        """The expectation [B] of the losses [N, B] of `each_option`.
+
+        Its slope trains the continuous part for all options alike, or a rare one would stay poor.
+        """
+        groups, chances = self.layer.groups, jnp.exp(self.log_chances)
+        by_chance = (chances * jax.lax.stop_gradient(losses.T)).sum(-1)
+        alike = losses.T @ (1 / np.array(groups.counts, np.float32))[groups.group]
+        loss = by_chance + alike / len(groups.counts)
+        return loss + jax.lax.stop_gradient(by_chance / len(groups.counts) - loss)
+
+    def log_density(self, action: Array) -> Array:
+        """Of an action whose continuous part is not squashed."""
+        numbers, chosen = jnp.split(action, [self.layer.numbers], axis=-1)
+        return self._gaussian(chosen).log_density(numbers) + (chosen * self.log_chances).sum(-1)
+
+    def entropy(self) -> Array:
+        """The mean over rows, if the deviation is the same for all."""
+        return self._gaussian(jnp.exp(self.log_chances)).entropy() + self.entropy_of_choices()
+
+    def entropy_of_choices(self) -> Array:
+        return -(jnp.exp(self.log_chances) * self.log_chances).sum(-1).mean()
+
+    @cached_property
+    def log_chances(self) -> Array:
+        """[..., N]"""
+        groups, scores = self.layer.groups, self.layer.scores(self.outputs)
+        is_own = np.arange(groups.places.shape[1]) < np.array(groups.counts)[:, None]
+        totals = jax.nn.logsumexp(jnp.where(is_own, scores[..., groups.places], -jnp.inf), -1)
+        return scores - totals[..., groups.group]
+
+    @property
+    def _rivals(self) -> np.ndarray:
+        """[N, N] whether two options are of one group."""
+        return self.layer.groups.group[:, None] == self.layer.groups.group
+
+    def _chosen(self, noise: Array) -> Array:
+        scores = self.layer.scores(self.outputs) + noise[..., self.layer.numbers :]
+        return self.layer.groups.hardened(scores)
+
+    def _gaussian(self, chosen: Array) -> Gaussian:
+        log_std = self.log_std[..., : self.layer.numbers]
+        return Gaussian(self.layer.means(self.outputs, chosen), log_std)
+
+    def _continuous(self, chosen: Array) -> Gaussian | Squashed:
+        return Squashed(self._gaussian(chosen)) if self.layer.squashes else self._gaussian(chosen)
+
+    def _completed(self, chosen: Array, noise: Array) -> tuple[Array, Array]:
+        continuous = Squashed(self._gaussian(chosen))
+        numbers, log_density = continuous.sample_and_log_density(noise[..., : self.layer.numbers])
+        log_chance = jax.lax.stop_gradient((chosen * self.log_chances).sum(-1))
+        return jnp.concatenate([numbers, chosen], -1), jnp.stack([log_density, log_chance], -1)

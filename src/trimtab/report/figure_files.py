@@ -1,0 +1,90 @@
+"""Each panel of a figure as a file of its own, with the numbers that it shows."""
+
+import copy
+import csv
+import io
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.collections import PathCollection
+
+from trimtab.report import page
+from trimtab.report.drawing import Plot
+
+INCHES = 4.5, 3.2
+HEADER = ["series", "x", "y", "value"]
+"""Only a map has values."""
+
+
+def files_of(plot: Plot, kind: str) -> Iterator[tuple[str, bytes]]:
+    """Their names and contents. The first panel has the plot's name."""
+    assert plot.figure is not None
+    panels = [axes for axes in plot.figure.axes if axes.get_label() != "<colorbar>"]
+    for number, axes in enumerate(panels):
+        title = re.sub(r"[^a-z0-9]+", "-", _title(axes).lower()).strip("-")[:40]
+        name = f"{plot.name}-{number + 1}-{title}".rstrip("-") if number else plot.name
+        yield f"{name}.{kind}", page.picture(_alone(plot, number), kind)
+        yield f"{name}.csv", _as_csv(axes)
+
+
+def _title(axes: Any) -> str:
+    return axes.get_title() or axes.get_title("left") or axes.get_xlabel()
+
+
+def _alone(plot: Plot, number: int) -> Plot:
+    figure: Any = copy.deepcopy(plot.figure)
+    for bar in [image.colorbar for axes in figure.axes for image in axes.images if image.colorbar]:
+        bar.remove()
+    kept, first, last = figure.axes[number], figure.axes[0], figure.axes[-1]
+    kept.set(
+        xlabel=kept.get_xlabel() or last.get_xlabel(),
+        ylabel=kept.get_ylabel() or first.get_ylabel(),
+    )
+    kept.tick_params(labelbottom=True)
+    for axes in [axes for axes in figure.axes if axes is not kept]:
+        axes.remove()
+    kept.set_subplotspec(figure.add_gridspec(1, 1)[0])
+    for image in kept.images:
+        figure.colorbar(image)
+    labels = []
+    for legend in list(figure.legends):
+        labels = [text.get_text() for text in legend.get_texts()]
+        legend.remove()
+        figure.legend(legend.legend_handles, labels, loc="outside lower center")
+    figure.set_size_inches(INCHES[0], INCHES[1] + 0.19 * len(labels))
+    return plot._replace(figure=figure)
+
+
+def _as_csv(axes: Any) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(HEADER)
+    for name, points in _series(axes):
+        name = _title(axes) if name.startswith("_") else name.strip()
+        name = f"'{name}" if name[:1] in tuple("=+-@") else name  # A spreadsheet would run it.
+        writer.writerows([name, *(f"{number:.9g}" for number in point)] for point in points)
+    return text.getvalue().encode()
+
+
+def _series(axes: Any) -> Iterator[tuple[Any, Any]]:
+    for line in axes.lines:
+        yield line.get_label(), line.get_xydata()
+    for dots in (each for each in axes.collections if isinstance(each, PathCollection)):
+        yield dots.get_label(), dots.get_offsets()
+    ticks = [tick.get_text() for tick in axes.get_yticklabels()]
+    for place, patch in enumerate(axes.patches):
+        if hasattr(patch, "get_width"):
+            yield ticks[place], [(patch.get_width(), place)]
+        else:  # The outline of a histogram.
+            yield patch.get_label(), patch.get_xy()
+    for image in axes.images:
+        values, (left, right, bottom, top) = (
+            np.ma.filled(image.get_array(), np.nan),
+            image.get_extent(),
+        )
+        rows, columns = np.indices(values.shape) + 0.5
+        x = left + (right - left) * columns / values.shape[1]
+        y = bottom + (top - bottom) * rows / values.shape[0]
+        yield "_", np.stack([x, y, values], -1).reshape(-1, 3)

@@ -1,0 +1,46 @@
+"""Which `env_kwargs` training has at each point. Evaluation stays on the final task."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from trimtab.config.settings import RunSettings
+from trimtab.envs.remaking import Remakable
+from trimtab.envs.simulators.base import Simulators
+
+SCHEDULED_SHARE = 0.5
+"""Of the horizon. The final task gets the rest."""
+
+
+class Curriculum:
+    def __init__(self, run: RunSettings) -> None:
+        rows = zip(*run.curriculum.values(), strict=True)
+        self.stages: list[dict[str, Any]] = [
+            dict(zip(run.curriculum, r, strict=True)) for r in rows
+        ]
+        self.promote_at, self._horizon = run.promote_at, run.horizon or 1
+
+    @property
+    def columns(self) -> list[str]:
+        return ["stage"] * bool(self.stages) + ["stage_return"] * (self.promote_at is not None)
+
+    def stage_at(self, step: int, reached: int) -> int:
+        """From 0. Only a promotion leaves the stage that has been `reached`, if any can."""
+        if self.promote_at is not None:
+            return max(reached, 0)
+        last = len(self.stages) - 1
+        return max(min(int(last * step / (SCHEDULED_SHARE * self._horizon)), last), reached)
+
+    def is_on_trial(self, stage: int) -> bool:
+        return self.promote_at is not None and stage < len(self.stages) - 1
+
+    @contextmanager
+    def staged(self, simulators: Simulators, stage: int) -> Iterator[None]:
+        """Within it, evaluation's simulators are at this stage."""
+        assert isinstance(simulators, Remakable)
+        every = list(range(simulators.count))
+        simulators.remake(every, self.stages[stage])
+        try:
+            yield
+        finally:
+            simulators.remake(every, {})
