@@ -82,7 +82,7 @@ def test_a_killed_curriculum_continues_bit_for_bit(own):
 def test_a_curriculum_in_workers_with_memory_continues_exactly(train):
     own = {"env": f"{__file__}:Slope", "curriculum": {"grade": [1, 2, 3]}, "log_every": 20}
     own |= {"envs": 2, "horizon": 200, "memory": True}
-    whole, half = train(out="whole", **own), train(out="half", steps=64, workers=2, **own)
+    whole, half = train(out="whole", **own), train(out="half", steps=104, workers=2, **own)
     trimtab.resume(half.path, steps=200, quiet=True)
     assert set(grades(whole)) == {1, 2, 3}
     assert_same_agent(whole.path, half.path)
@@ -102,7 +102,7 @@ def test_a_team_has_a_curriculum(train):
         ({"curriculum": {"slant": [1, 2]}}, "slant"),
         ({"curriculum": {"wide": [True, False]}}, "the environment with {'wide': True}"),
         ({"promote_at": 1}, "needs a curriculum"),
-        ({"curriculum": {"length": [2, 3]}, "env": DeviceToy}, "run in Python"),
+        ({"curriculum": {"nan_below": [-1, 0]}, "env": DeviceToy}, "run in Python"),
     ],
 )
 def test_a_curriculum_that_cannot_work_leaves_no_folder(train, own, message):

@@ -1,5 +1,6 @@
 """The report's arithmetic, and its page in a real browser."""
 
+import csv
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ from toys import Spot
 import trimtab
 from trimtab.cli.main import main
 from trimtab.report import statistics
+from trimtab.report.drawing import smoothed
 from trimtab.report.rollouts import roll_out
 
 STORED = ROOT / "tests" / "formats" / "1"
@@ -144,3 +146,19 @@ def test_other_kinds_of_run(train, capsys):
     Path("mine.html").write_text("my notes")
     assert main(["report", "team", "--out", "mine.html"]) == 2
     assert "not from an earlier report" in capsys.readouterr().err
+
+
+def test_figures_name_what_differs_and_come_with_their_numbers():
+    for seed, score in enumerate([-100, -110, -120]):
+        copy(f"runs/a/seed-{seed}", seed, score, tau=0.25)
+        copy(f"runs/b/seed-{seed}", seed, score - 15, tau=0.5)
+
+    def numbers(*words):
+        assert main(["report", "runs", "--figures", "plots", "--format", "svg", *words]) == 0
+        tables = [csv.DictReader(p.read_text().splitlines()) for p in Path("plots").glob("*.csv")]
+        return [(row["series"], float(row["x"])) for table in tables for row in table]
+
+    assert {("tau = 0.25: seeds", -110), ("tau = 0.5: seeds", -135)} <= set(numbers())
+    assert ("'=ours: seeds", -110) in numbers("--labels", "=ours", "theirs", "--smooth", "3")
+    assert main(["report", "runs", "--labels", "one"]) == 2
+    assert smoothed(np.array([0, 3, 9, 0.0]), 3).tolist() == [0, 4, 4, 0]

@@ -35,7 +35,7 @@ class GymnaxEnv(DeviceEnv):
 
     def reset(self, key: Array) -> tuple[Tree, Array]:
         observation, state = self._task.reset_env(key, self._parameters)
-        return state, observation
+        return jax.tree.map(jnp.asarray, state), observation
 
     def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, Array, Array, Array, Any]:
         observation, after, *results = self._task.step_env(key, state, action, self._parameters)

@@ -1,8 +1,8 @@
 """Each panel of a figure as a file of its own, with the numbers that it shows."""
 
-import copy
 import csv
 import io
+import pickle
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -34,7 +34,7 @@ def _title(axes: Any) -> str:
 
 
 def _alone(plot: Plot, number: int) -> Plot:
-    figure: Any = copy.deepcopy(plot.figure)
+    figure = pickle.loads(pickle.dumps(plot.figure))  # A deepcopy would share lists with it.
     for bar in [image.colorbar for axes in figure.axes for image in axes.images if image.colorbar]:
         bar.remove()
     kept, first, last = figure.axes[number], figure.axes[0], figure.axes[-1]
@@ -62,7 +62,7 @@ def _as_csv(axes: Any) -> bytes:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(HEADER)
     for name, points in _series(axes):
-        name = _title(axes) if name.startswith("_") else name.strip()
+        name = name.strip() if name and name[0] != "_" else _title(axes)
         name = f"'{name}" if name[:1] in tuple("=+-@") else name  # A spreadsheet would run it.
         writer.writerows([name, *(f"{number:.9g}" for number in point)] for point in points)
     return text.getvalue().encode()
