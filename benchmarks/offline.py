@@ -69,11 +69,14 @@ def half_trained(task: str, out: Path) -> Callable:
         if event.kind == "evaluation" and event.data["mean"] > HALF_WAY[task]:
             event.stop()
 
-    steps, folder = ONLINE_STEPS[task], out / f"{task}-logger"
-    settings = {"steps": steps, "eval_every": steps // 100, "seed": LOGGING_SEED, "quiet": True}
-    if not folder.exists():
-        trimtab.train("auto", task, out=folder, callback=stop_half_way, **settings)
-    return trimtab.load_policy(folder)
+    steps, seed = ONLINE_STEPS[task], LOGGING_SEED
+    settings = {"steps": steps, "eval_every": steps // 100, "callback": stop_half_way}
+    while True:  # A seed may never get that far.
+        if not (folder := out / f"{task}-logger-{seed}").exists():
+            trimtab.train("auto", task, out=folder, seed=seed, quiet=True, **settings)
+        if trimtab.Run(folder).record["status"] == "stopped":
+            return trimtab.load_policy(folder)
+        seed += 1
 
 
 def logged(task: str, out: Path, noise: float) -> tuple[str, Path, Noisy]:
