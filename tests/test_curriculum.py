@@ -111,6 +111,21 @@ def test_a_curriculum_that_cannot_work_leaves_no_folder(train, own, message):
     assert not Path("run").exists()
 
 
+def test_a_stop_promotes_nothing_and_a_stuck_run_can_be_helped(train):
+    own = {"env": f"{__file__}:Slope", "curriculum": {"grade": [1, 2, 3]}, "eval_every": 100}
+    run = train(steps=150, promote_at=0, **own)
+    assert "never reached its last stage" in (run.path / "log.txt").read_text()
+    trimtab.resume(run.path, steps=180, promote_at=-99, quiet=True)
+    trimtab.resume(run.path, steps=250, quiet=True)
+    assert grades(run).tolist() == [1] * 203 + [2] * 45
+
+
+def test_a_mistyped_change_does_not_stay_with_the_run(train):
+    with pytest.raises((trimtab.UsageError, trimtab.RunError), match="grad"):
+        train(env=Slope, callback=lambda event: event.step > 60 and event.set_env(grad=1))
+    assert_same_agent(train(env=Slope).path, train(env=Slope, out="whole").path)
+
+
 def test_a_callback_reads_logs_and_changes_and_that_survives_a_stop(train):
     seen = {}
 

@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,7 +92,7 @@ def test_sampled_choices_follow_the_softmax(train):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "own"), [("td3", {"stack": 2}), ("sac", {"memory": True}), ("ppo", {})]
+    ("algorithm", "own"), [("td3", {"stack": 2}), ("sac", {"smoothness": 0.1}), ("ppo", {})]
 )
 def test_a_bare_policy_file_is_evaluated_and_starts_a_run(train, algorithm, own):
     run = train(algorithm, **own)
@@ -110,11 +111,42 @@ def test_a_bare_policy_file_is_evaluated_and_starts_a_run(train, algorithm, own)
 
     start = {"init_from": "bare.safetensors", "callback": look, "quiet": True, "eval_episodes": 1}
     trimtab.train("auto", "Pendulum-v1", out="later", **start)
+    assert f"smoothness = {own.get('smoothness', 0.0)}" in Path("later/config.toml").read_text()
     ours, theirs = first[0], run.policy()
     for seen in np.random.default_rng(0).normal(size=(5, 3)):
         np.testing.assert_allclose(ours(seen), theirs(seen), atol=1e-5)
     with pytest.raises(trimtab.UsageError, match="Its layers are"):
         trimtab.train(algorithm, "Pendulum-v1", hidden=[8], **start)
+
+
+def test_an_actor_from_a_file_waits_for_its_critics_and_misses_its_wrappers(train):
+    run = train(wrappers=["gymnasium.wrappers:FlattenObservation"])
+    shutil.copy(run.path / "policy.safetensors", "bare.safetensors")
+    with pytest.warns(UserWarning, match="FlattenObservation"):
+        trimtab.Run("bare.safetensors").evaluate(1, env="Pendulum-v1")
+    later = train(out="later", init_from="bare.safetensors", horizon=1_000)
+    assert "FlattenObservation" in (later.path / "log.txt").read_text()
+    assert (later.policy().weights["action.weight"] == run.policy().weights["action.weight"]).all()
+    assert [Network(learning_rate=2, rate_delay=0.25).rate(p) for p in (0.2, 0.375, 0.6)] == [
+        0,
+        1,
+        2,
+    ]
+
+
+@dataclass(frozen=True)
+class Unheard(TD3):
+    def critic_loss(self, weights, batch):
+        return 0.0
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "own", "message"),
+    [(Unheard, {}, "never be called"), ("td3", {"optimizer": "optax:lbfgs"}, "update")],
+)
+def test_a_change_that_cannot_work_is_refused(train, algorithm, own, message):
+    with pytest.raises(trimtab.UsageError, match=message):
+        train(algorithm, **own)
 
 
 def test_an_extra_loss_changes_nothing_else(train):

@@ -15,6 +15,8 @@ def with_final_task(asked: Config) -> Config:
         if asked["promote_at"] is not None:
             raise UsageError("promote_at needs a curriculum, as in --curriculum gravity=2,6,10")
         return asked
+    stages = {k: v.split(",") if isinstance(v, str) else v for k, v in stages.items()}
+    asked = asked.changed(asked.set_by["curriculum"], curriculum=stages)
     lengths = {len(values) if isinstance(values, list) else 0 for values in stages.values()}
     if len(lengths) > 1 or not 1 < max(lengths) <= MOST_STAGES:
         raise UsageError(

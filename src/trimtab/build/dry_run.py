@@ -10,10 +10,12 @@ import numpy as np
 from trimtab.agent.actor_learner import ActorLearner
 from trimtab.core.backend import jax
 from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.core.protocols import Learner
 from trimtab.core.references import blame
 from trimtab.core.types import Batch, Clock, Transition, Tree
 from trimtab.learners import LEARNERS
 from trimtab.nets.kernels.fusing import fusing
+from trimtab.nets.network import networks_of
 from trimtab.store.policies.layers import require_portable
 
 
@@ -33,8 +35,9 @@ def dry_run(agent: ActorLearner, rows: int) -> ActorLearner:
         action = learner.propose(learner.weights(state), block.observation[0], block.action[0])
     if action.shape != block.action[0].shape:
         raise UsageError(f"The policy gives {action.shape[1:]} actions, not {agent.spec.actions}.")
-    if type(learner) in LEARNERS.values():  # Tracing would add to every start.
-        return agent
+    if type(learner) in LEARNERS.values() and not any(n.optimizer for n in networks_of(learner)):
+        return agent  # Tracing would add to every start.
+    _require_losses_in_use(type(learner))
 
     def update(state: Tree, block: Transition, clock: Clock) -> Tree:
         state, extras = learner.annotate(state, block)
@@ -57,6 +60,17 @@ def dry_run(agent: ActorLearner, rows: int) -> ActorLearner:
     if shapes != dict.fromkeys(getattr(learner, "metrics", ()), ()):
         raise UsageError(f"update should return a scalar for each name in metrics, got {shapes}.")
     return agent if results else replace(agent, c_kernels=False)
+
+
+def _require_losses_in_use(kind: type[Learner]) -> None:
+    base = next((each for each in kind.__mro__ if each in LEARNERS.values()), None)
+    for name in ("actor_loss", "critic_loss"):
+        is_new = hasattr(kind, name) and not hasattr(base, name)
+        if base and is_new and kind.update is getattr(base, "update", None):
+            raise UsageError(
+                f"{base.__name__} has no {name} to override, so that of {kind.__name__} would "
+                "never be called. TD3 and SAC take their critics' loss from a subclass of Critic."
+            )
 
 
 @contextmanager

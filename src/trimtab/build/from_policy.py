@@ -1,5 +1,6 @@
 """What a policy file alone can give a run or an evaluation: settings, and an actor's weights."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from trimtab.agent.observation_statistics import ObservationStatistics
 from trimtab.config.auto import as_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.core.errors import UsageError
-from trimtab.learners.presets import ONLINE_AFTER_POLICY
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
 from trimtab.spaces.interface import Interface
 from trimtab.store.policies.file import load_policy
@@ -21,7 +21,7 @@ SETTLED_BLOCKS = 1_000
 """How much the file's statistics count against new observations."""
 
 
-def task_settings(interface: Interface) -> dict[str, Any]:
+def task_settings(interface: Interface, about: dict[str, Any]) -> dict[str, Any]:
     """Those under which an environment shows itself to a policy as it did in training."""
     first = interface.each[0]
     settings: dict[str, Any] = {"stack": first.stack, "action_repeat": first.action_repeat}
@@ -40,9 +40,17 @@ def task_settings(interface: Interface) -> dict[str, Any]:
         }
         if control.residual:
             settings |= {"residual": True, "residual_limit": control.residual / 2}
-        if not (control.filters or control.residual or control.rate_limit):
-            settings["smoothness"] = 1.0
-    return settings
+    return settings | {"smoothness": about.get("smoothness", 0.0)}
+
+
+def missing_wrappers(about: dict[str, Any], present: Collection[object]) -> list[str]:
+    """A warning, if the policy was trained behind wrappers and the environment has none."""
+    if present or not about.get("wrappers"):
+        return []
+    return [
+        f"The policy was trained behind {', '.join(about['wrappers'])}, which this environment "
+        "lacks. Name a factory that applies them, or the policy may see and do the wrong things."
+    ]
 
 
 def with_actor_of(path: Path, config: Config) -> Config:
@@ -52,15 +60,13 @@ def with_actor_of(path: Path, config: Config) -> Config:
     widths = [layer.width for layer in policy.actor if isinstance(layer, Dense)]
     kinds = [layer.kind for layer in policy.actor[:-1] if isinstance(layer, Activation)]
     limits = [layer.limit for layer in policy.preprocessor if isinstance(layer, Standardize)]
-    settings = task_settings(policy.interface) | {
+    settings = task_settings(policy.interface, policy.about) | {
         "actor.hidden": tuple(widths[:-1]),
         "actor.layer_norm": any(isinstance(layer, LayerNorm) for layer in policy.actor),
         "normalize_observations": bool(limits),
     }
     settings |= {"actor.activation": kinds[0]} if kinds else {}
     settings |= {"observation_clip": limits[0]} if limits else {}
-    if not policy.interface.choices:
-        settings |= ONLINE_AFTER_POLICY
     known = {name: value for name, value in settings.items() if name in config.schema.entries}
     return config.under(SetBy.IMPLIED, known)
 

@@ -13,6 +13,7 @@ from trimtab.build.control import check_control, unforeseen_setpoints
 from trimtab.build.curriculum import check_stages
 from trimtab.build.datasets import Experience, Reader
 from trimtab.build.environment import Opened
+from trimtab.build.from_policy import missing_wrappers
 from trimtab.build.host_state import use_compilation_cache
 from trimtab.build.multi_agent import build_team
 from trimtab.build.warm_start import require_same_networks, with_weights_of
@@ -31,6 +32,7 @@ from trimtab.envs.source import Source
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 from trimtab.store.datasets.recordings import Recording
+from trimtab.store.policies.file import load_policy
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,9 @@ def assemble(
     if run.init_from is not None and not (folder and (folder / "checkpoint").exists()):
         require_same_networks(config, Path(run.init_from), agent, interface)
         with_weights_of(Path(run.init_from), agent.init(run.seed), run.envs)
+        if Path(run.init_from).is_file():
+            present = config["wrappers"] or description.wrappers
+            warnings += missing_wrappers(load_policy(run.init_from).about, present)
     notices = list(dict.fromkeys([*notices, *_notices(interface)]))
     warnings += [text.removeprefix("Warning: ") for text in notices if text.startswith("Warning: ")]
     notices = [text for text in notices if not text.startswith("Warning: ")]

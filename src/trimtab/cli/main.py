@@ -26,7 +26,7 @@ COMMANDS = {
 HELP = """\
 usage: trimtab COMMAND ...
 
-Train controllers for continuous actions by deep reinforcement learning.
+Train controllers by deep reinforcement learning.
 
 commands:
   check    find faults in an environment   trimtab check my_sim.py:Boiler

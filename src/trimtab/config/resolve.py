@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from trimtab.config.request import BUDGETS, Config, SetBy
@@ -15,6 +16,8 @@ from trimtab.learners.presets import OFFLINE, for_every_learner, for_pictures
 from trimtab.store.upgrades import earlier_defaults
 
 EXAMPLE_JOB = "the preset's own budget, on a Python simulator of 17 observations and 1,000 steps"
+
+CRITIC_STEPS = 3_000
 
 
 def job_of(
@@ -96,6 +99,12 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
         implied["steps"] = None
     if settings["init_from"] and not learner.on_policy:
         implied["random.during_warmup"] = False
+    if (
+        settings["init_from"]
+        and Path(settings["init_from"]).is_file()
+        and "actor.rate_delay" in settings
+    ):
+        implied["actor.rate_delay"] = partial(_until_critics_are_fit, settings)
     if settings["baseline"] is not None:  # Fewer could hardly tell the two apart.
         implied["eval_episodes"] = max(settings["eval_episodes"], 8)
     if settings["residual"] and "actor.output_scale" in settings:
@@ -117,6 +126,13 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
     if {**settings, **implied, **asked.given}.get("priority.kind") == "lap":
         implied["priority.alpha"] = 0.4
     return implied
+
+
+def _until_critics_are_fit(settings: Mapping[str, Any], job: Job) -> float:
+    """Fresh critics would lead a trained actor astray."""
+    warmup = _evaluated({"warmup": settings.get("warmup", 0)}, job)["warmup"]
+    horizon = settings["horizon"] or job.steps
+    return round(min(max((warmup + CRITIC_STEPS) / horizon, 0.03), 0.4), 3)
 
 
 def _sized(asked: Config, job: Job) -> Job:

@@ -232,6 +232,8 @@ def _entries(part: type) -> list[tuple[str, Entry]]:
             default, rules = field.metadata["default"], field.metadata["rules"]
             found.append((field.name, Entry(kinds[field.name], default, rules, part)))
         elif dataclasses.is_dataclass(nested := field.default):
+            if isinstance(nested, type):
+                raise UsageError(f"The default of {field.name} should be {nested.__name__}().")
             found += [
                 (f"{field.name}.{name}", dataclasses.replace(entry, default=getattr(nested, name)))
                 for name, entry in _entries(type(nested))

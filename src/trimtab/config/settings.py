@@ -92,7 +92,7 @@ class RunSettings:
         {}, "The env_kwargs of each stage, as in gravity=2,6,10. Evaluation is on the last."
     )
     promote_at: float | None = setting(
-        None, "The return that ends a stage. With none, stages follow the steps."
+        None, "The return that ends a stage. With none, stages follow the steps.", tunable=True
     )
     eval_every: int = setting(
         10_000,

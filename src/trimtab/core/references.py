@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from trimtab.core.backend import restrain
-from trimtab.core.errors import UsageError
+from trimtab.core.errors import UsageError, did_you_mean
 from trimtab.core.fields import Reference
 
 PYTHON_ONLY = "<python "
@@ -35,7 +35,8 @@ def load(reference: Reference) -> Any:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
         defined = [key for key, value in vars(module).items() if _defined_in(value, module)]
-        raise UsageError(f"{source} has no {name!r}. It defines: {', '.join(defined)}.") from None
+        hint = f" It defines: {', '.join(defined)}." if defined else did_you_mean(name, dir(module))
+        raise UsageError(f"{source} has no {name!r}.{hint}") from None
 
 
 def name_of(reference: Reference) -> str:

@@ -69,8 +69,6 @@ OFFLINE: dict[str, Any] = {
     "temperature_rate": 0.0,
 }
 ONLINE_AFTER_OFFLINE: dict[str, Any] = {"imitation_fade": 0.3, "demonstrations.share": 0.25}
-ONLINE_AFTER_POLICY: dict[str, Any] = {"imitation": 0.65, "imitation_fade": 0.3}
-"""A fresh critic would lead a trained actor astray."""
 
 # After FastTD3 (Seo et al. 2025).
 OFF_POLICY_LARGE: dict[str, Any] = {

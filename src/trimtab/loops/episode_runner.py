@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.team import AnyAgent
-from trimtab.core.errors import EpisodeFailure, UsageError
+from trimtab.core.errors import EpisodeFailure, TrimtabError, UsageError
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.core.types import Transition
 from trimtab.envs.episodes import FIRST_ENDINGS, Ending, Totals
@@ -62,9 +62,7 @@ class EpisodeRunner:
         """Those that are due."""
         if self._waiting:
             seeds = self._seeds(self._waiting)
-            for index in self._waiting:
-                self._began_with[index] = self.changes
-            self._outside(self._remake, self._waiting)
+            self._apply_changes()
             frames = self._outside(self.simulators.reset, self._waiting, seeds)
             if frames is None:
                 self.position[self._waiting] = -1
@@ -162,6 +160,16 @@ class EpisodeRunner:
             chosen = chosen & ~(running & (outcome.terminated | outcome.truncated))
         same = (observation == self.observation).all(1) & (returns == self._totals.reward)
         return np.logical_and(chosen, same)
+
+    def _apply_changes(self) -> None:
+        before = list(self._began_with)
+        for index in self._waiting:
+            self._began_with[index] = self.changes
+        try:
+            self._outside(self._remake, self._waiting)
+        except TrimtabError:  # Saved with such changes, the run could never go on.
+            self.changes, self._began_with = before[self._waiting[0]], before
+            raise
 
     def _remake(self, indices: list[int]) -> None:
         if self.changes and isinstance(self.simulators, Remakable):

@@ -65,7 +65,8 @@ class Event:
     def log(self, **numbers: float) -> None:
         """The mean of each goes into the next row of metrics.csv, as own.NAME."""
         for name, value in numbers.items():
-            if not (re.fullmatch(r"[\w./]+", name) and np.size(value) == 1):
+            is_number = np.size(value) == 1 and np.asarray(value).dtype.kind in "biuf"
+            if not (re.fullmatch(r"[\w./]+", name) and is_number):
                 raise UsageError(f"log() takes a plain name and one number, got {name}={value!r}.")
             total = self._run.own_numbers.setdefault(OWN + name, [0.0, 0])
             total[:] = total[0] + np.asarray(value, float).item(), total[1] + 1

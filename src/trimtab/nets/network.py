@@ -61,6 +61,12 @@ class Network:
         most=1,
         idle_if={"rate_schedule": ["constant"]},
     )
+    rate_delay: float = setting(
+        0.0,
+        "The share of the horizon before it learns. The rate then rises for as long again.",
+        least=0,
+        most=0.5,
+    )
     weight_decay: float = setting(
         0.0, "Adds this times each weight matrix to its gradient (L2).", least=0
     )
@@ -104,11 +110,14 @@ class Network:
         return self.rate_schedule != "constant" and self.final_rate == 0
 
     def rate(self, progress: Array) -> Array:
+        full: Array = self.learning_rate
+        if self.rate_delay:
+            full *= jnp.clip(progress / self.rate_delay - 1, 0, 1)
         if self.rate_schedule == "constant":
-            return self.learning_rate
+            return full
         linear = self.rate_schedule == "linear"
         left = 1 - progress if linear else (1 + jnp.cos(math.pi * progress)) / 2
-        return self.learning_rate * (self.final_rate + (1 - self.final_rate) * left)
+        return full * (self.final_rate + (1 - self.final_rate) * left)
 
     def trainable(self, weights: Tree) -> Trainable:
         """The weights with a fresh optimizer."""
@@ -137,8 +146,9 @@ class Network:
 
     @cached_property
     def _own_optimizer(self) -> optax.GradientTransformation:
-        """At a rate of 1 and uphill, as Adam's step is: `descend` applies the schedule."""
-        return optax.chain(references.load(self.optimizer)(1.0), optax.scale(-1.0))
+        """Its step is uphill and for a rate of 1, as Adam's is: `descend` applies the schedule."""
+        rate = self.learning_rate or 1.0  # Not every step is in proportion to the rate.
+        return optax.chain(references.load(self.optimizer)(rate), optax.scale(-1 / rate))
 
     def _with_decay(self, direction: Tree, weights: Tree) -> Tree:
         if not self.weight_decay:

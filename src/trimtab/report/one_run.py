@@ -67,7 +67,8 @@ def _losses(log: RunLog) -> Plot:
         if name not in general
         and not name.endswith("seconds")
         and not name.startswith(("eval_", "return."))
-    ][:18]
+    ]
+    names = sorted(names, key=lambda name: "loss" not in name)[:18]
     if not names:
         return Plot("losses", "Losses", "The run has made no update yet.")
     figure, each = panels(len(names), across=3, height=2.2)

@@ -46,6 +46,10 @@ def write_report(
     """The files that were written, and a line on each path that was left out."""
     _require_replaceable(out)
     logs, skipped = read_logs(paths)
+    if options.smoothing < 1 or options.smoothing % 2 == 0:
+        raise UsageError(f"--smooth takes an odd number from 1 on, got {options.smoothing}.")
+    if options.labels and len(logs) == 1:
+        raise UsageError("--labels names groups of runs, and this is one run.")
     logs = [replace(log, smoothing=options.smoothing) for log in logs]
     if options.within and len(logs) > 1:
         logs = [replace(log, path=log.path.relative_to(options.within)) for log in logs]

@@ -158,7 +158,10 @@ class Interface:
     def encode_many(self, observations: Any) -> np.ndarray:
         """[N, size], where N is the first axis of the observations' arrays."""
         first = next(field for field in self.fields if field.constant is None).find(observations)
-        return self.encode(observations, (len(first) if hasattr(first, "__len__") else 1,), "row")
+        count = len(first) if getattr(first, "ndim", hasattr(first, "__len__")) else 1
+        if not count:
+            raise UsageError("the batch is empty")
+        return self.encode(observations, (count,), "row")
 
     def decode(self, stacked: np.ndarray) -> Any:
         """A stack [..., D] with no pictures -> its newest observation, in the user's form."""

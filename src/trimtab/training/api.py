@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.build.control import require_signals
-from trimtab.build.from_policy import task_settings
+from trimtab.build.from_policy import missing_wrappers, task_settings
 from trimtab.build.host_state import as_guest, use_compilation_cache
 from trimtab.config.request import Config
 from trimtab.config.schema import settings_of
@@ -42,7 +42,6 @@ from trimtab.store.policies.file import (
     LATEST,
     load_policy,
     needs_candidates,
-    stored_interface,
     stored_table,
 )
 from trimtab.store.policies.policy import AnyPolicy, Policy
@@ -65,7 +64,8 @@ class Run:
             self.path = home
         self._folder = RunFolder(self.path)
         if self.path.is_file():
-            self._settings = {"seed": 0, **task_settings(stored_interface(self.path))}
+            policy = load_policy(self.path)
+            self._settings = {"seed": 0, **task_settings(policy.interface, policy.about)}
         else:
             self._settings = self._folder.config()
         self._critic: tuple[Any, StoredCritic] | None = None
@@ -133,6 +133,10 @@ class Run:
             theirs = opened.description.interface.public
             policy.interface.require_same_spaces(theirs, "The policy", "the environment")
             require_signals(opened)
+            for text in missing_wrappers(
+                policy.about, source.wrappers or opened.description.wrappers
+            ):
+                warnings.warn(text, stacklevel=2)
             simulators = widened(opened, 1 if trace else run.eval_episodes)
             if simulators is not opened:
                 use_compilation_cache()

@@ -37,7 +37,7 @@ class StoredCritic:
     def __init__(self, folder: Path, policy: AnyPolicy, trust: bool) -> None:
         self._interface, self._policy = saved_interface(folder), policy
         if self._interface.control or self._interface.stack > 1:
-            raise UsageError("This run's values depend on earlier steps, through memory or stack.")
+            raise UsageError("This run's values depend on earlier steps, which value() lacks.")
         config = from_spaces.stored(folder, {}, trust)
         use_compilation_cache()
         spec = self._interface.spec(config.run.envs)
@@ -50,11 +50,14 @@ class StoredCritic:
         interface, bounds = self._interface, self._interface.bounds
         try:
             frames = interface.encode(observation)
-        except TrimtabError:
+        except TrimtabError as as_one:
             try:
                 frames = interface.encode_many(observation)
-            except TrimtabError as error:
-                raise UsageError(f"value() takes one observation or a batch: {error}.") from None
+            except TrimtabError as as_many:
+                raise UsageError(
+                    f"value() takes one observation or a batch. "
+                    f"As one, {as_one}; as a batch, {as_many}."
+                ) from None
         lead, frames = frames.shape[:-1], np.atleast_2d(frames)
         if action is None:
             learned = bounds.as_learned(self._policy.act_in(interface, frames))

@@ -62,6 +62,8 @@ def train_here(
     about: dict[str, Any] = {"algorithm": references.name_of(config.algorithm)}
     if wrappers := _wrapper_names(opened.source, training.description):
         about["wrappers"] = wrappers
+    if config["smoothness"]:  # For a run that starts from the file.
+        about["smoothness"] = config["smoothness"]
     shown = opened.source.with_env(config.run.eval_env, config.run.eval_env_kwargs)
     about |= _names(training.description)
     if shown.baseline is not None:

@@ -141,7 +141,7 @@ class Session:
         if is_due or self._due(run.log_every, run_state.logged_at):
             if self._ending() and not is_due:
                 evaluation = self._evaluate()
-            self._log(evaluation)
+            self._log(evaluation, may_promote=is_due)
         if self._due(run.keep_every, run_state.kept_at):
             self._checkpoints.keep(self.policy())
             run_state.kept_at = step
@@ -185,6 +185,8 @@ class Session:
                 self.say(f"The simulator failed in {failed:,} training episode(s).")
             if status != "interrupted" and (warning := shortfall(self.folder.path)):
                 self.warn([warning])
+            if status == "finished" and self._run_state.stage < len(self._curriculum.stages) - 1:
+                self.warn(["The curriculum never reached its last stage, which is the task."])
             if status != "interrupted" and self._run_state.advantage:
                 self.say(str(Advantage(**self._run_state.advantage)))
             text = f"{status.capitalize()} at step {self.step:,} after {self._seconds():,.1f} s."
@@ -319,11 +321,12 @@ class Session:
             self._evaluator.give_back()
         return evaluation
 
-    def _log(self, evaluation: Evaluation | None) -> None:
+    def _log(self, evaluation: Evaluation | None, may_promote: bool = False) -> None:
         """A row, and the events that wait."""
         run_state = self._run_state
         row: dict[str, float] = {"stage": run_state.stage + 1} if self._curriculum.stages else {}
-        if evaluation and self._curriculum.is_on_trial(run_state.stage):
+        # An evaluation that only closes a run must not change how that would go on.
+        if may_promote and self._curriculum.is_on_trial(run_state.stage):
             row["stage_return"] = self._try_stage()
         row |= self._means.take(evaluation)
         if evaluation and self._baseline:
