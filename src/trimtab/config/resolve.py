@@ -105,11 +105,17 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
         and "actor.rate_delay" in settings
     ):
         implied["actor.rate_delay"] = partial(_until_critics_are_fit, settings)
+    is_fast = settings["preset"].lower() == "fast" and not settings.get("offline")
+    # Rewards tell more than the value of a partly hidden state. But a charge on actions would
+    # then count the exploration of later steps.
+    is_charged = settings["residual"] or settings["smoothness"]
+    if settings["memory"] and is_fast and not is_charged and "n_step" in settings:
+        implied["n_step"] = 3
     if settings["baseline"] is not None:  # Fewer could hardly tell the two apart.
         implied["eval_episodes"] = max(settings["eval_episodes"], 8)
     if settings["residual"] and "actor.output_scale" in settings:
         implied["actor.output_scale"] = 0.0  # It starts as the baseline.
-    if (settings["residual"] or settings["smoothness"]) and settings.get("final_rate", 0) > 0.05:
+    if is_charged and settings.get("final_rate", 0) > 0.05:
         implied["final_rate"] = 0.05  # Small last steps leave less jitter.
     if asked.given.get("parameter_noise.distance"):
         implied |= dict.fromkeys(asked.schema.shorthands.get("layer_norm", ()), True)
