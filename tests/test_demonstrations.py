@@ -45,8 +45,8 @@ def test_batches_take_their_share_from_a_log(train):
     """Only the log holds the reward 100, so the mean value tells its share."""
     Path("log.csv").write_text("obs,action,reward,terminated\n" + "5,0,100,1\n" * 3)
     run = train(
-        env=Aim, demonstrations={"load": "log.csv", "share": 0.25}, steps=1_000, log_every=200,
-        learning_rate=0.03,
+        env=Aim, demonstrations={"load": "log.csv", "share": 0.25, "check_range": False},
+        steps=1_000, log_every=200, learning_rate=0.03,
     )  # fmt: skip
     assert metrics(run.path)[-1]["q"] == pytest.approx(25, abs=1)
 

@@ -44,7 +44,9 @@ def test_a_run_goes_on_by_its_command_and_by_resume(version, name):
     weights = trimtab.load_policy(folder).weights
     shutil.copytree(name, Path("resumed", name))
     assert main(["eval", name, "--episodes", "1", "--trust"]) == 0
-    assert main(["train", *COMMANDS[name].split(), "--steps", "90", "--out", name]) == 0
+    again = ["train", *COMMANDS[name].split(), "--out"]
+    # The command of an offline run would name its data in another place than it did then.
+    assert main([*(["resume"] if name == "offline" else again), name, "--steps", "90"]) == 0
     assert main(["resume", f"resumed/{name}", "--steps", "90", "--trust"]) == 0
     assert_same_agent(folder, "resumed" / folder)
 

@@ -85,14 +85,14 @@ def test_no_step_is_both_learned_from_and_held_out(episodes, judged):
 
 
 def test_at_its_defaults_it_betters_the_log_and_says_by_how_much():
-    """The actor settles 0.64 deviations of the noise from the log: 0.13 of the 0.3."""
+    """The actor settles 0.42 deviations of the noise from the log: 0.085 of the 0.3."""
     settings = {"demonstrations": write_aim_log(3_000), "action_low": -1, "action_high": 1}
     run = trimtab.train("auto", offline=True, steps=2_000, out="run", quiet=True, **settings)
     real, estimate = run.evaluate(200, env=Aim).mean, run.record["estimate"]
-    assert -0.05 < real < -0.01
+    assert real == pytest.approx(-((0.3 - 0.085) ** 2), abs=0.015)
     assert estimate["estimated_return"] == pytest.approx(real, abs=0.015)
     assert estimate["logged_return"] == pytest.approx(-0.13, abs=0.02)
-    assert estimate["stray"] == pytest.approx(np.hypot(0.2, 0.13) / 2, abs=0.02)
+    assert estimate["stray"] == pytest.approx(np.hypot(0.2, 0.085) / 2, abs=0.02)
     assert metrics(run.path)[-1]["stray"] == pytest.approx(estimate["stray"], 1e-4)
 
     agent = trimtab.Agent("auto", Aim().observation_space, Aim().action_space, init_from="run")

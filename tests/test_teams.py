@@ -141,7 +141,7 @@ def test_seeds_and_eval_from_the_command_line():
         ({"team.score": "max"}, "the environment has one agent"),
         ({"env": Game, "elite.episodes": 2}, "does not apply"),
         ({"env": "mpe2.simple_spread_v4:env"}, "take turns"),
-        ({"env": "mpe2.simple_spread_v4:parallel_env"}, "agent_0: The actions are Discrete"),
+        ({"env": "mpe2.simple_spread_v4:parallel_env"}, "TD3 needs continuous actions"),
         ({"env": "mpe/simple_spreed-v4"}, "simple_spreed"),
     ],
 )

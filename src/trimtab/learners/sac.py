@@ -136,7 +136,8 @@ class SAC(Imitating):
         temperature = jnp.exp(state.log_temperature.weights)
         ahead = self.distribution(state.actor.weights, batch.next_observation)
         next_action, next_log_pi = ahead.sample_and_log_density(next_noise)
-        bonus = -jnp.dot(next_log_pi, temperature)
+        bonus = -temperature * next_log_pi
+        bonus = bonus.sum(-1) if self.choose else bonus
         critics, errors, loss, q = self.critic.fit(
             state.critics, state.target_critics, batch, next_action, clock.progress, bonus
         )
@@ -203,6 +204,6 @@ class SAC(Imitating):
         rated = rated if self.spec.numbers else jax.lax.stop_gradient(rated)
         values = self.critic.values(state.critics.weights, observations, rated)
         values = self.critic.combined(values, batch).reshape(actions.shape[:2])
-        losses = log_pi @ jnp.exp(state.log_temperature.weights) - values
+        losses = (log_pi * jnp.exp(state.log_temperature.weights)).sum(-1) - values
         entropy = -policy.expected(log_pi[..., 0]).mean(), policy.entropy_of_choices()
         return (batch.actor_weight * policy.expected(losses)).mean(), jnp.stack(entropy)
