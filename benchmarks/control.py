@@ -47,12 +47,7 @@ ROWS = {
     "heater-memory": _HEATER | {"memory": True},
     "heater-residual": _HEATER | {"residual": True},
     "pendulum-angle": {"env": own("pendulum_angle"), "memory": True, "steps": 20_000},
-    "pendulum-speed": {
-        "env": own("pendulum_speed"),
-        "memory": True,
-        "steps": 50_000,
-        "solve_at": -200,
-    },
+    "pendulum-speed": {"env": own("pendulum_speed"), "memory": True, "steps": 50_000},
     "cheetah-positions": {"env": own("cheetah_positions"), "memory": True, "steps": 150_000},
     "cheetah-whole": {"env": "HalfCheetah-v5", "steps": 150_000},
     "pendulum-limit": {"env": "Pendulum-v1", "limits": ["-6 < obs[2] < 6"], "steps": 20_000},
