@@ -99,3 +99,9 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(capsys):
             shown += os.read(leader, 4096)
     assert all(part in shown.decode() for part in ("━", "return 8.0", "left"))
     assert sorted(path.name for path in Path("runs").iterdir()) == ["td3-Toy", "td3-Toy-2"]
+
+
+def test_the_tools_start_without_the_extras():
+    code = "import sys, trimtab.cli.tools; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"matplotlib", "onnx", "optuna", "ray", "imageio", "pygame"} & set(loaded)

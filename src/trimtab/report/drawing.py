@@ -49,13 +49,6 @@ def curve(axes: Any, x: np.ndarray, y: np.ndarray, **style: Any) -> Any:
     return axes.plot(*means, **{"marker": "." if parts < 30 else ""} | style)[0]
 
 
-def smoothed(y: np.ndarray, points: int) -> np.ndarray:
-    """Means over that many neighbors, or over as many as there are on both sides."""
-    places, sums = np.arange(len(y)), np.append(0, y.cumsum())
-    reach = np.minimum(np.minimum(places, places[::-1]), points // 2)
-    return (sums[places + reach + 1] - sums[places - reach]) / (2 * reach + 1)
-
-
 def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
     """Below the panels, which keep their size."""
     across = 4 if max(map(len, labels)) < 22 else 2

@@ -13,7 +13,7 @@ import numpy as np
 from trimtab.config.schema import common_rules, settings_of
 from trimtab.config.settings import RunSettings
 from trimtab.core.errors import UsageError
-from trimtab.report.drawing import smoothed
+from trimtab.report.statistics import smoothed
 from trimtab.store.folder import CONFIG, ENDED, METRICS, SWEEP, RunFolder, dotted
 from trimtab.store.metrics import read_rows
 from trimtab.store.secrets import masked
