@@ -18,6 +18,7 @@ from toys import Spot
 import trimtab
 from trimtab.cli.main import main
 from trimtab.report import statistics
+from trimtab.report.reading import smoothed
 from trimtab.report.rollouts import roll_out
 
 STORED = ROOT / "tests" / "formats" / "1"
@@ -160,4 +161,4 @@ def test_figures_name_what_differs_and_come_with_their_numbers():
     assert {("tau = 0.25: seeds", -110), ("tau = 0.5: seeds", -135)} <= set(numbers())
     assert ("'=ours: seeds", -110) in numbers("--labels", "=ours", "theirs", "--smooth", "3")
     assert main(["report", "runs", "--labels", "one"]) == 2
-    assert statistics.smoothed(np.array([0, 3, 9, 0.0]), 3).tolist() == [0, 4, 4, 0]
+    assert smoothed(np.array([0, 3, 9, 0.0]), 3).tolist() == [0, 4, 4, 0]

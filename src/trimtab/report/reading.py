@@ -13,7 +13,6 @@ import numpy as np
 from trimtab.config.schema import common_rules, settings_of
 from trimtab.config.settings import RunSettings
 from trimtab.core.errors import UsageError
-from trimtab.report.statistics import smoothed
 from trimtab.store.folder import CONFIG, ENDED, METRICS, SWEEP, RunFolder, dotted
 from trimtab.store.metrics import read_rows
 from trimtab.store.secrets import masked
@@ -156,3 +155,10 @@ def _read(path: Path) -> list[RunLog]:
         waiting = [RunLog(place, settings | {"seed": seed}, {}, {})]
         logs += _read(place) if (place / CONFIG).exists() else waiting
     return logs
+
+
+def smoothed(y: np.ndarray, points: int) -> np.ndarray:
+    """Means over that many neighbors, or over as many as there are on both sides."""
+    places, sums = np.arange(len(y)), np.append(0, y.cumsum())
+    reach = np.minimum(np.minimum(places, places[::-1]), points // 2)
+    return (sums[places + reach + 1] - sums[places - reach]) / (2 * reach + 1)

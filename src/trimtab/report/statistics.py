@@ -29,10 +29,3 @@ def interval(statistic: Callable[..., np.ndarray], *samples: np.ndarray) -> Inte
         return None
     options = {"axis": -1, "method": "percentile", "random_state": np.random.default_rng(0)}
     return stats.bootstrap(samples, statistic, n_resamples=RESAMPLES, **options).confidence_interval
-
-
-def smoothed(y: np.ndarray, points: int) -> np.ndarray:
-    """Means over that many neighbors, or over as many as there are on both sides."""
-    places, sums = np.arange(len(y)), np.append(0, y.cumsum())
-    reach = np.minimum(np.minimum(places, places[::-1]), points // 2)
-    return (sums[places + reach + 1] - sums[places - reach]) / (2 * reach + 1)
