@@ -1,5 +1,7 @@
 """Checks a curriculum before the run has a folder."""
 
+from typing import Any
+
 from trimtab.config.request import Config, SetBy
 from trimtab.core.errors import UsageError
 from trimtab.envs.remaking import REFUSAL, Remakable
@@ -39,10 +41,15 @@ def with_final_task(asked: Config) -> Config:
     return asked.under(SetBy.IMPLIED, {"loop": "host"})
 
 
+def stages_of(curriculum: dict[str, Any]) -> list[dict[str, Any]]:
+    """The `env_kwargs` of each."""
+    rows = zip(*curriculum.values(), strict=True)
+    return [dict(zip(curriculum, row, strict=True)) for row in rows]
+
+
 def check_stages(config: Config, probe: Simulators) -> None:
-    if stages := config["curriculum"]:
+    if stages := stages_of(config["curriculum"]):
         if not isinstance(probe, Remakable):
             raise UsageError(f"{REFUSAL}.")
-        for values in zip(*stages.values(), strict=True):
-            probe.remake([0], dict(zip(stages, values, strict=True)))
-        probe.remake([0], {})
+        for changes in (*stages, {}):
+            probe.remake([0], changes)

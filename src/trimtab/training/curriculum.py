@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
+from trimtab.build.curriculum import stages_of
 from trimtab.config.settings import RunSettings
 from trimtab.envs.remaking import Remakable
 from trimtab.envs.simulators.base import Simulators
@@ -14,10 +14,7 @@ SCHEDULED_SHARE = 0.5
 
 class Curriculum:
     def __init__(self, run: RunSettings) -> None:
-        rows = zip(*run.curriculum.values(), strict=True)
-        self.stages: list[dict[str, Any]] = [
-            dict(zip(run.curriculum, r, strict=True)) for r in rows
-        ]
+        self.stages = stages_of(run.curriculum)
         self.promote_at, self._horizon = run.promote_at, run.horizon or 1
 
     @property

@@ -78,6 +78,7 @@ class Session:
         self._means = MetricMeans(
             self._episode_columns, agent.learner.metrics, self._gauges, others
         )
+        self._seeds = episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
         self._baseline: Evaluation | None = None
         self._means.window[...] = self._run_state.window or 0
         self._earlier_seconds = self._run_state.seconds["total"]
@@ -133,7 +134,7 @@ class Session:
         if self._lacks_best and self._evaluator.is_free():
             self._lacks_best = False
             self.say(f"{BEST} is missing or damaged. The best policy is chosen from here on.")
-            self._play(episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes))
+            self._play(self._seeds)
         is_first = run_state.evaluated_at < 0 < run.eval_every
         is_due = is_first or self._due(run.eval_every, run_state.evaluated_at)
         if is_due := is_due and self._evaluator.is_free():
@@ -239,7 +240,7 @@ class Session:
 
     def _evaluate(self) -> Evaluation | None:
         """None where there is no simulator."""
-        run, run_state = self._run, self._run_state
+        run_state = self._run_state
         if self._evaluator.estimate:
             with self._timing("eval"):
                 estimate = self._evaluator.estimate(self.policy(), self.loop.state(self.lane))
@@ -250,13 +251,12 @@ class Session:
             run_state.evaluated_at = self.step
             self._checkpoints.offer_unrated(self.policy())
             return None
-        seeds = episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
         if self._evaluator.play_baseline and not self._baseline:
             outside = self._callbacks.interruption.outside
             with self._timing("eval"):
-                self._baseline = outside(self._evaluator.play_baseline, seeds)
+                self._baseline = outside(self._evaluator.play_baseline, self._seeds)
             self.say(f"baseline: {self._baseline}")
-        evaluation = self._play(seeds)
+        evaluation = self._play(self._seeds)
         if self._baseline:
             run_state.advantage = Advantage.of(evaluation, self._baseline)._asdict()
         run_state.evaluated_at, run_state.eval_return = self.step, evaluation.mean
@@ -277,9 +277,8 @@ class Session:
     def _try_stage(self) -> float:
         """The score on the stage that is being trained, which may end it."""
         run, stage, simulators = self._run, self._run_state.stage, self._evaluator.simulators
-        seeds = episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
         with self._timing("eval"), self._curriculum.staged(simulators, stage):
-            arguments = self.policy(), simulators, seeds, run.eval_max_steps
+            arguments = self.policy(), simulators, self._seeds, run.eval_max_steps
             score: float = self._callbacks.interruption.outside(evaluate, *arguments).score
         if run.promote_at is not None and score >= run.promote_at:
             self._enter(stage + 1)

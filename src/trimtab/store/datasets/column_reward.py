@@ -21,8 +21,8 @@ def computed_rewards(
 ) -> tuple[np.ndarray, list[str]]:
     """[N] rewards, and notes. The masks are [N], for the table's rows in that `order`."""
     rows = np.flatnonzero(is_step)
-    now = Columns(table, order[rows], np.zeros(len(rows), bool), settings.check_range)
-    after = Columns(table, order[rows + ~is_last[rows]], is_last[rows], settings.check_range)
+    now = LoggedColumns(table, order[rows], np.zeros(len(rows), bool), settings.check_range)
+    after = LoggedColumns(table, order[rows + ~is_last[rows]], is_last[rows], settings.check_range)
     function, rewards = references.load(settings.reward), np.zeros(len(is_step))
     try:
         given = np.asarray(function(now, after), float)
@@ -40,7 +40,7 @@ def computed_rewards(
     return rewards, [note.format(is_last[rows].sum(), name) for name in after.unchanged]
 
 
-class Columns(Mapping[str, np.ndarray]):
+class LoggedColumns(Mapping[str, np.ndarray]):
     """Some rows of a log, by the names in its header.
 
     A row that `stands_in` for one that was not logged gives its `next_` columns.
