@@ -8,7 +8,7 @@ import pytest
 from helpers import replay
 
 import trimtab
-from trimtab.build import hardware
+from trimtab.build.machine import hardware
 from trimtab.nets.convolution import BFLOAT16, convolve
 from trimtab.training import launch
 

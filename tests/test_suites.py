@@ -9,8 +9,8 @@ from helpers import assert_same_agent, metrics
 
 import trimtab
 from trimtab.core.backend import jax
-from trimtab.envs.jax_suites import GymnaxEnv
-from trimtab.envs.suites import spec_of
+from trimtab.envs.suites.catalog import spec_of
+from trimtab.envs.suites.in_jax import GymnaxEnv
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="EnvPool is installed on Linux only")
 

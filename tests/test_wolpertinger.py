@@ -23,8 +23,8 @@ from trimtab.learners.wolpertinger import Wolpertinger
 from trimtab.nets.index import IndexSearch
 from trimtab.nets.search import ExactSearch, GridSearch, Query, grid_counts
 from trimtab.spaces.actions import Choices
-from trimtab.store.datasets.matrix import read_matrix
-from trimtab.store.datasets.sheet import Hints
+from trimtab.store.tables.matrix import read_matrix
+from trimtab.store.tables.sheet import Hints
 
 RNG = np.random.default_rng(0)
 

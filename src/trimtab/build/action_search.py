@@ -40,8 +40,8 @@ def action_table(config: Config, folder: Path | None) -> ActionTable | None:
     rows = stored_table(own.parent) if own and is_whole(own) else None
     if rows is not None:
         return ActionTable(rows, file, named[0])
-    from trimtab.store.datasets.matrix import read_matrix  # Polars is slow to import.
-    from trimtab.store.datasets.sheet import Hints
+    from trimtab.store.tables.matrix import read_matrix  # Polars is slow to import.
+    from trimtab.store.tables.sheet import Hints
 
     readings, doubt = read_matrix(Path(file), Hints((), wanted.decimal, wanted.header))
     first, *others = (rows for rows, _ in readings)

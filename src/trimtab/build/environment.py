@@ -9,7 +9,7 @@ from trimtab.build import offline
 from trimtab.build.action_search import action_table
 from trimtab.build.curriculum import with_final_task
 from trimtab.build.datasets import Reader
-from trimtab.build.limits import MOST_WORKERS, require_fitting
+from trimtab.build.machine.limits import MOST_WORKERS, require_fitting
 from trimtab.build.multi_agent import check_for_team, needs_lockstep
 from trimtab.build.warm_start import with_networks_of
 from trimtab.config import validate

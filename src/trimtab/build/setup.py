@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.agent.team import AnyAgent
-from trimtab.build import hardware, offline
+from trimtab.build import offline
 from trimtab.build.agent import build_agent
 from trimtab.build.control import check_control, unforeseen_setpoints
 from trimtab.build.curriculum import check_stages
 from trimtab.build.datasets import Experience, Reader
 from trimtab.build.environment import Opened
 from trimtab.build.from_policy import missing_wrappers
-from trimtab.build.host_state import use_compilation_cache
+from trimtab.build.machine import hardware
+from trimtab.build.machine.host_state import use_compilation_cache
 from trimtab.build.multi_agent import build_team
 from trimtab.build.warm_start import require_same_networks, with_weights_of
 from trimtab.config.request import Config

@@ -16,10 +16,10 @@ from gymnasium.error import NameNotFound, NamespaceNotFound
 from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError, require_extra
 from trimtab.core.fields import Reference
-from trimtab.envs import suites
-from trimtab.envs.jax_suites import BraxEnv, GymnaxEnv
 from trimtab.envs.plants.system import is_system
-from trimtab.envs.playground import PlaygroundEnv
+from trimtab.envs.suites import catalog
+from trimtab.envs.suites.in_jax import BraxEnv, GymnaxEnv
+from trimtab.envs.suites.playground import PlaygroundEnv
 from trimtab.envs.tasks import TASKS
 from trimtab.envs.tasks.task import DeviceTask
 from trimtab.spaces.observations import show
@@ -42,7 +42,7 @@ def find(env: Reference, time_limit: int | None, on_device: bool) -> Any:
         options = {"continuous_actions": True} if env.startswith("mpe/") else {}
         return partial(importlib.import_module("pettingzoo").make, "parallel", env, **options)
     if isinstance(env, str) and env not in gymnasium.registry:
-        env = suites.spec_of(env) or env
+        env = catalog.spec_of(env) or env
     if isinstance(env, EnvSpec) or (isinstance(env, str) and not _names_code(env)):
         register_extras(env if isinstance(env, str) else env.id)
         return partial(gymnasium.make, env, max_episode_steps=time_limit, disable_env_checker=True)
@@ -58,7 +58,7 @@ def call(make: Callable[..., Any], doing: str, /, *args: Any, **kwargs: Any) -> 
     except gymnasium.error.Error as error:
         is_unknown = isinstance(error, NameNotFound | NamespaceNotFound)
         name = make.args[0] if is_unknown and isinstance(make, partial) and make.args else ":"
-        hint = f" {suites.hint_for(name)}" if isinstance(name, str) and ":" not in name else ""
+        hint = f" {catalog.hint_for(name)}" if isinstance(name, str) and ":" not in name else ""
         raise UsageError(f"{doing} failed: {error}{hint}") from error
     except (Exception, SystemExit) as error:
         raise UsageError(f"{doing} raised {references.blame(error)}") from error

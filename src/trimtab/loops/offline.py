@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from trimtab.agent.actor_learner import ActorLearner, AgentState
-from trimtab.build.hardware import compiler_options
+from trimtab.build.machine.hardware import compiler_options
 from trimtab.core.backend import jax
 from trimtab.core.types import Array, Memory
 from trimtab.loops.base import Report, Start

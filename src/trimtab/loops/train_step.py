@@ -12,7 +12,7 @@ import numpy as np
 
 from trimtab.agent.actor_learner import AgentState
 from trimtab.agent.team import AnyAgent
-from trimtab.build.hardware import compiler_options
+from trimtab.build.machine.hardware import compiler_options
 from trimtab.core.backend import collector_paused, jax
 from trimtab.core.errors import RunError
 from trimtab.core.types import Array, Clock, Transition, Tree

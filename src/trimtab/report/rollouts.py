@@ -10,7 +10,7 @@ import safetensors
 from trimtab.agent.valuer import Valuer
 from trimtab.build.agent import build_learner
 from trimtab.build.environment import open_job
-from trimtab.build.host_state import as_guest, use_compilation_cache
+from trimtab.build.machine.host_state import as_guest, use_compilation_cache
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs.playing import play
 from trimtab.envs.simulators.base import Simulators

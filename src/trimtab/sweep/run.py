@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 
 from trimtab.build.environment import open_job
-from trimtab.build.host_state import as_guest
+from trimtab.build.machine.host_state import as_guest
 from trimtab.build.setup import prepare
 from trimtab.config.request import Config, SetBy
 from trimtab.config.trust import code_in, remember

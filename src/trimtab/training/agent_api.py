@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.build import datasets, from_spaces, hardware
-from trimtab.build.host_state import as_guest
+from trimtab.build import datasets, from_spaces
+from trimtab.build.machine import hardware
+from trimtab.build.machine.host_state import as_guest
 from trimtab.config.request import Config
 from trimtab.config.stored import changes_from
 from trimtab.core import references

@@ -14,7 +14,7 @@ from typing import Any
 
 from trimtab.build.control import require_signals
 from trimtab.build.from_policy import missing_wrappers, task_settings
-from trimtab.build.host_state import as_guest, use_compilation_cache
+from trimtab.build.machine.host_state import as_guest, use_compilation_cache
 from trimtab.config.request import Config
 from trimtab.config.schema import settings_of
 from trimtab.config.settings import RunSettings

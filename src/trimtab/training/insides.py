@@ -8,7 +8,7 @@ import numpy as np
 from trimtab.agent.valuer import Valuer
 from trimtab.build import from_spaces
 from trimtab.build.agent import build_learner
-from trimtab.build.host_state import as_guest, use_compilation_cache
+from trimtab.build.machine.host_state import as_guest, use_compilation_cache
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.spaces.observations import show
 from trimtab.store.checkpoint import Checkpoint

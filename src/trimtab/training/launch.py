@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trimtab.build import hardware
 from trimtab.build.environment import Opened, open_job
-from trimtab.build.host_state import as_guest
+from trimtab.build.machine import hardware
+from trimtab.build.machine.host_state import as_guest
 from trimtab.build.setup import Setup, open_simulators, prepare
 from trimtab.config import validate
 from trimtab.config.request import Config, SetBy

@@ -9,7 +9,7 @@ from trimtab.core.errors import TrimtabError, UsageError, did_you_mean
 from trimtab.replay.demonstrations import Demonstrations
 from trimtab.spaces.observations import show
 from trimtab.store.datasets.plausibility import require_plausible
-from trimtab.store.datasets.table import Table
+from trimtab.store.tables.table import Table
 
 
 def computed_rewards(

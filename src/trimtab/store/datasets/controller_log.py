@@ -18,9 +18,9 @@ from trimtab.spaces.observations import Field
 from trimtab.store.datasets.column_reward import computed_rewards
 from trimtab.store.datasets.plausibility import require_whole_range
 from trimtab.store.datasets.recordings import Recording
-from trimtab.store.datasets.sheet import Hints
-from trimtab.store.datasets.table import Table
 from trimtab.store.datasets.timeline import Timeline, find_timeline
+from trimtab.store.tables.sheet import Hints
+from trimtab.store.tables.table import Table
 
 Names = list[list[str]]
 """For each number, the names that its column may have."""

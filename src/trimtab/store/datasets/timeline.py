@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from trimtab.core.errors import UsageError
-from trimtab.store.datasets import clock, names
-from trimtab.store.datasets.table import Table
+from trimtab.store.tables import clock, names
+from trimtab.store.tables.table import Table
 
 AUTO = "auto"
 MOST_EARLY, MOST_LATE = 0.02, 0.2

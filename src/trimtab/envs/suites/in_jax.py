@@ -15,7 +15,7 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import require_extra
 from trimtab.core.types import Array, Tree
 from trimtab.envs.simulators.device import DeviceEnv
-from trimtab.envs.suites import known_task
+from trimtab.envs.suites.catalog import known_task
 
 
 class GymnaxEnv(DeviceEnv):

@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from trimtab.core.errors import UsageError
-from trimtab.store.datasets import names, numerals
-from trimtab.store.datasets.formats import open_sheet
-from trimtab.store.datasets.numerals import Decimal
-from trimtab.store.datasets.sheet import SEPARATORS, Ambiguous, Hints
+from trimtab.store.tables import names, numerals
+from trimtab.store.tables.formats import open_sheet
+from trimtab.store.tables.numerals import Decimal
+from trimtab.store.tables.sheet import SEPARATORS, Ambiguous, Hints
 
 VOTING_ROWS = 2_000
 

@@ -10,9 +10,9 @@ import numpy as np
 import polars as pl
 
 from trimtab.core.errors import UsageError
-from trimtab.store.datasets import names
-from trimtab.store.datasets.sheet import Ambiguous, Hints
-from trimtab.store.datasets.table import Table
+from trimtab.store.tables import names
+from trimtab.store.tables.sheet import Ambiguous, Hints
+from trimtab.store.tables.table import Table
 
 MOST_ROWS = 2**24
 """A row's number travels as a float32."""

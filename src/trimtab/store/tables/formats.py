@@ -14,8 +14,8 @@ import polars as pl
 import python_calamine
 
 from trimtab.core.errors import UsageError
-from trimtab.store.datasets.sheet import Hints, Sheet, find_sheet
 from trimtab.store.files import reading
+from trimtab.store.tables.sheet import Hints, Sheet, find_sheet
 
 MOST_BYTES = 2**32
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]

@@ -14,8 +14,8 @@ import numpy as np
 import polars as pl
 
 from trimtab.core.errors import UsageError
-from trimtab.store.datasets import names
-from trimtab.store.datasets.numerals import MISSING, Decimal, is_number
+from trimtab.store.tables import names
+from trimtab.store.tables.numerals import MISSING, Decimal, is_number
 
 HEADER_WITHIN, SAMPLE, LONGEST_CELL = 100, 200, 50
 """All count lines."""

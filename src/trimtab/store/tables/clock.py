@@ -7,8 +7,8 @@ import dateutil.parser
 import numpy as np
 import polars as pl
 
-from trimtab.store.datasets.numerals import parsed
-from trimtab.store.datasets.table import Table
+from trimtab.store.tables.numerals import parsed
+from trimtab.store.tables.table import Table
 
 _UNITS = {"ms": 1e-3, "s": 1, "sec": 1, "min": 60, "h": 3_600, "hr": 3_600, "days": 86_400}
 _DURATION = rf"^(?<number>.*?[0-9]) ?(?<unit>{'|'.join(_UNITS)})$"

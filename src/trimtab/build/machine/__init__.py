@@ -1,0 +1,1 @@
+"""What this machine offers a run: devices, memory and the state of the process."""

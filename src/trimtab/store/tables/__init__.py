@@ -1,0 +1,1 @@
+"""Tables as people save them, read into columns of numbers and times."""
