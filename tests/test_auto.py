@@ -82,6 +82,13 @@ def test_the_atoms_reach_as_far_as_the_discount_needs(discount, reach):
     assert agent._core.learner.critic._atoms.values[[0, -1]].tolist() == [-reach, reach]
 
 
+@pytest.mark.parametrize(
+    ("env", "hold"), [("Pendulum-v1", 8), ("HalfCheetah-v5", 1), ("CartPole-v1", 1)]
+)
+def test_noise_is_held_only_for_a_few_continuous_actions(env, hold):
+    assert resolved(env)["noise.hold"] == hold
+
+
 def test_your_own_schedule_or_noise_means_what_it_does_for_any_learner():
     config = resolved("Pendulum-v1", **{"actor.rate_schedule": "linear", "noise.kind": "ou"})
     assert (config["actor.final_rate"], config["critic.final_rate"]) == (0, 0.3)

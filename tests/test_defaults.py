@@ -7,7 +7,6 @@ faster.
 import json
 import math
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +15,7 @@ import pytest
 from helpers import COMMAND, EXAMPLES, metrics
 
 import trimtab
-from trimtab.nets.kernels.building import suit
+from trimtab.nets.kernels.loading import suit
 
 SINGLE = ["td3", "ddpg", "sac", "naf", "ppo", "wolpertinger"]
 TASKS = {
@@ -51,7 +50,7 @@ def train(*words, steps):
 
 
 def assert_kernels_ran(record):
-    assert bool(record["kernels"]) == bool(shutil.which("cc") and suit("cpu"))
+    assert bool(record["kernels"]) == suit("cpu")
 
 
 @pytest.mark.parametrize(("algorithm", "kind"), CASES)

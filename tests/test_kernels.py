@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 from functools import partial
@@ -7,23 +6,27 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from helpers import COMMAND, saved_state
+from helpers import saved_state
 from toys import Aim
 
 import trimtab
 from trimtab.core.protocols import rewriting
 from trimtab.learners import TD3
-from trimtab.nets.kernels.building import suit
+from trimtab.nets.kernels import loading
+from trimtab.nets.kernels.building import BUILT, PLATFORMS
 from trimtab.nets.kernels.fusing import fusing
+from trimtab.nets.layers import Softmax
 from trimtab.parts import Activation, Dense, LayerNorm, Network, forward, init_layers
 
-pytestmark = pytest.mark.skipif(not (shutil.which("cc") and suit("cpu")), reason="needs cc on x86")
+pytestmark = pytest.mark.skipif(not loading.suit("cpu"), reason="needs AVX2 or NEON")
 
 RELU, TANH = Activation("relu"), Activation("tanh")
 CASES = {  # The shape of the input, and the layers.
     "critic": ((128, 23), (*Network((64, 64), layer_norm=True).layers, Dense("q", 1))),
     "ragged": ((101, 131), (*Network((70, 5), "tanh", True).layers, Dense("a", 3), TANH)),
     "threads": ((200, 17), (*Network((200, 130)).layers, Dense("a", 6))),
+    "mean of atoms": ((70, 5), (*Network((20,)).layers, Dense("q", 63), Softmax(), Dense("m", 2))),
+    "log of atoms": ((70, 5), (*Network((8,)).layers, Dense("q", 11, scale=3.0), Softmax(True))),
     "leading axes": ((7, 9, 1), Network((9, 66)).layers),
     "no epsilon": (
         (40, 3),
@@ -112,6 +115,19 @@ def test_activations_at_their_extremes(activation):
     np.testing.assert_allclose(y, activation({}, x), rtol=1e-6)
 
 
+@pytest.mark.parametrize("softmax", [Softmax(), Softmax(log=True)])
+def test_softmax_at_its_extremes(softmax):
+    layers = Dense("a", 1), Dense("b", 2), softmax
+    weights = {"a.weight": [[1]], "a.bias": [0], "b.weight": [[1, 0]], "b.bias": [0, 0]}
+    weights = {name: np.float32(array) for name, array in weights.items()}
+    x = np.float32([*np.linspace(-100, 100, 999), 1e30, -1e30, np.nan])[:, None]
+    function = partial(forward, layers, weights)
+    assert uses_kernels(function, x)
+    wanted = softmax({}, np.hstack([x, 0 * x]))
+    tiny = 3e-7 if softmax.log else 1e-34
+    np.testing.assert_allclose(fused(function)(x), wanted, rtol=1e-6, atol=tiny)
+
+
 def test_shapes_that_do_not_fit_never_reach_c():
     layers, weights, x = drawn("critic")
     with pytest.raises(TypeError, match="contracting dimensions"):
@@ -156,14 +172,19 @@ def test_threads_change_no_bit():
     assert digest_in_new_process(PJRT_NPROC="1") == digest_in_new_process(PJRT_NPROC="3")
 
 
-@pytest.mark.skipif(not shutil.which("clang"), reason="needs Clang")
-def test_clang_builds_them_too():
-    assert len(digest_in_new_process(CC="env clang").split()) == 2
+@pytest.mark.skipif(loading.instruction_set() != "avx512", reason="needs two sets to choose from")
+def test_the_narrower_build_gives_the_same_bits():
+    assert digest_in_new_process(NPY_DISABLE_CPU_FEATURES="X86_V4") == digest_in_new_process()
 
 
-def test_narrower_vectors_are_right_too():
-    digests = {digest_in_new_process(CFLAGS=f"-march={cpu}") for cpu in ("sandybridge", "haswell")}
-    assert len(digests) == 2  # Only the second has a fused multiply-add.
+@pytest.mark.parametrize(
+    ("features", "wanted"),
+    [("AVX2 FMA3 AVX512F AVX512_SKX", "avx512"), ("AVX2 FMA3 AVX512F", "avx2"), ("AVX2", None)],
+)
+def test_a_processor_gets_no_build_that_it_cannot_run(monkeypatch, features, wanted):
+    monkeypatch.setattr(loading, "this_platform", lambda: PLATFORMS["win-amd64"])
+    monkeypatch.setattr(loading, "__cpu_features__", dict.fromkeys(features.split(), True))
+    assert loading.instruction_set() == wanted
 
 
 @pytest.mark.parametrize("algorithm", ["td3", "sac", "ppo"])
@@ -178,13 +199,18 @@ def test_a_run_learns_the_same_without_them(train, algorithm):
         np.testing.assert_allclose(on[name], off[name], atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "env cc --no-such-flag"])
-def test_a_run_without_a_working_compiler_says_so_and_goes_on(compiler):
-    job = "train td3 Pendulum-v1 --steps 100 --eval-episodes 1 --hidden 8 8 --out run"
-    command = [*COMMAND, *job.split()]
-    said = subprocess.check_output(
-        command, env=os.environ | {"CC": compiler}, stderr=subprocess.STDOUT, text=True
-    )
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_an_install_without_them_says_so_and_goes_on(tmp_path, is_damaged):
+    for library in BUILT.iterdir() if is_damaged else ():
+        (tmp_path / library.name).write_bytes(b"not a library")
+    code = f"""
+import pathlib, trimtab
+from trimtab.nets.kernels import loading
+loading.BUILT = pathlib.Path({str(tmp_path)!r})
+run = trimtab.train("td3", "Pendulum-v1", steps=100, eval_episodes=1, hidden=[8, 8])
+assert run.record["kernels"] is None
+"""
+    command = [sys.executable, "-c", code]
+    said = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     assert "slower without the C kernels" in said
-    assert "no-such-" in said
     assert "Finished" in said

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from trimtab.core.types import Spec
-from trimtab.nets.kernels import building
+from trimtab.nets.kernels import loading
 from trimtab.nets.kernels.fusing import fusing, noting_use
 from trimtab.nets.moments import Moments
 from trimtab.parts import (
@@ -61,7 +61,7 @@ def test_nested_residuals_against_float64():
 
 
 def test_the_kernels_fuse_the_layers_inside_a_residual():
-    if obstacle := building.obstacle():
+    if obstacle := loading.obstacle():
         pytest.skip(obstacle)
     rng = np.random.default_rng(0)
     weights, x = init_layers(NESTED, rng, 3), rng.normal(size=(64, 3)).astype(np.float32)

@@ -1,6 +1,9 @@
+import importlib
+import os
 import subprocess
 import sys
 import threading
+from contextlib import closing
 
 import psutil
 import pytest
@@ -8,12 +11,55 @@ from helpers import assert_same_agent, learning_metrics, metrics
 from toys import Faulty, Telling
 
 import trimtab
+from trimtab.build.machine.workers import worth_having
+from trimtab.envs.source import Source
 
 
 def test_results_do_not_depend_on_the_number_of_workers(train):
     here, apart = (train(envs=3, workers=n, max_episode_steps=9, out=f"{n}") for n in (0, 2))
     assert_same_agent(here.path, apart.path)
     assert learning_metrics(here.path) == learning_metrics(apart.path)
+
+
+@pytest.fixture
+def slow(tmp_path, monkeypatch):
+    """A module whose simulator takes 2 ms a step, on a machine of two cores."""
+    monkeypatch.setenv("PJRT_NPROC", "2")
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "slow_plant.py").write_text("""
+import os, time
+from gymnasium.envs.classic_control import PendulumEnv
+
+GAIN = 1.0
+
+class Slow(PendulumEnv):
+    def step(self, action):
+        time.sleep(0.002)
+        return *super().step(GAIN * action)[:4], {"process": os.getpid()}
+""")
+    yield importlib.import_module("slow_plant")
+    del sys.modules["slow_plant"]
+
+
+def test_a_slow_simulator_gets_workers_and_the_same_result(slow):
+    job = {"steps": 3_000, "envs": 4, "max_episode_steps": 50, "log_info": ["process"]}
+    unset = trimtab.train("auto", slow.Slow, **job, quiet=True)
+    here = trimtab.train("auto", slow.Slow, **job, quiet=True, workers=0)
+    assert metrics(here.path)[-1]["info.process.final"] == os.getpid()
+    assert metrics(unset.path)[-1]["info.process.final"] != os.getpid()
+    assert_same_agent(here.path, unset.path)
+
+
+@pytest.mark.parametrize("case", ["slow", "quick", "changed", "unsendable", "short", "one core"])
+def test_workers_come_only_where_they_pay_and_change_nothing(slow, monkeypatch, case):
+    lock = threading.Lock()
+    env = {"quick": slow.PendulumEnv, "unsendable": lambda: lock and slow.Slow()}
+    source = Source(env.get(case, slow.Slow), max_episode_steps=50)
+    slow.GAIN = 0.5 if case == "changed" else 1.0
+    monkeypatch.setenv("PJRT_NPROC", "1" if case == "one core" else "3")
+    with closing(source.open(1)) as probe:
+        count = worth_having(source, probe, 4, 100 if case == "short" else 100_000)
+    assert count == (3 if case == "slow" else 0)
 
 
 def test_workers_never_import_jax_and_may_print(train):

@@ -83,9 +83,7 @@ class ActorLearner:
         needs=Needs.SIMULATOR,
     )
     mixed_precision: bool = setting(False, "On a GPU, multiply in bfloat16 while learning.")
-    c_kernels: bool = setting(
-        True, "On a CPU with a C compiler, learn with trimtab's own kernels.", adjustable=True
-    )
+    c_kernels: bool = setting(True, "On a CPU, learn with trimtab's own kernels.", adjustable=True)
 
     def init(self, seed: int) -> AgentState:
         """The first state, as NumPy arrays."""

@@ -14,7 +14,7 @@ from trimtab.build.curriculum import check_stages
 from trimtab.build.datasets import Experience, Reader
 from trimtab.build.environment import Opened
 from trimtab.build.from_policy import missing_wrappers
-from trimtab.build.machine import hardware
+from trimtab.build.machine import hardware, workers
 from trimtab.build.machine.host_state import use_compilation_cache
 from trimtab.build.multi_agent import build_team
 from trimtab.build.warm_start import require_same_networks, with_weights_of
@@ -136,6 +136,17 @@ def _notices(interface: Interface) -> Iterator[str]:
         if each.layout.pictures or each.layout.privileged or any(f.origin for f in each.fields):
             stacked = f", {each.stack} frames at a time" * (each.stack > 1)
             yield f"Reading {each.describe_fields()}{stacked}."
+
+
+def with_workers(opened: Opened, setup: Setup) -> Opened:
+    """With as many as pay, unless that is set. They change no result, so the config omits them."""
+    run, source = opened.config.run, opened.source
+    if source.workers is not None or not opened.repeats:
+        return opened
+    if count := workers.worth_having(source, opened.probe, run.envs, run.steps):
+        setup.notices.append(f"The simulator is slow, so {count} workers step it.")
+        source = replace(source, workers=count)
+    return opened._replace(source=source)
 
 
 def open_simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simulators, Simulators]:

@@ -36,7 +36,7 @@ def as_learner(asked: Config, name: object, by: SetBy = SetBy.IMPLIED) -> Config
 def _suitable(asked: Config, description: Description, device_loop: bool) -> Iterator[str]:
     job, interface = job_of(asked, description, device_loop), description.interface
     is_large = asked["preset"].lower() == "large"
-    is_continuous = not any(each.choices for each in interface.each)
+    is_continuous = not job.has_choices
     if job.picture_side:
         yield "td3" if is_continuous else USUAL
     elif interface.team:

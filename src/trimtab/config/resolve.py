@@ -29,7 +29,8 @@ def job_of(
     side = min((min(shape[:2]) for shape in pictures), default=0)
     is_plain = not (side or interface.team or asked.given.get("hindsight.kind", "none") != "none")
     sizes = interface.observation_size - interface.added, interface.action_size
-    return _sized(asked, Job(*sizes, steps or 0, 1, device_loop, side, description.limit, is_plain))
+    job = Job(*sizes, steps or 0, 1, device_loop, side, description.limit, is_plain)
+    return _sized(asked, replace(job, has_choices=any(each.choices for each in interface.each)))
 
 
 def resolve(asked: Config, job: Job) -> Config:

@@ -1,5 +1,6 @@
 """Every random number comes from (seed, stream, counter), so no use can disturb another."""
 
+import math
 from enum import IntEnum
 
 import numpy as np
@@ -42,6 +43,11 @@ def as_key(data: Array) -> Array:
     # Philox compiles in less than half the time of Threefry and, unlike rbg, gives a seed the
     # same numbers under vmap as alone.
     return jax.random.wrap_key_data(data, impl="philox4x32")
+
+
+def normal(key: Array, shape: tuple[int, ...]) -> Array:
+    """`jax.random.normal`, drawn flat: with a short last axis it takes six times as long."""
+    return jax.random.normal(key, (math.prod(shape),)).reshape(shape)
 
 
 def key_for(table: Array, stream: Stream, counter: Array) -> Array:

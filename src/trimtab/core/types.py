@@ -77,6 +77,7 @@ class Job:
     time_limit: int | None = None
     is_plain: bool = True
     """Whether one agent learns from states, and without hindsight."""
+    has_choices: bool = False
 
 
 class Transition(NamedTuple):

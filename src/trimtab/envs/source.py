@@ -91,9 +91,9 @@ class Source(ControlTask):
         None, "Upper bounds: one, or one an action.", needs=Needs.NOTHING
     )
     log_info: tuple[str, ...] = setting((), "Keys of numbers in `info` to log.")
-    workers: int = setting(
-        0,
-        "Processes that step the environments; 0 steps them here.",
+    workers: int | None = setting(
+        None,
+        "Processes that step the environments; 0 steps them here. Unset, a slow one gets some.",
         least=0,
         most=512,
         adjustable=True,
@@ -364,7 +364,7 @@ class Source(ControlTask):
 
     def _refuse(self, kind: str, *names: str) -> None:
         for name in names:
-            if getattr(self, name) != getattr(Source(), name):
+            if (value := getattr(self, name)) and value != getattr(Source(), name):
                 raise UsageError(f"{name} does not apply to {kind}. Build it into the environment.")
 
 

@@ -3,6 +3,7 @@
 A setting that a preset leaves out keeps its field's default, which is the published value.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from trimtab.core.types import Job
@@ -17,6 +18,17 @@ OFF_POLICY_FAST: dict[str, Any] = {
     "warmup": lambda job: min(5_000, job.steps // 20),
     "block": lambda job: max(1, 20 // job.envs),
 }
+
+
+def without_atoms(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For settings under which the atoms of `fast` would not fit the values, or the loss."""
+    needs_plain_critic = (
+        settings["priority.kind"] == "lap"
+        or settings["critic.value_range"]
+        or not settings["standardize_rewards"]
+    )
+    is_fast = settings["preset"].lower() == "fast"
+    return {"critic.atoms": None} if is_fast and needs_plain_critic else {}
 
 
 def for_every_learner(preset: str) -> dict[str, Any]:
@@ -43,6 +55,12 @@ def _episode_steps(job: Job) -> int:
     return max(job.time_limit or 1_000, 200)
 
 
+def _hold(job: Job) -> int:
+    """Held noise finds sparse rewards and moves slow plants. But it throws a body of many joints on
+    its back, and a held choice keeps a lander from learning to touch down."""
+    return 1 if job.actions > 4 or job.has_choices else 8
+
+
 # For TD3 and SAC.
 OFF_POLICY_TUNED: dict[str, Any] = {
     "overlap": True,
@@ -52,6 +70,16 @@ OFF_POLICY_TUNED: dict[str, Any] = {
     "block": lambda job: max(1, 32 // job.envs),
     "eval_episodes": 4,
     "eval_every": _eval_every,
+    "hidden": lambda job: (64, 64) if job.observations <= 8 and job.actions <= 4 else (128, 128),
+    "layer_norm": True,
+    "critic.atoms": 63,
+    "critic.pessimism": "terminations",
+    "learning_rate": 1.6e-3,
+    "rate_schedule": "cosine",
+    "final_rate": 0.3,
+    "tau": 0.06,
+    "replay.recency": 1.5,
+    "noise.hold": _hold,
 }
 
 OFFLINE: dict[str, Any] = {

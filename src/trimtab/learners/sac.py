@@ -1,16 +1,16 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.fields import setting
-from trimtab.core.protocols import Layer, Presets, Tuned, forward
+from trimtab.core.protocols import Layer, Presets, Tuned
+from trimtab.core.randomness import normal
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, namespace
 from trimtab.learners.imitation import Imitating
 from trimtab.learners.presets import (
@@ -18,11 +18,12 @@ from trimtab.learners.presets import (
     OFF_POLICY_LARGE,
     OFF_POLICY_PAPER,
     OFF_POLICY_TUNED,
+    without_atoms,
 )
 from trimtab.nets.critic import Critic
 from trimtab.nets.distributions import LOG_STD_RANGE, Gaussian, Squashed
 from trimtab.nets.hybrid import Choose, Hybrid, with_gumbel
-from trimtab.nets.layers import Activation, Dense, init_layers
+from trimtab.nets.layers import Activation, Dense, forward_heads, init_layers
 from trimtab.nets.network import Network, Trainable
 
 CHOICE_ENTROPY = 0.3
@@ -56,36 +57,16 @@ class SAC(Imitating):
             {**OFF_POLICY_FAST, "noise.kind": "none", "temperature_rate": 1e-3},
             {
                 **OFF_POLICY_TUNED,
-                "hidden": lambda job: (
-                    (128, 128) if job.observations > 8 or job.actions > 4 else (64, 64)
-                ),
-                "layer_norm": True,
-                "critic.atoms": 63,
-                "critic.pessimism": "terminations",
-                "learning_rate": 1.6e-3,
-                "rate_schedule": "cosine",
-                "final_rate": 0.3,
                 "policy_delay": 2,
-                "tau": 0.06,
                 "temperature": 0.05,
                 "temperature_rate": 2e-3,
                 "target_entropy": -0.5,
-                "replay.recency": 1.5,
-                "noise.hold": 8,
             },
         ),
         "large": {**OFF_POLICY_LARGE, "noise.kind": "none", "temperature": 0.01},
     }
 
-    @staticmethod
-    def implied(settings: Mapping[str, Any]) -> Mapping[str, Any]:
-        needs_plain_critic = (
-            settings["priority.kind"] == "lap"
-            or settings["critic.value_range"]
-            or not settings["standardize_rewards"]
-        )
-        is_fast = settings["preset"].lower() == "fast"
-        return {"critic.atoms": None} if is_fast and needs_plain_critic else {}
+    implied = staticmethod(without_atoms)
 
     @cached_property
     def heads(self) -> tuple[Dense, Dense]:
@@ -132,7 +113,7 @@ class SAC(Imitating):
     def update(
         self, state: SACState, batch: Batch, key: Array, clock: Clock
     ) -> tuple[SACState, Array, Metrics]:
-        next_noise, noise = with_gumbel(jax.random.normal(key, (2, *batch.action.shape)), self.spec)
+        next_noise, noise = with_gumbel(normal(key, (2, *batch.action.shape)), self.spec)
         temperature = jnp.exp(state.log_temperature.weights)
         ahead = self.distribution(state.actor.weights, batch.next_observation)
         next_action, next_log_pi = ahead.sample_and_log_density(next_noise)
@@ -156,8 +137,7 @@ class SAC(Imitating):
         return self.critic.values(state.critics.weights, observation, action).min(0)
 
     def distribution(self, weights: Weights, observation: Array) -> Squashed | Hybrid:
-        features = forward(self.actor.layers, weights, observation)
-        mean, log_std = (head(weights, features) for head in self.heads)
+        mean, log_std = forward_heads(self.actor.layers, self.heads, weights, observation)
         log_std = namespace(mean).clip(log_std, *LOG_STD_RANGE)
         return (
             Hybrid(self.choose, mean, log_std) if self.choose else Squashed(Gaussian(mean, log_std))

@@ -9,6 +9,7 @@ import numpy as np
 from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Presets, Tuned, forward
+from trimtab.core.randomness import normal
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, clip
 from trimtab.learners.imitation import Imitating
 from trimtab.learners.presets import (
@@ -16,6 +17,7 @@ from trimtab.learners.presets import (
     OFF_POLICY_LARGE,
     OFF_POLICY_PAPER,
     OFF_POLICY_TUNED,
+    without_atoms,
 )
 from trimtab.nets.critic import Critic
 from trimtab.nets.layers import Activation, init_layers
@@ -52,17 +54,9 @@ class TD3(Imitating):
             OFF_POLICY_FAST,
             {
                 **OFF_POLICY_TUNED,
-                "critic.hidden": (96, 96),
-                "critic.layer_norm": True,
-                "learning_rate": 2e-3,
-                "n_step": 2,
-                "priority.kind": "lap",
-                "tau": 0.025,
-                "critic.prediction": 5.0,
-                "saturation_penalty": 0.01,
-                "warmup": lambda job: min(15_000, job.steps // 20),
-                "noise.scale": 0.3,
-                "noise.spread": 0.8,
+                "saturation_penalty": 0.1,
+                "noise.scale": 0.25,
+                "noise.spread": 0.5,
             },
         ),
         "large": {
@@ -72,6 +66,8 @@ class TD3(Imitating):
             "noise.spread": 0.9975,  # Down to 0.001.
         },
     }
+
+    implied = staticmethod(without_atoms)
 
     @cached_property
     def policy(self) -> tuple[Layer, ...]:
@@ -115,7 +111,7 @@ class TD3(Imitating):
         """Noise keeps the actor from exploiting a narrow, false peak of the critic."""
         if not self.target_noise:
             return action
-        noise = self.target_noise * jax.random.normal(key, action.shape)
+        noise = self.target_noise * normal(key, action.shape)
         return clip(action + clip(noise, self.target_noise_clip), 1)
 
     def penalty(self, unsquashed: Array) -> Array:
@@ -129,7 +125,11 @@ class TD3(Imitating):
     def actor_loss(self, weights: Weights, state: TD3State, batch: Batch, clock: Clock) -> Array:
         unsquashed = forward(self.policy[:-1], weights, batch.observation)
         action = self.anchored(unsquashed, batch.action, clock.progress)
-        value = self.critic.first_value(state.critics.weights, batch.observation, action)
+        rated = state.critics.weights, batch.observation, action
+        if self.critic.pessimism == "always":  # As published.
+            value = self.critic.first_value(*rated)
+        else:  # An actor finds the errors of a single critic.
+            value = self.critic.combined(self.critic.values(*rated), batch)
         return (batch.actor_weight * (self.penalty(unsquashed) - value)).mean()
 
     def _update_actor_and_targets(self, state: TD3State, batch: Batch, clock: Clock) -> TD3State:

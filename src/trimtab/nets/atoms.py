@@ -5,8 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from trimtab.core.backend import jax, jnp
-from trimtab.core.types import Array
+from trimtab.core.backend import jnp
+from trimtab.core.protocols import Layer
+from trimtab.core.types import Array, Weights
+from trimtab.nets.layers import Dense, Softmax
 
 
 def reach_for(discount: float) -> float:
@@ -36,9 +38,15 @@ class Atoms:
         far = abs(np.linspace(-1, 1, self.count, dtype=np.float32))
         return far * (0 if self.bounds else -8)
 
-    def mean(self, logits: Array) -> Array:
+    @cached_property
+    def averaging(self) -> tuple[tuple[Layer, ...], Weights]:
+        """From logits [..., N] to their mean [..., 1] as layers, which the kernels can run."""
+        fixed = {"mean.weight": self.values[:, None], "mean.bias": np.zeros(1, np.float32)}
+        return (Softmax(), Dense("mean", 1)), fixed
+
+    def mean(self, probabilities: Array) -> Array:
         """[..., N] -> [...]"""
-        return (jax.nn.softmax(logits) * self.values).sum(-1)
+        return jnp.matmul(probabilities, self.values, precision="highest")
 
     def clip(self, points: Array) -> Array:
         return jnp.clip(points, self.values[0], self.values[-1])
@@ -49,10 +57,14 @@ class Atoms:
         below = jnp.clip(jnp.floor(self._place_of(points)), 0, self.count - 2)
         lower, upper = self._value_at(below), self._value_at(below + 1)
         above = probabilities * jnp.clip((points - lower) / (upper - lower), 0, 1)
-        shares = jnp.stack([probabilities - above, above], -1)
-        places = np.arange(len(points))[:, None], below.astype(jnp.int32)
-        sums = jnp.zeros_like(shares).at[places].add(shares, mode="promise_in_bounds")
-        return sums[..., 0] + jnp.roll(sums[..., 1], 1, -1)
+        firsts = np.arange(0, points.size, self.count, dtype=np.uint32)[:, None]
+        places = (firsts + below.astype(jnp.int32).astype(jnp.uint32)).ravel()
+
+        def gathered(shares: Array) -> Array:
+            sums = jnp.zeros(shares.size).at[places].add(shares.ravel(), mode="promise_in_bounds")
+            return sums.reshape(shares.shape)
+
+        return gathered(probabilities - above) + jnp.roll(gathered(above), 1, -1)
 
     def _value_at(self, place: Array) -> Array:
         share = place / (self.count - 1)

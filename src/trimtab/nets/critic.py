@@ -12,7 +12,7 @@ from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, forward
 from trimtab.core.types import Array, Batch, Spec, Tree, Weights, namespace
 from trimtab.nets.atoms import Atoms
-from trimtab.nets.layers import Activation, Dense, init_layers
+from trimtab.nets.layers import Activation, Dense, Softmax, forward_heads, init_layers
 from trimtab.nets.losses import td_loss, td_target
 from trimtab.nets.network import Network, Trainable
 
@@ -29,6 +29,9 @@ class Wiring(NamedTuple):
     observation: tuple[Layer, ...]
     action: tuple[Layer, ...]
     joint: tuple[Layer, ...]
+
+    def then(self, *layers: Layer) -> "Wiring":
+        return self._replace(joint=(*self.joint, *layers))
 
     def apply(self, weights: Weights, observation: Array, action: Array) -> Array:
         """[..., D], [..., A] -> [..., outputs], in NumPy or JAX."""
@@ -128,7 +131,9 @@ class Critic(Network):
 
     def values(self, weights: Tree, observation: Array, action: Array) -> Array:
         """[B, D], [B, A] -> [critics, B]"""
-        return self._means(self._outputs(weights, observation, action))
+        wiring, fixed = self._valuing
+        each = [wiring.apply(own | fixed, observation, action) for own in weights.values()]
+        return jnp.stack(each)[..., 0]
 
     def combined(self, values: Array, batch: Batch) -> Array:
         """[critics, B] -> [B]"""
@@ -138,9 +143,10 @@ class Critic(Network):
 
     def first_value(self, weights: Tree, observation: Array, action: Array) -> Array:
         """[B, D], [B, A] -> [B]"""
+        wiring, fixed = self._valuing
         is_wide = observation.shape[-1] > 64  # Else joining is cheaper than a second product.
-        apply = self.wiring.apply_split if is_wide else self.wiring.apply
-        return self._means(apply(weights["q0"], observation, action))
+        apply = wiring.apply_split if is_wide else wiring.apply
+        return apply(weights["q0"] | fixed, observation, action)[..., 0]
 
     def fit(
         self,
@@ -152,8 +158,9 @@ class Critic(Network):
         bonus: Array = 0.0,
     ) -> Fit:
         """One step toward r + γ(1 - d)·(Q′(s′, a′) + bonus), with the critics `combined`."""
-        ahead = self._outputs(targets, batch.next_observation, next_action)
-        next_values = self._means(ahead)
+        wiring = self.wiring.then(Softmax()) if self.atoms else self.wiring
+        ahead = [wiring.apply(own, batch.next_observation, next_action) for own in targets.values()]
+        next_values = jnp.stack([self._mean(each) for each in ahead])
         target = td_target(batch, self.combined(next_values, batch) + bonus)
         if self.value_range and not self.atoms:
             offset, scale = batch.units
@@ -164,7 +171,7 @@ class Critic(Network):
             shares = jax.nn.one_hot(next_values.argmin(0), self.critics, axis=0)
             if self.pessimism != "always":
                 shares = jnp.where(batch.has_terminated, shares, 1 / self.critics)
-            mixture = (shares[..., None] * jax.nn.softmax(ahead)).sum(0)
+            mixture = sum(share[:, None] * each for share, each in zip(shares, ahead, strict=True))
             moved = td_target(batch, self._atoms.values[:, None] + bonus).T
             wanted = self._atoms.project(mixture, moved)
 
@@ -180,11 +187,12 @@ class Critic(Network):
 
         It also gives the errors [B], the loss to log, and the mean value.
         """
-        outputs, misprediction = self._predicting(weights, batch)
-        values = self._means(outputs)
+        pairs = [self._predicting(own, batch) for own in weights.values()]
+        outputs, misprediction = [pair[0] for pair in pairs], sum(pair[1] for pair in pairs)
+        values = jnp.stack([self._mean(jnp.exp(each) if self.atoms else each) for each in outputs])
         loss, errors = td_loss(values, target, batch)
         if wanted is not None:
-            cross_entropy = -(wanted * jax.nn.log_softmax(outputs)).sum(-1)
+            cross_entropy = -(wanted * jnp.stack(outputs)).sum(-1)
             loss = (batch.weight * cross_entropy).mean(-1).sum()
         return loss + self.prediction * misprediction, (errors, loss, values.mean())
 
@@ -204,32 +212,28 @@ class Critic(Network):
     def _atoms(self) -> Atoms:
         return Atoms(self.atoms or 1, self.value_range, self.reach)
 
-    def _outputs(self, weights: Tree, observation: Array, action: Array) -> Array:
-        """[critics, B, atoms or 1]"""
-        return jnp.stack([self.wiring.apply(own, observation, action) for own in weights.values()])
+    @cached_property
+    def _valuing(self) -> tuple[Wiring, Weights]:
+        """Layers that end in one value, and the weights of those that are not learned."""
+        layers, fixed = self._atoms.averaging if self.atoms else ((), {})
+        return self.wiring.then(*layers), fixed
 
-    def _predicting(self, weights: Tree, batch: Batch) -> tuple[Array, Array]:
-        """`_outputs`, and the sum over critics of the mean squared error in s′ - s.
+    def _predicting(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
+        """One critic's value [B, 1] or log-probabilities [B, atoms], and its error in s′ - s.
 
         A reward is one number a step. The change has many, so hidden layers learn sooner from it.
         """
+        ending = (Softmax(log=True),) if self.atoms else ()
         if not self.prediction:
-            return self._outputs(weights, batch.observation, batch.action), 0.0
+            return self.wiring.then(*ending).apply(weights, batch.observation, batch.action), 0.0
         change = jax.lax.stop_gradient(batch.next_observation - batch.observation)
-        # As one wide layer, the two heads are a single product.
-        width = self.atoms or 1
-        joint = (*self.wiring.joint[:-1], Dense("both", width + change.shape[-1]))
-        rows = []
-        for own in weights.values():
-            both = {
-                f"both.{part}": jnp.concatenate([own[f"value.{part}"], own[f"change.{part}"]], -1)
-                for part in ("weight", "bias")
-            }
-            wide = self.wiring._replace(joint=joint)
-            rows.append(wide.apply(own | both, batch.observation, batch.action))
-        outputs, predicted = jnp.split(jnp.stack(rows), [width], axis=-1)
+        heads = Dense("value", self.atoms or 1), Dense("change", change.shape[-1])
+        joined = self.wiring._replace(joint=()).apply(weights, batch.observation, batch.action)
+        outputs, predicted = forward_heads(self.wiring.joint[:-1], heads, weights, joined)
         weight = batch.weight * (batch.discount > 0)  # After a termination, s′ may be anything.
-        return outputs, (weight * ((predicted - change) ** 2).mean(-1)).mean(-1).sum()
+        error = (weight * ((predicted - change) ** 2).mean(-1)).mean()
+        return forward(ending, weights, outputs), error
 
-    def _means(self, outputs: Array) -> Array:
+    def _mean(self, outputs: Array) -> Array:
+        """Of probabilities [B, atoms], or of a value [B, 1]."""
         return self._atoms.mean(outputs) if self.atoms else outputs[..., 0]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from trimtab.core.backend import jax, jnp
+from trimtab.core.backend import jnp
 from trimtab.core.types import Array, namespace
 
 LOG_STD_RANGE = (-20.0, 2.0)
@@ -42,5 +42,5 @@ class Squashed:
     def sample_and_log_density(self, noise: Array) -> tuple[Array, Array]:
         u = self.inner.sample(noise)
         # log(1 - tanh²u), in a form that stays finite where tanh rounds to 1.
-        log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
+        log_slope = -2 * (abs(u) + jnp.log((1 + jnp.exp(-2 * abs(u))) / 2))
         return jnp.tanh(u), self.inner.log_density_of_noise(noise) - log_slope.sum(-1)

@@ -1,12 +1,13 @@
 """The layers that a policy is made of. One forward pass serves JAX and NumPy."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from trimtab.core.backend import jax
+from trimtab.core.backend import jax, jnp
 from trimtab.core.protocols import Layer, forward
 from trimtab.core.types import Array, Weights, clip, namespace
 
@@ -84,6 +85,19 @@ class Activation:
 
 
 @dataclass(frozen=True)
+class Softmax:
+    """Over the last axis. It is for critics: a policy file cannot hold it."""
+
+    log: bool = False
+
+    def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
+        return {}, inputs
+
+    def __call__(self, weights: Weights, x: Array) -> Array:
+        return jax.nn.log_softmax(x) if self.log else jax.nn.softmax(x)
+
+
+@dataclass(frozen=True)
 class Standardize:
     """(x - mean) * scale, clipped. Inputs beyond those with statistics pass unchanged."""
 
@@ -135,6 +149,22 @@ class Residual:
 
     def __call__(self, weights: Weights, x: Array) -> Array:
         return x + forward(self.layers, weights, x)
+
+
+def forward_heads(
+    layers: Sequence[Layer], heads: Sequence[Dense], weights: Weights, x: Array
+) -> list[Array]:
+    """The output of each head that reads the last layer's."""
+    if namespace(x) is np:
+        features = forward(layers, weights, x)
+        return [head(weights, features) for head in heads]
+    # As one wide layer, the heads are a single product within the kernels' call.
+    joined = {
+        f"heads.{part}": jnp.concatenate([weights[f"{head.name}.{part}"] for head in heads], -1)
+        for part in ("weight", "bias")
+    }
+    *starts, width = itertools.accumulate(head.width for head in heads)
+    return jnp.split(forward((*layers, Dense("heads", width)), weights | joined, x), starts, -1)
 
 
 def init_layers(

@@ -9,27 +9,42 @@ from trimtab.agent.observation_statistics import ObservationStatistics
 from trimtab.core.protocols import Learner
 from trimtab.core.types import Job
 from trimtab.learners.sac import SAC
+from trimtab.learners.td3 import TD3
 
 Arrays = dict[str, np.ndarray]
 
-_SAC_FAST_1: dict[str, Any] = {
+_FAST_1: dict[str, Any] = {
     "actor.hidden": (64, 64),
     "critic.hidden": (96, 96),
     "critic.atoms": None,
     "critic.pessimism": "always",
-    "actor.learning_rate": 1e-3,
     "critic.learning_rate": 2e-3,
     "rate_schedule": "constant",
     "final_rate": 0.0,
+    "n_step": 2,
+    "priority.kind": "lap",
+    "replay.recency": 0.0,
+    "noise.hold": 1,
+}
+_SAC_FAST_1: dict[str, Any] = {
+    **_FAST_1,
+    "actor.learning_rate": 1e-3,
     "policy_delay": 1,
     "tau": 0.012,
     "temperature": 0.2,
     "temperature_rate": 1e-3,
     "target_entropy": -1.0,
-    "n_step": 2,
-    "priority.kind": "lap",
-    "replay.recency": 0.0,
-    "noise.hold": 1,
+}
+_TD3_FAST_1: dict[str, Any] = {
+    **_FAST_1,
+    "actor.layer_norm": False,
+    "actor.learning_rate": 2e-3,
+    "tau": 0.025,
+    "critic.prediction": 5.0,
+    "saturation_penalty": 0.01,
+    "warmup": lambda job: min(15_000, job.steps // 20),
+    "noise.scale": 0.3,
+    "noise.spread": 0.8,
 }
 
 
@@ -52,6 +67,8 @@ def earlier_defaults(version: int, learner: type[Learner], preset: str, job: Job
         earlier["critic.value_range"] = (-250.0, 250.0)
     if preset == "fast" and learner.presets is SAC.presets and job.is_plain:
         earlier |= _SAC_FAST_1
+    if preset == "fast" and learner.presets is TD3.presets and job.is_plain:
+        earlier |= _TD3_FAST_1
     return earlier
 
 

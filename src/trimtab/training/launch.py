@@ -11,7 +11,7 @@ from typing import Any
 from trimtab.build.environment import Opened, open_job
 from trimtab.build.machine import hardware
 from trimtab.build.machine.host_state import as_guest
-from trimtab.build.setup import Setup, open_simulators, prepare
+from trimtab.build.setup import Setup, open_simulators, prepare, with_workers
 from trimtab.config import validate
 from trimtab.config.request import Config, SetBy
 from trimtab.core import references
@@ -48,6 +48,8 @@ def launch(
         stack.enter_context(hardware.computing_on(setup.device))
         several = config.run.seeds is not None
         is_here = not several or _shares_a_program(opened, setup)
+        if is_here and not callbacks.callback:  # That may reach into a simulator's module.
+            opened = with_workers(opened, setup)
         simulators = open_simulators(opened, setup.device, stack) if is_here else None
         entries = _provenance(opened, setup)
         if not (stored and asked.complete):

@@ -57,7 +57,7 @@ def train_in_subprocesses(
         return list(filter(None, map(partial(parallel.attempt, launch), waiting, each_began)))
 
     cores = allocated_cores()
-    at_once = min(len(waiting), max(cores // max(config["workers"], 1), 1))
+    at_once = min(len(waiting), max(cores // (config["workers"] or 1), 1))
     environment = parallel.variables(cores // at_once, platform == "cpu")
     interruption, display = callbacks.interruption, Shared(callbacks.display)
 

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from trimtab.agent.team import AnyAgent
 from trimtab.core.backend import jax
 from trimtab.core.errors import UsageError
-from trimtab.nets.kernels import building
+from trimtab.nets.kernels import loading
 
 GPU_WORK = 1e7
 """Multiplications in a pass over one batch, below which launching kernels outweighs them."""
@@ -40,8 +40,8 @@ def choose_device(wanted: str, work: float, simulators: int) -> tuple[Any, str]:
 
 def kernel_warning(settings: Mapping[str, Any], device: Any) -> str | None:
     """Says so if the C kernels should run and cannot."""
-    wanted = settings["c_kernels"] and building.suit(device)
-    cause = building.obstacle() if wanted else None
+    wanted = settings["c_kernels"] and loading.suit(device)
+    cause = loading.obstacle() if wanted else None
     return cause and f"Learning is slower without the C kernels: {cause}"
 
 

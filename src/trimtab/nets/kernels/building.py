@@ -1,100 +1,77 @@
-"""Compiles the kernels for this processor, once, and registers them with XLA."""
+"""Compiles the kernels when the package is built. The build imports this file alone."""
 
-import ctypes
 import hashlib
 import os
-import platform
-import shlex
-import shutil
 import subprocess
+import sys
+import sysconfig
 import tempfile
-from contextlib import suppress
-from functools import cache
+from importlib.resources import files
 from pathlib import Path
-from typing import Any
-
-import platformdirs
-
-from trimtab.core.backend import jax
+from typing import NamedTuple
 
 SOURCES = Path(__file__).parent
-FLAGS = (
-    "-O2", "-fPIC", "-march=native", "-mprefer-vector-width=512", "-fopenmp-simd",
-    "-fno-math-errno", "-fno-trapping-math",
-)  # fmt: skip
-HANDLERS = ("trimtab_forward", "trimtab_backward", "trimtab_gradients")
+BUILT = SOURCES / "built"
+FLAGS = ("-O2", "-s", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math")
 
 
-def suit(device: Any) -> bool:
-    """Linux on x86-64. Elsewhere they have not been timed against XLA."""
-    kind = getattr(device, "platform", device) or jax.default_backend()
-    return kind == "cpu" and platform.machine() == "x86_64"
+class InstructionSet(NamedTuple):
+    flags: tuple[str, ...]
+    features: tuple[str, ...]
+    """What the processor must have, by NumPy's names."""
 
 
-@cache
-def obstacle() -> str | None:
-    """Makes the kernels ready, or says why they cannot be."""
-    try:
-        _macros()
-    except (OSError, ValueError, subprocess.CalledProcessError) as error:
-        return f"{_failure(error)}. Install GCC or Clang, name it in CC, or pass --no-c-kernels."
-    try:
-        library = _loaded()
-    except (OSError, subprocess.CalledProcessError) as error:
-        return _failure(error)
-    for name in HANDLERS:
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
-    return None
+INSTRUCTION_SETS = {
+    "avx512": InstructionSet(("-mcpu=x86_64_v4", "-mprefer-vector-width=512"), ("AVX512_SKX",)),
+    "avx2": InstructionSet(("-mcpu=x86_64_v3",), ("AVX2", "FMA3")),
+    "neon": InstructionSet(("-mcpu=baseline",), ("ASIMD",)),
+}
+"""The widest first."""
 
 
-def instruction_set() -> str:
-    """The widest that the kernels are built for."""
-    macros = _macros()
-    found = [name for name in ("avx512f", "avx2", "avx") if f"__{name.upper()}__ " in macros]
-    return found[0] if found else "sse2"
+class Platform(NamedTuple):
+    target: str
+    """As Zig names it."""
+    wheel_tag: str
+    suffix: str
+
+    @property
+    def instruction_sets(self) -> tuple[str, ...]:
+        return ("avx512", "avx2") if self.target.startswith("x86_64") else ("neon",)
 
 
-def _compile(*arguments: str | Path) -> str:
-    return subprocess.check_output([*_command(), *arguments], stderr=subprocess.PIPE, text=True)
+# Those that JAX has builds for.
+PLATFORMS = {
+    "linux-x86_64": Platform("x86_64-linux-gnu.2.27", "manylinux_2_27_x86_64", ".so"),
+    "linux-aarch64": Platform("aarch64-linux-gnu.2.27", "manylinux_2_27_aarch64", ".so"),
+    "macos": Platform("aarch64-macos.11.0", "macosx_11_0_arm64", ".dylib"),
+    "win-amd64": Platform("x86_64-windows-gnu", "win_amd64", ".dll"),
+}
 
 
-def _command() -> list[str]:
-    compiler, more = shlex.split(os.getenv("CC") or "cc"), shlex.split(os.getenv("CFLAGS", ""))
-    return [*compiler, *FLAGS, *more, "-I", jax.ffi.include_dir(), str(SOURCES / "handlers.c")]
+def this_platform() -> Platform | None:
+    return PLATFORMS.get("macos" if sys.platform == "darwin" else sysconfig.get_platform())
 
 
-@cache
-def _macros() -> str:
-    return _compile("-E", "-dM")
+def library_name(platform: Platform, instruction_set: str) -> str:
+    """It holds a digest of the sources, so that a checkout never runs an outdated build."""
+    sources = b"".join(file.read_bytes() for file in sorted(SOURCES.glob("*.[ch]")))
+    return f"{instruction_set}-{hashlib.sha256(sources).hexdigest()[:12]}{platform.suffix}"
 
 
-def _failure(error: Exception) -> str:
-    if isinstance(error, subprocess.CalledProcessError):
-        return f"{error.cmd[0]} failed: {error.stderr.strip()[:200]}"
-    return str(error)
+def build(platform: Platform, folder: Path) -> None:
+    """Puts a library for each of the platform's instruction sets into the folder."""
+    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in platform.instruction_sets:
+            library = Path(scratch, library_name(platform, name))
+            compile_c(platform.target, name, SOURCES / "handlers.c", library, "-shared", "-fPIC")
+            (folder / library.name).write_bytes(library.read_bytes())
 
 
-def _loaded() -> ctypes.CDLL:
-    # The macros name the compiler, XLA's interface and the processor's features. Machines of
-    # several kinds may share a home folder.
-    parts = [*_command(), *sorted(_macros().splitlines())]
-    parts += [file.read_text("utf-8") for file in sorted(SOURCES.glob("*.[ch]"))]
-    name = hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
-    kept = platformdirs.user_cache_path("trimtab") / "kernels"
-    # Loading a library that was cut short kills the process, so its name holds its own digest.
-    with suppress(OSError):
-        for library in kept.glob(f"{name}-*.so"):
-            if library.name == _named(name, library):
-                return ctypes.CDLL(str(library))
-            library.unlink()
-    with tempfile.TemporaryDirectory() as folder:
-        _compile("-shared", "-o", library := Path(folder, "kernels.so"))
-        with suppress(OSError):  # Without a cache, each start builds it.
-            kept.mkdir(parents=True, exist_ok=True)
-            partial = shutil.copy(library, kept / Path(folder).name)
-            library = Path(partial).replace(kept / _named(name, library))
-        return ctypes.CDLL(str(library))
-
-
-def _named(name: str, library: Path) -> str:
-    return f"{name}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+def compile_c(target: str, instruction_set: str, source: Path, output: Path, *flags: str) -> None:
+    """With Zig's C compiler, which is a Python package and builds for any system."""
+    command = [sys.executable, "-m", "ziglang", "cc", "-target", target, *FLAGS, *flags]
+    command += [*INSTRUCTION_SETS[instruction_set].flags, f"-I{files('jaxlib') / 'include'}"]
+    cache = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(output.parent))
+    subprocess.run([*command, source, "-o", output], env=os.environ | cache, check=True)

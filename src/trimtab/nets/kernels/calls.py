@@ -10,12 +10,18 @@ import numpy as np
 from trimtab.core.backend import jax
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Array, Tree
-from trimtab.nets.layers import Activation, Dense, LayerNorm
+from trimtab.nets.layers import Activation, Dense, LayerNorm, Softmax
 
 # These are as in the C files.
 STRIP = 64
 MOST_BLOCKS = 16
-ACTIVATIONS = {None: 0, Activation("relu"): 1, Activation("tanh"): 2}
+ACTIVATIONS = {
+    None: 0,
+    Activation("relu"): 1,
+    Activation("tanh"): 2,
+    Softmax(): 3,
+    Softmax(True): 4,
+}
 _WHOLE_NUMBERS = ("inputs", "width", "activation", "parameter", "input", "linear", "output")
 BLOCK = np.dtype([(name, "i4") for name in _WHOLE_NUMBERS] + [("epsilon", "f4")])
 
@@ -23,7 +29,7 @@ BLOCK = np.dtype([(name, "i4") for name in _WHOLE_NUMBERS] + [("epsilon", "f4")]
 class Block(NamedTuple):
     dense: Dense
     norm: LayerNorm | None = None
-    activation: Activation | None = None
+    activation: Activation | Softmax | None = None
 
 
 def parameter_shapes(blocks: Sequence[Block], inputs: int) -> list[tuple[str, tuple[int, ...]]]:

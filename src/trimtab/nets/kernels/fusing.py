@@ -11,9 +11,9 @@ import numpy as np
 from trimtab.core.backend import jax
 from trimtab.core.protocols import Layer, Step, rewriting
 from trimtab.core.types import Array, Weights
-from trimtab.nets.kernels import building
+from trimtab.nets.kernels import loading
 from trimtab.nets.kernels.calls import ACTIVATIONS, MOST_BLOCKS, Block, network, parameter_shapes
-from trimtab.nets.layers import Activation, Dense, LayerNorm
+from trimtab.nets.layers import Activation, Dense, LayerNorm, Softmax
 
 LEAST_ROWS = 32
 """Below this, most of a strip is padding."""
@@ -37,7 +37,7 @@ def noting_use() -> Iterator[set[str]]:
 @contextmanager
 def fusing() -> Iterator[None]:
     """Within it, `forward` traces to the kernels where it can. They have only first gradients."""
-    usable = building.suit(jax.config.values["jax_default_device"]) and not building.obstacle()
+    usable = loading.suit(jax.config.values["jax_default_device"]) and not loading.obstacle()
     token = rewriting.set(fuse if usable else tuple)
     try:
         yield
@@ -61,7 +61,7 @@ class Fused:
             and all(weights[name].shape == shape for name, shape in shapes)
         ):
             if (used := _used.get()) is not None:
-                used.add(building.instruction_set())
+                used.add(str(loading.instruction_set()))
             y = network(self.blocks, inputs)(x.reshape(-1, inputs), parameters)
             return y.reshape(*lead, -1)
         for layer in (layer for block in self.blocks for layer in block if layer):
@@ -79,7 +79,7 @@ def fuse(layers: Sequence[Layer]) -> list[Step]:
             row.append(Block(layer))
         elif type(layer) is LayerNorm and is_open and not row[-1].norm and layer.epsilon > 0:
             row[-1] = row[-1]._replace(norm=layer)
-        elif type(layer) is Activation and is_open and layer in ACTIVATIONS:
+        elif isinstance(layer, Activation | Softmax) and is_open and layer in ACTIVATIONS:
             row[-1] = row[-1]._replace(activation=layer)
         else:
             steps, row = [*steps, *_as_steps(row), layer], []

@@ -1,12 +1,20 @@
 // The three calls that XLA makes, and how their work is shared between its threads.
 // A task writes only its own part of the results, so they do not depend on who runs it.
 
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "network.h"
 #include "xla/ffi/api/c_api.h"
+
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+__declspec(dllimport) int SwitchToThread(void);
+#define sched_yield SwitchToThread
+#else
+#define EXPORTED
+#include <sched.h>
+#endif
 
 enum { MOST_BLOCKS = 16, MOST_BUFFERS = 2 + 4 * MOST_BLOCKS };
 enum { SHARED_WORK = 1000000 };  // Multiplications below which a second thread gains nothing.
@@ -151,6 +159,9 @@ static XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, Task *task) {
   return NULL;
 }
 
-XLA_FFI_Error *trimtab_forward(XLA_FFI_CallFrame *frame) { return handle(frame, forward); }
-XLA_FFI_Error *trimtab_backward(XLA_FFI_CallFrame *frame) { return handle(frame, backward); }
-XLA_FFI_Error *trimtab_gradients(XLA_FFI_CallFrame *frame) { return handle(frame, gradients); }
+#define HANDLER(task) \
+  EXPORTED XLA_FFI_Error *trimtab_##task(XLA_FFI_CallFrame *frame) { return handle(frame, task); }
+
+HANDLER(forward)
+HANDLER(backward)
+HANDLER(gradients)

@@ -6,7 +6,7 @@
 
 #include "strips.h"
 
-enum { NONE, RELU, TANH };
+enum { NONE, RELU, TANH, SOFTMAX, LOG_SOFTMAX };
 
 // As BLOCK in calls.py. `input`, `linear` and `output` are positions on the tape.
 typedef struct {
@@ -21,13 +21,53 @@ typedef struct {
 static int has_norm(Block block) { return block.linear != block.output; }
 
 // Lambert's continued fraction at x / 4, doubled twice. The error is below 1e-6.
-static inline float fast_tanh(float x) {
+INLINED float fast_tanh(float x) {
   x = (x > 9 ? 9 : x < -9 ? -9 : x) / 4;
   float square = x * x;
   float p = x * (135135 + square * (17325 + square * (378 + square)));
   float q = 135135 + square * (62370 + square * (3150 + square * 28));
   float twice_p = 2 * p * q, twice_q = p * p + q * q;
   return 2 * twice_p * twice_q / (twice_p * twice_p + twice_q * twice_q);
+}
+
+// For x <= 0: a power of two, times Taylor's series for the rest. The error is below 3e-7.
+INLINED float fast_exp(float x) {
+  x = x < -80 ? -80 : x;
+  union {
+    float number;
+    uint32_t bits;
+  } power = {x * 1.44269504f + (0x1.8p23f + 127)};  // That rounds it into the lowest bits.
+  float twos = power.number - (0x1.8p23f + 127);
+  float r = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // log 2, in two parts.
+  power.bits <<= 23;
+  float tail = 1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720)));
+  return power.number * (1 + r * (1 + r * (0.5f + r * tail)));
+}
+
+static void softmax(Strip *y, Size width, int as_log) {
+  Strip top = y[0], sum = {0};
+  for (Size f = 1; f < width; f++) EACH(i) top.at[i] = fmaxf(top.at[i], y[f].at[i]);
+  if (as_log) {
+    for (Size f = 0; f < width; f++) EACH(i) sum.at[i] += fast_exp(y[f].at[i] -= top.at[i]);
+    for (int i = 0; i < STRIP; i++) sum.at[i] = logf(sum.at[i]);
+    for (Size f = 0; f < width; f++) EACH(i) y[f].at[i] -= sum.at[i];
+  } else {
+    for (Size f = 0; f < width; f++)
+      EACH(i) sum.at[i] += y[f].at[i] = fast_exp(y[f].at[i] - top.at[i]);
+    EACH(i) sum.at[i] = 1 / sum.at[i];
+    for (Size f = 0; f < width; f++) EACH(i) y[f].at[i] *= sum.at[i];
+  }
+}
+
+static void softmax_backward(const Strip *y, Strip *dy, Size width, int as_log) {
+  Strip sum = {0};
+  if (as_log) {
+    for (Size f = 0; f < width; f++) EACH(i) sum.at[i] += dy[f].at[i];
+    for (Size f = 0; f < width; f++) EACH(i) dy[f].at[i] -= fast_exp(y[f].at[i]) * sum.at[i];
+  } else {
+    for (Size f = 0; f < width; f++) EACH(i) sum.at[i] += y[f].at[i] * dy[f].at[i];
+    for (Size f = 0; f < width; f++) EACH(i) dy[f].at[i] = y[f].at[i] * (dy[f].at[i] - sum.at[i]);
+  }
 }
 
 static void normalize(Block block, Strip *tape, const float *gain, const float *shift) {
@@ -39,11 +79,13 @@ static void normalize(Block block, Strip *tape, const float *gain, const float *
     EACH(i) squares.at[i] += (x[f].at[i] - mean.at[i]) * (x[f].at[i] - mean.at[i]);
   EACH(i) scale.at[i] = 1 / sqrtf(squares.at[i] / width + block.epsilon);
   x[width] = scale;
+  float floor = block.activation == RELU ? 0 : -INFINITY;
   for (Size f = 0; f < width; f++) {
     float own_gain = gain[f], own_shift = shift[f];
     EACH(i) {
       x[f].at[i] = (x[f].at[i] - mean.at[i]) * scale.at[i];
-      y[f].at[i] = x[f].at[i] * own_gain + own_shift;
+      float value = x[f].at[i] * own_gain + own_shift;
+      y[f].at[i] = value < floor ? floor : value;
     }
   }
 }
@@ -70,16 +112,14 @@ static void normalize_backward(Block block, const Strip *tape, Strip *gradients,
 static void block_forward(Block block, float **parameters, Strip *tape) {
   float **own = parameters + block.parameter;
   Strip *x = tape + block.linear, *y = tape + block.output;
-  for (Size f = 0; f < block.width; f++) {
-    float bias = own[1][f];
-    EACH(i) x[f].at[i] = bias;
-  }
-  add_product(x, (Matrix){own[0], block.width, block.inputs, 1, block.width}, tape + block.input);
+  Matrix weight = {own[0], block.width, block.inputs, 1, block.width};
+  // ReLU is part of the pass before it. Each activation lets a NaN through, so that it is noticed.
+  int rectifies = block.activation == RELU && !has_norm(block);
+  product(x, weight, tape + block.input, (Ends){.bias = own[1], .rectifies = rectifies});
   if (has_norm(block)) normalize(block, tape, own[2], own[3]);
-  for (Size f = 0; f < block.width; f++) {  // Both let a NaN through, so that it is noticed.
-    if (block.activation == RELU) EACH(i) y[f].at[i] = y[f].at[i] < 0 ? 0 : y[f].at[i];
-    if (block.activation == TANH) EACH(i) y[f].at[i] = fast_tanh(y[f].at[i]);
-  }
+  if (block.activation == TANH)
+    for (Size f = 0; f < block.width; f++) EACH(i) y[f].at[i] = fast_tanh(y[f].at[i]);
+  if (block.activation >= SOFTMAX) softmax(y, block.width, block.activation == LOG_SOFTMAX);
 }
 
 // From the gradient of the block's output to that of its input, if that is wanted.
@@ -92,11 +132,12 @@ static void block_backward(Block block, float **parameters, const Strip *tape, S
     if (block.activation == RELU) EACH(i) dy[f].at[i] = y[f].at[i] > 0 ? dy[f].at[i] : 0;
     if (block.activation == TANH) EACH(i) dy[f].at[i] *= 1 - y[f].at[i] * y[f].at[i];
   }
+  if (block.activation >= SOFTMAX)
+    softmax_backward(y, dy, block.width, block.activation == LOG_SOFTMAX);
   if (has_norm(block)) normalize_backward(block, tape, gradients, own[2]);
   if (!to_input) return;
-  memset(dx, 0, block.inputs * sizeof *dx);
-  add_product(dx, (Matrix){own[0], block.inputs, block.width, block.width, 1},
-              gradients + block.linear);
+  Matrix weight = {own[0], block.inputs, block.width, block.width, 1};
+  product(dx, weight, gradients + block.linear, (Ends){0});
 }
 
 // One tape for each STRIP rows of a batch.
@@ -116,13 +157,13 @@ static void weight_gradient(Block block, float *weight, Tapes tapes, Tapes gradi
   int upright = columns >= rows;  // The longer side goes along the strips.
   Size along = upright ? columns : rows, across = upright ? rows : columns;
   _Alignas(64) Strip sums[STRIP], turned[STRIP];
-  memset(sums, 0, across * sizeof *sums);
   if (along < STRIP) memset(turned, 0, sizeof turned);
   for (Size index = 0; index < tapes.count; index++) {
     Strip *x = on(tapes, index, block.input + row);
     Strip *dy = on(gradients, index, block.linear + column);
     transpose(turned->at, STRIP, (upright ? dy : x)->at, STRIP, along, STRIP);
-    add_product(sums, (Matrix){(upright ? x : dy)->at, across, STRIP, STRIP, 1}, turned);
+    Matrix other = {(upright ? x : dy)->at, across, STRIP, STRIP, 1};
+    product(sums, other, turned, (Ends){.adds = index > 0});
   }
   float *corner = weight + row * block.width + column;
   if (upright) {

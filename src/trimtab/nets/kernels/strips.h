@@ -7,13 +7,16 @@
 // A tile of ROWS x VECTORS sums stays in registers, with room left for its operands.
 #if defined(__AVX512F__)
 enum { LANES = 16, VECTORS = 4 };
-#else
+#elif defined(__AVX2__)
 enum { LANES = 8, VECTORS = 2 };
+#else
+enum { LANES = 4, VECTORS = 4 };
 #endif
 enum { ROWS = 6, STRIP = 64 };
 
 typedef int64_t Size;
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
 typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 typedef struct {
   float at[STRIP];
@@ -24,11 +27,8 @@ typedef struct {
   Size rows, columns, row_step, column_step;
 } Matrix;
 
-#if defined(__clang__)
 #define UNROLLED _Pragma("clang loop unroll(full)")
-#else
-#define UNROLLED _Pragma("GCC unroll 8")
-#endif
+#define INLINED static inline __attribute__((always_inline))
 #define TILE UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
 #define EACH(i) _Pragma("omp simd simdlen(LANES)") for (int i = 0; i < STRIP; i++)
 
@@ -36,34 +36,43 @@ static Size least(Size a, Size b) { return a < b ? a : b; }
 
 static Size strips_in(Size count) { return (count + STRIP - 1) / STRIP; }
 
-static inline __attribute__((always_inline)) void add_tile(Strip *out, Matrix a, const Strip *b,
-                                                           int rows) {
+// What a product starts from and ends with.
+typedef struct {
+  int adds;           // To what `out` holds.
+  const float *bias;  // [a.rows] or NULL, for one that does not add.
+  int rectifies;      // Its results below 0 become 0.
+} Ends;
+
+INLINED void tile(Strip *out, Matrix a, const Strip *b, int rows, Ends ends) {
   for (int first = 0; first < STRIP / LANES; first += VECTORS) {
     Vector sums[ROWS][VECTORS];
-    TILE sums[r][v] = ((Vector *)out[r].at)[first + v];
-    for (Size k = 0; k < a.columns; k++) {
+    if (ends.adds) TILE sums[r][v] = ((Vector *)out[r].at)[first + v];
+    else TILE sums[r][v] = (ends.bias ? ends.bias[r] : 0) - (Vector){0};
+    _Pragma("clang loop unroll_count(2)") for (Size k = 0; k < a.columns; k++) {
       const float *column = a.data + k * a.column_step;
-      __builtin_prefetch(column + 4 * ROWS * a.row_step);  // Processors do not foresee this stride.
       TILE sums[r][v] += column[r * a.row_step] * ((Vector *)b[k].at)[first + v];
     }
+    if (ends.rectifies) TILE sums[r][v] = (Vector)((Mask)sums[r][v] & ~(sums[r][v] < 0));
     TILE((Vector *)out[r].at)[first + v] = sums[r][v];
   }
 }
 
-// out [a.rows] += a @ b [a.columns]
-static void add_product(Strip *out, Matrix a, const Strip *b) {
+// out [a.rows] = a @ b [a.columns]. Each caller gets a copy, in which a step of `a` is a constant.
+INLINED void product(Strip *out, Matrix a, const Strip *b, Ends ends) {
   // Each part of b fits in the nearest cache, and is used for all rows before the next.
   for (Size k = 0; k < a.columns; k += STRIP) {
-    for (Size row = 0; row < a.rows;) {
+    for (Size row = 0, rows; row < a.rows; row += rows) {
       Matrix part = a;
       part.data += row * a.row_step + k * a.column_step;
       part.columns = least(STRIP, a.columns - k);
-      Size rows = a.rows - row >= ROWS ? ROWS : least(2, a.rows - row);
-      // With a constant height, a tile is unrolled into registers.
-      if (rows == ROWS) add_tile(out + row, part, b + k, ROWS);
-      else if (rows == 2) add_tile(out + row, part, b + k, 2);
-      else add_tile(out + row, part, b + k, 1);
-      row += rows;
+      int is_last = k + STRIP >= a.columns;
+      Ends own = {ends.adds || k, ends.bias ? ends.bias + row : NULL, ends.rectifies && is_last};
+      // With a constant height, a tile is unrolled into registers. A low one waits on its sums.
+      Size left = a.rows - row;
+      if (left >= ROWS && left != 8) tile(out + row, part, b + k, rows = ROWS, own);
+      else if (left >= 4) tile(out + row, part, b + k, rows = 4, own);
+      else if (left == 3) tile(out + row, part, b + k, rows = 3, own);
+      else tile(out + row, part, b + k, rows = 1, own);
     }
   }
 }

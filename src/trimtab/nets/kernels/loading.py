@@ -1,0 +1,45 @@
+"""Picks the build of the kernels that suits this processor, and registers it with XLA."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+from numpy._core._multiarray_umath import __cpu_features__
+
+from trimtab.core.backend import jax
+from trimtab.nets.kernels.building import BUILT, INSTRUCTION_SETS, library_name, this_platform
+
+HANDLERS = ("trimtab_forward", "trimtab_backward", "trimtab_gradients")
+
+
+def suit(device: Any) -> bool:
+    kind = getattr(device, "platform", device) or jax.default_backend()
+    return kind == "cpu" and instruction_set() is not None
+
+
+def instruction_set() -> str | None:
+    """The widest that this processor has, of those that the kernels are built for."""
+    platform = this_platform()
+    for name in platform.instruction_sets if platform else ():
+        if all(__cpu_features__.get(feature) for feature in INSTRUCTION_SETS[name].features):
+            return name
+    return None
+
+
+@cache
+def obstacle() -> str | None:
+    """Makes the kernels ready on a processor that they suit, or says why they cannot be."""
+    platform, name = this_platform(), instruction_set()
+    assert platform
+    assert name
+    path = BUILT / library_name(platform, name)
+    if not path.exists():
+        return "this install has no build of them. Install trimtab again, with pip's -v to see why."
+    jax.devices("cpu")  # XLA puts off a registration, and so its refusal, until it has started.
+    try:
+        library = ctypes.CDLL(str(path))
+        for handler in HANDLERS:
+            jax.ffi.register_ffi_target(handler, jax.ffi.pycapsule(library[handler]), "cpu")
+    except (OSError, jax.errors.JaxRuntimeError) as error:
+        return f"they do not load ({error}). Install trimtab again."
+    return None
