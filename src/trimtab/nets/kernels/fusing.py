@@ -34,6 +34,11 @@ def noting_use() -> Iterator[set[str]]:
         _used.reset(token)
 
 
+def note_use() -> None:
+    if (used := _used.get()) is not None:
+        used.add(str(loading.instruction_set()))
+
+
 @contextmanager
 def fusing() -> Iterator[None]:
     """Within it, `forward` traces to the kernels where it can. They have only first gradients."""
@@ -60,8 +65,7 @@ class Fused:
             and all(0 < array.size <= MOST_WEIGHTS for array in parameters)
             and all(weights[name].shape == shape for name, shape in shapes)
         ):
-            if (used := _used.get()) is not None:
-                used.add(str(loading.instruction_set()))
+            note_use()
             y = network(self.blocks, inputs)(x.reshape(-1, inputs), parameters)
             return y.reshape(*lead, -1)
         for layer in (layer for block in self.blocks for layer in block if layer):

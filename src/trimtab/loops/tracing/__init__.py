@@ -1,0 +1,1 @@
+"""Keeps traced programs between runs, as tracing is half of a short run's start."""

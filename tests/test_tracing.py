@@ -1,0 +1,78 @@
+"""Traced programs are kept on disk. These run in new processes, as the tests patch the loop."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from helpers import assert_same_agent
+
+import trimtab
+
+
+def python(code):
+    own = os.environ | {"XDG_CACHE_HOME": str(Path("cache").absolute())}
+    return subprocess.check_output([sys.executable, "-c", code], env=own, text=True)
+
+
+def kept():
+    return {path: path.stat().st_mtime_ns for path in Path("cache").glob("**/traced/*")}
+
+
+def test_a_kept_program_gives_the_run_that_tracing_would():
+    job = "'auto', 'Pendulum-v1', steps=200, eval_episodes=1, quiet=True"
+    python(f"import trimtab; trimtab.train({job}, out='cold')")
+    files = kept()
+    assert len(files) == 2
+    python(f"import trimtab; trimtab.train({job}, out='warm')")
+    assert kept() == files
+    for file in files:
+        os.truncate(file, 100)
+    python(f"import trimtab; trimtab.train({job}, out='mended')")
+    assert all(file.stat().st_size > 1_000 for file in files)
+    plain = trimtab.train("auto", "Pendulum-v1", steps=200, eval_episodes=1, quiet=True)
+    for name in "cold", "warm", "mended":
+        assert_same_agent(plain.path, Path(name))
+        assert trimtab.Run(name).record["kernels"] == plain.record["kernels"]
+
+
+def test_whatever_could_change_a_program_changes_its_digest():
+    python("""
+import functools
+from dataclasses import replace
+from unittest.mock import patch
+
+import gymnasium, jax
+from trimtab.build import from_spaces
+from trimtab.learners import sac
+from trimtab.loops.tracing.identity import digest
+
+def built(algorithm="sac", **settings):
+    box = gymnasium.spaces.Box(-1, 1, (2,))
+    return from_spaces.build(*from_spaces.describe(algorithm, box, box, settings), None, None).agent
+
+agent = built()
+first = digest(agent)
+assert first and first == digest(built())
+
+others = [digest(built(tau=0.061)), digest(built("td3")), digest(agent, "shapes")]
+others.append(digest(replace(agent, c_kernels=False)))
+with jax.default_matmul_precision("highest"):
+    others.append(digest(agent))
+with patch.object(sac, "CHOICE_ENTROPY", 0.4):
+    others.append(digest(agent))
+with patch.object(sac.SAC, "update", sac.SAC.predict):  # As an edit of the source would.
+    others.append(digest(agent))
+assert all(others) and len({first, *others}) == len(others) + 1
+
+class Mine(sac.SAC):
+    pass
+
+assert digest(built(Mine)) is None
+assert digest(built(optimizer="optax:lion")) is None
+with patch.object(sac.SAC, "update", functools.wraps(sac.SAC.update)(lambda *_: None)):
+    assert digest(agent) is None
+with patch.object(sac, "normal", functools.partial(lambda *_: None)):
+    assert digest(agent) is None
+assert digest(agent) == first
+""")
