@@ -95,9 +95,10 @@ def test_a_sweep_gives_its_later_runs_the_same_defaults(version):
 
 
 @pytest.mark.parametrize("version", [1], indirect=True)
-def test_the_defaults_kept_for_sweeps_are_those_of_the_release(version):
-    assert main(["train", *COMMANDS["sac"].split(), "--preset-version", "1", "--out", "new"]) == 0
-    old, new = all_settings("sac"), all_settings("new")
+@pytest.mark.parametrize("run", ["sac", "td3"])
+def test_the_defaults_kept_for_sweeps_are_those_of_the_release(version, run):
+    assert main(["train", *COMMANDS[run].split(), "--preset-version", "1", "--out", "new"]) == 0
+    old, new = all_settings(run), all_settings("new")
     assert {name for name in new if new[name] != old[name]} == {"preset_version"}
 
 

@@ -90,7 +90,7 @@ def test_a_config_shows_who_set_each_value_also_after_resuming():
         }
 
     odd = {"a b": {'"c"\n# d': [1, {"e": 2.0}]}}
-    job = SMALL["off-policy"] | {"steps": 8, "env_kwargs": odd, "n_step": 2}
+    job = SMALL["off-policy"] | {"steps": 8, "env_kwargs": odd, "n_step": 2, "priority.kind": "lap"}
     trimtab.train("td3", "test_help:anything", out="run", quiet=True, **job)
     first = headings()
     assert tomllib.loads(Path("run/config.toml").read_text("utf-8"))["env_kwargs"] == odd

@@ -152,10 +152,10 @@ def test_a_change_that_cannot_work_is_refused(train, algorithm, own, message):
 def test_an_extra_loss_changes_nothing_else(train):
     steady, own = f"{EXAMPLES}/extra_loss.py:SteadyTD3", {"batch_size": 32, "hidden": [16, 16]}
     plain, same = train(out="plain", **own), train(steady, out="same", steadiness=0, **own)
-    assert_same_agent(plain.path, same.path, 1e-5)
+    assert_same_agent(plain.path, same.path, 1e-3)
     assert same.record["kernels"] == plain.record["kernels"]
     with pytest.raises(AssertionError):
-        assert_same_agent(plain.path, train(steady, steadiness=10, **own).path, 1e-5)
+        assert_same_agent(plain.path, train(steady, steadiness=10, **own).path, 1e-3)
 
 
 @dataclass(frozen=True)

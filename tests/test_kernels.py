@@ -183,7 +183,7 @@ def test_the_narrower_build_gives_the_same_bits():
 )
 def test_a_processor_gets_no_build_that_it_cannot_run(monkeypatch, features, wanted):
     monkeypatch.setattr(loading, "this_platform", lambda: PLATFORMS["win-amd64"])
-    monkeypatch.setattr(loading, "__cpu_features__", dict.fromkeys(features.split(), True))
+    monkeypatch.setattr(loading, "FEATURES", dict.fromkeys(features.split(), True))
     assert loading.instruction_set() == wanted
 
 

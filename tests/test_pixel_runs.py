@@ -60,6 +60,7 @@ class Gamble(Toy):
 @pytest.mark.parametrize("algorithm", ["td3", "ppo"])
 def test_the_critic_sees_privileged_keys(train, algorithm):
     own = {"normalize_rewards": False} if algorithm == "ppo" else {"action_embedding": 4}
+    own |= {"atoms": "none"} if algorithm == "td3" else {}  # For a loss that is a squared error.
     settings = {"privileged": ["secret"], "discount": 0, "learning_rate": 0.01, "stack": 2}
     run = train(algorithm, Gamble, steps=1_000, log_every=200, **settings, **own)
     assert metrics(run.path)[-1]["critic_loss"] < 0.05  # Blind: 1/3 for each critic.

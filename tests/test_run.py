@@ -31,7 +31,7 @@ def test_watching_and_saving_do_not_change_learning(train):
 
 @pytest.mark.parametrize(("overlap", "lag"), [(False, 0), (True, 4)])
 def test_a_block_acts_on_the_weights_that_the_step_count_names(train, overlap, lag):
-    plain = {"noise": {"kind": "none"}, "warmup": 20, "learning_rate": 0.01}
+    plain = {"noise": {"kind": "none", "hold": 1}, "warmup": 20, "learning_rate": 0.01}
     run = train(steps=60, keep_every=4, overlap=overlap, **plain)
     rows = replay(run.path)
     for step in range(28, 60):

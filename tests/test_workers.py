@@ -31,8 +31,11 @@ import os, time
 from gymnasium.envs.classic_control import PendulumEnv
 
 GAIN = 1.0
+LIMITS = {"late": 1}
 
 class Slow(PendulumEnv):
+    bonus = 0
+
     def step(self, action):
         time.sleep(0.002)
         return *super().step(GAIN * action)[:4], {"process": os.getpid()}
@@ -50,12 +53,17 @@ def test_a_slow_simulator_gets_workers_and_the_same_result(slow):
     assert_same_agent(here.path, unset.path)
 
 
-@pytest.mark.parametrize("case", ["slow", "quick", "changed", "unsendable", "short", "one core"])
+@pytest.mark.parametrize(
+    "case", ["slow", "quick", "global", "entry", "attribute", "unsendable", "short", "one core"]
+)
 def test_workers_come_only_where_they_pay_and_change_nothing(slow, monkeypatch, case):
     lock = threading.Lock()
     env = {"quick": slow.PendulumEnv, "unsendable": lambda: lock and slow.Slow()}
     source = Source(env.get(case, slow.Slow), max_episode_steps=50)
-    slow.GAIN = 0.5 if case == "changed" else 1.0
+    # The last two change nothing in the steps that are tried.
+    slow.GAIN = 0.5 if case == "global" else 1.0
+    slow.LIMITS["late"] += case == "entry"
+    slow.Slow.bonus += case == "attribute"
     monkeypatch.setenv("PJRT_NPROC", "1" if case == "one core" else "3")
     with closing(source.open(1)) as probe:
         count = worth_having(source, probe, 4, 100 if case == "short" else 100_000)

@@ -144,7 +144,7 @@ def with_workers(opened: Opened, setup: Setup) -> Opened:
     if source.workers is not None or not opened.repeats:
         return opened
     if count := workers.worth_having(source, opened.probe, run.envs, run.steps):
-        setup.notices.append(f"The simulator is slow, so {count} workers step it.")
+        setup.notices.append(f"The simulator is slow, so {count} workers step it (see --workers).")
         source = replace(source, workers=count)
     return opened._replace(source=source)
 

@@ -128,7 +128,7 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
         is_named = asked.set_by.get(name) is SetBy.USER and value != "constant"
         if name.endswith(".rate_schedule") and is_named and not learner.on_policy:
             implied[name.replace("rate_schedule", "final_rate")] = 0.0
-    if asked.given.get("critic.atoms"):
+    if asked.given.get("critic.atoms") and settings["priority.kind"] == "lap":
         implied["priority.kind"] = "none"  # LAP needs the loss that atoms replace.
     if {**settings, **implied, **asked.given}.get("priority.kind") == "lap":
         implied["priority.alpha"] = 0.4

@@ -57,6 +57,9 @@ class SAC(Imitating):
             {**OFF_POLICY_FAST, "noise.kind": "none", "temperature_rate": 1e-3},
             {
                 **OFF_POLICY_TUNED,
+                "learning_rate": 1.6e-3,
+                "rate_schedule": "cosine",
+                "final_rate": 0.3,
                 "policy_delay": 2,
                 "temperature": 0.05,
                 "temperature_rate": 2e-3,

@@ -54,6 +54,7 @@ class TD3(Imitating):
             OFF_POLICY_FAST,
             {
                 **OFF_POLICY_TUNED,
+                "learning_rate": 1.2e-3,
                 "saturation_penalty": 0.1,
                 "noise.scale": 0.25,
                 "noise.spread": 0.5,

@@ -18,7 +18,7 @@ from trimtab.core.errors import RunError
 from trimtab.core.types import Array, Clock, Transition, Tree
 from trimtab.loops.base import Counters
 from trimtab.loops.packing import Bundling, Packing, assign
-from trimtab.loops.tracing.cache import traced
+from trimtab.loops.programs.cache import prepared
 
 
 class TrainStep:
@@ -47,7 +47,7 @@ class TrainStep:
         self.plan: Tree = self._received.views[0]
         self._planning, self._compiled = self._compile(clock)
         self.replan(clock)
-        self._coming: Array = self._planning(self._state, *self._lagged(clock))
+        self._coming: Array = self._planning(self._state, self._lagged(clock))
 
     @property
     def state(self) -> AgentState:
@@ -87,19 +87,16 @@ class TrainStep:
 
     def replan(self, clock: Clock) -> None:
         """Makes `plan` that of the block which begins at this clock."""
-        self._received.words[...] = self._planning(self._state, *clock)
+        self._received.words[...] = self._planning(self._state, clock)
 
     def _compile(self, clock: Clock) -> tuple[Any, Any]:
         """`_plan` and `_advance`. XLA compiles the one while Python traces the other."""
         with collector_paused(), ThreadPoolExecutor(1) as compiler:
-            planning = compiler.submit(self._lowered(self._plan, (), *clock).compile)
-            lowered = self._lowered(self._advance, (0,), self._sent.words)
-            advance = lowered.compile(compiler_options(self._agent))
+            plan, advance = jax.jit(self._plan), jax.jit(self._advance, donate_argnums=0)
+            planning = compiler.submit(prepared(plan, self._agent, (self._state, clock), {}))
+            arguments, options = (self._state, self._sent.words), compiler_options(self._agent)
+            advance = prepared(advance, self._agent, arguments, options)()
         return planning.result(), advance
-
-    def _lowered(self, method: Any, donated: tuple[int, ...], *arguments: Array) -> Any:
-        function = traced(method, self._agent, self._state, *arguments)
-        return jax.jit(function, donate_argnums=donated).lower(self._state, *arguments)
 
     def _lagged(self, clock: Clock) -> Clock:
         return clock._replace(tick=clock.tick + self._lag)
@@ -113,8 +110,8 @@ class TrainStep:
             cause = str(error).strip().splitlines()[-1]
             raise RunError(f"Learning failed at step {self._counters.step:,}: {cause}") from error
 
-    def _plan(self, bundle: Tree, *clock: Array) -> Array:
-        plan = self._agent.plan(self._bundling.unpack(bundle), Clock(*clock))
+    def _plan(self, bundle: Tree, clock: Clock) -> Array:
+        plan = self._agent.plan(self._bundling.unpack(bundle), clock)
         return self._received.pack((plan, jax.numpy.asarray(self._agent.empty_sums())))
 
     def _advance(self, bundle: Tree, words: Array) -> tuple[Tree, Array]:

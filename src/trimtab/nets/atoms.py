@@ -41,8 +41,8 @@ class Atoms:
     @cached_property
     def averaging(self) -> tuple[tuple[Layer, ...], Weights]:
         """From logits [..., N] to their mean [..., 1] as layers, which the kernels can run."""
-        fixed = {"mean.weight": self.values[:, None], "mean.bias": np.zeros(1, np.float32)}
-        return (Softmax(), Dense("mean", 1)), fixed
+        fixed = {"<mean>.weight": self.values[:, None], "<mean>.bias": np.zeros(1, np.float32)}
+        return (Softmax(), Dense("<mean>", 1)), fixed
 
     def mean(self, probabilities: Array) -> Array:
         """[..., N] -> [...]"""

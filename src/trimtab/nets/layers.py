@@ -160,11 +160,11 @@ def forward_heads(
         return [head(weights, features) for head in heads]
     # As one wide layer, the heads are a single product within the kernels' call.
     joined = {
-        f"heads.{part}": jnp.concatenate([weights[f"{head.name}.{part}"] for head in heads], -1)
+        f"<heads>.{part}": jnp.concatenate([weights[f"{head.name}.{part}"] for head in heads], -1)
         for part in ("weight", "bias")
     }
     *starts, width = itertools.accumulate(head.width for head in heads)
-    return jnp.split(forward((*layers, Dense("heads", width)), weights | joined, x), starts, -1)
+    return jnp.split(forward((*layers, Dense("<heads>", width)), weights | joined, x), starts, -1)
 
 
 def init_layers(

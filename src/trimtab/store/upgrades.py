@@ -62,7 +62,7 @@ def earlier_defaults(version: int, learner: type[Learner], preset: str, job: Job
     """
     if version >= 2:
         return {}
-    earlier: dict[str, Any] = {"standardize_rewards": False}
+    earlier: dict[str, Any] = {"standardize_rewards": False, "workers": 0}
     if preset == "large" and not learner.on_policy:
         earlier["critic.value_range"] = (-250.0, 250.0)
     if preset == "fast" and learner.presets is SAC.presets and job.is_plain:

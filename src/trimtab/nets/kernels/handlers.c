@@ -134,6 +134,9 @@ static XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, Task *task) {
   if (question && question->extension_base.type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Metadata *answer = question->metadata;
     XLA_FFI_Api_Version version = {sizeof version, NULL, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
+    // An older XLA than the header's would refuse it, though nothing newer is used here.
+    if (frame->api)
+      version.minor_version = least(version.minor_version, frame->api->api_version.minor_version);
     answer->api_version = version;
     answer->traits = 0;
     return NULL;

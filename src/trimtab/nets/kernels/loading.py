@@ -9,6 +9,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 from trimtab.core.backend import jax
 from trimtab.nets.kernels.building import BUILT, INSTRUCTION_SETS, library_name, this_platform
 
+FEATURES: dict[str, bool] = __cpu_features__
 HANDLERS = ("trimtab_forward", "trimtab_backward", "trimtab_gradients")
 
 
@@ -21,7 +22,7 @@ def instruction_set() -> str | None:
     """The widest that this processor has, of those that the kernels are built for."""
     platform = this_platform()
     for name in platform.instruction_sets if platform else ():
-        if all(__cpu_features__.get(feature) for feature in INSTRUCTION_SETS[name].features):
+        if all(FEATURES.get(feature) for feature in INSTRUCTION_SETS[name].features):
             return name
     return None
 

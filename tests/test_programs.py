@@ -1,4 +1,4 @@
-"""Traced programs are kept on disk. These run in new processes, as the tests patch the loop."""
+"""Compiled programs are kept on disk. These run in new processes, as the tests patch the loop."""
 
 import os
 import subprocess
@@ -16,7 +16,7 @@ def python(code):
 
 
 def kept():
-    return {path: path.stat().st_mtime_ns for path in Path("cache").glob("**/traced/*")}
+    return {path: path.stat().st_mtime_ns for path in Path("cache").glob("**/programs/*")}
 
 
 def test_a_kept_program_gives_the_run_that_tracing_would():
@@ -29,9 +29,9 @@ def test_a_kept_program_gives_the_run_that_tracing_would():
     for file in files:
         os.truncate(file, 100)
     python(f"import trimtab; trimtab.train({job}, out='mended')")
-    assert all(file.stat().st_size > 1_000 for file in files)
+    python(f"import trimtab; trimtab.train({job}, out='again')")
     plain = trimtab.train("auto", "Pendulum-v1", steps=200, eval_episodes=1, quiet=True)
-    for name in "cold", "warm", "mended":
+    for name in "cold", "warm", "mended", "again":
         assert_same_agent(plain.path, Path(name))
         assert trimtab.Run(name).record["kernels"] == plain.record["kernels"]
 
@@ -42,10 +42,10 @@ import functools
 from dataclasses import replace
 from unittest.mock import patch
 
-import gymnasium, jax
+import gymnasium, jax, optax
 from trimtab.build import from_spaces
 from trimtab.learners import sac
-from trimtab.loops.tracing.identity import digest
+from trimtab.loops.programs.identity import digest
 
 def built(algorithm="sac", **settings):
     box = gymnasium.spaces.Box(-1, 1, (2,))
@@ -63,6 +63,12 @@ with patch.object(sac, "CHOICE_ENTROPY", 0.4):
     others.append(digest(agent))
 with patch.object(sac.SAC, "update", sac.SAC.predict):  # As an edit of the source would.
     others.append(digest(agent))
+with patch.object(optax, "scale_by_adam", functools.partial(optax.scale_by_adam, b1=0.0)):
+    others.append(digest(agent))
+with patch.object(jax.nn, "relu", jax.nn.gelu):
+    others.append(digest(agent))
+with patch.object(sac, "Squashed", sac.Gaussian):
+    others.append(digest(agent))
 assert all(others) and len({first, *others}) == len(others) + 1
 
 class Mine(sac.SAC):
@@ -73,6 +79,8 @@ assert digest(built(optimizer="optax:lion")) is None
 with patch.object(sac.SAC, "update", functools.wraps(sac.SAC.update)(lambda *_: None)):
     assert digest(agent) is None
 with patch.object(sac, "normal", functools.partial(lambda *_: None)):
+    assert digest(agent) is None
+with patch.object(sac, "normal"):
     assert digest(agent) is None
 assert digest(agent) == first
 """)

@@ -1,0 +1,87 @@
+"""Compiled programs as files, within JAX's cache folder and as trusted as that."""
+
+import gzip
+import os
+import pickle
+import platform
+import tempfile
+import threading
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trimtab.core.backend import jax
+from trimtab.core.types import Tree
+from trimtab.loops.programs.identity import digest
+from trimtab.nets.kernels import loading
+from trimtab.nets.kernels.fusing import note_use
+
+MOST_FILES = 200
+
+
+def prepared(
+    function: Any, agent: object, arguments: tuple[Tree, ...], options: dict[str, str | bool]
+) -> Callable[[], Any]:
+    """Traces a jitted function, unless it has been kept. Any thread may then ask for the program.
+
+    The function must depend on nothing but the agent.
+    """
+    from jax.experimental.serialize_executable import deserialize_and_load
+
+    shapes = [jax.typeof(leaf) for leaf in jax.tree.leaves(arguments)]
+    path = _path(agent, function.__qualname__, shapes, options)
+    if path:
+        with suppress(OSError, EOFError, zlib.error):
+            uses_kernels, program, inputs, outputs = pickle.loads(
+                gzip.decompress(path.read_bytes())
+            )
+            if uses_kernels:
+                note_use()
+            device = jax.config.values["jax_default_device"]
+            return partial(deserialize_and_load, program, inputs, outputs, device.client, [device])
+    return partial(_compiled, function.lower(*arguments), options, path)
+
+
+def _path(agent: object, *more: object) -> Path | None:
+    config = jax.config.values
+    folder = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
+    on_cpu = getattr(config["jax_default_device"], "platform", None) == "cpu"
+    if not (folder and "://" not in folder and on_cpu):
+        return None
+    # Machines of several kinds may share a home folder.
+    machine = platform.node(), loading.FEATURES, *map(os.getenv, ("XLA_FLAGS", "PJRT_NPROC"))
+    name = digest(agent, machine, *more)
+    return Path(folder, "programs", f"{name}.gz") if name else None
+
+
+def _compiled(lowered: Any, options: dict[str, str | bool], path: Path | None) -> Any:
+    from jax.experimental.serialize_executable import serialize
+
+    events = []
+
+    def listen(event: str, **_: object) -> None:
+        events.append((threading.get_ident(), event))
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        program = lowered.compile(options)
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
+    # One that came from JAX's cache would be written without its machine code.
+    if path and (threading.get_ident(), "/jax/compilation_cache/cache_misses") in events:
+        with suppress(OSError, NotImplementedError):  # The second for large constants.
+            kept = loading.HANDLERS[0] in lowered.as_text(), *serialize(program)
+            _keep(path, gzip.compress(pickle.dumps(kept), 1))
+    return program
+
+
+def _keep(path: Path, content: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as unfinished:
+        unfinished.write(content)
+    Path(unfinished.name).replace(path)
+    for old in sorted(path.parent.iterdir(), key=lambda each: -each.stat().st_mtime)[MOST_FILES:]:
+        old.unlink()

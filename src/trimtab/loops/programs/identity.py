@@ -1,0 +1,93 @@
+"""A digest of what a traced program depends on, for an agent made of trimtab's own parts."""
+
+import dataclasses
+import hashlib
+import re
+import sys
+from collections.abc import Iterator
+from functools import cached_property, partial
+from importlib import import_module
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from trimtab.core.backend import jax
+from trimtab.nets.kernels import loading
+
+TRACED = re.compile(r"trimtab\.(core|spaces|nets|learners|replay|explore|agent|loops)\.")
+LIBRARIES = ("jax", "jax.lax", "jax.nn", "jax.numpy", "jax.random", "optax", "optax.tree")
+"""A program may have replaced one of their functions."""
+KNOWN = {"trimtab", "numpy", "jax", "jaxlib", "optax", "ml_dtypes", "psutil", "cloudpickle"}
+KNOWN |= sys.stdlib_module_names - {"unittest"}
+
+
+class _Foreign(Exception):
+    """Something whose behavior a digest would not capture."""
+
+
+def digest(agent: object, *more: object) -> str | None:
+    """None if the agent holds data or the user's code, or if such code has been patched in."""
+    has_kernels = loading.suit("cpu") and not loading.obstacle()
+    versions = [import_module(name).__version__ for name in ("jax", "jaxlib", "optax", "numpy")]
+    setting = sys.version, versions, jax.config.values, has_kernels, more
+    try:
+        parts = [repr(setting), *_settings(agent)]
+        for name in (*LIBRARIES, *sorted(filter(TRACED.match, list(sys.modules)))):
+            parts += _contents(import_module(name))
+    except _Foreign:
+        return None
+    text = re.sub(" at 0x[0-9a-fA-F]+", "", "\n".join(parts))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _settings(value: Any) -> Iterator[str]:
+    yield (kind := f"{type(value).__module__}.{type(value).__qualname__}")
+    if not kind.startswith(("trimtab.", "builtins.")):
+        raise _Foreign
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+    if isinstance(value, tuple):
+        yield str(len(value))
+        for each in value:
+            yield from _settings(each)
+    elif isinstance(value, int | float | None) or (isinstance(value, str) and ":" not in value):
+        yield repr(value)
+    else:  # With a colon, a string names code.
+        raise _Foreign
+
+
+def _contents(namespace: ModuleType | type) -> Iterator[str]:
+    """As they are in memory. The files may have been edited since, and a program may set more."""
+    for name, value in list(vars(namespace).items()):
+        is_bookkeeping = name.startswith("__") and not isinstance(value, FunctionType)
+        if is_bookkeeping or isinstance(value, ModuleType):
+            continue
+        yield f"{name} {_text(value)}"
+        for each in _unwrapped(value):
+            package = (owner := _owner(each)).partition(".")[0]
+            if package not in KNOWN:
+                raise _Foreign
+            if package == "trimtab" and isinstance(each, FunctionType):
+                yield f"{_text(each.__code__)} {each.__defaults__} {each.__kwdefaults__}"
+            elif package == "trimtab" and isinstance(each, type) and owner == namespace.__name__:
+                yield str(each.__mro__)
+                yield from _contents(each)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, CodeType):
+        return str((value.co_code, value.co_names, value.co_varnames, *map(_text, value.co_consts)))
+    return str(sorted(map(repr, value))) if isinstance(value, set | frozenset) else repr(value)
+
+
+def _unwrapped(value: Any) -> Iterator[Any]:
+    """The value, and then each function that it wraps."""
+    yield value
+    name = {cached_property: "func", partial: "func", property: "fget"}.get(type(value))
+    if (inner := getattr(value, name or "__wrapped__", None)) is not None:
+        yield from _unwrapped(inner)
+
+
+def _owner(value: Any) -> str:
+    if isinstance(value, FunctionType):  # Its __module__ may be that of a function that it wraps.
+        return value.__globals__["__name__"]
+    return (value if isinstance(value, type) else type(value)).__module__

@@ -1,1 +1,0 @@
-"""Keeps traced programs between runs, as tracing is half of a short run's start."""
