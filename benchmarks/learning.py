@@ -152,7 +152,6 @@ ROWS = {
     "naf-pendulum": Row(task("naf", "Pendulum-v1", steps=20_000), OVER_100),
     "naf": Row(example("naf"), OVER_100),
     "td3-cheetah": Row(task("td3", "HalfCheetah-v5", steps=300_000)),
-    "td3-ant": Row(task("td3", "Ant-v5", steps=300_000)),
     "td3-paper": Row(task("td3", "HalfCheetah-v5", preset="paper", steps=300_000)),
     "sac-paper": Row(task("sac", "HalfCheetah-v5", preset="paper", steps=100_000)),
     "td3-inverted": Row(
