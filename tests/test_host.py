@@ -72,12 +72,12 @@ def train_with_cache(folder, out):
 
 def test_damaged_caches_are_built_again(tmp_path):
     train_with_cache(tmp_path / "cache", "first")
-    files = list(tmp_path.glob("cache/trimtab/compiled/*-cache"))
+    files = [*tmp_path.glob("cache/**/*-cache"), *tmp_path.glob("cache/**/programs/*")]
     halves = {file: file.stat().st_size // 2 for file in files}
     for file, size in halves.items():
         os.truncate(file, size)
     assert "Warning" not in train_with_cache(tmp_path / "cache", "second")
-    assert len(files) >= 2
+    assert len(files) >= 4
     assert all(file.stat().st_size > 1.5 * size for file, size in halves.items())
 
 
