@@ -12,7 +12,7 @@ from toys import Aim
 import trimtab
 from trimtab.core.protocols import rewriting
 from trimtab.learners import TD3
-from trimtab.nets.kernels import loading
+from trimtab.nets.kernels import calls, loading
 from trimtab.nets.kernels.building import BUILT, PLATFORMS
 from trimtab.nets.kernels.fusing import fusing
 from trimtab.nets.layers import Softmax
@@ -82,6 +82,51 @@ def require_equal_to_float64(function, *arguments):
 def test_outputs_and_gradients_are_those_of_the_layers(name):
     layers, weights, x = drawn(name)
     require_equal_to_float64(everything(layers), weights, x)
+
+
+def rounded(x):
+    """To the nearest bfloat16, and away from 0 at a tie."""
+    bits = (np.float32(x).view(np.uint32) + 0x8000) & 0xFFFF0000
+    return np.float64(bits.view(np.float32))
+
+
+def require_rounded_products(rows, inputs, width):
+    rng = np.random.default_rng(0)
+    shapes = (rows, inputs), (inputs, width), (width,), (rows, width)
+    x, weight, bias, dy = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    assert not loading.obstacle()
+    dense = calls.network((calls.Block(Dense("a", width), None, RELU),), inputs, True)
+    y, back = jax.vjp(dense, x, [weight, bias])
+    dx, (of_weight, of_bias) = back(dy)
+    dy = dy * (np.asarray(y) > 0)
+    for got, wanted in [
+        (y, np.maximum(rounded(x) @ rounded(weight) + bias, 0)),
+        (dx, rounded(dy) @ rounded(weight).T),
+        (of_weight, rounded(x).T @ rounded(dy)),
+        (of_bias, dy.sum(0)),
+    ]:
+        np.testing.assert_allclose(got, wanted, atol=2e-6 * abs(wanted).max(), rtol=0)
+    x[0, -1] = np.nan
+    assert np.isnan(dense(x, [weight, bias])[0]).all()
+
+
+@pytest.mark.parametrize("shape", [(128, 128, 128), (130, 365, 63), (33, 65, 257)])
+def test_bfloat16_rounds_the_operands_and_nothing_else(shape):
+    if loading.instruction_set() != "avx512" or loading.gains_from_bfloat16():
+        require_rounded_products(*shape)
+    else:  # This processor may lack the instruction, which the narrower build imitates.
+        code = f"import test_kernels; test_kernels.require_rounded_products(*{shape})"
+        in_new_process(code, NPY_DISABLE_CPU_FEATURES="X86_V4")
+
+
+@pytest.mark.parametrize(("name", "rounds"), [("critic", False), ("threads", True)])
+def test_only_wide_layers_are_rounded_and_only_where_that_is_faster(name, rounds):
+    layers, weights, x = drawn(name)
+    exact, ours = (
+        jax.jit(fusing(asked)(partial(forward, layers)))(weights, x) for asked in (False, True)
+    )
+    assert bool((ours != exact).any()) == (rounds and loading.gains_from_bfloat16())
+    np.testing.assert_allclose(ours, exact, atol=0.01 * abs(exact).max())
 
 
 def test_under_two_vmaps():
@@ -155,6 +200,11 @@ def test_they_stay_off_other_devices():
         assert len(rewriting.get()(layers)) == 1
 
 
+def in_new_process(code, **environment):
+    own = os.environ | {"PYTHONPATH": os.path.dirname(__file__)} | environment
+    return subprocess.check_output([sys.executable, "-c", code], env=own)
+
+
 def digest_in_new_process(**environment):
     code = """
 import hashlib, jax, test_kernels as t
@@ -164,8 +214,7 @@ for name in ("ragged", "threads"):
     leaves = jax.tree.leaves(t.fused(t.everything(layers))(*arguments))
     print(hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest())
 """
-    own = os.environ | {"PYTHONPATH": os.path.dirname(__file__)} | environment
-    return subprocess.check_output([sys.executable, "-c", code], env=own)
+    return in_new_process(code, **environment)
 
 
 def test_threads_change_no_bit():

@@ -84,6 +84,11 @@ class ActorLearner:
     )
     mixed_precision: bool = setting(False, "On a GPU, multiply in bfloat16 while learning.")
     c_kernels: bool = setting(True, "On a CPU, learn with trimtab's own kernels.", adjustable=True)
+    bfloat16_kernels: bool = setting(
+        False,
+        "They multiply wide layers in bfloat16, on a processor that is faster so.",
+        idle_if={"c_kernels": [False]},
+    )
 
     def init(self, seed: int) -> AgentState:
         """The first state, as NumPy arrays."""
@@ -341,7 +346,7 @@ class ActorLearner:
     def _arithmetic(self) -> Iterator[None]:
         # Only the operands of products are rounded, so discounts and targets stay float32.
         rounding = jax.default_matmul_precision(BFLOAT16) if self.mixed_precision else nullcontext()
-        with rounding, fusing() if self.c_kernels else nullcontext():
+        with rounding, fusing(self.bfloat16_kernels) if self.c_kernels else nullcontext():
             yield
 
     def _adapt(self, state: AgentState, block: Transition, drawn: Tree, clock: Clock) -> AgentState:

@@ -77,6 +77,7 @@ OFF_POLICY_TUNED: dict[str, Any] = {
     "tau": 0.06,
     "replay.recency": 1.5,
     "noise.hold": _hold,
+    "bfloat16_kernels": True,
 }
 
 OFFLINE: dict[str, Any] = {

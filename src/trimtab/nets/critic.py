@@ -172,7 +172,8 @@ class Critic(Network):
             if self.pessimism != "always":
                 shares = jnp.where(batch.has_terminated, shares, 1 / self.critics)
             mixture = sum(share[:, None] * each for share, each in zip(shares, ahead, strict=True))
-            moved = td_target(batch, self._atoms.values[:, None] + bonus).T
+            first = td_target(batch, bonus)[:, None]
+            moved = first + batch.discount[:, None] * self._atoms.values
             wanted = self._atoms.project(mixture, moved)
 
         gradient, figures = jax.grad(self.loss, has_aux=True)(
@@ -192,8 +193,8 @@ class Critic(Network):
         values = jnp.stack([self._mean(jnp.exp(each) if self.atoms else each) for each in outputs])
         loss, errors = td_loss(values, target, batch)
         if wanted is not None:
-            cross_entropy = -(wanted * jnp.stack(outputs)).sum(-1)
-            loss = (batch.weight * cross_entropy).mean(-1).sum()
+            cross_entropy = -(wanted * sum(outputs)).sum(-1)
+            loss = (batch.weight * cross_entropy).mean()
         return loss + self.prediction * misprediction, (errors, loss, values.mean())
 
     @cached_property

@@ -22,8 +22,11 @@ ACTIVATIONS = {
     Softmax(): 3,
     Softmax(True): 4,
 }
-_WHOLE_NUMBERS = ("inputs", "width", "activation", "parameter", "input", "linear", "output")
-BLOCK = np.dtype([(name, "i4") for name in _WHOLE_NUMBERS] + [("epsilon", "f4")])
+_WHOLE = ("inputs", "width", "activation", "parameter", "input", "linear", "output", "rounds")
+BLOCK = np.dtype([(name, "i4") for name in _WHOLE] + [("epsilon", "f4")])
+
+MOST_EXACT_INPUTS, LEAST_ROUNDED_WIDTH = 64, 32
+"""A smaller layer gains little from bfloat16, and a controller's few inputs need their digits."""
 
 
 class Block(NamedTuple):
@@ -44,9 +47,11 @@ def parameter_shapes(blocks: Sequence[Block], inputs: int) -> list[tuple[str, tu
 
 
 @cache
-def network(blocks: tuple[Block, ...], inputs: int) -> Callable[[Array, list[Array]], Array]:
+def network(
+    blocks: tuple[Block, ...], inputs: int, bfloat16: bool
+) -> Callable[[Array, list[Array]], Array]:
     """x [B, inputs], parameters -> y [B, outputs]. Nothing checks their shapes from here on."""
-    table, length = _table(blocks, inputs)
+    table, length = _table(blocks, inputs, bfloat16)
 
     def call(name: str, shapes: list[tuple[int, ...]], *arrays: Array) -> list[Array]:
         results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
@@ -95,13 +100,14 @@ def _final() -> Callable[[Tree, Tree], Tree]:
     return final
 
 
-def _table(blocks: Sequence[Block], inputs: int) -> tuple[np.ndarray, int]:
+def _table(blocks: Sequence[Block], inputs: int, bfloat16: bool = False) -> tuple[np.ndarray, int]:
     """The blocks as network.h reads them, and the length of their tape."""
     rows, parameter, start = [], 0, 0
     for dense, norm, activation in blocks:
         linear = start + inputs
         output = linear + dense.width + 1 if norm else linear
         kind, epsilon = ACTIVATIONS[activation], norm.epsilon if norm else 0
-        rows.append((inputs, dense.width, kind, parameter, start, linear, output, epsilon))
+        rounds = bfloat16 and inputs > MOST_EXACT_INPUTS and dense.width >= LEAST_ROUNDED_WIDTH
+        rows.append((inputs, dense.width, kind, parameter, start, linear, output, rounds, epsilon))
         inputs, parameter, start = dense.width, parameter + (4 if norm else 2), output
     return np.array(rows, BLOCK).view(np.int32), start + inputs

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -40,10 +41,11 @@ def note_use() -> None:
 
 
 @contextmanager
-def fusing() -> Iterator[None]:
+def fusing(bfloat16: bool = False) -> Iterator[None]:
     """Within it, `forward` traces to the kernels where it can. They have only first gradients."""
     usable = loading.suit(jax.config.values["jax_default_device"]) and not loading.obstacle()
-    token = rewriting.set(fuse if usable else tuple)
+    rounds = usable and bfloat16 and loading.gains_from_bfloat16()
+    token = rewriting.set(partial(fuse, bfloat16=rounds) if usable else tuple)
     try:
         yield
     finally:
@@ -53,6 +55,7 @@ def fusing() -> Iterator[None]:
 @dataclass(frozen=True)
 class Fused:
     blocks: tuple[Block, ...]
+    bfloat16: bool
 
     def __call__(self, weights: Weights, x: Array) -> Array:
         *lead, inputs = x.shape
@@ -66,14 +69,14 @@ class Fused:
             and all(weights[name].shape == shape for name, shape in shapes)
         ):
             note_use()
-            y = network(self.blocks, inputs)(x.reshape(-1, inputs), parameters)
+            y = network(self.blocks, inputs, self.bfloat16)(x.reshape(-1, inputs), parameters)
             return y.reshape(*lead, -1)
         for layer in (layer for block in self.blocks for layer in block if layer):
             x = layer(weights, x)
         return x
 
 
-def fuse(layers: Sequence[Layer]) -> list[Step]:
+def fuse(layers: Sequence[Layer], bfloat16: bool = False) -> list[Step]:
     """Joins each row of Dense layers, with the LayerNorm and the activation after each."""
     steps: list[Step] = []
     row: list[Block] = []
@@ -86,11 +89,11 @@ def fuse(layers: Sequence[Layer]) -> list[Step]:
         elif isinstance(layer, Activation | Softmax) and is_open and layer in ACTIVATIONS:
             row[-1] = row[-1]._replace(activation=layer)
         else:
-            steps, row = [*steps, *_as_steps(row), layer], []
-    return [*steps, *_as_steps(row)]
+            steps, row = [*steps, *_as_steps(row, bfloat16), layer], []
+    return [*steps, *_as_steps(row, bfloat16)]
 
 
-def _as_steps(row: list[Block]) -> list[Step]:
+def _as_steps(row: list[Block], bfloat16: bool) -> list[Step]:
     if len(row) == 1 and not row[0].norm:  # One product gains less than turning its input costs.
         return [layer for layer in row[0] if layer]
-    return [Fused(tuple(row))] if row else []
+    return [Fused(tuple(row), bfloat16)] if row else []

@@ -7,6 +7,10 @@
 #include "network.h"
 #include "xla/ffi/api/c_api.h"
 
+#if defined(__AVX512F__)
+#include <cpuid.h>
+#endif
+
 #ifdef _WIN32
 #define EXPORTED __declspec(dllexport)
 __declspec(dllimport) int SwitchToThread(void);
@@ -168,3 +172,16 @@ static XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, Task *task) {
 HANDLER(forward)
 HANDLER(backward)
 HANDLER(gradients)
+
+// Intel's processors have the instruction too, but are no faster with it than in float32.
+EXPORTED int trimtab_gains_from_bfloat16(void) {
+#if defined(__AVX512F__)
+  unsigned a, b, c, d;
+  __cpuid(0, a, b, c, d);
+  if (b != signature_AMD_ebx) return 0;
+  __cpuid_count(7, 1, a, b, c, d);
+  return (a & bit_AVX512BF16) != 0;
+#else
+  return 0;
+#endif
+}

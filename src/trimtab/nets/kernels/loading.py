@@ -2,6 +2,7 @@
 
 import ctypes
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from numpy._core._multiarray_umath import __cpu_features__
@@ -30,10 +31,7 @@ def instruction_set() -> str | None:
 @cache
 def obstacle() -> str | None:
     """Makes the kernels ready on a processor that they suit, or says why they cannot be."""
-    platform, name = this_platform(), instruction_set()
-    assert platform
-    assert name
-    path = BUILT / library_name(platform, name)
+    path = _path()
     if not path.exists():
         return "this install has no build of them. Install trimtab again, with pip's -v to see why."
     jax.devices("cpu")  # XLA puts off a registration, and so its refusal, until it has started.
@@ -44,3 +42,16 @@ def obstacle() -> str | None:
     except (OSError, jax.errors.JaxRuntimeError) as error:
         return f"they do not load ({error}). Install trimtab again."
     return None
+
+
+@cache
+def gains_from_bfloat16() -> bool:
+    """Only for kernels that have no obstacle."""
+    return bool(ctypes.CDLL(str(_path())).trimtab_gains_from_bfloat16())
+
+
+def _path() -> Path:
+    platform, name = this_platform(), instruction_set()
+    assert platform
+    assert name
+    return BUILT / library_name(platform, name)

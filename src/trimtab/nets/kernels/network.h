@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include "strips.h"
+#include "bfloat16.h"
 
 enum { NONE, RELU, TANH, SOFTMAX, LOG_SOFTMAX };
 
@@ -15,6 +15,7 @@ typedef struct {
   int32_t input;
   int32_t linear;  // Under LayerNorm the normalized values, then 1 / deviation. Else `output`.
   int32_t output;
+  int32_t rounds;  // Its products are in bfloat16.
   float epsilon;
 } Block;
 
@@ -115,7 +116,9 @@ static void block_forward(Block block, float **parameters, Strip *tape) {
   Matrix weight = {own[0], block.width, block.inputs, 1, block.width};
   // ReLU is part of the pass before it. Each activation lets a NaN through, so that it is noticed.
   int rectifies = block.activation == RELU && !has_norm(block);
-  product(x, weight, tape + block.input, (Ends){.bias = own[1], .rectifies = rectifies});
+  Ends ends = {.bias = own[1], .rectifies = rectifies};
+  if (block.rounds) rounded_product(x, weight, tape + block.input, ends);
+  else product(x, weight, tape + block.input, ends);
   if (has_norm(block)) normalize(block, tape, own[2], own[3]);
   if (block.activation == TANH)
     for (Size f = 0; f < block.width; f++) EACH(i) y[f].at[i] = fast_tanh(y[f].at[i]);
@@ -137,7 +140,8 @@ static void block_backward(Block block, float **parameters, const Strip *tape, S
   if (has_norm(block)) normalize_backward(block, tape, gradients, own[2]);
   if (!to_input) return;
   Matrix weight = {own[0], block.inputs, block.width, block.width, 1};
-  product(dx, weight, gradients + block.linear, (Ends){0});
+  if (block.rounds) rounded_product(dx, weight, gradients + block.linear, (Ends){0});
+  else product(dx, weight, gradients + block.linear, (Ends){0});
 }
 
 // One tape for each STRIP rows of a batch.
@@ -150,20 +154,36 @@ static Strip *on(Tapes tapes, Size index, Size position) {
   return tapes.data + index * tapes.length + position;
 }
 
+// Pairs `count` strips of one tape with those of the next, if there is one.
+static Strip *paired(Strip *out, Tapes tapes, Size index, Size position, Size count) {
+  const Strip *low = on(tapes, index, position), *high = low + tapes.length;
+  for (Size f = 0; f < count; f++)
+    pair(out + f, low[f].at, high[f].at, STRIP, index + 1 < tapes.count ? STRIP : 0);
+  return out;
+}
+
 // The square of at most STRIP x STRIP of the weight's gradient that begins at [row, column].
 static void weight_gradient(Block block, float *weight, Tapes tapes, Tapes gradients, Size row,
                             Size column) {
   Size rows = least(STRIP, block.inputs - row), columns = least(STRIP, block.width - column);
   int upright = columns >= rows;  // The longer side goes along the strips.
   Size along = upright ? columns : rows, across = upright ? rows : columns;
-  _Alignas(64) Strip sums[STRIP], turned[STRIP];
+  Tapes longer = upright ? gradients : tapes, shorter = upright ? tapes : gradients;
+  Size x = block.input + row, dy = block.linear + column;
+  Size on_longer = upright ? dy : x, on_shorter = upright ? x : dy;
+  _Alignas(64) Strip sums[STRIP], turned[STRIP], pairs[STRIP];
   if (along < STRIP) memset(turned, 0, sizeof turned);
-  for (Size index = 0; index < tapes.count; index++) {
-    Strip *x = on(tapes, index, block.input + row);
-    Strip *dy = on(gradients, index, block.linear + column);
-    transpose(turned->at, STRIP, (upright ? dy : x)->at, STRIP, along, STRIP);
-    Matrix other = {(upright ? x : dy)->at, across, STRIP, STRIP, 1};
-    product(sums, other, turned, (Ends){.adds = index > 0});
+  for (Size index = 0; index < tapes.count; index += block.rounds ? 2 : 1) {
+    if (block.rounds) {
+      Strip *side = paired(pairs, longer, index, on_longer, along);
+      transpose(turned->at, STRIP, side->at, STRIP, along, STRIP);
+      Matrix other = {paired(pairs, shorter, index, on_shorter, across)->at, across, STRIP, STRIP, 1};
+      product(sums, other, turned, (Ends){.adds = index > 0, .paired = 1});
+    } else {
+      transpose(turned->at, STRIP, on(longer, index, on_longer)->at, STRIP, along, STRIP);
+      Matrix other = {on(shorter, index, on_shorter)->at, across, STRIP, STRIP, 1};
+      product(sums, other, turned, (Ends){.adds = index > 0});
+    }
   }
   float *corner = weight + row * block.width + column;
   if (upright) {

@@ -17,6 +17,7 @@ enum { ROWS = 6, STRIP = 64 };
 typedef int64_t Size;
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 typedef struct {
   float at[STRIP];
@@ -41,7 +42,19 @@ typedef struct {
   int adds;           // To what `out` holds.
   const float *bias;  // [a.rows] or NULL, for one that does not add.
   int rectifies;      // Its results below 0 become 0.
+  int paired;         // Each float of both operands holds two numbers in bfloat16.
 } Ends;
+
+// Adds the products of both halves of each pair.
+INLINED Vector add_pairs(Vector sum, Vector a, Vector b) {
+#if defined(__AVX512F__)
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else  // No faster than float32, but any processor can test what is built on it.
+  sum += (Vector)((Bits)a & 0xFFFF0000) * (Vector)((Bits)b & 0xFFFF0000);
+  return sum + (Vector)((Bits)a << 16) * (Vector)((Bits)b << 16);
+#endif
+}
 
 INLINED void tile(Strip *out, Matrix a, const Strip *b, int rows, Ends ends) {
   for (int first = 0; first < STRIP / LANES; first += VECTORS) {
@@ -50,11 +63,20 @@ INLINED void tile(Strip *out, Matrix a, const Strip *b, int rows, Ends ends) {
     else TILE sums[r][v] = (ends.bias ? ends.bias[r] : 0) - (Vector){0};
     _Pragma("clang loop unroll_count(2)") for (Size k = 0; k < a.columns; k++) {
       const float *column = a.data + k * a.column_step;
-      TILE sums[r][v] += column[r * a.row_step] * ((Vector *)b[k].at)[first + v];
+      TILE {
+        Vector left = column[r * a.row_step] - (Vector){0}, right = ((Vector *)b[k].at)[first + v];
+        sums[r][v] = ends.paired ? add_pairs(sums[r][v], left, right) : sums[r][v] + left * right;
+      }
     }
     if (ends.rectifies) TILE sums[r][v] = (Vector)((Mask)sums[r][v] & ~(sums[r][v] < 0));
     TILE((Vector *)out[r].at)[first + v] = sums[r][v];
   }
+}
+
+// For the rows from `row` on, and one of the parts whose products add up to the whole.
+INLINED Ends ends_from(Ends ends, Size row, int is_first, int is_last) {
+  const float *bias = ends.bias ? ends.bias + row : NULL;
+  return (Ends){ends.adds || !is_first, bias, ends.rectifies && is_last, ends.paired};
 }
 
 // out [a.rows] = a @ b [a.columns]. Each caller gets a copy, in which a step of `a` is a constant.
@@ -65,8 +87,7 @@ INLINED void product(Strip *out, Matrix a, const Strip *b, Ends ends) {
       Matrix part = a;
       part.data += row * a.row_step + k * a.column_step;
       part.columns = least(STRIP, a.columns - k);
-      int is_last = k + STRIP >= a.columns;
-      Ends own = {ends.adds || k, ends.bias ? ends.bias + row : NULL, ends.rectifies && is_last};
+      Ends own = ends_from(ends, row, k == 0, k + STRIP >= a.columns);
       // With a constant height, a tile is unrolled into registers. A low one waits on its sums.
       Size left = a.rows - row;
       if (left >= ROWS && left != 8) tile(out + row, part, b + k, rows = ROWS, own);
