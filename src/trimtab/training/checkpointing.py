@@ -1,5 +1,8 @@
 """What one seed keeps on disk as it trains, and where it starts from."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -60,6 +63,13 @@ class RunState:
     confirmation_episodes: int = 0
     solved: dict[str, float] | None = None
     fingerprint: list[list[float]] | None = None
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.seconds[activity] += time.perf_counter() - began
+
     """Of a device environment: what it gave for a fixed seed and fixed actions."""
 
 

@@ -1,21 +1,19 @@
-"""All that happens to one seed between calls to the loop: evaluating, logging, saving, stopping."""
+"""When one seed is evaluated, logged, saved and stopped, between calls to the loop."""
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from trimtab.agent.actor_learner import AgentState
 from trimtab.agent.team import AnyAgent
 from trimtab.config.settings import RunSettings
-from trimtab.core.errors import TrimtabError, UsageError
-from trimtab.core.randomness import Stream
+from trimtab.core.errors import UsageError
 from trimtab.envs.episodes import RETURN, absent_info, episode_columns
 from trimtab.envs.remaking import REFUSAL
-from trimtab.envs.simulators.absent import NoSimulators
 from trimtab.loops.base import Loop, Report
 from trimtab.loops.change_check import ROUNDING, differs
 from trimtab.loops.episode_runner import EpisodeRunner
@@ -24,16 +22,17 @@ from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks, Listener
 from trimtab.monitor.comparison import Advantage
 from trimtab.monitor.estimate import Estimate
-from trimtab.monitor.evaluation import Evaluation, Evaluator, episode_seeds, evaluate
+from trimtab.monitor.evaluation import Evaluation, Evaluator
 from trimtab.monitor.metrics import ACTIVITIES, MetricMeans
 from trimtab.monitor.progress import Progress
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile, read_rows
-from trimtab.store.policies.file import BEST, LATEST, is_whole
+from trimtab.store.policies.file import LATEST, is_whole
 from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.shortfall import shortfall
 from trimtab.training.checkpointing import CheckpointManager
 from trimtab.training.curriculum import Curriculum
+from trimtab.training.judge import Judge
 
 FAILURES_SHOWN = 3
 """Later ones go to the log alone."""
@@ -66,20 +65,18 @@ class Session:
         self.start, self._run_state = self._checkpoints.start(run.seed, run.init_from)
         self.own_numbers, self.latest_metrics = self._run_state.own_numbers, dict[str, float]()
         self.listener = Listener(callbacks.callback, run.seed, description, self)
-        if self._run_state.solved and self._run_state.solved["target"] != evaluator.target:
-            self._run_state.solved = None
+        self._judge = Judge(
+            self, run, self._run_state, evaluator, self._checkpoints, callbacks.interruption
+        )
         self._episode_columns = episode_columns(description)
         self._gauges = list(agent.gauges(self.start.state))
         others = ["eval_breach_rate"] * bool(description.limits)
         others += ["eval_baseline"] * bool(evaluator.play_baseline)
         others += Estimate._fields if evaluator.estimate else ()
         others += self._curriculum.columns
-        self._can_play = not isinstance(evaluator.simulators, NoSimulators)
         self._means = MetricMeans(
             self._episode_columns, agent.learner.metrics, self._gauges, others
         )
-        self._seeds = episode_seeds(run.seed, Stream.EVALUATION_EPISODES, run.eval_episodes)
-        self._baseline: Evaluation | None = None
         self._means.window[...] = self._run_state.window or 0
         self._earlier_seconds = self._run_state.seconds["total"]
         self._saved_when = time.perf_counter()
@@ -98,8 +95,7 @@ class Session:
         self._loggers.begin(self.say)
         if is_continued and not is_whole(path / LATEST):
             self.save()
-        was_evaluated = is_continued and self._run_state.evaluated_at >= 0
-        self._lacks_best = was_evaluated and self._can_play and not self._checkpoints.has_best
+        self._judge.begin()
 
     def sees_a_change(self, table: np.ndarray) -> bool:
         """Whether a device environment gave other numbers before than this table of a `Sample`."""
@@ -131,24 +127,22 @@ class Session:
         run, run_state, step = self._run, self._run_state, self.step
         evaluation = None
         self._enter(self._curriculum.stage_at(step, run_state.stage))
-        if self._lacks_best and self._evaluator.is_free():
-            self._lacks_best = False
-            self.say(f"{BEST} is missing or damaged. The best policy is chosen from here on.")
-            self._play(self._seeds)
+        if self._judge.lacks_best and self._evaluator.is_free():
+            self._judge.restore_best()
         is_first = run_state.evaluated_at < 0 < run.eval_every
         is_due = is_first or self._due(run.eval_every, run_state.evaluated_at)
         if is_due := is_due and self._evaluator.is_free():
             evaluation = self._evaluate()
         if is_due or self._due(run.log_every, run_state.logged_at):
-            if self._ending() and not is_due:
+            if self.ending() and not is_due:
                 evaluation = self._evaluate()
             self._log(evaluation, may_promote=is_due)
         if self._due(run.keep_every, run_state.kept_at):
             self._checkpoints.keep(self.policy())
             run_state.kept_at = step
-        if run_state.needs_confirming and (self._evaluator.is_free() or self._ending()):
-            self._confirm()
-        if status := self._ending():
+        if run_state.needs_confirming and (self._evaluator.is_free() or self.ending()):
+            self._judge.confirm()
+        if status := self.ending():
             if run_state.evaluated_at != step:
                 self._log(self._evaluate())
             self.save()
@@ -165,8 +159,8 @@ class Session:
 
     def save(self) -> None:
         run_state = self._run_state
-        with self._timing("save"):
-            run_state.saved_at, run_state.seconds["total"] = self.step, self._seconds()
+        with run_state.timing("save"):
+            run_state.saved_at, run_state.seconds["total"] = self.step, self.seconds()
             run_state.metrics_bytes = self._metrics.commit()
             run_state.window = self._means.window.tolist()
             state = self.loop.state(self.lane, self._checkpoints.keeps_rows)
@@ -190,7 +184,7 @@ class Session:
                 self.warn(["The curriculum never reached its last stage, which is the task."])
             if status != "interrupted" and self._run_state.advantage:
                 self.say(str(Advantage(**self._run_state.advantage)))
-            text = f"{status.capitalize()} at step {self.step:,} after {self._seconds():,.1f} s."
+            text = f"{status.capitalize()} at step {self.step:,} after {self.seconds():,.1f} s."
             if self.saved_at != self.step:
                 text += f" It was last saved at step {self.saved_at:,}."
             self.say(text)
@@ -234,37 +228,14 @@ class Session:
         run_state.recent_returns = [*run_state.recent_returns, *scores.tolist()][-window:]
         run_state.latest_return = fmean(run_state.recent_returns)
         if len(run_state.recent_returns) == window:
-            self._consider(run_state.latest_return)
+            self._judge.consider(run_state.latest_return)
         self.check_endings()
         self.listener.on_episodes(self.step, table)
 
     def _evaluate(self) -> Evaluation | None:
-        """None where there is no simulator."""
-        run_state = self._run_state
-        if self._evaluator.estimate:
-            with self._timing("eval"):
-                estimate = self._evaluator.estimate(self.policy(), self.loop.state(self.lane))
-            run_state.estimate = estimate._asdict()
-            if self.step:  # An untrained critic says nothing.
-                self.say(f"step {self.step:,}: {estimate}")
-        if not self._can_play:
-            run_state.evaluated_at = self.step
-            self._checkpoints.offer_unrated(self.policy())
-            return None
-        if self._evaluator.play_baseline and not self._baseline:
-            outside = self._callbacks.interruption.outside
-            with self._timing("eval"):
-                self._baseline = outside(self._evaluator.play_baseline, self._seeds)
-            self.say(f"baseline: {self._baseline}")
-        evaluation = self._play(self._seeds)
-        if self._baseline:
-            run_state.advantage = Advantage.of(evaluation, self._baseline)._asdict()
-        run_state.evaluated_at, run_state.eval_return = self.step, evaluation.mean
-        self.say(f"step {self.step:,}: {evaluation}")
-        self.warn(self._advisor.on_state(self.loop.state(self.lane)))
-        if not evaluation.breach_rate:
-            self._consider(evaluation.score)
-        self.listener.on_evaluation(self.step, evaluation)
+        if evaluation := self._judge.evaluate():
+            self.warn(self._advisor.on_state(self.state()))
+            self.listener.on_evaluation(self.step, evaluation)
         return evaluation
 
     def _enter(self, stage: int) -> None:
@@ -276,49 +247,10 @@ class Session:
 
     def _try_stage(self) -> float:
         """The score on the stage that is being trained, which may end it."""
-        run, stage, simulators = self._run, self._run_state.stage, self._evaluator.simulators
-        with self._timing("eval"), self._curriculum.staged(simulators, stage):
-            arguments = self.policy(), simulators, self._seeds, run.eval_max_steps
-            score: float = self._callbacks.interruption.outside(evaluate, *arguments).score
+        run, score = self._run, self._judge.score_on_stage(self._curriculum)
         if run.promote_at is not None and score >= run.promote_at:
-            self._enter(stage + 1)
+            self._enter(self._run_state.stage + 1)
         return score
-
-    def _consider(self, score: float) -> None:
-        target = self._evaluator.target
-        if target is not None and score >= target and not self._run_state.solved:
-            self._run_state.needs_confirming = True
-
-    def _confirm(self) -> None:
-        run, run_state, target = self._run, self._run_state, self._evaluator.target
-        count, played = run.solve_episodes, run_state.confirmation_episodes
-        seeds = episode_seeds(run.seed, Stream.CONFIRMATION_EPISODES, count, played)
-        evaluation = self._play(seeds)
-        run_state.confirmation_episodes += run.solve_episodes
-        run_state.needs_confirming, run_state.recent_returns = False, []
-        if target is not None and evaluation.score >= target and not evaluation.breach_rate:
-            run_state.solved = {
-                "target": target,
-                "return": evaluation.score,
-                "steps": self.step,
-                "seconds": round(self._seconds(), 3),
-            }
-        verdict = "reaches" if run_state.solved else "falls short of"
-        self.say(f"step {self.step:,}: confirmation {verdict} {target:g}, with {evaluation}")
-
-    def _play(self, seeds: list[int]) -> Evaluation:
-        with self._timing("eval"):
-            policy = self.policy()
-            interruption, simulators = self._callbacks.interruption, self._evaluator.simulators
-            arguments = policy, simulators, seeds, self._run.eval_max_steps, interruption.check
-            try:
-                evaluation = interruption.outside(evaluate, *arguments)
-            except TrimtabError as error:
-                raise type(error)(f"Evaluating at step {self.step:,}, {error}") from error
-            self._checkpoints.offer(policy, evaluation.score, evaluation.breach_rate)
-        if not self._ending():
-            self._evaluator.give_back()
-        return evaluation
 
     def _log(self, evaluation: Evaluation | None, may_promote: bool = False) -> None:
         """A row, and the events that wait."""
@@ -328,12 +260,12 @@ class Session:
         if may_promote and self._curriculum.is_on_trial(run_state.stage):
             row["stage_return"] = self._try_stage()
         row |= self._means.take(evaluation)
-        if evaluation and self._baseline:
-            row["eval_baseline"] = self._baseline.mean
+        if evaluation and self._judge.baseline:
+            row["eval_baseline"] = self._judge.baseline.mean
         if run_state.estimate and 0 < run_state.evaluated_at == self.step:
             row |= run_state.estimate
         if self._gauges:
-            row |= self._agent.gauges(self.loop.state(self.lane))
+            row |= self._agent.gauges(self.state())
         self.warn(self._advisor.on_metrics(row))
         if self._advisor.wants_rows and self._agent.learner.metrics[0] in row:
             self.warn(self._advisor.on_rows(self.loop.state(self.lane, with_rows=True)))
@@ -346,7 +278,7 @@ class Session:
 
     def _write(self, row: dict[str, float]) -> dict[str, float]:
         run_state = self._run_state
-        row |= {"step": self.step, "seconds": round(self._seconds(), 4)}
+        row |= {"step": self.step, "seconds": round(self.seconds(), 4)}
         row |= {"episodes": run_state.episodes, "updates": self.loop.counters.updates}
         row |= {f"{name}_seconds": round(run_state.seconds[name], 4) for name in ACTIVITIES}
         row |= {name: total / count for name, (total, count) in self.own_numbers.items()}
@@ -354,7 +286,7 @@ class Session:
         self._metrics.write(row)
         return row
 
-    def _ending(self) -> str | None:
+    def ending(self) -> str | None:
         if self._run_state.solved:
             return "solved"
         if self._share() >= 1:
@@ -377,21 +309,18 @@ class Session:
         progress = Progress(share, self.step, self._run_state.latest_return)
         self._callbacks.display.progress(self._run.seed, progress)
 
+    def state(self) -> AgentState:
+        return self.loop.state(self.lane)
+
     def policy(self) -> AnyPolicy:
-        return self._checkpoints.policy(self.loop.state(self.lane), self.step)
+        return self._checkpoints.policy(self.state(), self.step)
 
-    def _seconds(self) -> float:
+    def seconds(self) -> float:
         return self._earlier_seconds + time.perf_counter() - self._callbacks.began
-
-    @contextmanager
-    def _timing(self, activity: str) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self._run_state.seconds[activity] += time.perf_counter() - began
 
     def _write_record(self, **entries: Any) -> None:
         run_state = self._run_state
-        seconds = run_state.seconds | {"total": self._seconds()}
+        seconds = run_state.seconds | {"total": self.seconds()}
         entries |= {"advantage": run_state.advantage} if run_state.advantage else {}
         entries |= {"estimate": run_state.estimate} if run_state.estimate else {}
         self.folder.update_record(

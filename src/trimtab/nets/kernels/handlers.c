@@ -173,7 +173,7 @@ HANDLER(forward)
 HANDLER(backward)
 HANDLER(gradients)
 
-// Intel's processors have the instruction too, but are no faster with it than in float32.
+// Intel's processors have the instruction too, but are slower with it than in float32.
 EXPORTED int trimtab_gains_from_bfloat16(void) {
 #if defined(__AVX512F__)
   unsigned a, b, c, d;
