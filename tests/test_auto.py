@@ -89,6 +89,19 @@ def test_noise_is_held_only_for_a_few_continuous_actions(env, hold):
     assert resolved(env)["noise.hold"] == hold
 
 
+@pytest.mark.parametrize(
+    ("env", "pessimism"),
+    [
+        ("CartPole-v1", "never"),
+        ("Acrobot-v1", "never"),
+        ("InvertedDoublePendulum-v5", "never"),
+        ("Hopper-v5", "terminations"),
+    ],
+)
+def test_only_a_larger_job_gets_pessimistic_critics(env, pessimism):
+    assert resolved(env)["critic.pessimism"] == pessimism
+
+
 def test_your_own_schedule_or_noise_means_what_it_does_for_any_learner():
     config = resolved("Pendulum-v1", **{"actor.rate_schedule": "linear", "noise.kind": "ou"})
     assert (config["actor.final_rate"], config["critic.final_rate"]) == (0, 0.3)

@@ -138,6 +138,7 @@ def test_td3_moves_only_its_critics_between_delayed_steps():
         (1, "always", False, np.min),
         (2, "terminations", True, np.min),
         (2, "terminations", False, np.mean),
+        (2, "never", True, np.mean),
     ],
 )
 def test_sac(delay, pessimism, has_terminated, combined):
@@ -280,15 +281,17 @@ def test_ppo(normalized):
 
 
 @pytest.mark.parametrize(
-    ("bounds", "support", "has_terminated"),
+    ("bounds", "support", "pessimism", "has_terminated"),
     [
-        ((-2, 2), [-2, -1, 0, 1, 2], True),
-        ((-2, 2), [-2, -1, 0, 1, 2], False),
-        (None, [-1_000, -250, 0, 250, 1_000], True),
+        ((-2, 2), [-2, -1, 0, 1, 2], "terminations", True),
+        ((-2, 2), [-2, -1, 0, 1, 2], "terminations", False),
+        ((-2, 2), [-2, -1, 0, 1, 2], "never", True),
+        (None, [-1_000, -250, 0, 250, 1_000], "terminations", True),
     ],
 )
-def test_a_distributional_critic_learns_the_projected_distribution(bounds, support, has_terminated):
-    critic = replace(CRITIC, atoms=5, value_range=bounds, pessimism="terminations")
+def test_a_distributional_critic_learns_the_projected_distribution(bounds, support, pessimism, has_terminated):
+    critic = replace(CRITIC, atoms=5, value_range=bounds, pessimism=pessimism)
+    is_pessimistic = has_terminated and pessimism != "never"
     first, batch = critic.init(np.random.default_rng(0), SPEC), random_batch(0)
     batch = batch._replace(reward=batch.reward * support[-1] / 2, has_terminated=has_terminated)
     weights, bonus = doubled(first), np.linspace(-1, 1, B, dtype=np.float32)
@@ -299,7 +302,7 @@ def test_a_distributional_critic_learns_the_projected_distribution(bounds, suppo
 
     ahead, wanted = probabilities(batch.next_observation), np.zeros((B, 5))
     for row, lowest in enumerate((ahead @ support).argmin(0)):
-        masses = ahead[lowest, row] if has_terminated else ahead[:, row].mean(0)
+        masses = ahead[lowest, row] if is_pessimistic else ahead[:, row].mean(0)
         for point, mass in zip(support, masses, strict=True):
             moved = batch.reward[row] + batch.discount[row] * (point + bonus[row])
             wanted[row] += [mass * np.interp(moved, support, hat) for hat in np.eye(5)]

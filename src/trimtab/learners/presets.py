@@ -61,6 +61,16 @@ def _hold(job: Job) -> int:
     return 1 if job.actions > 4 or job.has_choices else 8
 
 
+def _is_small(job: Job) -> bool:
+    return job.observations <= 8 and job.actions <= 4
+
+
+def _pessimism(job: Job) -> str:
+    """It keeps a body from falling, but a lander from trying to land. With few actions to choose
+    from, replay has tried enough of them that the critics' mean is safe."""
+    return "never" if _is_small(job) or job.actions <= 2 else "terminations"
+
+
 # For TD3 and SAC.
 OFF_POLICY_TUNED: dict[str, Any] = {
     "overlap": True,
@@ -70,10 +80,10 @@ OFF_POLICY_TUNED: dict[str, Any] = {
     "block": lambda job: max(1, 32 // job.envs),
     "eval_episodes": 4,
     "eval_every": _eval_every,
-    "hidden": lambda job: (64, 64) if job.observations <= 8 and job.actions <= 4 else (128, 128),
+    "hidden": lambda job: (64, 64) if _is_small(job) else (128, 128),
     "layer_norm": True,
     "critic.atoms": 63,
-    "critic.pessimism": "terminations",
+    "critic.pessimism": _pessimism,
     "tau": 0.06,
     "replay.recency": 1.5,
     "noise.hold": _hold,

@@ -73,11 +73,11 @@ class Critic(Network):
         most=100,
         shapes_weights=True,
     )
-    pessimism: Literal["always", "terminations"] = setting(
+    pessimism: Literal["always", "terminations", "never"] = setting(
         "always",
-        "When the critics' smallest value counts, and not their mean: always, or once the run has "
-        "had a termination.",
-        idle_if={"critics": [1], "standardize_rewards": [False]},
+        "When the critics' smallest value counts, and not their mean. With terminations, once the "
+        "run has had one.",
+        idle_if={"critics": [1]},
     )
     action_layer: int = setting(
         0, "The layer, from 0, that the action enters.", least=0, shapes_weights=True
@@ -137,9 +137,7 @@ class Critic(Network):
 
     def combined(self, values: Array, batch: Batch) -> Array:
         """[critics, B] -> [B]"""
-        if self.pessimism == "always":
-            return values.min(0)
-        return jnp.where(batch.has_terminated, values.min(0), values.mean(0))
+        return self._by_pessimism(batch, values.min(0), values.mean(0))
 
     def first_value(self, weights: Tree, observation: Array, action: Array) -> Array:
         """[B, D], [B, A] -> [B]"""
@@ -168,9 +166,8 @@ class Critic(Network):
         wanted = None
         if self.atoms:
             target = self._atoms.clip(target)
-            shares = jax.nn.one_hot(next_values.argmin(0), self.critics, axis=0)
-            if self.pessimism != "always":
-                shares = jnp.where(batch.has_terminated, shares, 1 / self.critics)
+            lowest = jax.nn.one_hot(next_values.argmin(0), self.critics, axis=0)
+            shares = self._by_pessimism(batch, lowest, jnp.full_like(lowest, 1 / self.critics))
             mixture = sum(share[:, None] * each for share, each in zip(shares, ahead, strict=True))
             first = td_target(batch, bonus)[:, None]
             moved = first + batch.discount[:, None] * self._atoms.values
@@ -218,6 +215,11 @@ class Critic(Network):
         """Layers that end in one value, and the weights of those that are not learned."""
         layers, fixed = self._atoms.averaging if self.atoms else ((), {})
         return self.wiring.then(*layers), fixed
+
+    def _by_pessimism(self, batch: Batch, of_lowest: Array, of_all: Array) -> Array:
+        if self.pessimism == "terminations":
+            return jnp.where(batch.has_terminated, of_lowest, of_all)
+        return of_lowest if self.pessimism == "always" else of_all
 
     def _predicting(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
         """One critic's value [B, 1] or log-probabilities [B, atoms], and its error in s′ - s.
