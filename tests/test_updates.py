@@ -289,7 +289,9 @@ def test_ppo(normalized):
         (None, [-1_000, -250, 0, 250, 1_000], "terminations", True),
     ],
 )
-def test_a_distributional_critic_learns_the_projected_distribution(bounds, support, pessimism, has_terminated):
+def test_a_distributional_critic_learns_the_projected_distribution(
+    bounds, support, pessimism, has_terminated
+):
     critic = replace(CRITIC, atoms=5, value_range=bounds, pessimism=pessimism)
     is_pessimistic = has_terminated and pessimism != "never"
     first, batch = critic.init(np.random.default_rng(0), SPEC), random_batch(0)

@@ -25,6 +25,7 @@ _FAST_1: dict[str, Any] = {
     "priority.kind": "lap",
     "replay.recency": 0.0,
     "noise.hold": 1,
+    "bfloat16_kernels": False,
 }
 _SAC_FAST_1: dict[str, Any] = {
     **_FAST_1,

@@ -32,7 +32,7 @@ from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.shortfall import shortfall
 from trimtab.training.checkpointing import CheckpointManager
 from trimtab.training.curriculum import Curriculum
-from trimtab.training.judge import Judge
+from trimtab.training.evaluating import EvaluationManager
 
 FAILURES_SHOWN = 3
 """Later ones go to the log alone."""
@@ -65,7 +65,7 @@ class Session:
         self.start, self._run_state = self._checkpoints.start(run.seed, run.init_from)
         self.own_numbers, self.latest_metrics = self._run_state.own_numbers, dict[str, float]()
         self.listener = Listener(callbacks.callback, run.seed, description, self)
-        self._judge = Judge(
+        self._evaluations = EvaluationManager(
             self, run, self._run_state, evaluator, self._checkpoints, callbacks.interruption
         )
         self._episode_columns = episode_columns(description)
@@ -95,7 +95,7 @@ class Session:
         self._loggers.begin(self.say)
         if is_continued and not is_whole(path / LATEST):
             self.save()
-        self._judge.begin()
+        self._evaluations.begin()
 
     def sees_a_change(self, table: np.ndarray) -> bool:
         """Whether a device environment gave other numbers before than this table of a `Sample`."""
@@ -127,8 +127,8 @@ class Session:
         run, run_state, step = self._run, self._run_state, self.step
         evaluation = None
         self._enter(self._curriculum.stage_at(step, run_state.stage))
-        if self._judge.lacks_best and self._evaluator.is_free():
-            self._judge.restore_best()
+        if self._evaluations.lacks_best and self._evaluator.is_free():
+            self._evaluations.restore_best()
         is_first = run_state.evaluated_at < 0 < run.eval_every
         is_due = is_first or self._due(run.eval_every, run_state.evaluated_at)
         if is_due := is_due and self._evaluator.is_free():
@@ -141,7 +141,7 @@ class Session:
             self._checkpoints.keep(self.policy())
             run_state.kept_at = step
         if run_state.needs_confirming and (self._evaluator.is_free() or self.ending()):
-            self._judge.confirm()
+            self._evaluations.confirm()
         if status := self.ending():
             if run_state.evaluated_at != step:
                 self._log(self._evaluate())
@@ -228,12 +228,12 @@ class Session:
         run_state.recent_returns = [*run_state.recent_returns, *scores.tolist()][-window:]
         run_state.latest_return = fmean(run_state.recent_returns)
         if len(run_state.recent_returns) == window:
-            self._judge.consider(run_state.latest_return)
+            self._evaluations.consider(run_state.latest_return)
         self.check_endings()
         self.listener.on_episodes(self.step, table)
 
     def _evaluate(self) -> Evaluation | None:
-        if evaluation := self._judge.evaluate():
+        if evaluation := self._evaluations.evaluate():
             self.warn(self._advisor.on_state(self.state()))
             self.listener.on_evaluation(self.step, evaluation)
         return evaluation
@@ -247,7 +247,7 @@ class Session:
 
     def _try_stage(self) -> float:
         """The score on the stage that is being trained, which may end it."""
-        run, score = self._run, self._judge.score_on_stage(self._curriculum)
+        run, score = self._run, self._evaluations.score_on_stage(self._curriculum)
         if run.promote_at is not None and score >= run.promote_at:
             self._enter(self._run_state.stage + 1)
         return score
@@ -260,8 +260,8 @@ class Session:
         if may_promote and self._curriculum.is_on_trial(run_state.stage):
             row["stage_return"] = self._try_stage()
         row |= self._means.take(evaluation)
-        if evaluation and self._judge.baseline:
-            row["eval_baseline"] = self._judge.baseline.mean
+        if evaluation and self._evaluations.baseline:
+            row["eval_baseline"] = self._evaluations.baseline.mean
         if run_state.estimate and 0 < run_state.evaluated_at == self.step:
             row |= run_state.estimate
         if self._gauges:

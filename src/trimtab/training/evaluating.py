@@ -18,7 +18,7 @@ from trimtab.training.checkpointing import CheckpointManager, RunState
 from trimtab.training.curriculum import Curriculum
 
 
-class Judged(Protocol):
+class Evaluated(Protocol):
     @property
     def step(self) -> int: ...
     def state(self) -> AgentState: ...
@@ -29,10 +29,10 @@ class Judged(Protocol):
 
 
 @dataclass
-class Judge:
+class EvaluationManager:
     """What it finds goes into `run_state`."""
 
-    judged: Judged
+    session: Evaluated
     run: RunSettings
     run_state: RunState
     evaluator: Evaluator
@@ -51,31 +51,31 @@ class Judge:
 
     def restore_best(self) -> None:
         self.lacks_best = False
-        self.judged.say(f"{BEST} is missing or damaged. The best policy is chosen from here on.")
+        self.session.say(f"{BEST} is missing or damaged. The best policy is chosen from here on.")
         self._play(self._seeds)
 
     def evaluate(self) -> Evaluation | None:
         """None where there is no simulator."""
-        judged, run_state, evaluator = self.judged, self.run_state, self.evaluator
+        session, run_state, evaluator = self.session, self.run_state, self.evaluator
         if evaluator.estimate:
             with run_state.timing("eval"):
-                estimate = evaluator.estimate(judged.policy(), judged.state())
+                estimate = evaluator.estimate(session.policy(), session.state())
             run_state.estimate = estimate._asdict()
-            if judged.step:  # An untrained critic says nothing.
-                judged.say(f"step {judged.step:,}: {estimate}")
+            if session.step:  # An untrained critic says nothing.
+                session.say(f"step {session.step:,}: {estimate}")
         if not self._can_play:
-            run_state.evaluated_at = judged.step
-            self.checkpoints.offer_unrated(judged.policy())
+            run_state.evaluated_at = session.step
+            self.checkpoints.offer_unrated(session.policy())
             return None
         if evaluator.play_baseline and not self.baseline:
             with run_state.timing("eval"):
                 self.baseline = self.interruption.outside(evaluator.play_baseline, self._seeds)
-            judged.say(f"baseline: {self.baseline}")
+            session.say(f"baseline: {self.baseline}")
         evaluation = self._play(self._seeds)
         if self.baseline:
             run_state.advantage = Advantage.of(evaluation, self.baseline)._asdict()
-        run_state.evaluated_at, run_state.eval_return = judged.step, evaluation.mean
-        judged.say(f"step {judged.step:,}: {evaluation}")
+        run_state.evaluated_at, run_state.eval_return = session.step, evaluation.mean
+        session.say(f"step {session.step:,}: {evaluation}")
         if not evaluation.breach_rate:
             self.consider(evaluation.score)
         return evaluation
@@ -84,7 +84,7 @@ class Judge:
         """On the stage that is being trained."""
         simulators, run_state = self.evaluator.simulators, self.run_state
         with run_state.timing("eval"), curriculum.staged(simulators, run_state.stage):
-            arguments = self.judged.policy(), simulators, self._seeds, self.run.eval_max_steps
+            arguments = self.session.policy(), simulators, self._seeds, self.run.eval_max_steps
             score: float = self.interruption.outside(evaluate, *arguments).score
         return score
 
@@ -102,16 +102,16 @@ class Judge:
         )
         run_state.confirmation_episodes += count
         run_state.needs_confirming, run_state.recent_returns = False, []
-        step = self.judged.step
+        step = self.session.step
         if target is not None and evaluation.score >= target and not evaluation.breach_rate:
             run_state.solved = {
                 "target": target,
                 "return": evaluation.score,
                 "steps": step,
-                "seconds": round(self.judged.seconds(), 3),
+                "seconds": round(self.session.seconds(), 3),
             }
         verdict = "reaches" if run_state.solved else "falls short of"
-        self.judged.say(f"step {step:,}: confirmation {verdict} {target:g}, with {evaluation}")
+        self.session.say(f"step {step:,}: confirmation {verdict} {target:g}, with {evaluation}")
 
     @property
     def _can_play(self) -> bool:
@@ -123,13 +123,13 @@ class Judge:
 
     def _play(self, seeds: list[int]) -> Evaluation:
         with self.run_state.timing("eval"):
-            policy, simulators = self.judged.policy(), self.evaluator.simulators
+            policy, simulators = self.session.policy(), self.evaluator.simulators
             arguments = policy, simulators, seeds, self.run.eval_max_steps, self.interruption.check
             try:
                 evaluation: Evaluation = self.interruption.outside(evaluate, *arguments)
             except TrimtabError as error:
-                raise type(error)(f"Evaluating at step {self.judged.step:,}, {error}") from error
+                raise type(error)(f"Evaluating at step {self.session.step:,}, {error}") from error
             self.checkpoints.offer(policy, evaluation.score, evaluation.breach_rate)
-        if not self.judged.ending():
+        if not self.session.ending():
             self.evaluator.give_back()
         return evaluation
