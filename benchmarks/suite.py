@@ -4,7 +4,8 @@
 
 All that follows -- goes to `trimtab train`. Results are kept in OUT/NAME, so that a repeated
 command does only what is missing, and one without -- only prints. A score is the return of 20 fresh
-episodes, on a scale from `floor` to `best`. OUT/NAME/curves.png shows the large tasks.
+episodes, on a scale from `floor` to `best`. The last column is the time of a run's first evaluation
+to pass plain SAC's published return. OUT/NAME/curves.png shows the large tasks.
 """
 
 import argparse
@@ -33,10 +34,16 @@ class Task(NamedTuple):
     floor: float = 0.0
     steps: int = 300_000
     flags: tuple[str, ...] = ()
+    plain_sac: float | None = None
 
 
-def control_suite(name: str, best: float) -> dict[str, Task]:
-    return {name: Task(f"dm_control/{name}", best, flags=("--action-repeat", "2"))}
+def gym(name: str, best: float, plain_sac: float) -> dict[str, Task]:
+    return {name: Task(f"{name}-v5", best, plain_sac=plain_sac)}
+
+
+def control_suite(name: str, best: float, plain_sac: float) -> dict[str, Task]:
+    flags = "--action-repeat", "2"
+    return {name: Task(f"dm_control/{name}", best, flags=flags, plain_sac=plain_sac)}
 
 
 def small(kind: type[small_tasks.Small]) -> dict[str, Task]:
@@ -56,18 +63,18 @@ def small(kind: type[small_tasks.Small]) -> dict[str, Task]:
     return {kind.__name__: Task(f"{small_tasks.__file__}:{kind.__name__}", best, floor, 20_000)}
 
 
-# The best is SimbaV2's return at 300,000 decisions and one update a step (Lee et al. 2025).
+# At 300,000 decisions: SimbaV2's return at one update a step (Lee et al. 2025), and plain SAC's.
 LARGE = {
-    "HalfCheetah": Task("HalfCheetah-v5", 9_426),
-    "Hopper": Task("Hopper-v5", 3_375),
-    "Ant": Task("Ant-v5", 5_741),
-    "Humanoid": Task("Humanoid-v5", 6_155),
-    **control_suite("cheetah-run", 899),
-    **control_suite("walker-run", 803),
-    **control_suite("quadruped-run", 921),
-    **control_suite("finger-turn-hard", 849),
-    **control_suite("cartpole-swingup-sparse", 831),
-    **control_suite("reacher-hard", 956),
+    **gym("HalfCheetah", 9_426, 8_593),
+    **gym("Hopper", 3_375, 2_160),
+    **gym("Ant", 5_741, 2_226),
+    **gym("Humanoid", 6_155, 3_015),
+    **control_suite("cheetah-run", 899, 445),
+    **control_suite("walker-run", 803, 607),
+    **control_suite("quadruped-run", 921, 94),
+    **control_suite("finger-turn-hard", 849, 478),
+    **control_suite("cartpole-swingup-sparse", 831, 518),
+    **control_suite("reacher-hard", 956, 794),
 }
 # From random actions to what the best controllers reach.
 SMALL = {
@@ -108,12 +115,22 @@ def measure(folder: Path, task: Task, seed: int, steps: int | None, words: list[
     result.write_text(json.dumps({"steps": steps, "last": last, "best": best, "seconds": seconds}))
 
 
+def evaluations(folder: Path, *columns: str) -> list[list[float]]:
+    with (folder / "metrics.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["eval_return"]]
+    return [[float(row[name]) for row in rows] for name in columns]
+
+
+def seconds_to(target: float | None, folder: Path) -> str:
+    if target is None:
+        return "–"
+    pairs = zip(*evaluations(folder, "step", "seconds", "eval_return"), strict=True)
+    return next((f"{at:,.0f}" for step, at, got in pairs if step and got >= target), "never")
+
+
 def report(out: Path) -> None:
-    print(
-        "| task | steps | returns, by seed | score | best policy's | seconds |\n"
-        + "| --- " * 6
-        + "|"
-    )
+    print("| task | steps | returns, by seed | score | best policy's | seconds | to plain SAC's |")
+    print("| --- " * 7 + "|")
     scores: dict[str, dict[str, float]] = {}
     for name, task in TASKS.items():
         runs = {p.stem: json.loads(p.read_text()) for p in sorted((out / name).glob("*.json"))}
@@ -130,7 +147,8 @@ def report(out: Path) -> None:
         )
         means = " | ".join(f"{fmean(each.values()):.2f}" for each in (last, best))
         seconds = fmean(run["seconds"] for run in runs.values())
-        print(f"| {name} | {steps} | {returns} | {means} | {seconds:,.0f} |")
+        passed = "; ".join(seconds_to(task.plain_sac, out / name / seed) for seed in runs)
+        print(f"| {name} | {steps} | {returns} | {means} | {seconds:,.0f} | {passed} |")
     for group, tasks in GROUPS.items():
         if found := [scores[name] for name in tasks if name in scores]:
             text = f"{fmean(fmean(each.values()) for each in found):.2f}"
@@ -146,9 +164,7 @@ def draw(out: Path) -> None:
     figure, each = panels(len(LARGE), across=4, height=1.6)
     for axes, (name, task) in zip(each, LARGE.items(), strict=True):
         for path in sorted((out / name).glob("*/metrics.csv")):
-            with path.open() as file:
-                rows = [row for row in csv.DictReader(file) if row["eval_return"]]
-            axes.plot(*([float(row[key]) for row in rows] for key in ("step", "eval_return")))
+            axes.plot(*evaluations(path.parent, "step", "eval_return"))
         axes.axhline(task.best, color="grey", linestyle="--", linewidth=1)
         along(axes, "step")
         axes.set(title=name, xlabel="")

@@ -129,6 +129,28 @@ def test_only_wide_layers_are_rounded_and_only_where_that_is_faster(name, rounds
     np.testing.assert_allclose(ours, exact, atol=0.01 * abs(exact).max())
 
 
+@pytest.mark.parametrize(("inputs", "width", "rounds"), [(65, 32, 1), (64, 32, 0), (65, 31, 0)])
+def test_what_counts_as_wide(inputs, width, rounds):
+    table, _ = calls._table([calls.Block(Dense("a", width), None, None)], inputs, True)
+    assert table.view(calls.BLOCK)["rounds"].tolist() == [rounds]
+
+
+def test_a_default_run_rounds_where_that_is_faster_and_records_it():
+    code = """
+import trimtab
+from trimtab.nets.kernels import loading
+loading.gains_from_bfloat16 = lambda: True
+for out, more in ("rounded", {}), ("exact", {"bfloat16_kernels": False}):
+    trimtab.train("auto", "Hopper-v5", steps=100, eval_episodes=1, out=out, **more)
+"""
+    # The narrower build imitates the instruction.
+    in_new_process(code, NPY_DISABLE_CPU_FEATURES="X86_V4")
+    runs = trimtab.Run("rounded"), trimtab.Run("exact")
+    assert [run.record["matmul_precision"] for run in runs] == ["bfloat16", "float32"]
+    rounded, exact = (saved_state(run.path, "agent/learner/") for run in runs)
+    assert any((rounded[name] != exact[name]).any() for name in exact)
+
+
 def test_under_two_vmaps():
     layers, weights, x = drawn("ragged")
     several = {name: np.stack([array, -array]) for name, array in weights.items()}

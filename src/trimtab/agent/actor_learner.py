@@ -86,7 +86,7 @@ class ActorLearner:
     c_kernels: bool = setting(True, "On a CPU, learn with trimtab's own kernels.", adjustable=True)
     bfloat16_kernels: bool = setting(
         False,
-        "They multiply wide layers in bfloat16, on a processor that is faster so.",
+        "The C kernels multiply wide layers in bfloat16, on processors where that is faster.",
         idle_if={"c_kernels": [False]},
     )
 

@@ -75,8 +75,8 @@ class Critic(Network):
     )
     pessimism: Literal["always", "terminations", "never"] = setting(
         "always",
-        "When the critics' smallest value counts, and not their mean. With terminations, once the "
-        "run has had one.",
+        "When the critics' smallest value counts, and not their mean. Terminations means once the "
+        "run has had one, which it is assumed to without standardize_rewards.",
         idle_if={"critics": [1]},
     )
     action_layer: int = setting(

@@ -63,14 +63,13 @@ class RunState:
     confirmation_episodes: int = 0
     solved: dict[str, float] | None = None
     fingerprint: list[list[float]] | None = None
+    """Of a device environment: what it gave for a fixed seed and fixed actions."""
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
         self.seconds[activity] += time.perf_counter() - began
-
-    """Of a device environment: what it gave for a fixed seed and fixed actions."""
 
 
 class CheckpointManager:

@@ -104,11 +104,11 @@ def train_here(
                 "that starts again, as a curriculum does. To go on with the old experience all the "
                 "same, pass --accept-changed-env. For a new run from this one, use --init-from."
             )
-        with noting_use() as kernels, collector_paused():
+        with noting_use() as arithmetic, collector_paused():
             loop = _build_loop(opened, setup, training, runner, group, evaluator, callbacks)
         for lane, session in enumerate(group):
             commit(session.folder)
-            session.folder.update_record(kernels=min(kernels, default=None))
+            session.folder.update_record(**{"kernels": None} | arithmetic)
             session.folder.log(opening)
             session.begin(loop, lane)
             if has_changed:

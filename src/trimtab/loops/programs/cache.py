@@ -17,7 +17,7 @@ from trimtab.core.backend import jax
 from trimtab.core.types import Tree
 from trimtab.loops.programs.identity import digest
 from trimtab.nets.kernels import loading
-from trimtab.nets.kernels.fusing import note_use
+from trimtab.nets.kernels.fusing import note_use, noting_use
 
 MOST_FILES = 200
 
@@ -35,14 +35,12 @@ def prepared(
     path = _path(agent, function.__qualname__, shapes, options)
     if path:
         with suppress(OSError, EOFError, zlib.error):
-            uses_kernels, program, inputs, outputs = pickle.loads(
-                gzip.decompress(path.read_bytes())
-            )
-            if uses_kernels:
-                note_use()
+            use, program, inputs, outputs = pickle.loads(gzip.decompress(path.read_bytes()))
+            note_use(**use)
             device = jax.config.values["jax_default_device"]
             return partial(deserialize_and_load, program, inputs, outputs, device.client, [device])
-    return partial(_compiled, function.lower(*arguments), options, path)
+    with noting_use() as use:
+        return partial(_compiled, function.lower(*arguments), options, path, use)
 
 
 def _path(agent: object, *more: object) -> Path | None:
@@ -57,7 +55,9 @@ def _path(agent: object, *more: object) -> Path | None:
     return Path(folder, "programs", f"{name}.gz") if name else None
 
 
-def _compiled(lowered: Any, options: dict[str, str | bool], path: Path | None) -> Any:
+def _compiled(
+    lowered: Any, options: dict[str, str | bool], path: Path | None, use: dict[str, str]
+) -> Any:
     from jax.experimental.serialize_executable import serialize
 
     events = []
@@ -73,8 +73,7 @@ def _compiled(lowered: Any, options: dict[str, str | bool], path: Path | None) -
     # One that came from JAX's cache would be written without its machine code.
     if path and (threading.get_ident(), "/jax/compilation_cache/cache_misses") in events:
         with suppress(OSError, NotImplementedError):  # The second for large constants.
-            kept = loading.HANDLERS[0] in lowered.as_text(), *serialize(program)
-            _keep(path, gzip.compress(pickle.dumps(kept), 1))
+            _keep(path, gzip.compress(pickle.dumps((use, *serialize(program))), 1))
     return program
 
 

@@ -100,6 +100,10 @@ def _final() -> Callable[[Tree, Tree], Tree]:
     return final
 
 
+def is_wide(inputs: int, outputs: int) -> bool:
+    return inputs > MOST_EXACT_INPUTS and outputs >= LEAST_ROUNDED_WIDTH
+
+
 def _table(blocks: Sequence[Block], inputs: int, bfloat16: bool = False) -> tuple[np.ndarray, int]:
     """The blocks as network.h reads them, and the length of their tape."""
     rows, parameter, start = [], 0, 0
@@ -107,7 +111,7 @@ def _table(blocks: Sequence[Block], inputs: int, bfloat16: bool = False) -> tupl
         linear = start + inputs
         output = linear + dense.width + 1 if norm else linear
         kind, epsilon = ACTIVATIONS[activation], norm.epsilon if norm else 0
-        rounds = bfloat16 and inputs > MOST_EXACT_INPUTS and dense.width >= LEAST_ROUNDED_WIDTH
+        rounds = bfloat16 and is_wide(inputs, dense.width)
         rows.append((inputs, dense.width, kind, parameter, start, linear, output, rounds, epsilon))
         inputs, parameter, start = dense.width, parameter + (4 if norm else 2), output
     return np.array(rows, BLOCK).view(np.int32), start + inputs

@@ -13,7 +13,14 @@ from trimtab.core.backend import jax
 from trimtab.core.protocols import Layer, Step, rewriting
 from trimtab.core.types import Array, Weights
 from trimtab.nets.kernels import loading
-from trimtab.nets.kernels.calls import ACTIVATIONS, MOST_BLOCKS, Block, network, parameter_shapes
+from trimtab.nets.kernels.calls import (
+    ACTIVATIONS,
+    MOST_BLOCKS,
+    Block,
+    is_wide,
+    network,
+    parameter_shapes,
+)
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Softmax
 
 LEAST_ROWS = 32
@@ -22,22 +29,23 @@ MOST_WEIGHTS = 2**17
 """In one layer. XLA spreads a larger product over more cores than a batch has strips."""
 
 
-_used = ContextVar[set[str] | None]("used", default=None)
+_used = ContextVar[dict[str, str] | None]("used", default=None)
 
 
 @contextmanager
-def noting_use() -> Iterator[set[str]]:
-    """The set gets the kernels' instruction set, if what is traced meanwhile calls them."""
-    token = _used.set(used := set[str]())
+def noting_use() -> Iterator[dict[str, str]]:
+    """Entries for a run's record, which arrive if what is traced meanwhile calls the kernels."""
+    token = _used.set(used := dict[str, str]())
     try:
         yield used
     finally:
         _used.reset(token)
+        note_use(**used)
 
 
-def note_use() -> None:
+def note_use(**entries: str) -> None:
     if (used := _used.get()) is not None:
-        used.add(str(loading.instruction_set()))
+        used |= entries
 
 
 @contextmanager
@@ -68,7 +76,9 @@ class Fused:
             and all(0 < array.size <= MOST_WEIGHTS for array in parameters)
             and all(weights[name].shape == shape for name, shape in shapes)
         ):
-            note_use()
+            note_use(kernels=str(loading.instruction_set()))
+            if self.bfloat16 and any(len(shape) == 2 and is_wide(*shape) for _, shape in shapes):
+                note_use(matmul_precision="bfloat16")
             y = network(self.blocks, inputs, self.bfloat16)(x.reshape(-1, inputs), parameters)
             return y.reshape(*lead, -1)
         for layer in (layer for block in self.blocks for layer in block if layer):
