@@ -144,7 +144,7 @@ def policy() -> Rows:
     command("train td3 HalfCheetah-v5 --steps 2000 --eval-every 0 --eval-episodes 1 --out small")
     loaded, observation = trimtab.load_policy("small"), RNG.normal(size=17)
     turns = timeit.repeat(lambda: loaded(observation), number=10_000)
-    yield "µs for a 64,64 policy on HalfCheetah, in Python", [100 * turn for turn in turns]
+    yield "µs for the default policy on HalfCheetah, in Python", [100 * turn for turn in turns]
     command("export small policy.c")
     Path("timing.c").write_text(TIMING_C)
     subprocess.run(["gcc", "-O2", "timing.c", "policy.c", "-o", "timing", "-lm"], check=True)
