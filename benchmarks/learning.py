@@ -98,7 +98,7 @@ def controller_log(out: Path) -> dict[str, Any]:
     out.mkdir(parents=True, exist_ok=True)
     header = "obs_0,obs_1,action,reward,terminated"
     np.savetxt(out / "controller.csv", rows, delimiter=",", header=header, comments="")
-    return {"demonstrations": {"load": out / "controller.csv", "share": 0.25}}
+    return {"demonstrations": {"load": out / "controller.csv", "share": 0.25, "steps_per_row": 4}}
 
 
 def shop(**settings: Any) -> "Row":
