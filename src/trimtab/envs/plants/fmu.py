@@ -47,6 +47,9 @@ class Fmu:
             self._fmu.reset()
         else:
             self._fmu = self._fmpy.instantiate_fmu(self._folder.name, self._about, "CoSimulation")
+            # PythonFMU's binary frees its own state twice at exit, unless it has let go of it.
+            if let_go := getattr(self._fmu.dll, "finalizePythonInterpreter", None):
+                let_go()
         if self._about.fmiVersion.startswith("2"):
             self._fmu.setupExperiment(startTime=0.0)
         self.set({**self._parameters, **values})
