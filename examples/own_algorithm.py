@@ -8,10 +8,18 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import jax
-import optax
 
 import trimtab
-from trimtab.parts import Activation, Critic, Dense, Network, forward, init_layers, setting
+from trimtab.parts import (
+    Activation,
+    Critic,
+    Dense,
+    Network,
+    forward,
+    init_layers,
+    setting,
+    soft_update,
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ class Cautious(trimtab.Learner):
         state = {
             "actor": self.actor.descend(state["actor"], gradient, clock.progress),
             "critics": critics,
-            "targets": optax.incremental_update(critics.weights, state["targets"], self.tau),
+            "targets": soft_update(state["targets"], critics.weights, self.tau),
         }
         return state, errors, {"critic_loss": critic_loss, "actor_loss": loss, "q": q}
 

@@ -1,39 +1,45 @@
-// Runs the kernels without XLA, so that an emulator can.
-// Reads: depth, batch, tape length, blocks, x, dy, parameters. Writes: y, dx, their gradients.
+// Runs one kernel without XLA, so that an emulator can. Its name is the argument.
+// Reads the table, and then the operands and the results, each with its first contents.
+// Writes the results.
 
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "handlers.c"
 
-static void *taken(Size count) {
-  void *words = malloc(4 * count);
-  if (fread(words, 4, count, stdin) != count) exit(1);
-  return words;
+static void *taken(Size bytes) {
+  void *data = malloc(bytes);
+  if (fread(data, 1, bytes, stdin) != bytes) exit(1);
+  return data;
 }
 
-int main(void) {
-  int32_t *header = taken(3);
-  Size depth = header[0], batch = header[1], strips = strips_in(batch), length = header[2];
-  Block *blocks = taken(depth * sizeof(Block) / 4);
-  Size inputs = batch * blocks[0].inputs, outputs = batch * blocks[depth - 1].width;
-  float *x = taken(inputs), *dy = taken(outputs), *y = malloc(4 * outputs), *dx = malloc(4 * inputs);
-  float *tapes = malloc(strips * length * sizeof(Strip));
-  float *slopes = malloc(strips * length * sizeof(Strip));
-  Call ahead = {blocks, depth, batch, strips, length, {x}, {tapes, y}};
-  Call back = {blocks, depth, batch, strips, length, {dy, tapes}, {slopes, dx}, 1};
-  Call last = {blocks, depth, batch, strips, length, {tapes, slopes}};
-  Size sizes[MOST_BUFFERS], count = 0, parts = 0;
-  for (Block *block = blocks; block < blocks + depth; block++) {
-    for (int i = 0; i < (has_norm(*block) ? 4 : 2); i++, count++) {
-      sizes[count] = block->width * (i ? 1 : block->inputs);
-      ahead.in[1 + count] = back.in[2 + count] = taken(sizes[count]);
-      last.out[count] = malloc(4 * sizes[count]);
-    }
-    parts += strips_in(block->width);
+static Size number(void) { return *(Size *)taken(sizeof(Size)); }
+
+static Size bytes_of(XLA_FFI_Buffer *buffer) {
+  return elements(&(Call){0}, buffer) * (holds_bytes(buffer) ? 1 : 4);
+}
+
+static void **buffers(Size count) {
+  void **all = malloc(count * sizeof *all);
+  for (Size i = 0; i < count; i++) {
+    XLA_FFI_Buffer *buffer = all[i] = calloc(1, sizeof *buffer);
+    buffer->dtype = number() == 1 ? XLA_FFI_DataType_U8 : XLA_FFI_DataType_F32;
+    buffer->rank = number();
+    buffer->dims = taken(buffer->rank * sizeof(Size));
+    buffer->data = taken(bytes_of(buffer));
   }
-  for (Size strip = 0; strip < strips; strip++) forward(&ahead, strip), backward(&back, strip);
-  for (Size part = 0; part < parts; part++) gradients(&last, part);
-  fwrite(y, 4, outputs, stdout);
-  fwrite(dx, 4, inputs, stdout);
-  for (Size i = 0; i < count; i++) fwrite(last.out[i], 4, sizes[i], stdout);
+  return all;
+}
+
+int main(int count, char **words) {
+  XLA_FFI_Array table = {.size = number()};
+  table.data = taken(4 * table.size);
+  XLA_FFI_CallFrame frame = {.attrs.attrs = (void *[]){&table}};
+  frame.args.size = number(), frame.args.args = buffers(frame.args.size);
+  frame.rets.size = number(), frame.rets.rets = buffers(frame.rets.size);
+#define RUN(kernel, first_rank) \
+  if (!strcmp(words[1], #kernel)) trimtab_##kernel(&frame);
+  KERNELS(RUN)
+  for (XLA_FFI_Buffer **each = (void *)frame.rets.rets; frame.rets.size--; each++)
+    fwrite((*each)->data, 1, bytes_of(*each), stdout);
 }

@@ -1,46 +1,63 @@
 """The builds that this machine does not run by itself."""
 
+import io
 import os
 import shutil
 import subprocess
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from test_kernels import drawn
+import test_shortcuts as shortcuts
+from test_kernels import drawn, everything, fused
 
-from trimtab.nets.kernels import building, calls, loading
-from trimtab.nets.kernels.fusing import fuse
-from trimtab.parts import forward
+from trimtab.nets.kernels import building, loading
 
 pytest.importorskip("ziglang")
 TESTS = Path(__file__).parent
 
 
+def emulated(program, name, results, *, input_output_aliases, **_):
+    """In place of `jax.ffi.ffi_call`."""
+
+    def described(arrays):
+        yield np.int64(len(arrays))
+        for array in map(np.asarray, arrays):
+            yield from (np.int64([array.itemsize, array.ndim, *array.shape]), array)
+
+    def run(table, *operands):
+        made = [np.zeros(each.shape, each.dtype) for each in results]
+        for operand, result in input_output_aliases.items():
+            made[result][...] = operands[operand]
+        sent = np.int64(table.size), table, *described(operands), *described(made)
+        command = ["qemu-aarch64", program, name.removeprefix("trimtab_")]
+        said = io.BytesIO(
+            subprocess.check_output(command, input=b"".join(x.tobytes() for x in sent))
+        )
+        return [np.frombuffer(said.read(x.nbytes), x.dtype).reshape(x.shape) for x in made]
+
+    return lambda *operands, table: jax.pure_callback(partial(run, table), results, *operands)
+
+
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user")
-def test_the_neon_build_is_right(tmp_path):
+def test_the_neon_build_is_right(tmp_path, monkeypatch):
     program, flags = tmp_path / "alone", ("-static", f"-I{building.SOURCES}")
     building.compile_c("aarch64-linux-musl", "neon", TESTS / "kernels_alone.c", program, *flags)
+    monkeypatch.setattr(jax.ffi, "ffi_call", partial(emulated, program))
+    cases = {name: shortcuts.drawn(name) for name in shortcuts.CASES}
     for name in "critic", "ragged", "threads", "mean of atoms", "log of atoms":
         layers, weights, x = drawn(name)
-        blocks = fuse(layers)[0].blocks
-        names = [name for name, _ in calls.parameter_shapes(blocks, x.shape[1])]
-        with jax.enable_x64(True):
-            exact = jax.tree.map(np.float64, (weights, x))
-            y, back = jax.vjp(lambda *both: forward(layers, *both), *exact)  # noqa: B023
-            dy = np.cos(np.arange(y.size, dtype=np.float32)).reshape(y.shape)
-            gradients, dx = jax.device_get(back(np.float64(dy)))
-        table, length = calls._table(blocks, x.shape[1])
-        sent = [np.int32([len(blocks), len(x), length]), table, x, dy, *map(weights.get, names)]
-        said = subprocess.check_output(
-            ["qemu-aarch64", program], input=b"".join(array.tobytes() for array in sent)
+        cases[name] = everything(layers), weights, x
+    for name, (function, *arguments) in cases.items():
+        compiled = fused(function).lower(*arguments).compile()
+        assert "callback" in compiled.as_text()
+        assert 'target="trimtab_' not in compiled.as_text()
+        shortcuts.require_close(
+            compiled(*arguments), shortcuts.wanted_of(name, function, *arguments)
         )
-        wanted = [np.asarray(y), dx, *map(gradients.get, names)]
-        ends = np.cumsum([each.size for each in wanted])[:-1]
-        for got, each in zip(np.split(np.frombuffer(said, "f4"), ends), wanted, strict=True):
-            np.testing.assert_allclose(got, each.ravel(), atol=2e-5 * abs(each).max(), rtol=0)
 
 
 # Zig takes minutes to make Windows' own libraries.

@@ -12,7 +12,7 @@ from toys import Aim
 import trimtab
 from trimtab.core.protocols import rewriting
 from trimtab.learners import TD3
-from trimtab.nets.kernels import calls, loading
+from trimtab.nets.kernels import loading, passes
 from trimtab.nets.kernels.building import BUILT, PLATFORMS
 from trimtab.nets.kernels.fusing import fusing
 from trimtab.nets.layers import Softmax
@@ -95,7 +95,7 @@ def require_rounded_products(rows, inputs, width):
     shapes = (rows, inputs), (inputs, width), (width,), (rows, width)
     x, weight, bias, dy = (rng.standard_normal(shape, np.float32) for shape in shapes)
     assert not loading.obstacle()
-    dense = calls.network((calls.Block(Dense("a", width), None, RELU),), inputs, True)
+    dense = passes.network((passes.Block(Dense("a", width), None, RELU),), inputs, True)
     y, back = jax.vjp(dense, x, [weight, bias])
     dx, (of_weight, of_bias) = back(dy)
     dy = dy * (np.asarray(y) > 0)
@@ -131,8 +131,8 @@ def test_only_wide_layers_are_rounded_and_only_where_that_is_faster(name, rounds
 
 @pytest.mark.parametrize(("inputs", "width", "rounds"), [(65, 32, 1), (64, 32, 0), (65, 31, 0)])
 def test_what_counts_as_wide(inputs, width, rounds):
-    table, _ = calls._table([calls.Block(Dense("a", width), None, None)], inputs, True)
-    assert table.view(calls.BLOCK)["rounds"].tolist() == [rounds]
+    table, _ = passes._table([passes.Block(Dense("a", width), None, None)], inputs, True)
+    assert table.view(passes.BLOCK)["rounds"].tolist() == [rounds]
 
 
 def test_a_default_run_rounds_where_that_is_faster_and_records_it():

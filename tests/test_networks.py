@@ -4,7 +4,8 @@ import pytest
 
 from trimtab.core.types import Spec
 from trimtab.nets.kernels import loading
-from trimtab.nets.kernels.fusing import fusing, noting_use
+from trimtab.nets.kernels.calls import noting_use
+from trimtab.nets.kernels.fusing import fusing
 from trimtab.nets.moments import Moments
 from trimtab.parts import (
     Activation,

@@ -8,7 +8,7 @@ from trimtab.learners.td3 import TD3
 from trimtab.nets.critic import Critic
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Residual, init_layers
 from trimtab.nets.losses import td_loss, td_target
-from trimtab.nets.network import Network
+from trimtab.nets.network import Network, soft_update
 
 __all__ = [
     "PPO",
@@ -23,6 +23,7 @@ __all__ = [
     "forward",
     "init_layers",
     "setting",
+    "soft_update",
     "td_loss",
     "td_target",
 ]

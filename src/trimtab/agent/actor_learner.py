@@ -24,6 +24,7 @@ from trimtab.nets.chooser import RandomPicks
 from trimtab.nets.convolution import BFLOAT16, compiler_options
 from trimtab.nets.critic import Critic
 from trimtab.nets.hybrid import with_gumbel
+from trimtab.nets.kernels.calls import allowing
 from trimtab.nets.kernels.fusing import fusing
 from trimtab.nets.layers import Columns
 from trimtab.nets.network import networks_of
@@ -83,7 +84,9 @@ class ActorLearner:
         needs=Needs.SIMULATOR,
     )
     mixed_precision: bool = setting(False, "On a GPU, multiply in bfloat16 while learning.")
-    c_kernels: bool = setting(True, "On a CPU, learn with trimtab's own kernels.", adjustable=True)
+    c_kernels: bool = setting(
+        True, "On a CPU, learn and act with trimtab's own kernels.", adjustable=True
+    )
     bfloat16_kernels: bool = setting(
         False,
         "The C kernels multiply wide layers in bfloat16, on processors where that is faster.",
@@ -266,7 +269,8 @@ class ActorLearner:
             return learner, encoder, self.replay.update_priorities(own, numbers, errors), sums
 
         first = state.learner, state.encoder, memory.own, sums
-        learner, encoder, own, sums = jax.lax.fori_loop(0, updates, update, first)
+        with allowing(self.c_kernels):
+            learner, encoder, own, sums = jax.lax.fori_loop(0, updates, update, first)
         memory = memory._replace(own=own)
         return state._replace(learner=learner, encoder=encoder, memory=memory), sums
 

@@ -34,6 +34,10 @@ class Team:
         return self.groups[0].agent.block
 
     @property
+    def c_kernels(self) -> bool:
+        return all(agent.c_kernels for agent, _ in self.groups)
+
+    @property
     def replay_bytes(self) -> int:
         return sum(agent.replay_bytes for agent, _ in self.groups)
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 Array: TypeAlias = Any
 """A NumPy or a JAX array. Code that acts runs on both."""
 
@@ -20,7 +22,7 @@ Metrics: TypeAlias = dict[str, Array]
 
 def namespace(array: Array) -> Any:
     """`numpy` or `jax.numpy`, whichever the array belongs to."""
-    return array.__array_namespace__()
+    return np if type(array) is np.ndarray else array.__array_namespace__()
 
 
 def clip(array: Array, limit: Array) -> Array:

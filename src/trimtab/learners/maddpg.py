@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from trimtab.core.backend import jax, jnp, optax
+from trimtab.core.backend import jax, jnp
 from trimtab.core.protocols import Layer, Presets, forward
 from trimtab.core.types import (
     Array,
@@ -27,7 +27,7 @@ from trimtab.core.types import (
 )
 from trimtab.learners.td3 import AS_DDPG, TD3, TD3State
 from trimtab.nets.layers import Activation, init_layers
-from trimtab.nets.network import Trainable
+from trimtab.nets.network import Trainable, soft_update
 from trimtab.spaces.roster import Group
 
 _PAPER: dict[str, Any] = {
@@ -186,7 +186,7 @@ class MATD3(TD3):
         state = state._replace(actor=actors, actor_loss=loss)
         online = self.weights(state), state.critics.weights
         targets = state.target_actor, state.target_critics
-        target_actor, target_critics = optax.incremental_update(online, targets, self.tau)
+        target_actor, target_critics = soft_update(targets, online, self.tau)
         return state._replace(target_actor=target_actor, target_critics=target_critics)
 
     def _improve(

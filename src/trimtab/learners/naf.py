@@ -6,14 +6,14 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from trimtab.core.backend import jax, jnp, optax
+from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Learner, Presets, forward
 from trimtab.core.types import Array, Batch, Clock, Metrics, Weights
 from trimtab.learners.presets import OFF_POLICY_FAST, OFF_POLICY_PAPER
 from trimtab.nets.layers import Activation, Dense, init_layers
 from trimtab.nets.losses import td_loss, td_target
-from trimtab.nets.network import Network, Trainable
+from trimtab.nets.network import Network, Trainable, soft_update
 
 LOG_DIAGONAL_LIMIT = 5.0
 
@@ -92,7 +92,7 @@ class NAF(Learner):
         weights = state.network.weights
         (loss, (errors, q)), gradient = jax.value_and_grad(critic_loss, has_aux=True)(weights)
         network = self.network.descend(state.network, gradient, clock.progress)
-        state = NAFState(network, optax.incremental_update(network.weights, state.target, self.tau))
+        state = NAFState(network, soft_update(state.target, network.weights, self.tau))
         return state, errors, {"critic_loss": loss, "q": q}
 
     def predict(self, state: NAFState, observation: Array, action: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from trimtab.core.backend import jax, jnp, optax
+from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Presets, Tuned
 from trimtab.core.randomness import normal
@@ -24,7 +24,7 @@ from trimtab.nets.critic import Critic
 from trimtab.nets.distributions import LOG_STD_RANGE, Gaussian, Squashed
 from trimtab.nets.hybrid import Choose, Hybrid, with_gumbel
 from trimtab.nets.layers import Activation, Dense, forward_heads, init_layers
-from trimtab.nets.network import Network, Trainable
+from trimtab.nets.network import Network, Trainable, soft_update
 
 CHOICE_ENTROPY = 0.3
 """The target for discrete choices, as a share of the most that they can have."""
@@ -172,7 +172,7 @@ class SAC(Imitating):
         cooling, critics = self.temperature_optimizer, state.critics.weights
         state = state._replace(
             actor=self.actor.descend(state.actor, gradient, clock.progress),
-            target_critics=optax.incremental_update(critics, state.target_critics, self.tau),
+            target_critics=soft_update(state.target_critics, critics, self.tau),
             log_temperature=cooling.descend(state.log_temperature, surplus, clock.progress),
         )
         return state, jnp.stack([loss, entropy.sum()])

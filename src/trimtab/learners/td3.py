@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from trimtab.core.backend import jax, jnp, optax
+from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Presets, Tuned, forward
 from trimtab.core.randomness import normal
@@ -21,7 +21,7 @@ from trimtab.learners.presets import (
 )
 from trimtab.nets.critic import Critic
 from trimtab.nets.layers import Activation, init_layers
-from trimtab.nets.network import Network, Trainable
+from trimtab.nets.network import Network, Trainable, soft_update
 
 
 class TD3State(NamedTuple):
@@ -139,7 +139,7 @@ class TD3(Imitating):
         actor = self.actor.descend(state.actor, gradient, clock.progress)
         online = actor.weights, state.critics.weights
         targets = state.target_actor, state.target_critics
-        target_actor, target_critics = optax.incremental_update(online, targets, self.tau)
+        target_actor, target_critics = soft_update(targets, online, self.tau)
         return TD3State(actor, state.critics, target_actor, target_critics, loss)
 
 

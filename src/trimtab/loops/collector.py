@@ -10,8 +10,11 @@ import numpy as np
 
 from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import RunError
+from trimtab.core.protocols import rewriting
 from trimtab.core.types import Transition, Tree
 from trimtab.envs.simulators.base import Outcome
+from trimtab.nets.kernels import loading
+from trimtab.nets.kernels.acting import Acting
 from trimtab.spaces.interface import Interface
 
 
@@ -28,6 +31,10 @@ class Collector:
     ) -> None:
         # Acting may call the user's own candidates.
         self._act = partial(outside, agent.act) if agent.learner.chooser else agent.act
+        is_native = agent.c_kernels and loading.suit("cpu") and not loading.obstacle()
+        self._rewriting: Callable[..., Any] = tuple
+        if is_native and not agent.learner.chooser:
+            self._rewriting = Acting()
         self.interface = interface
         self.observation = np.zeros((agent.spec.envs, interface.observation_size), np.float32)
         self.position = np.zeros(agent.spec.envs, np.int32)
@@ -37,7 +44,13 @@ class Collector:
 
     def decide(self, plan: Tree) -> Decision:
         """It changes nothing, so a step that fails can be made again."""
-        made = Decision(*self._act(plan, self.filled, self.carry, self.observation, self.position))
+        token = rewriting.set(self._rewriting)
+        try:
+            made = Decision(
+                *self._act(plan, self.filled, self.carry, self.observation, self.position)
+            )
+        finally:
+            rewriting.reset(token)
         if not math.isfinite(np.vdot(made.action, made.action)):
             raise RunError("the policy's action is not finite. Go on with a lower learning_rate")
         return made

@@ -1,11 +1,13 @@
 """Many arrays in one buffer, since each array that a compiled call takes or gives has a cost."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from trimtab.core.backend import jax
 from trimtab.core.types import Array, Tree
+from trimtab.nets.kernels import shortcuts
 
 SMALL = 2**14
 """Elements up to which copying an array costs less than passing it by itself."""
@@ -32,16 +34,12 @@ class Packing:
         return jax.tree.unflatten(self._structure, leaves)
 
     def pack(self, tree: Tree) -> Array:
-        leaves = (leaf.astype(_carrier(leaf.dtype)).ravel() for leaf in jax.tree.leaves(tree))
-        words = [jax.lax.bitcast_convert_type(leaf, np.float32) for leaf in leaves]
-        return jax.lax.concatenate(words, 0)
+        return _joined([leaf.astype(_carrier(leaf.dtype)) for leaf in jax.tree.leaves(tree)])
 
     def unpack(self, words: Array) -> Tree:
-        leaves = [
-            jax.lax.bitcast_convert_type(words[span], _carrier(dtype)).reshape(shape).astype(dtype)
-            for span, shape, dtype in self._slots
-        ]
-        return jax.tree.unflatten(self._structure, leaves)
+        parts = [jax.ShapeDtypeStruct(shape, _carrier(dtype)) for _, shape, dtype in self._slots]
+        pairs = zip(_split(parts, words), self._slots, strict=True)
+        return jax.tree.unflatten(self._structure, [part.astype(slot[2]) for part, slot in pairs])
 
 
 class Bundling:
@@ -81,6 +79,19 @@ class Bundling:
 def assign(views: Tree, tree: Tree) -> None:
     for view, leaf in zip(jax.tree.leaves(views), jax.tree.leaves(tree), strict=True):
         view[...] = leaf
+
+
+@shortcuts.shortcut(shortcuts.join)
+def _joined(parts: list[Array]) -> Array:
+    words = [jax.lax.bitcast_convert_type(part.ravel(), np.float32) for part in parts]
+    return jax.lax.concatenate(words, 0)
+
+
+@shortcuts.shortcut(shortcuts.split, fixed=1)
+def _split(parts: list[Any], words: Array) -> list[Array]:
+    """Arrays of the parts' shapes and dtypes."""
+    pairs = zip(jax.lax.split(words, [part.size for part in parts]), parts, strict=True)
+    return [jax.lax.bitcast_convert_type(own, to.dtype).reshape(to.shape) for own, to in pairs]
 
 
 def _carrier(dtype: np.dtype) -> np.dtype:

@@ -8,6 +8,7 @@ import numpy as np
 from trimtab.core.backend import jnp
 from trimtab.core.protocols import Layer
 from trimtab.core.types import Array, Weights
+from trimtab.nets.kernels import shortcuts
 from trimtab.nets.layers import Dense, Softmax
 
 
@@ -51,6 +52,7 @@ class Atoms:
     def clip(self, points: Array) -> Array:
         return jnp.clip(points, self.values[0], self.values[-1])
 
+    @shortcuts.shortcut(shortcuts.project, fixed=1)
     def project(self, probabilities: Array, points: Array) -> Array:
         """Shares the mass at each point [B, N] between the atoms around it, keeping the mean."""
         points = self.clip(points)

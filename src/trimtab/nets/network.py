@@ -15,6 +15,7 @@ from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference, setting
 from trimtab.core.protocols import Layer, Learner
 from trimtab.core.types import Array, Tree
+from trimtab.nets.kernels import shortcuts
 from trimtab.nets.layers import Activation, Columns, Dense, Initializer, LayerNorm, Nonlinearity
 
 MOST_DEPTH = 100
@@ -128,9 +129,13 @@ class Network:
 
     def descend(self, trainable: Trainable, gradient: Tree, progress: Array) -> Trainable:
         """One step of the optimizer."""
-        weights, optimizer = trainable
         if self.columns:  # The encoder follows the actor's loss, but not through the critics' step.
             gradient = jax.lax.stop_gradient(gradient)
+        return self._step(trainable, gradient, self.rate(progress))
+
+    @shortcuts.shortcut(shortcuts.adam, fixed=1)
+    def _step(self, trainable: Trainable, gradient: Tree, rate: Array) -> Trainable:
+        weights, optimizer = trainable
         if self.max_grad_norm is not None:
             shrink = jnp.minimum(1, self.max_grad_norm / optax.tree.norm(gradient))
             gradient = optax.tree.scale(shrink, gradient)
@@ -142,7 +147,7 @@ class Network:
         step, optimizer = chosen.update(gradient, optimizer, weights)
         if self.decoupled_decay:
             step = self._with_decay(step, weights)
-        return Trainable(optax.tree.add_scale(weights, -self.rate(progress), step), optimizer)
+        return Trainable(optax.tree.add_scale(weights, -rate, step), optimizer)
 
     @cached_property
     def _own_optimizer(self) -> optax.GradientTransformation:
@@ -155,6 +160,12 @@ class Network:
             return direction
         decay = self.weight_decay
         return jax.tree.map(lambda d, w: d + decay * w if w.ndim > 1 else d, direction, weights)
+
+
+@shortcuts.shortcut(shortcuts.soft_update)
+def soft_update(targets: Tree, online: Tree, tau: Array) -> Tree:
+    """The targets, moved by the share `tau` of the way to their networks."""
+    return optax.incremental_update(online, targets, tau)
 
 
 def networks_of(learner: Learner) -> list[Network]:

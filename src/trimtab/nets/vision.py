@@ -13,6 +13,7 @@ from trimtab.core.fields import Needs, setting
 from trimtab.core.protocols import Layer, forward
 from trimtab.core.types import Array, Weights, namespace
 from trimtab.nets.convolution import KERNEL, convolve, side_after
+from trimtab.nets.kernels import convolving
 from trimtab.nets.layers import Activation, Dense, LayerNorm, init_layers
 from trimtab.spaces.layout import Layout
 
@@ -59,11 +60,10 @@ class Vision:
     def features(self, weights: Weights, images: Sequence[Array]) -> Array:
         """[B, width]"""
         parts = []
-        for index, image in enumerate(images):
-            x = image.astype(np.float32) * np.float32(1 / 255) - 0.5
-            for name, stride in zip(self.convolutions(index), self.strides, strict=True):
-                x = convolve(x, weights[f"{name}.weight"], stride) + weights[f"{name}.bias"]
-                x = Activation("relu")(weights, x)
+        for index, x in enumerate(images):
+            for depth, name in enumerate(self.convolutions(index)):
+                own = weights[f"{name}.weight"], weights[f"{name}.bias"]
+                x = _convolved(x, *own, self.strides[depth], is_picture=depth == 0)
             parts.append(x.reshape((len(x), -1)))
         return forward(self.trunk, weights, namespace(parts[0]).concatenate(parts, axis=-1))
 
@@ -78,6 +78,16 @@ class Vision:
     def side(self, length: int) -> int:
         """What the convolutions leave of a picture's side."""
         return reduce(side_after, self.strides, length)
+
+
+def _convolved(x: Array, weight: Array, bias: Array, stride: int, is_picture: bool) -> Array:
+    """One layer with its ReLU. A picture's levels, 0 to 255, are first spread over ±0.5."""
+    is_native = namespace(x) is not np and convolving.suits(x, weight, bias)
+    if is_picture and not (is_native and x.dtype == np.uint8):  # The kernels do that to bytes.
+        x = x.astype(weight.dtype) * np.float32(1 / 255) - 0.5
+    if is_native:
+        return convolving.convolution(stride)(x, weight, bias)
+    return Activation("relu")({}, convolve(x, weight, stride) + bias)
 
 
 @dataclass(frozen=True)

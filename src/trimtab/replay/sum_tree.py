@@ -9,6 +9,7 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp
 from trimtab.core.types import Array
+from trimtab.nets.kernels import shortcuts
 
 WIDTH = 32
 
@@ -30,6 +31,7 @@ def filled(leaves: int, ones: int) -> SumTree:
     return tree
 
 
+@shortcuts.shortcut(shortcuts.assign_leaves)
 def assign(tree: SumTree, leaves: Array, values: Array) -> SumTree:
     """A leaf that is named twice gets the larger of its values."""
     *inner, last = tree
@@ -43,6 +45,7 @@ def assign(tree: SumTree, leaves: Array, values: Array) -> SumTree:
     return tuple(levels)
 
 
+@shortcuts.shortcut(shortcuts.find_leaves)
 def find(tree: SumTree, shares: Array) -> tuple[Array, Array]:
     """The leaves [B] at these shares of the total, and their values. None of them is 0."""
     earlier = np.triu(np.ones((WIDTH, WIDTH), np.float32), 1)

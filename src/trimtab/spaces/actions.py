@@ -69,10 +69,17 @@ class Bounds(_OneArray):
     def decode(self, unit: Array) -> Array:
         """[..., A] in [-1, 1] units -> [..., *shape] in the environment's units and dtype."""
         xp = namespace(unit)
-        low, high, center, radius = self.arrays
-        action = xp.minimum(xp.maximum(center + radius * unit, low), high)
+        if self._is_unit:
+            action = clip(unit, 1.0)
+        else:
+            low, high, center, radius = self.arrays
+            action = xp.minimum(xp.maximum(center + radius * unit, low), high)
         dtype = self.dtype if xp is np else action.dtype  # JAX keeps to 32 bits.
         return action.reshape(unit.shape[:-1] + self.shape).astype(dtype)
+
+    @cached_property
+    def _is_unit(self) -> bool:
+        return set(self.low) == {-1} and set(self.high) == {1}
 
     def as_learned(self, sent: np.ndarray) -> np.ndarray:
         """What `decode` takes -> the action [..., A] that a critic is shown for it."""

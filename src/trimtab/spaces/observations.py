@@ -93,7 +93,9 @@ class Field:
     def encode_array(self, value: Any, lead: tuple[int, ...], axis: str = "row") -> np.ndarray:
         is_usual = type(value) is np.ndarray and value.shape == self.shape and not lead
         if is_usual and self._is_plain and value.dtype.kind == "f":
-            return self._bounded(value.ravel(), axis)
+            flat = value.ravel()  # One product shows that most need no closer look.
+            is_tame = float(np.vdot(flat, flat)) <= LARGEST
+            return flat.astype(np.float32) if is_tame else self._bounded(flat, axis)
         array = self._as_array(value, lead + self.shape)
         if self.camera:
             self._check_levels(array, *self.camera.levels)

@@ -34,7 +34,7 @@ from trimtab.monitor.callbacks import Callbacks
 from trimtab.monitor.comparison import evaluate_baseline
 from trimtab.monitor.estimate import Estimator
 from trimtab.monitor.evaluation import Evaluator
-from trimtab.nets.kernels.fusing import noting_use
+from trimtab.nets.kernels.calls import noting_use
 from trimtab.spaces.signals import Signals
 from trimtab.store.folder import RunFolder
 from trimtab.training.ending import end

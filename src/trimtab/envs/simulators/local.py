@@ -69,7 +69,7 @@ class LocalSimulators:
         total = 0.0
         for _ in range(self._interface.action_repeat):
             result = self._envs[index].step(one_of(actions, index))
-            if not isinstance(result, tuple | list) or len(result) != 5:
+            if not isinstance(result, (tuple, list)) or len(result) != 5:
                 raise UsageError(
                     "it should return (observation, reward, terminated, truncated, info), with a "
                     f"time limit reported as truncated, but returned {show(result)}"

@@ -53,7 +53,7 @@ def read_reset(env: Any, seed: int) -> Any:
 
 
 def _number(value: Any, name: str) -> float:
-    if isinstance(value, float | int):
+    if isinstance(value, (float, int)):
         return value
     try:
         array = as_numbers(value)
@@ -81,6 +81,8 @@ def read_flag(value: Any, name: str) -> bool:
 
 
 def read_info(info: Any, keys: tuple[str, ...]) -> list[float]:
+    if type(info) is dict and not (keys or success_key(info) in info):
+        return [math.nan]
     if not isinstance(info, dict | Mapping | None):
         raise UsageError(f"info should be a dict, got {show(info)}")
     if not info:

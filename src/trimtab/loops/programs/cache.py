@@ -17,7 +17,7 @@ from trimtab.core.backend import jax
 from trimtab.core.types import Tree
 from trimtab.loops.programs.identity import digest
 from trimtab.nets.kernels import loading
-from trimtab.nets.kernels.fusing import note_use, noting_use
+from trimtab.nets.kernels.calls import note_use, noting_use
 
 MOST_FILES = 200
 

@@ -1,5 +1,5 @@
-"""Rows of Dense layers as single calls to C, for learning on a CPU.
+"""Kernels in C for a CPU: rows of layers, convolutions, Adam, priorities, and acting.
 
-At a controller's sizes, XLA spends much of its time between products. The layers' own `__call__`
+At a controller's sizes, XLA and NumPy spend much of their time between products. The code in JAX
 stays the definition: it runs wherever these kernels do not, and tests hold the two equal.
 """

@@ -1,117 +1,71 @@
-"""A row of blocks as a differentiable JAX function that calls handlers.c."""
+"""Whether what is being traced may use the kernels, and how it calls one."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
 from trimtab.core.backend import jax
-from trimtab.core.errors import UsageError
 from trimtab.core.types import Array, Tree
-from trimtab.nets.layers import Activation, Dense, LayerNorm, Softmax
+from trimtab.nets.kernels import loading
 
-# These are as in the C files.
-STRIP = 64
-MOST_BLOCKS = 16
-ACTIVATIONS = {
-    None: 0,
-    Activation("relu"): 1,
-    Activation("tanh"): 2,
-    Softmax(): 3,
-    Softmax(True): 4,
-}
-_WHOLE = ("inputs", "width", "activation", "parameter", "input", "linear", "output", "rounds")
-BLOCK = np.dtype([(name, "i4") for name in _WHOLE] + [("epsilon", "f4")])
-
-MOST_EXACT_INPUTS, LEAST_ROUNDED_WIDTH = 64, 32
-"""A smaller layer gains little from bfloat16, and a controller's few inputs need their digits."""
+_allowed = ContextVar("allowed", default=False)
+_used = ContextVar[dict[str, str] | None]("used", default=None)
 
 
-class Block(NamedTuple):
-    dense: Dense
-    norm: LayerNorm | None = None
-    activation: Activation | Softmax | None = None
+@contextmanager
+def allowing(wanted: bool = True) -> Iterator[bool]:
+    """Yields whether the kernels can run on the device that is in use."""
+    device = jax.config.values["jax_default_device"]
+    token = _allowed.set(wanted and loading.suit(device) and not loading.obstacle())
+    try:
+        yield _allowed.get()
+    finally:
+        _allowed.reset(token)
 
 
-def parameter_shapes(blocks: Sequence[Block], inputs: int) -> list[tuple[str, tuple[int, ...]]]:
-    """The names and shapes of the weights, in the order that the kernels take them."""
-    shapes: list[tuple[str, tuple[int, ...]]] = []
-    for dense, norm, _ in blocks:
-        shapes += [(f"{dense.name}.weight", (inputs, dense.width))]
-        vectors = [f"{norm.name}.gain", f"{norm.name}.shift"] if norm else []
-        shapes += [(name, (dense.width,)) for name in (f"{dense.name}.bias", *vectors)]
-        inputs = dense.width
-    return shapes
+def take(arrays: Tree, dtypes: Sequence[Any] = (np.float32,)) -> bool:
+    """Whether the kernels are allowed, and these are arrays of a kind that they read."""
+    leaves = jax.tree.leaves(arrays) if _allowed.get() else []
+    return bool(leaves) and all(getattr(leaf, "dtype", object) in dtypes for leaf in leaves)
 
 
-@cache
-def network(
-    blocks: tuple[Block, ...], inputs: int, bfloat16: bool
-) -> Callable[[Array, list[Array]], Array]:
-    """x [B, inputs], parameters -> y [B, outputs]. Nothing checks their shapes from here on."""
-    table, length = _table(blocks, inputs, bfloat16)
-
-    def call(name: str, shapes: list[tuple[int, ...]], *arrays: Array) -> list[Array]:
-        results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
-        handler = jax.ffi.ffi_call(f"trimtab_{name}", results, vmap_method="broadcast_all")
-        return list(handler(*arrays, blocks=table))
-
-    @jax.custom_vjp
-    def taped(x: Array, parameters: list[Array]) -> list[Array]:
-        tapes = (math.ceil(len(x) / STRIP), length, STRIP)
-        return call("forward", [tapes, (len(x), blocks[-1].dense.width)], x, *parameters)
-
-    def forward(x: Tree, parameters: list[Tree]) -> tuple[list[Array], Tree]:
-        values = [parameter.value for parameter in parameters]
-        # Through `taped` again, so that a loss can be differentiated from outside its own
-        # `jax.grad` as well, which is how an encoder learns.
-        tapes, y = taped(x.value, values)
-        return [tapes, y], (tapes, values, x.value if x.perturbed else None)
-
-    def backward(kept: Tree, slopes: list[Array]) -> Tree:
-        (tapes, parameters, x), dy = jax.lax.stop_gradient((kept, slopes[1]))
-        shapes = [tapes.shape] if x is None else [tapes.shape, x.shape]
-        gradient_tapes, *dx = call("backward", shapes, dy, tapes, *parameters)
-        # A call of its own, which XLA drops where only the input needs a gradient.
-        shapes = [parameter.shape for parameter in parameters]
-        found = dx[0] if dx else None, call("gradients", shapes, tapes, gradient_tapes)
-        return _final()(found, (kept, slopes[1]))
-
-    taped.defvjp(forward, backward, symbolic_zeros=True)
-    return lambda x, parameters: taped(x, parameters)[1]
+def like(shape: Sequence[int], dtype: Any = np.float32) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype)
 
 
-@cache
-def _final() -> Callable[[Tree, Tree], Tree]:
-    """Passes on a gradient, and raises if that is differentiated by its sources in turn."""
-
-    def forward(*arguments: Tree) -> tuple[Tree, None]:
-        return final(*jax.custom_derivatives.custom_vjp_primal_tree_values(arguments)), None
-
-    def backward(_: None, slopes: Tree) -> tuple[None, None]:
-        if any(type(s) is not jax.custom_derivatives.SymbolicZero for s in jax.tree.leaves(slopes)):
-            raise UsageError("The C kernels have no second derivatives. Pass --no-c-kernels.")
-        return None, None
-
-    final = jax.custom_vjp(lambda gradient, sources: gradient)
-    final.defvjp(forward, backward, symbolic_zeros=True)
-    return final
-
-
-def is_wide(inputs: int, outputs: int) -> bool:
-    return inputs > MOST_EXACT_INPUTS and outputs >= LEAST_ROUNDED_WIDTH
+def call(
+    name: str,
+    operands: Sequence[Array],
+    results: Sequence[Any],
+    table: np.ndarray | None = None,
+    in_place: Mapping[int, int] | None = None,
+) -> list[Array]:
+    """Nothing checks shapes from here on. `in_place` has the result that an operand turns into."""
+    note_use(kernels=str(loading.instruction_set()))
+    handler = jax.ffi.ffi_call(
+        f"trimtab_{name}",
+        [like(each.shape, each.dtype) for each in results],
+        vmap_method="broadcast_all",
+        input_output_aliases=dict(in_place or {}),
+    )
+    words = np.zeros(1, np.int32) if table is None else table.view(np.int32)
+    return list(handler(*operands, table=words))
 
 
-def _table(blocks: Sequence[Block], inputs: int, bfloat16: bool = False) -> tuple[np.ndarray, int]:
-    """The blocks as network.h reads them, and the length of their tape."""
-    rows, parameter, start = [], 0, 0
-    for dense, norm, activation in blocks:
-        linear = start + inputs
-        output = linear + dense.width + 1 if norm else linear
-        kind, epsilon = ACTIVATIONS[activation], norm.epsilon if norm else 0
-        rounds = bfloat16 and is_wide(inputs, dense.width)
-        rows.append((inputs, dense.width, kind, parameter, start, linear, output, rounds, epsilon))
-        inputs, parameter, start = dense.width, parameter + (4 if norm else 2), output
-    return np.array(rows, BLOCK).view(np.int32), start + inputs
+@contextmanager
+def noting_use() -> Iterator[dict[str, str]]:
+    """Entries for a run's record, which arrive if what is traced meanwhile calls the kernels."""
+    token = _used.set(used := dict[str, str]())
+    try:
+        yield used
+    finally:
+        _used.reset(token)
+        note_use(**used)
+
+
+def note_use(**entries: str) -> None:
+    if (used := _used.get()) is not None:
+        used |= entries

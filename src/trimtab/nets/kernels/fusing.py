@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +12,8 @@ from trimtab.core.backend import jax
 from trimtab.core.protocols import Layer, Step, rewriting
 from trimtab.core.types import Array, Weights
 from trimtab.nets.kernels import loading
-from trimtab.nets.kernels.calls import (
+from trimtab.nets.kernels.calls import allowing, note_use
+from trimtab.nets.kernels.passes import (
     ACTIVATIONS,
     MOST_BLOCKS,
     Block,
@@ -29,35 +29,16 @@ MOST_WEIGHTS = 2**17
 """In one layer. XLA spreads a larger product over more cores than a batch has strips."""
 
 
-_used = ContextVar[dict[str, str] | None]("used", default=None)
-
-
-@contextmanager
-def noting_use() -> Iterator[dict[str, str]]:
-    """Entries for a run's record, which arrive if what is traced meanwhile calls the kernels."""
-    token = _used.set(used := dict[str, str]())
-    try:
-        yield used
-    finally:
-        _used.reset(token)
-        note_use(**used)
-
-
-def note_use(**entries: str) -> None:
-    if (used := _used.get()) is not None:
-        used |= entries
-
-
 @contextmanager
 def fusing(bfloat16: bool = False) -> Iterator[None]:
     """Within it, `forward` traces to the kernels where it can. They have only first gradients."""
-    usable = loading.suit(jax.config.values["jax_default_device"]) and not loading.obstacle()
-    rounds = usable and bfloat16 and loading.gains_from_bfloat16()
-    token = rewriting.set(partial(fuse, bfloat16=rounds) if usable else tuple)
-    try:
-        yield
-    finally:
-        rewriting.reset(token)
+    with allowing() as usable:
+        rounds = usable and bfloat16 and loading.gains_from_bfloat16()
+        token = rewriting.set(partial(fuse, bfloat16=rounds) if usable else tuple)
+        try:
+            yield
+        finally:
+            rewriting.reset(token)
 
 
 @dataclass(frozen=True)
@@ -76,7 +57,6 @@ class Fused:
             and all(0 < array.size <= MOST_WEIGHTS for array in parameters)
             and all(weights[name].shape == shape for name, shape in shapes)
         ):
-            note_use(kernels=str(loading.instruction_set()))
             if self.bfloat16 and any(len(shape) == 2 and is_wide(*shape) for _, shape in shapes):
                 note_use(matmul_precision="bfloat16")
             y = network(self.blocks, inputs, self.bfloat16)(x.reshape(-1, inputs), parameters)

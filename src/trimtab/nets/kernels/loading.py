@@ -11,7 +11,9 @@ from trimtab.core.backend import jax
 from trimtab.nets.kernels.building import BUILT, INSTRUCTION_SETS, library_name, this_platform
 
 FEATURES: dict[str, bool] = __cpu_features__
-HANDLERS = ("trimtab_forward", "trimtab_backward", "trimtab_gradients")
+_KERNELS = "forward backward gradients convolve convolve_back adam soft_update project"
+_KERNELS += " find_leaves assign_leaves split join"
+HANDLERS = tuple(f"trimtab_{name}" for name in _KERNELS.split())
 
 
 def suit(device: Any) -> bool:
@@ -31,14 +33,12 @@ def instruction_set() -> str | None:
 @cache
 def obstacle() -> str | None:
     """Makes the kernels ready on a processor that they suit, or says why they cannot be."""
-    path = _path()
-    if not path.exists():
+    if not _path().exists():
         return "this install has no build of them. Install trimtab again, with pip's -v to see why."
     jax.devices("cpu")  # XLA puts off a registration, and so its refusal, until it has started.
     try:
-        library = ctypes.CDLL(str(path))
         for handler in HANDLERS:
-            jax.ffi.register_ffi_target(handler, jax.ffi.pycapsule(library[handler]), "cpu")
+            jax.ffi.register_ffi_target(handler, jax.ffi.pycapsule(library()[handler]), "cpu")
     except (OSError, jax.errors.JaxRuntimeError) as error:
         return f"they do not load ({error}). Install trimtab again."
     return None
@@ -47,7 +47,12 @@ def obstacle() -> str | None:
 @cache
 def gains_from_bfloat16() -> bool:
     """Only for kernels that have no obstacle."""
-    return bool(ctypes.CDLL(str(_path())).trimtab_gains_from_bfloat16())
+    return bool(library().trimtab_gains_from_bfloat16())
+
+
+@cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(_path()))
 
 
 def _path() -> Path:

@@ -2,13 +2,15 @@
 // The forward pass leaves its results on a tape. The backward pass fills a second tape of the same
 // layout with their gradients, and the gradients of the parameters are read from the two.
 
+#pragma once
+
 #include <math.h>
 
 #include "bfloat16.h"
 
 enum { NONE, RELU, TANH, SOFTMAX, LOG_SOFTMAX };
 
-// As BLOCK in calls.py. `input`, `linear` and `output` are positions on the tape.
+// As BLOCK in passes.py. `input`, `linear` and `output` are positions on the tape.
 typedef struct {
   int32_t inputs, width, activation;
   int32_t parameter;  // The index of its weight, which the bias, gain and shift follow.
@@ -110,8 +112,8 @@ static void normalize_backward(Block block, const Strip *tape, Strip *gradients,
   }
 }
 
-static void block_forward(Block block, float **parameters, Strip *tape) {
-  float **own = parameters + block.parameter;
+static void block_forward(Block block, float *const *parameters, Strip *tape) {
+  float *const *own = parameters + block.parameter;
   Strip *x = tape + block.linear, *y = tape + block.output;
   Matrix weight = {own[0], block.width, block.inputs, 1, block.width};
   // ReLU is part of the pass before it. Each activation lets a NaN through, so that it is noticed.
@@ -126,9 +128,9 @@ static void block_forward(Block block, float **parameters, Strip *tape) {
 }
 
 // From the gradient of the block's output to that of its input, if that is wanted.
-static void block_backward(Block block, float **parameters, const Strip *tape, Strip *gradients,
+static void block_backward(Block block, float *const *parameters, const Strip *tape, Strip *gradients,
                            int to_input) {
-  float **own = parameters + block.parameter;
+  float *const *own = parameters + block.parameter;
   const Strip *y = tape + block.output;
   Strip *dy = gradients + block.output, *dx = gradients + block.input;
   for (Size f = 0; f < block.width; f++) {
@@ -206,9 +208,9 @@ static float batch_sum(Tapes gradients, Size position, Tapes tapes, Size factor)
 }
 
 // The gradients of all that belongs to at most STRIP of the block's outputs, from `first` on.
-static void parameter_gradients(Block block, float **results, Tapes tapes, Tapes gradients,
+static void parameter_gradients(Block block, float *const *results, Tapes tapes, Tapes gradients,
                                 Size first) {
-  float **own = results + block.parameter;
+  float *const *own = results + block.parameter;
   for (Size row = 0; row < block.inputs; row += STRIP)
     weight_gradient(block, own[0], tapes, gradients, row, first);
   for (Size f = first; f < least(first + STRIP, block.width); f++) {

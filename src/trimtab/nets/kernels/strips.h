@@ -1,6 +1,8 @@
 // Arithmetic on strips. A strip holds one feature for STRIP rows of a batch, so every operation
 // runs along the batch: a narrow layer wastes no vector lanes, and weights need no packing.
 
+#pragma once
+
 #include <stdint.h>
 #include <string.h>
 

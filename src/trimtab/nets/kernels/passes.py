@@ -1,0 +1,116 @@
+"""A row of blocks as a differentiable JAX function that calls the kernels."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.core.backend import jax
+from trimtab.core.errors import UsageError
+from trimtab.core.types import Array, Tree
+from trimtab.nets.kernels import calls
+from trimtab.nets.layers import Activation, Dense, LayerNorm, Softmax
+
+# These are as in the C files.
+STRIP = 64
+MOST_BLOCKS = 16
+ACTIVATIONS = {
+    None: 0,
+    Activation("relu"): 1,
+    Activation("tanh"): 2,
+    Softmax(): 3,
+    Softmax(True): 4,
+}
+_WHOLE = ("inputs", "width", "activation", "parameter", "input", "linear", "output", "rounds")
+BLOCK = np.dtype([(name, "i4") for name in _WHOLE] + [("epsilon", "f4")])
+
+MOST_EXACT_INPUTS, LEAST_ROUNDED_WIDTH = 64, 32
+"""A smaller layer gains little from bfloat16, and a controller's few inputs need their digits."""
+
+
+class Block(NamedTuple):
+    dense: Dense
+    norm: LayerNorm | None = None
+    activation: Activation | Softmax | None = None
+
+
+def parameter_shapes(blocks: Sequence[Block], inputs: int) -> list[tuple[str, tuple[int, ...]]]:
+    """The names and shapes of the weights, in the order that the kernels take them."""
+    shapes: list[tuple[str, tuple[int, ...]]] = []
+    for dense, norm, _ in blocks:
+        shapes += [(f"{dense.name}.weight", (inputs, dense.width))]
+        vectors = [f"{norm.name}.gain", f"{norm.name}.shift"] if norm else []
+        shapes += [(name, (dense.width,)) for name in (f"{dense.name}.bias", *vectors)]
+        inputs = dense.width
+    return shapes
+
+
+@cache
+def network(
+    blocks: tuple[Block, ...], inputs: int, bfloat16: bool
+) -> Callable[[Array, list[Array]], Array]:
+    """x [B, inputs], parameters -> y [B, outputs]. Nothing checks their shapes from here on."""
+    table, length = _table(blocks, inputs, bfloat16)
+
+    def call(name: str, shapes: list[tuple[int, ...]], *arrays: Array) -> list[Array]:
+        return calls.call(name, arrays, list(map(calls.like, shapes)), table)
+
+    @jax.custom_vjp
+    def taped(x: Array, parameters: list[Array]) -> list[Array]:
+        tapes = (math.ceil(len(x) / STRIP), length, STRIP)
+        return call("forward", [tapes, (len(x), blocks[-1].dense.width)], x, *parameters)
+
+    def forward(x: Tree, parameters: list[Tree]) -> tuple[list[Array], Tree]:
+        values = [parameter.value for parameter in parameters]
+        # Through `taped` again, so that a loss can be differentiated from outside its own
+        # `jax.grad` as well, which is how an encoder learns.
+        tapes, y = taped(x.value, values)
+        return [tapes, y], (tapes, values, x.value if x.perturbed else None)
+
+    def backward(kept: Tree, slopes: list[Array]) -> Tree:
+        (tapes, parameters, x), dy = jax.lax.stop_gradient((kept, slopes[1]))
+        shapes = [tapes.shape] if x is None else [tapes.shape, x.shape]
+        gradient_tapes, *dx = call("backward", shapes, dy, tapes, *parameters)
+        # A call of its own, which XLA drops where only the input needs a gradient.
+        shapes = [parameter.shape for parameter in parameters]
+        found = dx[0] if dx else None, call("gradients", shapes, tapes, gradient_tapes)
+        return final()(found, (kept, slopes[1]))
+
+    taped.defvjp(forward, backward, symbolic_zeros=True)
+    return lambda x, parameters: taped(x, parameters)[1]
+
+
+@cache
+def final() -> Callable[[Tree, Tree], Tree]:
+    """Passes on a gradient, and raises if that is differentiated by its sources in turn."""
+
+    def forward(*arguments: Tree) -> tuple[Tree, None]:
+        return passing(*jax.custom_derivatives.custom_vjp_primal_tree_values(arguments)), None
+
+    def backward(_: None, slopes: Tree) -> tuple[None, None]:
+        if any(type(s) is not jax.custom_derivatives.SymbolicZero for s in jax.tree.leaves(slopes)):
+            raise UsageError("The C kernels have no second derivatives. Pass --no-c-kernels.")
+        return None, None
+
+    passing = jax.custom_vjp(lambda gradient, sources: gradient)
+    passing.defvjp(forward, backward, symbolic_zeros=True)
+    return passing
+
+
+def is_wide(inputs: int, outputs: int) -> bool:
+    return inputs > MOST_EXACT_INPUTS and outputs >= LEAST_ROUNDED_WIDTH
+
+
+def _table(blocks: Sequence[Block], inputs: int, bfloat16: bool = False) -> tuple[np.ndarray, int]:
+    """The blocks as network.h reads them, and the length of their tape."""
+    rows, parameter, start = [], 0, 0
+    for dense, norm, activation in blocks:
+        linear = start + inputs
+        output = linear + dense.width + 1 if norm else linear
+        kind, epsilon = ACTIVATIONS[activation], norm.epsilon if norm else 0
+        rounds = bfloat16 and is_wide(inputs, dense.width)
+        rows.append((inputs, dense.width, kind, parameter, start, linear, output, rounds, epsilon))
+        inputs, parameter, start = dense.width, parameter + (4 if norm else 2), output
+    return np.array(rows, BLOCK).view(np.int32), start + inputs

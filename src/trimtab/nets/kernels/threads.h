@@ -1,0 +1,75 @@
+// Shares a kernel's tasks between the caller and XLA's other threads.
+// A task writes only its own part of the results, so they do not depend on who runs it.
+
+#pragma once
+
+#include <stdatomic.h>
+
+#include "call.h"
+
+#ifdef _WIN32
+__declspec(dllimport) int SwitchToThread(void);
+#define sched_yield SwitchToThread
+#else
+#include <sched.h>
+#endif
+
+enum { SHARED_WORK = 1000000 };  // Multiplications below which a second thread gains nothing.
+// Waking a thread takes longer than many a kernel, so a helper looks this often for the next job.
+enum { PATIENCE = 1000 };
+
+typedef void Task(const void *subject, Size index);
+
+typedef struct {
+  Task *task;
+  const void *subject;
+  Size count;
+  _Atomic Size claimed, left;  // `left` falls as helpers take tasks from the end.
+} Job;
+
+static struct {
+  _Atomic(Job *) job;
+  _Atomic Size is_taken, helpers, at_work;
+} board;
+
+static void help(void *nothing) {
+  for (int idle = 0; idle < PATIENCE; idle++, sched_yield()) {
+    if (!board.job) continue;
+    board.at_work++;  // The job is on its caller's stack, which waits for this to fall again.
+    Job *job = board.job;
+    for (; job && job->claimed++ < job->count; idle = 0) job->task(job->subject, --job->left);
+    board.at_work--;
+  }
+  board.helpers--;
+}
+
+// Without a pool of threads the caller does all the work, so its errors are dropped.
+static int failed(XLA_FFI_CallFrame *frame, XLA_FFI_Error *error) {
+  XLA_FFI_Error_Destroy_Args args = {sizeof args, .error = error};
+  if (error) frame->api->XLA_FFI_Error_Destroy(&args);
+  return error != NULL;
+}
+
+static void share(const Call *call, Task *task, const void *subject, Size count, Size work) {
+  XLA_FFI_CallFrame *frame = call->frame;
+  Size threads = 1;
+  XLA_FFI_ThreadPool_NumThreads_Args ask = {sizeof ask, .ctx = frame->ctx, .num_threads = &threads};
+  if (work >= SHARED_WORK && count > 1 && frame->api)
+    failed(frame, frame->api->XLA_FFI_ThreadPool_NumThreads(&ask));
+  if (threads < 2 || atomic_exchange(&board.is_taken, 1)) {
+    for (Size index = 0; index < count; index++) task(subject, index);
+    return;
+  }
+  Job job = {task, subject, count, 0, count};
+  board.job = &job;
+  XLA_FFI_ThreadPool_Schedule_Args order = {sizeof order, NULL, frame->ctx, help, NULL};
+  for (Size missing = least(threads, count) - 1 - board.helpers; missing > 0; missing--) {
+    board.helpers++;
+    if (failed(frame, frame->api->XLA_FFI_ThreadPool_Schedule(&order))) board.helpers--;
+  }
+  // From opposite ends, each thread tends to get the rows that are still in its cache.
+  for (Size index = 0; job.claimed++ < count; index++) task(subject, index);
+  board.job = NULL;
+  while (board.at_work) sched_yield();
+  board.is_taken = 0;
+}
