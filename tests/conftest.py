@@ -11,6 +11,7 @@ import trimtab
 from trimtab.core.backend import jax
 from trimtab.learners import LEARNERS
 from trimtab.loops.train_step import TrainStep
+from trimtab.nets.kernels.calls import note_use, noting_use
 
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 # Exact resumption is promised on one CPU, and two test processes share the machine.
@@ -42,14 +43,16 @@ def _trace_each_small_agent_once():
     def compile_once(step, clock):
         agent = step._agent
         text = repr((agent, jax.tree.map(jax.typeof, step._state), jax.config.values))
-        # Code and data do not show in full in the text, and kernels are noted while tracing.
+        # Code and data do not show in full in the text.
         is_shown = not any(sign in text for sign in (" at 0x", "array(", ".py:"))
         is_small = "batch_size=16," in text or "batch_size=8," in text
         if not (is_shown and is_small and type(agent.learner) in LEARNERS.values()):
             return compile_anew(step, clock)
         if text not in programs:
-            programs[text] = compile_anew(step, clock)
-        return programs[text]
+            with noting_use() as used:
+                programs[text] = compile_anew(step, clock), used
+        note_use(**programs[text][1])
+        return programs[text][0]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TrainStep, "_compile", compile_once)

@@ -65,10 +65,7 @@ def test_learner(algorithm, kind):
 def test_example(path):
     steps = BUDGETS.get(path.stem, 2_100 if path.stem.startswith("ppo") else 200)
     record = train("--config", path, "--eval-episodes", 1, steps=steps)
-    if path.stem == "naf-linear-quadratic":  # The kernels have no SiLU.
-        assert record["kernels"] is None
-    else:
-        assert_kernels_ran(record)
+    assert_kernels_ran(record)
 
 
 def test_a_control_task():

@@ -12,15 +12,16 @@ import jax
 import numpy as np
 import pytest
 import test_shortcuts as shortcuts
-from test_kernels import drawn, everything, fused
+from test_kernels import drawn, everything
 
 from trimtab.nets.kernels import building, loading
+from trimtab.nets.kernels.fusing import fusing
 
 pytest.importorskip("ziglang")
 TESTS = Path(__file__).parent
 
 
-def emulated(program, name, results, *, input_output_aliases, **_):
+def emulated(program, called, name, results, *, input_output_aliases, **_):
     """In place of `jax.ffi.ffi_call`."""
 
     def described(arrays):
@@ -28,7 +29,8 @@ def emulated(program, name, results, *, input_output_aliases, **_):
         for array in map(np.asarray, arrays):
             yield from (np.int64([array.itemsize, array.ndim, *array.shape]), array)
 
-    def run(table, *operands):
+    def run(*operands, table):
+        called.add(name)
         made = [np.zeros(each.shape, each.dtype) for each in results]
         for operand, result in input_output_aliases.items():
             made[result][...] = operands[operand]
@@ -37,27 +39,26 @@ def emulated(program, name, results, *, input_output_aliases, **_):
         said = io.BytesIO(
             subprocess.check_output(command, input=b"".join(x.tobytes() for x in sent))
         )
-        return [np.frombuffer(said.read(x.nbytes), x.dtype).reshape(x.shape) for x in made]
+        return jax.device_put([np.ndarray(x.shape, x.dtype, said.read(x.nbytes)) for x in made])
 
-    return lambda *operands, table: jax.pure_callback(partial(run, table), results, *operands)
+    return run
 
 
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user")
 def test_the_neon_build_is_right(tmp_path, monkeypatch):
     program, flags = tmp_path / "alone", ("-static", f"-I{building.SOURCES}")
     building.compile_c("aarch64-linux-musl", "neon", TESTS / "kernels_alone.c", program, *flags)
-    monkeypatch.setattr(jax.ffi, "ffi_call", partial(emulated, program))
+    called = set()
+    monkeypatch.setattr(jax.ffi, "ffi_call", partial(emulated, program, called))
     cases = {name: shortcuts.drawn(name) for name in shortcuts.CASES}
     for name in "critic", "ragged", "threads", "mean of atoms", "log of atoms":
         layers, weights, x = drawn(name)
         cases[name] = everything(layers), weights, x
     for name, (function, *arguments) in cases.items():
-        compiled = fused(function).lower(*arguments).compile()
-        assert "callback" in compiled.as_text()
-        assert 'target="trimtab_' not in compiled.as_text()
-        shortcuts.require_close(
-            compiled(*arguments), shortcuts.wanted_of(name, function, *arguments)
-        )
+        with fusing():  # Not compiled, so that the emulator gets numbers.
+            got = function(*arguments)
+        shortcuts.require_close(got, shortcuts.wanted_of(name, function, *arguments))
+    assert called == set(loading.HANDLERS)
 
 
 # Zig takes minutes to make Windows' own libraries.
