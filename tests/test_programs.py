@@ -55,7 +55,7 @@ agent = built()
 first = digest(agent)
 assert first and first == digest(built())
 
-others = [digest(built(tau=0.061)), digest(built("td3")), digest(agent, "shapes")]
+others = [digest(built(tau=0.061)), digest(built("td3"))]
 others.append(digest(replace(agent, c_kernels=False)))
 with jax.default_matmul_precision("highest"):
     others.append(digest(agent))

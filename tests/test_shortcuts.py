@@ -1,6 +1,9 @@
 """The kernels beside those for rows of layers, each against its definition."""
 
 import hashlib
+import re
+from collections import OrderedDict
+from dataclasses import replace
 from functools import partial
 
 import gymnasium
@@ -11,6 +14,7 @@ from test_kernels import in_new_process
 
 import trimtab
 from trimtab.core.protocols import rewriting
+from trimtab.loops import train_step
 from trimtab.loops.packing import Packing
 from trimtab.nets.atoms import Atoms
 from trimtab.nets.kernels import acting, loading
@@ -179,7 +183,33 @@ def test_a_nan_is_passed_on_and_stays_within_its_row():
 
 def test_shapes_that_differ_never_reach_c():
     targets, online = np.ones((4, 3), np.float32), np.zeros(3, np.float32)
-    assert "trimtab_" not in native(soft_update).lower(targets, online, 0.5).as_text()
+    assert "trimtab_" not in native(soft_update).lower(targets, online, tau=0.5).as_text()
+    both = {"w": targets, "b": online}
+    with pytest.raises(ValueError, match="type"):  # Equal dicts, whose leaves are in other orders.
+        native(soft_update)(OrderedDict(both), both, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "more"),
+    [
+        ("Pendulum-v1", {}, "adam project"),
+        ("Pendulum-v1", {"priority": {"kind": "lap"}}, "adam find_leaves assign_leaves"),
+        ("toys:Spot", {"optimizer": "optax:lion"}, "convolve convolve_back"),
+    ],
+)
+def test_a_real_update_calls_them(monkeypatch, env, settings, more):
+    called = set()
+
+    def trace_alone(function, identity, arguments, options):
+        called.update(re.findall(r"@trimtab_(\w+)", function.lower(*arguments).as_text()))
+        if function.__name__ == "_advance":
+            raise SystemExit
+        return tuple
+
+    monkeypatch.setattr(train_step, "prepared", trace_alone)
+    with pytest.raises(SystemExit):
+        trimtab.train("sac", env, steps=200, quiet=True, **settings)
+    assert called >= {"forward", "backward", "gradients", "soft_update", *more.split()}
 
 
 @pytest.fixture
@@ -223,6 +253,16 @@ def test_acting_follows_weights_that_are_overwritten_or_replaced(act):
     np.testing.assert_allclose(act(layers, weights, x), forward(layers, weights, x), atol=1e-5)
     weights["a.weight"] = -weights["a.weight"]
     np.testing.assert_allclose(act(layers, weights, x), forward(layers, weights, x), atol=1e-5)
+
+
+def test_acting_binds_once_for_equal_layers_and_for_each_set_of_weights(act, monkeypatch):
+    rng, bindings, bound = np.random.default_rng(0), [], acting.Row._bound
+    (layers, first), (_, second), x = policy(rng), policy(rng), normal(rng, 2, 9)
+    monkeypatch.setattr(acting.Row, "_bound", lambda *given: bindings.append(1) or bound(*given))
+    for weights in first, second, first, second:
+        got = act(map(replace, layers), weights, x)
+        np.testing.assert_allclose(got, forward(layers, weights, x), atol=1e-5)
+    assert len(bindings) == 2
 
 
 def test_acting_leaves_to_numpy_what_it_cannot_read(act):

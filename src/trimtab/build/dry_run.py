@@ -35,7 +35,8 @@ def dry_run(agent: ActorLearner, rows: int) -> ActorLearner:
         action = learner.propose(learner.weights(state), block.observation[0], block.action[0])
     if action.shape != block.action[0].shape:
         raise UsageError(f"The policy gives {action.shape[1:]} actions, not {agent.spec.actions}.")
-    if type(learner) in LEARNERS.values() and not any(n.optimizer for n in networks_of(learner)):
+    is_built_in = type(learner) in LEARNERS.values()
+    if is_built_in and not any(n.optimizer for n in networks_of(learner)):
         return agent  # Tracing would add to every start.
     _require_losses_in_use(type(learner))
 
@@ -59,7 +60,7 @@ def dry_run(agent: ActorLearner, rows: int) -> ActorLearner:
         raise UsageError("update should return a TD error for each row of the batch, of shape [B].")
     if shapes != dict.fromkeys(getattr(learner, "metrics", ()), ()):
         raise UsageError(f"update should return a scalar for each name in metrics, got {shapes}.")
-    return agent if results else replace(agent, c_kernels=False)
+    return agent if results or is_built_in else replace(agent, c_kernels=False)
 
 
 def _require_losses_in_use(kind: type[Learner]) -> None:

@@ -19,6 +19,7 @@ from trimtab.core.types import Array, Clock, Transition, Tree
 from trimtab.loops.base import Counters
 from trimtab.loops.packing import Bundling, Packing, assign
 from trimtab.loops.programs.cache import prepared
+from trimtab.loops.programs.identity import digest
 from trimtab.nets.kernels.calls import allowing
 
 
@@ -94,9 +95,10 @@ class TrainStep:
         """`_plan` and `_advance`. XLA compiles the one while Python traces the other."""
         with collector_paused(), allowing(self._agent.c_kernels), ThreadPoolExecutor(1) as compiler:
             plan, advance = jax.jit(self._plan), jax.jit(self._advance, donate_argnums=0)
-            planning = compiler.submit(prepared(plan, self._agent, (self._state, clock), {}))
+            identity = digest(self._agent)
+            planning = compiler.submit(prepared(plan, identity, (self._state, clock), {}))
             arguments, options = (self._state, self._sent.words), compiler_options(self._agent)
-            advance = prepared(advance, self._agent, arguments, options)()
+            advance = prepared(advance, identity, arguments, options)()
         return planning.result(), advance
 
     def _lagged(self, clock: Clock) -> Clock:

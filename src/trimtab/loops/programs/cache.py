@@ -1,6 +1,7 @@
 """Compiled programs as files, within JAX's cache folder and as trusted as that."""
 
 import gzip
+import hashlib
 import os
 import pickle
 import platform
@@ -15,7 +16,6 @@ from typing import Any
 
 from trimtab.core.backend import jax
 from trimtab.core.types import Tree
-from trimtab.loops.programs.identity import digest
 from trimtab.nets.kernels import loading
 from trimtab.nets.kernels.calls import note_use, noting_use
 
@@ -23,16 +23,16 @@ MOST_FILES = 200
 
 
 def prepared(
-    function: Any, agent: object, arguments: tuple[Tree, ...], options: dict[str, str | bool]
+    function: Any, identity: str | None, arguments: tuple[Tree, ...], options: dict[str, str | bool]
 ) -> Callable[[], Any]:
     """Traces a jitted function, unless it has been kept. Any thread may then ask for the program.
 
-    The function must depend on nothing but the agent.
+    The function must depend on nothing but the agent whose digest is `identity`.
     """
     from jax.experimental.serialize_executable import deserialize_and_load
 
     shapes = [jax.typeof(leaf) for leaf in jax.tree.leaves(arguments)]
-    path = _path(agent, function.__qualname__, shapes, options)
+    path = _path(identity, function.__qualname__, shapes, options)
     if path:
         with suppress(OSError, EOFError, zlib.error):
             use, program, inputs, outputs = pickle.loads(gzip.decompress(path.read_bytes()))
@@ -43,16 +43,16 @@ def prepared(
         return partial(_compiled, function.lower(*arguments), options, path, use)
 
 
-def _path(agent: object, *more: object) -> Path | None:
+def _path(identity: str | None, *more: object) -> Path | None:
     config = jax.config.values
     folder = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
     on_cpu = getattr(config["jax_default_device"], "platform", None) == "cpu"
-    if not (folder and "://" not in folder and on_cpu):
+    if not (identity and folder and "://" not in folder and on_cpu):
         return None
     # Machines of several kinds may share a home folder.
     machine = platform.node(), loading.FEATURES, *map(os.getenv, ("XLA_FLAGS", "PJRT_NPROC"))
-    name = digest(agent, machine, *more)
-    return Path(folder, "programs", f"{name}.gz") if name else None
+    name = hashlib.sha256(repr((identity, machine, more)).encode()).hexdigest()
+    return Path(folder, "programs", f"{name}.gz")
 
 
 def _compiled(

@@ -24,11 +24,11 @@ class _Foreign(Exception):
     """Something whose behavior a digest would not capture."""
 
 
-def digest(agent: object, *more: object) -> str | None:
+def digest(agent: object) -> str | None:
     """None if the agent holds data or the user's code, or if such code has been patched in."""
     has_kernels = loading.suit("cpu") and not loading.obstacle()
     versions = [import_module(name).__version__ for name in ("jax", "jaxlib", "optax", "numpy")]
-    setting = sys.version, versions, jax.config.values, has_kernels, more
+    setting = sys.version, versions, jax.config.values, has_kernels
     try:
         parts = [repr(setting), *_settings(agent)]
         for name in (*LIBRARIES, *sorted(filter(TRACED.match, list(sys.modules)))):

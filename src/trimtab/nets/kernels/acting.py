@@ -3,9 +3,9 @@
 import ctypes
 import itertools
 import math
-import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,70 +23,81 @@ ARRAYS = {Dense: ("weight", "bias"), Standardize: ("mean", "scale"), LayerNorm: 
 MOST_WORK = 1_000_000
 """Multiplications, beyond which NumPy's products win back the time of its calls."""
 MOST_KEPT = 256
-"""Rows of layers. A learner of the user's may make new ones at every step."""
+"""Of anything here. A learner of the user's may make new layers or arrays at every step."""
 
 
 class Acting:
     """A value for `rewriting`. Its steps have buffers of their own, so it serves one thread."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, ...], list[Step]] = {}
+        self._row = lru_cache(MOST_KEPT)(Row)
+        self._known: dict[tuple[int, ...], tuple[list[Step], object]] = {}
 
-    def __call__(self, layers: Sequence[Layer]) -> list[Step]:
-        key = tuple(map(id, layers))  # The steps keep the layers alive.
-        if (steps := self._known.get(key)) is None:
+    def __call__(self, layers: Iterable[Layer]) -> list[Step]:
+        layers = tuple(layers)
+        key = tuple(map(id, layers))  # Far quicker than their values.
+        if key not in self._known:
             if len(self._known) == MOST_KEPT:
                 self._known.clear()
-            steps = self._known[key] = []
+            steps: list[Step] = []
             for is_native, row in itertools.groupby(layers, lambda each: _kind(each) is not None):
-                own = tuple(row)
-                steps += [Row(own)] if is_native else own
-        return steps
+                own: tuple[Any, ...] = tuple(row)
+                steps += [self._row(own)] if is_native else own
+            self._known[key] = steps, layers  # So that no others get their ids.
+        return self._known[key][0]
+
+
+class Binding(NamedTuple):
+    """C reads the arrays where they lie, so it sees what is written into them later."""
+
+    arrays: list[Array]
+    buffers: list[np.ndarray]
+    """The input of each layer, and the last output. Empty if the kernel cannot take the arrays."""
+    stages: ctypes.c_void_p | None = None
 
 
 class Row:
     def __init__(self, layers: tuple[Any, ...]) -> None:
         self._layers, self._run = layers, loading.library().trimtab_act
         self._names = [name for layer in layers for name in _names(layer)]
-        self._shape: tuple[int, ...] | None = None
-        self._arrays: list[Array] = []
-        self._buffers: list[np.ndarray] = []
+        self._bindings: dict[tuple[Any, ...], Binding] = {}
 
     def __call__(self, weights: Weights, x: Array) -> Array:
         if type(x) is np.ndarray and x.dtype == np.float32:
-            # C reads the weights where they lie, so it sees what is written into them later.
-            are_same = map(operator.is_, map(weights.__getitem__, self._names), self._arrays)
-            if x.shape != self._shape or not all(are_same):
-                self._bind(weights, x.shape)
-            if self._buffers:
-                self._buffers[0][...] = x
-                self._run(self._address)
-                return self._buffers[-1].copy()
+            arrays = list(map(weights.__getitem__, self._names))
+            if (key := (x.shape, *map(id, arrays))) not in self._bindings:
+                if len(self._bindings) == MOST_KEPT:
+                    self._bindings.clear()
+                self._bindings[key] = self._bound(arrays, x.shape)
+            _, buffers, stages = self._bindings[key]
+            if buffers:
+                buffers[0][...] = x
+                self._run(stages)
+                return buffers[-1].copy()
         for layer in self._layers:
             x = layer(weights, x)
         return x
 
-    def _bind(self, weights: Weights, shape: tuple[int, ...]) -> None:
-        """Leaves no buffers if the kernel cannot take these."""
-        self._shape, self._arrays, self._buffers = shape, [weights[n] for n in self._names], []
-        rows = math.prod(shape[:-1])
-        if not (shape and all(map(_is_plain, self._arrays))):
-            return
-        if rows * sum(array.size for array in self._arrays) > MOST_WORK:
-            return
+    def _bound(self, arrays: list[Array], shape: tuple[int, ...]) -> Binding:
+        rows, remaining = math.prod(shape[:-1]), iter(arrays)
+        are_plain = shape and all(map(_is_plain, arrays))
+        if not are_plain or rows * sum(array.size for array in arrays) > MOST_WORK:
+            return Binding(arrays, [])
         buffers, stages = [np.zeros(shape, np.float32)], []
         for layer in self._layers:
-            own, inputs = [weights[name] for name in _names(layer)], buffers[-1].shape[-1]
+            own, inputs = [next(remaining) for _ in _names(layer)], buffers[-1].shape[-1]
             width = layer.width if type(layer) is Dense else inputs
             shapes = [(inputs, width) if type(layer) is Dense else (width,), (width,)]
             if own and [array.shape for array in own] != shapes:
-                return
+                return Binding(arrays, [])
             buffers.append(np.zeros((*shape[:-1], width), np.float32))
             x, y, first, second, *_ = [each.ctypes.data for each in (*buffers[-2:], *own)] + [0, 0]
             number = getattr(layer, "limit", getattr(layer, "epsilon", 0))
             stages.append((_kind(layer), rows, inputs, width, x, first, second, y, number))
-        self._stages = np.array([*stages, (0,) * len(stages[0])], STAGE)
-        self._address, self._buffers = ctypes.c_void_p(self._stages.ctypes.data), buffers
+        table = np.array([*stages, (0,) * len(stages[0])], STAGE)
+        return Binding(
+            arrays, buffers, table.ctypes.data_as(ctypes.c_void_p)
+        )  # It keeps the table.
 
 
 def _kind(layer: Layer) -> int | None:

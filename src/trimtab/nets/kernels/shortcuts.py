@@ -3,6 +3,7 @@
 Each takes the arguments of its definition, and returns None for those that it cannot serve.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
@@ -31,7 +32,8 @@ def shortcut(
 
     def decorate(definition: Any) -> Any:
         @wraps(definition)
-        def either(*arguments: Any) -> Tree:
+        def either(*given: Any, **named: Any) -> Tree:
+            arguments = inspect.signature(definition).bind(*given, **named).args
             if (kernel := find(*arguments)) is None:
                 return definition(*arguments)
             plain, fast = partial(definition, *arguments[:fixed]), jax.custom_jvp(kernel)
@@ -112,11 +114,12 @@ def join(parts: Sequence[Array]) -> Kernel | None:
 
 
 def _alike(first: Tree, *others: Tree) -> bool:
-    """Whether the kernels take these trees, and all have the same shapes."""
+    """Whether the kernels take these trees, and all have the same structure and shapes."""
     if not take((first, others)):
         return False
-    shapes = [jax.tree.map(lambda leaf: str(leaf.shape), tree) for tree in (first, *others)]
-    return all(each == shapes[0] for each in shapes)
+    flat = map(jax.tree.flatten, (first, *others))
+    forms = [([leaf.shape for leaf in leaves], structure) for leaves, structure in flat]
+    return all(each == forms[0] for each in forms)
 
 
 def _is_whole(tree: Sequence[Array]) -> bool:

@@ -1,6 +1,8 @@
 // Draws from the tree of priorities and changes it, as `replay/sum_tree.py` defines that.
 // Its levels are [nodes, CHILDREN], from the root to the leaves.
 
+#include <math.h>
+
 #include "call.h"
 
 enum { CHILDREN = 32 };
@@ -45,7 +47,8 @@ static void assign_leaves(const Call *call) {
   for (Size row = 0; row < count; row++)
     if (leaves[row] < size) level[leaves[row]] = 0;
   for (Size row = 0; row < count; row++)
-    if (leaves[row] < size && !(values[row] < level[leaves[row]])) level[leaves[row]] = values[row];
+    if (leaves[row] < size && (values[row] > level[leaves[row]] || isnan(values[row])))
+      level[leaves[row]] = values[row];
   for (Size depth = deepest - 1, span = CHILDREN; depth >= 0; depth--, span *= CHILDREN) {
     float *parents = out(call, depth);
     for (Size row = 0; row < count; row++) {
