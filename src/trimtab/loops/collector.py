@@ -1,4 +1,4 @@
-"""Acts in NumPy and writes each step into a block, for the host loop and for `trimtab.Agent`."""
+"""Acts without JAX and writes each step into a block, for the host loop and for `trimtab.Agent`."""
 
 import math
 import operator
@@ -31,7 +31,7 @@ class Collector:
     ) -> None:
         # Acting may call the user's own candidates.
         self._act = partial(outside, agent.act) if agent.learner.chooser else agent.act
-        is_native = agent.c_kernels and loading.suit("cpu") and not loading.obstacle()
+        is_native = agent.c_kernels and loading.are_ready("cpu")
         self._rewriting: Callable[..., Any] = tuple
         if is_native and not agent.learner.chooser:
             self._rewriting = Acting()

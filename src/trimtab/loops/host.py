@@ -1,4 +1,4 @@
-"""The loop for simulators that run in Python. It acts in NumPy for a block, and then learns."""
+"""The loop for simulators that run in Python. It acts for a block, and then learns."""
 
 import time
 from collections.abc import Callable

@@ -94,7 +94,7 @@ class Agent:
         return self._steps
 
     def act(self, observation: Any) -> Any:
-        """An exploring action, in the environment's units. It runs in NumPy alone."""
+        """An exploring action, in the environment's units. It makes no call to JAX."""
         self._require_idle("act")
         frame, collector = self._encode(observation, "act"), self._collector
         if collector.position[0]:  # The newest frame may be fresher than the one `observe` got.

@@ -26,7 +26,7 @@ class _Foreign(Exception):
 
 def digest(agent: object) -> str | None:
     """None if the agent holds data or the user's code, or if such code has been patched in."""
-    has_kernels = loading.suit("cpu") and not loading.obstacle()
+    has_kernels = loading.are_ready("cpu")
     versions = [import_module(name).__version__ for name in ("jax", "jaxlib", "optax", "numpy")]
     setting = sys.version, versions, jax.config.values, has_kernels
     try:

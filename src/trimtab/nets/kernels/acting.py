@@ -95,9 +95,8 @@ class Row:
             number = getattr(layer, "limit", getattr(layer, "epsilon", 0))
             stages.append((_kind(layer), rows, inputs, width, x, first, second, y, number))
         table = np.array([*stages, (0,) * len(stages[0])], STAGE)
-        return Binding(
-            arrays, buffers, table.ctypes.data_as(ctypes.c_void_p)
-        )  # It keeps the table.
+        # A pointer from `data_as` keeps its array alive.
+        return Binding(arrays, buffers, table.ctypes.data_as(ctypes.c_void_p))
 
 
 def _kind(layer: Layer) -> int | None:

@@ -19,7 +19,7 @@ _used = ContextVar[dict[str, str] | None]("used", default=None)
 def allowing(wanted: bool = True) -> Iterator[bool]:
     """Yields whether the kernels can run on the device that is in use."""
     device = jax.config.values["jax_default_device"]
-    token = _allowed.set(wanted and loading.suit(device) and not loading.obstacle())
+    token = _allowed.set(wanted and loading.are_ready(device))
     try:
         yield _allowed.get()
     finally:

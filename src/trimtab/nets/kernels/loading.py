@@ -21,6 +21,10 @@ def suit(device: Any) -> bool:
     return kind == "cpu" and instruction_set() is not None
 
 
+def are_ready(device: Any) -> bool:
+    return suit(device) and not obstacle()
+
+
 def instruction_set() -> str | None:
     """The widest that this processor has, of those that the kernels are built for."""
     platform = this_platform()
