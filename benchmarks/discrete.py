@@ -3,7 +3,7 @@
     python benchmarks/discrete.py [TASK ...] [--learners auto ppo sb3] [--seeds 0 1 2]
 
 sb3 is Stable-Baselines3's PPO at the settings of the RL Baselines3 Zoo. Each run is a process of
-its own, and stops when 20 fresh episodes reach the target.
+its own, and stops when 20 fresh episodes reach the target. trimtab's return is that of 20 more.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 
 import gymnasium
 import numpy as np
@@ -85,14 +86,24 @@ ZOO = {
 }
 
 
-def ours(learner: str, task: str, seed: int) -> str:
+def ours(learner: str, task: str, seed: int) -> tuple[float, str]:
+    from overheads import command
+
     import trimtab
 
     env, target = TASKS[task]
     with tempfile.TemporaryDirectory() as out:
-        run = trimtab.train(learner, env, seed=seed, solve_at=target, out=out, quiet=True)
+        began = time.perf_counter()
+        command(f"train {learner} {env} --seed {seed} --solve-at {target} --out {out} --quiet")
+        seconds, run = time.perf_counter() - began, trimtab.Run(out)
         result = run.evaluate(EPISODES if target else 100)
-        return f"{run.record['steps']:,} steps, return {result.mean:.1f}"
+        return seconds, f"{run.record['steps']:,} steps, return {result.mean:.1f}"
+
+
+def race_sb3(python: str, task: str, seed: int) -> tuple[float, str]:
+    began = time.perf_counter()
+    text = subprocess.check_output([python, __file__, "--sb3", task, str(seed)], text=True)
+    return time.perf_counter() - began, text.strip()
 
 
 def theirs(task: str, seed: int) -> str:
@@ -116,23 +127,20 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
     parser.add_argument("--learners", nargs="+", default=["auto", "ppo"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--python", default=sys.executable, help="one that has sb3 and Box2D")
+    parser.add_argument("--sb3", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.one:
-        learner, task, seed = arguments.one
-        return print(
-            theirs(task, int(seed)) if learner == "sb3" else ours(learner, task, int(seed))
-        )
-    for task in arguments.tasks:
-        for seed in arguments.seeds:
-            for learner in (each for each in arguments.learners if each != "sb3" or task in ZOO):
-                began, command = (
-                    time.perf_counter(),
-                    [sys.executable, __file__, "--one", learner, task, str(seed)],
-                )
-                text = subprocess.check_output(command, text=True).strip()
-                seconds = time.perf_counter() - began
-                print(f"{task}, {learner}, seed {seed}: {text}, {seconds:.1f} s", flush=True)
+    if arguments.sb3:
+        task, seed = arguments.sb3
+        return print(theirs(task, int(seed)))
+    for task, seed, learner in product(arguments.tasks, arguments.seeds, arguments.learners):
+        if learner != "sb3":
+            seconds, text = ours(learner, task, seed)
+        elif task in ZOO:
+            seconds, text = race_sb3(arguments.python, task, seed)
+        else:
+            continue
+        print(f"{task}, {learner}, seed {seed}: {text}, {seconds:.1f} s", flush=True)
     return None
 
 

@@ -43,6 +43,22 @@ def test_the_choice_gets_that_learners_own_defaults(env, settings, learner):
     assert config.given == resolved(env, learner, **settings).given
 
 
+def test_choices_get_a_short_warmup_and_longer_returns():
+    configs = resolved("CartPole-v1"), resolved("Pendulum-v1")
+    assert [(each["warmup"], each["n_step"]) for each in configs] == [(1_000, 2), (5_000, 1)]
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "ppo"])
+def test_a_target_is_looked_for_twice_as_often(algorithm):
+    def period(**settings):
+        return resolved("Pendulum-v1", algorithm, **settings)["eval_every"]
+
+    assert period(solve_at=0) == period() / 2
+    assert period(solve_at=0, eval_every=300) == 300
+    for unchanged in {"preset": "paper"}, {"preset_version": 1}:
+        assert period(solve_at=0, **unchanged) == period(**unchanged)
+
+
 def test_a_larger_budget_keeps_the_first_choice(train):
     run = train("AUTO", "trimtab/Pendulum-v0")
     assert stored(run)["algorithm"] == "sac"

@@ -114,6 +114,8 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
         implied["n_step"] = 3
     if settings["baseline"] is not None:  # Fewer could hardly tell the two apart.
         implied["eval_episodes"] = max(settings["eval_episodes"], 8)
+    if settings["solve_at"] is not None and is_fast and settings["preset_version"] != 1:
+        implied["eval_every"] = partial(_twice_as_often, settings["eval_every"])
     if settings["residual"] and "actor.output_scale" in settings:
         implied["actor.output_scale"] = 0.0  # It starts as the baseline.
     if is_charged and settings.get("final_rate", 0) > 0.05:
@@ -133,6 +135,12 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
     if {**settings, **implied, **asked.given}.get("priority.kind") == "lap":
         implied["priority.alpha"] = 0.4
     return implied
+
+
+def _twice_as_often(eval_every: Any, job: Job) -> int:
+    """An evaluation may end a run that has a target, so it repays more of its time."""
+    period: int = _evaluated({"eval_every": eval_every}, job)["eval_every"]
+    return period // 2
 
 
 def _until_critics_are_fit(settings: Mapping[str, Any], job: Job) -> float:

@@ -61,6 +61,11 @@ def _hold(job: Job) -> int:
     return 1 if job.actions > 4 or job.has_choices else 8
 
 
+def _warmup(job: Job) -> int:
+    """Random steps soon try every discrete option."""
+    return min(1_000 if job.has_choices else 5_000, job.steps // 20)
+
+
 def _is_small(job: Job) -> bool:
     return job.observations <= 8 and job.actions <= 4
 
@@ -78,6 +83,9 @@ OFF_POLICY_TUNED: dict[str, Any] = {
     # One environment means a short budget, an instance or a robot, so its steps are dear.
     "updates_per_step": lambda job: 1.0 if job.envs == 1 else 0.5,
     "block": lambda job: max(1, 32 // job.envs),
+    "warmup": _warmup,
+    # One choice changes little, so values spread slowly. Three steps were too noisy for some tasks.
+    "n_step": lambda job: 2 if job.has_choices else 1,
     "eval_episodes": 4,
     "eval_every": _eval_every,
     "hidden": lambda job: (64, 64) if _is_small(job) else (128, 128),

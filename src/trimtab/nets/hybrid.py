@@ -37,6 +37,8 @@ class Choose:
 
     def __call__(self, weights: Weights, x: Array) -> Array:
         xp, chosen = namespace(x), self.groups.hardened(self.scores(x))
+        if not self.numbers:
+            return chosen
         means = self.means(x, chosen)
         return xp.concatenate([xp.tanh(means) if self.squashes else means, chosen], axis=-1)
 
@@ -70,6 +72,8 @@ class Hybrid:
     def sample(self, noise: Array) -> Array:
         """From the noise [..., A] of `with_gumbel`. It runs on NumPy arrays too."""
         chosen = self._chosen(noise)
+        if not self.layer.numbers:
+            return chosen
         numbers = self._continuous(chosen).sample(noise[..., : self.layer.numbers])
         return namespace(noise).concatenate([numbers, chosen], axis=-1)
 

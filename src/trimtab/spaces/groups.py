@@ -50,5 +50,5 @@ class Groups:
     def hardened(self, action: Array) -> Array:
         """[..., A] with ones and zeros in place of the N scores that it ends on."""
         border = action.shape[-1] - self.size
-        parts = action[..., :border], self.one_hot(self.picks(action[..., border:]))
-        return namespace(action).concatenate(parts, axis=-1)
+        hard = self.one_hot(self.picks(action[..., border:]))
+        return namespace(action).concatenate([action[..., :border], hard], -1) if border else hard
