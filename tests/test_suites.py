@@ -1,6 +1,7 @@
 """Other people's tasks by name, against their own packages."""
 
 import sys
+from importlib.util import find_spec
 
 import gymnasium
 import numpy as np
@@ -13,8 +14,12 @@ from trimtab.envs.suites.catalog import spec_of
 from trimtab.envs.suites.in_jax import GymnaxEnv
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="EnvPool is installed on Linux only")
+with_control_suite = pytest.mark.skipif(
+    sys.version_info >= (3, 13) and not find_spec("dm_control"), reason="the extra lacks it there"
+)
 
 
+@with_control_suite
 @pytest.mark.parametrize("name", ["cartpole-swingup-sparse", "cartpole-swingup_sparse-v0"])
 def test_an_episode_of_the_control_suite_is_the_suites_own(name):
     ours = gymnasium.make(spec_of(f"dm_control/{name}"))
@@ -34,7 +39,11 @@ def test_an_episode_of_the_control_suite_is_the_suites_own(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["dm_control/reacher-hard", pytest.param("MetaWorld/Push-v3", marks=on_linux)]
+    "name",
+    [
+        pytest.param("dm_control/reacher-hard", marks=with_control_suite),
+        pytest.param("MetaWorld/Push-v3", marks=on_linux),
+    ],
 )
 def test_a_task_trains_by_name_and_continues_exactly(name, train):
     short = {"max_episode_steps": 30, "eval_episodes": 1}
@@ -48,7 +57,7 @@ def test_a_task_trains_by_name_and_continues_exactly(name, train):
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [
-        ("dm_control/walker-runn", "dm_control/walker-run"),
+        pytest.param("dm_control/walker-runn", "dm_control/walker-run", marks=with_control_suite),
         pytest.param("MetaWorld/push-v3", "MetaWorld/Push-v3", marks=on_linux),
     ],
 )
