@@ -1,29 +1,27 @@
-"""The settings of an environment, and simulators that are ready to step."""
+"""Makes an environment from its settings, and simulators that are ready to step."""
 
-import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any
 
 import gymnasium
 from gymnasium.vector import VectorEnv
 
 from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError
-from trimtab.core.fields import Needs, Reference, setting
+from trimtab.core.fields import Reference
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs import making
-from trimtab.envs.control_task import ControlTask
-from trimtab.envs.multi_agent.adapter import PettingZooAdapter, TeamAdapter
-from trimtab.envs.multi_agent.team import TeamSimulators, Teamwork
-from trimtab.envs.multi_agent.unity import Unity, UnityAdapter
-from trimtab.envs.pixels import Pixels
+from trimtab.envs.multi_agent.adapter import adapted
+from trimtab.envs.multi_agent.team import TeamSimulators
+from trimtab.envs.multi_agent.unity import UnityAdapter
 from trimtab.envs.plants.plant import Plant
 from trimtab.envs.plants.system import is_system
 from trimtab.envs.randomizing import Randomized, Ranges, defaults_of, middle, read_ranges
+from trimtab.envs.settings import EnvSettings
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.envs.simulators.controlled import ControlledSimulators
 from trimtab.envs.simulators.device import DeviceBatch, DeviceEnv, DeviceSimulators
@@ -31,93 +29,13 @@ from trimtab.envs.simulators.hosted import Hosted
 from trimtab.envs.simulators.local import LocalSimulators
 from trimtab.envs.simulators.vector import VectorSimulators
 from trimtab.envs.simulators.workers import WorkerSimulators
-from trimtab.envs.spaces import ActionTable, action_set, observation_fields
-from trimtab.envs.wrappers import changing_wrappers, time_limit
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.baseline import Baseline
-from trimtab.spaces.interface import MOST_OBSERVED, Interface
+from trimtab.spaces.interface import Interface
 
 
 @dataclass(frozen=True)
-class Source(ControlTask):
-    needs = Needs.SIMULATOR
-
-    env: Reference | None = setting(
-        None,
-        "A Gymnasium or PettingZoo id, file.py:name, module:name, an FMU, playground/NAME "
-        "or unity.",
-        defines_task=True,
-    )
-    env_kwargs: dict[str, Any] = setting(
-        {}, "Keyword arguments for the environment.", common=True, defines_task=True
-    )
-    wrappers: tuple[Reference, ...] = setting(
-        (), "Your own wrappers, innermost first.", defines_task=True
-    )
-    max_episode_steps: int | None = setting(
-        None,
-        "A time limit, in the environment's own steps; replaces a registered one.",
-        least=1,
-        common=True,
-        needs=Needs.NOTHING,
-        defines_task=True,
-    )
-    action_repeat: int = setting(
-        1,
-        "Environment steps that each action is held for.",
-        least=1,
-        most=100_000,
-        needs=Needs.NOTHING,
-    )
-    stack: int = setting(
-        1,
-        "How many of the latest observations the policy sees.",
-        least=1,
-        most=1_000,
-        needs=Needs.NOTHING,
-        shapes_weights=True,
-    )
-    privileged: tuple[str, ...] = setting(
-        (),
-        "Keys of the observation that only critics see.",
-        needs=Needs.NOTHING,
-        shapes_weights=True,
-    )
-    pixels: Pixels = Pixels()
-    action_low: tuple[float, ...] | None = setting(
-        None, "Lower bounds: one, or one an action.", needs=Needs.NOTHING
-    )
-    action_high: tuple[float, ...] | None = setting(
-        None, "Upper bounds: one, or one an action.", needs=Needs.NOTHING
-    )
-    log_info: tuple[str, ...] = setting((), "Keys of numbers in `info` to log.")
-    workers: int | None = setting(
-        None,
-        "Processes that step the environments; 0 steps them here. Unset, a slow one gets some.",
-        least=0,
-        most=512,
-        adjustable=True,
-        common=True,
-        is_bookkeeping=True,
-    )
-    worker_timeout: float = setting(
-        300.0,
-        "Seconds after which a silent worker counts as hung.",
-        above=0,
-        most=1e6,
-        adjustable=True,
-        is_bookkeeping=True,
-    )
-    loop: Literal["auto", "host", "device"] = setting(
-        "auto", "Step the environment from Python, or inside the compiled loop if it is in JAX."
-    )
-    plant: Plant = Plant()
-    team: Teamwork = Teamwork()
-    unity: Unity = Unity()
-    action_table: ActionTable | None = None
-    lockstep: str | None = None
-    reading: Interface | None = None
-    """Its fields say which arrays are pictures, and what origins numbers have."""
+class Source(EnvSettings):
     isolated: bool = False
     """Whether each copy needs a process of its own."""
     seed: int = 0
@@ -224,7 +142,7 @@ class Source(ControlTask):
         envs = [env, *(self.make() for _ in range(count - 1))]
         simulators: TeamSimulators | LocalSimulators
         if description.interface.team:
-            adapters = [_adapted(each) for each in envs]
+            adapters = [adapted(each) for each in envs]
             simulators = TeamSimulators(adapters, description, self.team, owned, first_index)
         else:
             limit, observe = self.max_episode_steps, self.pixels.observe
@@ -239,7 +157,7 @@ class Source(ControlTask):
         env = source.make()
         theirs = source.describe(env).interface
         interface.require_same_spaces(theirs, "The run", f"the environment with {changes}")
-        return _adapted(env) if interface.team else env
+        return adapted(env) if interface.team else env
 
     def make(self, render_mode: str | None = None) -> Any:
         """One environment inside its wrappers."""
@@ -265,39 +183,6 @@ class Source(ControlTask):
             env = making.call(references.load(wrapper), f"The wrapper {wrapper}", env)
         return env
 
-    def describe(self, env: Any) -> Description:
-        if _is_team(env):
-            self._refuse_control("several agents", "limits", "follow", "observation_names")
-            return replace(self._describe_team(_adapted(env)), wrappers=changing_wrappers(env))
-        prefix = "single_" if isinstance(env, VectorEnv) else ""
-        for name in ("observation_space", "action_space"):
-            if getattr(env, prefix + name, None) is None:
-                raise UsageError(f"The environment has no {prefix}{name}. Set it in __init__.")
-        if isinstance(env, DeviceEnv | VectorEnv) and self.pixels.render != "none":
-            raise UsageError("pixels.render needs single environments that run in Python.")
-        observed = self.observation_spaces(env)[None]
-        interface = self.interface(observed, getattr(env, f"{prefix}action_space"))
-        if isinstance(env, DeviceEnv):
-            limit, threshold = self.max_episode_steps or env.max_episode_steps, env.reward_threshold
-        else:
-            spec = getattr(env, "spec", None)
-            limits = (self.max_episode_steps, getattr(spec, "max_episode_steps", None))
-            limit = min(filter(None, limits), default=None) or time_limit(env)
-            threshold = getattr(spec, "reward_threshold", None)
-        decisions = limit and math.ceil(limit / self.action_repeat)
-        wrappers = changing_wrappers(env)
-        if self.limits and self.action_repeat > 1:
-            raise UsageError("limits needs action_repeat = 1, or a breach could pass unseen.")
-        plain = Description(interface, decisions, threshold, self.log_info, wrappers=wrappers)
-        return self.with_signals(replace(plain, observation_space=observed), env)
-
-    def observation_spaces(self, env: Any) -> dict[Any, Any]:
-        """By agent, or under None for the only one."""
-        if _is_team(env):
-            return {name: pair[0] for name, pair in _adapted(env).spaces.items()}
-        is_vector = isinstance(env, VectorEnv)
-        return {None: env.single_observation_space if is_vector else self.pixels.space(env)}
-
     def _controlled(
         self, envs: list[Any], description: Description, *options: Any
     ) -> LocalSimulators:
@@ -307,31 +192,6 @@ class Source(ControlTask):
         given = references.load(self.baseline) if self.residual else None
         baseline = partial(Baseline, given, bounds, is_shared=True)
         return ControlledSimulators(control, baseline, envs, description, *options)
-
-    def _describe_team(self, adapter: TeamAdapter) -> Description:
-        if self.pixels.render != "none":
-            raise UsageError("pixels.render does not apply to several agents, who would see alike.")
-        each = {}
-        for name, spaces in adapter.spaces.items():
-            try:
-                each[name] = self.interface(*spaces, agent=name)
-            except UsageError as error:
-                raise UsageError(f"{name}: {error}") from None
-        limit = self.max_episode_steps and math.ceil(self.max_episode_steps / self.action_repeat)
-        return Description(self.team.interface(each), limit, None, self.log_info, self.lockstep)
-
-    def interface(self, observed: Any, acted: Any, agent: str | int | None = None) -> Interface:
-        team = self.reading.team if self.reading else ()
-        members = {member.name: member.interface for member in team}
-        like = self.reading if agent is None else members.get(agent)
-        known = like.fields if like else ()
-        fields = observation_fields(observed, self.pixels, self.privileged, known)
-        actions = action_set(acted, self.action_table, self.action_low, self.action_high)
-        interface = Interface(fields, actions, self.stack, self.action_repeat)
-        # A picture is judged once the preset has shrunk it.
-        if self.stack * interface.layout.all_numbers > MOST_OBSERVED:
-            raise UsageError(f"The stacked observations are limited to {MOST_OBSERVED:,} numbers.")
-        return interface
 
     @cached_property
     def _target(self) -> Any:
@@ -356,24 +216,6 @@ class Source(ControlTask):
                 "call, or pass the instance itself."
             )
         self._made[id(inner)] = inner
-
-    def _refuse_control(self, kind: str, *others: str) -> None:
-        for name in "baseline", *self.control_settings, *others:
-            if getattr(self, name):
-                raise UsageError(f"{name} does not apply to {kind}.")
-
-    def _refuse(self, kind: str, *names: str) -> None:
-        for name in names:
-            if (value := getattr(self, name)) and value != getattr(Source(), name):
-                raise UsageError(f"{name} does not apply to {kind}. Build it into the environment.")
-
-
-def _is_team(env: Any) -> bool:
-    return isinstance(env, TeamAdapter) or hasattr(env, "possible_agents")
-
-
-def _adapted(env: Any) -> TeamAdapter:
-    return env if isinstance(env, TeamAdapter) else PettingZooAdapter(env)
 
 
 def _open_in_worker(recipe: Callable[[], Source], count: int, first_index: int) -> Simulators:

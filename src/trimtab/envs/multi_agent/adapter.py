@@ -126,3 +126,11 @@ def _ends(terminations: Any, truncations: Any, name: Name, present: bool) -> tup
         if terminated or truncated:
             return terminated and not (truncated and key == "__all__"), truncated
     return False, not present
+
+
+def is_team(env: Any) -> bool:
+    return isinstance(env, TeamAdapter) or hasattr(env, "possible_agents")
+
+
+def adapted(env: Any) -> TeamAdapter:
+    return env if isinstance(env, TeamAdapter) else PettingZooAdapter(env)
