@@ -100,9 +100,12 @@ def ours(learner: str, task: str, seed: int) -> tuple[float, str]:
         return seconds, f"{run.record['steps']:,} steps, return {result.mean:.1f}"
 
 
-def race_sb3(python: str, task: str, seed: int) -> tuple[float, str]:
-    began = time.perf_counter()
-    text = subprocess.check_output([python, __file__, "--sb3", task, str(seed)], text=True)
+def race_sb3(python: str, task: str, seed: int, limit: float) -> tuple[float, str]:
+    began, words = time.perf_counter(), [python, __file__, "--sb3", task, str(seed)]
+    try:
+        text = subprocess.check_output(words, text=True, timeout=limit)
+    except subprocess.TimeoutExpired:
+        text = "stopped short of the target"
     return time.perf_counter() - began, text.strip()
 
 
@@ -128,6 +131,7 @@ def main() -> None:
     parser.add_argument("--learners", nargs="+", default=["auto", "ppo"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--python", default=sys.executable, help="one that has sb3 and Box2D")
+    parser.add_argument("--limit", type=float, default=300, help="seconds for a run of sb3")
     parser.add_argument("--sb3", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.sb3:
@@ -137,7 +141,7 @@ def main() -> None:
         if learner != "sb3":
             seconds, text = ours(learner, task, seed)
         elif task in ZOO:
-            seconds, text = race_sb3(arguments.python, task, seed)
+            seconds, text = race_sb3(arguments.python, task, seed, arguments.limit)
         else:
             continue
         print(f"{task}, {learner}, seed {seed}: {text}, {seconds:.1f} s", flush=True)
