@@ -97,4 +97,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         make()
+        config = Path("offline/config.toml")  # It names its data by a path of this machine.
+        config.write_text(config.read_text().replace(folder, ""))
         shutil.make_archive(str(target), "zip")

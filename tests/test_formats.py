@@ -72,8 +72,9 @@ def test_observation_statistics_carry_over(version):
 
 def test_a_changed_default_does_not_reach_a_stored_run(version, monkeypatch):
     monkeypatch.setitem(TD3.presets["fast"], "tau", 0.5)
+    stored = settings("td3")["tau"]
     assert main(["train", *COMMANDS["td3"].split(), "--steps", "90", "--out", "td3"]) == 0
-    assert settings("td3")["tau"] == 0.025
+    assert settings("td3")["tau"] == stored != 0.5
     assert main(["train", *COMMANDS["td3"].split(), "--tau", "0.5", "--out", "td3"]) == 2
     without_a_setting = COMMANDS["td3"].replace("--block 4", "").split()
     assert main(["train", *without_a_setting, "--out", "td3"]) == 2
