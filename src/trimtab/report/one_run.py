@@ -85,7 +85,8 @@ def _time(log: RunLog) -> Plot:
     spent = [log.columns[f"{activity}_seconds"][-1] for activity in ACTIVITIES]
     spent.append(max(total - sum(spent), 0))
     figure, (axes,) = panels(1, height=1.7)
-    bars = axes.barh(_ACTIVITY_NAMES, spent)
+    # A figure is copied by pickling, which from Python 3.14 fails on an axis of categories.
+    bars = axes.barh(range(len(spent)), spent, tick_label=_ACTIVITY_NAMES)
     axes.bar_label(bars, [f"{part:,.1f} s ({part / total:.0%})" for part in spent], padding=4)
     axes.set(xlabel="seconds", xlim=(0, 1.2 * max(spent)))
     axes.invert_yaxis()
