@@ -12,6 +12,7 @@ from helpers import ROOT, TOYS
 from scipy import stats
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from test_discrete import Panel
 from toy_teams import Shifts
 from toys import Spot
 
@@ -129,6 +130,19 @@ def test_several_runs(browser):
     ):  # fmt: skip
         assert part in text
     assert "batch_size" not in text
+
+
+def test_a_choice_is_counted_by_option_and_not_as_saturated(train):
+    run = train("sac", env=Panel, env_kwargs={"kind": "dict"})
+    assert main(["report", str(run.path), "--figures", "f", "--format", "svg", "--no-play"]) == 0
+    with Path("f/saturation.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert {(row["series"], row["value"]) for row in rows} == {("action.pump", "")}
+    counts = {float(row["x"]) + 0.5: float(row["y"]) for row in rows[1:6:2]}
+    pumps = run.policy().batch(run.transitions()["observation"])["pump"]
+    assert counts == pytest.approx({n: (pumps == n).sum() for n in (1, 2, 3)}, abs=2)
+    assert "at a bound" not in Path("f/saturation.svg").read_text()
+    assert "at a bound" in Path("f/saturation-2-action-valve-0.svg").read_text()
 
 
 def test_other_kinds_of_run(train, capsys):

@@ -74,6 +74,12 @@ def _names(interface: Interface, about: Mapping[str, Any]) -> list[str]:
 
 def _action_name(policy: Policy, index: int) -> str:
     names = policy.about.get("action_names", ())
+    if not names and isinstance(bounds := policy.interface.bounds, Mixed):
+        names = [
+            part.name + f"[{n}]" * (part.bounds.size > 1)
+            for part in bounds.parts
+            for n in range(part.bounds.size)
+        ]
     return shortened(names[index], 28) if index < len(names) else f"action[{index}]"
 
 
@@ -112,11 +118,18 @@ def _values(fresh: Rollouts, title: str) -> Plot:
 
 
 def _saturation(policy: Policy, actions: np.ndarray, source: str) -> Plot:
-    figure, each = panels(min(actions.shape[1], MOST_PANELS), across=3, height=1.9)
+    figure, each = panels(min(actions.shape[1], MOST_PANELS), across=3, height=2.1)
+    bounds = policy.interface.bounds
     for index, axes in enumerate(each):
+        axes.set(title=_action_name(policy, index), yticks=[])
+        if isinstance(bounds, Mixed) and bounds.is_discrete[index]:
+            edges = np.arange(bounds.box.low[index] - 0.5, bounds.box.high[index] + 1)
+            axes.hist(bounds.box.decode(actions)[:, index], edges, histtype="stepfilled")
+            axes.set(xlabel="option")
+            axes.locator_params("x", integer=True, min_n_ticks=1)
+            continue
         axes.hist(actions[:, index], 41, range=(-1, 1), histtype="stepfilled")
-        share = (abs(actions[:, index]) > 0.98).mean()
-        axes.set(title=f"{_action_name(policy, index)}: {share:.0%} at a bound", yticks=[])
+        axes.set(xlabel=f"{(abs(actions[:, index]) > 0.98).mean():.0%} at a bound")
         axes.set_xticks([-1, 0, 1], ["low", "middle", "high"])
     kind = "corrections to the baseline" if policy.is_residual else "actions"
     caption = f"Noise-free {kind} {source}. At a bound means within 1% of the range."

@@ -59,12 +59,13 @@ def _alone(plot: Plot, number: int) -> Plot:
 
 def _as_csv(axes: Any) -> bytes:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(HEADER)
+    writer = csv.DictWriter(text, HEADER, lineterminator="\n")
+    writer.writeheader()
     for name, points in _series(axes):
         name = name.strip() if name and name[0] != "_" else _title(axes)
         name = f"'{name}" if name[:1] in tuple("=+-@") else name  # A spreadsheet would run it.
-        writer.writerows([name, *(f"{number:.9g}" for number in point)] for point in points)
+        rows = ([name, *(f"{number:.9g}" for number in point)] for point in points)
+        writer.writerows(dict(zip(HEADER, row, strict=False)) for row in rows)
     return text.getvalue().encode()
 
 
