@@ -46,6 +46,8 @@ def test_the_choice_gets_that_learners_own_defaults(env, settings, learner):
 def test_choices_get_a_short_warmup_and_longer_returns():
     configs = resolved("CartPole-v1"), resolved("Pendulum-v1")
     assert [(each["warmup"], each["n_step"]) for each in configs] == [(1_000, 2), (5_000, 1)]
+    assert resolved("CartPole-v1", smoothness=0.1)["n_step"] == 1
+    assert resolved("toys:Spot", smoothness=0.1)["n_step"] == 3
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "ppo"])

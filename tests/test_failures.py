@@ -94,7 +94,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint(train, monkeypatch, writes):
     [
         ("observation", r"observation\[0\] is nan", 99),
         ("reward", "reward is inf", 99),
-        ("shape", r"shape \(1,\), got a float64 array of shape \(2,\)", 99),
+        ("shape", r"shape \(1,\), got an array of float64 with shape \(2,\)", 99),
     ],
 )
 def test_a_bad_step_stops_the_run_before_it_is_stored(train, fault, message, saved):

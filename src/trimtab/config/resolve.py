@@ -110,7 +110,9 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
     # Rewards tell more than the value of a partly hidden state. But a charge on actions would
     # then count the exploration of later steps.
     is_charged = settings["residual"] or settings["smoothness"]
-    if settings["memory"] and is_fast and not is_charged and "n_step" in settings:
+    if is_fast and "n_step" in settings and is_charged:
+        implied["n_step"] = partial(_one_step_from_states, settings["n_step"])
+    elif is_fast and "n_step" in settings and settings["memory"]:
         implied["n_step"] = 3
     if settings["baseline"] is not None:  # Fewer could hardly tell the two apart.
         implied["eval_episodes"] = max(settings["eval_episodes"], 8)
@@ -135,6 +137,11 @@ def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
     if {**settings, **implied, **asked.given}.get("priority.kind") == "lap":
         implied["priority.alpha"] = 0.4
     return implied
+
+
+def _one_step_from_states(n_step: Any, job: Job) -> int:
+    steps: int = 1 if job.is_plain else _evaluated({"n_step": n_step}, job)["n_step"]
+    return steps
 
 
 def _twice_as_often(eval_every: Any, job: Job) -> int:

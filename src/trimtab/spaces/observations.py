@@ -20,7 +20,7 @@ LARGEST = 1e26
 def show(value: Any) -> str:
     """A short account of a value for an error message."""
     if isinstance(value, np.ndarray) and value.size > 1:
-        return f"a {value.dtype} array of shape {value.shape}"
+        return f"an array of {value.dtype} with shape {value.shape}"
     return reprlib.repr(value)
 
 

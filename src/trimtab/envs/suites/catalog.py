@@ -113,7 +113,8 @@ class MetaWorld(gymnasium.Env[Any, Any]):
 
 def _control_suite() -> Any:
     with warnings.catch_warnings(action="ignore"):  # Of a missing screen, which it does not need.
-        return require_extra("dm_control.suite", "dm-control", "DeepMind Control")
+        purpose = "DeepMind Control (from Python 3.13, see docs/suites.md)"
+        return require_extra("dm_control.suite", "dm-control", purpose)
 
 
 def known_task(task: str, tasks: Collection[str], suite: str) -> str:
