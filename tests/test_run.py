@@ -40,10 +40,8 @@ def test_a_block_acts_on_the_weights_that_the_step_count_names(train, overlap, l
         np.testing.assert_allclose(2 * rows["action"][step, 0], intended, atol=1e-6)
     # The lag shifts neither the random numbers nor the warm-up's end.
     assert len(set(rows["action"][:20].ravel())) == 20
-    assert rows["action"][20, 0] == pytest.approx(
-        trimtab.load_policy(f"run/policies/step-{20 - lag}.safetensors")(rows["observation"][20, 0])
-        / 2
-    )
+    first = trimtab.load_policy(f"run/policies/step-{20 - lag}.safetensors")
+    assert 2 * rows["action"][20, 0] == pytest.approx(first(rows["observation"][20, 0]), abs=1e-6)
 
 
 def test_overlap_resumes_exactly_with_a_block_in_flight(train):

@@ -82,13 +82,14 @@ def test_workers_never_import_jax_and_may_print(train):
 )
 def test_a_failing_worker_is_named_and_the_run_is_saved(train, fault, cause):
     timeout = 8 if fault == "hangs" else 300
+    before = set(psutil.Process().children())  # multiprocessing keeps a server from Python 3.14.
     with pytest.raises(trimtab.RunError, match=rf"worker 0 \(environments 0 to 1\).*{cause}"):
         train(
             env=Faulty, env_kwargs={"fault": fault, "at": 51}, envs=2, workers=1,
             worker_timeout=timeout,
         )  # fmt: skip
     assert [trimtab.Run("run").record[key] for key in ("status", "steps")] == ["failed", 100]
-    assert psutil.Process().children() == []
+    assert set(psutil.Process().children()) <= before
 
 
 def test_a_script_needs_no_main_guard_and_its_own_ids_reach_workers(tmp_path):
