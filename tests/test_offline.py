@@ -1,4 +1,5 @@
 import json
+import tomllib
 from pathlib import Path
 
 import gymnasium
@@ -99,6 +100,21 @@ def test_at_its_defaults_it_betters_the_log_and_says_by_how_much():
     assert agent.policy()([0.5]) == pytest.approx(run.policy()([0.5]))
     later = trimtab.train("auto", Aim, init_from="run", steps=600, out="later", quiet=True)
     assert later.evaluate(200).mean > real
+
+
+def test_logs_in_which_episodes_terminate_are_followed_more_closely():
+    def imitation(out, **settings):
+        trimtab.train("auto", out=out, **BRIEF | TANK | settings)
+        files = Path(out).rglob("config.toml")
+        return {tomllib.loads(file.read_text())["imitation"] for file in files}
+
+    write_tank_log()
+    assert imitation("lasting") == {0.72}
+    header, *rows, last = Path("tank.csv").read_text().splitlines()
+    lines = [f"{header},terminated", *(f"{row},0" for row in rows), f"{last},1"]
+    Path("tank.csv").write_text("\n".join(lines))
+    assert imitation("ending", seeds=2) == imitation("ending", seeds=2, steps=70) == {0.8}
+    assert imitation("own", imitation=0.72) == imitation("lasting", steps=70) == {0.72}
 
 
 def test_a_full_imitation_clones():

@@ -13,6 +13,7 @@ from trimtab.envs.checks.reading import with_origins
 from trimtab.envs.simulators.absent import NoSimulators
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
+from trimtab.learners.presets import OFFLINE_WITH_TERMINATIONS
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import stored_reading
 from trimtab.store.datasets.minari_dataset import open_dataset
@@ -95,6 +96,14 @@ def without_simulator(source: Source, reader: Reader) -> NoSimulators:
     if source.control_settings:
         interface = replace(interface, control=source.control(interface))
     return NoSimulators(replace(description, interface=interface))
+
+
+def suited_to(recordings: list[Recording], config: Config) -> Config:
+    """With more careful defaults if episodes can terminate, which small errors may add up to."""
+    if not any(each.terminated and len(each.rewards) > 1 for each in recordings):
+        return config
+    careful = OFFLINE_WITH_TERMINATIONS.items()
+    return config.changed(**{k: v for k, v in careful if config.set_by[k] is SetBy.PRESET})
 
 
 def lack_noise(recordings: list[Recording]) -> bool:

@@ -65,6 +65,7 @@ def assemble(
     if config.given.get("offline"):
         logged, held_out = offline.held_out(given["demonstrations"])
         learned = {"demonstrations": logged}
+        config = config if folder else offline.suited_to(given["demonstrations"], config)
         steps = sum(len(each.rewards) for each in held_out)
         notices.append(f"{steps:,} of those steps are held out, to judge the policy by.")
         warnings += [offline.NO_NOISE] * offline.lack_noise(logged)
@@ -128,7 +129,7 @@ def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> tuple[Open
     if task and not task.ends_on_goals:
         setup.notices.append("With no compute_terminated, episodes are taken not to end on goals.")
     setup.warnings.extend(dict.fromkeys(opened.warnings))
-    return opened._replace(source=source, probe=probe), setup
+    return opened._replace(config=setup.config, source=source, probe=probe), setup
 
 
 def _notices(interface: Interface) -> Iterator[str]:

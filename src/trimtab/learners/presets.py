@@ -112,6 +112,8 @@ OFFLINE: dict[str, Any] = {
     "temperature": 1e-3,
     "temperature_rate": 0.0,
 }
+# At 0.72, Hopper often fell sooner than its logged controller, if that ever had.
+OFFLINE_WITH_TERMINATIONS: dict[str, Any] = {"imitation": 0.8}
 ONLINE_AFTER_OFFLINE: dict[str, Any] = {"imitation_fade": 0.3, "demonstrations.share": 0.25}
 
 # After FastTD3 (Seo et al. 2025).

@@ -43,6 +43,7 @@ def launch(
             callbacks.display.say(f"{folder.path} is {state}. To go on, resume it with {way}.")
             return folder, config
         opened, setup = prepare(opened, folder.path if stored else None, stack)
+        config = opened.config  # Its data may have had a say.
         for warning in validate.warnings_about(asked, config):
             callbacks.display.say(f"Warning: {warning}")
         stack.enter_context(hardware.computing_on(setup.device))
