@@ -62,6 +62,14 @@ def test_a_step_response_by_hand():
     assert travel([trace]) == {"u": 2.5}
 
 
+def test_a_start_on_target_is_no_step():
+    level = np.array([10.01, 10, 9, 9.5] + [10.1] * 16 + [10, 7, 5] + [6.1] * 17)
+    for length, expected in (40, (0.25, 3, 0.1)), (20, (None, None, 0.1)):
+        signals = {"y": level[:length], "r": np.repeat([10.0, 6], 20)[:length]}
+        trace = Trace(0, np.arange(length), signals, {}, level[:length], {}, False, (), ())
+        assert Response.of([trace], "y", "r") == pytest.approx(expected)
+
+
 def test_a_grid_and_the_report(train, capsys):
     settings = {"randomize": {"gain": [0.5, 1.5]}, "follow": {"level": "target"}}
     run = train(env=Tank, baseline=PI, memory=True, limits=["spill<1"], eval_episodes=8, **settings)

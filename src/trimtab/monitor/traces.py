@@ -17,6 +17,8 @@ from trimtab.spaces.signals import Limit, Signal, Signals, action_names
 
 BAND, TAIL, SHORTEST = 0.05, 0.1, 10
 """Of a step's size; of the time until the next; and the fewest steps in that time."""
+LEAST_START = 0.25
+"""An episode begins with no step if its first error is below this share of the peak."""
 MOST_LISTED = 24
 
 
@@ -70,19 +72,21 @@ class Response(NamedTuple):
 
     @classmethod
     def of(cls, traces: Sequence[Trace], signal: str, target: str | float) -> "Response":
-        found = []
+        overshoots, times, offsets = [], [], []
         for trace in traces:
             actual, wanted = trace.signal(signal), trace.signal(target)
             edges = [0, *np.flatnonzero(np.diff(wanted)) + 1, len(wanted)]
             for start, stop in pairwise(edges):
                 errors = (actual - wanted)[start:stop]
-                if len(errors) >= SHORTEST and errors[0] and np.isfinite(errors).all():
+                if len(errors) < SHORTEST or not np.isfinite(errors).all():
+                    continue
+                offsets.append(abs(errors[-round(TAIL * len(errors)) :].mean()))
+                if abs(errors[0]) > (0 if start else LEAST_START * abs(errors).max()):
                     left = errors / errors[0]
                     last = start + np.flatnonzero(abs(left) > BAND)[-1] + 1
-                    settled = trace.steps[last] - trace.steps[start] if last < stop else np.inf
-                    tail = errors[-round(TAIL * len(errors)) :]
-                    found.append((max(-left.min(), 0), settled, abs(tail.mean())))
-        medians = np.median(found, 0).tolist() if found else [np.inf] * 3
+                    overshoots.append(max(-left.min(), 0))
+                    times.append(trace.steps[last] - trace.steps[start] if last < stop else np.inf)
+        medians = [float(np.median(each or [np.inf])) for each in (overshoots, times, offsets)]
         return cls(*(each if np.isfinite(each) else None for each in medians))
 
 
@@ -104,7 +108,8 @@ def figure_rows(traces: Mapping[str, Sequence[Trace]]) -> list[list[str]]:
     forms = {"overshoot": "{:.1%}", "settling time": "{:,.0f} steps", "offset": "{:.3g}"}
     for episodes in traces.values():
         for (name, _), response in responses(episodes).items():
-            missing = "no steady target" if response.offset is None else "does not settle"
+            missing = "no step" if response.overshoot is None else "does not settle"
+            missing = "no steady target" if response.offset is None else missing
             for (kind, form), value in zip(forms.items(), response, strict=True):
                 rows[f"{kind} of {name}"].append(missing if value is None else form.format(value))
         for name, distance in list(travel(episodes).items())[:MOST_LISTED]:
