@@ -12,10 +12,9 @@ import trimtab
 from trimtab.agent.penalties import CORRECTION_COST, FIRST, TRAVEL_COST, Penalties
 from trimtab.core.types import Transition
 from trimtab.learners import TD3
+from trimtab.monitor.shortfall import best_standing, shortfall
 from trimtab.spaces.control import Control
 from trimtab.spaces.signals import Limit, Signal
-from trimtab.store.policies.file import best_rank
-from trimtab.store.shortfall import shortfall
 
 EVERYTHING = {
     "baseline": PI,
@@ -169,8 +168,8 @@ def test_the_best_policy_is_one_that_keeps_the_limits(train):
         Worsening.is_late |= event.kind == "evaluation" and event.step > 0
 
     run = train(env=Worsening, limits="spill <= 0.5", eval_every=100, callback=watch)
-    assert (run.record["eval_return"], best_rank(run.path)) == (30, (0, 0))
-    assert "breached a limit in 100.00% of steps" in shortfall(run.path)
+    assert (run.record["eval_return"], best_standing(run.path)[0][:2]) == (30, (0, 0))
+    assert "a limit breached in 100.00% of steps" in shortfall(run.path)
 
 
 @pytest.mark.parametrize(

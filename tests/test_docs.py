@@ -45,4 +45,4 @@ def test_the_tutorial_runs_as_written():
     assert done.returncode == 0, done.stdout + done.stderr
     assert "The policy beats the baseline" in done.stdout
     alone, corrected = re.search(r"(\d+) with the PID, and (\d+)", done.stdout).groups()
-    assert 0 < int(corrected) < 2 * int(alone)  # One jump is too few to expect a win.
+    assert 0 < int(corrected) < int(alone)

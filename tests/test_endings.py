@@ -53,7 +53,7 @@ class Trapped(Slide):
 
 
 def callback(event):
-    TRAP["armed"] = True
+    TRAP.update(armed=True, step=event.step)
     spring(event.kind)
 
 
@@ -91,7 +91,7 @@ def test_a_run_stopped_in_every_way_equals_an_unbroken_one(train, monkeypatch, a
     monkeypatch.setattr(signals, "PATIENCE_SECONDS", 0.5)
     rng, settings = random.Random(algorithm), SETTINGS | {"steps": 1_600, "checkpoint_every": 0}
     settings |= {"overlap": True} if algorithm == "ddpg" else {}
-    whole, reached = train(algorithm, Trapped, "whole", **settings), 0
+    whole = train(algorithm, Trapped, "whole", **settings)
     for place, way, ending, status in rng.sample(WAYS, len(WAYS)):
         calls = rng.randint(3, 90) if place in ("simulator", "step") else rng.randint(1, 2)
         TRAP.update(
@@ -101,8 +101,8 @@ def test_a_run_stopped_in_every_way_equals_an_unbroken_one(train, monkeypatch, a
             train(algorithm, Trapped, callback=callback, **settings)
         record = trimtab.Run("run").record
         assert record["status"] == status
-        assert record["steps"] > reached or place == "evaluation" or reached % 100 == 0
-        reached = record["steps"]
+        # A step in hand is finished after a signal, and dropped after an exception.
+        assert record["steps"] - TRAP["step"] in (0, settings["envs"])
     TRAP.clear()
     continued = train(algorithm, Trapped, **settings)
     assert_same_agent(whole.path, continued.path)

@@ -34,13 +34,15 @@ def test_statistics():
         stats.mannwhitneyu(ours, theirs)[0] / 70
     )
     many = rng.normal(size=60)
-    expected = stats.bootstrap(
-        [many], lambda x: stats.trim_mean(x, 0.25), n_resamples=2000, method="percentile"
-    )
-    assert statistics.interval(statistics.interquartile_mean, many) == pytest.approx(
-        expected.confidence_interval, abs=0.04
-    )
-    assert statistics.interval(statistics.interquartile_mean, ours[:2]) is None
+    expected = stats.mstats.trimmed_mean_ci(many, (0.25, 0.25))
+    assert statistics.interquartile_interval(many) == pytest.approx(tuple(expected))
+    assert statistics.interquartile_interval(ours[:2]) is None
+    for seeds in 3, 5, 8:
+        low, high = statistics.interquartile_interval(rng.normal(size=(4_000, seeds)))
+        assert ((low < 0) & (high > 0)).mean() > 0.93
+    low, high = statistics.improvement_interval(many[:30] + 1, many[30:])
+    assert 0.5 < low < statistics.improvement(many[:30] + 1, many[30:]) < high < 1
+    assert statistics.improvement_interval(ours, theirs) is None
 
 
 @pytest.mark.parametrize("algorithm", ["td3", "naf", "ppo"])

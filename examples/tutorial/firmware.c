@@ -1,9 +1,11 @@
-/* Runs the heater of heater.py through one jump in demand: with the PID alone, and then with the
+/* Runs the heater of heater.py through ten minutes of jumps in demand: with the PID alone, and then with the
  * exported policy's correction. */
 #include <math.h>
 #include <stdio.h>
 
 #include "policy.h"
+
+static const float FLOWS[] = {1, 1.4f, 0.8f, 1.2f, 0.6f, 1.1f, 0.9f, 1.3f, 0.7f, 1, 1.4f, 1};
 
 typedef struct {
     float integral, last, slope;
@@ -26,8 +28,8 @@ static float cost(int corrects)
     policy_state state;
 
     policy_reset(&state);
-    for (int second = 0; second < 100; second++) {
-        const float flow = second < 50 ? 1.0f : 1.4f;
+    for (int second = 0; second < 600; second++) {
+        const float flow = FLOWS[second / 50];
         const float sensors[POLICY_OBSERVATION_SIZE] = {temperature, setpoint, flow};
         policy_real valve = pid_act(&controller, temperature, setpoint), corrected;
 

@@ -13,8 +13,8 @@ from trimtab.store.policies.policy import Policy, TeamPolicy
 if TYPE_CHECKING:
     from trimtab.envs.simulators.device import DeviceEnv
     from trimtab.monitor.callbacks import Event
-    from trimtab.monitor.comparison import Advantage
     from trimtab.monitor.evaluation import Evaluation
+    from trimtab.monitor.verdict import Advantage
     from trimtab.training.agent_api import Agent
     from trimtab.training.api import Run, resume, train
 
@@ -38,7 +38,7 @@ __all__ = [
 
 # Imported on first use, so that a policy loads where only NumPy and safetensors are installed.
 _HOMES = {
-    "Advantage": "monitor.comparison",
+    "Advantage": "monitor.verdict",
     "Agent": "training.agent_api",
     "DeviceEnv": "envs.simulators.device",
     "Evaluation": "monitor.evaluation",

@@ -13,7 +13,6 @@ from trimtab.build.control import check_control, unforeseen_setpoints
 from trimtab.build.curriculum import check_stages
 from trimtab.build.datasets import Experience, Reader
 from trimtab.build.environment import Opened
-from trimtab.build.from_policy import missing_wrappers
 from trimtab.build.machine import hardware, workers
 from trimtab.build.machine.host_state import use_compilation_cache
 from trimtab.build.multi_agent import build_team
@@ -33,7 +32,6 @@ from trimtab.envs.source import Source
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 from trimtab.store.datasets.recordings import Recording
-from trimtab.store.policies.file import load_policy
 
 
 @dataclass(frozen=True)
@@ -81,9 +79,6 @@ def assemble(
     if run.init_from is not None and not (folder and (folder / "checkpoint").exists()):
         require_same_networks(config, Path(run.init_from), agent, interface)
         with_weights_of(Path(run.init_from), agent.init(run.seed), run.envs)
-        if Path(run.init_from).is_file():
-            present = config["wrappers"] or description.wrappers
-            warnings += missing_wrappers(load_policy(run.init_from).about, present)
     notices = list(dict.fromkeys([*notices, *_notices(interface)]))
     warnings += [text.removeprefix("Warning: ") for text in notices if text.startswith("Warning: ")]
     notices = [text for text in notices if not text.startswith("Warning: ")]

@@ -12,6 +12,7 @@ from rich.table import Table
 from trimtab.cli import flags
 from trimtab.monitor import traces
 from trimtab.monitor.evaluation import Evaluation
+from trimtab.monitor.verdict import USUAL_EPISODES
 from trimtab.spaces.observations import figure
 from trimtab.store.files import require_free, write_atomically
 from trimtab.training.assessment import Assessment, Assessor, grid_rows
@@ -22,25 +23,33 @@ Result = dict[str, Any]
 def evaluate(words: Sequence[str]) -> Result:
     purpose = "Play fresh episodes with no exploration noise."
     parser = flags.command_parser("eval", "FOLDER [options]", purpose)
-    flags.add_episode_options(parser, 20)
+    flags.add_episode_options(parser, USUAL_EPISODES)
+    parser.set_defaults(episodes=None)
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write a row for each episode")
     parser.add_argument("--trace", type=Path, metavar="FILE", help="write a row for each step")
+    meaning = "play even if the environment lacks wrappers that the policy was trained behind"
+    parser.add_argument("--accept-changed-env", action="store_true", help=meaning)
     flags.add_control_options(parser)
     arguments = parser.parse_args(words)
     for path in filter(None, (arguments.csv, arguments.trace)):
         require_free(path)
     assessor = Assessor(arguments.folder, flags.control_options(arguments), arguments.trust)
     points = [] if arguments.grid is None else assessor.grid_points(arguments.grid)
-    options = {name: getattr(arguments, name) for name in ("episodes", "seed", "best", "env")}
+    names = "seed", "best", "env", "accept_changed_env"
+    options = {name: getattr(arguments, name) for name in names}
     plant = arguments.env_kwargs or {}
-    found = assessor.assess(plant, trace=bool(arguments.trace) or assessor.is_judged, **options)
+    trace, episodes = bool(arguments.trace) or assessor.is_judged, arguments.episodes
+    if episodes is None:
+        found, episodes = assessor.judge(plant, trace, **options), USUAL_EPISODES
+    else:
+        found = assessor.assess(plant, episodes, trace=trace, **options)
     if arguments.csv:
         _write_episodes(arguments.csv, found.seeds)
     if arguments.trace:
         write_atomically(arguments.trace, traces.as_csv(found.traces))
     result = _as_result(found)
     _show(found)
-    if grid := [assessor.assess(plant | point, **options) for point in points]:
+    if grid := [assessor.assess(plant | point, episodes, **options) for point in points]:
         result["grid"] = [{"env_kwargs": each.plant} | _as_result(each) for each in grid]
         _show_table(*grid_rows(grid))
     return result
@@ -52,8 +61,8 @@ def _as_result(found: Assessment) -> Result:
         result["seeds"] = {seed: part.mean for seed, part in found.seeds.items()}
     if found.baseline and found.advantage:
         result["baseline"] = _figures(found.baseline, found)
-        result["advantage"] = found.advantage._asdict()
-    return result
+        result["advantage"] = found.advantage.figures
+    return result | {"verdict": found.verdict.as_dict()}
 
 
 def _figures(evaluation: Evaluation, found: Assessment) -> Result:
@@ -78,7 +87,8 @@ def _show(found: Assessment) -> None:
         print(f"seed {seed}: {part}")
     print(found.policy)
     if found.baseline:
-        print(f"baseline: {found.baseline}\n{found.advantage}")
+        print(f"baseline: {found.baseline}")
+    print("\n".join(found.verdict.lines))
     if found.policy.traces:
         _show_table(["", *found.traces], traces.figure_rows(found.traces))
 
@@ -94,10 +104,12 @@ def _show_table(header: list[str], rows: list[list[str]]) -> None:
 def _write_episodes(path: Path, parts: dict[int, Evaluation]) -> None:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["run_seed", "episode", "seed", "return", "length", "success", "capped"])
+    header = "run_seed", "episode", "seed", "return", "length", "success", "capped", "failed"
+    writer.writerow(header)
     for run_seed, part in parts.items():
         successes = ["" if success is None else int(success) for success in part.successes]
-        columns = part.seeds, part.returns, part.lengths, successes, map(int, part.capped)
+        ends = successes, map(int, part.capped), part.failures
+        columns = part.seeds, part.returns, part.lengths, *ends
         rows = enumerate(zip(*columns, strict=True))
         writer.writerows([run_seed, number, *row] for number, row in rows)
     write_atomically(path, text.getvalue().encode())

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trimtab.core.errors import EpisodeFailure
 from trimtab.envs.episodes import Ending
 from trimtab.envs.simulators.base import Outcome, Simulators
 
@@ -48,6 +49,10 @@ class Played(NamedTuple):
     final_info: np.ndarray
     breaches: np.ndarray
     """The steps that ended beyond a limit."""
+    terminated: np.ndarray
+    last_rewards: np.ndarray
+    failures: dict[int, str]
+    """Why the simulator failed, by the episode's row."""
     first: Trajectory
     """The first episode, with its steps if they were recorded."""
 
@@ -58,10 +63,12 @@ def play(
     act: Callable[[int, np.ndarray], np.ndarray | None],
     most_steps: int,
     record: bool = False,
+    outlast: bool = False,
 ) -> Played:
-    """An episode for each seed, side by side on as many simulators.
+    """Plays an episode for each seed, side by side on as many simulators.
 
     `act` gets the step's number and observations [E, D], and gives what to send, or None to stop.
+    With `outlast`, a step that fails ends its own episode and raises nothing.
     """
     count, used, interface = simulators.count, len(seeds), simulators.description.interface
     started = list(range(used if simulators.independent else count))
@@ -73,13 +80,24 @@ def play(
     finals = Outcome.empty(count, simulators.description).info
     frames, actions, rewards, infos, ends = [first[0].copy()], [], [], [], (False, False)
     limits, breaches = simulators.description.limits, np.zeros(count, int)
+    terminated, last_rewards, failures = np.zeros(count, bool), np.zeros(count), {}
     for step in range(most_steps):
         if not running.any() or (sent := act(step, observation)) is None:
             break
-        outcome = simulators.step(sent, running)
+        simulators.description.meter.steps += interface.action_repeat
+        try:
+            outcome = simulators.step(sent, running)
+        except EpisodeFailure as failure:
+            if not outlast:
+                raise
+            failures |= {index: str(cause) for index, cause in failure.causes.items()}
+            running[list(failure.causes)] = False
+            outcome = simulators.step(sent, np.zeros(count, bool))  # Fetches the others' results.
         np.copyto(observation, interface.push(observation, outcome.frame), where=running[:, None])
         np.add(returns, outcome.reward, out=returns, where=running)
         np.copyto(finals, outcome.info, where=running[:, None])
+        np.copyto(last_rewards, outcome.reward, where=running)
+        terminated |= running & outcome.terminated
         if limits:
             excess = [limit.excess(outcome.frame, outcome.info[:, 1:]) for limit in limits]
             breaches += running & (np.array(excess) > 0).any(0)
@@ -92,5 +110,6 @@ def play(
         lengths += running
         running &= ~(outcome.terminated | outcome.truncated)
     steps = np.array(frames), np.array(actions), np.array(rewards)
-    totals = (each[:used] for each in (returns, lengths, running, finals, breaches))
-    return Played._make([*totals, Trajectory(*steps, *ends, np.array(infos))])
+    totals = returns, lengths, running, finals, breaches, terminated, last_rewards
+    episode = Trajectory(*steps, *ends, np.array(infos))
+    return Played._make([*(each[:used] for each in totals), failures, episode])

@@ -155,6 +155,7 @@ class EpisodeRunner:
             # All episodes end at the journal's end, so each joins in at its own length from there.
             running = chosen & (self.position >= len(self._journal) - done)
             outcome = self.simulators.step(actions, running)
+            self.simulators.description.meter.steps += self._interface.action_repeat
             observation[running] = self._interface.push(observation, outcome.frame)[running]
             returns[running] += outcome.reward[running]
             chosen = chosen & ~(running & (outcome.terminated | outcome.truncated))

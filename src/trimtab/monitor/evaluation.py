@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from trimtab.core.errors import EpisodeFailure
+from trimtab.core.errors import EpisodeFailure, SimulatorError
 from trimtab.core.randomness import Stream, episode_seed
-from trimtab.envs.playing import play
-from trimtab.envs.simulators.base import Simulators
+from trimtab.envs.playing import Played, play
+from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.monitor.traces import Trace
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import figure
@@ -37,7 +37,11 @@ class Evaluation:
     agents: list[dict[str | int, float]]
     """The return of each agent that took part. Empty for one agent."""
     failures: list[int]
-    """How many episodes, in which the simulator failed, each one stands in for."""
+    """1 where the simulator failed. Such an episode counts up to its last good step."""
+    errors: list[str]
+    """Why the simulator failed, and empty where it did not."""
+    terminated: list[bool]
+    last_rewards: list[float]
     breaches: list[int]
     """The steps that ended beyond a limit. Empty if there are no limits."""
     traces: list[Trace]
@@ -65,8 +69,15 @@ class Evaluation:
 
     @property
     def breach_rate(self) -> float | None:
-        """The share of steps."""
-        return sum(self.breaches) / sum(self.lengths) if self.breaches else None
+        """The share of steps that ended beyond a limit, or None if there are no limits."""
+        return sum(self.breaches) / max(sum(self.lengths), 1) if self.breaches else None
+
+    @property
+    def breach_bound(self) -> float | None:
+        """The 95% upper bound on the share of episodes with a breach, if all kept the limits."""
+        if not self.breaches or any(self.breaches) or any(self.failures):
+            return None
+        return 1 - 0.05 ** (1 / len(set(self.seeds)))
 
     @property
     def success_rate(self) -> float | None:
@@ -79,35 +90,48 @@ class Evaluation:
         columns = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(*([item for items in column for item in items] for column in columns))
 
+    @property
+    def figure(self) -> str:
+        """The mean return as text. What a failed episode would have earned is unknown."""
+        failed = sum(self.failures)
+        return f"failed in {failed} of {len(self.returns)}" if failed else figure(self.mean)
+
+    @property
+    def endings(self) -> str:
+        """A sentence on how long the episodes last, and how they end."""
+        failed, capped, terminated = map(sum, (self.failures, self.capped, self.terminated))
+        counts = {
+            "terminated": terminated,
+            "reached the time limit": len(self.returns) - failed - capped - terminated,
+            "did not end": capped,
+            "failed in the simulator": failed,
+        }
+        text = f"Episodes last {fmean(self.lengths):,.0f} steps on average: "
+        text += ", ".join(f"{n:,} of {len(self.seeds):,} {how}" for how, n in counts.items() if n)
+        if self.success_rate is not None:
+            text += f", and {self.success_rate:.0%} ended in success"
+        cause = next(filter(None, self.errors), "").rstrip(".")
+        return f"{text}." + f" The first failure: {cause}." * bool(cause)
+
     def __str__(self) -> str:
-        text = f"return {figure(self.mean)} ± {figure(self.std)} over {len(self.returns)} episode"
-        text += "s" * (len(self.returns) > 1)
-        if not math.isclose(self.score, self.mean):
+        count, failed = len(self.returns), sum(self.failures)
+        episodes = f"{count} episode" + "s" * (count > 1)
+        text = f"return {figure(self.mean)} ± {figure(self.std)} over {episodes}"
+        if failed:
+            text = f"no return, as the simulator failed in {failed} of {episodes}"
+        elif not math.isclose(self.score, self.mean):
             text += f", score {figure(self.score)}"
         if self.success_rate is not None:
             text += f", success {self.success_rate:.0%}"
-        if self.breaches:
-            text += f", a limit breached in {self.breach_rate:.2%} of steps" * any(self.breaches)
-            text += ", all limits kept" * (not any(self.breaches))
+        if any(self.breaches):
+            text += f", a limit breached in {self.breach_rate:.2%} of steps"
+        elif self.breach_bound:
+            percent = math.ceil(100 * self.breach_bound)
+            text += f", no limit breached (95% bound: a breach in up to {percent}% of episodes)"
         if any(self.capped):
             text += f" ({sum(self.capped)} did not end, and were cut at the cap of "
             text += f"eval_max_steps = {max(self.lengths):,})"
-        if failed := sum(self.failures):
-            text += f" (the simulator failed in {failed} more, which do not count)"
         return text
-
-
-@dataclass
-class Evaluator:
-    """The simulators to evaluate on. Where they are training's own, it must lend them."""
-
-    simulators: Simulators
-    target: float | None
-    play_baseline: Callable[[Sequence[int]], Evaluation] | None = None
-    estimate: Callable[[Actor, Any], Any] | None = None
-    """From an offline run's policy and state to an `Estimate`."""
-    is_free: Callable[[], bool] = lambda: True
-    give_back: Callable[[], None] = lambda: None
 
 
 def episode_seeds(seed: int, stream: Stream, count: int, first: int = 0) -> list[int]:
@@ -121,55 +145,66 @@ def evaluate(
     cap: int,
     each_step: Callable[[], None] = lambda: None,
     record: bool = False,
+    budget: float = math.inf,
 ) -> Evaluation:
     """Plays one episode for each seed. `cap` applies where no time limit is known.
 
-    Episodes are handed out beforehand: taking the first to finish would favor short ones. One in
-    which the simulator fails is replaced, as a cut one would seem to have cost less.
+    Episodes are handed out beforehand: taking the first to finish would favor short ones. Within
+    a `budget` of steps, it stops before an episode that is not likely to fit.
     """
-    count, cap = 1 if record else simulators.count, simulators.description.limit or cap
-    rounds = [list(seeds[first : first + count]) for first in range(0, len(seeds), count)]
-    parts, allowed = [], 3 + len(seeds) // 2
-    for batch in rounds:
-        failures = [0] * len(batch)
-        while True:
-            try:
-                played = _evaluate_together(policy, simulators, batch, cap, each_step, record)
-                parts.append(replace(played, failures=failures))
-                break
-            except EpisodeFailure as failure:
-                for index in {min(index, len(batch) - 1) for index in failure.causes}:
-                    batch[index] = episode_seed(batch[index], Stream.SIMULATE, 0)
-                    failures[index] += 1
-                    if (allowed := allowed - 1) < 0:
-                        raise
-    return Evaluation.joined(parts)
-
-
-def _evaluate_together(
-    policy: Actor,
-    simulators: Simulators,
-    seeds: list[int],
-    cap: int,
-    each_step: Callable[[], None],
-    record: bool,
-) -> Evaluation:
-    description, interface = simulators.description, simulators.description.interface
+    description = simulators.description
+    count, cap = 1 if record else simulators.count, description.limit or cap
+    parts, longest, retries = list[Evaluation](), 0, 3 + len(seeds) // 2
 
     def act(step: int, observation: np.ndarray) -> np.ndarray:
         each_step()
-        return policy.act_in(interface, observation)
+        return policy.act_in(description.interface, observation)
 
-    returns, lengths, capped, finals, breaches, first = play(simulators, seeds, act, cap, record)
-    flags = [None if np.isnan(success) else bool(success) for success in finals[:, 0]]
-    names = [member.name for member in interface.team]
-    scores = finals[:, -1 - len(names)] if names else returns
-    agents = [
-        {name: total for name, total in zip(names, row, strict=True) if not math.isnan(total)}
-        for row in finals[:, finals.shape[1] - len(names) :].tolist()
-    ]
-    totals, counts, cut, scored = (x.tolist() for x in (returns, lengths, capped, scores))
-    kept = breaches.tolist() if description.limits else []
-    traces = [Trace.of(first, seeds[0], description)] if record else []
-    failed = [0] * len(seeds)
-    return Evaluation(totals, counts, flags, seeds, cut, scored, agents, failed, kept, traces)
+    for first in range(0, len(seeds), count):
+        if parts and budget < longest:
+            break
+        batch, most_steps = list(seeds[first : first + count]), int(max(min(cap, budget), 1))
+        while True:
+            try:
+                played = play(simulators, batch, act, most_steps, record, outlast=True)
+                break
+            except EpisodeFailure as failure:  # A reset failed, so the policy has not acted yet.
+                for index in {min(index, len(batch) - 1) for index in failure.causes}:
+                    batch[index] = episode_seed(batch[index], Stream.SIMULATE, 0)
+                    if (retries := retries - 1) < 0:
+                        raise
+        parts.append(_as_evaluation(played, batch, description, record))
+        budget, longest = budget - played.lengths.sum(), max(longest, played.lengths.max())
+    result = Evaluation.joined(parts)
+    if not longest:  # No step has worked, so the simulator is down.
+        raise SimulatorError(result.errors[0])
+    return result
+
+
+def _as_evaluation(
+    played: Played, seeds: list[int], description: Description, record: bool
+) -> Evaluation:
+    finals, names = played.final_info, [member.name for member in description.interface.team]
+    errors = [played.failures.get(index, "") for index in range(len(seeds))]
+    has_trace = record and len(played.first.rewards) > 0
+    return Evaluation(
+        returns=played.returns.tolist(),
+        lengths=played.lengths.tolist(),
+        successes=[
+            None if np.isnan(success) else bool(success) and not error
+            for success, error in zip(finals[:, 0], errors, strict=True)
+        ],
+        seeds=seeds,
+        capped=played.unfinished.tolist(),
+        scores=np.nan_to_num(finals[:, -1 - len(names)] if names else played.returns).tolist(),
+        agents=[
+            {name: total for name, total in zip(names, row, strict=True) if not math.isnan(total)}
+            for row in finals[:, finals.shape[1] - len(names) :].tolist()
+        ],
+        failures=[int(bool(error)) for error in errors],
+        errors=errors,
+        terminated=played.terminated.tolist(),
+        last_rewards=played.last_rewards.tolist(),
+        breaches=played.breaches.tolist() if description.limits else [],
+        traces=[Trace.of(played.first, seeds[0], description)] if has_trace else [],
+    )

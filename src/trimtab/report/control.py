@@ -6,21 +6,22 @@ from typing import Any
 import numpy as np
 from matplotlib.colors import CenteredNorm
 
+from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.traces import BAND, TAIL, Trace, figure_rows
 from trimtab.report.drawing import Plot, along, legend, panels, shortened
 from trimtab.report.page import PageTable
-from trimtab.spaces.observations import figure as rounded
 from trimtab.training.assessment import Assessment, Assessor, grid_rows
 
-EPISODES, EPISODES_EACH_PLANT = 20, 5
+EPISODES_EACH_PLANT = 5
 MOST_OF_A_KIND, MOST_LABELED = 8, 7
 
 
 def as_controller(assessor: Assessor, best: bool) -> Iterator[Plot | PageTable]:
-    is_judged = assessor.is_judged
-    found = assessor.assess({}, EPISODES if is_judged else 1, best=best, trace=True)
-    if is_judged:
+    if assessor.is_judged:
+        found = assessor.judge({}, trace=True, best=best)
         yield _figures(found)
+    else:
+        found = assessor.assess({}, 1, best=best, trace=True)
     yield _over_time(found.traces)
 
 
@@ -35,10 +36,10 @@ def over_grid(
 
 def _figures(found: Assessment) -> PageTable:
     each = [*found.seeds.values(), *filter(None, [found.baseline])]
-    rows = [["return", *(rounded(evaluation.mean) for evaluation in each)]]
+    rows = [["return", *(evaluation.figure for evaluation in each)]]
     if found.policy.breaches:
         rows.append(["steps beyond a limit", *(f"{e.breach_rate:.2%}" for e in each)])
-    caption = f"{found.advantage or ''} From {EPISODES} fresh episodes."
+    caption = f"{' '.join(found.verdict.lines)} From {len(each[0].returns)} fresh episodes."
     if found.policy.traces[0].follows:
         caption += (
             f" Responses are medians over the target's steps. Settled means within {BAND:.0%} of "
@@ -91,18 +92,20 @@ def _heat_map(grid: Sequence[Assessment]) -> Plot:
     ticks = [list(dict.fromkeys(column)) for column in zip(*places, strict=True)]
     cells = np.array([[*map(list.index, ticks, place), 0][:2] for place in places]).T
 
-    def lowest(values: list[float]) -> np.ndarray:
+    def lowest(values: Sequence[float | None]) -> np.ndarray:
         table = np.full(cells.max(1) + 1, np.inf)
-        np.minimum.at(table, tuple(cells), values)
+        with np.errstate(invalid="ignore"):
+            np.minimum.at(table, tuple(cells), np.array(values, float))
         return table.T
 
-    tables = {"policy": lowest([found.policy.mean for found in grid])}
+    def returns(played: Sequence[Evaluation]) -> np.ndarray:
+        return lowest([None if any(each.failures) else each.mean for each in played])
+
+    tables = {"policy": returns([found.policy for found in grid])}
     if grid[0].baseline:
-        tables["baseline"] = lowest([found.baseline.mean for found in grid if found.baseline])
-    shared: dict[str, Any] = {
-        "vmin": np.min([*tables.values()]),
-        "vmax": np.max([*tables.values()]),
-    }
+        tables["baseline"] = returns([found.baseline for found in grid if found.baseline])
+    known = [value for value in np.ravel([*tables.values()]) if not np.isnan(value)] or [0]
+    shared: dict[str, Any] = {"vmin": min(known), "vmax": max(known)}
     if grid[0].advantage:
         tables["difference"] = lowest([found.advantage.mean for found in grid if found.advantage])
     figure, each = panels(len(tables), across=3, height=2.9 if len(keys) > 1 else 1.6)
@@ -119,6 +122,7 @@ def _heat_map(grid: Sequence[Assessment]) -> Plot:
         for (y, x), value in np.ndenumerate(table):
             ink = "black" if np.mean(image.cmap(image.norm(value))[:3]) > 0.5 else "white"
             text = f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+            text, ink = ("failed", "black") if np.isnan(value) else (text, ink)
             axes.text(x, y, text, ha="center", va="center", color=ink, size=7)
     caption = "Mean returns." + " Blue is where the policy is ahead." * (len(tables) > 1)
     caption += " Each cell is the lowest over the other arguments." * (len(grid[0].plant) > 2)

@@ -13,6 +13,8 @@ import numpy as np
 from trimtab.config.schema import common_rules, settings_of
 from trimtab.config.settings import RunSettings
 from trimtab.core.errors import UsageError
+from trimtab.monitor.shortfall import last_standing
+from trimtab.monitor.standing import Standing
 from trimtab.store.folder import CONFIG, ENDED, METRICS, SWEEP, RunFolder, dotted
 from trimtab.store.metrics import read_rows
 from trimtab.store.secrets import masked
@@ -29,6 +31,8 @@ class RunLog:
     record: dict[str, Any]
     columns: dict[str, np.ndarray]
     """NaN where a row has no value."""
+    standing: Standing | None = None
+    """Of its last evaluation."""
     smoothing: int = 1
     """Points of a curve to average."""
 
@@ -147,7 +151,7 @@ def _read(path: Path) -> list[RunLog]:
         rows = read_rows(path / METRICS)[0] if (path / METRICS).exists() else []
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}
-        return [RunLog(path, settings, record, columns)]
+        return [RunLog(path, settings, record, columns, last_standing(path))]
     logs = []
     run = settings_of(RunSettings, settings)
     for seed in range(run.seed, run.seed + (run.seeds or 1)):

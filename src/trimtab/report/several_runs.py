@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 
+from trimtab.monitor.standing import Standing
+from trimtab.monitor.standing import ranked as by_rank
 from trimtab.report import statistics
 from trimtab.report.drawing import Plot, along, curve, legend, panels, shortened
 from trimtab.report.page import PageTable
@@ -27,7 +29,7 @@ def compare(groups: Sequence[RunGroup], differing: list[str]) -> Iterator[Plot |
         columns = ["run", "status", "saved at", "cause"]
         yield PageTable("Failed and unfinished seeds", caption, columns, rows)
     for number, task in enumerate(dict.fromkeys(group.task for group in groups), 1):
-        ranked = sorted((g for g in groups if g.task == task), key=lambda group: -_summary(group))
+        ranked = by_rank((group for group in groups if group.task == task), _standing)
         yield _scores(ranked, task)
         yield _curves(ranked[: len(COLORS)], task, number)
         if len(scored := [group for group in ranked if len(group.scores)]) > 1:
@@ -45,6 +47,12 @@ def _summary(group: RunGroup) -> float:
     return float(statistics.interquartile_mean(group.scores)) if len(group.scores) else -np.inf
 
 
+def _standing(group: RunGroup) -> Standing:
+    ended = [log.standing for log in group.logs if log.standing and log.status in ENDED]
+    together = Standing.mean(ended) if ended else Standing(0, failure_rate=np.inf)
+    return together._replace(score=_summary(group))
+
+
 def _shown(value: Any, ends: statistics.Interval, style: str) -> str:
     span = f" ({ends[0]:{style}} to {ends[1]:{style}})" if ends else ""
     return f"{value:{style}}{span}"
@@ -58,20 +66,21 @@ def _score_row(group: RunGroup) -> list[str]:
         _shown(_summary(group), _band(scores), ",.5g") if len(scores) else "",
         ", ".join(f"{score:,.5g}" for score in scores),
         " to ".join(dict.fromkeys(f"{pick(steps):,}" for pick in (min, max))),
+        _standing(group).flaws if len(scores) else "",
     ]
 
 
 def _band(scores: np.ndarray) -> statistics.Interval:
-    return statistics.interval(statistics.interquartile_mean, scores)
+    return statistics.interquartile_interval(scores)
 
 
 def _scores(groups: Sequence[RunGroup], task: str) -> PageTable:
     rows = [_score_row(group) for group in groups]
     caption = (
-        "From the last evaluation of each seed that ended. Intervals are 95% bootstraps. "
-        f"They need {statistics.FEWEST_SEEDS} seeds, and are too narrow with fewer than about ten."
+        f"From the last evaluation of each seed that ended. The 95% intervals need "
+        f"{statistics.FEWEST_SEEDS} seeds. Groups with fewer breaches and failures come first."
     )
-    header = ["group", "seeds counted", "interquartile mean", "each seed", "steps"]
+    header = ["group", "seeds counted", "interquartile mean", "each seed", "steps", "faults"]
     return PageTable(f"Final returns on {task}", caption, header, rows)
 
 
@@ -136,7 +145,7 @@ def _improvement(groups: Sequence[RunGroup], task: str) -> PageTable:
     def cell(ours: RunGroup, theirs: RunGroup) -> str:
         pair = ours.scores, theirs.scores
         chance = statistics.improvement(*pair)
-        interval = statistics.interval(statistics.improvement, *pair)
+        interval = statistics.improvement_interval(*pair)
         return "" if ours is theirs else _shown(chance, interval, ".2f")
 
     numbers = range(1, len(groups) + 1)
@@ -145,5 +154,6 @@ def _improvement(groups: Sequence[RunGroup], task: str) -> PageTable:
         for n, ours in zip(numbers, groups, strict=True)
     ]
     caption = f"That a seed of the row beats one of the column, among the best {MOST_COMPARED}."
+    caption += f" The 95% intervals need {statistics.FEWEST_RESAMPLED} seeds on each side."
     header = ["", *map(str, numbers)]
     return PageTable(f"Probability of improvement on {task}", caption, header, rows)

@@ -1,13 +1,11 @@
 """Summaries over seeds, after Agarwal et al. 2021."""
 
-from collections.abc import Callable
-
 import numpy as np
 from scipy import stats
 
 RESAMPLES = 2_000
-FEWEST_SEEDS = 3
-"""For an interval. With few more than that, a bootstrap's is still too narrow."""
+FEWEST_SEEDS, FEWEST_RESAMPLED = 3, 10
+"""For an interval, and for a bootstrap's, which is too narrow with fewer."""
 
 Interval = tuple[np.ndarray, np.ndarray] | None
 
@@ -23,9 +21,21 @@ def improvement(ours: np.ndarray, theirs: np.ndarray, axis: int = -1) -> np.ndar
     return wins / (ours.shape[axis] * theirs.shape[axis])
 
 
-def interval(statistic: Callable[..., np.ndarray], *samples: np.ndarray) -> Interval:
-    """The 95% percentile bootstrap over the seeds, which are on the last axis."""
-    if min(sample.shape[-1] for sample in samples) < FEWEST_SEEDS:
+def interquartile_interval(scores: np.ndarray) -> Interval:
+    """Tukey and McLaughlin's 95% interval over the seeds, which are on the last axis."""
+    if (count := scores.shape[-1]) < FEWEST_SEEDS:
         return None
-    options = {"axis": -1, "method": "percentile", "random_state": np.random.default_rng(0)}
-    return stats.bootstrap(samples, statistic, n_resamples=RESAMPLES, **options).confidence_interval
+    cut, ordered = count // 4, np.sort(scores)
+    winsorized = ordered.clip(ordered[..., [cut]], ordered[..., [-1 - cut]])
+    error = winsorized.std(-1, ddof=1) * count**0.5 / (count - 2 * cut)
+    half, middle = stats.t.ppf(0.975, count - 2 * cut - 1) * error, interquartile_mean(scores)
+    return middle - half, middle + half
+
+
+def improvement_interval(ours: np.ndarray, theirs: np.ndarray) -> Interval:
+    """The 95% percentile bootstrap of `improvement`."""
+    if min(len(ours), len(theirs)) < FEWEST_RESAMPLED:
+        return None
+    options = {"n_resamples": RESAMPLES, "random_state": np.random.default_rng(0)}
+    found = stats.bootstrap((ours, theirs), improvement, method="percentile", **options)
+    return found.confidence_interval

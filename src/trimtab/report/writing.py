@@ -8,6 +8,7 @@ from typing import Any
 import matplotlib
 
 from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.monitor.standing import Standing
 from trimtab.report import control, diagnostics, figure_files, one_run, page, several_runs
 from trimtab.report.drawing import STYLE, Plot
 from trimtab.report.page import PageTable
@@ -111,7 +112,8 @@ def _summary(log: RunLog) -> PageTable:
         "job": f"{settings['algorithm']} ({settings['preset']}) on {settings.get('env')}",
         "status": f"{log.status} at step {int(steps[-1]) if len(steps) else 0:,}",
         "cause": record.get("error"),
-        "last evaluation": len(scores) and f"{scores[-1]:,.5g}",
+        "last evaluation": log.standing and _last_evaluation(log.standing, scores[-1]),
+        "verdict": (record.get("verdict") or {}).get("text"),
         **{name.replace("_", " "): f"{x:,.5g}" for name, x in record.get("estimate", {}).items()},
         "device": record.get("device"),
         "versions": ", ".join(f"{k} {v}" for k, v in record.get("versions", {}).items()),
@@ -119,6 +121,11 @@ def _summary(log: RunLog) -> PageTable:
     }
     shown = [(name, value) for name, value in rows.items() if value or name == "git.clean"]
     return PageTable("Summary", "", (), shown)
+
+
+def _last_evaluation(standing: Standing, mean: float) -> str:
+    parts = [f"{mean:,.5g}"] * (not standing.failure_rate) + [standing.flaws]
+    return ", and ".join(filter(None, parts))
 
 
 def _require_replaceable(path: Path) -> None:

@@ -27,7 +27,7 @@ from trimtab.store.secrets import scrubbed
 
 CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"
 SWEEP = "sweep.json"
-ENDED = ("finished", "solved", "stopped")
+ENDED = ("finished", "unfinished", "solved", "stopped")
 """The statuses of a run whose last evaluation is its result."""
 _AT_STEP_0 = {
     *(CONFIG, RECORD, METRICS, LOG, LATEST, BEST),

@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 from trimtab.core.errors import TrimtabError
 from trimtab.monitor.progress import Display, Progress
+from trimtab.monitor.shortfall import last_standing
 from trimtab.monitor.signals import Interruption
+from trimtab.monitor.standing import Standing
 from trimtab.store.folder import RunFolder
 from trimtab.store.secrets import scrubbed
 from trimtab.sweep.plan import Point, SweepPlan
 from trimtab.sweep.runners import Runner
 from trimtab.training.parallel import RunPool
+
+_DONE = "finished", "unfinished", "solved"
 
 
 class SeedResult(NamedTuple):
@@ -22,6 +26,7 @@ class SeedResult(NamedTuple):
     score: float | None
     """Infinite where a target was not reached, and None after a failure."""
     failure: str | None = None
+    standing: Standing | None = None
 
 
 class Dispatcher:
@@ -46,20 +51,20 @@ class Dispatcher:
     def _train(self, point: Point, seed: int, path: Path, display: Display) -> SeedResult:
         folder, failure, score = RunFolder(path), None, self._plan.options.score
         try:
-            if folder.record().get("status") not in ("finished", "solved"):
+            if folder.record().get("status") not in _DONE:
                 config = self._plan.run(point, seed, path)
                 failure = self._runner.train(config, display, self.pool.stop)
             record = folder.record()
         except TrimtabError as error:
             failure, record = str(error), {}
         display.progress(seed, Progress(1, record.get("steps", 0), None))
-        if record.get("status") not in ("finished", "solved"):
+        if record.get("status") not in _DONE:
             cause = record.get("error") or failure or "It was stopped."
             return SeedResult(None, scrubbed(cause, self._plan.config(point).given))
         if record["eval_return"] is None:
             return SeedResult(None, "With no simulator there is no return to rank it by.")
         if score == "return":
-            return SeedResult(record["eval_return"])
+            return SeedResult(record["eval_return"], standing=last_standing(path))
         return SeedResult(record["solved"][score] if record["solved"] else math.inf)
 
 

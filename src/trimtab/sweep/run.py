@@ -19,6 +19,7 @@ from trimtab.config.trust import code_in, remember
 from trimtab.core.errors import Interrupted, RunError, UsageError, require_extra
 from trimtab.monitor.progress import Display, Shared
 from trimtab.monitor.signals import Interruption
+from trimtab.monitor.standing import ranked
 from trimtab.report.reading import defines_task
 from trimtab.store.files import FORMATS, PARTIAL, read_json, reading, write_atomically, writing
 from trimtab.store.folder import LOCK, SWEEP, RunFolder, config_text
@@ -141,12 +142,11 @@ def _confirm(
     plan: SweepPlan, dispatcher: Dispatcher, folder: Path, trials: list[Trial]
 ) -> dict[str, Trial]:
     """The best trial of each task, on fresh seeds. Its first score was inflated by being picked."""
-    sign = -1 if plan.options.score == "return" else 1
     finished = [t for t in trials if t.state == "complete" and math.isfinite(t.score(plan))]
-    winners: dict[str, Trial] = {}
-    for trial in sorted(finished, key=lambda trial: sign * trial.score(plan)):
-        task = _task(trial.point) if plan.grid else ""
-        winners.setdefault(task, Trial(trial.name, trial.point, "complete"))
+    leaders: dict[str, Trial] = {}
+    for trial in ranked(finished, lambda trial: trial.standing(plan)):
+        leaders.setdefault(_task(trial.point) if plan.grid else "", trial)
+    winners = {task: Trial(each.name, each.point, "complete") for task, each in leaders.items()}
     run_trials(list(winners.values()), plan.fresh_seeds, dispatcher, folder / "confirmation")
     return winners
 
@@ -199,7 +199,10 @@ def _entry(trial: Trial, plan: SweepPlan) -> dict[str, Any]:
     def known(score: float) -> float | None:
         return score if math.isfinite(score) else None
 
+    standing = trial.standing(plan)
     return vars(trial) | {
+        "breach_rate": standing.breach_rate,
+        "failure_rate": standing.failure_rate,
         "point": masked(trial.point),
         "score": known(trial.score(plan)),
         "scores": list(map(known, trial.scores)),
@@ -218,7 +221,10 @@ def _outcome(trial: Trial, plan: SweepPlan) -> str:
         return f"failed: {trial.cause}"
     each = ", ".join(f"{score:,.5g}" if math.isfinite(score) else "never" for score in trial.scores)
     score = f"{trial.score(plan):,.5g}".replace("inf", "never")
-    return f"{'pruned at ' * (trial.state == 'pruned')}{plan.options.score} {score} ({each})."
+    standing, text = trial.standing(plan), f"{plan.options.score} {score} ({each})"
+    text = "no return" if standing.failure_rate else text
+    text += f", and {standing.flaws}" * bool(standing.faults)
+    return f"{'pruned at ' * (trial.state == 'pruned')}{text}."
 
 
 def _shown(point: Point) -> str:

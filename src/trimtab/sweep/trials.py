@@ -6,11 +6,12 @@ import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import require_extra
+from trimtab.monitor.standing import Standing
 from trimtab.sweep.dispatch import Dispatcher, SeedResult
 from trimtab.sweep.plan import Point, Range, SweepPlan
 
@@ -27,9 +28,12 @@ class Trial:
     """Or complete, pruned or failed."""
     scores: list[float] = field(default_factory=list)
     cause: str | None = None
+    standings: list[dict[str, Any]] = field(default_factory=list)
+    """Each seed's `Standing`, where the score is the return."""
 
     def take(self, results: Sequence[SeedResult]) -> None:
         self.scores += [result.score for result in results if result.score is not None]
+        self.standings += [result.standing._asdict() for result in results if result.standing]
         if cause := next((result.failure for result in results if result.failure), None):
             self.state, self.cause = "failed", cause
 
@@ -37,6 +41,13 @@ class Trial:
         """A median of times stays finite while most seeds reach the target."""
         middle = statistics.fmean if plan.options.score == "return" else statistics.median
         return middle(self.scores) if self.scores else math.nan
+
+    def standing(self, plan: SweepPlan, seeds: int | None = None) -> Standing:
+        """What it is ranked by, over its first seeds or all. A shorter time is a higher score."""
+        score = replace(self, scores=self.scores[:seeds]).score(plan)
+        each = [Standing(**stored) for stored in self.standings[:seeds]] or [Standing(0)]
+        sign = 1 if plan.options.score == "return" else -1
+        return Standing.mean(each)._replace(score=sign * score)
 
 
 Announce = Callable[[Trial], None]
@@ -97,6 +108,7 @@ def run_search(
                 advance(asked, trial)
                 continue
             asked.set_user_attr("trial", vars(trial))
+            asked.set_constraint("faults", trial.standing(plan).faults)
             state = {"complete": states.COMPLETE, "pruned": states.PRUNED, "failed": states.FAIL}
             score = trial.score(plan) if trial.state == "complete" else None
             study.tell(asked, score, state[trial.state])
@@ -105,19 +117,17 @@ def run_search(
 
 
 def _is_behind(trial: Trial, plan: SweepPlan, study: Any) -> bool:
-    """Whether its score so far is worse than the median of complete trials over the same seeds.
+    """Whether most complete trials outrank it over the same seeds.
 
     Optuna's own pruner goes by a trial's best report, and an infinite time makes its median NaN.
     """
-    others = [
-        Trial("", {}, scores=stored["scores"][: len(trial.scores)]).score(plan)
+    ours, seeds = trial.standing(plan), len(trial.scores)
+    ahead = [
+        Trial(**stored).standing(plan, seeds).outranks(ours)
         for each in study.trials
         if (stored := each.user_attrs.get("trial", {})).get("state") == "complete"
     ]
-    if len(others) < FIRST_TRIALS:
-        return False
-    score, median = trial.score(plan), statistics.median(others)
-    return score < median if plan.options.score == "return" else score > median
+    return len(ahead) >= FIRST_TRIALS and 2 * sum(ahead) > len(ahead)
 
 
 def _open_study(optuna: Any, plan: SweepPlan, folder: Path) -> tuple[Any, list[Any]]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.build.control import require_signals
-from trimtab.build.from_policy import missing_wrappers, task_settings
+from trimtab.build.from_policy import require_wrappers, task_settings
 from trimtab.build.machine.host_state import as_guest, use_compilation_cache
 from trimtab.config.request import Config
 from trimtab.config.schema import settings_of
@@ -31,9 +31,9 @@ from trimtab.envs.source import Source
 from trimtab.envs.spaces import ActionTable
 from trimtab.monitor import evaluation
 from trimtab.monitor.callbacks import Callback, Callbacks
-from trimtab.monitor.comparison import evaluate_baseline
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.progress import choose_display
+from trimtab.monitor.references import evaluate_baseline
 from trimtab.monitor.signals import Interruption
 from trimtab.store.checkpoint import stored_reading
 from trimtab.store.folder import CONFIG, ENDED, RunFolder
@@ -113,30 +113,25 @@ class Run:
         env: Reference | None = None,
         env_kwargs: dict[str, Any] | None = None,
         trace: bool = False,
+        accept_changed_env: bool = False,
     ) -> Evaluation:
         """Plays fresh noise-free episodes, which no training or choice of `best` has seen.
 
         With several seeds, each plays that many, and the result holds them all. With `trace`
-        it has every step.
+        it has every step. `accept_changed_env` allows an `env` without the policy's wrappers.
         """
         if "seeds" in self._settings:
-            parts = [
-                run.evaluate(
-                    episodes, seed=seed, best=best, env=env, env_kwargs=env_kwargs, trace=trace
-                )
-                for run in self._trained()
-            ]
-            return Evaluation.joined(parts)
+            options: dict[str, Any] = {"seed": seed, "best": best, "env": env, "trace": trace}
+            options |= {"env_kwargs": env_kwargs, "accept_changed_env": accept_changed_env}
+            return Evaluation.joined([run.evaluate(episodes, **options) for run in self._trained()])
         policy = self.policy(best=best)
         run, source = evaluation_job(self, episodes, seed, env, env_kwargs)
         with as_guest(), closing(source.open(1)) as opened:
             theirs = opened.description.interface.public
             policy.interface.require_same_spaces(theirs, "The policy", "the environment")
             require_signals(opened)
-            for text in missing_wrappers(
-                policy.about, source.wrappers or opened.description.wrappers
-            ):
-                warnings.warn(text, stacklevel=2)
+            if env is not None and not accept_changed_env:
+                require_wrappers(policy.about, [*source.wrappers, *opened.description.wrappers])
             simulators = widened(opened, 1 if trace else run.eval_episodes)
             if simulators is not opened:
                 use_compilation_cache()

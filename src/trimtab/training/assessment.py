@@ -15,10 +15,9 @@ from trimtab.config.trust import remember_reference
 from trimtab.core import references
 from trimtab.core.errors import UsageError
 from trimtab.envs.randomizing import middle
-from trimtab.monitor.comparison import Advantage
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.traces import Trace
-from trimtab.spaces.observations import figure
+from trimtab.monitor.verdict import EPISODES_FOR_A_WIN, USUAL_EPISODES, Advantage, Verdict
 from trimtab.training.api import Run, evaluation_job
 
 MOST_POINTS = 250
@@ -36,8 +35,12 @@ class Assessment:
         return Evaluation.joined(list(self.seeds.values()))
 
     @cached_property
+    def verdict(self) -> Verdict:
+        return Verdict(self.policy, {"baseline": self.baseline} if self.baseline else {})
+
+    @property
     def advantage(self) -> Advantage | None:
-        return Advantage.of(self.policy, self.baseline) if self.baseline else None
+        return self.verdict.advantages.get("baseline")
 
     @property
     def traces(self) -> dict[str, list[Trace]]:
@@ -72,12 +75,14 @@ class Assessor:
         best: bool = False,
         env: str | None = None,
         trace: bool = False,
+        accept_changed_env: bool = False,
     ) -> Assessment:
         """Fresh episodes of each seed, and the same ones of the baseline."""
         options: dict[str, Any] = {"seed": seed, "env": env, "env_kwargs": plant, "trace": trace}
         baseline = None
         if self.has_baseline:
             baseline = self.run.evaluate_baseline(episodes, baseline=self._baseline, **options)
+        options["accept_changed_env"] = accept_changed_env
         seeds = {
             run._settings["seed"]: run.evaluate(episodes, best=best, **options)
             for run in self.run._trained()
@@ -88,6 +93,16 @@ class Assessor:
             if all(np.isnan(each.info[name]).all() for each in traces):
                 warnings.warn(f"step() never gave a number for {name}.", stacklevel=2)
         return found
+
+    def judge(self, plant: dict[str, Any], trace: bool, **options: Any) -> Assessment:
+        """Assesses on the usual number of episodes, or on more if those overturn a win."""
+        found = self.assess(plant, USUAL_EPISODES, trace=trace, **options)
+        if not found.verdict.wins:
+            return found
+        more = self.assess(plant, EPISODES_FOR_A_WIN, **options)
+        if more.verdict.wins:
+            return found
+        return self.assess(plant, EPISODES_FOR_A_WIN, trace=True, **options) if trace else more
 
     def grid_points(self, given: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Every combination. With nothing given, of the ends and middles of the run's ranges."""
@@ -111,9 +126,9 @@ def grid_rows(grid: Sequence[Assessment]) -> tuple[list[str], list[list[str]]]:
     rows = []
     for found in grid:
         row = [(k, f"{v:.6g}" if type(v) is float else str(v)) for k, v in found.plant.items()]
-        row.append(("policy", figure(found.policy.mean)))
+        row.append(("policy", found.policy.figure))
         if found.baseline and found.advantage:
-            row.append(("baseline", figure(found.baseline.mean)))
+            row.append(("baseline", found.baseline.figure))
             row.append(("difference (95% interval)", found.advantage.briefly))
         for whose, each in ("policy's", found.policy), ("baseline's", found.baseline):
             if each and each.breach_rate is not None:

@@ -17,18 +17,14 @@ from trimtab.core.errors import RunError, UsageError
 from trimtab.core.types import Weights
 from trimtab.loops.base import Counters, Start
 from trimtab.monitor.metrics import ACTIVITIES
+from trimtab.monitor.shortfall import best_standing
+from trimtab.monitor.standing import Standing
 from trimtab.replay.elite import kept_episodes
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint, stored_reading
 from trimtab.store.datasets.recordings import ELITE, Recording, save_recordings
 from trimtab.store.files import reading
-from trimtab.store.policies.file import (
-    BEST,
-    LATEST,
-    best_rank,
-    is_whole,
-    save_policy,
-)
+from trimtab.store.policies.file import BEST, LATEST, is_whole, save_policy
 from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.trees import fill, flatten
 from trimtab.training.exported_policy import policy_of
@@ -51,6 +47,16 @@ class RunState:
     )
     latest_return: float | None = None
     eval_return: float | None = None
+    standing: dict[str, Any] | None = None
+    """The `Standing` of the last evaluation."""
+    richest: dict[str, Any] | None = None
+    """That of the evaluation with the highest score, which need not be the best."""
+    successes: list[list[float]] = field(default_factory=list)
+    """The return and the length of the latest training episodes that ended in success."""
+    longest: int = 0
+    """The steps of the longest training episode."""
+    spent: int = 0
+    """The steps that an instance has taken in checks and evaluations."""
     advantage: dict[str, Any] | None = None
     """Over the baseline, at the last evaluation."""
     estimate: dict[str, float] | None = None
@@ -81,11 +87,12 @@ class CheckpointManager:
         self._checkpoint = Checkpoint(folder / "checkpoint")
         # Without a checkpoint the run starts again, perhaps on a simulator that has been mended.
         has_best = self._checkpoint.exists() and is_whole(folder / BEST)
-        self._best = best_rank(folder) if has_best else None
+        found = best_standing(folder) if has_best else None
+        self.best = found[0] if found else None
 
     @property
     def has_best(self) -> bool:
-        return self._best is not None
+        return self.best is not None
 
     def start(self, seed: int, init_from: str | None) -> tuple[Start, RunState]:
         """From the checkpoint if there is one, and else from the beginning."""
@@ -113,13 +120,12 @@ class CheckpointManager:
         _require_finite(policy.weights, step)
         return policy
 
-    def offer(self, policy: AnyPolicy, score: float, breach_rate: float | None) -> None:
-        """Keeps the policy as the best, if it is. Fewer breaches count before any return."""
-        rank = -(breach_rate or 0), score
-        if self._best is None or rank > self._best:
-            breaches = {} if breach_rate is None else {"breach_rate": breach_rate}
-            save_policy(self._folder / BEST, policy, **{"return": score}, **breaches)
-            self._best = rank
+    def offer(self, policy: AnyPolicy, standing: Standing) -> None:
+        """Keeps the policy as the best, if it is."""
+        if self.best is None or standing.outranks(self.best):
+            about = {"return": standing.score, "standing": standing._asdict()}
+            save_policy(self._folder / BEST, policy, **about)
+            self.best = standing
 
     def offer_unrated(self, policy: AnyPolicy) -> None:
         """With no simulator the latest is the best: choosing by estimates would favor errors."""

@@ -1,21 +1,59 @@
-"""Rates one seed's policy: its evaluations, its best, its baseline, and whether it has solved."""
+"""Rates one seed's policy: its evaluations, its best, whether it has solved, and its verdict."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Protocol
+import math
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 from trimtab.agent.actor_learner import AgentState
 from trimtab.config.settings import RunSettings
 from trimtab.core.errors import TrimtabError
 from trimtab.core.randomness import Stream
 from trimtab.envs.simulators.absent import NoSimulators
-from trimtab.monitor.comparison import Advantage
-from trimtab.monitor.evaluation import Evaluation, Evaluator, episode_seeds, evaluate
+from trimtab.envs.simulators.base import Description, Simulators
+from trimtab.envs.source import Source
+from trimtab.monitor.evaluation import Actor, Evaluation, episode_seeds, evaluate
+from trimtab.monitor.references import blind_actors, evaluate_baseline
 from trimtab.monitor.signals import Interruption
+from trimtab.monitor.standing import Standing
+from trimtab.monitor.verdict import (
+    FEWEST_EPISODES,
+    RIVALS,
+    Advantage,
+    Verdict,
+    confirm,
+    episodes_wanted,
+    listed,
+)
 from trimtab.store.policies.file import BEST
 from trimtab.store.policies.policy import AnyPolicy
+from trimtab.training.allowance import Allowance
 from trimtab.training.checkpointing import CheckpointManager, RunState
 from trimtab.training.curriculum import Curriculum
+
+Player = Callable[[Sequence[int]], Evaluation | None]
+"""Plays the episodes that have these seeds."""
+
+
+@dataclass
+class Evaluator:
+    """The simulators to evaluate on. Where they are training's own, it must lend them."""
+
+    simulators: Simulators
+    source: Source
+    """What makes them."""
+    target: float | None
+    instance: Description | None = None
+    """That of training's environment, if every step of it counts toward the budget."""
+    is_borrowed: bool = False
+    given: Collection[str] = ()
+    """The settings that the user gave."""
+    estimate: Callable[[Actor, Any], Any] | None = None
+    """From an offline run's policy and state to an `Estimate`."""
+    is_free: Callable[[], bool] = lambda: True
+    give_back: Callable[[], None] = lambda: None
 
 
 class Evaluated(Protocol):
@@ -38,8 +76,10 @@ class EvaluationManager:
     evaluator: Evaluator
     checkpoints: CheckpointManager
     interruption: Interruption
+    allowance: Allowance
     baseline: Evaluation | None = None
     lacks_best: bool = False
+    _latest: tuple[int, Evaluation] | None = None
 
     def __post_init__(self) -> None:
         if self.run_state.solved and self.run_state.solved["target"] != self.evaluator.target:
@@ -52,7 +92,7 @@ class EvaluationManager:
     def restore_best(self) -> None:
         self.lacks_best = False
         self.session.say(f"{BEST} is missing or damaged. The best policy is chosen from here on.")
-        self._play(self._seeds)
+        self._offer(self._play(self._seeds))
 
     def evaluate(self) -> Evaluation | None:
         """None where there is no simulator."""
@@ -67,26 +107,26 @@ class EvaluationManager:
             run_state.evaluated_at = session.step
             self.checkpoints.offer_unrated(session.policy())
             return None
-        if evaluator.play_baseline and not self.baseline:
-            with run_state.timing("eval"):
-                self.baseline = self.interruption.outside(evaluator.play_baseline, self._seeds)
+        if evaluator.source.baseline is not None and not self.baseline:
+            self.baseline = self._play_baseline(self._seeds, self._left / 2)
             session.say(f"baseline: {self.baseline}")
         evaluation = self._play(self._seeds)
+        self._latest, standing = (session.step, evaluation), self._offer(evaluation)
         if self.baseline:
-            run_state.advantage = Advantage.of(evaluation, self.baseline)._asdict()
-        run_state.evaluated_at, run_state.eval_return = session.step, evaluation.mean
+            run_state.advantage = Advantage.of(evaluation, self.baseline).figures
+        run_state.evaluated_at, run_state.standing = session.step, standing._asdict()
+        run_state.eval_return = evaluation.mean
+        if not run_state.richest or standing.score > run_state.richest["score"]:
+            run_state.richest = run_state.standing
         session.say(f"step {session.step:,}: {evaluation}")
-        if not evaluation.breach_rate:
+        if not standing.faults:
             self.consider(evaluation.score)
         return evaluation
 
-    def score_on_stage(self, curriculum: Curriculum) -> float:
-        """On the stage that is being trained."""
-        simulators, run_state = self.evaluator.simulators, self.run_state
-        with run_state.timing("eval"), curriculum.staged(simulators, run_state.stage):
-            arguments = self.session.policy(), simulators, self._seeds, self.run.eval_max_steps
-            score: float = self.interruption.outside(evaluate, *arguments).score
-        return score
+    def score_on_stage(self, curriculum: Curriculum) -> Standing:
+        """Evaluates the policy on the stage that is being trained."""
+        with curriculum.staged(self.evaluator.simulators, self.run_state.stage):
+            return Standing.of(self._play(self._seeds))
 
     def consider(self, score: float) -> None:
         target = self.evaluator.target
@@ -96,40 +136,124 @@ class EvaluationManager:
     def confirm(self) -> None:
         """Plays new episodes, since the score that passed the target may have been luck."""
         run, run_state, target = self.run, self.run_state, self.evaluator.target
-        count, played = run.solve_episodes, run_state.confirmation_episodes
-        evaluation = self._play(
-            episode_seeds(run.seed, Stream.CONFIRMATION_EPISODES, count, played)
-        )
-        run_state.confirmation_episodes += count
+        first = run_state.confirmation_episodes
+
+        def play(count: int) -> Evaluation | None:
+            nonlocal first
+            seeds = episode_seeds(run.seed, Stream.CONFIRMATION_EPISODES, count, first)
+            first, budget = first + count, self._left / 2  # The last evaluation needs steps too.
+            return self._play(seeds, budget) if budget >= max(run_state.longest, 1) else None
+
+        is_solved, played = False, None
+        if target is not None:
+            is_solved, played = confirm(play, target, run.solve_episodes)
+        run_state.confirmation_episodes = first
         run_state.needs_confirming, run_state.recent_returns = False, []
-        step = self.session.step
-        if target is not None and evaluation.score >= target and not evaluation.breach_rate:
-            run_state.solved = {
-                "target": target,
-                "return": evaluation.score,
-                "steps": step,
-                "seconds": round(self.session.seconds(), 3),
-            }
-        verdict = "reaches" if run_state.solved else "falls short of"
-        self.session.say(f"step {step:,}: confirmation {verdict} {target:g}, with {evaluation}")
+        if played is None or target is None:
+            return
+        self._offer(played)
+        step, seconds = self.session.step, round(self.session.seconds(), 3)
+        if is_solved:
+            figures = {"target": target, "return": played.score}
+            run_state.solved = figures | {"steps": step, "seconds": seconds}
+        verdict = "reaches" if is_solved else "falls short of showing"
+        verdict = "falls short of" if played.score < target else verdict
+        self.session.say(f"step {step:,}: confirmation {verdict} {target:g}, with {played}")
+
+    def judge(self) -> Verdict | None:
+        """Plays the policy and its rivals on the same episodes, and adds more while that helps."""
+        if not self._can_play:
+            self.session.say("With no simulator, no episode shows how the policy compares.")
+            return None
+        is_fresh = self._latest and self._latest[0] == self.session.step
+        policy = self._latest[1] if self._latest and is_fresh else self.evaluate()
+        assert policy
+        run_state, rivals, missing, count = self.run_state, {}, [], len(policy.seeds)
+        fewest = count if "eval_episodes" in self.evaluator.given else FEWEST_EPISODES
+        # Beyond the usual episodes, a comparison takes no more steps than training did.
+        room = self.session.step // (2 * max(policy.lengths))
+        with ExitStack() as stack:
+            for name, play in self._rivals(policy, stack).items():
+                theirs, wanted = self.baseline if name == "baseline" else None, max(fewest, count)
+                while wanted:
+                    policy = self._topped_up(policy, self._play, wanted) or policy
+                    if not (theirs := self._topped_up(theirs, play, wanted)):
+                        missing.append(RIVALS[name])
+                        break
+                    rivals[name] = theirs
+                    more = episodes_wanted(name, Advantage.of(policy, theirs).outcome, room)
+                    wanted = more if more > wanted else 0
+        if missing:
+            cause = "too few steps are left" if self._left < math.inf else "the simulator failed"
+            self.session.say(f"There is no comparison with {listed(missing)}, as {cause}.")
+        if len(policy.seeds) > count:
+            self.session.say(f"step {self.session.step:,}, with more episodes: {policy}")
+        earlier = [self.checkpoints.best, run_state.richest and Standing(**run_state.richest)]
+        verdict = Verdict(policy, rivals, [*filter(None, earlier)], run_state.successes)
+        if "baseline" in rivals:
+            run_state.advantage = verdict.advantages["baseline"].figures
+        return verdict
+
+    def _rivals(self, policy: Evaluation, stack: ExitStack) -> dict[str, Player]:
+        source, simulators = self.evaluator.source, self.evaluator.simulators
+        rivals: dict[str, Player] = {"baseline": self._play_baseline} if self.baseline else {}
+        if source.is_instance and (rivals or source.limits or self.run.init_from):
+            self.session.say("The instance may be a real plant, so no random actions are tried.")
+            return rivals
+        if source.residual:
+            simulators = stack.enter_context(closing(replace(source, residual=False).open(1)))
+        # Where the policy's episodes end and theirs never do, a part of theirs shows enough.
+        cap = min(self.run.eval_max_steps, max(10 * max(policy.lengths), 1_000))
+
+        def play(actor: Actor, seeds: Sequence[int]) -> Evaluation | None:
+            with suppress(TrimtabError):  # Whatever they do to the simulator, the run stands.
+                return self._outside(partial(evaluate, actor, simulators, seeds, cap), self._left)
+            return None
+
+        actors = blind_actors(simulators, self.run.seed)
+        return rivals | {name: partial(play, actor) for name, actor in actors.items()}
+
+    def _topped_up(self, played: Evaluation | None, play: Player, count: int) -> Evaluation | None:
+        """With further evaluation episodes, up to that count, if an instance has the steps."""
+        first = len(played.seeds) if played else 0
+        if first >= count or self._left < (count - first) * max(self.run_state.longest, 1):
+            return played
+        more = play(episode_seeds(self.run.seed, Stream.EVALUATION_EPISODES, count - first, first))
+        return Evaluation.joined([played, more]) if played and more else played or more
 
     @property
     def _can_play(self) -> bool:
         return not isinstance(self.evaluator.simulators, NoSimulators)
 
+    @property
+    def _left(self) -> float:
+        return self.allowance.left(self.session.step)
+
     @cached_property
     def _seeds(self) -> list[int]:
         return episode_seeds(self.run.seed, Stream.EVALUATION_EPISODES, self.run.eval_episodes)
 
-    def _play(self, seeds: list[int]) -> Evaluation:
+    def _offer(self, evaluation: Evaluation) -> Standing:
+        standing = Standing.of(evaluation)
+        self.checkpoints.offer(self.session.policy(), standing)
+        return standing
+
+    def _play(self, seeds: Sequence[int], budget: float = math.inf) -> Evaluation:
+        arguments = self.session.policy(), self.evaluator.simulators, seeds, self.run.eval_max_steps
+        try:
+            return self._outside(partial(evaluate, *arguments), min(budget, self._left))
+        except TrimtabError as error:
+            raise type(error)(f"Evaluating at step {self.session.step:,}, {error}") from error
+
+    def _play_baseline(self, seeds: Sequence[int], budget: float = math.inf) -> Evaluation:
+        arguments = self.evaluator.source, seeds, self.run.eval_max_steps
+        return self._outside(partial(evaluate_baseline, *arguments), min(budget, self._left))
+
+    def _outside(self, play: Callable[..., Evaluation], budget: float) -> Evaluation:
+        """Runs the user's code where a signal can stop it, and then returns lent simulators."""
+        play = partial(play, each_step=self.interruption.check, budget=budget)
         with self.run_state.timing("eval"):
-            policy, simulators = self.session.policy(), self.evaluator.simulators
-            arguments = policy, simulators, seeds, self.run.eval_max_steps, self.interruption.check
-            try:
-                evaluation: Evaluation = self.interruption.outside(evaluate, *arguments)
-            except TrimtabError as error:
-                raise type(error)(f"Evaluating at step {self.session.step:,}, {error}") from error
-            self.checkpoints.offer(policy, evaluation.score, evaluation.breach_rate)
+            evaluation: Evaluation = self.interruption.outside(play)
         if not self.session.ending():
             self.evaluator.give_back()
         return evaluation

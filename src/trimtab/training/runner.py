@@ -4,7 +4,6 @@ import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,9 @@ import numpy as np
 
 from trimtab.agent.actor_learner import ActorLearner
 from trimtab.build.environment import Opened
+from trimtab.build.from_policy import require_wrappers
 from trimtab.build.setup import Setup
+from trimtab.config.request import SetBy
 from trimtab.config.settings import Watching
 from trimtab.core import references
 from trimtab.core.backend import collector_paused
@@ -31,13 +32,13 @@ from trimtab.loops.offline import OfflineLoop
 from trimtab.monitor.advice import Advisor
 from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks
-from trimtab.monitor.comparison import evaluate_baseline
 from trimtab.monitor.estimate import Estimator
-from trimtab.monitor.evaluation import Evaluator
 from trimtab.nets.kernels.calls import noting_use
 from trimtab.spaces.signals import Signals
 from trimtab.store.folder import RunFolder
+from trimtab.store.policies.file import load_policy
 from trimtab.training.ending import end
+from trimtab.training.evaluating import Evaluator
 from trimtab.training.session import Session
 
 FINGERPRINT_STEPS, FINGERPRINT_NUMBERS = 20, 64
@@ -58,17 +59,22 @@ def train_here(
     `commit` is called for a folder once nothing can refuse the run any more.
     """
     config, (training, evaluation) = setup.config, simulators
-    evaluator = Evaluator(evaluation, config.run.target(training.description))
+    shown = opened.source.with_env(config.run.eval_env, config.run.eval_env_kwargs)
+    evaluator = Evaluator(evaluation, shown, config.run.target(training.description))
+    evaluator.given = [name for name, by in config.set_by.items() if by is SetBy.USER]
+    # A vector of copies is no real plant, and an offline run's steps are updates.
+    if opened.source.is_instance and training.independent and not config.given.get("offline"):
+        evaluator.instance, evaluator.is_borrowed = training.description, evaluation is training
     about: dict[str, Any] = {"algorithm": references.name_of(config.algorithm)}
     if wrappers := _wrapper_names(opened.source, training.description):
         about["wrappers"] = wrappers
     if config["smoothness"]:  # For a run that starts from the file.
         about["smoothness"] = config["smoothness"]
-    shown = opened.source.with_env(config.run.eval_env, config.run.eval_env_kwargs)
     about |= _names(training.description)
-    if shown.baseline is not None:
-        cap, check = config.run.eval_max_steps, callbacks.interruption.check
-        evaluator.play_baseline = partial(evaluate_baseline, shown, cap=cap, each_step=check)
+    start = config.run.init_from
+    is_new = not any((folder.path / "checkpoint").exists() for folder in folders.values())
+    if start and is_new and Path(start).is_file() and not accepts_changes:
+        require_wrappers(load_policy(start).about, wrappers)
     if setup.held_out:
         assert isinstance(setup.agent, ActorLearner)
         evaluator.estimate = Estimator(setup.agent, training.description.interface, setup.held_out)

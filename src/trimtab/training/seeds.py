@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from trimtab.config.request import Config
 from trimtab.config.stored import continuing
@@ -13,6 +14,9 @@ from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import Interrupted, RunError, TrimtabError, UsageError
 from trimtab.monitor.callbacks import Callbacks
 from trimtab.monitor.progress import Shared
+from trimtab.monitor.shortfall import last_standing
+from trimtab.monitor.standing import Standing
+from trimtab.monitor.verdict import RIVALS, radius
 from trimtab.spaces.observations import figure
 from trimtab.store.folder import ENDED, RunFolder
 from trimtab.training import parallel
@@ -83,13 +87,18 @@ def summarize(
     failed = [seed for seed in records if seed not in ended]
     scores = {seed: score for seed, score in ended.items() if score is not None}
     mean = statistics.fmean(scores.values()) if scores else None
-    interval = _interval(list(scores.values()))
-    stopped = any(record.get("status") == "stopped" for record in records.values())
+    half = radius(list(scores.values())) if len(scores) > 1 else None
+    interval = None if mean is None or half is None else (mean - half, mean + half)
+    statuses = {record.get("status") for record in records.values()}
+    short = [status for status in ("stopped", "unfinished") if status in statuses]
+    standings = [last_standing(folder.path / f"seed-{seed}") for seed in scores]
+    standing = Standing.mean(known) if (known := [*filter(None, standings)]) else None
     folder.update_record(
-        status="failed" if failed else "stopped" if stopped else "finished",
+        status="failed" if failed else [*short, "finished"][0],
         steps=min(record.get("steps", 0) for record in records.values()),
         eval_return=mean,
         interval=interval,
+        standing=standing and standing._asdict(),
         seeds={str(seed): scores.get(seed) for seed in records},
         seconds={"total": round(time.perf_counter() - callbacks.began, 3)},
     )
@@ -97,6 +106,11 @@ def summarize(
         text = f"Mean return of {len(scores)} of {len(records)} seeds: {figure(mean)}"
         ends = " to ".join(map(figure, interval or ()))
         text += f" (95% interval {ends})." if interval else "."
+        if standing and standing.failure_rate:
+            text = "The seeds have no mean return."
+        if standing and standing.faults:
+            text += f" In their last evaluations, {standing.flaws}."
+        text += _against_rivals([records[seed].get("verdict") or {} for seed in scores])
         steps = {records[seed]["steps"] for seed in scores}
         if len(steps) > 1:
             text += f" They ran for {min(steps):,} to {max(steps):,} steps."
@@ -111,11 +125,12 @@ def summarize(
         raise kind(f"Failed seeds: {', '.join(map(str, failed))}.\n{causes}")
 
 
-def _interval(scores: list[float]) -> tuple[float, float] | None:
-    """Student's 95% interval for the mean. A bootstrap is too narrow on a few seeds."""
-    from scipy.special import stdtrit  # scipy.stats takes a second to import.
-
-    if len(scores) < 2:
-        return None
-    radius = float(stdtrit(len(scores) - 1, 0.975)) * statistics.stdev(scores) / len(scores) ** 0.5
-    return statistics.fmean(scores) - radius, statistics.fmean(scores) + radius
+def _against_rivals(verdicts: list[dict[str, Any]]) -> str:
+    """A sentence for each rival, on how many seeds beat it and how many lose to it."""
+    text = ""
+    for name, rival in RIVALS.items():
+        results = [each["against"][name] for each in verdicts if name in each.get("against", ())]
+        if outcomes := [result["outcome"] for result in results]:
+            text += f" Against {rival}, {outcomes.count('beats')} of {len(outcomes)} win"
+            text += f" and {outcomes.count('loses')} lose."
+    return text

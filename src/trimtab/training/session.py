@@ -12,7 +12,7 @@ from trimtab.agent.actor_learner import AgentState
 from trimtab.agent.team import AnyAgent
 from trimtab.config.settings import RunSettings
 from trimtab.core.errors import UsageError
-from trimtab.envs.episodes import RETURN, absent_info, episode_columns
+from trimtab.envs.episodes import LENGTH, RETURN, SUCCESS, absent_info, episode_columns
 from trimtab.envs.remaking import REFUSAL
 from trimtab.loops.base import Loop, Report
 from trimtab.loops.change_check import ROUNDING, differs
@@ -20,22 +20,24 @@ from trimtab.loops.episode_runner import EpisodeRunner
 from trimtab.monitor.advice import Advisor
 from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks, Listener
-from trimtab.monitor.comparison import Advantage
 from trimtab.monitor.estimate import Estimate
-from trimtab.monitor.evaluation import Evaluation, Evaluator
+from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.metrics import ACTIVITIES, MetricMeans
 from trimtab.monitor.progress import Progress
+from trimtab.monitor.shortfall import shortfall
+from trimtab.monitor.verdict import Verdict, listed
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile, read_rows
 from trimtab.store.policies.file import LATEST, is_whole
 from trimtab.store.policies.policy import AnyPolicy
-from trimtab.store.shortfall import shortfall
+from trimtab.training.allowance import Allowance
 from trimtab.training.checkpointing import CheckpointManager
 from trimtab.training.curriculum import Curriculum
-from trimtab.training.evaluating import EvaluationManager
+from trimtab.training.evaluating import EvaluationManager, Evaluator
 
 FAILURES_SHOWN = 3
 """Later ones go to the log alone."""
+SUCCESSES_KEPT = 20
 SAVE_SECONDS = 300.0
 """A slow simulator may take hours to reach `checkpoint_every`."""
 
@@ -65,13 +67,15 @@ class Session:
         self.start, self._run_state = self._checkpoints.start(run.seed, run.init_from)
         self.own_numbers, self.latest_metrics = self._run_state.own_numbers, dict[str, float]()
         self.listener = Listener(callbacks.callback, run.seed, description, self)
-        self._evaluations = EvaluationManager(
-            self, run, self._run_state, evaluator, self._checkpoints, callbacks.interruption
-        )
+        lent = evaluator.instance, evaluator.is_borrowed, "eval_every" not in evaluator.given
+        self._allowance = Allowance(run, self._run_state, *lent)
+        helpers = self._checkpoints, callbacks.interruption, self._allowance
+        self._evaluations = EvaluationManager(self, run, self._run_state, evaluator, *helpers)
+        self._verdict: Verdict | None = None
         self._episode_columns = episode_columns(description)
         self._gauges = list(agent.gauges(self.start.state))
         others = ["eval_breach_rate"] * bool(description.limits)
-        others += ["eval_baseline"] * bool(evaluator.play_baseline)
+        others += ["eval_baseline"] * (evaluator.source.baseline is not None)
         others += Estimate._fields if evaluator.estimate else ()
         others += self._curriculum.columns
         self._means = MetricMeans(
@@ -120,7 +124,7 @@ class Session:
         run, step = self._run, self.step
         periods = (run.eval_every, run.log_every, run.checkpoint_every, run.keep_every)
         stops = [(step // period + 1) * period for period in periods if period]
-        return min([*stops, run.steps] if run.steps else stops)
+        return int(min([*stops, self._allowance.training_end]))
 
     def attend(self) -> None:
         """Does what has come due."""
@@ -131,6 +135,7 @@ class Session:
             self._evaluations.restore_best()
         is_first = run_state.evaluated_at < 0 < run.eval_every
         is_due = is_first or self._due(run.eval_every, run_state.evaluated_at)
+        is_due = is_due and self._allowance.affords_evaluation(step)
         if is_due := is_due and self._evaluator.is_free():
             evaluation = self._evaluate()
         if is_due or self._due(run.log_every, run_state.logged_at):
@@ -145,6 +150,7 @@ class Session:
         if status := self.ending():
             if run_state.evaluated_at != step:
                 self._log(self._evaluate())
+            self._verdict = self._evaluations.judge()
             self.save()
             self.close(status)
         elif self._due(run.checkpoint_every, run_state.saved_at) or self._long_unsaved():
@@ -161,6 +167,7 @@ class Session:
         run_state = self._run_state
         with run_state.timing("save"):
             run_state.saved_at, run_state.seconds["total"] = self.step, self.seconds()
+            run_state.spent = self._allowance.spent
             run_state.metrics_bytes = self._metrics.commit()
             run_state.window = self._means.window.tolist()
             state = self.loop.state(self.lane, self._checkpoints.keeps_rows)
@@ -176,18 +183,25 @@ class Session:
         self._write_record(error=error, failed_at=None if error is None else self.step)
         self._loggers.close(status)
         if error is None:
-            if failed := self._run_state.failed_episodes:
-                self.say(f"The simulator failed in {failed:,} training episode(s).")
-            if status != "interrupted" and (warning := shortfall(self.folder.path)):
-                self.warn([warning])
-            if status == "finished" and self._run_state.stage < len(self._curriculum.stages) - 1:
-                self.warn(["The curriculum never reached its last stage, which is the task."])
-            if status != "interrupted" and self._run_state.advantage:
-                self.say(str(Advantage(**self._run_state.advantage)))
-            text = f"{status.capitalize()} at step {self.step:,} after {self.seconds():,.1f} s."
-            if self.saved_at != self.step:
-                text += f" It was last saved at step {self.saved_at:,}."
-            self.say(text)
+            self._say_goodbye()
+
+    def _say_goodbye(self) -> None:
+        if failed := self._run_state.failed_episodes:
+            self.say(f"The simulator failed in {failed:,} training episode(s).")
+        if self.status != "interrupted" and (warning := shortfall(self.folder.path)):
+            self.warn([warning])
+        for line in self._verdict.lines if self._verdict else ():
+            self.say(line)
+        text = f"{self.status.capitalize()} at step {self.step:,} after {self.seconds():,.1f} s"
+        if self._verdict and (rivals := self._verdict.loses_to):
+            text += f", with a policy that is worse than {listed(rivals)}"
+        if self.status == "unfinished":
+            text += ". The curriculum never reached its last stage, which is the task"
+        if spent := self._allowance.spent:
+            text += f". With checks and evaluations, the instance took {self.step + spent:,} steps"
+        if self.saved_at != self.step:
+            text += f". It was last saved at step {self.saved_at:,}"
+        self.say(f"{text}.")
 
     def say(self, text: str) -> None:
         self.folder.log(text)
@@ -223,6 +237,9 @@ class Session:
             for key in absent_info(table, self._evaluator.simulators.description):
                 self.say(f"Warning: the first episode had no number info[{key!r}] to log.")
         run_state.episodes += len(table)
+        run_state.longest = max(run_state.longest, int(table[:, LENGTH].max()))
+        won = table[table[:, SUCCESS] > 0][-SUCCESSES_KEPT:, [RETURN, LENGTH]].tolist()
+        run_state.successes = [*run_state.successes, *won][-SUCCESSES_KEPT:]
         columns = self._episode_columns
         scores = table[-window:, columns.index("score") if "score" in columns else RETURN]
         run_state.recent_returns = [*run_state.recent_returns, *scores.tolist()][-window:]
@@ -247,13 +264,13 @@ class Session:
 
     def _try_stage(self) -> float:
         """The score on the stage that is being trained, which may end it."""
-        run, score = self._run, self._evaluations.score_on_stage(self._curriculum)
-        if run.promote_at is not None and score >= run.promote_at:
+        needed, found = self._run.promote_at, self._evaluations.score_on_stage(self._curriculum)
+        if needed is not None and found.score >= needed and not found.failure_rate:
             self._enter(self._run_state.stage + 1)
-        return score
+        return found.score
 
     def _log(self, evaluation: Evaluation | None, may_promote: bool = False) -> None:
-        """A row, and the events that wait."""
+        """Writes a row of metrics, and then calls the callbacks that are due."""
         run_state = self._run_state
         row: dict[str, float] = {"stage": run_state.stage + 1} if self._curriculum.stages else {}
         # An evaluation that only closes a run must not change how that would go on.
@@ -290,11 +307,12 @@ class Session:
         if self._run_state.solved:
             return "solved"
         if self._share() >= 1:
-            return "finished"
+            is_short = self._run_state.stage < len(self._curriculum.stages) - 1
+            return "unfinished" if is_short else "finished"
         return "stopped" if self.listener.stop_asked else None
 
     def _share(self) -> float:
-        by_steps = self.step / (self._run.steps or math.inf)
+        by_steps = self.step / max(self._allowance.training_end, 1)
         return min(max(by_steps, self._run_state.episodes / (self._run.episodes or math.inf)), 1)
 
     def _due(self, period: int, last: int) -> bool:
@@ -323,9 +341,13 @@ class Session:
         seconds = run_state.seconds | {"total": self.seconds()}
         entries |= {"advantage": run_state.advantage} if run_state.advantage else {}
         entries |= {"estimate": run_state.estimate} if run_state.estimate else {}
+        entries |= {"training_steps": self.saved_at} if self._evaluator.instance else {}
+        verdict = self._verdict.as_dict() if self._verdict else None
         self.folder.update_record(
             status=self.status,
-            steps=self.saved_at,
+            steps=self.saved_at and self.saved_at + run_state.spent,
+            standing=run_state.standing,
+            verdict=verdict and verdict | {"text": self.folder.scrubbed(verdict["text"])},
             episodes=run_state.episodes,
             failed_episodes=run_state.failed_episodes,
             eval_return=run_state.eval_return,

@@ -1,0 +1,66 @@
+"""The controllers that a policy is compared with: the user's own, random actions and fixed ones."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.core.errors import UsageError
+from trimtab.envs.checks.trials import Trials
+from trimtab.envs.simulators.base import Simulators
+from trimtab.envs.source import Source
+from trimtab.monitor.evaluation import Actor, Evaluation, evaluate
+from trimtab.spaces.actions import Bounds, Choices
+from trimtab.spaces.interface import Actions, Interface
+
+
+class _Blind(NamedTuple):
+    """An actor that ignores its observations."""
+
+    action: Callable[[], np.ndarray]
+    """Gives the action [A] to send."""
+
+    def act_in(self, theirs: Interface, stacked: np.ndarray) -> np.ndarray:
+        return np.array([self.action() for _ in stacked], np.float32)
+
+
+def blind_actors(simulators: Simulators, seed: int) -> dict[str, Actor]:
+    """Random actions, the action nearest to 0, and the middle of a Box if that is another."""
+    trials = Trials(simulators, math.inf)
+    draw, spaces = trials.random(seed), [agent.bounds for agent in trials.interface.each]
+    nothing = np.concatenate([_nearest_to_zero(space) for space in spaces])
+    actors: dict[str, Actor] = {
+        "random": _Blind(lambda: trials.sent(draw(0))[0]),
+        "nothing": _Blind(lambda: nothing),
+    }
+    if all(isinstance(space, Bounds) for space in spaces) and nothing.any():
+        actors["midpoint"] = _Blind(lambda: 0 * nothing)
+    return actors
+
+
+def _nearest_to_zero(space: Actions) -> np.ndarray:
+    if isinstance(space, Choices):  # They are sent by their number.
+        return np.array([abs(space.table).sum(1).argmin()])
+    low, high, *_ = space.box.arrays
+    return space.encode(np.clip(0, low, high))
+
+
+def evaluate_baseline(
+    source: Source,
+    seeds: Sequence[int],
+    cap: int,
+    each_step: Callable[[], None] = lambda: None,
+    record: bool = False,
+    budget: float = math.inf,
+) -> Evaluation:
+    """Plays the user's controller, free of the policy's action repeat and rate limit."""
+    if source.baseline is None:
+        raise UsageError("The run has no baseline. Name one: --baseline file.py:name")
+    alone = replace(source, residual=True, memory=False, rate_limit=None, action_repeat=1, stack=1)
+    with closing(alone.open(1)) as simulators:
+        no_correction = np.zeros(simulators.description.interface.action_size)
+        actor, repeat = _Blind(lambda: no_correction), source.action_repeat
+        return evaluate(actor, simulators, seeds, cap * repeat, each_step, record, budget * repeat)

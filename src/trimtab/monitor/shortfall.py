@@ -1,0 +1,65 @@
+"""Whether a run's latest policy is as good as its best."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+from trimtab.core.errors import UsageError
+from trimtab.monitor.standing import Standing
+from trimtab.store.files import load_tensors, reading
+from trimtab.store.folder import METRICS, RunFolder
+from trimtab.store.metrics import read_rows
+from trimtab.store.policies.file import BEST
+
+OF_RETURN, OF_PROGRESS = 0.2, 0.5
+"""Far below is either share: of the best return, or of the way to it from the first."""
+
+
+def best_standing(folder: Path) -> tuple[Standing, int] | None:
+    """The best policy's standing and step, unless its file is missing, damaged or unrated."""
+    with suppress(UsageError), reading(folder / BEST):
+        about = load_tensors(folder / BEST, "policy")[1]["about"]
+        figures = float(about["return"]), float(about.get("breach_rate", 0))
+        return Standing.read(about, *figures), int(about["step"])
+    return None
+
+
+def last_standing(folder: Path) -> Standing | None:
+    """The standing of a run's last evaluation, if it has had one."""
+    for row in _evaluations(folder)[-1:]:
+        figures = _score(row), row.get("eval_breach_rate", 0)
+        return Standing.read(RunFolder(folder).record(), *figures)
+    return None
+
+
+def shortfall(folder: Path) -> str | None:
+    """A warning, if the last evaluation was far below the best."""
+    rows, found, last = _evaluations(folder), best_standing(folder), last_standing(folder)
+    if not (found and last) or rows[-1]["step"] == found[1] or not found[0].outranks(last):
+        return None
+    best, step = found
+    if last.faults > best.faults:
+        problem = f"With the last policy, {last.flaws}, which is more than with"
+    elif last.escapes(best):
+        problem = "The last policy ends its episodes early, and only so scores more than"
+    else:
+        progress = best.score - _score(rows[0]) if step else math.inf
+        margin = min(OF_RETURN * abs(best.score), OF_PROGRESS * progress)
+        if best.score - last.score <= max(margin, rows[-1]["eval_std"] / 2):
+            return None
+        problem = f"The last policy scored {last.score:,.6g}, far below the {best.score:,.6g} of"
+    if any(row["step"] >= step and not row["updates"] for row in rows):
+        return f"{problem} the policy that the run began with."
+    way = "To take that one, pass --best, or best=True in Python."
+    return f"{problem} the best, from step {step:,}. {way}"
+
+
+def _evaluations(folder: Path) -> list[dict[str, float]]:
+    # A damaged file must not cost more than this advice.
+    with suppress(OSError, ValueError, KeyError):
+        return [row for row in read_rows(folder / METRICS)[0] if "eval_return" in row]
+    return []
+
+
+def _score(row: dict[str, float]) -> float:
+    return row.get("eval_score", row["eval_return"])

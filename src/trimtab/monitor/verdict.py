@@ -1,0 +1,213 @@
+"""What may be claimed of a policy, given the episodes that it and its rivals have played."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, stdev
+from typing import Any
+
+from trimtab.monitor.evaluation import Evaluation
+from trimtab.monitor.standing import Standing
+from trimtab.spaces.observations import figure
+
+FEWEST_EPISODES = 6
+"""With fewer, a fair coin falls one way throughout in over 5% of trials."""
+SOLVED_LEVEL, MOST_DOUBLINGS = 0.995, 4
+"""A run looks for its target many times, so each look is stricter than 95%."""
+USUAL_EPISODES, EPISODES_FOR_A_WIN = 20, 100
+"""The usual number can miss a rare event in which the policy does far worse than the baseline."""
+RIVALS = {
+    "random": "random actions",
+    "nothing": "doing nothing",
+    "midpoint": "midpoint actions",
+    "baseline": "the baseline",
+}
+_VERBS = {
+    "beats": "beats",
+    "loses": "loses to",
+    "unclear": "is not clearly better or worse than",
+    "ends early": "ends its episodes early, and only so earns more than",
+    "lasts longer": "lasts longer, and only so earns less than",
+    "too few": "has played too few episodes to be ranked with",
+    "failures": "cannot be ranked with",
+}
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def radius(values: Sequence[float], level: float = 0.975, count: int = 0) -> float:
+    """Half of Student's interval for the mean, or what it would be with `count` such values."""
+    from scipy.special import stdtrit  # scipy.stats takes a second to import.
+
+    count = count or len(values)
+    return float(stdtrit(count - 1, level)) * stdev(values) / math.sqrt(count)
+
+
+def episodes_wanted(rival: str, outcome: str, room: int) -> int:
+    """How many episodes a comparison should have in all. There is `room` for that many."""
+    if rival != "baseline":
+        return min(USUAL_EPISODES, room) * (outcome == "unclear")
+    if outcome == "beats":
+        return max(USUAL_EPISODES, min(EPISODES_FOR_A_WIN, room))
+    return USUAL_EPISODES * (outcome == "unclear")
+
+
+def confirm(
+    play: Callable[[int], Evaluation | None], target: float, episodes: int
+) -> tuple[bool, Evaluation | None]:
+    """Whether the mean score reaches the target, and the episodes that decided it.
+
+    `play` gives up to that many fresh episodes. They are doubled for as long as that can help.
+    """
+    count = max(episodes, FEWEST_EPISODES)
+    most, played = count * 2**MOST_DOUBLINGS, play(count)
+    while played and len(played.scores) == count and not Standing.of(played).faults:
+        # Rounding must not cost a policy the target that it meets exactly.
+        margin = played.score - target + 1e-9 * abs(target)
+        if margin >= radius(played.scores, SOLVED_LEVEL):
+            return True, played
+        if margin < radius(played.scores, SOLVED_LEVEL, most) or not (more := play(count)):
+            break
+        played, count = Evaluation.joined([played, more]), 2 * count
+    return False, played
+
+
+@dataclass(frozen=True)
+class Advantage:
+    """The mean by which returns exceed a rival's, and its 95% interval over episodes.
+
+    There are no figures if the simulator failed, since a failed episode's return is unknown.
+    """
+
+    mean: float | None
+    low: float | None
+    high: float | None
+    outcome: str
+    """beats, loses, unclear, ends early, lasts longer, too few or failures."""
+
+    @classmethod
+    def of(cls, policy: Evaluation, baseline: Evaluation) -> "Advantage":
+        """Pairs the episodes by their seeds. Several policies' returns on one count as one."""
+        if any(policy.failures) or any(baseline.failures):
+            return cls(None, None, None, "failures")
+        ours = defaultdict(list)
+        for seed, total in zip(policy.seeds, policy.returns, strict=True):
+            ours[seed].append(total)
+        theirs = dict(zip(baseline.seeds, baseline.returns, strict=True))
+        gains = [fmean(ours[seed]) - theirs[seed] for seed in ours if seed in theirs]
+        if len(gains) < 2:
+            return cls(gains[0] if gains else policy.mean - baseline.mean, None, None, "too few")
+        mean, half = fmean(gains), radius(gains)
+        one, other = Standing.of(policy), Standing.of(baseline)
+        outcome = "too few" if len(gains) < FEWEST_EPISODES else "unclear"
+        if outcome == "unclear" and mean > half:
+            outcome = "ends early" if one.escapes(other) else "beats"
+        elif outcome == "unclear" and mean < -half:
+            outcome = "lasts longer" if other.escapes(one) else "loses"
+        return cls(mean, mean - half, mean + half, outcome)
+
+    @property
+    def figures(self) -> dict[str, float | None]:
+        return {"mean": self.mean, "low": self.low, "high": self.high}
+
+    @property
+    def briefly(self) -> str:
+        if self.mean is None or self.low is None or self.high is None:
+            return "unknown" if self.mean is None else figure(self.mean)
+        return f"{figure(self.mean)} ({figure(self.low)} to {figure(self.high)})"
+
+    def __str__(self) -> str:
+        text = f"The policy {_VERBS[self.outcome]} the baseline"
+        if self.mean is None:
+            return f"{text}, as the simulator failed in some episodes."
+        text += f": the difference in return is {figure(self.mean)}"
+        if self.low is None or self.high is None:
+            return f"{text}."
+        return f"{text} (95% interval {figure(self.low)} to {figure(self.high)})."
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A policy beside its rivals, on the same episodes."""
+
+    policy: Evaluation
+    rivals: Mapping[str, Evaluation]
+    """By their keys in `RIVALS`."""
+    earlier: Sequence[Standing] = ()
+    """Other policies of the same run."""
+    successes: Sequence[Sequence[float]] = ()
+    """The return and the length of training episodes that ended in success."""
+
+    @cached_property
+    def advantages(self) -> dict[str, Advantage]:
+        return {name: Advantage.of(self.policy, rival) for name, rival in self.rivals.items()}
+
+    @property
+    def wins(self) -> bool:
+        return "baseline" in self.rivals and self.advantages["baseline"].outcome == "beats"
+
+    @property
+    def loses_to(self) -> list[str]:
+        return [RIVALS[name] for name, each in self.advantages.items() if each.outcome == "loses"]
+
+    @property
+    def lines(self) -> list[str]:
+        """How the episodes end, any fault of the reward, and how the policy compares."""
+        texts = self.policy.endings, self._pays_for_ending(), self._pays_for_waiting()
+        return [text for text in (*texts, self._comparison()) if text]
+
+    def as_dict(self) -> dict[str, Any]:
+        against = {
+            name: {"return": None if any(self.rivals[name].failures) else self.rivals[name].mean}
+            | vars(advantage)
+            for name, advantage in self.advantages.items()
+        }
+        return {"text": " ".join(self.lines), "against": against}
+
+    def _comparison(self) -> str:
+        by_verb = defaultdict(list)
+        for name, advantage in self.advantages.items():
+            if name != "baseline":
+                rival = f"{RIVALS[name]} ({self.rivals[name].figure})"
+                by_verb[_VERBS[advantage.outcome]].append(rival)
+        clauses = [f"{verb} {listed(names)}" for verb, names in by_verb.items()]
+        sentences = [f"The policy ({self.policy.figure}) {', and '.join(clauses)}."] * bool(clauses)
+        if "baseline" in self.rivals:
+            sentences.append(str(self.advantages["baseline"]))
+        if sentences and any(self.policy.breaches):
+            sentences.append(f"It breached a limit in {self.policy.breach_rate:.2%} of steps.")
+        return " ".join(sentences)
+
+    def _pays_for_ending(self) -> str | None:
+        ours = Standing.of(self.policy)
+        for other in *map(Standing.of, self.rivals.values()), *self.earlier:
+            for short, long in (ours, other), (other, ours):
+                if short.is_paid_to_end(long) and not (short.failure_rate or long.failure_rate):
+                    return (
+                        f"The reward pays for ending early: episodes that last {short.length:,.0f}"
+                        f" steps earn {figure(short.score)}, and those that last "
+                        f"{long.length:,.0f} earn {figure(long.score)}. If such an ending is a "
+                        "failure, make it cost more than the rest of an episode, or add a reward "
+                        "for each step."
+                    )
+        return None
+
+    def _pays_for_waiting(self) -> str | None:
+        won = list(self.successes)
+        for each in self.policy, *self.rivals.values():
+            episodes = zip(each.returns, each.lengths, each.successes, strict=True)
+            won += [(total, length) for total, length, success in episodes if success]
+        if not won or (self.policy.success_rate or 0) > 0.5:
+            return None
+        total, length = (fmean(column) for column in zip(*won, strict=True))
+        if self.policy.mean <= max(total, 0) or fmean(self.policy.lengths) < 1.25 * length:
+            return None
+        return (
+            f"The reward pays for putting off success: episodes that succeed end after "
+            f"{length:,.0f} steps and earn {figure(total)}, less than the policy's "
+            f"{figure(self.policy.mean)}. Make success worth more than the steps that it cuts off."
+        )

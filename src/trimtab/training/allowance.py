@@ -1,0 +1,59 @@
+"""Shares the budget of an instance, which may be a real plant, between training and judging."""
+
+import math
+
+from trimtab.config.settings import RunSettings
+from trimtab.envs.simulators.base import Description
+from trimtab.training.checkpointing import RunState
+
+DURING, AT_THE_END = 0.1, 0.2
+"""The most of the budget that evaluations take unasked."""
+CONTROLLERS = 5
+"""The verdict takes the steps of up to this many evaluations."""
+
+
+class Allowance:
+    """Counts the steps that an instance takes outside training. Any other simulator's are free."""
+
+    def __init__(
+        self,
+        run: RunSettings,
+        run_state: RunState,
+        instance: Description | None,
+        is_borrowed: bool,
+        is_thrifty: bool,
+    ) -> None:
+        """Evaluations play on the instance if it `is_borrowed`. They wait until they are within
+        their share if the run `is_thrifty`."""
+        self._run, self._run_state, self._instance = run, run_state, instance
+        self._is_limited = bool(instance and is_borrowed and run.steps)
+        self._is_thrifty, self._earlier = is_thrifty, run_state.spent
+
+    @property
+    def spent(self) -> int:
+        if self._instance is None:
+            return 0
+        repeat = self._instance.interface.action_repeat
+        return self._earlier + math.ceil(self._instance.meter.steps / repeat)
+
+    @property
+    def training_end(self) -> float:
+        """The training step at which only the last evaluation's steps are left."""
+        steps = self._run.steps or math.inf
+        kept = min(AT_THE_END * steps, CONTROLLERS * self._cost) if self._is_limited else 0
+        return steps - self.spent - math.ceil(kept)
+
+    def left(self, step: int) -> float:
+        """The steps that evaluations may still take."""
+        return (self._run.steps or 0) - step - self.spent if self._is_limited else math.inf
+
+    def affords_evaluation(self, step: int) -> bool:
+        if not (self._is_limited and self._is_thrifty):
+            return True
+        return self.spent + self._cost <= DURING / (1 - DURING) * step
+
+    @property
+    def _cost(self) -> float:
+        """The steps of one evaluation, which are unbounded until an episode has ended."""
+        limit = self._instance and self._instance.limit
+        return self._run.eval_episodes * (self._run_state.longest or limit or math.inf)
