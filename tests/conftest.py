@@ -1,5 +1,7 @@
 import gc
 import os
+import shutil
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,9 +11,6 @@ from helpers import SMALL
 
 import trimtab
 from trimtab.core.backend import jax
-from trimtab.learners import LEARNERS
-from trimtab.loops.train_step import TrainStep
-from trimtab.nets.kernels.calls import note_use, noting_use
 
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 # Exact resumption is promised on one CPU, and two test processes share the machine.
@@ -26,37 +25,23 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, d
 hypothesis.settings.load_profile("quick")
 
 MAPS, MOST_MAPS = Path("/proc/self/maps"), 30_000
-programs = {}
+
+
+def pytest_configure(config):
+    """All tests, and the commands that they start, share one cache of compiled programs.
+
+    It has no limit on its size, for which JAX would scan the whole folder at each write.
+    """
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp("-compiled")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_compilation_cache(tmp_path_factory):
-    os.environ.setdefault("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp().parent / "cache"))
+def _away_from_home(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp().parent / "cache")
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _trace_each_small_agent_once():
-    """Half of a short run is tracing, which no cache on disk saves."""
-    compile_anew = TrainStep._compile
-
-    def compile_once(step, clock):
-        agent = step._agent
-        text = repr((agent, jax.tree.map(jax.typeof, step._state), jax.config.values))
-        # Code and data do not show in full in the text.
-        is_shown = not any(sign in text for sign in (" at 0x", "array(", ".py:"))
-        is_small = "batch_size=16," in text or "batch_size=8," in text
-        if not (is_shown and is_small and type(agent.learner) in LEARNERS.values()):
-            return compile_anew(step, clock)
-        if text not in programs:
-            with noting_use() as used:
-                programs[text] = compile_anew(step, clock), used
-        note_use(**programs[text][1])
-        return programs[text][0]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TrainStep, "_compile", compile_once)
-        yield
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +49,6 @@ def _spare_the_collector():
     """Each run ends with a collection, which would look through all that earlier tests imported."""
     # Each program that is kept maps hundreds of regions, and Linux kills a process past 65,530.
     if MAPS.exists() and MAPS.read_bytes().count(b"\n") > MOST_MAPS:
-        programs.clear()
         jax.clear_caches()
         gc.unfreeze()
     gc.collect()

@@ -1,6 +1,7 @@
 """Ways to start runs and to look inside their folders."""
 
 import csv
+import os
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,13 @@ SMALL = {
     "off-policy": _SMALL | {"warmup": 40, "block": 4},
     "ppo": _SMALL | {"block": 16, "epochs": 2, "envs": 1},
 }
+
+
+def with_own_cache(folder):
+    """The variables for a process that keeps compiled programs there, as it would for a user."""
+    shared = "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
+    variables = {name: value for name, value in os.environ.items() if name not in shared}
+    return variables | {"XDG_CACHE_HOME": str(Path(folder).absolute())}
 
 
 def flags(**settings):

@@ -48,10 +48,12 @@ class MetricMeans:
         row = {name: total / count for name, total, count in measured if count}
         self.window[...] = 0
         if evaluation is not None:
-            length = float(np.mean(evaluation.lengths))
-            scores = (evaluation.mean, evaluation.std, length, evaluation.success_rate)
-            row |= {k: v for k, v in zip(EVALUATION, scores, strict=True) if v is not None}
-            row |= {"eval_score": evaluation.score} if self._scored else {}
+            row["eval_length"] = float(np.mean(evaluation.lengths))
+            if not any(evaluation.failures):  # A failed episode's return is unknown.
+                row |= {"eval_return": evaluation.mean, "eval_std": evaluation.std}
+                row |= {"eval_score": evaluation.score} if self._scored else {}
+            if evaluation.success_rate is not None:
+                row["eval_success_rate"] = evaluation.success_rate
             if evaluation.breach_rate is not None:
                 row["eval_breach_rate"] = evaluation.breach_rate
         (wall, cpu), self._marked = self._marked, (time.perf_counter(), time.process_time())

@@ -45,7 +45,7 @@ def shortfall(folder: Path) -> str | None:
     else:
         progress = best.score - _score(rows[0]) if step else math.inf
         margin = min(OF_RETURN * abs(best.score), OF_PROGRESS * progress)
-        if best.score - last.score <= max(margin, rows[-1]["eval_std"] / 2):
+        if best.score - last.score <= max(margin, rows[-1].get("eval_std", 0) / 2):
             return None
         problem = f"The last policy scored {last.score:,.6g}, far below the {best.score:,.6g} of"
     if any(row["step"] >= step and not row["updates"] for row in rows):
@@ -57,9 +57,9 @@ def shortfall(folder: Path) -> str | None:
 def _evaluations(folder: Path) -> list[dict[str, float]]:
     # A damaged file must not cost more than this advice.
     with suppress(OSError, ValueError, KeyError):
-        return [row for row in read_rows(folder / METRICS)[0] if "eval_return" in row]
+        return [row for row in read_rows(folder / METRICS)[0] if "eval_length" in row]
     return []
 
 
 def _score(row: dict[str, float]) -> float:
-    return row.get("eval_score", row["eval_return"])
+    return row.get("eval_score", row.get("eval_return", -math.inf))

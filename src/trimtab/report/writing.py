@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.monitor.standing import Standing
@@ -112,7 +113,7 @@ def _summary(log: RunLog) -> PageTable:
         "job": f"{settings['algorithm']} ({settings['preset']}) on {settings.get('env')}",
         "status": f"{log.status} at step {int(steps[-1]) if len(steps) else 0:,}",
         "cause": record.get("error"),
-        "last evaluation": log.standing and _last_evaluation(log.standing, scores[-1]),
+        "last evaluation": log.standing and _last_evaluation(log.standing, scores),
         "verdict": (record.get("verdict") or {}).get("text"),
         **{name.replace("_", " "): f"{x:,.5g}" for name, x in record.get("estimate", {}).items()},
         "device": record.get("device"),
@@ -123,9 +124,9 @@ def _summary(log: RunLog) -> PageTable:
     return PageTable("Summary", "", (), shown)
 
 
-def _last_evaluation(standing: Standing, mean: float) -> str:
-    parts = [f"{mean:,.5g}"] * (not standing.failure_rate) + [standing.flaws]
-    return ", and ".join(filter(None, parts))
+def _last_evaluation(standing: Standing, returns: np.ndarray) -> str:
+    means = [] if standing.failure_rate else [f"{mean:,.5g}" for mean in returns[-1:]]
+    return ", and ".join(filter(None, [*means, standing.flaws]))
 
 
 def _require_replaceable(path: Path) -> None:
