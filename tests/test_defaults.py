@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, EXAMPLES, metrics
+from helpers import COMMAND, EXAMPLES, metrics, with_own_cache
 
 import trimtab
 from trimtab.nets.kernels.loading import suit
@@ -34,8 +34,8 @@ BUDGETS = {"ddpg-ou": 10_100, "naf-linear-quadratic": 300}
 
 
 def train(*words, steps):
-    faster = ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS")
-    variables = {name: value for name, value in os.environ.items() if name not in faster}
+    faster = ("JAX_DISABLE_MOST_OPTIMIZATIONS", "JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "XLA_FLAGS")
+    variables = {k: v for k, v in with_own_cache("../cache").items() if k not in faster}
     done = subprocess.run(
         [*COMMAND, "train", *map(str, words), "--steps", str(steps), "--out", "run", "--json"],
         env=variables | {"PYTHONPATH": os.pathsep.join(sys.path)},

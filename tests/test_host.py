@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, flags
+from helpers import COMMAND, flags, with_own_cache
 
 from trimtab.cli.main import main
 
@@ -62,7 +62,7 @@ def train_with_cache(folder, out):
     )
     done = subprocess.run(
         [*COMMAND, *words],
-        env=os.environ | {"XDG_CACHE_HOME": str(folder)},
+        env=with_own_cache(folder),
         capture_output=True,
         text=True,
     )
@@ -109,7 +109,7 @@ after = dict(os.environ), signal.getsignal(signal.SIGHUP), threading.active_coun
 assert after == before, after[0].items() ^ before[0].items()
 """
     ours = ("PJRT_NPROC", "XLA_PYTHON_CLIENT_PREALLOCATE", "TF_CPP_MIN_LOG_LEVEL")
-    variables = {name: value for name, value in os.environ.items() if name not in ours}
+    variables = {k: v for k, v in with_own_cache("cache").items() if k not in ours}
     subprocess.run([sys.executable, "-c", code], env=variables, check=True)
 
 
