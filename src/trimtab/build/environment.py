@@ -20,7 +20,7 @@ from trimtab.config.stored import continuing, with_stored
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Job
 from trimtab.envs.checks.preflight import Preflight
-from trimtab.envs.simulators.base import Simulators
+from trimtab.envs.simulators.base import Meter, Simulators
 from trimtab.envs.simulators.device import DeviceEnv, DeviceSimulators
 from trimtab.envs.source import Source
 from trimtab.spaces.interface import Interface
@@ -59,6 +59,7 @@ def open_job(
     asked, wiring = with_inputs(asked, folder.path if stored else None)
     if asked.given.get("offline"):
         return _open_offline(asked, wiring, folder, stored, resuming, stack)
+    wiring["meter"] = Meter()
     preflight, reading = Preflight(asked.build(Source, **wiring)), wiring["reading"]
     with ExitStack() as on_error:
         on_error.callback(preflight.abandon)

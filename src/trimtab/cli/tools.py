@@ -22,12 +22,12 @@ from trimtab.envs.source import Source
 from trimtab.export import export as write_export
 from trimtab.learners.td3 import TD3
 from trimtab.monitor import video
-from trimtab.monitor.comparison import evaluate_baseline
 from trimtab.monitor.evaluation import episode_seeds
 from trimtab.monitor.progress import choose_display
+from trimtab.monitor.references import evaluate_baseline
+from trimtab.monitor.shortfall import shortfall
 from trimtab.store.files import require_free
 from trimtab.store.policies.file import load_policy, needs_candidates
-from trimtab.store.shortfall import shortfall
 from trimtab.sweep.plan import SweepPlan
 from trimtab.sweep.run import one_run, run_sweep
 from trimtab.training.api import Run, evaluation_job, execute

@@ -1,7 +1,7 @@
 """The settings of an environment, and how its spaces and limits are read under them."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gymnasium.vector import VectorEnv
@@ -14,7 +14,7 @@ from trimtab.envs.multi_agent.team import Teamwork
 from trimtab.envs.multi_agent.unity import Unity
 from trimtab.envs.pixels import Pixels
 from trimtab.envs.plants.plant import Plant
-from trimtab.envs.simulators.base import Description
+from trimtab.envs.simulators.base import Description, Meter
 from trimtab.envs.simulators.device import DeviceEnv
 from trimtab.envs.spaces import ActionTable, action_set, observation_fields
 from trimtab.envs.wrappers import changing_wrappers, time_limit
@@ -101,6 +101,7 @@ class EnvSettings(ControlTask):
     lockstep: str | None = None
     reading: Interface | None = None
     """Its fields say which arrays are pictures, and what origins numbers have."""
+    meter: Meter = field(default_factory=Meter, compare=False, repr=False)
 
     def describe(self, env: Any) -> Description:
         if is_team(env):

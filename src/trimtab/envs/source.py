@@ -22,7 +22,7 @@ from trimtab.envs.plants.plant import Plant
 from trimtab.envs.plants.system import is_system
 from trimtab.envs.randomizing import Randomized, Ranges, defaults_of, middle, read_ranges
 from trimtab.envs.settings import EnvSettings
-from trimtab.envs.simulators.base import Description, Simulators
+from trimtab.envs.simulators.base import Description, Meter, Simulators
 from trimtab.envs.simulators.controlled import ControlledSimulators
 from trimtab.envs.simulators.device import DeviceBatch, DeviceEnv, DeviceSimulators
 from trimtab.envs.simulators.hosted import Hosted
@@ -93,7 +93,7 @@ class Source(EnvSettings):
         """The same settings on another environment, or on this one with other arguments."""
         if env is not None:
             other = replace(self, env=env, env_kwargs=env_kwargs or {}, randomize={})
-            return replace(other, loop="auto", workers=0, isolated=False)
+            return replace(other, loop="auto", workers=0, isolated=False, meter=Meter())
         if not env_kwargs:
             return self
         drawn = {name: ends for name, ends in self.randomize.items() if name not in env_kwargs}
@@ -120,7 +120,7 @@ class Source(EnvSettings):
         """
         owned = not (self.is_given or borrowed)
         try:
-            description = self.describe(env)
+            description = replace(self.describe(env), meter=self.meter)
         except TrimtabError:
             if isinstance(env, UnityAdapter):
                 env.close()

@@ -103,6 +103,8 @@ def _is_done(config: Config, folder: RunFolder, probe: Simulators, resuming: boo
         return False  # They are written again from the checkpoint.
     if record.get("status") == "solved" and record["solved"]["target"] == target:
         return True
+    if "training_steps" in record:  # An instance may end with a few steps to spare.
+        reached = max(reached, folder.config().get("steps") or 0)
     spent = [(reached, run.steps), (record.get("episodes", 0), run.episodes)]
     return record.get("status") == "finished" and any(most and n >= most for n, most in spent)
 

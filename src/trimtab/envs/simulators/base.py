@@ -25,6 +25,13 @@ def look_up(info: Mapping[str, Any], name: str, lead: tuple[int, ...] = ()) -> A
     return math.nan if info.get(name) is None else info[name]
 
 
+@dataclass
+class Meter:
+    """Counts the steps that an environment takes outside training."""
+
+    steps: int = 0
+
+
 @dataclass(frozen=True)
 class Description:
     """What is known of an environment before it runs."""
@@ -46,6 +53,7 @@ class Description:
     setpoints: tuple[Signal, ...] = ()
     """Those whose steps a learner is not to expect."""
     observation_space: Any = field(default=None, compare=False, repr=False)
+    meter: Meter = field(default_factory=Meter, compare=False, repr=False)
 
     @property
     def team_keys(self) -> tuple[str, ...]:

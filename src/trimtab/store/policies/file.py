@@ -4,7 +4,6 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -80,22 +79,6 @@ def needs_candidates(path: Path, best: bool) -> bool:
 def stored_about(folder: Path) -> dict[str, Any]:
     with reading(folder / LATEST):
         return dict(load_tensors(folder / LATEST, "policy")[1]["about"])
-
-
-def best_return(folder: Path) -> tuple[float, int] | None:
-    """The best policy's score and step, unless its file is missing or damaged."""
-    with suppress(UsageError), reading(folder / BEST):
-        about = load_tensors(folder / BEST, "policy")[1]["about"]
-        return typed(float, about["return"]), typed(int, about["step"])
-    return None
-
-
-def best_rank(folder: Path) -> tuple[float, float] | None:
-    """What a policy must exceed to be the best: its negated share of breaches, and its score."""
-    with suppress(UsageError), reading(folder / BEST):
-        about = load_tensors(folder / BEST, "policy")[1]["about"]
-        return -typed(float, about.get("breach_rate", 0)), typed(float, about["return"])
-    return None
 
 
 def is_whole(path: Path) -> bool:
