@@ -1,11 +1,15 @@
 """What a GPU would run, as far as a CPU can."""
 
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
-from helpers import replay
+from helpers import TOYS, replay
+from toys import Toy
 
 import trimtab
 from trimtab.build.machine import hardware
@@ -13,6 +17,10 @@ from trimtab.nets.convolution import BFLOAT16, convolve
 from trimtab.training import launch
 
 GPU = SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
+
+
+class Handed(BaseException):
+    pass
 
 
 def test_warp_with_seeds_and_the_tasks_own_action_repeat(train):
@@ -40,16 +48,69 @@ def test_warp_with_seeds_and_the_tasks_own_action_repeat(train):
         assert len(np.unique(rows["observation"][rows["position"] == 0], axis=0)) == 10
 
 
-def test_a_gpu_multiplies_in_float32_and_repeats(monkeypatch):
-    assert hardware.matmul_precision(GPU) == "highest"
-    with jax.default_matmul_precision("tensorfloat32"):
-        assert hardware.matmul_precision(GPU) != "highest"
-    with monkeypatch.context() as patch:
-        config = SimpleNamespace(values={"jax_default_device": GPU})
-        patch.setattr(hardware, "jax", SimpleNamespace(config=config))
-        options = hardware.compiler_options(SimpleNamespace(compiler_options={}))
-    assert list(options) == ["xla_gpu_exclude_nondeterministic_ops"]
-    assert jax.jit(abs).lower(-1.0).compile(options)(-1.0) == 1  # XLA refuses an unknown one.
+def test_a_gpu_multiplies_in_float32_and_repeats(train, monkeypatch):
+    """The CPU passes for a GPU, and XLA is handed the program that a GPU would get."""
+    compile_ = jax.stages.Lowered.compile
+
+    def stopping(lowered, options=None):
+        if options:
+            raise Handed(lowered.as_text(), options)
+        return compile_(lowered) if "jit__plan" not in lowered.as_text() else None
+
+    monkeypatch.setattr(type(jax.devices()[0]), "platform", "gpu")
+    monkeypatch.setattr(jax.stages.Lowered, "compile", stopping)
+    with pytest.raises(Handed) as caught:
+        train(env=Toy, device="gpu", batch_size=5)
+    text, options = caught.value.args
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert len(products) > 5
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    assert "@trimtab_" not in text
+    assert options == {"xla_gpu_exclude_nondeterministic_ops": True}
+    assert compile_(jax.jit(abs).lower(-1.0), options)(-1.0) == 1  # XLA refuses an unknown one.
+    with jax.default_matmul_precision("tensorfloat32"), hardware.placed_on(jax.devices()[0]):
+        assert "HIGHEST" not in jax.jit(jax.numpy.dot).lower(*np.ones((2, 3, 3))).as_text()
+
+
+ONLY_AN_ACCELERATOR = """
+import jax
+from jax._src import xla_bridge
+
+xla_bridge.register_backend_factory("standin", xla_bridge.make_cpu_client)
+{before}
+import trimtab
+
+small = dict(steps=48, warmup=40, block=4, hidden=[8], batch_size=8, eval_episodes=1)
+print(trimtab.train("ddpg", quiet=True, out="run", {job}, **small).record["status"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("before", "job"),
+    [
+        ("jax.devices()", f"env={f'{TOYS}:Toy'!r}"),
+        # Its rewards come from a call back to Python.
+        ("", f"env={f'{TOYS}:Reach'!r}, hindsight=dict(kind='future')"),
+    ],
+    ids=["JAX has started", "hindsight"],
+)
+def test_it_trains_where_jax_platforms_leaves_the_cpu_out(before, job):
+    command = [sys.executable, "-c", ONLY_AN_ACCELERATOR.format(before=before, job=job)]
+    own = os.environ | {"JAX_PLATFORMS": "standin"}
+    assert subprocess.check_output(command, env=own, text=True).split() == ["finished"]
+
+
+def test_a_small_job_takes_the_gpu_if_there_is_no_cpu(monkeypatch):
+    def devices(platform="gpu"):
+        if platform != "gpu":
+            raise RuntimeError(f"Unknown backend {platform}")
+        return [GPU]
+
+    monkeypatch.setattr(jax, "devices", devices)
+    assert hardware.choose_device("auto", 1, 0)[0] is GPU
+    with pytest.raises(trimtab.UsageError, match="JAX_PLATFORMS"):
+        hardware.choose_device("cpu", 1, 0)
 
 
 def test_mixed_precision_reaches_convolutions_and_needs_ampere():

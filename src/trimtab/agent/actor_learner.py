@@ -306,7 +306,8 @@ class ActorLearner:
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), *variants)
 
     def _count_observations(self, moments: Tree, rows: Transition) -> Tree:
-        return moments and moments.merge(rows.observation, rows.position >= 0)
+        with allowing(self.c_kernels):
+            return moments and moments.merge(rows.observation, rows.position >= 0)
 
     def _count_rewards(self, rewards: Tree, rows: Transition) -> Tree:
         if not self.scaler.adapts:

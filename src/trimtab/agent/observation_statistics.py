@@ -4,12 +4,14 @@ Sums are kept apart by how far a reading lies from a typical one, in bins a fact
 readings beyond an empty bin are outliers, whether they came first or last.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.core.backend import jnp
+from trimtab.core.backend import jax, jnp
 from trimtab.core.types import Array
+from trimtab.nets.kernels.calls import take
 from trimtab.nets.moments import evenly_picked, middle
 
 BINS = 64
@@ -106,8 +108,13 @@ def _binned(distances: Array, valid: Array) -> Array:
     bins = (exponents - np.frexp(EDGES[0])[1]) // 2
     d = distances / jnp.asarray(EDGES)[bins]
     terms = (valid / jnp.maximum(valid.sum(), 1))[:, None] * jnp.stack([d * 0 + 1, d, d * d])
-    size = distances.shape[1]
-    return jnp.zeros((3, BINS, size)).at[:, bins, np.arange(size)].add(terms)
+    if take(terms):  # A shortcut for a CPU. To repeat exactly, a GPU would run it serially.
+        size = distances.shape[1]
+        return jnp.zeros((3, BINS, size)).at[:, bins, np.arange(size)].add(terms)
+    # Three sums in one reduction, which XLA makes without an array [N, BINS, D].
+    is_in = bins[:, None] == np.arange(BINS)[:, None]
+    spread = [jnp.where(is_in, term[:, None], 0) for term in terms]
+    return jnp.stack(jax.lax.reduce(spread, [0.0] * 3, partial(jax.tree.map, jnp.add), [0]))
 
 
 def _outlying(sums: Array) -> Array:

@@ -61,7 +61,13 @@ def collector_paused() -> Iterator[None]:
 def _load(name: str) -> ModuleType:
     restrain()
     with collector_paused(), _noting_variables():
-        return import_module(name)
+        module = import_module(name)
+    # JAX_PLATFORMS=cuda leaves out the CPU, without which a program cannot call back to Python.
+    # The first platform stays the default.
+    config = import_module("jax").config
+    if (platforms := config.jax_platforms) and "cpu" not in platforms.split(","):
+        config.update("jax_platforms", f"{platforms},cpu")
+    return module
 
 
 class _LazyModule:

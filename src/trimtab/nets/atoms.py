@@ -59,14 +59,10 @@ class Atoms:
         below = jnp.clip(jnp.floor(self._place_of(points)), 0, self.count - 2)
         lower, upper = self._value_at(below), self._value_at(below + 1)
         above = probabilities * jnp.clip((points - lower) / (upper - lower), 0, 1)
-        firsts = np.arange(0, points.size, self.count, dtype=np.uint32)[:, None]
-        places = (firsts + below.astype(jnp.int32).astype(jnp.uint32)).ravel()
-
-        def gathered(shares: Array) -> Array:
-            sums = jnp.zeros(shares.size).at[places].add(shares.ravel(), mode="promise_in_bounds")
-            return sums.reshape(shares.shape)
-
-        return gathered(probabilities - above) + jnp.roll(gathered(above), 1, -1)
+        # A dense sum over [B, N, N]. To repeat exactly, a GPU would run a scatter serially.
+        gap = np.arange(self.count, dtype=np.float32) - below[..., None]
+        shares = jnp.where(gap == 1, above[..., None], 0)
+        return jnp.where(gap == 0, (probabilities - above)[..., None], shares).sum(-2)
 
     def _value_at(self, place: Array) -> Array:
         share = place / (self.count - 1)

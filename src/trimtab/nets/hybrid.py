@@ -114,8 +114,11 @@ class Hybrid:
         """[..., N]"""
         groups, scores = self.layer.groups, self.layer.scores(self.outputs)
         is_own = np.arange(groups.places.shape[1]) < np.array(groups.counts)[:, None]
-        totals = jax.nn.logsumexp(jnp.where(is_own, scores[..., groups.places], -jnp.inf), -1)
-        return scores - totals[..., groups.group]
+        # No place is read twice, or the gradient would be a scatter that a GPU runs serially.
+        beyond = groups.size + np.arange(is_own.size).reshape(is_own.shape)
+        table = _gathered(scores, np.where(is_own, groups.places, beyond))
+        table -= jax.nn.logsumexp(table, -1, keepdims=True)
+        return _gathered(table.reshape((*scores.shape[:-1], -1)), np.flatnonzero(is_own))
 
     @property
     def _rivals(self) -> np.ndarray:
@@ -138,3 +141,8 @@ class Hybrid:
         numbers, log_density = continuous.sample_and_log_density(noise[..., : self.layer.numbers])
         log_chance = jax.lax.stop_gradient((chosen * self.log_chances).sum(-1))
         return jnp.concatenate([numbers, chosen], -1), jnp.stack([log_density, log_chance], -1)
+
+
+def _gathered(x: Array, places: np.ndarray) -> Array:
+    """`x[..., places]` for distinct places. Those past the end give minus infinity."""
+    return jnp.asarray(x).at[..., places].get(mode="fill", fill_value=-np.inf, unique_indices=True)

@@ -33,15 +33,20 @@ def filled(leaves: int, ones: int) -> SumTree:
 
 @shortcuts.shortcut(shortcuts.assign_leaves)
 def assign(tree: SumTree, leaves: Array, values: Array) -> SumTree:
-    """A leaf that is named twice gets the larger of its values."""
+    """A leaf that is named twice gets the larger of its values. None may be negative."""
+
+    def written(level: Array, nodes: Array, slots: Array, values: Array) -> Array:
+        # To repeat exactly, a GPU would run `set` serially. `min` and `max` need no order.
+        return level.at[nodes, slots].min(0).at[nodes, slots].max(values)
+
     *inner, last = tree
     nodes, slots = jnp.divmod(leaves, WIDTH)
-    levels = [last.at[nodes, slots].set(0).at[nodes, slots].max(values)]
+    levels = [written(last, nodes, slots, values)]
     for level in reversed(inner):
         # Summed afresh from the children. Adding differences would drift in float32.
         sums = levels[0][nodes].sum(1)
         nodes, slots = jnp.divmod(nodes, WIDTH)
-        levels.insert(0, level.at[nodes, slots].set(sums))
+        levels.insert(0, written(level, nodes, slots, sums))
     return tuple(levels)
 
 

@@ -117,8 +117,12 @@ def _read_window(rows: Tree, start: Array, length: int) -> Tree:
 
 def _write_window(rows: Tree, window: Tree, start: Array, stop: Array) -> Tree:
     size, ticks = _ring_ticks(rows), start + jnp.arange(_ring_ticks(window))
-    slots = jnp.where(ticks < stop, ticks % size, size)
-    return jax.tree.map(lambda ring, new: ring.at[slots].set(new, mode="drop"), rows, window)
+    slots = jnp.where(ticks < stop, ticks % size, size + ticks - start)
+
+    def write(ring: Array, new: Array) -> Array:
+        return ring.at[slots].set(new, mode="drop", unique_indices=True)
+
+    return jax.tree.map(write, rows, window)
 
 
 def stored_reading(folder: Path) -> Interface | None:

@@ -21,9 +21,11 @@ GPU_SIMULATORS = 64
 
 def choose_device(wanted: str, work: float, simulators: int) -> tuple[Any, str]:
     """The device, and why."""
+    gpu, cpu = _first_device("gpu"), _first_device("cpu")
     if wanted == "cpu":
-        return jax.devices("cpu")[0], "as asked"
-    gpu = next((device for device in jax.devices() if device.platform == "gpu"), None)
+        if cpu is None:
+            raise UsageError("device is cpu, but JAX_PLATFORMS leaves it out. Add cpu to that.")
+        return cpu, "as asked"
     if wanted == "gpu":
         if gpu is None:
             raise UsageError(
@@ -31,11 +33,21 @@ def choose_device(wanted: str, work: float, simulators: int) -> tuple[Any, str]:
                 "pass --device cpu."
             )
         return gpu, "as asked"
+    if cpu is None:
+        return jax.devices()[0], "JAX_PLATFORMS leaves the CPU out"
     if gpu is None:
-        return jax.devices("cpu")[0], "no GPU found"
+        return cpu, "no GPU found"
     if work < GPU_WORK and simulators < GPU_SIMULATORS:
-        return jax.devices("cpu")[0], "the job is too small to gain from the GPU"
+        return cpu, "the job is too small to gain from the GPU"
     return gpu, "the job is large enough to gain from it"
+
+
+def _first_device(platform: str) -> Any:
+    if default := [device for device in jax.devices() if device.platform == platform]:
+        return default[0]
+    with suppress(RuntimeError):  # JAX has no such backend.
+        return jax.devices(platform)[0]
+    return None
 
 
 def kernel_warning(settings: Mapping[str, Any], device: Any) -> str | None:

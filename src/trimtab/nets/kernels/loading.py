@@ -39,7 +39,7 @@ def obstacle() -> str | None:
     """Makes the kernels ready on a processor that they suit, or says why they cannot be."""
     if not _path().exists():
         return "this install has no build of them. Install trimtab again, with pip's -v to see why."
-    jax.devices("cpu")  # XLA puts off a registration, and so its refusal, until it has started.
+    jax.devices()  # XLA puts off a registration, and so its refusal, until it has started.
     try:
         for handler in HANDLERS:
             jax.ffi.register_ffi_target(handler, jax.ffi.pycapsule(library()[handler]), "cpu")
