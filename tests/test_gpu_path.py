@@ -82,6 +82,7 @@ import trimtab
 
 small = dict(steps=48, warmup=40, block=4, hidden=[8], batch_size=8, eval_episodes=1)
 print(trimtab.train("ddpg", quiet=True, out="run", {job}, **small).record["status"])
+assert jax.config.jax_platforms == "standin"
 """
 
 

@@ -90,9 +90,9 @@ def test_no_training_program_has_one(job, monkeypatch):
     rows = np.random.default_rng(0).uniform(-1, 1, (200, 3))
     np.savetxt("log.csv", rows, delimiter=",", header="x,u,reward", comments="")
     algorithm, env, settings = JOBS[job]
+    # A GPU has no kernels. No other test has this batch size, so no program is kept.
+    small = {"steps": 5_000, "batch_size": 4, "hidden": [8], "c_kernels": False}
     with pytest.raises(Traced) as caught:
-        # A GPU has no kernels. No other test has this batch size, so no program is kept.
-        small = {"steps": 5_000, "batch_size": 4, "hidden": [8], "c_kernels": False}
         trimtab.train(algorithm, env, out="run", quiet=True, **small | settings)
     (jaxpr,) = caught.value.args
     assert sum(each.primitive.name == "dot_general" for each in equations(jaxpr)) > 5

@@ -61,13 +61,18 @@ def collector_paused() -> Iterator[None]:
 def _load(name: str) -> ModuleType:
     restrain()
     with collector_paused(), _noting_variables():
-        module = import_module(name)
-    # JAX_PLATFORMS=cuda leaves out the CPU, without which a program cannot call back to Python.
-    # The first platform stays the default.
-    config = import_module("jax").config
-    if (platforms := config.jax_platforms) and "cpu" not in platforms.split(","):
-        config.update("jax_platforms", f"{platforms},cpu")
-    return module
+        _start_with_cpu(import_module("jax"))
+        return import_module(name)
+
+
+def _start_with_cpu(jax: ModuleType) -> None:
+    """JAX_PLATFORMS=cuda leaves out the CPU, without which a program cannot call back to Python."""
+    if (platforms := jax.config.jax_platforms) and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # The first stays the default.
+        try:
+            jax.devices()
+        finally:
+            jax.config.update("jax_platforms", platforms)
 
 
 class _LazyModule:
