@@ -229,7 +229,7 @@ class ActorLearner:
         """A copy on the host. A view would keep the next block from reusing the buffers."""
         preprocessing = PreprocessorState(jax.tree.map(np.array, state.moments), state.encoder)
         weights = self.learner.weights(state.learner) | self.preprocessor.weights(preprocessing)
-        weights |= self.preprocessor.trained_range(preprocessing.moments)
+        weights |= self.preprocessor.trained_range(preprocessing.moments) or self._logged_range
         return {name: np.array(array) for name, array in weights.items()}
 
     def gauges(self, state: AgentState) -> Metrics:
@@ -273,6 +273,16 @@ class ActorLearner:
             learner, encoder, own, sums = jax.lax.fori_loop(0, updates, update, first)
         memory = memory._replace(own=own)
         return state._replace(learner=learner, encoder=encoder, memory=memory), sums
+
+    @cached_property
+    def _logged_range(self) -> Weights:
+        """Offline, the data give the range of training even if no statistics are kept."""
+        layout = self.preprocessor.layout
+        if not (self.replay.is_offline and layout.numbers):
+            return {}
+        seen = [episode.observation for episode in self.replay.given]
+        ends = np.array([(each.min(0), each.max(0)) for each in seen])
+        return self.preprocessor.named_range(np.array([ends[:, 0].min(0), ends[:, 1].max(0)]))
 
     @cached_property
     def _groups(self) -> Groups:

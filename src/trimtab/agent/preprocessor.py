@@ -85,6 +85,10 @@ class Preprocessor:
             return {}
         reach = self.observation_clip / np.where(moments.scale, moments.scale, np.inf)
         ends = np.clip(moments.extremes, moments.mean - reach, moments.mean + reach)
+        return self.named_range(ends)
+
+    def named_range(self, ends: np.ndarray) -> Weights:
+        """The lowest and highest numbers [2, D], as a policy's weights."""
         low, high = self.layout.public(ends.astype(np.float32))
         return {"observation.low": low, "observation.high": high}
 

@@ -1,48 +1,21 @@
 """The steps of a `Control` in C, and the check of readings against the range of training."""
 
-import math
-from typing import NamedTuple
-
 import numpy as np
 
 from trimtab.export.c_program import Program, Vector, literal
 from trimtab.spaces.actions import Bounds
 from trimtab.spaces.control import Control
 from trimtab.spaces.observations import LARGEST
-from trimtab.store.policies.policy import Policy
-
-MARGIN = 0.25
-"""A reading is far outside its range once it is beyond it by this share of its width."""
+from trimtab.store.policies.ranges import TrainedRanges
 
 
-class TrainedRange(NamedTuple):
-    low: float
-    high: float
-
-
-def trained_ranges(policy: Policy) -> list[TrainedRange | None]:
-    """For each input, in its own units. None where it is discrete, or the file does not say."""
-    ends = [policy.weights.get(f"observation.{end}") for end in ("low", "high")]
-    ranges: list[TrainedRange | None] = []
-    for field, span in policy.interface.spans:
-        if field.choices or ends[0] is None or ends[1] is None:
-            ranges += [None] * math.prod(field.shape) * (field.constant is None)
-        else:
-            newest = (each[-policy.interface.frame_size :][span] for each in (ends[0], ends[1]))
-            ranges += map(TrainedRange, *(field.raw(each).tolist() for each in newest))
-    return ranges
-
-
-def check_ranges(program: Program, ranges: list[TrainedRange | None], real: str) -> None:
+def check_ranges(program: Program, ranges: TrainedRanges, frame: Vector) -> None:
     program.lines.append("state->outside = 0;")
-    if not any(ranges):
-        return
-    low, high = np.array([each or (-LARGEST, LARGEST) for each in ranges]).T
-    rounding = 4 * np.finfo(np.float32 if real == "float" else float).eps * abs(high)
-    margin = MARGIN * (high - low) + rounding
-    least, most = program.constant(low - margin, real), program.constant(high + margin, real)
-    is_far = f"observation[i] < {least}[i] || observation[i] > {most}[i]"
-    program.each(len(ranges), f"if (!state->outside && ({is_far})) state->outside = i + 1")
+    if ranges.are_known:
+        least, most, owners = map(program.constant, (ranges.least, ranges.most, ranges.owners))
+        is_far = f"{frame.name}[i] < {least}[i] || {frame.name}[i] > {most}[i]"
+        flag = f"state->outside = (int){owners}[i]"
+        program.each(frame.size, f"if (!state->outside && ({is_far})) {flag}")
 
 
 def members(control: Control) -> dict[str, int]:

@@ -2,8 +2,8 @@
 
 ROUTINES = {
     "dense": """
-static void dense(const float *weight, const float *bias, const float *restrict x, int inputs,
-                  float *restrict y, int outputs)
+static void dense(const float *weight, const float *bias, const float *RESTRICT x, int inputs,
+                  float *RESTRICT y, int outputs)
 {
     for (int j = 0; j < outputs; j++) y[j] = 0.0f;
     for (int i = 0; i < inputs; i++) {

@@ -16,15 +16,15 @@ from trimtab.nets.search import GridSearch
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.interface import Actions, Interface
 from trimtab.spaces.mixed import Mixed
-from trimtab.spaces.observations import Field
 from trimtab.store.files import write_atomically
 from trimtab.store.policies.policy import Policy
+from trimtab.store.policies.ranges import MARGIN, Input
 
 MOST_NUMBERS = 20_000_000
 UNITS = {"°": "deg ", "µ": "u", "²": "^2", "³": "^3", "·": " ", "Ω": "ohm"}
 
 HEADER = """\
-/* A policy trained by trimtab {version} ({algorithm}, step {step}). C99, no heap; needs -lm.
+/* A policy trained by trimtab {version} ({algorithm}, step {step}). C99 or C++; needs -lm.
  *
  * Observation, in the environment's own units{wrapped}:
 {observation}
@@ -71,10 +71,17 @@ SOURCE = """\
 /* Written by trimtab {version}. The header says how to use it. */
 #include "{header}"
 
+#include <float.h>
 #include <math.h>
 
 #if defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
 #error "-ffast-math would remove the checks for NaN. Add -fno-finite-math-only for this file."
+#endif
+{doubles}
+#ifdef __cplusplus
+#define RESTRICT __restrict
+#else
+#define RESTRICT restrict
 #endif
 
 {definitions}
@@ -89,6 +96,12 @@ void {name}_reset({name}_state *state)
 {body}
     return 0;
 }}
+"""
+
+DOUBLES = """
+#if DBL_MANT_DIG < 53
+#error "This policy needs a double of 64 bits. Ask the compiler for one, as with -mdouble=64."
+#endif
 """
 
 OUTSIDE = """
@@ -116,9 +129,9 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
         )
     program, real = Program(), _real(actions)
     reading = "double" if interface.origins.any() else "float"
-    control, ranges = interface.control, c_control.trained_ranges(policy)
+    control, ranges = interface.control, policy.ranges
     frame = _frame(program, interface)
-    c_control.check_ranges(program, ranges, reading)
+    c_control.check_ranges(program, ranges, frame)
     if control:
         c_control.observe(program, control, actions.box, frame, real)
     else:
@@ -133,13 +146,13 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
     _decoded(program, actions, sent, real)
 
     name = re.sub(r"^(?![a-zA-Z])", "policy_", re.sub(r"\W", "_", source.stem))
-    inputs, outputs = _describe_inputs(policy, ranges), _describe_actions(policy)
+    inputs, outputs = list(map(_describe, ranges.inputs)), _describe_actions(policy)
     arrays = {"frames": stacked.size} | (c_control.members(control) if control else {})
     given = (
         f"const {reading} *observation" + f",\n    const {name}_real *baseline" * policy.is_residual
     )
     signature = f"int {name}_act({name}_state *state, {given}, {name}_real *action)"
-    notes = OUTSIDE.format(c_control.MARGIN) * any(ranges)
+    notes = OUTSIDE.format(MARGIN) * ranges.are_known
     if control and control.residual:
         but = ", before the rate limit" * bool(control.rate_limit)
         notes += BASELINE.format(50 * control.residual, but)
@@ -156,6 +169,7 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
     write_atomically(header, text.encode())
     text = SOURCE.format(
         version=__version__, header=header.name, name=name, signature=signature,
+        doubles=DOUBLES * _needs_doubles(actions, real, reading),
         definitions="\n\n".join(program.definitions + program.routines),
         body="\n".join(f"    {line}" for line in program.lines),
     )  # fmt: skip
@@ -164,7 +178,7 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
 
 
 def _frame(program: Program, interface: Interface) -> Vector:
-    count = sum(math.prod(field.shape) for field in _given(interface))
+    count = sum(math.prod(field.shape) for field in interface.fields if field.constant is None)
     program.each(count, "if (!isfinite(observation[i])) return 1")
     (frame, size), source, place = program.vector(interface.frame_size - interface.added), 0, 0
     for field in interface.fields:
@@ -254,19 +268,10 @@ def _real(actions: Actions) -> str:
     return "double" if ((abs(center) > 20 * radius) & (radius > 0)).any() else "float"
 
 
-def _given(interface: Interface) -> list[Field]:
-    return [field for field in interface.fields if field.constant is None]
-
-
-def _describe_inputs(policy: Policy, ranges: list[c_control.TrainedRange | None]) -> list[str]:
-    inputs = [(f, index) for f in _given(policy.interface) for index in np.ndindex(f.shape)]
-    names, lines = iter(policy.about.get("observation_names", ())), []
-    for (field, index), ends in zip(inputs, ranges, strict=True):
-        name = next(names, None) or field.name + "".join(f"[{n}]" for n in index)
-        digits = 13 if field.origin else 7
-        trained = f", trained on {ends.low:.{digits}g} to {ends.high:.{digits}g}" if ends else ""
-        lines.append(_describe(name, field, index) + trained)
-    return lines
+def _needs_doubles(actions: Actions, *types: str) -> bool:
+    """Whole actions pass through a double too, and a float counts only to 2^24."""
+    is_large = isinstance(actions, Mixed) and np.abs(actions.box.arrays[:2]).max() > 2**24
+    return "double" in types or bool(is_large)
 
 
 def _describe_actions(policy: Policy) -> list[str]:
@@ -286,13 +291,18 @@ def _describe_actions(policy: Policy) -> list[str]:
     return lines
 
 
-def _describe(name: str, field: Field, index: tuple[int, ...]) -> str:
-    if not field.choices:
-        is_far = field.origin and np.reshape(field.origin, field.shape)[index]
-        return name + ", which needs all the digits of a double" * bool(is_far)
-    element = int(np.ravel_multi_index(index, field.shape)) if index else 0
-    first = field.starts[element]
-    return f"{name}, a whole number from {first} to {first + field.choices[element] - 1}"
+def _describe(given: Input) -> str:
+    text, field, element, trained = given
+    if field.choices:
+        first = field.starts[element]
+        text += f", a whole number from {first} to {first + field.choices[element] - 1}"
+    elif field.origin and field.origin[element]:
+        text += ", which needs all the digits of a double"
+    if given.constant:
+        return f"{text}, trained only on {given.constant}"
+    if trained and not field.choices:
+        return f"{text}, trained on {' to '.join(map(given.shown, trained))}"
+    return text
 
 
 def _wrapped(names: list[str]) -> str:

@@ -5,9 +5,21 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.errors import require_extra
+from trimtab.spaces.actions import Bounds
+from trimtab.spaces.mixed import Mixed
 
 OPSET, IR_VERSION = 17, 8
 """What ONNX Runtime loads from 1.12 on."""
+
+
+def precision(actions: Bounds | Mixed) -> type:
+    """The type to scale actions in: float32 if that holds them, as some runtimes lack float64."""
+    each = [part.bounds for part in actions.parts] if isinstance(actions, Mixed) else [actions]
+    for bounds in each:
+        is_large = np.dtype(bounds.dtype).kind != "f" and np.abs(bounds.arrays[:2]).max() > 2**22
+        if bounds.dtype == "float64" or is_large:
+            return np.float64
+    return np.float32
 
 
 class Graph:

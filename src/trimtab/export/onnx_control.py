@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trimtab.export.graph import Graph
+from trimtab.export.graph import Graph, precision
 from trimtab.spaces.actions import Bounds
 from trimtab.spaces.control import Control
 from trimtab.spaces.observations import LARGEST
@@ -14,8 +14,12 @@ class ControlNodes:
         if control.residual:
             _, _, center, radius = bounds.arrays
             given = graph.input("baseline", bounds.dtype, bounds.shape)
-            flat = graph.cast(graph.reshape(given, -1, bounds.size), np.float64)
-            units = graph.Div(graph.Sub(flat, center), np.where(radius, radius, 1))
+            real = precision(bounds)
+            flat = graph.cast(graph.reshape(given, -1, bounds.size), real)
+            near: np.ndarray = center.astype(real)
+            # In two steps, as rounding the center would shift a narrow range far from 0.
+            offset = graph.Sub(graph.Sub(flat, near), (center - near).astype(real))
+            units = graph.Div(offset, np.where(radius, radius, 1).astype(real))
             self._baseline = [graph.Clip(graph.cast(units, np.float32), -1, 1)]
         state = graph.input("state", np.float32, (control.state_size,))
         self._started = graph.Greater(graph.cut(state, 1, 0, 1), 0)

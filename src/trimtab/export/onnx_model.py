@@ -9,7 +9,7 @@ import numpy as np
 from trimtab.core.errors import UsageError
 from trimtab.core.protocols import Layer
 from trimtab.core.types import Weights
-from trimtab.export.graph import Graph
+from trimtab.export.graph import Graph, precision
 from trimtab.export.onnx_control import ControlNodes
 from trimtab.nets.chooser import Chooser, critic_weights
 from trimtab.nets.hybrid import Choose
@@ -75,9 +75,8 @@ def _decoded(
     if isinstance(actions, Choices):
         number = graph.cast(sent, np.int64)
         is_listed = actions.first is None
-        action = (
-            graph.Gather(actions.table, number) if is_listed else graph.Add(number, [actions.first])
-        )
+        table = actions.table.astype(actions.dtype)
+        action = graph.Gather(table, number) if is_listed else graph.Add(number, [actions.first])
         return [("action", action, actions.dtype, actions.shape)]
     low, high, offset, factor = actions.box.arrays
     if isinstance(actions, Mixed):
@@ -86,8 +85,9 @@ def _decoded(
             picks = _picks(graph, actions.groups, graph.cut(sent, 1, actions.numbers, END))
             both.append(graph.cast(picks, np.float32))
         sent = graph.Gather(graph.Concat(*both, axis=1), actions.order, axis=1)
-    scaled = graph.Add(graph.Mul(graph.cast(sent, np.float64), factor), offset)
-    flat = graph.Min(graph.Max(scaled, low), high)
+    real = precision(actions)
+    scaled = graph.Add(graph.Mul(graph.cast(sent, real), factor.astype(real)), offset.astype(real))
+    flat = graph.Min(graph.Max(scaled, low.astype(real)), high.astype(real))
     if isinstance(actions, Bounds):
         return [("action", flat, actions.dtype, actions.shape)]
     return [

@@ -11,7 +11,10 @@ from trimtab.agent.observation_statistics import EDGES
 from trimtab.agent.team import AnyAgent, Team
 from trimtab.agent.views import PerAgentView
 from trimtab.envs.checks.reward_size import scale_advice
+from trimtab.envs.simulators.base import Description
 from trimtab.spaces.interface import Interface
+from trimtab.spaces.signals import Signal
+from trimtab.store.policies.policy import AnyPolicy, Policy
 
 MOST_FEATURES = 5
 
@@ -21,10 +24,11 @@ class Advisor:
         self._agent, self._interface = agent, interface
         self._range = settings.get("critic.atoms") and settings["critic.value_range"]
         self._reward_scale = settings["reward_scale"]
+        self._is_offline = settings.get("offline")
         self._said: set[str | int] = set()
         # PPO scales rewards itself.
         is_scaled = settings["standardize_rewards"] or agent.learner.on_policy
-        self.wants_rows = not (is_scaled or settings.get("offline"))
+        self.wants_rows = not (is_scaled or self._is_offline)
         """Whether `on_rows` is still to be called."""
 
     def on_state(self, state: AgentState) -> list[str]:
@@ -48,6 +52,29 @@ class Advisor:
         rewards = [np.array(part.memory.rows.reward).ravel() for _, part, _ in self._each(state)]
         advice = scale_advice(np.concatenate(rewards), self._reward_scale)
         return [f"{' '.join(advice)} Ignore this if other rewards are to come."] if advice else []
+
+    def at_end(self, policy: AnyPolicy, description: Description) -> list[str]:
+        """Names inputs that never varied: offline any, and online the setpoints of `follow`.
+
+        Many simulators pad their observations with constants, which are no news.
+        """
+        if not isinstance(policy, Policy):
+            return []
+        ranges, hidden = policy.ranges, self._interface.layout.privileged
+        inputs = ranges.inputs
+        if not self._is_offline:
+            targets = [to for _, to in description.follows if isinstance(to, Signal)]
+            columns = [to.column - hidden for to in targets if not to.in_info]
+            inputs = [inputs[ranges.owners[n] - 1] for n in sorted(set(columns)) if n >= 0]
+        found = [f"{each.name} was always {each.constant}" for each in inputs if each.constant]
+        if not found:
+            return []
+        if (more := len(found) - MOST_FEATURES) > 0:
+            found[MOST_FEATURES:] = [f"and {more:,} more never varied"]
+        return [
+            f"In training, {', '.join(found)}. The policy has not learned to respond to another "
+            "value. If one can occur, as with a setpoint, train on data that has it."
+        ]
 
     def _new(self, found: list[tuple[str, str]]) -> list[str]:
         fresh = {subject: text for subject, text in found if subject not in self._said}

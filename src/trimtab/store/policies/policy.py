@@ -1,6 +1,8 @@
 """A trained policy: layers, weights and the interface, with no code."""
 
+import warnings
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from trimtab.nets.vision import Vision
 from trimtab.spaces.baseline import Baseline
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import show
+from trimtab.store.policies.ranges import TrainedRanges
 from trimtab.store.policies.sampling import drawn_action
 
 
@@ -39,6 +42,17 @@ class Policy:
         self._state = interface.control.start() if interface.control else np.empty(0)
         self._baseline: Baseline | None = None
         self._far = [field for field in interface.fields if field.origin]
+        self._frame: np.ndarray | None = None
+        self._has_warned = False
+
+    @cached_property
+    def ranges(self) -> TrainedRanges:
+        return TrainedRanges(self.interface, self.weights, self.about.get("observation_names", ()))
+
+    @property
+    def outside(self) -> int:
+        """0, or 1 + the index of the last call's first input that was far outside its range."""
+        return 0 if self._frame is None else self.ranges.first_outside(self._frame)
 
     @property
     def action_repeat(self) -> int:
@@ -77,6 +91,8 @@ class Policy:
                     )
         except TrimtabError as error:
             raise UsageError(f"This policy cannot take the observation: {error}.") from None
+        self._frame = frame
+        self._warn_of_new_values(frame)
         if self.interface.control:
             if self.is_residual and self._baseline is None:
                 raise UsageError(
@@ -99,11 +115,21 @@ class Policy:
             frames = interface.encode_many(observations)
         except TrimtabError as error:
             raise UsageError(f"This policy cannot take the observations: {error}.") from None
+        self._warn_of_new_values(frames)
         return interface.bounds.decode(self.unit_actions(frames))
+
+    def _warn_of_new_values(self, frames: np.ndarray) -> None:
+        if not self._has_warned and (moved := self.ranges.first_moved(frames)):
+            self._has_warned = True
+            warnings.warn(
+                f"{moved.name} was always {moved.constant} in training, and has another value "
+                "now. The policy has not learned to respond to it.",
+                stacklevel=4 if frames.ndim == 1 else 3,
+            )
 
     def reset(self) -> None:
         """Forgets the past, and resets any baseline. Call it when an episode starts."""
-        self._stacked, self._state[:] = None, 0
+        self._stacked, self._frame, self._state[:] = None, None, 0
         if self._baseline:
             self._baseline.reset()
 
