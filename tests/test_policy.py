@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -197,3 +198,18 @@ def test_arrays_in_any_memory_order_survive():
     transposed = np.arange(6.0).reshape(2, 3).T
     save_tensors(Path("file"), "policy", {"x": transposed}, {})
     assert (load_tensors(Path("file"), "policy")[0]["x"] == transposed).all()
+
+
+def test_a_stable_baselines3_model_is_named(capsys):
+    with zipfile.ZipFile("model.zip", "w") as archive:
+        for name in "data", "policy.pth", "pytorch_variables.pth", "_stable_baselines3_version":
+            archive.writestr(name, "")
+    with pytest.raises(trimtab.UsageError, match=r"model\.zip is a Stable-Baselines3 model"):
+        trimtab.load_policy("model.zip")
+    for command in (
+        "train auto Pendulum-v1 --init-from model.zip --out run",
+        "eval model.zip --env Pendulum-v1",
+        "export model.zip policy.c",
+    ):
+        assert main(command.split()) == 2
+        assert "is a Stable-Baselines3 model" in capsys.readouterr().err

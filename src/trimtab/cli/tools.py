@@ -14,6 +14,7 @@ from trimtab.config.request import Config
 from trimtab.config.schema import schema_of
 from trimtab.core.errors import UsageError, require_extra
 from trimtab.core.randomness import Stream
+from trimtab.core.shell import expanded
 from trimtab.envs.multi_agent.team import Teamwork
 from trimtab.envs.multi_agent.unity import Unity
 from trimtab.envs.pixels import Pixels
@@ -126,7 +127,7 @@ def report(words: Sequence[str]) -> Result:
     control = flags.control_options(arguments)
     options = replace(options, best=arguments.best, control=control, grid=arguments.grid)
     options = replace(options, labels=arguments.labels, smoothing=arguments.smooth)
-    files, skipped = write_report(arguments.folders, arguments.out, options)
+    files, skipped = write_report(expanded(arguments.folders), arguments.out, options)
     for line in skipped:
         print(f"Left out: {line}", file=sys.stderr)
     print(f"Wrote {files[0]}" + f" and {len(files) // 2} plots" * (len(files) > 1) + ".")

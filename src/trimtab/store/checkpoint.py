@@ -17,7 +17,7 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Array, Tree
 from trimtab.spaces.interface import Interface
-from trimtab.store.files import load_tensors, reading, save_tensors
+from trimtab.store.files import discard, load_tensors, reading, save_tensors
 from trimtab.store.policies.file import stored_interface
 from trimtab.store.trees import fill, flatten
 from trimtab.store.upgrades import upgraded_checkpoint
@@ -49,7 +49,7 @@ class Checkpoint:
         kept = {self._path(*piece) for piece in pieces}
         for path in self.folder.iterdir():
             if re.fullmatch(r"replay-\d+-\d+\.safetensors", path.name) and path not in kept:
-                path.unlink()
+                discard(path)
 
     def load(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         arrays, header = load_tensors(self.folder / STATE, "checkpoint")

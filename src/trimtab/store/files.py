@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,8 +36,10 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        is_held = isinstance(error, PermissionError)
+        fix = " If a program such as Excel has it open, close that." * is_held
         raise RunError(
-            f"Could not write {path}: {error.strerror}. Earlier files are kept."
+            f"Could not write {path}: {error.strerror}.{fix} Earlier files are kept."
         ) from error
 
 
@@ -85,6 +88,12 @@ def _replace(new: Path, path: Path) -> None:
     new.replace(path)
 
 
+def discard(path: Path) -> None:
+    """Deletes a spent file. Windows refuses while it is open, so a later call has to do it."""
+    with suppress(PermissionError):
+        path.unlink(missing_ok=True)
+
+
 def require_free(path: Path, way_out: str = "") -> None:
     if path.exists() and path.stat().st_size:
         raise UsageError(f"{path} exists, and would be overwritten. Choose another name{way_out}.")
@@ -121,4 +130,18 @@ def load_tensors(
             names = file.keys() if with_arrays else ()
             return {name: file.get_tensor(name) for name in names}, header
     except safetensors.SafetensorError as error:
+        if other := _other_kind(path):
+            way = " To learn from its policy, log some episodes for demonstrations.load."
+            way *= kind == "policy"
+            raise UsageError(f"{path} is {other}, not a trimtab {kind} file.{way}") from None
         raise UsageError(f"{path} is truncated, damaged or no {kind} file ({error}).") from None
+
+
+def _other_kind(path: Path) -> str | None:
+    """What a file of another library is, by its name or its members' names. None is unpacked."""
+    with suppress(OSError, zipfile.BadZipFile, ValueError), zipfile.ZipFile(path) as archive:
+        names = {name.rpartition("/")[2] for name in archive.namelist()}
+        if "_stable_baselines3_version" in names or {"data", "policy.pth"} <= names:
+            return "a Stable-Baselines3 model"
+        return "a PyTorch file" if "data.pkl" in names else "a zip archive"
+    return {".onnx": "an ONNX model", ".pkl": "a pickle"}.get(path.suffix.lower())

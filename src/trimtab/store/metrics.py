@@ -9,7 +9,9 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TextIO
 
+from trimtab.core.errors import RunError
 from trimtab.store.files import write_atomically, writing
 
 OWN = "own."
@@ -19,7 +21,7 @@ class MetricsFile:
     def __init__(self, path: Path, columns: list[str], keep_bytes: int) -> None:
         """Drops what follows `keep_bytes`: rows after the checkpoint are about to be made again."""
         self._path = path
-        self._file = path.open("a", newline="", encoding="utf-8")
+        self._file = self._opened()
         with writing(path), path.open("rb") as file:  # A file that was cut may end in mid-row.
             self._own = _own_part(file.readline()) if keep_bytes else b""
             file.seek(0)
@@ -48,11 +50,24 @@ class MetricsFile:
     def close(self) -> None:
         self._file.close()
 
+    def _opened(self) -> TextIO:
+        """It stays open, so that on Windows no other program can lock it during the run."""
+        with writing(self._path):
+            return self._path.open("a", newline="", encoding="utf-8")
+
     def _widen(self, names: list[str]) -> None:
         added = "".join(f",{name}" for name in names).encode()
         self._file.close()
-        write_atomically(self._path, self._path.read_bytes().replace(b"\n", added + b"\n", 1))
-        self._file = self._path.open("a", newline="", encoding="utf-8")
+        content = self._path.read_bytes().replace(b"\n", added + b"\n", 1)
+        try:
+            write_atomically(self._path, content)
+        except RunError as error:
+            # On Windows, a file that Excel has open for reading can be written but not replaced.
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+            with writing(self._path), self._path.open("r+b") as file:
+                file.write(content)
+        self._file = self._opened()
         self._own, self._columns = self._own + added, self._columns + names
 
 
