@@ -1,10 +1,12 @@
 """Compiled programs are kept on disk. These run in new processes, as the tests patch the loop."""
 
+import gzip
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import assert_same_agent
 
 import trimtab
@@ -19,6 +21,7 @@ def kept():
     return {path: path.stat().st_mtime_ns for path in Path("cache").glob("**/programs/*")}
 
 
+@pytest.mark.slow
 def test_a_kept_program_gives_the_run_that_tracing_would():
     job = "'auto', 'Pendulum-v1', steps=200, eval_episodes=1, quiet=True"
     python(f"import trimtab; trimtab.train({job}, out='cold')")
@@ -29,7 +32,10 @@ def test_a_kept_program_gives_the_run_that_tracing_would():
     for file in files:
         os.truncate(file, 100)
     python(f"import trimtab; trimtab.train({job}, out='mended')")
+    assert all(gzip.decompress(file.read_bytes()) for file in files)
+    files = kept()
     python(f"import trimtab; trimtab.train({job}, out='again')")
+    assert kept() == files
     plain = trimtab.train("auto", "Pendulum-v1", steps=200, eval_episodes=1, quiet=True)
     for name in "cold", "warm", "mended", "again":
         assert_same_agent(plain.path, Path(name))

@@ -7,6 +7,7 @@ import pickle
 import platform
 import tempfile
 import threading
+import uuid
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -33,12 +34,15 @@ def prepared(
 
     shapes = [jax.typeof(leaf) for leaf in jax.tree.leaves(arguments)]
     path = _path(identity, function.__qualname__, shapes, options)
-    if path:
-        with suppress(OSError, EOFError, zlib.error):
+    if path and path.exists():
+        with suppress(OSError, EOFError, zlib.error, pickle.UnpicklingError):
             use, program, inputs, outputs = pickle.loads(gzip.decompress(path.read_bytes()))
             note_use(**use)
             device = jax.config.values["jax_default_device"]
             return partial(deserialize_and_load, program, inputs, outputs, device.client, [device])
+        # It is damaged, and only a fresh compilation can be kept. Naming a pass that does not
+        # exist changes nothing, except that JAX's cache misses.
+        options = options | {"xla_disable_hlo_passes": uuid.uuid4().hex}
     with noting_use() as use:
         return partial(_compiled, function.lower(*arguments), options, path, use)
 
