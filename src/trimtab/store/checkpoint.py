@@ -17,7 +17,7 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Array, Tree
 from trimtab.spaces.interface import Interface
-from trimtab.store.files import load_tensors, reading, save_tensors
+from trimtab.store.files import discard, load_tensors, reading, save_tensors
 from trimtab.store.policies.file import stored_interface
 from trimtab.store.trees import fill, flatten
 from trimtab.store.upgrades import upgraded_checkpoint
@@ -49,7 +49,7 @@ class Checkpoint:
         kept = {self._path(*piece) for piece in pieces}
         for path in self.folder.iterdir():
             if re.fullmatch(r"replay-\d+-\d+\.safetensors", path.name) and path not in kept:
-                path.unlink()
+                discard(path)
 
     def load(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         arrays, header = load_tensors(self.folder / STATE, "checkpoint")
@@ -117,8 +117,12 @@ def _read_window(rows: Tree, start: Array, length: int) -> Tree:
 
 def _write_window(rows: Tree, window: Tree, start: Array, stop: Array) -> Tree:
     size, ticks = _ring_ticks(rows), start + jnp.arange(_ring_ticks(window))
-    slots = jnp.where(ticks < stop, ticks % size, size)
-    return jax.tree.map(lambda ring, new: ring.at[slots].set(new, mode="drop"), rows, window)
+    slots = jnp.where(ticks < stop, ticks % size, size + ticks - start)
+
+    def write(ring: Array, new: Array) -> Array:
+        return ring.at[slots].set(new, mode="drop", unique_indices=True)
+
+    return jax.tree.map(write, rows, window)
 
 
 def stored_reading(folder: Path) -> Interface | None:
