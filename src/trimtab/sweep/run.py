@@ -2,7 +2,6 @@
 
 import json
 import math
-import shlex
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,6 +16,7 @@ from trimtab.build.setup import prepare
 from trimtab.config.request import Config, SetBy
 from trimtab.config.trust import code_in, remember
 from trimtab.core.errors import Interrupted, RunError, UsageError, require_extra
+from trimtab.core.shell import quoted
 from trimtab.monitor.progress import Display, Shared
 from trimtab.monitor.signals import Interruption
 from trimtab.monitor.standing import ranked
@@ -166,7 +166,7 @@ def _conclude(
         write_atomically(path, (text + config_text(settings)).encode())
         best.append(_entry(winner, plan) | {"config": str(path)})
         lines += [f"Best: {_shown(winner.point)}. On fresh seeds: {_outcome(winner, plan)}"]
-        lines += [f"To train it: trimtab train --config {shlex.quote(str(path))}"]
+        lines += [f"To train it: trimtab train --config {quoted(path)}"]
     entries = [_entry(trial, plan) for trial in trials]
     retrained = winners.values()
     unconfirmed = any(winner.state == "failed" for winner in retrained)

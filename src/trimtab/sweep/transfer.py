@@ -10,7 +10,7 @@ from trimtab.config.request import Config
 from trimtab.core import references
 from trimtab.core.errors import UsageError
 from trimtab.store.checkpoint import STATE
-from trimtab.store.files import PARTIAL, write_atomically
+from trimtab.store.files import PARTIAL, discard, write_atomically
 from trimtab.store.folder import LOCK, RECORD
 
 MOST_BYTES = 2**30
@@ -75,7 +75,7 @@ def unpack(packed: bytes, folder: Path) -> None:
             write_atomically(folder / name, archive.read(name))
     for piece in folder.glob("checkpoint/replay-*.safetensors"):
         if f"checkpoint/{piece.name}" not in names:
-            piece.unlink()
+            discard(piece)
 
 
 def _modules_in(folder: Path) -> list[Path]:

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shlex
 import signal
 import time
 import warnings
@@ -23,6 +22,7 @@ from trimtab.core import references
 from trimtab.core.errors import Interrupted, TrimtabError, UsageError
 from trimtab.core.fields import Reference
 from trimtab.core.randomness import Stream, episode_seed
+from trimtab.core.shell import quoted
 from trimtab.envs.checks.faults import UNSEEDED
 from trimtab.envs.checks.sharing import repeats
 from trimtab.envs.control_task import WATCHED
@@ -192,7 +192,7 @@ class Run:
             record = RunFolder(self.path / f"seed-{seed}").true_record()
             status = record.get("status", "not started")
             states += [] if status in ENDED else [f"seed-{seed} ({status})"]
-        way = f"To finish them: trimtab resume {shlex.quote(str(self.path))}"
+        way = f"To finish them: trimtab resume {quoted(self.path)}"
         return f"These seeds are unfinished: {', '.join(states)}. {way}." * bool(states)
 
     def _with_objects(self, settings: dict[str, Any]) -> "Run":

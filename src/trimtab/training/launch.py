@@ -1,6 +1,5 @@
 """From a request to a trained folder. Every check that can come before the folder is made does."""
 
-import shlex
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -16,6 +15,7 @@ from trimtab.config import validate
 from trimtab.config.request import Config, SetBy
 from trimtab.core import references
 from trimtab.core.errors import Interrupted, TrimtabError, UsageError
+from trimtab.core.shell import quoted
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceSimulators
 from trimtab.monitor.callbacks import Callbacks
@@ -132,7 +132,7 @@ def _provenance(opened: Opened, setup: Setup) -> dict[str, Any]:
 def _how_to_continue(config: Config, folder: RunFolder) -> str:
     if "<python " in str(config.for_file()):
         return "call trimtab.train again with the same arguments."
-    return f"trimtab resume {shlex.quote(str(folder.path))}"
+    return f"trimtab resume {quoted(folder.path)}"
 
 
 def _free_folder(asked: Config) -> Path:

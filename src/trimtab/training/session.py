@@ -183,13 +183,14 @@ class Session:
         self._write_record(error=error, failed_at=None if error is None else self.step)
         self._loggers.close(status)
         if error is None:
-            self._say_goodbye()
+            self._say_closing_lines()
 
-    def _say_goodbye(self) -> None:
+    def _say_closing_lines(self) -> None:
         if failed := self._run_state.failed_episodes:
             self.say(f"The simulator failed in {failed:,} training episode(s).")
-        if self.status != "interrupted" and (warning := shortfall(self.folder.path)):
-            self.warn([warning])
+        if self.status != "interrupted":
+            self.warn(filter(None, [shortfall(self.folder.path)]))
+            self.warn(self._advisor.at_end(self.policy(), self._evaluator.simulators.description))
         for line in self._verdict.lines if self._verdict else ():
             self.say(line)
         text = f"{self.status.capitalize()} at step {self.step:,} after {self.seconds():,.1f} s"

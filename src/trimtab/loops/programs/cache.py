@@ -11,7 +11,7 @@ import uuid
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from trimtab.core.types import Tree
 from trimtab.nets.kernels import loading
 from trimtab.nets.kernels.calls import note_use, noting_use
 
-MOST_FILES = 200
+MOST_FILES, MOST_LOADED = 1_000, 16
 
 
 def prepared(
@@ -30,8 +30,6 @@ def prepared(
 
     The function must depend on nothing but the agent whose digest is `identity`.
     """
-    from jax.experimental.serialize_executable import deserialize_and_load
-
     shapes = [jax.typeof(leaf) for leaf in jax.tree.leaves(arguments)]
     path = _path(identity, function.__qualname__, shapes, options)
     if path and path.exists():
@@ -39,12 +37,19 @@ def prepared(
             use, program, inputs, outputs = pickle.loads(gzip.decompress(path.read_bytes()))
             note_use(**use)
             device = jax.config.values["jax_default_device"]
-            return partial(deserialize_and_load, program, inputs, outputs, device.client, [device])
-        # It is damaged, and only a fresh compilation can be kept. Naming a pass that does not
+            return partial(_loaded, program, inputs, outputs, device)
+        # It is damaged or empty, and only a fresh compilation can be kept. Naming a pass that does not
         # exist changes nothing, except that JAX's cache misses.
         options = options | {"xla_disable_hlo_passes": uuid.uuid4().hex}
     with noting_use() as use:
         return partial(_compiled, function.lower(*arguments), options, path, use)
+
+
+@lru_cache(MOST_LOADED)
+def _loaded(program: bytes, inputs: Any, outputs: Any, device: Any) -> Any:
+    from jax.experimental.serialize_executable import deserialize_and_load
+
+    return deserialize_and_load(program, inputs, outputs, device.client, [device])
 
 
 def _path(identity: str | None, *more: object) -> Path | None:
@@ -74,10 +79,13 @@ def _compiled(
         program = lowered.compile(options)
     finally:
         jax.monitoring.unregister_event_listener(listen)
-    # One that came from JAX's cache would be written without its machine code.
-    if path and (threading.get_ident(), "/jax/compilation_cache/cache_misses") in events:
-        with suppress(OSError, NotImplementedError):  # The second for large constants.
-            _keep(path, gzip.compress(pickle.dumps((use, *serialize(program))), 1))
+    # One that came from JAX's cache would be written without its machine code. An empty file
+    # stands for it, so that a job which is repeated once more compiles it afresh.
+    is_fresh = (threading.get_ident(), "/jax/compilation_cache/cache_misses") in events
+    with suppress(OSError, NotImplementedError):  # The second for large constants.
+        if path:
+            content = pickle.dumps((use, *serialize(program))) if is_fresh else b""
+            _keep(path, gzip.compress(content, 1))
     return program
 
 
