@@ -1,4 +1,4 @@
-"""Compiled programs are kept on disk. These run in new processes, as the tests patch the loop."""
+"""Compiled programs are kept on disk."""
 
 import gzip
 import os
@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_agent
+from helpers import assert_same_agent, with_own_cache
 
 import trimtab
 
 
 def python(code):
-    own = os.environ | {"XDG_CACHE_HOME": str(Path("cache").absolute())}
+    own = with_own_cache("cache")
     return subprocess.check_output([sys.executable, "-c", code], env=own, text=True)
 
 
@@ -40,6 +40,25 @@ def test_a_kept_program_gives_the_run_that_tracing_would():
     for name in "cold", "warm", "mended", "again":
         assert_same_agent(plain.path, Path(name))
         assert trimtab.Run(name).record["kernels"] == plain.record["kernels"]
+
+
+@pytest.mark.slow
+def test_a_repeated_job_is_not_traced_again_even_if_only_jax_had_its_program():
+    python("""
+import pathlib, shutil, sys, trimtab
+from trimtab.agent.actor_learner import ActorLearner
+
+def is_traced():
+    calls, learn = [], ActorLearner.learn.__code__
+    sys.setprofile(lambda frame, *_: frame.f_code is learn and calls.append(1))
+    trimtab.train("ddpg", "Pendulum-v1", steps=8, hidden=[4], max_episode_steps=2, quiet=True)
+    sys.setprofile(None)
+    return bool(calls)
+
+assert [is_traced(), is_traced()] == [True, False]
+shutil.rmtree(next(pathlib.Path("cache").glob("**/programs")))
+assert [is_traced() for _ in range(3)] == [True, True, False]
+""")
 
 
 def test_whatever_could_change_a_program_changes_its_digest():

@@ -20,7 +20,7 @@ from trimtab.core.types import Tree
 from trimtab.nets.kernels import loading
 from trimtab.nets.kernels.calls import note_use, noting_use
 
-MOST_FILES, MOST_LOADED = 1_000, 16
+MOST_FILES, MOST_LOADED = 500, 16
 
 
 def prepared(
@@ -38,8 +38,8 @@ def prepared(
             note_use(**use)
             device = jax.config.values["jax_default_device"]
             return partial(_loaded, program, inputs, outputs, device)
-        # It is damaged or empty, and only a fresh compilation can be kept. Naming a pass that does not
-        # exist changes nothing, except that JAX's cache misses.
+        # It is damaged or empty, and only a fresh compilation can be kept. Naming a pass that does
+        # not exist changes nothing, except that JAX's cache misses.
         options = options | {"xla_disable_hlo_passes": uuid.uuid4().hex}
     with noting_use() as use:
         return partial(_compiled, function.lower(*arguments), options, path, use)
