@@ -62,6 +62,7 @@ def assert_is_the_lag(y, target, u, load, reward):
     np.testing.assert_allclose(reward, -((after - target) ** 2), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_fmu_from_the_command_line(capsys, tmp_path, monkeypatch):
     """In processes of their own, since this FMU is Python inside."""
 

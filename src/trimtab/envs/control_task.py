@@ -11,7 +11,7 @@ from trimtab.envs.simulators.base import Description
 from trimtab.spaces.actions import Bounds
 from trimtab.spaces.control import FILTERS, Control
 from trimtab.spaces.interface import Interface
-from trimtab.spaces.signals import Signals, action_names, number_in
+from trimtab.spaces.signals import Signals, action_names, number_in, without_unit
 
 WATCHED = ("limits", "follow", "log_info", "observation_names", "action_names")
 """Settings that an evaluation may give anew."""
@@ -58,6 +58,13 @@ class ControlTask:
         "Ranges of env_kwargs to draw for each episode, as in mass=0.8,1.2.",
         defines_task=True,
     )
+    randomize_whole: tuple[str, ...] | None = setting(
+        (),
+        "Those to draw as whole numbers, beside any annotated as int. With none, those whose usual "
+        "value is an int.",
+        defines_task=True,
+        idle_if={"randomize": [{}]},
+    )
     follow: dict[str, Any] = setting(
         {}, "Which signal should follow which, or a number, as in temperature=setpoint."
     )
@@ -98,7 +105,11 @@ class ControlTask:
         if not (observed or acted or self.limits or self.follow):
             return description
         action_names(description.interface, acted)
-        signals = Signals(description.interface, observed, description.info_keys)
+        true_values = stated.get("true_values", {})
+        if description.wrappers:  # They may have moved the numbers, which leaves only their names.
+            places = {s: n for n, name in enumerate(observed) for s in (without_unit(name), name)}
+            true_values = {places[key]: key for key in true_values.values() if key in places}
+        signals = Signals(description.interface, observed, description.info_keys, true_values)
         limits = tuple(limit for text in self.limits for limit in signals.limits(text))
         follows = tuple(
             (signals.find(name), signals.find(str(to)) if (n := number_in(to)) is None else n)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import gymnasium
@@ -20,7 +21,7 @@ from trimtab.envs.multi_agent.team import TeamSimulators
 from trimtab.envs.multi_agent.unity import UnityAdapter
 from trimtab.envs.plants.plant import Plant
 from trimtab.envs.plants.system import is_system
-from trimtab.envs.randomizing import Randomized, Ranges, defaults_of, middle, read_ranges
+from trimtab.envs.randomizing import Argument, Randomized, Ranges, arguments_of, middle, read_ranges
 from trimtab.envs.settings import EnvSettings
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.envs.simulators.controlled import ControlledSimulators
@@ -101,13 +102,26 @@ class Source(EnvSettings):
 
     @property
     def ranges(self) -> Ranges:
-        return read_ranges("randomize", self.randomize, defaults_of(self._target) | self.env_kwargs)
+        if self.randomize_whole is None:
+            defaults = {name: each.default for name, each in arguments_of(self._target).items()}
+            whole = [k for k, usual in (defaults | self.env_kwargs).items() if type(usual) is int]
+            return read_ranges("randomize", self.randomize, whole)
+        whole = [name for name, each in self._arguments.items() if each.is_whole]
+        ranges = read_ranges("randomize", self.randomize, [*whole, *self.randomize_whole])
+        for name in self.randomize_whole:
+            is_fixed = name not in ranges and name in self.env_kwargs
+            if not (is_fixed or (name in ranges and type(ranges[name][0]) is int)):
+                raise UsageError(
+                    f"randomize_whole has {name}, so randomize needs two whole numbers for it, "
+                    f"as in {name}=1,3."
+                )
+        return ranges
 
     def usual(self) -> "Source":
         """With nothing drawn. An argument that has no usual value gets the middle of its range."""
         if not self.randomize:
             return self
-        known = defaults_of(self._target)
+        known = [name for name, each in self._arguments.items() if each.has_default]
         middles = {name: middle(ends) for name, ends in self.ranges.items() if name not in known}
         return replace(self, env_kwargs=middles | self.env_kwargs, randomize={})
 
@@ -194,19 +208,33 @@ class Source(EnvSettings):
         return ControlledSimulators(control, baseline, envs, description, *options)
 
     @cached_property
+    def _arguments(self) -> dict[str, Argument]:
+        return self.plant.arguments(self._found) if self._is_plant else arguments_of(self._found)
+
+    @property
+    def _is_plant(self) -> bool:
+        return references.is_fmu(self.env) or self.plant != Plant() or is_system(self._found)
+
+    @cached_property
     def _target(self) -> Any:
+        if not self._is_plant:
+            return self._found
+        watched = " ".join(map(str, [*self.log_info, *self.limits, *chain(*self.follow.items())]))
+        # Behind a wrapper, the bounds may be in other units than the plant's inputs.
+        bounds = (None, None) if self.wrappers else (self.action_low, self.action_high)
+        return partial(self.plant.make, self._found, self.max_episode_steps, watched, bounds)
+
+    @cached_property
+    def _found(self) -> Any:
         if self.env == "unity":
             self._refuse("Unity", "env_kwargs", "wrappers")
             return partial(UnityAdapter, self.unity, episode_seed(self.seed, Stream.SIMULATE, 0))
         needs_host: Any = self.workers or self.wrappers or self.pixels.render != "none"
         needs_host = needs_host or self.control_settings or self.baseline or self.randomize
         on_device = self.loop == "device" or (self.loop == "auto" and not needs_host)
-        is_fmu = references.is_fmu(self.env)
-        found = self.env if is_fmu else making.find(self.env, self.max_episode_steps, on_device)
-        if not (is_fmu or self.plant != Plant() or is_system(found)):
-            return found
-        watched = str([self.log_info, self.limits, self.follow])
-        return partial(self.plant.make, found, self.max_episode_steps, watched)
+        if references.is_fmu(self.env):
+            return self.env
+        return making.find(self.env, self.max_episode_steps, on_device)
 
     def _require_new(self, env: Any) -> None:
         inner = getattr(env, "unwrapped", env)

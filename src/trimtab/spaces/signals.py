@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,21 +53,47 @@ class Signals:
     """Looks names up in the observation, and else takes them for keys of `info`."""
 
     def __init__(
-        self, interface: Interface, names: Sequence[str], info_keys: Sequence[str] = ()
+        self,
+        interface: Interface,
+        names: Sequence[str],
+        info_keys: Sequence[str] = (),
+        true_values: Mapping[int, str] | None = None,
     ) -> None:
+        """`true_values` has the keys of `info` that stand for noisy numbers, by their places."""
         self.observed = _observed(interface, names)
         self.info_keys = list(info_keys)
+        self._true_values = true_values or {}
 
     def find(self, name: str) -> Signal:
-        for signal in self.observed:
-            if _plain(name) in map(_plain, signal.spellings):
-                return signal
-        if re.match(r"obs(ervation)?\[", name := name.strip()):
+        """Case matters, as `v` and `V` may be a speed and a voltage."""
+        name = name.strip()
+        key = name.removeprefix("info.")
+        if (place := self._place(name)) is not None:
+            if place not in self._true_values:
+                return self.observed[place]
+            key = self._true_values[place]
+        elif re.match(r"obs(ervation)?\[", name):
             known = ", ".join(signal.name for signal in self.observed[:20])
             raise UsageError(f"The observation has no number {name}, only {known}.")
-        if (key := name.removeprefix("info.")) not in self.info_keys:
+        if key not in self.info_keys:
             self.info_keys.append(key)
         return Signal(f"info.{key}", self.info_keys.index(key), in_info=True)
+
+    def _place(self, name: str) -> int | None:
+        """Among the observed numbers. A full name wins over a short one, and that over the rest."""
+        rules: list[Callable[[Signal], bool]] = [
+            lambda signal: name == signal.name,
+            lambda signal: name in signal.spellings,
+            lambda signal: _plain(name) in map(_plain, signal.spellings),
+        ]
+        for fits in rules:
+            places = [n for n, signal in enumerate(self.observed) if fits(signal)]
+            if len(places) > 1:
+                names = " or ".join(self.observed[n].name for n in places[:20])
+                raise UsageError(f"{name} may mean {names}. Write the one that you mean in full.")
+            if places:
+                return places[0]
+        return None
 
     def limits(self, text: str) -> list[Limit]:
         """From `x < 3`, `x >= 1` or `1 < x < 3`."""
@@ -126,9 +152,10 @@ def _observed(interface: Interface, names: Sequence[str]) -> list[Signal]:
 def _require_count(setting: str, names: Sequence[str], count: int) -> None:
     if names and len(names) != count:
         raise UsageError(f"{setting} needs {count} names, got {len(names)}.")
-    if len(set(map(_plain, names))) < len(names):
+    if len(set(names)) < len(names):
         raise UsageError(f"{setting} has a name twice.")
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_'\"]", "", name.casefold())
+    """With an underscore for a space, and no quotes or spaces at brackets."""
+    return re.sub(r"\s+", "_", re.sub(r"\s*([\[(])[\s'\"]*|[\s'\"]*([\])])", r"\1\2", name))

@@ -1,6 +1,7 @@
 """The folder of a run."""
 
 import json
+import re
 import shutil
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -74,6 +75,9 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is nested too deeply.") from None
     if "format" in config:
         require_readable(path, "config", config["format"])
+        # A run from before this setting goes on drawing as it did. Only ranges of ints differ.
+        if re.search(r"\[-?\d+, -?\d+\]", str(config.get("randomize"))):
+            config.setdefault("randomize_whole", "none")
     return config
 
 
