@@ -173,7 +173,7 @@ def _is_whole(variable: Any) -> bool:
     return not variable.type.startswith(("Real", "Float", "String", "Binary"))
 
 
-def _items(variable: Any) -> list[int]:
+def _items(variable: Any) -> list[float]:
     """The values of an enumeration, and none for any other type."""
     return [int(item.value) for item in getattr(variable.declaredType, "items", None) or ()]
 
