@@ -149,7 +149,7 @@ def test_growth_that_may_be_meant_ends_nothing(plant, settings):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("reward", ["-y^2", "-exp(y)", "-abs(y)"])
-@pytest.mark.parametrize("slope", [lambda x: 50 * x, np.square, np.exp], ids=["50x", "x²", "exp"])
+@pytest.mark.parametrize("slope", [lambda x: 50 * x, np.square, np.expm1], ids=["50x", "x²", "exp"])
 def test_numbers_that_overflow_end_an_episode_within_float32(slope, reward):
     env = made(nonlinear(lambda t, x, u, _: slope(x) + u), reward=reward)
     with pytest.warns(UserWarning, match="ran away"):
@@ -157,6 +157,7 @@ def test_numbers_that_overflow_end_an_episode_within_float32(slope, reward):
     assert terminated
     assert rewards[-1] < -1e25
     assert np.isfinite(np.float32([*observations[:, 0], 1e4 * rewards.sum()])).all()
+    assert respond(env, [0] * 5 + [1] * 195)[1].sum() > rewards.sum()
 
 
 def test_exponential_growth_of_any_model_is_mentioned():

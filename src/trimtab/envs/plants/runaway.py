@@ -5,12 +5,10 @@ import warnings
 from collections.abc import Mapping
 from functools import cache
 
-import numpy as np
-
 from trimtab.spaces.observations import LARGEST
 
-LARGEST_REWARD = 1e30
-"""Sums of such rewards still fit in float32."""
+LARGEST_REWARD, LARGEST_CHARGE = 1e30, 1e35
+"""For a step, and for all that an episode has left. Sums of them still fit in float32."""
 _ADVICE = "give plant.ends, as in 'abs(y) > 10', and a cost for that in plant.reward."
 
 
@@ -44,8 +42,8 @@ def last_reward(reward: float, steps_left: int) -> float:
         "The plant ran away. That ends an episode, and each step that was left costs as much as "
         f"the last one. To choose where episodes end, {_ADVICE}"
     )
-    total = reward * (1 + steps_left) if reward < 0 else reward
-    return float(np.clip(total, -LARGEST_REWARD, LARGEST_REWARD))
+    reward = min(max(reward, -LARGEST_REWARD), LARGEST_REWARD)
+    return max(reward + min(reward, 0) * steps_left, -LARGEST_CHARGE)
 
 
 @cache
