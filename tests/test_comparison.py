@@ -100,7 +100,7 @@ def test_a_baseline_starts_each_episode_afresh(train):
 
 
 def test_ranges_of_a_registered_id_and_of_an_argument_with_no_default(train, monkeypatch, capsys):
-    def make(gain, length=30):
+    def make(gain, length: int = 30):
         assert type(length) is int
         return Tank(gain, length)
 
