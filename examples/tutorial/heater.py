@@ -20,7 +20,7 @@ class Heater(gymnasium.Env):
     observation_space = Box(-np.inf, np.inf, (3,), float)
     action_space = Box(0, 100, (1,), float)
 
-    def __init__(self, power=600.0, volume=40.0, delay=5):
+    def __init__(self, power=600.0, volume=40.0, delay: int = 5):
         self.power, self.volume, self.delay = power, volume, delay  # kW, l, s
 
     def reset(self, *, seed=None, options=None):

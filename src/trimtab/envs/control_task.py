@@ -1,6 +1,7 @@
 """The settings of a control task: its baseline, memory, limits, names and uncertain parameters."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference, setting
 from trimtab.envs.simulators.base import Description
-from trimtab.spaces.actions import Bounds
+from trimtab.spaces.actions import Bounds, one_of
 from trimtab.spaces.control import FILTERS, Control
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.signals import Signals, action_names, number_in, without_unit
@@ -109,7 +110,9 @@ class ControlTask:
         if description.wrappers:  # They may have moved the numbers, which leaves only their names.
             places = {s: n for n, name in enumerate(observed) for s in (without_unit(name), name)}
             true_values = {places[key]: key for key in true_values.values() if key in places}
-        signals = Signals(description.interface, observed, description.info_keys, true_values)
+        is_in_info = partial(_is_in_info, env, description.interface)
+        known = observed, description.info_keys, true_values, is_in_info
+        signals = Signals(description.interface, *known)
         limits = tuple(limit for text in self.limits for limit in signals.limits(text))
         follows = tuple(
             (signals.find(name), signals.find(str(to)) if (n := number_in(to)) is None else n)
@@ -117,3 +120,15 @@ class ControlTask:
         )
         named = replace(description, observation_names=observed, action_names=acted)
         return replace(named, info_keys=tuple(signals.info_keys), limits=limits, follows=follows)
+
+
+def _is_in_info(env: Any, interface: Interface, key: str) -> bool:
+    """Takes a step to see. If that fails the answer is yes, which a later check may refuse."""
+    if env is None:
+        return False
+    try:
+        env.reset(seed=0)
+        middle = interface.bounds.decode(np.zeros((1, interface.bounds.sent_size)))
+        return key in env.step(one_of(middle, 0))[4]
+    except Exception:
+        return True

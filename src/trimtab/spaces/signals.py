@@ -58,14 +58,16 @@ class Signals:
         names: Sequence[str],
         info_keys: Sequence[str] = (),
         true_values: Mapping[int, str] | None = None,
+        is_in_info: Callable[[str], bool] = lambda key: False,
     ) -> None:
         """`true_values` has the keys of `info` that stand for noisy numbers, by their places."""
+        self._is_in_info = is_in_info
         self.observed = _observed(interface, names)
         self.info_keys = list(info_keys)
         self._true_values = true_values or {}
 
     def find(self, name: str) -> Signal:
-        """Case matters, as `v` and `V` may be a speed and a voltage."""
+        """An exact name wins, even in `info`, as `v` and `V` may be a speed and a voltage."""
         name = name.strip()
         key = name.removeprefix("info.")
         if (place := self._place(name)) is not None:
@@ -85,6 +87,9 @@ class Signals:
             lambda signal: name == signal.name,
             lambda signal: name in signal.spellings,
             lambda signal: _plain(name) in map(_plain, signal.spellings),
+            lambda signal: (
+                _loose(name) in map(_loose, signal.spellings) and not self._is_in_info(name)
+            ),
         ]
         for fits in rules:
             places = [n for n, signal in enumerate(self.observed) if fits(signal)]
@@ -159,3 +164,7 @@ def _require_count(setting: str, names: Sequence[str], count: int) -> None:
 def _plain(name: str) -> str:
     """With an underscore for a space, and no quotes or spaces at brackets."""
     return re.sub(r"\s+", "_", re.sub(r"\s*([\[(])[\s'\"]*|[\s'\"]*([\])])", r"\1\2", name))
+
+
+def _loose(name: str) -> str:
+    return _plain(name).casefold().replace("_", "")
