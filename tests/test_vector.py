@@ -3,11 +3,13 @@
 from contextlib import closing
 from functools import partial
 
+import gymnasium
+import numpy as np
 import pytest
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TimeLimit
 from helpers import metrics, replay, saved_state
-from toys import Spelling, Toy
+from toys import Spelling, Toy, box
 
 import trimtab
 from trimtab.envs.source import Source
@@ -29,6 +31,62 @@ def test_every_autoreset_mode_gives_true_transitions(train, mode):
     assert (rows["terminated"] == (length == 5) & (t == 4)).all()
     assert 0 <= run.record["steps"] - len(t) < 8
     assert metrics(run.path)[-1]["updates"] == len(t) - 40
+
+
+class Batched:
+    """Two counters that reset within step(), after 2 and 3 steps."""
+
+    num_envs, is_vector_env = 2, True
+    single_observation_space = gymnasium.spaces.Dict(t=box(1, 9))
+    observation_space = gymnasium.spaces.Dict(t=box(2, 9))
+    single_action_space, action_space = box(1), gymnasium.spaces.Box(-1, 1, (2, 1))
+
+    def __init__(self, mode=None, key="final_observation"):
+        self.metadata, self.key = {"autoreset_mode": mode} if mode else {}, key
+
+    def reset(self, *, seed=None, options=None):
+        self.t = np.zeros((2, 1))
+        return {"t": self.t}, {}
+
+    def step(self, actions):
+        final = self.t + 1
+        over = final[:, 0] == [2, 3]
+        self.t = np.where(over[:, None], 0, final)
+        return {"t": self.t}, np.ones(2), over & False, over, {self.key: {"t": final}}
+
+
+class BatchedVector(Batched, VectorEnv): ...
+
+
+class BatchedEnv(Batched, gymnasium.Env): ...
+
+
+@pytest.mark.parametrize("key", ["final_obs", "final_observation"])
+def test_final_observations_may_come_as_a_batch(key):
+    simulators = Source(BatchedVector(AutoresetMode.SAME_STEP, key)).open(2)
+    simulators.reset([0, 1], [0, 0])
+    frames = [simulators.step(np.zeros((2, 1))).frame[:, 0].tolist() for _ in range(4)]
+    assert frames == [[1, 1], [2, 2], [1, 3], [2, 1]]
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (BatchedVector(), r"does not say when it resets. metadata\['autoreset_mode'\]"),
+        (BatchedVector("whenever"), "does not say when it resets"),
+        (BatchedVector(AutoresetMode.SAME_STEP, "other"), "last observation is lost"),
+        (BatchedEnv(AutoresetMode.SAME_STEP), "steps a batch of 2, but is no .*VectorEnv"),
+    ],
+)
+def test_a_vector_whose_rows_would_be_false_is_refused(env, message):
+    def play():
+        simulators = Source(env).open(2)
+        simulators.reset([0, 1], [0, 0])
+        for _ in range(2):
+            simulators.step(np.zeros((2, 1)))
+
+    with pytest.raises(trimtab.UsageError, match=message):
+        play()
 
 
 def test_filler_rows_reach_no_value_or_statistic_of_ppo(train):

@@ -8,6 +8,7 @@ from gymnasium.vector import VectorEnv
 
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Needs, Reference, setting
+from trimtab.envs import masks
 from trimtab.envs.control_task import ControlTask
 from trimtab.envs.multi_agent.adapter import TeamAdapter, adapted, is_team
 from trimtab.envs.multi_agent.team import Teamwork
@@ -16,6 +17,7 @@ from trimtab.envs.pixels import Pixels
 from trimtab.envs.plants.plant import Plant
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.simulators.device import DeviceEnv
+from trimtab.envs.simulators.vector import require_not_batched
 from trimtab.envs.spaces import ActionTable, action_set, observation_fields
 from trimtab.envs.wrappers import changing_wrappers, time_limit
 from trimtab.spaces.interface import MOST_OBSERVED, Interface
@@ -101,8 +103,17 @@ class EnvSettings(ControlTask):
     lockstep: str | None = None
     reading: Interface | None = None
     """Its fields say which arrays are pictures, and what origins numbers have."""
+    refuses_masks: bool = False
+    """True for a new run. A stored one goes on as it began."""
 
     def describe(self, env: Any) -> Description:
+        description = self._describe(env)
+        if not (self.refuses_masks and masks.is_maskable(description.interface)):
+            return description
+        masks.require_no_method(env)
+        return replace(description, refuses_masks=not masks.is_only_a_hint(env))
+
+    def _describe(self, env: Any) -> Description:
         if is_team(env):
             self._refuse_control("several agents", "limits", "follow", "observation_names")
             return replace(self._describe_team(adapted(env)), wrappers=changing_wrappers(env))
@@ -110,6 +121,7 @@ class EnvSettings(ControlTask):
         for name in ("observation_space", "action_space"):
             if getattr(env, prefix + name, None) is None:
                 raise UsageError(f"The environment has no {prefix}{name}. Set it in __init__.")
+        require_not_batched(env)
         if isinstance(env, DeviceEnv | VectorEnv) and self.pixels.render != "none":
             raise UsageError("pixels.render needs single environments that run in Python.")
         observed = self.observation_spaces(env)[None]
@@ -158,6 +170,8 @@ class EnvSettings(ControlTask):
         # A picture is judged once the preset has shrunk it.
         if self.stack * interface.layout.all_numbers > MOST_OBSERVED:
             raise UsageError(f"The stacked observations are limited to {MOST_OBSERVED:,} numbers.")
+        if self.refuses_masks:
+            masks.require_none_observed(interface)
         return interface
 
     def _refuse_control(self, kind: str, *others: str) -> None:

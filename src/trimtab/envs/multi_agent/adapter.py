@@ -1,11 +1,12 @@
 """What a simulator of several agents must do, and PettingZoo's parallel API in those terms."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from trimtab.core.errors import TrimtabError, UsageError
-from trimtab.envs.simulators.results import read_flag, read_reset, read_reward
+from trimtab.envs.simulators.results import read_flag, read_reward, read_start
 from trimtab.spaces.observations import show
 
 Name = str | int
@@ -73,15 +74,16 @@ class PettingZooAdapter(TeamAdapter):
         self.spaces = {n: (env.observation_space(n), env.action_space(n)) for n in names}
 
     def reset(self, seed: int) -> Turn:
-        observations = read_reset(self.env, seed)
-        return Turn({}, {n: _entry(observations, n, "observation") for n in self._present()}, {})
+        observations, infos = read_start(self.env, seed)
+        deciding = {name: _entry(observations, name, "observation") for name in self._present()}
+        return Turn({}, deciding, infos or {})
 
     def close(self) -> None:
         if hasattr(self.env, "close"):
             self.env.close()
 
     def step(self, actions: dict[Name, Any]) -> Turn:
-        result = self.env.step({name: action.copy() for name, action in actions.items()})
+        result = self.env.step(copy.deepcopy(actions))
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise UsageError(f"it should return five dicts by agent, but returned {show(result)}")
         observations, rewards, terminations, truncations, infos = result

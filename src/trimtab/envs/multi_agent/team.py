@@ -11,6 +11,7 @@ import numpy as np
 
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Needs, setting
+from trimtab.envs import masks
 from trimtab.envs.multi_agent.adapter import Name, TeamAdapter, Turn
 from trimtab.envs.remaking import Remaker
 from trimtab.envs.simulators.base import Description, Outcome
@@ -77,7 +78,7 @@ class TeamSimulators:
         seed_of = dict(zip(indices, seeds, strict=True))
 
         def reset(index: int) -> None:
-            self._episodes[index].begin(self._adapters[index].reset(seed_of[index]))
+            self._episodes[index].begin(self._checked(self._adapters[index].reset(seed_of[index])))
 
         for_each(indices, self._first, "reset", reset)
         return self._outcome.frame[indices]
@@ -98,11 +99,16 @@ class TeamSimulators:
         for adapter in self._adapters if self._owned else ():
             adapter.close()
 
+    def _checked(self, turn: Turn) -> Turn:
+        for info in (turn.infos, *turn.infos.values()) if self.description.refuses_masks else ():
+            masks.require_none_in_info(info)
+        return turn
+
     def _step(self, index: int, actions: dict[Name, np.ndarray]) -> None:
         adapter, episode, outcome = self._adapters[index], self._episodes[index], self._outcome
         chosen = {name: one_of(actions[name], index) for name in episode.deciding}
         interface = self.description.interface
-        turn = adapter.hold(chosen, interface.action_repeat)
+        turn = self._checked(adapter.hold(chosen, interface.action_repeat))
         before = fmean(episode.returns.values())
         episode.advance(turn, first_lives_only=adapter.respawns)
         returns = list(episode.returns.values())

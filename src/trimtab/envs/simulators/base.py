@@ -45,6 +45,8 @@ class Description:
     """Signals, each with what it should follow."""
     setpoints: tuple[Signal, ...] = ()
     """Those whose steps a learner is not to expect."""
+    refuses_masks: bool = False
+    """Whether an action mask in `info` is an error."""
     observation_space: Any = field(default=None, compare=False, repr=False)
 
     @property

@@ -12,6 +12,7 @@ from trimtab.core.errors import NotFinite, TrimtabError, UsageError
 from trimtab.core.randomness import as_key
 from trimtab.core.references import blame
 from trimtab.core.types import Array, Tree
+from trimtab.envs import masks
 from trimtab.envs.simulators.base import Description, Outcome, Simulators, look_up, success_key
 
 MOST_AT_ONCE = 1024
@@ -111,6 +112,8 @@ class DeviceBatch:
         if jnp.result_type(reward) == np.bool and jnp.result_type(terminated).kind == "f":
             raise UsageError("it should return (state, observation, reward, terminated, info)")
         info = info or {}
+        if self.description.refuses_masks:
+            masks.require_none_in_info(info)
         numbers = [look_up(info, key) for key in (success_key(info), *self.description.info_keys)]
         outcome = Outcome(
             self._encode(observation),

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.errors import UsageError
+from trimtab.envs import masks
 from trimtab.envs.remaking import Remaker
 from trimtab.envs.simulators.base import Description, Outcome
-from trimtab.envs.simulators.results import for_each, read_flag, read_info, read_reset, read_reward
+from trimtab.envs.simulators.results import for_each, read_flag, read_info, read_reward, read_start
 from trimtab.spaces.actions import one_of
 from trimtab.spaces.observations import show
 
@@ -43,7 +44,10 @@ class LocalSimulators:
 
         def reset(index: int) -> None:
             self._elapsed[index] = 0
-            frames.append(self._frame(index, read_reset(self._envs[index], seed_of[index])))
+            observation, info = read_start(self._envs[index], seed_of[index])
+            if self.description.refuses_masks:
+                masks.require_none_in_info(info)
+            frames.append(self._frame(index, observation))
 
         for_each(indices, self._first_index, "reset", reset)
         return np.stack(frames)
@@ -75,6 +79,8 @@ class LocalSimulators:
                     f"time limit reported as truncated, but returned {show(result)}"
                 )
             observation, reward, terminated, truncated, info = result
+            if self.description.refuses_masks:
+                masks.require_none_in_info(info)
             total += read_reward(reward)
             self._elapsed[index] += 1
             terminated = read_flag(terminated, "terminated")

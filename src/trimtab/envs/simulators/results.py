@@ -40,6 +40,11 @@ def for_each(indices: Iterable[int], first: int, method: str, call: Callable[[in
 
 
 def read_reset(env: Any, seed: int) -> Any:
+    return read_start(env, seed)[0]
+
+
+def read_start(env: Any, seed: int) -> tuple[Any, Mapping[Any, Any] | None]:
+    """Resets the environment, and returns its observation and info."""
     try:
         result = env.reset(seed=seed)
     except TypeError as error:
@@ -49,7 +54,7 @@ def read_reset(env: Any, seed: int) -> Any:
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if not is_pair or not isinstance(result[1], Mapping | None):
         raise UsageError(f"it should return (observation, info), but returned {show(result)}")
-    return result[0]
+    return result[0], result[1]
 
 
 def _number(value: Any, name: str) -> float:

@@ -1,15 +1,37 @@
 """A Gymnasium `VectorEnv` or an EnvPool pool, in any autoreset mode."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TransformObservation
 
-from trimtab.core.errors import RunError
+from trimtab.core.errors import RunError, UsageError
+from trimtab.envs import masks
 from trimtab.envs.simulators.base import Description, Outcome, look_up, success_key
 from trimtab.envs.simulators.results import LARGEST_REWARD, explain
+
+_MODES = (
+    "metadata['autoreset_mode'] should be one of gymnasium.vector.AutoresetMode: NEXT_STEP if the "
+    "step after an episode's end resets it, SAME_STEP if the last step does and gives "
+    "info['final_obs'], or DISABLED if only reset() does."
+)
+
+
+def require_not_batched(env: Any) -> None:
+    """Refuses several environments behind the interface of one, as Isaac Lab's are."""
+    inner = getattr(env, "unwrapped", env)
+    if isinstance(env, VectorEnv) or not getattr(inner, "is_vector_env", False):
+        return
+    single = getattr(getattr(inner, "single_action_space", None), "shape", None)
+    count = getattr(inner, "num_envs", None)
+    if single is not None and env.action_space.shape == (count, *single):
+        raise UsageError(
+            f"The environment steps a batch of {count}, but is no gymnasium.vector.VectorEnv. Wrap "
+            f"it in one that takes and gives NumPy arrays. Its {_MODES}"
+        )
 
 
 class VectorSimulators:
@@ -20,9 +42,7 @@ class VectorSimulators:
         self.count = int(env.num_envs)
         self._env = env
         self._owned = owned
-        # Vector environments of one kind may share their metadata, so the attribute comes first.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._mode = _mode_of(env)
         self.gaps = self._mode is AutoresetMode.NEXT_STEP and self.count > 1
         self._frames = np.zeros((self.count, description.interface.frame_size), np.float32)
         self._ended = np.zeros(self.count, bool)
@@ -68,7 +88,9 @@ class VectorSimulators:
             arguments["seed"] = seed
         if self._stays_pending:  # Each gets a step that is no end, which leaves nothing pending.
             self._settle()
-        observation, _ = self._env.reset(**arguments)
+        observation, info = self._env.reset(**arguments)
+        if self.description.refuses_masks:
+            masks.require_none_in_info(info)
         self._frames = self.description.interface.encode(observation, (self.count,))
         self._ended[:] = False
 
@@ -84,6 +106,8 @@ class VectorSimulators:
         interface = self.description.interface
         decoded = interface.bounds.decode(actions)
         observation, reward, terminated, truncated, info = self._env.step(decoded)
+        if self.description.refuses_masks:
+            masks.require_none_in_info(info)
         self._frames = interface.encode(observation, (self.count,))
         outcome = Outcome(
             self._frames.copy(),
@@ -96,8 +120,14 @@ class VectorSimulators:
             raise RunError(f"reward of environment {index} is {outcome.reward[index]}")
         self._ended = outcome.terminated | outcome.truncated
         if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
-            for index in np.flatnonzero(self._ended):
-                outcome.frame[index] = interface.encode(info["final_obs"][index])
+            final = info.get("final_obs", info.get("final_observation"))
+            if final is None:
+                raise UsageError(
+                    "an episode ended with a same-step autoreset, and its last observation is "
+                    "lost. Give it in info['final_obs'], or reset at the next step"
+                )
+            for row in np.flatnonzero(self._ended).tolist():
+                outcome.frame[row] = interface.encode(_row(final, row))
             outcome.info[self._ended] = self._numbers(info.get("final_info", {}))[self._ended]
         return outcome
 
@@ -107,3 +137,19 @@ class VectorSimulators:
             is_there = info.get(f"_{key.partition('[')[0]}", True)
             columns.append(np.where(is_there, look_up(info, key, (self.count,)), np.nan))
         return np.array([np.broadcast_to(column, self.count) for column in columns], float).T
+
+
+def _mode_of(env: Any) -> AutoresetMode:
+    declared = (env.metadata or {}).get("autoreset_mode")
+    try:
+        # Vector environments of one kind may share their metadata, so the attribute comes first.
+        return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+    except ValueError:
+        raise UsageError(f"The vector environment does not say when it resets. {_MODES}") from None
+
+
+def _row(batch: Any, index: int) -> Any:
+    """One environment's observation, from a list of them or from a batch."""
+    if isinstance(batch, Mapping):
+        return {key: _row(part, index) for key, part in batch.items()}
+    return tuple(_row(part, index) for part in batch) if isinstance(batch, tuple) else batch[index]
