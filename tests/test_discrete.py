@@ -1,6 +1,8 @@
 """Actions that are discrete, or that mix discrete and continuous parts."""
 
 import itertools
+import math
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -17,8 +19,13 @@ from toy_teams import Shifts
 from toys import Toy, box
 
 import trimtab
+from trimtab.build import from_spaces
+from trimtab.build.machine import limits
 from trimtab.cli.main import main
 from trimtab.core.types import Clock, Spec
+from trimtab.envs.checks.trials import Trials
+from trimtab.envs.source import Source
+from trimtab.envs.spaces import action_set
 from trimtab.learners import PPO, SAC
 from trimtab.learners.ppo import Extras
 from trimtab.nets.hybrid import Choose, Hybrid, with_gumbel
@@ -30,6 +37,8 @@ SPACES = {
     "dict": spaces.Dict({"valve": spaces.Box(0, 100, (2,)), "pump": spaces.Discrete(3, start=1)}),
     "nested": spaces.Tuple([spaces.MultiBinary(2), spaces.Dict({"fan": spaces.Box(-5, 1, ())})]),
     "boxes": spaces.Tuple([spaces.Box(0, 1, (1,)), spaces.Box(2, 3, (2,))]),
+    "counts": spaces.Box(np.array([-7, 0]), np.array([20, 1_000]), dtype=np.int16),
+    "order": spaces.Tuple([spaces.Box(0, 255, (2,), np.uint8), box(1), spaces.Discrete(2)]),
 }
 SPEC = Spec(D, 7, choices=(2, 3))
 GROUPS = [0, 1], [2, 3, 4]
@@ -189,7 +198,7 @@ def test_an_update_of_ppo():
 
 @pytest.mark.parametrize(
     ("kind", "algorithm"),
-    [*zip(SPACES, ["sac", "ppo", "sac", "sac", "ppo", "td3"], strict=True)],
+    [*zip(SPACES, ["sac", "ppo", "sac", "sac", "ppo", "td3", "td3", "sac"], strict=True)],
 )
 def test_the_policy_file_onnx_and_c_agree(train, kind, algorithm):
     run = train(algorithm, Panel, env_kwargs={"kind": kind}, actor={"output_scale": 1.0})
@@ -234,6 +243,46 @@ def test_a_team_and_a_vector_environment(train):
     assert all(Switches().action_space(name).contains(own) for name, own in actions.items())
     vector = SyncVectorEnv([lambda: Panel("nested")] * 2)
     assert train("ppo", vector, envs=2, out="vector").record["status"] == "finished"
+
+
+def test_a_box_of_integers_is_rounded_to_the_nearest():
+    bounds = action_set(SPACES["counts"], None, None, None)
+    every = np.column_stack([np.arange(1_001) % 28 - 7, np.arange(1_001)])
+    for decode in bounds.decode, jax.jit(bounds.decode):
+        for offset in -0.4, 0, 0.4:
+            sent = decode(bounds.encode(every + offset))
+            assert sent.dtype == np.int16
+            assert (sent == every).all()
+    assert not bounds.matches(replace(bounds, dtype="float32"))
+    assert action_set(SPACES["counts"], None, (0,), (5,)).decode(np.ones(2)).tolist() == [5, 5]
+    with pytest.raises(trimtab.UsageError, match="action_low must be too"):
+        action_set(SPACES["counts"], None, (0.5,), None)
+
+
+def test_rounding_may_not_pass_a_rate_limit(train):
+    with pytest.raises(trimtab.UsageError, match="need a Box of floats"):
+        train(env=Panel, env_kwargs={"kind": "counts"}, rate_limit=1.5)
+
+
+def test_a_team_takes_tuples_of_actions():
+    class Nested(Shifts):
+        def action_space(self, agent):
+            return SPACES["nested" if agent == "boss" else "order"]
+
+    trials = Trials(Source(Nested).open(1), math.inf)
+    assert trials.play(0, trials.random(0)).ended  # Each step asserts that the spaces hold.
+
+
+@pytest.mark.parametrize(("algorithm", "measured"), [("sac", 70), ("ppo", 8.4)])
+def test_options_count_toward_the_memory_of_an_update(monkeypatch, algorithm, measured):
+    """`measured` is the GB of temporary buffers that XLA reports for the update."""
+    actions = spaces.Tuple([box(2_000), spaces.MultiBinary(128)])
+    config, interface = from_spaces.describe(algorithm, box(4), actions, {"steps": 200})
+    monkeypatch.setattr(limits, "free_memory", lambda: 1.5e9 * measured)
+    limits.require_fitting(config, interface)
+    monkeypatch.setattr(limits, "free_memory", lambda: 1e9 * measured)
+    with pytest.raises(trimtab.UsageError, match="Lower batch_size or the number of options"):
+        limits.require_fitting(config, interface)
 
 
 def test_an_agent_learns_from_a_log_and_from_the_action_that_was_applied():

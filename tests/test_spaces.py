@@ -67,7 +67,7 @@ def test_nested_observations_are_matched_by_name():
     [
         (with_spaces(action_space=box(1, np.inf)), "dimension 0 .* action_low and action_high"),
         (with_spaces(action_space=box(2, np.float32([1, 1e38]))), "dimension 1"),
-        (with_spaces(action_space=spaces.Box(0, 5, (1,), int)), "Box of floats"),
+        (with_spaces(action_space=spaces.Text(5)), "Box of floats or integers"),
         ("CartPole-v1", "wolpertinger"),
         (with_spaces(spaces.Text(5)), "Observations may be"),
         (with_spaces(spaces.Box(0, np.inf, (64, 64))), "shaped like a picture"),

@@ -168,8 +168,11 @@ def action_bounds(
     """The space's bounds, narrowed by the user's `low` and `high`."""
     if isinstance(space, _DISCRETE):
         raise UsageError(f"The actions are {space}, which auto, sac and ppo take.")
-    if not isinstance(space, spaces.Box) or space.dtype is None or space.dtype.kind != "f":
-        raise UsageError(f"The action space should be a Box of floats, got {space}.")
+    if not isinstance(space, spaces.Box) or space.dtype is None or space.dtype.kind not in "fiu":
+        raise UsageError(
+            f"The action space is {space}. It may be a Box of floats or integers, Discrete, "
+            "MultiDiscrete or MultiBinary, nested in Dict and Tuple."
+        )
     if (size := space.low.size) > MOST_ACTIONS:
         raise UsageError(f"An action is limited to {MOST_ACTIONS:,} numbers, got {size:,}.")
     lowest, highest = space.low.ravel(), space.high.ravel()
@@ -187,7 +190,8 @@ def action_bounds(
             )
     if (lows == highs).all():
         raise UsageError("Every action has equal bounds, so a policy would have nothing to choose.")
-    return Bounds(tuple(lows.tolist()), tuple(highs.tolist()), space.shape, space.dtype.name)
+    low, high = (tuple(map(float, ends)) for ends in (lows, highs))
+    return Bounds(low, high, space.shape, space.dtype.name)
 
 
 def _override(declared: np.ndarray, given: tuple[float, ...] | None, name: str) -> np.ndarray:
@@ -195,7 +199,10 @@ def _override(declared: np.ndarray, given: tuple[float, ...] | None, name: str) 
         return declared
     if len(given) not in (1, declared.size):
         raise UsageError(f"{name} needs one number or {declared.size}, got {len(given)}.")
-    return np.broadcast_to(np.array(given, declared.dtype), declared.shape)
+    is_whole = declared.dtype.kind != "f"
+    if is_whole and not all(float(number).is_integer() for number in given):
+        raise UsageError(f"The actions are whole numbers, so {name} must be too, got {given}.")
+    return np.broadcast_to(np.array(given, float if is_whole else declared.dtype), declared.shape)
 
 
 def _walk(

@@ -30,7 +30,10 @@ class _OneArray:
 
 @dataclass(frozen=True)
 class Bounds(_OneArray):
-    """The box of allowed actions. `low` and `high` are flat."""
+    """The box of allowed actions. `low` and `high` are flat.
+
+    A box of integers is learned as a continuous one, and each action is rounded as it is sent.
+    """
 
     low: tuple[float, ...]
     high: tuple[float, ...]
@@ -51,13 +54,20 @@ class Bounds(_OneArray):
     def box(self) -> "Bounds":
         return self
 
+    @cached_property
+    def is_whole(self) -> bool:
+        return np.dtype(self.dtype).kind in "iu"
+
     def matches(self, other: object) -> bool:
         """Bounds that were typed in match an environment's, whatever its precision."""
         if not isinstance(other, Bounds) or self.shape != other.shape:
             return False
-        return np.allclose(self.low + self.high, other.low + other.high, 1e-6, 0)
+        is_close = np.allclose(self.low + self.high, other.low + other.high, 1e-6, 0)
+        return is_close and self.is_whole == other.is_whole
 
     def describe_range(self, index: int) -> str:
+        if self.is_whole:
+            return f"a whole number from {self.low[index]:.0f} to {self.high[index]:.0f}"
         return f"within [{self.low[index]:g}, {self.high[index]:g}]"
 
     @cached_property
@@ -75,6 +85,8 @@ class Bounds(_OneArray):
             low, high, center, radius = self.arrays
             action = xp.minimum(xp.maximum(center + radius * unit, low), high)
         dtype = self.dtype if xp is np else action.dtype  # JAX keeps to 32 bits.
+        if self.is_whole:
+            action, dtype = xp.rint(action), dtype if xp is np else self.dtype.replace("64", "32")
         return action.reshape(unit.shape[:-1] + self.shape).astype(dtype)
 
     @cached_property

@@ -52,6 +52,12 @@ class Mixed:
         return np.concatenate([np.full(part.bounds.size, part.is_discrete) for part in self.parts])
 
     @cached_property
+    def is_rounded(self) -> np.ndarray:
+        """[M] which values are from a Box of integers."""
+        is_whole = [np.full(part.bounds.size, part.bounds.is_whole) for part in self.parts]
+        return np.asarray(np.concatenate(is_whole) & ~self.is_discrete)
+
+    @cached_property
     def groups(self) -> Groups:
         low, high, *_ = self.box.arrays
         return Groups(tuple(int(span) + 1 for span in (high - low)[self.is_discrete]))
@@ -94,7 +100,7 @@ class Mixed:
         return self == other
 
     def describe_range(self, index: int) -> str:
-        if not self.is_discrete[index]:
+        if not (self.is_discrete[index] or self.is_rounded[index]):
             return self.box.describe_range(index)
         return f"a whole number from {self.box.low[index]:.0f} to {self.box.high[index]:.0f}"
 
@@ -103,6 +109,8 @@ class Mixed:
         xp, (offset, factor), (low, high, *_) = namespace(sent), self.scaling, self.box.arrays
         both = sent[..., : self.numbers], self.groups.picks(sent[..., self.numbers :])
         values = offset + factor * xp.concatenate(both, axis=-1)[..., self.order]
+        if self.is_rounded.any():
+            values = xp.where(self.is_rounded, xp.rint(values), values)
         return xp.minimum(xp.maximum(values, low), high)
 
     def decode(self, sent: Array) -> Any:

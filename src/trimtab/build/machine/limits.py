@@ -46,10 +46,25 @@ def _needs(config: Config, interface: Interface) -> Iterator[tuple[str, float]]:
         # With gradients, Adam's two means, a target, and the copy that is saved.
         yield f"{name} or critics", 8 * copies * sum(map(math.prod, pairwise(widths)))
         yield f"batch_size or {name}", 4 * batch * copies * sum(widths)
+    yield "batch_size or the number of options", max(_for_options(config, x, batch) for x in each)
     yield "the number of actions", config.schema.learner.workspace(actions)
     if pixels:
         channels = 32 * given["encoder.width"] / max(own.stack for own in each)
         yield "batch_size, pixels.size or encoder.width", batch * pixels * (4 + channels / 2)
+
+
+def _for_options(config: Config, agent: Interface, batch: int) -> int:
+    """The numbers that discrete choices add. Each option has its own continuous action."""
+    if not (options := sum(agent.choices)):
+        return 0
+    given, outputs = config.given, options * (1 + agent.action_size - options)
+    head = (8 * max(given.get("actor.hidden", ())[-1:], default=1) + 4 * batch) * outputs
+    if config.schema.learner.on_policy:  # The policy runs on a whole rollout at once.
+        return int(head + 2 * given["block"] * given["envs"] * bool(batch) * outputs)
+    # For each option, the policy acts on the whole batch and the critics rate that.
+    critic = sum(given.get("critic.hidden", ())) + (given.get("critic.atoms") or 1)
+    critic += agent.stack * agent.layout.all_numbers + agent.action_size
+    return int(head + options * batch * (outputs + 2 * given.get("critic.critics", 1) * critic))
 
 
 def _has_gpu() -> bool:
