@@ -1,6 +1,8 @@
 """`trimtab.Agent`, in a loop of the test's own."""
 
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -11,6 +13,7 @@ from toys import Aim, Spot, box
 
 import trimtab
 from trimtab.core.randomness import Stream, episode_seed
+from trimtab.loops.train_step import TrainStep
 
 SMALL = {"hidden": [16], "batch_size": 16, "steps": 1_000, "learning_rate": 0.01}
 OWN = {"ppo": {"block": 32, "epochs": 4, "initial_std": 0.3}}
@@ -116,6 +119,67 @@ def test_calls_out_of_order_raise():
     for settings in {"eval_every": 5}, {"envs": 2}, {"hindsight.kind": "future"}:
         with pytest.raises(trimtab.UsageError, match="does not apply to an Agent"):
             make(Aim(), **settings)
+
+
+def control(agent, steps):
+    """Acts on a constant observation, and is paid the step's number."""
+    actions = []
+    for _ in range(steps):
+        actions.append(agent.act([0.5]).item())
+        agent.observe([0.5], agent.steps, False, False)
+    return actions
+
+
+def test_other_threads_may_learn_save_and_take_policies():
+    agent, done = make(Aim()), threading.Event()
+
+    def repeat(call):
+        while not done.wait(0.001):
+            call()
+
+    with ThreadPoolExecutor(4) as pool:
+        calls = agent.learn, agent.learn, agent.policy, lambda: agent.save("agent")
+        others = [pool.submit(repeat, call) for call in calls]
+        try:
+            for _ in range(150):
+                control(agent, 2)
+                done.wait(0.002)
+        finally:
+            done.set()
+        for other in others:
+            other.result()
+    loaded = trimtab.Agent.load("agent")
+    for each, folder in (agent, "last"), (loaded, "earlier"):
+        each.learn()
+        each.save(folder)
+        assert replay(Path(folder))["reward"].ravel().tolist() == list(range(each.steps))
+    assert agent.policy().about["step"] == 300
+
+
+@pytest.mark.parametrize("algorithm", ["td3", "ppo"])
+def test_acting_does_not_wait_for_an_update(monkeypatch, algorithm):
+    agent, began, may_end = make(Aim(), algorithm), threading.Event(), threading.Event()
+    learn = TrainStep.learn
+
+    def slowly(step):
+        began.set()
+        assert may_end.wait(60)
+        return learn(step)
+
+    monkeypatch.setattr(TrainStep, "learn", slowly)
+    control(agent, 32)
+    with ThreadPoolExecutor(1) as pool:
+        learning = pool.submit(agent.learn)
+        assert began.wait(60)
+        assert len(set(control(agent, 3))) == 3
+        agent.act([0.5])
+        may_end.set()
+        learning.result()
+    agent.observe([0.5], 35, False, False)
+    control(agent, 31)
+    agent.learn()
+    # PPO drops what its old policy chose, so its next rollout is still a step short.
+    assert agent.policy().about["step"] == {"td3": 67, "ppo": 32}[algorithm]
 
 
 def test_load_on_an_instance_is_an_error():

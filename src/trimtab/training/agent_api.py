@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+import threading
 import warnings
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,9 @@ from trimtab.core.types import Transition, Tree
 from trimtab.envs.checks.reading import has_origins, with_origins
 from trimtab.envs.simulators.base import Outcome
 from trimtab.envs.simulators.results import read_flag, read_reward
-from trimtab.loops.base import Counters, Report
+from trimtab.loops.base import Report
 from trimtab.loops.collector import Collector, Decision
 from trimtab.loops.packing import assign
-from trimtab.loops.train_step import TrainStep
 from trimtab.monitor.advice import Advisor
 from trimtab.nets.network import networks_of
 from trimtab.spaces.interface import Interface
@@ -36,6 +36,7 @@ from trimtab.store.folder import RunFolder
 from trimtab.store.policies.file import stored_table
 from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.trees import fill, flatten
+from trimtab.training.backlog import Backlog
 from trimtab.training.checkpointing import CheckpointManager, RunState, first_start
 from trimtab.training.exported_policy import policy_of
 
@@ -57,13 +58,16 @@ class Agent:
     """Call `act` and `observe` in turn, and `learn` whenever there is time.
 
     `settings` are those of `trimtab.train`, as far as they need no environment.
+    Another thread may call `learn`, `policy` and `save` at any time.
     """
 
     _block: Transition
-    _waiting: list[Transition]
     _steps: int
     _decision: Decision | None
     """The last one, until it has been observed."""
+    _acting_thread: int | None = None
+    _is_outdated = False
+    """Whether an on-policy learner has learned since that decision."""
 
     def __init__(
         self, algorithm: Reference, observation_space: Any, action_space: Any, **settings: Any
@@ -95,15 +99,17 @@ class Agent:
 
     def act(self, observation: Any) -> Any:
         """An exploring action, in the environment's units. It makes no call to JAX."""
-        self._require_idle("act")
-        frame, collector = self._encode(observation, "act"), self._collector
-        if collector.position[0]:  # The newest frame may be fresher than the one `observe` got.
-            collector.observation[0, -len(frame) :] = frame
-        else:
-            collector.observation[0] = collector.interface.first(frame)
-        self._decision = collector.decide(self._train_step.plan)
-        self._first = None if self._steps else copy.deepcopy(observation)
-        return collector.interface.bounds.decode(self._decision.sent[0])
+        with self._backlog.lock:
+            self._acting_thread = threading.get_ident()
+            self._require_idle("act")
+            frame, collector = self._encode(observation, "act"), self._collector
+            if collector.position[0]:  # The newest frame may be fresher than the one `observe` got.
+                collector.observation[0, -len(frame) :] = frame
+            else:
+                collector.observation[0] = collector.interface.first(frame)
+            self._decision, self._is_outdated = collector.decide(self._backlog.plan), False
+            self._first = None if self._steps else copy.deepcopy(observation)
+            return collector.interface.bounds.decode(self._decision.sent[0])
 
     def observe(
         self,
@@ -128,35 +134,32 @@ class Agent:
         # A policy gradient needs the action that was drawn. What changed it is part of the plant.
         if applied is not None and not self._core.learner.on_policy:
             decision = decision._replace(action=applied)
-        collector.record(self._block, decision, outcome)
-        self._steps, self._decision = self._steps + 1, None
-        if any(ends):
-            self.reset()
-        if collector.filled < self._core.block:
-            return
-        collector.filled = 0
-        if not (self._waiting and self._core.learner.on_policy):
-            self._waiting.append(self._block)
-            self._block = self._core.empty_block()
-            self._replan()
+        with self._backlog.lock:
+            collector.record(self._block, decision, outcome)
+            self._steps, self._decision = self._steps + 1, None
+            if any(ends):
+                self.reset()
+            if self._is_outdated:
+                collector.filled = 0
+            elif collector.filled == self._core.block:
+                collector.filled = 0
+                if not (self._backlog.blocks and self._core.learner.on_policy):
+                    self._backlog.add(self._block)
+                    self._block = self._core.empty_block()
 
     def reset(self) -> None:
         """Abandons the episode, and any action that has not been observed."""
-        self._collector.position[0], self._decision = 0, None
+        with self._backlog.lock:
+            self._collector.position[0], self._decision = 0, None
 
     def learn(self) -> dict[str, float]:
-        """Makes the updates that were earned since the last call, and returns their metrics."""
+        """Makes the updates that were earned before this call, and returns their metrics."""
         self._require_idle("learn")
-        counters, learner = self._counters, self._core.learner
-        total, learned = self._core.empty_sums(), bool(self._waiting)
-        with hardware.placed_on(self._device):
-            while self._waiting:
-                assign(self._train_step.block, self._waiting.pop(0))
-                counters.step += self._core.block
-                total += self._train_step.learn()
-                Report(sums=total).require_sound(learner.metrics, counters.step)
-        if learned and learner.on_policy:
-            self._collector.filled = 0  # The rows since then are from a policy that is gone.
+        counters, learner = self._backlog.counters, self._core.learner
+        total, learned = self._core.empty_sums(), len(self._backlog.blocks)
+        for _ in range(learned):
+            total += self._learn_block()
+            Report(sums=total).require_sound(learner.metrics, counters.step)
         stalls = any(network.stops_learning for network in networks_of(learner))
         if learned and stalls and counters.step > self._horizon:
             warnings.warn("The learning rate has fallen to 0: steps was too low.", stacklevel=2)
@@ -168,27 +171,34 @@ class Agent:
 
     def policy(self) -> AnyPolicy:
         """A noise-free copy of the present policy."""
-        about = self._about | {"step": self._counters.step}
-        return policy_of(self._core, self._interface, self._train_step.state, about)
+        with self._backlog.between_updates():
+            about = self._about | {"step": self._backlog.counters.step}
+            return policy_of(self._core, self._interface, self._backlog.train_step.state, about)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Into a new folder, or one that it has been saved to or loaded from."""
         self._require_idle("save")
-        folder = RunFolder(Path(path).expanduser().absolute())
+        with self._backlog.between_updates():
+            self._save(RunFolder(Path(path).expanduser().absolute()))
+
+    def _save(self, folder: RunFolder) -> None:
         # A save writes only the new rows, so the folder must be as this agent left it.
         checkpoints, left = self._checkpoints.get(folder.path, (None, None))
         if checkpoints is None or left != _digest(folder.path):
             if folder.stored_config() is not None:
-                raise UsageError(f"{path} holds another agent or run. Load it, or save elsewhere.")
+                raise UsageError(
+                    f"{folder.path} holds another agent or run. Load it, or save elsewhere."
+                )
             checkpoints = CheckpointManager(folder.path, self._core, self._interface, self._about)
-        with folder.claimed(), hardware.placed_on(self._device):
+        with folder.claimed():
             if not (stored := folder.stored_config()) or changes_from(self._config, stored):
                 folder.write_config(self._config.for_file())
             datasets.keep(self._experience, self._interface, folder.path)
-            snapshot = flatten(self._in_hand(len(self._waiting)))
+            backlog = self._backlog
+            with backlog.lock:
+                snapshot = copy.deepcopy(flatten(self._in_hand(len(backlog.blocks))))
             try:
-                state = self._train_step.state
-                checkpoints.save(state, self._counters, snapshot, RunState())
+                checkpoints.save(backlog.train_step.state, backlog.counters, snapshot, RunState())
             finally:
                 self._checkpoints[folder.path] = checkpoints, _digest(folder.path)
 
@@ -217,20 +227,19 @@ class Agent:
                 start = checkpoints.start(run.seed, None)[0]
             else:
                 start = first_start(self._core, run.seed, run.init_from)
-            self._counters: Counters = start.counters
-            self._train_step = TrainStep(self._core, start.state, start.counters, self._horizon)
+            self._backlog = Backlog(self._core, start, self._horizon, self._device)
         self._collector = collector = Collector(self._core, interface)
-        self._block, self._waiting = self._core.empty_block(), []
+        self._block = self._core.empty_block()
         self._decision, self._steps = None, 0
         if start.saved is not None:
             saved = fill(self._in_hand(len(start.saved["waiting/reward"]) - 1), start.saved)
-            *self._waiting, self._block = (
+            *self._backlog.blocks, self._block = (
                 jax.tree.map(lambda field, n=n: field[n].copy(), saved["waiting"])
                 for n in range(len(saved["waiting"].reward))
             )
             collector.observation[0], collector.carry = saved["seen"], saved["carry"]
             self._steps, collector.filled, collector.position[0] = saved["counts"].tolist()
-            assign(self._train_step.plan, saved["plan"])
+            assign(self._backlog.plan, saved["plan"])
 
     def _find_origins(self, second: Any) -> None:
         """From the first step, as nothing is stored yet."""
@@ -252,28 +261,36 @@ class Agent:
         self._advisor = Advisor(self._core, found, settings)
 
     def _advise(self, metrics: dict[str, float]) -> None:
-        self._advice_due = self._counters.step + ADVICE_STEPS
-        state, advisor = self._train_step.state, self._advisor
-        advice = advisor.on_state(state) + advisor.on_metrics(metrics)
-        for text in advice + (advisor.on_rows(state) if advisor.wants_rows else []):
+        with self._backlog.between_updates():
+            self._advice_due = self._backlog.counters.step + ADVICE_STEPS
+            state, advisor = self._backlog.train_step.state, self._advisor
+            advice = advisor.on_state(state) + advisor.on_metrics(metrics)
+            advice += advisor.on_rows(state) if advisor.wants_rows else []
+        for text in advice:
             warnings.warn(text, stacklevel=3)
 
     def _in_hand(self, waiting: int) -> Tree:
-        blocks = [*self._waiting, *[self._block] * (waiting + 1 - len(self._waiting))]
+        blocks = (self._backlog.blocks + [self._block] * (waiting + 1))[: waiting + 1]
         return {
             "waiting": jax.tree.map(lambda *fields: np.stack(fields), *blocks),
             "counts": np.array([self._steps, self._collector.filled, self._collector.position[0]]),
             "seen": self._collector.observation[0],
             "carry": self._collector.carry,
-            "plan": self._train_step.plan,
+            "plan": self._backlog.plan,
         }
 
-    def _replan(self) -> None:
-        """Fresh random numbers for the next block, so that acting need not wait for learning."""
-        ahead, now = len(self._waiting) * self._core.block, self._counters
-        later = Counters(now.step + ahead, now.learned + ahead, now.tick + ahead, now.updates)
-        with hardware.placed_on(self._device):
-            self._train_step.replan(later.clock(self._horizon))
+    def _learn_block(self) -> np.ndarray:
+        backlog = self._backlog
+        with backlog.between_updates():
+            if not backlog.blocks:  # Another thread has taken it.
+                return self._core.empty_sums()
+            try:
+                return backlog.learn(self._acting_thread != threading.get_ident())
+            finally:
+                with backlog.lock:
+                    backlog.finish()
+                    if self._core.learner.on_policy:  # Later rows are from a policy that is gone.
+                        self._collector.filled, self._is_outdated = 0, True
 
     def _applied(self, action: Any) -> np.ndarray:
         actions = self._interface.bounds
@@ -297,7 +314,7 @@ class Agent:
             raise UsageError(f"{method}(): {error}.") from None
 
     def _require_idle(self, method: str) -> None:
-        if self._decision is not None:
+        if self._decision is not None and self._acting_thread == threading.get_ident():
             raise UsageError(f"Call observe() for the last action before {method}(), or reset().")
 
 
