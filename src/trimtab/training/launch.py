@@ -1,8 +1,10 @@
 """From a request to a trained folder. Every check that can come before the folder is made does."""
 
+import itertools
 import shlex
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +22,7 @@ from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceSimulators
 from trimtab.monitor.callbacks import Callbacks
 from trimtab.store import provenance
-from trimtab.store.folder import RunFolder
+from trimtab.store.folder import LOCK, RunFolder
 from trimtab.store.policies.file import BEST, LATEST, is_whole
 from trimtab.training import seeds
 from trimtab.training.claims import Claims
@@ -31,8 +33,8 @@ def launch(
     asked: Config, callbacks: Callbacks, resuming: bool = False, accepts_changes: bool = False
 ) -> tuple[RunFolder, Config]:
     """Starts the run, or continues it if its folder exists. Returns its folder and settings."""
-    folder = RunFolder(Path(asked.out).expanduser() if asked.out else _free_folder(asked))
-    found = folder.stored_config()
+    folder = RunFolder(Path(asked.out).expanduser() if asked.out else _usual_path(asked))
+    found = folder.stored_config() if asked.out else None
     stored = None if found and not resuming and folder.is_false_start() else found
     with as_guest(), ExitStack() as stack:
         opened = open_job(asked, folder, stored, resuming, stack)
@@ -57,6 +59,8 @@ def launch(
             entries["named"] = [name for name, by in asked.set_by.items() if by is SetBy.USER]
         stack.enter_context(callbacks.interruption.listening())
         claims = Claims(setup, opened.probe.description.interface, entries, stack)
+        if not asked.out:
+            folder = stack.enter_context(_new_folder(folder.path))
         claims.take(folder, config, found, clear=found is not stored)
         places = [place for place, _ in seeds.each(config, folder)] if several else []
         undo = claims.commit_provisionally(folder, places) if several else lambda: False
@@ -133,7 +137,7 @@ def _how_to_continue(config: Config, folder: RunFolder) -> str:
     return f"trimtab resume {shlex.quote(str(folder.path))}"
 
 
-def _free_folder(asked: Config) -> Path:
+def _usual_path(asked: Config) -> Path:
     def short(reference: Any) -> str:
         name = (
             Path(reference).stem if references.is_fmu(reference) else references.name_of(reference)
@@ -141,9 +145,24 @@ def _free_folder(asked: Config) -> Path:
         name = name.removeprefix("<python ").rstrip(">").split()[0]
         return "".join(c if c.isalnum() or c == "-" else "_" for c in name.rpartition(":")[2])
 
-    base = f"{short(asked.algorithm)}-{short(asked.given.get('env') or 'env')}"
-    path, number = Path("runs", base), 1
-    while path.exists():
-        number += 1
-        path = Path("runs", f"{base}-{number}")
-    return path
+    return Path("runs", f"{short(asked.algorithm)}-{short(asked.given.get('env') or 'env')}")
+
+
+@contextmanager
+def _new_folder(usual: Path) -> Iterator[RunFolder]:
+    """Makes the first free one of name, name-2 and so on. It is removed if it stays empty."""
+    for number in itertools.count(1):
+        path = usual.with_name(f"{usual.name}-{number}") if number > 1 else usual
+        try:
+            path.mkdir(parents=True)  # Of several jobs that try at once, only one succeeds.
+            break
+        except OSError as error:
+            if not (path.exists() or path.is_symlink()):
+                raise UsageError(f"Could not write to {path}: {error.strerror}.") from None
+    try:
+        yield RunFolder(path)
+    finally:
+        with suppress(OSError):
+            if all(entry.name == LOCK for entry in path.iterdir()):
+                (path / LOCK).unlink(missing_ok=True)
+                path.rmdir()
