@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import tomli_w
-from helpers import contents
+from helpers import assert_same_agent, contents
 from toys import Slide
 
 import trimtab
@@ -80,6 +80,34 @@ def test_credentials_stay_in_the_config(train, monkeypatch):
         trimtab.resume("run", steps=160, track=[], env_kwargs={"api_key": "new"}).record["steps"]
         == 160
     )
+
+
+class Stations(Slide):
+    """Its rewards depend on the credentials, so a run that resumes with others differs."""
+
+    def __init__(self, url, pin=0):
+        super().__init__(offset=sum(url.encode()) % 97 / 97 + pin / 1e6)
+
+
+def test_those_of_a_curriculum_and_of_set_env_too_and_the_run_resumes_exactly(train):
+    def change(event):
+        if event.kind == "episode" and 60 < event.step < 120:
+            event.set_env(pin=654_321, url=f"tcp://bob:{SECRET[::-1]}@spare")
+
+    urls = [f"tcp://ann:{SECRET}{n}@plant" for n in range(2)]
+    own = {"env": Stations, "curriculum": {"url": urls}, "horizon": 80, "callback": change}
+    whole = train(out="whole", **own)
+    for steps in 30, 130, 200:
+        run = train(steps=steps, **own)
+        assert leaks("run") == {"config.toml"}
+    assert b"654321" not in (run.path / "checkpoint/state.safetensors").read_bytes()
+    assert "654321" in (run.path / "config.toml").read_text()
+    assert_same_agent(run.path, whole.path)
+
+
+def test_a_urls_password_is_scrubbed_wherever_it_came_from():
+    text = f"No answer from tcp://ann:{SECRET}@a:80/x or http://b:80/c@d"
+    assert scrubbed(text, {}) == text.replace(SECRET, "***")
 
 
 def test_and_out_of_a_sweeps_results():

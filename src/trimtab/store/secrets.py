@@ -1,8 +1,10 @@
 """Keeps credentials in a run's config out of everything else that is written."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from trimtab.core.errors import UsageError
 
 MASK = "***"
 _NAME = re.compile(
@@ -16,6 +18,8 @@ _IN_TEXT = re.compile(
     r"|\b(?:Bearer|Basic) (?P<header>[\w.~+/=-]{8,})"
     r"""|(?P<name>[\w-]{1,64})(?: ?= ?|['"]: ?)(?:(['"])(?P<quoted>.*?)\5|(?P<value>[^\s&;'"]+))"""
 )
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/]+@")
+_NUMBERED = re.compile(r"\*\*\*(\d+)\*\*\*")
 
 
 def masked(settings: Any) -> Any:
@@ -24,20 +28,49 @@ def masked(settings: Any) -> Any:
 
 
 def scrubbed(text: str, settings: Mapping[str, Any]) -> str:
-    """Free text, such as a simulator's error, without the credentials of these settings."""
-    found: set[str] = set()
-
-    def note(secret: str) -> str:
-        found.update((secret, repr(secret)[1:-1]))
-        return secret
-
-    _replaced(settings, note)
+    """Free text, such as a simulator's error, without these settings' credentials or any URL's."""
+    found = {form for x in map(str, secrets_in(settings)) for form in (x, repr(x)[1:-1])}
     for secret in sorted(found, key=len, reverse=True):
         text = text.replace(secret, MASK) if len(secret) > 3 else text
-    return text
+    return _URL_PASSWORD.sub(rf"\1{MASK}@", text)
 
 
-def _replaced(value: Any, replace: Callable[[str], str], is_secret: bool = False) -> Any:
+def secrets_in(settings: Any) -> list[str | int]:
+    """The credentials in order, each as often as it occurs."""
+    found: list[str | int] = []
+
+    def note(secret: str | int) -> str:
+        found.append(secret)
+        return MASK
+
+    _replaced(settings, note)
+    return found
+
+
+def numbered(settings: Any, known: Sequence[str | int]) -> Any:
+    """Settings with each credential replaced by its place among the `known`."""
+    return _replaced(settings, lambda secret: f"{MASK}{known.index(secret)}{MASK}")
+
+
+def unnumbered(value: Any, known: Sequence[str | int]) -> Any:
+    """The inverse of `numbered`."""
+
+    def secret(match: re.Match[str]) -> str | int:
+        if int(match[1]) >= len(known):
+            raise UsageError("config.toml lacks the credentials of set_env. Put that line back.")
+        return known[int(match[1])]
+
+    if isinstance(value, dict):
+        return {key: unnumbered(each, known) for key, each in value.items()}
+    if isinstance(value, list):
+        return [unnumbered(each, known) for each in value]
+    if not isinstance(value, str):
+        return value
+    whole = _NUMBERED.fullmatch(value)  # A PIN is no text.
+    return secret(whole) if whole else _NUMBERED.sub(lambda match: str(secret(match)), value)
+
+
+def _replaced(value: Any, replace: Callable[[str | int], str], is_secret: bool = False) -> Any:
     if isinstance(value, Mapping):
         return {k: _replaced(v, replace, is_secret or _is_secret(k)) for k, v in value.items()}
     if isinstance(value, list | tuple):  # It may be a command line.
@@ -45,7 +78,7 @@ def _replaced(value: Any, replace: Callable[[str], str], is_secret: bool = False
         return [_replaced(item, replace, is_secret or is_flag[n]) for n, item in enumerate(value)]
     # A small number is a parameter, such as the pin of a board.
     if is_secret and (isinstance(value, str) or (type(value) is int and value > 999)):
-        return replace(str(value))
+        return replace(value)
 
     def within(match: re.Match[str]) -> str:
         if not (part := match["password"] or match["user"] or match["header"]):
