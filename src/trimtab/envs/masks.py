@@ -44,9 +44,8 @@ def is_only_a_hint(env: Any) -> bool:
 
 def require_none_at_reset(simulators: Any) -> None:
     """Lets the simulators refuse a mask in `info` now. The run will meet any other failure."""
-    if simulators.description.refuses_masks:
-        with suppress(RunError):
-            simulators.reset(list(range(simulators.count)), [0] * simulators.count)
+    with suppress(RunError):
+        simulators.reset(list(range(simulators.count)), [0] * simulators.count)
 
 
 def _layers(env: Any) -> Iterator[Any]:
