@@ -19,6 +19,7 @@ from trimtab.config.resolve import job_of, resolve
 from trimtab.config.stored import continuing, with_stored
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Job
+from trimtab.envs import masks
 from trimtab.envs.checks.preflight import Preflight
 from trimtab.envs.simulators.base import Meter, Simulators
 from trimtab.envs.simulators.device import DeviceEnv, DeviceSimulators
@@ -77,6 +78,9 @@ def open_job(
             wiring |= {"reading": source.reading, "lockstep": needs_lockstep(config, job)}
             preflight.source = config.build(Source, **wiring)
         check_job(config, preflight.source.describe(preflight.env).interface)
+        if probe.description.refuses_masks and not source.workers:  # With workers it may crash.
+            with closing(preflight.source.around(preflight.env, borrowed=True)) as one:
+                masks.require_none_at_reset(one)
         if not reading and config["normalize_observations"]:
             preflight.find_origins()
         preflight.try_seeds()
@@ -127,7 +131,9 @@ def with_inputs(asked: Config, folder: Path | None) -> tuple[Config, dict[str, A
         reading = reading or stored_reading(Path(init_from))
         asked = asked if folder else with_networks_of(Path(init_from), asked)
     table = action_table(asked, folder)
-    return asked, {"reading": reading, "action_table": table, "seed": asked["seed"]}
+    wiring = {"reading": reading, "action_table": table, "seed": asked["seed"]}
+    # The user's own candidates can obey a mask.
+    return asked, wiring | {"refuses_masks": not (folder or asked.given.get("candidates"))}
 
 
 def check_job(config: Config, interface: Interface) -> None:
@@ -135,6 +141,8 @@ def check_job(config: Config, interface: Interface) -> None:
         _check_for_choices(config)
     if config["residual"] and isinstance(interface.bounds, Mixed):
         raise UsageError("residual needs actions that are one Box.")
+    if (config["residual"] or config["rate_limit"]) and interface.bounds.box.is_whole:
+        raise UsageError("residual and rate_limit need a Box of floats: rounding would pass them.")
     require_fitting(config, interface)
     validate.check_needs(config, interface)
     validate.check_switches(config)

@@ -48,7 +48,7 @@ class Checkup:
 def check(source: Source, seconds: float) -> Checkup:
     """Plays random actions for that long, and midpoint actions too."""
     result = Checkup()
-    source = replace(source, workers=0, loop="host")
+    source = replace(source, workers=0, loop="host", refuses_masks=True)
     preflight = Preflight(source)
     try:
         space = getattr(preflight.env, "action_space", None)

@@ -241,6 +241,7 @@ def _decoded(program: Program, actions: Actions, sent: Vector, real: str) -> Non
         each = zip(actions.order, actions.is_discrete, *actions.box.arrays, strict=True)
         for index, (place, is_discrete, low, high, center, radius) in enumerate(each):
             value = f"fmin(fmax({center} + {radius} * {sent.name}[{place}], {low}), {high})"
+            value = f"rint({value})" if actions.is_rounded[index] else value
             value = f"({low} + {picks}[{place - actions.numbers}])" if is_discrete else value
             program.lines.append(f"action[{index}] = ({real}){value};")
         return
@@ -248,6 +249,8 @@ def _decoded(program: Program, actions: Actions, sent: Vector, real: str) -> Non
         low, high, center, radius = (program.constant(each, real) for each in actions.arrays)
         least, most = ("fminf", "fmaxf") if real == "float" else ("fmin", "fmax")
         scaled = f"{center}[i] + {radius}[i] * {sent.name}[i]"
+        if actions.is_whole:
+            scaled = f"{'rintf' if real == 'float' else 'rint'}({scaled})"
         program.each(sent.size, f"action[i] = {least}({most}({scaled}, {low}[i]), {high}[i])")
         return
     number = f"(long){sent.name}[WIDTH - 1]"

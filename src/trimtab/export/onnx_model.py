@@ -62,6 +62,8 @@ def build_onnx(policy: Policy) -> bytes:
     if policy.chooser:
         sent = _chosen(graph, policy.chooser, critic_weights(policy.weights), seen, sent)
     for name, action, dtype, shape in reversed(_decoded(graph, actions, sent)):
+        if np.dtype(dtype).kind != "f" and not isinstance(actions, Choices):
+            action = graph.Round(action)
         graph.output(name, graph.reshape(graph.cast(action, dtype), -1, *shape), dtype, shape)
     about = policy.about | {"action_repeat": policy.action_repeat, "stack": interface.stack}
     described = {key: v if isinstance(v, str) else json.dumps(v) for key, v in about.items()}

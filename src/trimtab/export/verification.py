@@ -50,6 +50,9 @@ def write_checked_onnx(policy: Policy, path: Path) -> str:
     # An action with few digits, such as a float16, may round either way.
     steps = [np.spacing(abs(part)) * (part.dtype.kind == "f") for part in actual]
     errors = np.where(errors <= np.hstack(steps), 0, errors)
+    # So may a number that is half way between two whole ones.
+    is_rounded = getattr(bounds, "is_rounded", bounds.box.is_whole)
+    errors = np.where(is_rounded & (errors <= 1) & ((errors > 0).mean() <= TIES), 0, errors)
     errors = (errors / np.maximum(spans, 1e-30)).max(1)
     agreeing = errors <= TOLERANCE
     if agreeing.mean() < 1 - TIES * bool(policy.chooser or interface.choices):

@@ -28,6 +28,8 @@ from trimtab.store.secrets import scrubbed
 
 CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"
 SWEEP = "sweep.json"
+CREDENTIALS = "credentials"
+"""The key of a config that holds those passed to `set_env`. It is no setting."""
 ENDED = ("finished", "unfinished", "solved", "stopped")
 """The statuses of a run whose last evaluation is its result."""
 _AT_STEP_0 = {
@@ -61,8 +63,19 @@ def config_text(sections: Sections) -> str:
 
 def read_config(path: Path) -> dict[str, Any]:
     """A TOML file of settings. One that trimtab wrote has the key `format`."""
+    config = _read_toml(path)
+    if "format" in config:
+        require_readable(path, "config", config["format"])
+        # A run from before this setting goes on drawing as it did. Only ranges of ints differ.
+        if re.search(r"\[-?\d+, -?\d+\]", str(config.get("randomize"))):
+            config.setdefault("randomize_whole", "none")
+        config.pop(CREDENTIALS, None)
+    return config
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UsageError(f"Could not read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -73,12 +86,6 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid TOML: {error}.{hint * is_escape}") from None
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply.") from None
-    if "format" in config:
-        require_readable(path, "config", config["format"])
-        # A run from before this setting goes on drawing as it did. Only ranges of ints differ.
-        if re.search(r"\[-?\d+, -?\d+\]", str(config.get("randomize"))):
-            config.setdefault("randomize_whole", "none")
-    return config
 
 
 def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -134,6 +141,22 @@ class RunFolder:
 
     def write_config(self, sections: Sections) -> None:
         text = f"format = {FORMATS['config']}\n{config_text(sections)}"
+        self._write_config(text, self.credentials())
+
+    def credentials(self) -> list[str | int]:
+        """Those that a callback has passed to `set_env`."""
+        path = self.path / CONFIG
+        return list(_read_toml(path).get(CREDENTIALS, ())) if path.is_file() else []
+
+    def add_credentials(self, new: list[str | int]) -> None:
+        if new:
+            lines = (self.path / CONFIG).read_text(encoding="utf-8-sig").split("\n")
+            others = "\n".join(x for x in lines if not x.startswith(f"{CREDENTIALS} = "))
+            self._write_config(others, self.credentials() + new)
+
+    def _write_config(self, text: str, credentials: list[str | int]) -> None:
+        if credentials:
+            text = f"{CREDENTIALS} = {toml_value(credentials)}\n{text}"
         self._settings = tomllib.loads(text)
         write_atomically(self.path / CONFIG, text.encode())
 
@@ -168,7 +191,7 @@ class RunFolder:
     def scrubbed(self, text: str) -> str:
         """Without the credentials in the run's config."""
         if self._settings is None and (self.path / CONFIG).is_file():
-            self._settings = read_config(self.path / CONFIG)
+            self._settings = _read_toml(self.path / CONFIG)
         return scrubbed(text, self._settings or {})
 
     def log(self, text: str) -> None:

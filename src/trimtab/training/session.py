@@ -32,6 +32,7 @@ from trimtab.store.policies.file import LATEST, is_whole
 from trimtab.store.policies.policy import AnyPolicy
 from trimtab.training.allowance import Allowance
 from trimtab.training.checkpointing import CheckpointManager
+from trimtab.training.credentials import Credentials
 from trimtab.training.curriculum import Curriculum
 from trimtab.training.evaluating import EvaluationManager, Evaluator
 
@@ -65,6 +66,9 @@ class Session:
         description, self._curriculum = evaluator.simulators.description, Curriculum(run)
         self._checkpoints = CheckpointManager(folder.path, agent, description.interface, about)
         self.start, self._run_state = self._checkpoints.start(run.seed, run.init_from)
+        self._credentials = Credentials(folder, run.curriculum)
+        if self.start.saved:
+            self.start = self.start._replace(saved=self._credentials.restored(self.start.saved))
         self.own_numbers, self.latest_metrics = self._run_state.own_numbers, dict[str, float]()
         self.listener = Listener(callbacks.callback, run.seed, description, self)
         lent = evaluator.instance, evaluator.is_borrowed, "eval_every" not in evaluator.given
@@ -118,6 +122,7 @@ class Session:
         if self.runner is None:
             raise UsageError(REFUSAL)
         self.runner.change(changes)
+        self._credentials.keep(self.runner.changes)
 
     def next_stop(self) -> int:
         """The next step at which something is due."""
@@ -171,7 +176,7 @@ class Session:
             run_state.metrics_bytes = self._metrics.commit()
             run_state.window = self._means.window.tolist()
             state = self.loop.state(self.lane, self._checkpoints.keeps_rows)
-            snapshot = self.loop.snapshot(self.lane)
+            snapshot = self._credentials.hidden(self.loop.snapshot(self.lane))
             self._checkpoints.save(state, self.loop.counters, snapshot, run_state)
             self.saved_at = self.step
             self._write_record()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -143,15 +144,14 @@ def _check_actions(actions: Actions) -> None:
         _check_parts(actions)
         return
     count = _check_shape(actions.shape, MOST_ACTIONS)
-    is_box = isinstance(actions, Bounds)
-    dtypes = [f"float{n}" for n in (16, 32, 64)]
-    dtypes += [] if is_box else _WHOLE
+    dtypes = [f"float{n}" for n in (16, 32, 64)] + _WHOLE
     require(actions.dtype in dtypes, "its actions have an unknown dtype")
     if isinstance(actions, Bounds):
         require(len(actions.low) == len(actions.high) == count, "its bounds do not fit")
-        most = min(1e10, float(np.finfo(actions.dtype).max))
+        kind: Any = (np.iinfo if actions.is_whole else np.finfo)(actions.dtype)
+        least, most = max(-1e10, float(kind.min)), min(1e10, float(kind.max))
         pairs = zip(actions.low, actions.high, strict=True)
-        are_ordered = all(-most <= low <= high <= most for low, high in pairs)
+        are_ordered = all(least <= low <= high <= most for low, high in pairs)
         require(are_ordered, "its bounds are impossible")
         return
     table = actions.table
