@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -11,13 +12,21 @@ import pytest
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from helpers import assert_same_agent, replay
+from toy_plants import Stepping
 from toy_teams import Game
 from toys import Reach, Slide, Spelling, Toy, Unrepeatable
 
 import trimtab
+from trimtab.build.environment import open_job
+from trimtab.build.machine.host_state import as_guest
+from trimtab.build.setup import prepare
 from trimtab.cli.main import main
+from trimtab.config.request import Config
+from trimtab.envs.checks.endings import EndingCheck
 from trimtab.envs.checks.preflight import Preflight
+from trimtab.envs.episodes import Ending
 from trimtab.envs.source import Source
+from trimtab.store.folder import RunFolder
 
 WORLD = {}
 SEED = 1
@@ -63,6 +72,42 @@ class OnDisk(Slide):
     )
 
 
+class NoisyOnDisk(OnDisk, Noisy):
+    pass
+
+
+class Rig(Noisy):
+    """All copies drive one plant, which a reset leaves as it is."""
+
+    x = property(lambda self: WORLD.get("rig", 0.0), lambda self, value: WORLD.update(rig=value))
+
+    def reset(self, **arguments):
+        self.t, self.goal, self.x = 0, 0.0, 0.5 * self.x
+        return self.observe(), {}
+
+
+class Touching(Noisy):
+    """A sensor is pressed for the first five steps, and then reads what it does at a reset."""
+
+    def observe(self):
+        return super().observe() + np.array([0, 50 * (0 < self.t <= 5) - self.goal])
+
+
+class Fluke(Slide):
+    """One of its episodes differs a little, as happens in Box2D."""
+
+    def __init__(self, episode):
+        super().__init__()
+        self.left = episode
+
+    def reset(self, **arguments):
+        self.left -= 1
+        return super().reset(**arguments)
+
+    def observe(self):
+        return super().observe() + 0.01 * (self.left == 0)
+
+
 def test_copies_that_share_state_get_processes_and_true_rows(train):
     run = train(env=Shared, envs=2, eval_every=50)
     assert "each gets a process" in log_of(run)
@@ -73,7 +118,9 @@ def test_copies_that_share_state_get_processes_and_true_rows(train):
     ("env", "is_shared"),
     [
         (SharedAndNoisy, True),
+        (Rig, True),
         (Once, True),
+        (Touching, False),
         (Clock, False),
         (Noisy, False),
         (Unrepeatable, False),
@@ -85,6 +132,38 @@ def test_sharing_is_told_from_chance(env, is_shared):
     preflight = Preflight(Source(env))
     preflight.finish()
     assert preflight.source.isolated == is_shared
+
+
+@pytest.mark.parametrize("episode", range(1, 9))
+def test_one_odd_episode_shows_neither_sharing_nor_an_ignored_seed(episode):
+    preflight = Preflight(Source(partial(Fluke, episode)))
+    preflight.try_seeds()
+    preflight.finish()
+    assert preflight.findings == []
+
+
+class Tuned(Shared):
+    def pay(self):
+        return WORLD.get("gain", 1) * super().pay()
+
+
+@pytest.mark.parametrize("case", ["changed module", "cannot be sent"])
+def test_one_copy_stands_in_where_a_process_would_run_something_else(monkeypatch, case):
+    monkeypatch.setitem(WORLD, "gain", 2)
+    lock = threading.Lock()
+    job, _ = opened(Tuned if case == "changed module" else lambda: lock and Tuned())
+    assert (job.source.is_instance, job.source.isolated, job.config["envs"]) == (True, False, 1)
+    if case == "cannot be sent":
+        with pytest.raises(trimtab.UsageError, match="envs = 1"):
+            opened(lambda: lock and Tuned(), envs=2)
+
+
+def test_a_simulator_that_seems_shared_between_processes_trains_as_one_copy(train):
+    run = train(env=NoisyOnDisk, eval_every=30)
+    assert "a single copy is used" in log_of(run)
+    rows = run.transitions()
+    moved = np.clip(rows["observation"][:, 0] + 0.2 * rows["action"][:, 0], -2, 2)
+    np.testing.assert_allclose(rows["next_observation"][:, 0], moved, atol=0.1)
 
 
 @pytest.mark.parametrize("env", [OnDisk, lambda: SyncVectorEnv([Shared, Shared])])
@@ -169,6 +248,78 @@ def test_train_makes_the_cheap_checks(train, env, warning):
     log = log_of(train(env=env, steps=60))
     assert warning in log
     assert log.count("Warning") == bool(warning)
+
+
+class Deadline(Slide):
+    def step(self, action):
+        observation, reward, _, is_due, info = super().step(action)
+        return observation, reward, is_due, False, info
+
+
+class Countdown(Deadline):
+    def observe(self):
+        return np.array([self.x, 25 - self.t])
+
+
+@pytest.mark.parametrize(("env", "is_told"), [(Deadline, True), (Countdown, False)])
+def test_a_deadline_needs_a_clock(train, capsys, env, is_told):
+    assert log_of(train(env=env)).count("add the time left to the observation") == is_told
+    main(["check", f"{__name__}:{env.__name__}", "--seconds", "0.1"])
+    assert ("time left" in capsys.readouterr().out) == is_told
+
+
+@pytest.mark.parametrize(
+    ("lengths", "levels"),
+    [([2, 1, 2, 2] * 5, []), ([6, 6, 5, 6] + [4] * 16, []), ([9] + [1] * 19, ["warning"])],
+)
+def test_a_task_that_is_easy_to_fail_is_not_stopped(lengths, levels):
+    endings, found = [], []
+    check = EndingCheck(endings, Source(Slide).describe(Slide()), 0, False)
+    for length in lengths:
+        endings.append(Ending(length, True, False))
+        found += check()
+    assert [each.level for each in found] == levels
+
+
+class Barometer(Noisy):
+    def observe(self):
+        return super().observe() + np.array([0, 1e7])
+
+
+def opened(env, folder=None, **settings):
+    """All that `train` does before it compiles."""
+    asked = Config.gather(None, {"algorithm": "td3", "env": env} | settings)
+    with as_guest(), ExitStack() as stack:
+        return prepare(open_job(asked, RunFolder(Path("new")), None, False, stack), folder, stack)
+
+
+@pytest.mark.parametrize("kind", [Slide, Noisy, Barometer])
+def test_the_checks_take_few_steps_of_an_instance(kind):
+    job, _ = opened(rig := kind(), memory=True)
+    assert 0 < rig.total <= 42
+    assert job.probe.description.interface.origins.any() == (kind is Barometer)
+
+
+@pytest.mark.parametrize(
+    ("follow", "record", "columns"),
+    [
+        ({}, None, (1,)),
+        ({"observation[0]": "observation[2]"}, None, (2,)),
+        ({"observation[0]": 4}, None, ()),
+        ({"observation[0]": 4}, {}, (1,)),  # It began before setpoints were recorded.
+        ({}, {"setpoints": [2]}, (2,)),
+    ],
+)
+def test_setpoints_are_those_recorded_or_else_stated_or_else_found(follow, record, columns):
+    if folder := None if record is None else Path("run"):
+        folder.mkdir()
+        RunFolder(folder).update_record(status="stopped", **record)
+    _, setup = opened(Stepping, folder, memory=True, horizon=8_000, follow=follow)
+    assert setup.agent.setpoints == columns
+
+
+def test_a_run_records_its_setpoints(train):
+    assert train(env=Stepping, memory=True, horizon=8_000).record["setpoints"] == [1]
 
 
 def test_eval_says_when_it_cannot_repeat(train, capsys):

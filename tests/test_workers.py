@@ -1,18 +1,20 @@
-import importlib
-import os
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from helpers import assert_same_agent, learning_metrics, metrics
-from toys import Faulty, Telling
+from toys import Faulty, Slide, Telling
 
 import trimtab
-from trimtab.build.machine.workers import worth_having
+from trimtab.build.machine import workers
 from trimtab.envs.source import Source
+from trimtab.training import seeds
 
 
 def test_results_do_not_depend_on_the_number_of_workers(train):
@@ -21,53 +23,60 @@ def test_results_do_not_depend_on_the_number_of_workers(train):
     assert learning_metrics(here.path) == learning_metrics(apart.path)
 
 
-@pytest.fixture
-def slow(tmp_path, monkeypatch):
-    """A module whose simulator takes 2 ms a step, on a machine of two cores."""
-    monkeypatch.setenv("PJRT_NPROC", "2")
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "slow_plant.py").write_text("""
-import os, time
-from gymnasium.envs.classic_control import PendulumEnv
-
-GAIN = 1.0
-LIMITS = {"late": 1}
-
-class Slow(PendulumEnv):
-    bonus = 0
+class Scratch(Slide):
+    """Hands its state to a slow solver through a file with a fixed name."""
 
     def step(self, action):
-        time.sleep(0.002)
-        return *super().step(GAIN * action)[:4], {"process": os.getpid()}
-""")
-    yield importlib.import_module("slow_plant")
-    del sys.modules["slow_plant"]
+        Path("solver.in").write_text(repr(float(self.x)))
+        time.sleep(0.003)
+        self.x = float(Path("solver.in").read_text())
+        return super().step(action)
 
 
-def test_a_slow_simulator_gets_workers_and_the_same_result(slow):
-    job = {"steps": 3_000, "envs": 4, "max_episode_steps": 50, "log_info": ["process"]}
-    unset = trimtab.train("auto", slow.Slow, **job, quiet=True)
-    here = trimtab.train("auto", slow.Slow, **job, quiet=True, workers=0)
-    assert metrics(here.path)[-1]["info.process.final"] == os.getpid()
-    assert metrics(unset.path)[-1]["info.process.final"] != os.getpid()
-    assert_same_agent(here.path, unset.path)
+class SlowSlide(Slide):
+    def step(self, action):
+        time.sleep(0.003)
+        return super().step(action)
 
 
-@pytest.mark.parametrize(
-    "case", ["slow", "quick", "global", "entry", "attribute", "unsendable", "short", "one core"]
-)
-def test_workers_come_only_where_they_pay_and_change_nothing(slow, monkeypatch, case):
-    lock = threading.Lock()
-    env = {"quick": slow.PendulumEnv, "unsendable": lambda: lock and slow.Slow()}
-    source = Source(env.get(case, slow.Slow), max_episode_steps=50)
-    # The last two change nothing in the steps that are tried.
-    slow.GAIN = 0.5 if case == "global" else 1.0
-    slow.LIMITS["late"] += case == "entry"
-    slow.Slow.bonus += case == "attribute"
+def test_a_slow_simulator_with_a_scratch_file_gives_true_rows(train, monkeypatch):
+    monkeypatch.setenv("PJRT_NPROC", "2")
+    monkeypatch.setattr(workers, "LEAST_RUN", 0)
+    run = train(env=Scratch, envs=2)
+    assert "--workers 2 is faster" in (run.path / "log.txt").read_text()
+    assert_same_agent(run.path, train(env=Slide, envs=2, out="plain").path)
+
+
+def test_copies_that_were_given_processes_unasked_take_turns():
+    frames = []
+    for source in Source(Scratch, isolated=True), Source(Slide):
+        with closing(source.open(2)) as pair:
+            pair.reset([0, 1], [0, 1])
+            frames.append([pair.step(np.float32([[0.1], [-0.1]])).frame.copy() for _ in range(20)])
+    np.testing.assert_array_equal(*frames)
+
+
+@pytest.mark.parametrize("case", ["slow", "quick", "set", "short", "one core"])
+def test_workers_are_advised_only_where_they_pay(monkeypatch, case):
+    source = Source(Slide if case == "quick" else SlowSlide, workers=0 if case == "set" else None)
     monkeypatch.setenv("PJRT_NPROC", "1" if case == "one core" else "3")
     with closing(source.open(1)) as probe:
-        count = worth_having(source, probe, 4, 100 if case == "short" else 100_000)
-    assert count == (3 if case == "slow" else 0)
+        said = workers.advice(source, probe, 4, 100 if case == "short" else 100_000)
+    assert ["--workers 3" in text for text in said] == [True] * (case == "slow")
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not count a process's writes")
+@pytest.mark.parametrize(
+    ("env", "count", "in_turn"), [(Scratch, None, True), (Scratch, 1, False), (Slide, None, False)]
+)
+def test_seeds_take_turns_where_steps_write_files(monkeypatch, env, count, in_turn):
+    def note_pool(at_once, interruption):
+        raise LookupError(at_once)
+
+    monkeypatch.setattr(seeds, "allocated_cores", lambda: 2)
+    monkeypatch.setattr(seeds.parallel, "RunPool", note_pool)
+    with pytest.raises(LookupError, match="^1$" if in_turn else "^2$"):
+        trimtab.train("td3", env, seeds=2, steps=100, workers=count, quiet=True)
 
 
 def test_workers_never_import_jax_and_may_print(train):

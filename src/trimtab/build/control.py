@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from trimtab.envs.source import Source
 from trimtab.nets.chooser import ActionSet
 from trimtab.spaces.signals import Signal, Signals
 from trimtab.store.datasets.recordings import Recording
+from trimtab.store.folder import RunFolder
 
 TRIAL_STEPS, LOGGED_STEPS, MOST_SEARCHED = 10, 5_000, 100
 
@@ -43,9 +45,9 @@ def check_control(config: Config, probe: Simulators) -> None:
 
 
 def unforeseen_setpoints(
-    config: Config, probe: Simulators, logged: Sequence[Recording] = ()
+    config: Config, probe: Simulators, logged: Sequence[Recording], folder: Path | None
 ) -> list[Signal]:
-    """An offline run finds them in what is `logged`."""
+    """An offline run finds them in what is `logged`. A run in `folder` keeps those that it had."""
     description, source = probe.description, config.build(Source)
     control = description.interface.control
     if not control or source.anticipate or config.schema.learner.on_policy:
@@ -54,14 +56,23 @@ def unforeseen_setpoints(
         return []
     observed = Signals(description.interface, description.observation_names).observed
     signals = [signal for signal in observed if not signal.choices]
+    if folder and (kept := RunFolder(folder).record().get("setpoints")) is not None:
+        return [signal for signal in signals if signal.column in kept]
+    stated = None
+    if not folder:  # A run that has no record of them began with the plain search.
+        targets = [to for _, to in description.follows if isinstance(to, Signal)]
+        stated = [to.column for to in targets if not to.in_info] if description.follows else None
+        # An instance may be a real plant. Learning from all of its steps is right in any case.
+        if stated == [] or (source.is_instance and not logged):
+            return []
     if not logged:
-        return find_setpoints(probe, signals, min(config["horizon"] // 20, 1_000))
+        return find_setpoints(probe, signals, min(config["horizon"] // 20, 1_000), stated)
     enough = np.searchsorted(np.cumsum([len(each.rewards) for each in logged]), LOGGED_STEPS)
     parts = [each.part(0, LOGGED_STEPS) for each in logged[: int(enough) + 1]]
     columns, origins = [s.column for s in signals], np.array([s.origin for s in signals])
     values = [each.frames[:, columns] + origins for each in parts]
     before, after = (np.concatenate([v[at] for v in values]) for at in (np.s_[:-1], np.s_[1:]))
-    return among(signals, before, after, np.concatenate([each.rewards for each in parts]))
+    return among(signals, before, after, np.concatenate([each.rewards for each in parts]), stated)
 
 
 def require_signals(simulators: Simulators) -> None:
@@ -73,12 +84,15 @@ def require_signals(simulators: Simulators) -> None:
         return
     trials = Trials(simulators, math.inf)
     with suppress(EpisodeFailure):
-        info = trials.play(0, trials.constant(0), TRIAL_STEPS).info
+        info = trials.play(0, trials.constant(0), 1).info
+        if np.isnan(info[:, [signal.column for signal in used]]).any():
+            info = trials.play(0, trials.constant(0), TRIAL_STEPS).info
         for signal in used:
             if np.isnan(info[:, signal.column]).all():
                 observed = Signals(description.interface, description.observation_names).observed
                 raise UsageError(
                     f"{signal.name.removeprefix('info.')} is no number in the info that step() "
                     f"returns, and the observation has {', '.join(s.name for s in observed[:20])}. "
+                    "If it is there only at times, have step() always return it. "
                     "To bound an action, set action_low or action_high."
                 )

@@ -19,10 +19,12 @@ from trimtab.config.resolve import job_of, resolve
 from trimtab.config.stored import continuing, with_stored
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Job
+from trimtab.envs.checks.faults import ONE_COPY
 from trimtab.envs.checks.preflight import Preflight
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceEnv, DeviceSimulators
 from trimtab.envs.source import Source
+from trimtab.envs.suites.catalog import usual_bounds
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.mixed import Mixed
 from trimtab.store.checkpoint import stored_reading
@@ -40,6 +42,8 @@ class Opened(NamedTuple):
     """The most steps that an episode took in the checks."""
     reader: Reader | None = None
     """With any log that has been opened for its spaces."""
+    has_clock: bool = False
+    """Whether the checks found the step's number in the observation."""
 
 
 def open_job(
@@ -56,6 +60,7 @@ def open_job(
         asked = with_stored(asked, stored, folder.record())
     if asked["residual"] and "memory" not in asked.given:  # It cannot see inside the baseline.
         asked = asked.changed(SetBy.IMPLIED, memory=True)
+    asked = asked.under(SetBy.IMPLIED, usual_bounds(asked["env"]))
     asked, wiring = with_inputs(asked, folder.path if stored else None)
     if asked.given.get("offline"):
         return _open_offline(asked, wiring, folder, stored, resuming, stack)
@@ -78,14 +83,23 @@ def open_job(
         check_job(config, preflight.source.describe(preflight.env).interface)
         if not reading and config["normalize_observations"]:
             preflight.find_origins()
+        if not stored:
+            preflight.look_for_clock()
         preflight.try_seeds()
         env, source = preflight.finish(), preflight.source
+        if preflight.is_alone:
+            stack.callback(getattr(env, "close", lambda: None))
+            if asked.given.get("envs", 1) > 1 or config.run.seeds:
+                raise UsageError(f"{ONE_COPY.problem} Train with envs = 1, and one seed at a time.")
+            with closing(source.around(env)) as probe:
+                job, config = _resolve(asked, source, probe, folder, stored, resuming)
         if source.isolated and config.run.envs > MOST_WORKERS:
             raise UsageError(f"envs is limited to {MOST_WORKERS}, as each needs a process.")
         on_error.pop_all()
     probe = stack.enter_context(closing(source.around(env)))
     warnings = [str(finding) for finding in preflight.findings if finding.name != "discrete"]
-    return Opened(job, config, source, probe, warnings, preflight.repeats, preflight.longest)
+    opened = Opened(job, config, source, probe, warnings, preflight.repeats, preflight.longest)
+    return opened._replace(has_clock=bool(preflight.has_clock))
 
 
 def _open_offline(

@@ -20,6 +20,7 @@ from trimtab.envs.simulators.local import LocalSimulators
 from trimtab.envs.simulators.results import read_reset
 from trimtab.envs.source import Source
 from trimtab.envs.spaces import ActionTable
+from trimtab.envs.suites.catalog import usual_bounds
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.mixed import MOST_OPTIONS
 
@@ -48,7 +49,8 @@ class Checkup:
 def check(source: Source, seconds: float) -> Checkup:
     """Plays random actions for that long, and midpoint actions too."""
     result = Checkup()
-    source = replace(source, workers=0, loop="host")
+    bounds = {name: getattr(source, name) or to for name, to in usual_bounds(source.env).items()}
+    source = replace(source, workers=0, loop="host", **bounds)
     preflight = Preflight(source)
     try:
         space = getattr(preflight.env, "action_space", None)
@@ -115,8 +117,8 @@ def _in_episodes(
     endings = [each.ending for each in episodes]
     yield from faults.in_rewards(episodes)
     yield from faults.in_limits(endings, limit)
-    yield from faults.in_resets([len(each.rewards) for each in episodes if each.ended])
-    if not is_team:
+    yield from faults.in_resets([each.ending for each in episodes if each.ended])
+    if not (is_team or faults.has_clock(episodes)):
         yield from faults.in_terminations(endings, limit)
 
 

@@ -18,7 +18,9 @@ MOST_CHANGES = 0.1
 """The share of steps in which a setpoint may change."""
 
 
-def find_setpoints(simulators: Simulators, signals: list[Signal], steps: int) -> list[Signal]:
+def find_setpoints(
+    simulators: Simulators, signals: list[Signal], steps: int, stated: list[int] | None
+) -> list[Signal]:
     """Plays that many steps twice, on the same episodes and with other random actions."""
     trials, columns = Trials(simulators, math.inf), [signal.column for signal in signals]
     befores, afters, rewards = list[np.ndarray](), list[np.ndarray](), list[float]()
@@ -36,7 +38,7 @@ def find_setpoints(simulators: Simulators, signals: list[Signal], steps: int) ->
     if not rewards:
         return []
     steps_seen = np.concatenate(befores), np.concatenate(afters), np.array(rewards)
-    return among(signals, *steps_seen, is_outside)
+    return among(signals, *steps_seen, stated, is_outside)
 
 
 def among(
@@ -44,16 +46,23 @@ def among(
     before: np.ndarray,
     after: np.ndarray,
     rewards: np.ndarray,
+    stated: list[int] | None,
     is_outside: np.ndarray | None = None,
 ) -> list[Signal]:
-    """By their values [N, S] around N steps. `is_outside` [S] says which no action moves."""
+    """By their values [N, S] around N steps. `is_outside` [S] says which no action moves.
+
+    `stated` has the columns that the user has named as setpoints. Without it, the rewards tell.
+    """
     changes = (before != after).mean(0)
     is_outside = changes <= MOST_CHANGES if is_outside is None else is_outside
     if (changes[is_outside] > MOST_CHANGES).any():
         return []  # That may be a clock or a forecast, by which steps can be foreseen.
+    stepping = np.flatnonzero(is_outside & (changes > 0))
+    if stated is not None:
+        return [signals[n] for n in stepping if signals[n].column in stated]
     return [
         signals[n]
-        for n in np.flatnonzero(is_outside & (changes > 0))
+        for n in stepping
         if any(_is_followed(before[:, n], y, rewards) for y in after.T[~is_outside])
     ]
 

@@ -15,6 +15,8 @@ from trimtab.envs.simulators.base import Outcome, Simulators
 
 MOST_STEPS, MOST_NUMBERS = 2_000, 2**16
 """Of one episode."""
+INSTANCE_STEPS = 8
+"""Of one episode on an instance, which may be a real plant."""
 ROUNDING = 1e-4
 """On another machine, differences that creep up to this share are put down to rounding."""
 _MIXED = 0
@@ -124,11 +126,12 @@ class ChangeCheck:
             try:
                 if were_changed and isinstance(simulators, Remakable):
                     simulators.remake([0], unpacked(sample.changes))
-                now = replayed(simulators, sample.seed, sample.actions)
+                actions = sample.actions if is_fresh else sample.actions[:INSTANCE_STEPS]
+                now = replayed(simulators, sample.seed, actions)
                 if differs(sample.table, now, tolerance):
                     if not repeats:  # It keeps a count of its own, as a curriculum does.
                         return began_alike
-                    return not differs(now, replayed(simulators, sample.seed, sample.actions))
+                    return not differs(now, replayed(simulators, sample.seed, actions))
                 began_alike = True
             except EpisodeFailure:
                 if (failures := failures + 1) == len(samples) > 1:

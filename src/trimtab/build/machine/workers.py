@@ -1,21 +1,16 @@
-"""Moves a slow simulator into workers, where the user has not said how many to use."""
+"""Whether a simulator would gain from running several times at once, and whether it must not.
 
-import hashlib
+Workers are never started unasked: no trial can show that copies may run at once.
+"""
+
 import os
-import pickle
-import queue
-import sys
-import sysconfig
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
-from functools import partial
-from typing import Any
+from contextlib import suppress
 
-import gymnasium
 import numpy as np
+import psutil
 
-from trimtab.core.children import Channel, Child, Closed
 from trimtab.core.errors import TrimtabError
 from trimtab.envs.checks.trials import Trials
 from trimtab.envs.simulators.base import Simulators
@@ -24,88 +19,41 @@ from trimtab.envs.source import Source
 
 LEAST_STEP, LEAST_RUN = 0.004, 5.0
 """Seconds of simulation that repay workers: in a step of all environments, and in the run."""
-TRIAL_STEPS, TRIAL_SECONDS = 50, 0.2
+TRIAL_STEPS, TRIAL_SECONDS = 10, 0.2
 
 
-def worth_having(source: Source, probe: Simulators, envs: int, steps: int | None) -> int:
-    """How many workers, or 0. Call it within `as_guest`, for a simulator that repeats."""
+def advice(source: Source, probe: Simulators, envs: int, steps: int | None) -> list[str]:
+    """A notice if the simulator is slow and `workers` is unset. Call it within `as_guest`."""
     count = min(envs, int(os.environ["PJRT_NPROC"]))  # Its share, beside other seeds.
-    is_bound = source.is_instance or source.isolated or source.env == "unity"
-    if count < 2 or is_bound or not probe.independent or isinstance(probe, DeviceSimulators):
-        return 0
-    trials, times = Trials(probe, TRIAL_SECONDS), list[float]()
-
-    def note_time(_: int) -> None:
-        times.append(time.perf_counter())
-
-    try:
-        episode = trials.play(0, trials.random(0), TRIAL_STEPS, TRIAL_SECONDS, note_time)
-    except TrimtabError:  # The run will name the fault.
-        return 0
-    seconds = np.median(np.diff([*times, time.perf_counter()])) / probe.count
-    pays = seconds * envs >= LEAST_STEP and seconds * (steps or np.inf) >= LEAST_RUN
-    return count if pays and _is_the_same_elsewhere(source, episode.frames) else 0
+    if count < 2 or source.workers is not None or source.env == "unity":
+        return []
+    if not len(times := _rises(source, probe, time.perf_counter)):
+        return []
+    seconds = np.median(times) / probe.count
+    if seconds * envs < LEAST_STEP or seconds * (steps or np.inf) < LEAST_RUN:
+        return []
+    return [f"The simulator is slow. If its copies share no file, --workers {count} is faster."]
 
 
-def _is_the_same_elsewhere(source: Source, frames: np.ndarray) -> bool:
-    """A worker imports modules anew, without what the program has set in them since."""
-    try:
-        child = Child(partial(_try_out, source.for_child(), len(frames) - 1))
-    except Exception:  # Pickling runs the user's code.
+def may_share_files(source: Source, probe: Simulators) -> bool:
+    """Whether most steps write something, and the user has not asked for workers all the same."""
+    process = psutil.Process()
+    if source.workers or source.env == "unity" or not hasattr(process, "io_counters"):
         return False
-    answer: Any = Closed
-    try:
-        with suppress(queue.Empty):
-            answer = child.channel.receive(source.worker_timeout)
-    finally:
-        child.stop()
-    if answer is Closed:
-        return False
-    their_frames, variables = answer
-    shared = variables.keys() & sys.modules.keys()
-    return np.array_equal(frames, their_frames) and all(
-        variables[name] == _variables(name) for name in shared
-    )
+    with suppress(psutil.Error, OSError, ValueError):  # Some kernels keep no such count.
+        writes = _rises(source, probe, lambda: process.io_counters().write_count)
+        return bool(len(writes) and np.median(writes))
+    return False
 
 
-def _try_out(make: Callable[[], Source], steps: int, channel: Channel) -> None:
-    source = make()
-    with suppress(TrimtabError), closing(source.open(1)) as simulators:
-        trials = Trials(simulators, np.inf)
-        frames = trials.play(0, trials.random(0), steps).frames
-        channel.send((frames, {name: _variables(name) for name in _simulator_modules()}))
-
-
-def _simulator_modules() -> list[str]:
-    """Those that define an environment, and those that are the user's own files."""
-    installed = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-    names, kinds = [], gymnasium.Env.__subclasses__()
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-        names.append(kind.__module__)
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        names += [name] if file and not file.startswith(installed) else []
-    # What the main script defines is sent with its values.
-    ours = "__main__", "trimtab"
-    return [name for name in names if name in sys.modules and name.partition(".")[0] not in ours]
-
-
-def _variables(module: str) -> dict[str, str]:
-    """A digest of each global, and of each attribute of the module's classes."""
-    found = {}
-    for name, value in list(vars(sys.modules[module]).items()):
-        if not (name.startswith("__") or isinstance(value, type(sys))):
-            found[name] = _digest(value)
-        if isinstance(value, type) and value.__module__ == module:
-            own = {key: each for key, each in vars(value).items() if not key.startswith("__")}
-            found |= {f"{name}.{key}": _digest(each) for key, each in own.items()}
-    return found
-
-
-def _digest(value: Any) -> str:
-    try:
-        return hashlib.sha256(pickle.dumps(value)).hexdigest()
-    except Exception:  # Such as a lock, a property or a lambda.
-        code = getattr(value, "__code__", None)
-        return str((code.co_filename, code.co_firstlineno) if code else type(value))
+def _rises(source: Source, probe: Simulators, read: Callable[[], float]) -> np.ndarray:
+    """How much a count rose in each step of a short trial. Empty where no trial can be made."""
+    is_plain = probe.independent and not isinstance(probe, DeviceSimulators)
+    if source.env is None or source.is_instance or not is_plain:
+        return np.zeros(0)
+    trials, counts = Trials(probe, TRIAL_SECONDS), list[float]()
+    with suppress(TrimtabError):  # The run will name the fault.
+        trials.play(
+            0, trials.random(0), TRIAL_STEPS, TRIAL_SECONDS, lambda _: counts.append(read())
+        )
+    return np.diff([*counts, read()])

@@ -6,23 +6,27 @@ from trimtab.envs.checks.faults import Finding
 from trimtab.envs.episodes import FIRST_ENDINGS, Ending
 from trimtab.envs.simulators.base import Description
 
-ENDINGS_FOR_LIMIT = 4
-
 
 class EndingCheck:
-    def __init__(self, endings: list[Ending], description: Description, longest: int) -> None:
-        """`endings` grows as the run goes. `longest` is the longest episode of earlier trials."""
+    def __init__(
+        self, endings: list[Ending], description: Description, longest: int, has_clock: bool
+    ) -> None:
+        """`endings` grows as the run goes. `longest` and `has_clock` come from earlier trials."""
         self._endings, self._limit, self._longest = endings, description.limit, longest
         self._judged = FIRST_ENDINGS if description.interface.team else 0
+        self._watches_limit = not has_clock
 
     def __call__(self) -> list[Finding]:
         """New warnings. It raises for a fault that makes every result wrong."""
-        before, self._judged = self._judged, max(self._judged, len(self._endings))
-        if before < FIRST_ENDINGS <= self._judged:
-            first, *later = (each.length for each in self._endings)
-            for finding in faults.in_resets([max(first, self._longest), *later]):
-                if finding.level == "error":
-                    raise UsageError(str(finding))
-        if before < ENDINGS_FOR_LIMIT <= self._judged:
-            return list(faults.in_terminations(self._endings, self._limit))
-        return []
+        if len(self._endings) <= self._judged:
+            return []
+        self._judged, found = len(self._endings), list[Finding]()
+        if self._watches_limit:
+            found += faults.in_terminations(self._endings, self._limit)
+            self._watches_limit = not found
+        if self._judged == FIRST_ENDINGS:
+            found += faults.in_resets(self._endings, self._longest)
+        for finding in found:
+            if finding.level == "error":
+                raise UsageError(str(finding))
+        return found

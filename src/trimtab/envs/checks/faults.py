@@ -13,7 +13,7 @@ from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import Field
 
-PROBE_STEPS = 30
+PROBE_STEPS, CLOCK_STEPS = 30, 7
 ENOUGH_STEPS = 20
 """Fewer say nothing of rewards, ranges or ends."""
 
@@ -38,7 +38,13 @@ UNSEEDED = Finding(
 SHARED_STATE = Finding(
     "shared state",
     "Copies of the environment in one process disturb one another, so each gets a process.",
-    "That is slower: to avoid it, keep all state, random numbers included, in the instance.",
+    "That is slower, and imports your modules anew. To avoid it, keep all state, random numbers "
+    "included, in the instance.",
+)
+ONE_COPY = Finding(
+    "shared state",
+    "Copies of the environment seem to disturb one another, and separate processes are no remedy.",
+    "So a single copy is used, and evaluations run on it between training episodes.",
 )
 
 
@@ -126,30 +132,47 @@ def in_limits(episodes: Sequence[Ending], limit: int | None) -> Iterator[Finding
         )
 
 
-def in_resets(lengths: Sequence[int]) -> Iterator[Finding]:
-    """`lengths` are those of one environment's episodes, from its first."""
-    if len(lengths) > 3 and lengths[0] > 1 == max(lengths[1:]):
-        # A task that is easy to fail does this by chance, but not for long.
-        is_sure = lengths[0] >= 5 and len(lengths) > 15
-        yield Finding(
-            "reset",
-            f"The first episode took {lengths[0]:,} steps or more, and every later one only 1.",
-            "Have reset() set back all that ends an episode, such as a count of steps.",
-            "error" if is_sure else "warning",
-        )
+def in_resets(episodes: Sequence[Ending], longest: int = 0) -> Iterator[Finding]:
+    """`episodes` are one environment's, from its first. `longest` is that of earlier trials."""
+    # A task that is easy to fail does this by chance, but not for long.
+    if len(episodes) > 15 and (first := max(episodes[0].length, longest)) >= 5:
+        later = episodes[1:]
+        if all(each.length == 1 for each in later):
+            yield Finding(
+                "reset",
+                f"The first episode took {first:,} steps or more, and every later one only 1.",
+                "Have reset() set back all that ends an episode, such as a count of steps.",
+                # A hard task may terminate at once, but no sound one runs out of time at once.
+                "error" if all(each.truncated for each in later) else "warning",
+            )
+
+
+def has_clock(episodes: Sequence[Trajectory]) -> bool:
+    """Whether the numbers that ignore the seed and the actions tell the steps apart."""
+    longer = [each.frames for each in episodes if len(each.rewards) > 1]
+    if len(longer) < 2:
+        return False
+    steps = min(*map(len, longer), CLOCK_STEPS)
+    frames = np.stack([each[:steps] for each in longer])
+    common = frames[0][:, (frames == frames[0]).all((0, 1))]
+    return bool((common[1:] != common[:-1]).any(1).all())
 
 
 def in_terminations(episodes: Sequence[Ending], limit: int | None) -> Iterator[Finding]:
+    """For an environment with no clock in its observation, which cannot foresee such an end."""
     ended = [each for each in episodes if each.terminated or each.truncated]
     longest = max(each.length for each in episodes)
     at_last = [each for each in ended if each.length == longest]
-    by_the_clock = len(at_last) > 2 or any(each.truncated for each in at_last)
+    # Short episodes often have the same length by chance, so more of them have to agree.
+    by_the_clock = longest ** (len(at_last) - 1) > 1e5
     mostly = 2 * len(at_last) >= len(ended) or limit == longest
-    if longest > 1 and by_the_clock and mostly and all(each.terminated for each in at_last):
+    if by_the_clock and mostly and all(each.terminated for each in at_last):
         yield Finding(
             "time limit as termination",
-            f"Episodes reported terminated at step {longest:,}, whatever happened in them.",
-            "Report a time limit as truncated. Terminated teaches that nothing follows that state.",
+            f"Episodes reported terminated at step {longest:,}, whatever happened in them, and no "
+            "clock was found in the observation.",
+            "If that is a real deadline, keep terminated and add the time left to the observation. "
+            "If the task would go on, report the time limit as truncated.",
         )
 
 

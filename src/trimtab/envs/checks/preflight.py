@@ -17,8 +17,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from trimtab.core.errors import EpisodeFailure, SimulatorError, TrimtabError, UsageError
 from trimtab.envs.checks import faults, reading
 from trimtab.envs.checks.faults import Finding
-from trimtab.envs.checks.sharing import STEPS, repeats, share_state
+from trimtab.envs.checks.sharing import STEPS, TRIES, Sharing, repeats, share_state
 from trimtab.envs.checks.trials import Trials
+from trimtab.envs.plants.plant import Plant
 from trimtab.envs.playing import Trajectory
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceEnv
@@ -28,6 +29,8 @@ from trimtab.envs.wrappers import learns_statistics
 from trimtab.spaces.interface import Interface
 
 EPISODES, CONFIRMING_STEPS = 3, 50
+INSTANCE_EPISODES = 2
+"""An instance may be a real plant, whose every step is dear."""
 
 
 class Preflight:
@@ -39,6 +42,10 @@ class Preflight:
         self.repeats = False
         self.longest = 0
         """The most steps that an episode took."""
+        self.has_clock: bool | None = None
+        """Whether the observation tells the step, once a trial has looked."""
+        self.is_alone = False
+        """Whether `source` has become the one copy that `finish` returns."""
         # A device environment is pure, and Unity gives float32 from a process of its own.
         self._applies = not isinstance(self.env, DeviceEnv) and source.env != "unity"
 
@@ -63,16 +70,22 @@ class Preflight:
         if not (self._applies and any(agent.layout.all_numbers for agent in interface.each)):
             return
         with suppress(TrimtabError):
-            # A longer look follows, as a number may only be slow to start.
-            if reading.has_origins(reading.with_origins(interface, self._frames)):
-                longer = partial(self._frames, steps=CONFIRMING_STEPS)
-                read = reading.with_origins(interface, longer)
+            if reading.has_origins(read := reading.with_origins(interface, self._frames)):
+                if not self.source.is_instance:  # A number may only be slow to start.
+                    longer = partial(self._frames, steps=CONFIRMING_STEPS)
+                    read = reading.with_origins(interface, longer)
                 self.source = replace(self.source, reading=read)
+
+    def look_for_clock(self) -> None:
+        interface = self.source.describe(self.env).interface
+        if self._applies and self.has_clock is None and not interface.team:
+            with suppress(TrimtabError):
+                self._frames(interface)
 
     def try_seeds(self) -> None:
         if self._applies and not isinstance(self.env, VectorEnv):
             with closing(self._one(self.source)) as simulators:
-                self.repeats = repeats(simulators)
+                self.repeats = repeats(simulators, 1 if self.source.is_instance else TRIES)
             self.findings += [] if self.repeats else [faults.UNSEEDED]
 
     def finish(self) -> Any:
@@ -91,23 +104,52 @@ class Preflight:
             if not error.__cause__:  # It is not the simulator that refuses a second copy.
                 raise
         else:
-            is_shared = _shares(pair)
+            sharing = _shares(pair)
             self.env = env if source.workers else source.make()
-            if not is_shared:
+            if not sharing:
                 return self.env
         self.source = replace(source, isolated=True)
-        if _shares(self.source.open(2)):
-            raise UsageError(
-                "Copies of the environment drive one simulator, even from separate processes. "
-                "Give each its own, or pass one instance in place of the class."
-            )
-        self.findings.append(faults.SHARED_STATE)
+        if self._processes_help():
+            self.findings.append(faults.SHARED_STATE)
+        else:  # One copy is right whether copies share anything or not.
+            made: dict[str, Any] = {
+                "env_kwargs": {},
+                "wrappers": (),
+                "randomize": {},
+                "plant": Plant(),
+            }
+            self.source, self.is_alone = replace(source, env=self.env, workers=0, **made), True
+            self.findings.append(faults.ONE_COPY)
         return self.env
 
     def abandon(self) -> None:
         if not self.source.is_given:
             with suppress(Exception):
                 self.env.close()
+
+    def _processes_help(self) -> bool:
+        """Whether copies in processes of their own are independent, and act as they do here."""
+        source = self.source
+        try:
+            pair = source.open(2)
+        except TrimtabError:
+            if source.workers:
+                raise
+            return False
+        if self.repeats and not source.workers:
+            # A process imports modules anew, without what the program has set in them since.
+            with suppress(TrimtabError), closing(self._one(source)) as here:
+                ours, theirs = (Trials(each, math.inf) for each in (here, pair))
+                played = [t.play(0, t.random(0), CONFIRMING_STEPS) for t in (ours, theirs)]
+                if not played[0].equals(played[1]):
+                    pair.close()
+                    return False
+        if (sharing := _shares(pair)) is Sharing.SHOWN:
+            raise UsageError(
+                "Copies of the environment drive one simulator, even from separate processes. "
+                "Give each its own, or pass one instance in place of the class."
+            )
+        return not sharing
 
     def _one(self, source: Source) -> Simulators:
         """A user who asks for workers may do so because the simulator can crash or hang."""
@@ -119,14 +161,16 @@ class Preflight:
         with closing(self._one(source)) as simulators:
             trials = Trials(simulators, math.inf)
             episodes: list[Trajectory] = []
-            for seed in range(10 * EPISODES):
+            wanted = INSTANCE_EPISODES if source.is_instance else EPISODES
+            for seed in range(wanted + 2 if source.is_instance else 10 * wanted):
                 with suppress(EpisodeFailure):
                     episodes.append(trials.play(seed, trials.random(seed), steps))
-                if len(episodes) == EPISODES:
+                if len(episodes) == wanted:
                     break
         if not episodes:
             raise SimulatorError("every episode failed")
         self.longest = max(self.longest, trials.longest)
+        self.has_clock = self.has_clock or faults.has_clock(episodes)
         return np.concatenate([episode.frames for episode in episodes])
 
     def _check_vector(self, vector: Any) -> None:
@@ -154,12 +198,12 @@ class Preflight:
             )
 
 
-def _shares(pair: Simulators) -> bool:
+def _shares(pair: Simulators) -> Sharing:
     """Closes the pair."""
     try:
         return share_state(pair)
     except TrimtabError:
-        return False
+        return Sharing.UNSEEN
     finally:
         with suppress(Exception):  # What they share may refuse to be closed twice.
             pair.close()

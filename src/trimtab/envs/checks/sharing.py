@@ -2,6 +2,8 @@
 
 import math
 from contextlib import suppress
+from enum import IntEnum
+from functools import partial
 
 import numpy as np
 
@@ -9,20 +11,37 @@ from trimtab.core.errors import EpisodeFailure, TrimtabError
 from trimtab.envs.checks.trials import Trials
 from trimtab.envs.simulators.base import Simulators
 
-STEPS, ROUNDS = 6, 16
+STEPS, ROUNDS, PUSHES = 6, 16, 14
+TRIES = 3
+"""Box2D's episodes now and then depend a little on earlier ones, so one difference is no proof."""
 FIRST, SECOND = np.array([True, False]), np.array([False, True])
 
 
-def repeats(simulators: Simulators) -> bool:
-    """Whether a seed and the same actions give the same episode, with another in between."""
+class Sharing(IntEnum):
+    """The evidence that two copies share state."""
+
+    UNSEEN = 0
+    SUSPECTED = 1
+    """By statistics, which can be wrong."""
+    SHOWN = 2
+    """An episode that otherwise repeats exactly changed whenever the other copy was used."""
+
+
+def repeats(simulators: Simulators, tries: int = TRIES) -> bool:
+    """Whether a seed and the same actions give the same episode again, with another in between."""
     trials = Trials(simulators, math.inf)
     with suppress(TrimtabError):
-        first, _, again = (trials.play(seed, trials.random(0), STEPS) for seed in (1, 2, 1))
-        return first.equals(again)
+        played = [trials.play(1, trials.random(0), STEPS)]
+        for between in range(2, 2 + tries):
+            _, again = (trials.play(seed, trials.random(0), STEPS) for seed in (between, 1))
+            if any(map(again.equals, played)):
+                return True
+            played.append(again)
+        return False
     return True
 
 
-def share_state(pair: Simulators) -> bool:
+def share_state(pair: Simulators) -> Sharing:
     """Compares the first copy alone with the first while the second is in use."""
     trials = Trials(pair, math.inf)
 
@@ -34,35 +53,79 @@ def share_state(pair: Simulators) -> bool:
 
     for seed in range(3):  # A solver may fail in one.
         with suppress(EpisodeFailure):
-            alone, again = (trials.play(seed, trials.random(0), STEPS) for _ in range(2))
-            if not alone.equals(again):
-                return _follows_the_other(pair, trials)
-            try:
-                return not alone.equals(trials.play(seed, trials.random(0), STEPS, before=disturb))
-            except EpisodeFailure:
-                return True
-    return False
+            alone = trials.play(seed, trials.random(0), STEPS)
+            for _ in range(TRIES):
+                if not alone.equals(trials.play(seed, trials.random(0), STEPS)):
+                    return Sharing(_feels_pushes(pair, trials) or _feels_resets(pair, trials))
+                with suppress(EpisodeFailure):
+                    if alone.equals(trials.play(seed, trials.random(0), STEPS, before=disturb)):
+                        return Sharing.UNSEEN
+            return Sharing.SHOWN
+    return Sharing.UNSEEN
 
 
-def _follows_the_other(pair: Simulators, trials: Trials) -> bool:
-    """For a simulator that never repeats: does a copy go on from where the other was put?"""
+def _feels_pushes(pair: Simulators, trials: Trials) -> bool:
+    """Whether a number of the first copy moves with the second's action, in every round.
+
+    The actions come in a random order, so chance does that to one number in 20 million.
+    """
+
+    def push(side: int, _: int) -> None:
+        for _ in range(STEPS // 2):
+            outcome = pair.step(trials.sent(trials.constant(side)(0)), SECOND)
+            if outcome.terminated[1] or outcome.truncated[1]:
+                break
+
+    moves: dict[int, list[np.ndarray]] = {-1: [], 1: []}
+    for seed, side in enumerate(np.random.default_rng(0).permutation([-1, 1] * PUSHES).tolist()):
+        with suppress(EpisodeFailure):
+            pair.reset([1], [100 + seed])
+            frames = trials.play(seed, trials.constant(0), 1, before=partial(push, side)).frames
+            moves[side].append(frames[1].astype(float) - frames[0])
+        down, up = map(np.array, moves.values())
+        if len(down) and len(up) and not any((down.max(0) < up.min(0)) | (up.max(0) < down.min(0))):
+            return False
+    return min(map(len, moves.values())) > PUSHES - 3
+
+
+def _feels_resets(pair: Simulators, trials: Trials) -> bool:
+    """Whether the first copy goes on from where a reset has put the second."""
+    if not (suspects := _jumps(pair, trials, interrupts=True)).any():
+        return False
+    # A number that jumps there by itself, as a touch sensor's does, says nothing.
+    return bool((suspects & ~_jumps(pair, trials, interrupts=False, share=0.4, margin=0)).any())
+
+
+def _jumps(
+    pair: Simulators, trials: Trials, interrupts: bool, share: float = 0.7, margin: float = 8
+) -> np.ndarray:
+    """[F] which numbers of the first copy land nearer to the second's start than to their past.
+
+    The second is reset just before that step if it `interrupts`, and otherwise after it.
+    """
     rounds, steps = [], max(min(STEPS, trials.longest - 1), 1)
+
+    def reset_other(seed: int) -> np.ndarray:
+        others = pair.reset([1], [100 + seed])
+        assert others is not None
+        return np.array(others[0])
+
     for seed in range(ROUNDS):
         push = trials.constant((-1) ** seed)
-        episode = trials.play(seed, push, steps)
-        if not episode.ended:
-            others = pair.reset([1], [100 + seed])
-            assert others is not None
-            other = others[0].copy()
-            onward = pair.step(trials.sent(push(0)), FIRST).frame[0].copy()
-            rounds.append([episode.frames[-1], other, onward])
+        with suppress(EpisodeFailure):
+            if not (episode := trials.play(seed, push, steps)).ended:
+                other = reset_other(seed) if interrupts else None
+                onward = pair.step(trials.sent(push(0)), FIRST).frame[0].copy()
+                rounds.append(
+                    [episode.frames[-1], reset_other(seed) if other is None else other, onward]
+                )
     if len(rounds) < ROUNDS // 2:
-        return False
+        return np.zeros(trials.interface.frame_size, bool)
     left, put, reached = np.array(rounds, float).swapaxes(0, 1)
     # Number by number, as only a part of the state may be shared.
     to_own, to_other = (reached - left) ** 2, (reached - put) ** 2
-    mostly = (to_other < to_own).mean(0) > 0.7
+    mostly = (to_other < to_own).mean(0) > share
     # A wall clock is nearer to any later reading, whoever took it.
     is_one_way = abs(np.sign(put - left).mean(0)) > 0.9
     is_clock = ((put - left) * (reached - put) >= 0).all(0) & is_one_way
-    return bool((mostly & ~is_clock & (8 * to_other.sum(0) < to_own.sum(0))).any())
+    return np.asarray(mostly & ~is_clock & (margin * to_other.sum(0) < to_own.sum(0)))
