@@ -1,7 +1,9 @@
 """Other people's tasks by name, against their own packages."""
 
 import sys
+from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -10,7 +12,7 @@ from helpers import assert_same_agent, metrics
 
 import trimtab
 from trimtab.core.backend import jax
-from trimtab.envs.suites.catalog import spec_of
+from trimtab.envs.suites.catalog import spec_of, usual_bounds
 from trimtab.envs.suites.in_jax import GymnaxEnv
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="EnvPool is installed on Linux only")
@@ -77,6 +79,49 @@ def test_a_misspelled_task_gets_the_nearest_name(typed, meant):
 def test_an_unknown_id_gets_its_prefix(typed, meant):
     with pytest.raises(trimtab.UsageError, match=meant):
         trimtab.train("td3", typed)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "BipedalWalkerHardcore-v3",
+        "Blackjack-v1",
+        "InvertedDoublePendulum-v5",
+        "Taxi-v4",
+        pytest.param("dm_control/lqr-lqr_2_1", marks=with_control_suite),
+        pytest.param("envpool/HumanoidWalk-v1", marks=on_linux),
+    ],
+)
+def test_a_stock_task_starts_with_no_refusal_and_no_false_warning(name, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    assert import_module("stock_tasks").outcome(name) == ("ok", "")
+
+
+@with_control_suite
+@pytest.mark.parametrize("name", ["dm_control/lqr-lqr_2_1", "dm_control/lqr-lqr_6_2"])
+def test_copies_of_lqr_are_one_plant_whose_optimum_is_within_the_bounds(name):
+    one, other = (gymnasium.make(spec_of(name)) for _ in range(2))
+    from dm_control.suite import lqr_solver
+
+    gain = lqr_solver.solve(one.unwrapped._env)[1]
+    for seed in range(5):
+        seen, _ = one.reset(seed=seed), other.reset(seed=seed)
+        for _ in range(100):
+            action = gain @ seen[0]
+            assert abs(action).max() < usual_bounds(name)["action_high"][0]
+            seen = one.step(action)
+            np.testing.assert_array_equal(seen[0], other.step(action)[0])
+
+
+@with_control_suite
+def test_a_task_with_terrain_opens_no_graphics_until_it_is_drawn(monkeypatch):
+    env = gymnasium.make(spec_of("dm_control/quadruped-escape"))
+    physics = env.unwrapped._env.physics
+    # Without a screen, the real one would end the process.
+    monkeypatch.setattr(type(physics), "_make_rendering_contexts", lambda _: 1 / 0)
+    env.reset(seed=0)
+    with pytest.raises(ZeroDivisionError):
+        env.unwrapped.render()
 
 
 def test_gymnaxs_cart_pole_is_gymnasiums_and_learns_at_the_defaults():

@@ -43,6 +43,13 @@ def hint_for(name: str) -> str:
     return f"If a package registers it, name that first, as in my_package:{name}."
 
 
+def usual_bounds(env: object) -> dict[str, Any]:
+    """The settings for a task whose actions have no bounds of their own."""
+    if isinstance(env, str) and env.startswith("dm_control/lqr"):
+        return {"action_low": (-10.0,), "action_high": (10.0,)}  # The optimum needs about 5.5.
+    return {}
+
+
 def spec_of(name: str) -> EnvSpec | None:
     """None if the name is of neither suite."""
     suite, _, task = name.partition("/")
@@ -62,7 +69,9 @@ class ControlSuite(gymnasium.Env[Any, Any]):
 
     def __init__(self, domain: str, task: str, render_mode: str | None = None, **options: Any):
         # Gymnasium's wrapper counts the steps, so that max_episode_steps can raise the limit.
-        self._env = _control_suite().load(domain, task, {"time_limit": np.inf} | options)
+        # LQR draws its springs as it is made, and all copies have to be the same plant.
+        usual = {"time_limit": np.inf, "random": 0}
+        self._env = _control_suite().load(domain, task, usual | options)
         self.render_mode, self._camera = render_mode, 2 if domain == "quadruped" else 0
         self.metadata = self.metadata | {"render_fps": round(1 / self._env.control_timestep())}
         actions = self._env.action_spec()
@@ -74,7 +83,12 @@ class ControlSuite(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._env.task.random.seed(self.np_random.integers(2**32))
-        return _flat(self._env.reset()), {}
+        # quadruped-escape would open OpenGL for its terrain, which aborts where there is no screen.
+        self._env.physics._make_rendering_contexts = lambda: None
+        try:
+            return _flat(self._env.reset()), {}
+        finally:
+            del self._env.physics._make_rendering_contexts
 
     def step(self, action: np.ndarray) -> Step:
         step = self._env.step(action)
