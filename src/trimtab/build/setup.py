@@ -67,7 +67,7 @@ def assemble(
         steps = sum(len(each.rewards) for each in held_out)
         notices.append(f"{steps:,} of those steps are held out, to judge the policy by.")
         warnings += [offline.NO_NOISE] * offline.lack_noise(logged)
-    setpoints = tuple(unforeseen_setpoints(config, probe, logged)) if probe else ()
+    setpoints = tuple(unforeseen_setpoints(config, probe, logged, folder)) if probe else ()
     description = replace(description, setpoints=setpoints)
     notices += [f"{s.name} is taken for a setpoint that steps with no warning." for s in setpoints]
     agent: AnyAgent
@@ -123,6 +123,7 @@ def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> tuple[Open
         setup.notices[:0] = filter(None, [source.action_table.notices.get(actions.table.shape)])
     if task and not task.ends_on_goals:
         setup.notices.append("With no compute_terminated, episodes are taken not to end on goals.")
+    setup.notices.extend(workers.advice(source, probe, run.envs, run.steps))
     setup.warnings.extend(dict.fromkeys(opened.warnings))
     return opened._replace(config=setup.config, source=source, probe=probe), setup
 
@@ -132,17 +133,6 @@ def _notices(interface: Interface) -> Iterator[str]:
         if each.layout.pictures or each.layout.privileged or any(f.origin for f in each.fields):
             stacked = f", {each.stack} frames at a time" * (each.stack > 1)
             yield f"Reading {each.describe_fields()}{stacked}."
-
-
-def with_workers(opened: Opened, setup: Setup) -> Opened:
-    """With as many as pay, unless that is set. They change no result, so the config omits them."""
-    run, source = opened.config.run, opened.source
-    if source.workers is not None or not opened.repeats:
-        return opened
-    if count := workers.worth_having(source, opened.probe, run.envs, run.steps):
-        setup.notices.append(f"The simulator is slow, so {count} workers step it (see --workers).")
-        source = replace(source, workers=count)
-    return opened._replace(source=source)
 
 
 def open_simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simulators, Simulators]:

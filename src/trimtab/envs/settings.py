@@ -78,7 +78,7 @@ class EnvSettings(ControlTask):
     log_info: tuple[str, ...] = setting((), "Keys of numbers in `info` to log.")
     workers: int | None = setting(
         None,
-        "Processes that step the environments; 0 steps them here. Unset, a slow one gets some.",
+        "Processes that step the environments at once; 0 or unset steps them in turn.",
         least=0,
         most=512,
         adjustable=True,

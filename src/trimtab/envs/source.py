@@ -65,7 +65,7 @@ class Source(EnvSettings):
         if not (workers and in_workers):
             return self.around(self.make(), count)
         opener = partial(_open_in_worker, self.for_child())
-        return WorkerSimulators(opener, count, workers, self.worker_timeout)
+        return WorkerSimulators(opener, count, workers, self.worker_timeout, not self.workers)
 
     def for_child(self) -> Callable[[], "Source"]:
         """Makes it again in another process, which lacks this one's registrations."""

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.build.environment import Opened, open_job
-from trimtab.build.machine import hardware
+from trimtab.build.machine import hardware, workers
 from trimtab.build.machine.host_state import as_guest
-from trimtab.build.setup import Setup, open_simulators, prepare, with_workers
+from trimtab.build.setup import Setup, open_simulators, prepare
 from trimtab.config import validate
 from trimtab.config.request import Config, SetBy
 from trimtab.core import references
@@ -51,8 +51,6 @@ def launch(
         stack.enter_context(hardware.computing_on(setup.device))
         several = config.run.seeds is not None
         is_here = not several or _shares_a_program(opened, setup)
-        if is_here and not callbacks.callback:  # That may reach into a simulator's module.
-            opened = with_workers(opened, setup)
         simulators = open_simulators(opened, setup.device, stack) if is_here else None
         entries = _provenance(opened, setup)
         if not (stored and asked.complete):
@@ -66,10 +64,13 @@ def launch(
         undo = claims.commit_provisionally(folder, places) if several else lambda: False
         try:
             if simulators is None:
+                in_turn = workers.may_share_files(opened.source, opened.probe)
                 opened.probe.close()
                 again = partial(launch, resuming=resuming, accepts_changes=accepts_changes)
                 platform = setup.device.platform
-                failures = seeds.train_in_subprocesses(again, config, folder, callbacks, platform)
+                failures = seeds.train_in_subprocesses(
+                    again, config, folder, callbacks, platform, in_turn
+                )
             else:
                 folders = {} if several else {config.run.seed: folder}
                 for place, its in seeds.unfinished(config, folder, resuming) if several else ():
@@ -130,6 +131,7 @@ def _provenance(opened: Opened, setup: Setup) -> dict[str, Any]:
         "git": provenance.git_state(file.parent if file.suffix == ".py" else Path.cwd()),
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "job": asdict(opened.job),
+        "setpoints": list(getattr(setup.agent, "setpoints", ())),
     }
 
 

@@ -219,7 +219,8 @@ def _build_loop(
     overlap = setup.config.given.get("overlap", False)
     loop = HostLoop(setup.agent, runner, horizon, session.start, on_step, overlap)
     if not loop.counters.step:
-        check = EndingCheck(runner.first_endings, training.description, opened.longest)
+        endings = runner.first_endings
+        check = EndingCheck(endings, training.description, opened.longest, opened.has_clock)
         session.check_endings = lambda: session.warn(check())
     if evaluator.simulators is training:
         evaluator.give_back = lambda: runner.cut(np.ones(training.count, bool))

@@ -51,6 +51,7 @@ def train_in_subprocesses(
     folder: RunFolder,
     callbacks: Callbacks,
     platform: str,
+    in_turn: bool,
 ) -> list[TrimtabError]:
     """Trains each seed in a process of its own, as many at once as there are cores."""
     waiting = [single for _, single in each(config, folder)]
@@ -62,6 +63,12 @@ def train_in_subprocesses(
 
     cores = allocated_cores()
     at_once = min(len(waiting), max(cores // (config["workers"] or 1), 1))
+    if in_turn and at_once > 1:
+        at_once = 1
+        callbacks.display.say(
+            "The simulator writes as it steps, perhaps to a scratch file, so the seeds take turns. "
+            "If its copies share no file, --workers 1 runs them at once."
+        )
     environment = parallel.variables(cores // at_once, platform == "cpu")
     interruption, display = callbacks.interruption, Shared(callbacks.display)
 

@@ -2,7 +2,7 @@
 
 import queue
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -22,35 +22,36 @@ class WorkerSimulators:
     independent = True
     gaps = False
 
-    def __init__(self, opener: Opener, count: int, workers: int, timeout: float) -> None:
+    def __init__(
+        self, opener: Opener, count: int, workers: int, timeout: float, in_turn: bool = False
+    ) -> None:
+        """With `in_turn`, only one worker runs at a time, as copies may share a scratch file."""
         self.count = count
-        self._timeout = timeout
+        self._timeout, self._in_turn = timeout, in_turn
         shares = np.array_split(np.arange(count), min(workers, count))
         self._shares = [slice(int(share[0]), int(share[-1]) + 1) for share in shares]
         self._children: list[Child] = []
         try:
-            for share in self._shares:
-                self._children.append(_start(opener, share))
-            descriptions = [self._reply(worker) for worker in range(len(shares))]
+            descriptions = self._replies(self._started(opener))
         except BaseException:
             self.close()
             raise
         self.description: Description = descriptions[0]
 
     def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
-        asked = []
+        requests = {}
         for worker, share in enumerate(self._shares):
             if places := [at for at, i in enumerate(indices) if share.start <= i < share.stop]:
                 local = [indices[at] - share.start for at in places]
-                self._children[worker].channel.send(("reset", local, [seeds[at] for at in places]))
-                asked.append(worker)
-        return np.concatenate(self._replies(asked))
+                requests[worker] = "reset", local, [seeds[at] for at in places]
+        return np.concatenate(self._replies(self._asked(requests)))
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
-        for child, share in zip(self._children, self._shares, strict=True):
-            wanted = None if running is None else running[share]
-            child.channel.send(("step", actions[share], wanted))
-        parts = self._replies(range(len(self._children)))
+        requests = {
+            worker: ("step", actions[share], None if running is None else running[share])
+            for worker, share in enumerate(self._shares)
+        }
+        parts = self._replies(self._asked(requests))
         return Outcome(*map(np.concatenate, zip(*parts, strict=True)))
 
     def remake(self, indices: list[int], changes: dict[str, Any]) -> None:
@@ -63,9 +64,20 @@ class WorkerSimulators:
         for child in self._children:
             child.stop()
 
-    def _replies(self, workers: Iterable[int]) -> list[Any]:
+    def _started(self, opener: Opener) -> Iterator[int]:
+        for worker, share in enumerate(self._shares):
+            self._children.append(_start(opener, share))
+            yield worker
+
+    def _asked(self, requests: dict[int, Any]) -> Iterator[int]:
+        for worker, request in requests.items():
+            self._children[worker].channel.send(request)
+            yield worker
+
+    def _replies(self, workers: Iterator[int]) -> list[Any]:
+        """`workers` sets each one to work as it yields its number."""
         replies, causes = [], dict[int, TrimtabError]()
-        for worker in workers:
+        for worker in workers if self._in_turn else list(workers):
             try:
                 replies.append(self._reply(worker))
             except EpisodeFailure as failure:
