@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import gymnasium
@@ -39,6 +40,19 @@ def test_a_minari_dataset_by_id_and_by_folder(monkeypatch, tmp_path):
         assert (ended.terminated[-1], cut.terminated[-1], cut.truncated[-1]) == (True, False, True)
     with pytest.raises(trimtab.UsageError, match=r"episode 0: observation should be"):
         read_dataset("swing-v0", interface_of(Aim))
+
+
+@pytest.mark.parametrize("name", ["theirs-v0", "datasets/theirs-v0"])
+def test_a_minari_dataset_with_no_spaces_runs_no_code(name, monkeypatch, tmp_path):
+    pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+    (folder := Path("datasets/theirs-v0/data")).mkdir(parents=True)
+    spec = gymnasium.envs.registration.EnvSpec("Trap-v0", "os:mkdir", kwargs={"path": "ran"})
+    stored = {"env_spec": spec.to_json(), "data_format": "hdf5"}
+    (folder / "metadata.json").write_text(json.dumps(stored))
+    with pytest.raises(trimtab.UsageError, match="does not state its spaces"):
+        read_dataset(name, interface_of(Aim))
+    assert not Path("ran").exists()
 
 
 def test_batches_take_their_share_from_a_log(train):

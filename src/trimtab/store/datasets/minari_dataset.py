@@ -1,5 +1,6 @@
 """Episodes from a Minari dataset."""
 
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ import numpy as np
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.spaces.interface import Interface
 from trimtab.store.datasets.recordings import Recording
+
+_SPACES = "observation_space", "action_space"
+_MALFORMED = ValueError, LookupError, TypeError, AttributeError, AssertionError
 
 
 def data_folder(name: str) -> Path | None:
@@ -26,9 +30,20 @@ def open_dataset(name: str) -> Any:
             f"There is no file {name}. If it is a Minari dataset, install the minari extra."
         ) from None
     try:
-        folder = data_folder(name)
-        return minari.MinariDataset(folder) if folder else minari.load_dataset(name)
-    except (OSError, ValueError, ImportError) as error:
+        folder = data_folder(name) or minari.storage.get_dataset_path(name) / "data"
+        metadata = json.loads((folder / "metadata.json").read_bytes())
+        # Minari would make the environment that the dataset names, which may be any code.
+        if not all(isinstance(metadata.get(key), str) for key in _SPACES):
+            raise UsageError(
+                f"{name} does not state its spaces, and Minari would run the code that it names to "
+                "find them. If you trust it, open it with minari.MinariDataset, and add "
+                f"{' and '.join(_SPACES)} to its metadata.json, as minari.serialization."
+                "serialize_space writes them."
+            )
+        return minari.MinariDataset(folder)
+    except TrimtabError:
+        raise
+    except (OSError, ImportError, *_MALFORMED) as error:
         raise UsageError(
             f"{name} is no file, and no Minari dataset that opens here ({error})."
         ) from None
