@@ -255,3 +255,166 @@ def test_a_reward_function_reads_text_and_the_next_columns_of_a_last_step():
         text, reward=lambda now, after: after["obs"] + (now["mode"] == "hand")
     )
     assert rewards == [2, 8]
+
+
+ROWS = 600
+NOISE = np.random.default_rng(0).normal(size=ROWS)
+
+
+def write_with(**extra):
+    """One trial whose observation counts its rows, beside other columns."""
+    plain = {"obs": np.arange(ROWS), "action": np.full(ROWS, 5), "reward": np.ones(ROWS)}
+    pl.DataFrame(plain | extra).write_csv("log.csv")
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"id": (0.1 * NOISE).round(2)},
+        {"id": np.arange(ROWS), "unit": ["bar"] * ROWS},
+        {"cycle": (50 + NOISE).round(1), "time": np.arange(ROWS)},
+        {"T": (80 * np.exp(-np.arange(ROWS) / 1_800)).round(2)},
+        {"T": (20 + NOISE).round(1), "Ts": (20 + NOISE.cumsum()).round(1)},
+        {"t (°C)": np.linspace(80, 20, ROWS)},
+        {"calibrated": ["2026-01-05 08:00"] * ROWS},
+    ],
+)
+def test_a_measurement_is_taken_for_no_label_and_no_clock(extra):
+    write_with(**extra)
+    assert observed() == [list(range(ROWS))]
+
+
+@pytest.mark.parametrize(
+    ("extra", "setting"),
+    [
+        ({"id": (3 * NOISE).round()}, "episode_column"),
+        ({"cycle": list("abcd") * (ROWS // 4)}, "episode_column"),
+        ({"run": np.arange(ROWS) // 50 % 2}, "episode_column"),
+        ({"T": np.linspace(80, 20, ROWS)}, "time_column"),
+        ({"T": 80 - 60 * np.exp(-np.arange(ROWS) / 900)}, "time_column"),
+        ({"t": np.random.default_rng(0).permutation(ROWS)}, "time_column"),
+        ({"Klokke": np.arange(ROWS)[::-1]}, "time_column"),
+        ({"time": (NOISE**2).cumsum(), "step": np.arange(ROWS)}, "time_column"),
+        ({"time": np.repeat([1.0, 1.4], ROWS // 2).cumsum()}, "time_column"),
+        ({"time": np.repeat([1, 10], [400, 200]).cumsum()}, "time_column"),
+    ],
+)
+def test_a_doubt_about_a_label_or_a_clock_names_the_setting_that_settles_it(extra, setting):
+    write_with(**extra)
+    with pytest.raises(trimtab.UsageError, match=f"demonstrations.{setting}"):
+        observed()
+    assert observed(**{setting: None}) == [list(range(ROWS))]
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "step"),
+    [("time", 46_082, 1 / 1_440), ("time", 46_082, 60), ("time", 1.77e12, 6e4), ("t [min]", 0, 1)],
+)
+def test_the_period_is_in_seconds(name, first, step):
+    write_with(**{name: first + step * np.arange(ROWS) / 2})
+    interface = Source(Aim, {"low": [0], "high": [10]}).open(1).description.interface
+    (log := Log(Path("log.csv"), Demonstrations(()))).recordings(interface)
+    assert log.stated.period == 30
+
+
+def test_rows_that_share_a_time_belong_to_different_trials():
+    write_with(id=np.arange(ROWS) % 2, time=np.arange(ROWS) // 2)
+    assert observed() == [list(range(0, ROWS, 2)), list(range(1, ROWS, 2))]
+
+
+def write_successes(flag, labels=True):
+    """Three episodes of five rows, each paid 1 on its last."""
+    last = np.arange(15) % 5 == 4
+    columns = {"obs": np.arange(15), "action": [5] * 15, "reward": last * 1.0}
+    columns |= {"episode": np.arange(15) // 5} if labels else {}
+    pl.DataFrame(columns | ({flag: last} if flag else {})).write_csv("log.csv")
+
+
+def endings(path="log.csv", **own):
+    return [(len(r.rewards), r.rewards.sum(), r.terminated) for r in recordings(path, **own)]
+
+
+@pytest.mark.parametrize(
+    ("flag", "labels"),
+    [("done", True), ("next.done", True), ("success", True), ("success", False), ("Ziel", True)],
+)
+def test_a_last_reward_under_an_unknown_flag_is_refused_until_the_flag_is_named(flag, labels):
+    write_successes(flag, labels)
+    with pytest.raises(trimtab.UsageError, match=f"{flag}.*terminated_column"):
+        endings()
+    assert endings(terminated_column=flag) == [(5, 1, True)] * 3
+
+
+@pytest.mark.parametrize("flag", [None, "truncated"])
+def test_a_last_reward_is_dropped_only_on_request(flag):
+    write_successes(flag)
+    with pytest.raises(trimtab.UsageError, match="terminated_column"):
+        endings()
+    assert endings(terminated_column=None) == [(4, 0, False)] * 3
+
+
+@pytest.mark.parametrize("has_success", [True, False])
+@pytest.mark.parametrize("flagged_rows", [1, 2])
+def test_lerobot_parquet_needs_no_column_named(has_success, flagged_rows):
+    episode, frame = np.divmod(np.arange(15), 5)
+    won = (frame == 4) & (episode != 1)
+    columns = {
+        "observation.image": [{"bytes": b"\x89PNG", "path": "a.png"}] * 15,
+        "observation.state": [[float(n)] for n in range(15)],
+        "action": [[5.0]] * 15,
+        "timestamp": np.float32(frame / 30),
+        "frame_index": frame,
+        "episode_index": episode,
+        "index": np.arange(15),
+        "task_index": [0] * 15,
+        "next.reward": np.float32(won),
+        "next.done": frame > 4 - flagged_rows,
+    }
+    pl.DataFrame(columns | ({"next.success": won} if has_success else {})).write_parquet(
+        "a.parquet"
+    )
+    assert endings("a.parquet") == [(5, 1, True), (4, 0, False), (5, 1, True)]
+
+
+def test_columns_can_be_given_by_position():
+    rows = [f"2026-03-01 08:{minute:02}:00;{minute},5;7,5;-1" for minute in (0, 1, 2, 47, 48)]
+    own = {"observation_columns": ["2"], "action_columns": ["3"], "reward_column": "4"}
+    for header in [], ["when;level;valve;profit"]:
+        Path("log.csv").write_text("\n".join(header + rows))
+        assert observed(**own) == [[0.5, 1.5, 2.5], [47.5, 48.5]]
+    Path("log.csv").write_text("\n".join(rows))
+    with pytest.raises(trimtab.UsageError, match="positions from 1 to 4"):
+        observed(**own | {"observation_columns": ["0"]})
+
+
+def test_unused_columns_of_parquet_may_hold_anything():
+    columns = {
+        "picture": [b"\xff\x00"] * 3,
+        "id": [b"\xff", b"\xfe", b"\xff"],
+        "ragged": [[1.0], [1.0, 2.0], []],
+        "late": [None, [1.0, 2.0], [3.0, 4.0]],
+        "nested": [[[1], [2, 3]]] * 3,
+        "tags": [["a"], ["b", "c"], []],
+        "nothing": [None] * 3,
+        "wait": [timedelta(seconds=1)] * 3,
+        "mode": pl.Series(["a", "b", "a"], dtype=pl.Enum(["a", "b"])),
+        "obs": [[1.0], [2.0], [3.0]],
+        "action": [[5.0], [5.0], None],
+        "reward": [1, 1, None],
+    }
+    pl.DataFrame(columns).write_parquet("log.parquet")
+    assert observed("log.parquet") == [[1, 2, 3]]
+    with pytest.raises(trimtab.UsageError, match="ragged cannot be read, as it holds lists"):
+        observed("log.parquet", observation_columns=["ragged"])
+
+
+@pytest.mark.parametrize("unit", ["M8[s]", "M8[m]", "M8[D]", "M8[ns]", "m8[s]"])
+def test_arrays_may_have_any_unit_of_time_and_anything_beside_them(unit):
+    used = {"obs": np.arange(5, dtype=">f2"), "action": [5] * 5, "reward": [1] * 5}
+    other = {"gains": np.eye(9), "notes": np.array([{}] * 5), "phasor": np.ones(5, complex)}
+    other |= {"operator": np.array([b"M\xfcller"] * 5)}
+    np.savez("log.npz", time=(1_000 * np.array([0, 1, 2, 50, 51])).astype(unit), **used, **other)
+    assert observed("log.npz") == [[0, 1, 2], [3, 4]]
+    np.savez("log.npz", **used | {"obs": np.arange(6)})
+    with pytest.raises(trimtab.UsageError, match="has 6 rows, and the other arrays 5"):
+        observed("log.npz")

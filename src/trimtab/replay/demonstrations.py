@@ -25,7 +25,9 @@ class Demonstrations:
     share: float | None = setting(
         None, "Their share of each batch. If none, they join replay for good.", above=0, most=1
     )
-    observation_columns: tuple[str, ...] = setting((), "A log's names for the observation.")
+    observation_columns: tuple[str, ...] = setting(
+        (), "A log's names for the observation, or positions from 1."
+    )
     action_columns: tuple[str, ...] = setting((), "A log's names for the action.")
     reward_column: str = setting("reward", "A log's name for the reward.")
     reward: Reference | None = setting(
@@ -33,6 +35,9 @@ class Demonstrations:
     )
     time_column: str | None = setting("auto", "A log's name for the time.")
     episode_column: str | None = setting("auto", "A log's name for what tells trials apart.")
+    terminated_column: str | None = setting(
+        "auto", "A log's name for the flag of a step that nothing can follow."
+    )
     decimal: Literal["point", "comma"] | None = setting(
         None, "A log's decimal mark, where its numbers do not show it."
     )

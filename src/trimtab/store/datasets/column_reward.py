@@ -51,7 +51,7 @@ class LoggedColumns(Mapping[str, np.ndarray]):
         self.unchanged: dict[str, None] = {}
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if (column := self._table.find([name])) is None:
+        if (column := self._table.find([str(name)])) is None:
             hint = did_you_mean(name, self)
             raise UsageError(f"demonstrations.reward reads {name}, which the log lacks.{hint}")
         values = self._values(column)

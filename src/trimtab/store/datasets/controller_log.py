@@ -4,6 +4,7 @@ A row holds an observation, the action taken on it, and the reward and flags tha
 """
 
 import math
+import re
 from collections.abc import Sequence
 from itertools import count, pairwise, takewhile
 from pathlib import Path
@@ -15,10 +16,13 @@ from trimtab.replay.demonstrations import Demonstrations
 from trimtab.spaces.actions import Bounds
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import Field
+from trimtab.spaces.stated import Stated
 from trimtab.store.datasets.column_reward import computed_rewards
+from trimtab.store.datasets.flags import Flags
 from trimtab.store.datasets.plausibility import require_whole_range
 from trimtab.store.datasets.recordings import Recording
 from trimtab.store.datasets.timeline import Timeline, find_timeline
+from trimtab.store.tables.names import listed
 from trimtab.store.tables.sheet import Hints
 from trimtab.store.tables.table import Table
 
@@ -26,10 +30,8 @@ Names = list[list[str]]
 """For each number, the names that its column may have."""
 
 SAMPLE = 5_000
-_OBSERVED, _ACTED = ["observation", "obs", "observations"], ["action", "act", "actions"]
-_TERMINATED = ["terminated", "terminal", "terminals", "termination", "terminations", "is_terminal"]
-_TRUNCATED = ["truncated", "truncation", "truncations", "timeout", "timeouts"]
-_DONE = ["done", "dones", "is_done", "is_last"]
+_OBSERVED = ["observation", "obs", "observations", "observation.state"]
+_ACTED = ["action", "act", "actions"]
 
 
 class Log:
@@ -43,15 +45,12 @@ class Log:
         ]
         landmarks += [*usual, *(f"{name}_0" for name in usual)]
         self._table = Table(path, Hints(landmarks, settings.decimal, group="demonstrations."))
-        if not self._table.header:
-            raise UsageError(
-                f"{path} has no header. It needs a line that names its columns, such as: "
-                "obs_0,obs_1,action,reward"
-            )
         self.notice = ""
         """What `recordings` understood."""
         self.observed: list[str] = []
         """The column that it took each number of a frame from."""
+        self.stated = Stated()
+        """The names and units of the columns that it read, and the period of their rows."""
 
     def sizes(self) -> tuple[int, int]:
         """How many numbers an observation has, and an action, by the columns alone."""
@@ -87,11 +86,16 @@ class Log:
         paid = [] if settings.reward else self._find([self._reward_names], "reward_column")
         if not len(table):
             return []
-        flags = [table.find(names) for names in (_TERMINATED, _TRUNCATED, _DONE)]
-        used = [*observed, *acted, *paid, *(column for column in flags if column is not None)]
+        flags = Flags(table, settings.terminated_column)
+        used = [*observed, *acted, *paid, *flags.columns]
         timeline = find_timeline(table, used, settings.time_column, settings.episode_column)
         self._order = timeline.order
         self._require_decisions(timeline, interface.action_repeat)
+        named = self._names(observed, "observation"), self._names(acted, "action")
+        self.stated = Stated(*named, timeline.period)
+        Stated(_keys(interface)).require_same(
+            self.stated, "The observation space", str(table.path), "The keys of a Dict are sorted."
+        )
 
         frames, actions = self._frames(observed, interface), self._numbers(acted)
         # A row with no action at all holds only the final observation of its episode.
@@ -102,7 +106,8 @@ class Log:
             raise self._error(row, f"{table.name(acted[index])} is {value}, not {allowed}")
         if settings.check_range and acts.any() and isinstance(bounds := interface.bounds, Bounds):
             require_whole_range(table.path, list(map(table.name, acted)), actions[acts], bounds)
-        terminated, truncated = self._flags(*flags)
+        logged = self._numbers(paid)[:, 0] if paid else None
+        terminated, truncated = flags.read(timeline, logged)
         breaks = timeline.breaks | ((terminated | truncated)[:-1] & acts[1:]) | ~acts[:-1]
         following = None
         if table.find((later := [[f"next {n}" for n in names] for names in wanted])[0]) is not None:
@@ -112,8 +117,11 @@ class Log:
         is_last = np.append(breaks, True)
         # After a termination all is worth 0, whatever it looks like.
         is_step = acts & (~is_last | terminated | (following is not None))
-        if paid:
-            rewards, doubts = self._numbers(paid)[:, 0], list[str]()
+        is_final = acts & (is_last | np.append(~acts[1:], True))
+        flags.require_no_other_flag(used, self._order, is_final, acts & ~is_final)
+        if logged is not None:
+            flags.require_no_lost_reward(self._order, logged, is_final, acts & ~is_step)
+            rewards, doubts = logged, list[str]()
         else:
             rewards, doubts = computed_rewards(table, settings, self._order, is_step, is_last)
         for row in np.flatnonzero(is_step & ~np.isfinite(rewards))[:1]:
@@ -130,7 +138,7 @@ class Log:
         widths = [n for f in interface.fields for n in f.choices or [1] * f.size]
         self.observed = np.repeat(list(map(table.name, observed)), widths).tolist()
         roles = {"observation": observed, "action": acted, "reward": paid}
-        notes = [f"{k} from {_listed(list(map(table.name, v)))}" for k, v in roles.items() if v]
+        notes = [f"{k} from {listed(list(map(table.name, v)))}" for k, v in roles.items() if v]
         if alone := len(is_last.nonzero()[0]) - len(recordings):
             notes.append(f"{alone:,} row(s) that no other follows or precedes, and make no step")
         notes = [*table.form, *notes, *doubts, *timeline.notes]
@@ -146,19 +154,18 @@ class Log:
     @property
     def _reward_names(self) -> list[str]:
         name = self._settings.reward_column
-        return [name, "rewards"] if name == "reward" else [name]
+        return [name, "rewards", "next.reward"] if name == "reward" else [name]
 
     def _find(self, wanted: Names, setting: str) -> list[int]:
-        columns, table = [], self._table
-        for names in wanted:
-            if (column := table.find(names)) is None:
-                other = ", or a function in demonstrations.reward" * (setting == "reward_column")
-                raise UsageError(
-                    f"{table.path} has no column {names[0]}, only {_listed(table.header, 40)}. "
-                    f"Rename one, or give its name in demonstrations.{setting}{other}."
-                )
-            columns.append(column)
-        return columns
+        other = ", or a function in demonstrations.reward" * (setting == "reward_column")
+        return [self._table.require(names, setting, other) for names in wanted]
+
+    def _names(self, columns: list[int], kind: str) -> tuple[str, ...]:
+        """Those of the columns, unless they are as bare as `obs_0`."""
+        found = tuple(map(self._table.name_with_unit, columns))
+        is_chosen = self._table.header and getattr(self._settings, f"{kind}_columns")
+        is_bare = all(re.fullmatch(r"(?i)(obs|act)[\w.]*", name) for name in found)
+        return found if is_chosen or (self._table.header and not is_bare) else ()
 
     def _numbers(self, columns: list[int]) -> np.ndarray:
         """[N, columns] in the order of time."""
@@ -180,26 +187,6 @@ class Log:
                     raise self._error(row, f"{field.name} is not one of its choices")
         return np.concatenate(parts, axis=1, dtype=float)
 
-    def _flags(self, *columns: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Terminated and truncated, from the columns of those and of done."""
-
-        def flag(column: int | None) -> np.ndarray:
-            if column is None:
-                return np.zeros(len(self._table), bool)
-            values = np.nan_to_num(self._numbers([column])[:, 0])
-            for row in np.flatnonzero((values != 0) & (values != 1))[:1]:
-                raise self._error(row, f"{self._table.name(column)} is {values[row]:g}, not 0 or 1")
-            return values == 1
-
-        terminated, truncated, done = map(flag, columns)
-        if columns[:2] == (None, None) and columns[2] is not None:
-            raise UsageError(
-                f"{self._table.path} has a column {self._table.name(columns[2])}, which could "
-                "mean two things. Name it terminated if nothing can follow, or truncated if time "
-                "ran out."
-            )
-        return done & ~truncated if columns[0] is None else terminated, truncated | done
-
     def _require_decisions(self, timeline: Timeline, repeat: int) -> None:
         spanned = self._settings.steps_per_row or (repeat if timeline.stride == repeat else 1)
         if spanned != repeat:
@@ -217,8 +204,11 @@ def _encoded(numbers: np.ndarray, interface: Interface) -> list[np.ndarray]:
     return [f.one_hot(values) if f.choices else f.from_origin(values) for f, values in pairs]
 
 
-def _listed(names: list[str], most: int = 8) -> str:
-    return ", ".join(names if len(names) <= most else [*names[: most - 2], "…", names[-1]])
+def _keys(interface: Interface) -> tuple[str, ...]:
+    """For each number of an observation, its key in a Dict, with an index if that has several."""
+    if not all(field.path and isinstance(field.path[0], str) for field in interface.fields):
+        return ()
+    return tuple(names[0] for field in interface.fields for names in _field_names(field))
 
 
 def _chosen(given: Sequence[str], usual: Names, setting: str) -> Names:

@@ -1,35 +1,35 @@
 """Puts a log's rows in the order in which they happened, and finds where that order breaks."""
 
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import polars as pl
 
 from trimtab.core.errors import UsageError
-from trimtab.store.tables import clock, names
+from trimtab.spaces.stated import name_and_unit
+from trimtab.store.datasets.labels import label_columns, labels_in
+from trimtab.store.tables import clock
 from trimtab.store.tables.table import Table
 
 AUTO = "auto"
 MOST_EARLY, MOST_LATE = 0.02, 0.2
 """The shares of rows that may come under half a period after the last, or miss a few samples."""
+STRETCH, MOST_DRIFT = 50, 1.25
+"""The least rows of a stretch, and how many times longer one stretch's period may be."""
 
-_NUMBERED = "( ?(id|no|nr|num|number|index|idx))?"
-_EPISODE = f"(episode|episodio|episodes){_NUMBERED}"
-_LABEL = (
-    "id|(ep|trial|run|batch|lot|traj|trajectory|rollout|experiment|test|cycle|env|environment|"
-    f"worker|unit|versuch|lauf|essai|ensayo){_NUMBERED}"
+_UNIT = f"( ?({'|'.join(clock.UNITS)}|utc|local))?"
+_TIME = f"((unix |epoch |posix )?(time|time ?stamp)|unixtime|date ?time){_UNIT}"
+_RARER = (
+    "((sim|elapsed) ?time|elapsed|zeit|uhrzeit|zeitstempel|heure|horodatage|tiempo|hora|tijd|"
+    f"seconds|secs|millis|milliseconds){_UNIT}"
 )
-_UNIT = "( ?(s|ms|us|ns|sec|secs|seconds|min|minutes|h|hours|utc|local))?"
-_TIMES = (
-    f"((unix |epoch |posix )?(time|time ?stamp)|unixtime|date ?time){_UNIT}",
-    f"((sim|elapsed) ?time|elapsed|x value|t|ts|zeit|uhrzeit|zeitstempel|temps|heure|horodatage|"
-    f"tiempo|hora|tempo|tijd|seconds|secs|millis|milliseconds){_UNIT}",
-    "(time ?|episode ?)?step",
-)
+_MAYBE = f"(x value|t|ts|temps|tempo){_UNIT}"
+"""These may as well be temperatures or positions."""
+_STEP = "(time ?|episode ?)?step|frame index"
 _DATE = "date|datum|fecha|data"
 _CLOCK = r"\d:\d\d|^\d+[-./]\w+[-./]\d+$"
+_WAY_OUT = "Name the demonstrations.time_column, or set it to none if rows are in order and even"
 
 
 @dataclass(frozen=True)
@@ -38,89 +38,72 @@ class Timeline:
     """[N] the table's rows, one episode after another."""
     breaks: np.ndarray
     """[N − 1] whether the row after each, in that order, does not follow from it."""
+    notes: list[str] = field(default_factory=list)
+    period: float | None = None
+    """From row to row, in seconds. Times that state no unit are taken for seconds."""
     stride: float | None = None
     """From row to row, in a column that counts steps."""
-    notes: list[str] = field(default_factory=list)
+    is_reversed: bool = False
 
 
 def find_timeline(
     table: Table, used: Collection[int], time_column: str | None, episode_column: str | None
 ) -> Timeline:
     """`used` columns hold observations, actions and rewards. A setting of None means no column."""
-    label_columns = _label_columns(table, used, episode_column)
-    labels = _labels(table, label_columns)
-    notes = [f"episodes by {table.name(column)}" for column in label_columns]
-    refusals = []
-    for column in _time_columns(table, [*used, *label_columns], time_column):
-        try:
+    clocks = _named(table, time_column, "time_column")
+    clocks = _named_like_clocks(table, used) if time_column == AUTO else clocks
+    columns = _named(table, episode_column, "episode_column")
+    columns = label_columns(table, used, clocks) if episode_column == AUTO else columns
+    labels = labels_in(table, columns)
+    notes = [f"episodes by {table.name(column)}" for column in columns]
+    if time_column == AUTO and not clocks:
+        others = table.readable([*used, *columns])
+        clocks = [column for column in others if _holds_times(table, column)]
+        clocks = clocks or [column for column in others if _counts_evenly(table, column)]
+    for column in clocks:
+        is_sure = (
+            time_column != AUTO or _holds_times(table, column) or _has_time_unit(table, column)
+        )
+        is_sure = is_sure or column in table.matching(f"{_TIME}|{_RARER}|{_STEP}")
+        if is_sure:
             return _by_clock(table, column, labels, notes)
-        except UsageError as error:
-            refusals.append(error)
-            notes = [*notes, f"{table.name(column)} is no even clock, and is not used"]
-    if refusals:
-        raise refusals[0]
+        if timeline := _by_doubtful_clock(table, column, labels, notes):
+            return timeline
     order = np.arange(len(table))
     if np.count_nonzero(np.diff(labels)) > len(table) / 2:  # They take turns.
         order = labels.argsort(kind="stable")
     breaks = (np.diff(labels[order]) != 0) | np.isin(order[1:], table.restarts)
-    return Timeline(order, breaks, None, [*notes, "no times, so rows are taken to be in order"])
+    return Timeline(order, breaks, [*notes, "no times, so rows are taken to be in order"])
 
 
-def _named(table: Table, name: str, setting: str) -> int:
-    if (column := table.find([name])) is None:
-        raise UsageError(
-            f"demonstrations.{setting} is {name}, but {table.path} has only "
-            f"{', '.join(table.header)}."
-        )
-    return column
+def _named(table: Table, name: str | None, setting: str) -> list[int]:
+    return [] if name in (None, "", AUTO) else [table.require([str(name)], setting)]
 
 
-def _matching(table: Table, pattern: str, but: Collection[int] = ()) -> list[int]:
-    titles = enumerate(map(names.words, table.header))
-    return [place for place, title in titles if place not in but and re.fullmatch(pattern, title)]
-
-
-def _label_columns(table: Table, used: Collection[int], named: str | None) -> list[int]:
-    if named != AUTO:
-        return [_named(table, named, "episode_column")] if named else []
-    found = _matching(table, _EPISODE)
-    found += [
-        n for n in _matching(table, _LABEL, used) if 2 * table.cells(n).n_unique() <= len(table)
-    ]
-    others = (column for column in range(table.width) if column not in used)
-    return found or [column for column in others if _counts_episodes(table, column)][:1]
-
-
-def _counts_episodes(table: Table, column: int) -> bool:
-    """Whether it goes 1, 1, 1, 2, 2, …, under whatever name."""
-    runs = table.cells(column).rle().struct.unnest()
-    values = runs["value"].cast(pl.Float64, strict=False).to_numpy()
-    is_counter = len(runs) > 1 and values[0] in (0, 1) and (np.diff(values) == 1).all()
-    return bool(is_counter and (runs["len"] > 1).all())
-
-
-def _labels(table: Table, columns: list[int]) -> np.ndarray:
-    """[N] for each row, the first row that has its labels."""
-    if not columns:
-        return np.zeros(len(table), int)
-    cells = pl.DataFrame([table.cells(column) for column in columns])
-    # Merged cells leave a label on its first row only.
-    filled = cells.select(pl.all().cast(pl.String).replace("", None).forward_fill())
-    first = filled.with_row_index("row").select(pl.col("row").min().over(filled.columns))
-    return first.to_series().to_numpy().astype(int)
-
-
-def _time_columns(table: Table, used: Collection[int], named: str | None) -> Iterator[int]:
-    if named != AUTO:
-        yield from [_named(table, named, "time_column")] if named else []
-        return
-    usual, rarer, steps = _TIMES
-    stamps = [n for n in _matching(table, _DATE, used) if _shows(table, n, r"\d:\d\d")]
-    found = [*_matching(table, usual), *_matching(table, rarer, used), *_matching(table, steps)]
+def _named_like_clocks(table: Table, used: Collection[int]) -> list[int]:
+    """The likeliest comes first."""
+    readable = set(table.readable(used))
     # A spreadsheet's dates may all end in 00:00, beside a column for the time of day.
-    found = [*(n for n in stamps if 2 * table.cells(n).n_unique() > len(table)), *found]
-    others = (column for column in range(table.width) if column not in used)
-    yield from found or (column for column in others if _is_a_clock(table, column))
+    stamps = [
+        n
+        for n in table.matching(_DATE)
+        if n in readable
+        and _shows(table, n, r"\d:\d\d")
+        and 2 * table.cells(n).n_unique() > len(table)
+    ]
+    maybe = [n for n in table.matching(_MAYBE) if n in readable and not _has_other_unit(table, n)]
+    timed = [n for n in maybe if not table.name(n).startswith("T") or _has_time_unit(table, n)]
+    found = [*stamps, *table.matching(_TIME), *table.matching(_RARER, used), *timed]
+    return list(dict.fromkeys([*found, *table.matching(_STEP), *maybe]))
+
+
+def _has_time_unit(table: Table, column: int) -> bool:
+    return clock.unit_of(table, column) is not None
+
+
+def _has_other_unit(table: Table, column: int) -> bool:
+    has_unit = name_and_unit(table.name_with_unit(column))[1]
+    return bool(has_unit) and not (_has_time_unit(table, column) or _holds_times(table, column))
 
 
 def _shows(table: Table, column: int, pattern: str) -> bool:
@@ -129,42 +112,86 @@ def _shows(table: Table, column: int, pattern: str) -> bool:
     return 2 * sum(found) > len(found)
 
 
-def _is_a_clock(table: Table, column: int) -> bool:
-    """Whether it holds times of day or dates, or counts up evenly and starts again."""
-    if table.cells(column).dtype.is_temporal() or _shows(table, column, _CLOCK):
-        return True
+def _holds_times(table: Table, column: int) -> bool:
+    """Whether it holds dates or times of day, and these change."""
+    cells = table.cells(column)
+    return (cells.dtype.is_temporal() or _shows(table, column, _CLOCK)) and cells.n_unique() > 1
+
+
+def _counts_evenly(table: Table, column: int) -> bool:
+    """Whether it counts down evenly, or counts up evenly but for some jumps."""
     steps = np.diff(table.numbers_if_any(column))
-    rises = steps[steps > 0]
-    is_even = len(rises) > len(steps) / 2 and np.allclose(rises, rises[0], 0.01, 0)
-    return bool(is_even and (steps < 0).any() and (abs(steps) > 0).all())
+    if len(steps) < 3 or not (abs(steps) > 0).all() or _has_other_unit(table, column):
+        return False
+    usual = np.quantile(steps, 0.5, method="lower")
+    is_even = np.isclose(steps, usual, 0.01, 0)
+    return bool(is_even.mean() > 0.6 and (usual < 0 or not is_even.all()))
+
+
+def _by_doubtful_clock(
+    table: Table, column: int, labels: np.ndarray, notes: list[str]
+) -> Timeline | None:
+    """For plain numbers whose name does not say that they are times. None if they are not."""
+    try:
+        timeline = _by_clock(table, column, labels, notes)
+    except UsageError:
+        order = labels.argsort(kind="stable")
+        steps = np.diff(table.numbers_if_any(column)[order])[np.diff(labels[order]) == 0]
+        only_rises = (steps > 0).sum() > 10 * (steps < 0).sum()
+        if table.name(column).startswith("T") and not only_rises:
+            return None  # A temperature.
+        raise
+    if timeline.is_reversed:
+        raise UsageError(
+            f"In {table.path}, {table.name(column)} falls evenly. It may be the time with the "
+            f"newest row first, or something that was measured. {_WAY_OUT}."
+        )
+    return timeline if column in table.matching(_MAYBE) else replace(timeline, period=None)
 
 
 def _by_clock(table: Table, column: int, labels: np.ndarray, notes: list[str]) -> Timeline:
-    name, dates = table.name(column), _matching(table, _DATE, [column])
-    way_out = "Name another demonstrations.time_column, or none if the rows are in order and even"
+    name, dates = table.name(column), set(table.matching(_DATE)) & set(table.readable([column]))
     times = clock.seconds(table, column, min(dates, default=None))
     for row in np.flatnonzero(~np.isfinite(times))[:1]:
-        raise table.error(row, f"{name} is {table.cells(column)[int(row)]!r}, no time. {way_out}")
+        raise table.error(row, f"{name} is {table.cells(column)[int(row)]!r}, no time. {_WAY_OUT}")
 
     order = labels.argsort(kind="stable")
     steps = np.where(np.diff(labels[order]), np.nan, np.diff(times[order]))
-    if (steps < 0).sum() > (steps > 0).sum():
+    if is_reversed := bool((steps < 0).sum() > (steps > 0).sum()):
         order, steps, notes = order[::-1], -steps[::-1], [*notes, "newest first"]
-    rising = steps[steps > 0]
-    period = float(np.quantile(rising, 0.5, method="lower")) if len(rising) else np.nan
-    early = (steps == 0) | ((steps > 0) & (steps < 0.45 * period))
-    late = steps > 1.55 * period
-    for uneven, most in (early, MOST_EARLY), (late & (steps < 10 * period), MOST_LATE):
+    usual = (
+        float(np.quantile(steps[steps > 0], 0.5, method="lower")) if (steps > 0).any() else np.nan
+    )
+    early, late = (steps == 0) | ((steps > 0) & (steps < 0.45 * usual)), steps > 1.55 * usual
+    breaks = early | late | ~(steps > 0)
+    # One long gap lies between two trials. Several in a row are a slower log.
+    missed = late & ((steps < 10 * usual) | np.append(late[1:], False))
+    faults = [(early, MOST_EARLY), (missed, MOST_LATE), (_drifting(steps, ~breaks), 0)]
+    for uneven, most in faults:
         if uneven.sum() > most * len(steps):
             place = uneven.argmax()
             raise table.error(
                 order[place + 1],
-                f"{name} moves by {steps[place]:g}, but as a rule by {period:g}, so the rows are "
+                f"{name} moves by {steps[place]:g}, but as a rule by {usual:g}, so the rows are "
                 "unevenly sampled. Resample them, or if trials take turns, name their "
-                f"demonstrations.episode_column. {way_out}",
+                f"demonstrations.episode_column. {_WAY_OUT}",
             )
-    notes = [*notes, f"{name} moves by {period:.6g} a row"] if len(rising) else notes
-    if gaps := np.count_nonzero(early | late):
-        notes.append(f"{gaps:,} gap(s) in time")
-    stride = period if column in _matching(table, _TIMES[2]) else None
-    return Timeline(order, early | late | ~(steps > 0), stride, notes)
+    # Times may be rounded, so the mean is truer than any one step.
+    period = None if breaks.all() else float(f"{steps[~breaks].mean():.6g}")
+    notes = [*notes, *[f"{name} moves by {period or 0:g} a row"] * bool(period)]
+    notes += [f"{np.count_nonzero(early | late):,} gap(s) in time"] * bool((early | late).any())
+    if column in table.matching(_STEP):
+        return Timeline(order, breaks, notes, stride=period, is_reversed=is_reversed)
+    return Timeline(order, breaks, notes, period, is_reversed=is_reversed)
+
+
+def _drifting(steps: np.ndarray, is_regular: np.ndarray) -> np.ndarray:
+    """Marks the most unusual step of a stretch that was sampled at another rate than the rest."""
+    marked, places = np.zeros(len(steps), bool), np.flatnonzero(is_regular)
+    if (count := min(len(places) // STRETCH, 20)) > 1:
+        stretches = np.array_split(places, count)
+        means = np.array([steps[each].mean() for each in stretches])
+        if means.max() > MOST_DRIFT * means.min():
+            odd = stretches[abs(means - np.median(means)).argmax()]
+            marked[odd[abs(steps[odd] - np.median(means)).argmax()]] = True
+    return marked

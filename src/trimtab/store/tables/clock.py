@@ -7,11 +7,22 @@ import dateutil.parser
 import numpy as np
 import polars as pl
 
+from trimtab.spaces.stated import name_and_unit
+from trimtab.store.tables import names
 from trimtab.store.tables.numerals import parsed
 from trimtab.store.tables.table import Table
 
-_UNITS = {"ms": 1e-3, "s": 1, "sec": 1, "min": 60, "h": 3_600, "hr": 3_600, "days": 86_400}
-_DURATION = rf"^(?<number>.*?[0-9]) ?(?<unit>{'|'.join(_UNITS)})$"
+_SPELLINGS = {
+    1e-9: "ns",
+    1e-6: "us μs",
+    1e-3: "ms millis milliseconds",
+    1.0: "s sec secs seconds",
+    60.0: "min minutes",
+    3_600.0: "h hr hours",
+    86_400.0: "d days",
+}
+UNITS = {name: seconds for seconds, spelled in _SPELLINGS.items() for name in spelled.split()}
+_DURATION = rf"^(?<number>.*?[0-9]) ?(?<unit>{'|'.join(UNITS)})$"
 _OF_DAY = (
     r"^(?<hours>[0-9]+):(?<minutes>[0-9]{1,2})(?::(?<seconds>[0-9]{1,2}))?(?<share>[.,][0-9]+)?"
     r" ?(?:(?<half>[AaPp])\.? ?[Mm]\.?)? ?(?:Z|[A-Z]{3,4})?(?<zone>[-+][0-9]{2}:?[0-9]{2})?$"
@@ -21,22 +32,44 @@ _EPOCH = datetime(1970, 1, 1)
 
 
 def seconds(table: Table, column: int, date_column: int | None = None) -> np.ndarray:
-    """NaN for what is no time. A plain number stays in its own unit."""
+    """NaN for what is no time. A plain number is converted if its column states a unit."""
     cells = table.cells(column)
     if isinstance(cells.dtype, pl.Datetime | pl.Duration):
         return cells.dt.cast_time_unit("us").to_physical().to_numpy() / 1e6
     cells = cells.cast(pl.String).fill_null("") if cells.dtype.is_temporal() else cells
     if cells.dtype != pl.String or not np.isnan(parsed(cells[:1], table.decimal).to_numpy()).all():
-        return table.numbers_if_any(column)
+        numbers = table.numbers_if_any(column)
+        return numbers * (unit_of(table, column) or _unit_of_dates(numbers))
     if cells[:1].str.contains(_DURATION).all():
         parts = cells.str.extract_groups(_DURATION).struct.unnest()
-        units = parts["unit"].replace_strict(_UNITS, default=None, return_dtype=pl.Float64)
+        units = parts["unit"].replace_strict(UNITS, default=None, return_dtype=pl.Float64)
         return (parsed(parts["number"], table.decimal) * units).to_numpy()
     dates = cells.str.replace(_BEFORE_TIME, "")
     of_day = _times_of_day(cells.str.strip_prefix(dates).str.strip_chars_start(" T,_"))
     if date_column is not None and not dates[0]:
         dates = table.cells(date_column).cast(pl.String).str.replace(_BEFORE_TIME, "")
     return np.where((cells == "").to_numpy(), np.nan, of_day + _days(dates))
+
+
+def unit_of(table: Table, column: int) -> float | None:
+    """The seconds in the unit that a name such as `time (min)` or `time_ms` states."""
+    name, unit = name_and_unit(table.name_with_unit(column))
+    *_, suffix = names.words(name).split() or [""]
+    found = UNITS.get(unit.casefold() or suffix)
+    return None if not unit and suffix == name.casefold() and len(name) < 4 else found
+
+
+def _unit_of_dates(numbers: np.ndarray) -> float:
+    """The seconds in the unit of Unix times or of a spreadsheet's days, and otherwise 1."""
+    for unit in 1e-3, 1e-6, 1e-9:
+        if ((numbers * unit > 1e9) & (numbers * unit < 4e9)).all():
+            return unit
+    # Those are from 1970 to 2100. Seconds of that size would move by a round number.
+    if len(numbers) > 1 and ((numbers > 25_569) & (numbers < 73_051)).all():
+        step = 1e4 * np.median(abs(np.diff(numbers)))
+        if step < 1e4 and abs(step - round(step)) > 0.02:
+            return UNITS["days"]
+    return 1.0
 
 
 def _times_of_day(texts: pl.Series) -> np.ndarray:

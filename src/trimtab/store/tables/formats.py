@@ -1,6 +1,5 @@
 """Opens a table in whichever kind of file it is: text, a workbook, Parquet or NumPy's arrays."""
 
-import math
 import re
 import zipfile
 from dataclasses import replace
@@ -9,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import charset_normalizer
-import numpy as np
 import polars as pl
 import python_calamine
 
 from trimtab.core.errors import UsageError
 from trimtab.store.files import reading
+from trimtab.store.tables.arrays import npz_sheet, parquet_sheet
 from trimtab.store.tables.sheet import Hints, Sheet, find_sheet
 
 MOST_BYTES = 2**32
@@ -41,10 +40,9 @@ def open_sheet(path: Path, hints: Hints) -> Sheet:
         raise UsageError(f"{path} is {kind}. {_WAY_OUT}")
     try:
         if start.startswith(b"PAR1"):
-            return _of_columns(path, _parquet_columns(path))
+            return parquet_sheet(path)
         if start.startswith(b"PK\x03") and path.suffix.lower() == ".npz":
-            with reading(path), np.load(path) as arrays:
-                return _of_columns(path, [c for k in arrays for c in _columns(k, arrays[k])])
+            return npz_sheet(path, hints)
         if start.startswith((b"PK\x03", b"\xd0\xcf\x11\xe0")):
             return _from_workbook(path, hints)
         return find_sheet(path, _as_utf8(path), hints)
@@ -94,29 +92,3 @@ def _as_cell(value: Any) -> str:
     if isinstance(value, timedelta):  # As text it would count days apart.
         return f"{value // timedelta(milliseconds=1)} ms"
     return re.sub(r'[\t\r\n"]', " ", str(value))
-
-
-def _parquet_columns(path: Path) -> list[pl.Series]:
-    columns = []
-    for column in pl.read_parquet(path, glob=False):
-        if isinstance(column.dtype, pl.List):
-            column = column.list.to_array(len(column[0]))
-        is_array = isinstance(column.dtype, pl.Array)
-        columns += _columns(column.name, column.to_numpy()) if is_array else [column]
-    return columns
-
-
-def _columns(name: str, array: np.ndarray) -> list[pl.Series]:
-    if array.ndim < 2:
-        return [pl.Series(name, array)] if array.ndim else []
-    flat = array.reshape(len(array), math.prod(array.shape[1:]))
-    return [pl.Series(f"{name}_{index}", column) for index, column in enumerate(flat.T)]
-
-
-def _of_columns(path: Path, columns: list[pl.Series]) -> Sheet:
-    if len(lengths := {len(column): column.name for column in columns}) != 1:
-        shown = ", ".join(f"{name} has {length:,}" for length, name in lengths.items())
-        raise UsageError(f"{path} needs arrays with equally many rows, but {shown or 'has none'}.")
-    cells = pl.DataFrame([column.alias(str(place)) for place, column in enumerate(columns)])
-    texts = pl.col(pl.String, pl.Categorical).cast(pl.String).str.strip_chars().fill_null("")
-    return Sheet([column.name for column in columns], cells.with_columns(texts))

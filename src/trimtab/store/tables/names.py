@@ -3,10 +3,12 @@
 import re
 import unicodedata
 
+from trimtab.spaces.stated import name_and_unit
+
 
 def words(name: str) -> str:
     """`movieId` and `Movie_ID (#)` are both `movie id`."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", _less_unit(name))
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name_and_unit(name)[0])
     return " ".join(re.findall(r"[^\W_]+", _folded(spaced)))
 
 
@@ -15,11 +17,11 @@ def plain(name: str) -> str:
 
 
 def without_unit(name: str) -> str:
-    return plain(_less_unit(name))
+    return plain(name_and_unit(name)[0])
 
 
-def _less_unit(name: str) -> str:
-    return re.sub(r"\s*[(\[](?!\d+[)\]])[^()\[\]]*[)\]]\s*$", "", name)
+def listed(names: list[str], most: int = 8) -> str:
+    return ", ".join(names if len(names) <= most else [*names[: most - 2], "…", names[-1]])
 
 
 def _folded(name: str) -> str:

@@ -43,7 +43,7 @@ class Hints:
     """What is known of a file before it is read."""
 
     landmarks: Collection[str] = ()
-    """Names that its header may have. With any, it must have a header."""
+    """Names that its header may have. """
     decimal: Decimal | None = None
     header: bool | None = None
     group: str = ""
@@ -61,6 +61,10 @@ class Sheet:
     restarts: Sequence[int] = ()
     """The lines on which the header comes again."""
     notes: list[str] = field(default_factory=list)
+    under_header: Sequence[str] = ()
+    """The cells of a line between the header and the rows, which may be units."""
+    unread: dict[int, str] = field(default_factory=dict)
+    """The columns that cannot be read, each with the reason."""
 
 
 def find_sheet(path: Path, text: bytes, hints: Hints, separator: str | None = None) -> Sheet:
@@ -89,7 +93,9 @@ def find_sheet(path: Path, text: bytes, hints: Hints, separator: str | None = No
     notes += _skipped(lines.filter(is_remark)["line"], "of comment or totals")
     lines = lines.filter(~is_remark)
     cells = _cells(path, lines, separator, len(header) or width, width)
-    return Sheet(header, cells, lines["line"].to_numpy(), separator, restarts, notes)
+    between = rows[title + 1 : top]
+    units = [row for row in between if names.plain(row[0]).startswith("unit")] or between or [[]]
+    return Sheet(header, cells, lines["line"].to_numpy(), separator, restarts, notes, units[0])
 
 
 def _sample(lines: pl.DataFrame) -> list[str]:
@@ -191,7 +197,7 @@ def _headings(
 
     top = rows[:HEADER_WITHIN]
     if hints.landmarks:
-        wanted = set(map(names.plain, hints.landmarks))
+        wanted = {names.plain(name) for name in hints.landmarks if not name.isdecimal()}
         spelled = [
             {f(name) for name in row for f in (names.plain, names.without_unit)} for row in top
         ]
@@ -231,12 +237,16 @@ def _is_numbered_header(path: Path, rows: list[list[str]], hints: Hints) -> bool
         return False
     if any(re.search("[.,]0$", cell) for row in others for cell in row):
         return True  # What wrote those would have written 0.0.
+    if "0" in hints.landmarks:
+        return True  # Positions count from 1, so that is a name.
     column = [row[0].replace(",", ".") for row in rows]
     if all(re.fullmatch(r"-?\d+\.?\d*", cell) for cell in column):
         steps = np.diff(list(map(float, column)))
         if len(first) == 1 and np.allclose(steps, steps[0], 0.01):
             return False
     cause = f"{path} begins with {', '.join(first)}, which may be a header, as pandas writes it."
+    if hints.landmarks:
+        raise UsageError(f"{cause} Give the file a line of names.")
     raise Ambiguous(cause, f"{hints.group}header", (True, False))
 
 

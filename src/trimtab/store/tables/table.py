@@ -1,6 +1,7 @@
 """The one reader of users' tables: columns by name, as numbers or as text."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import SupportsIndex
@@ -9,12 +10,14 @@ import numpy as np
 import polars as pl
 
 from trimtab.core.errors import UsageError
+from trimtab.spaces.stated import name_and_unit
 from trimtab.store.tables import names, numerals
 from trimtab.store.tables.formats import open_sheet
 from trimtab.store.tables.numerals import Decimal
 from trimtab.store.tables.sheet import SEPARATORS, Ambiguous, Hints
 
 VOTING_ROWS = 2_000
+_UNIT = r"[(\[].+[)\]]|\S*[°%/]\S*|deg ?\w|(?!(?i:low|high|max|zero|span|units?)$)[^\W\d]{1,4}"
 
 
 class Table:
@@ -29,7 +32,9 @@ class Table:
         return len(self._sheet.cells)
 
     def find(self, wanted: Sequence[str]) -> int | None:
-        """The column with the first of these names."""
+        """The column with the first of these names. A number that is no name counts from 1."""
+        if wanted[0].isdecimal() and not any(map(str.isdecimal, self.header)):
+            return int(wanted[0]) - 1 if 0 < int(wanted[0]) <= self.width else None
         for spell, titles in self._spellings:
             for name in wanted:
                 key = name.strip() if spell is str.strip else names.plain(name)
@@ -39,11 +44,43 @@ class Table:
                     return found[0]
         return None
 
+    def require(self, wanted: Sequence[str], setting: str, other_way: str = "") -> int:
+        """Like `find`, but it refuses a table that lacks the column."""
+        if (column := self.find(wanted)) is not None:
+            return column
+        setting = self._hints.group + setting
+        if not self.header:
+            raise UsageError(
+                f"{self.path} has no header, so it has no column {wanted[0]}. Add a line of names, "
+                f"or give positions from 1 to {self.width} in {setting}{other_way}."
+            )
+        raise UsageError(
+            f"{self.path} has no column {wanted[0]}, only {names.listed(self.header, 40)}. "
+            f"Rename one, or give its name in {setting}{other_way}."
+        )
+
+    def matching(self, pattern: str, but: Collection[int] = ()) -> list[int]:
+        """The columns whose names fit the pattern, as `names.words` spells them."""
+        titles = enumerate(map(names.words, self.header))
+        return [n for n, title in titles if n not in but and re.fullmatch(pattern, title)]
+
     def name(self, column: int) -> str:
         return (self.header and self.header[column]) or f"column {column + 1}"
 
+    def name_with_unit(self, column: int) -> str:
+        """Its name, with the unit that the header or the line under it gives."""
+        name, cell = self.name(column), "".join(self._sheet.under_header[column : column + 1])
+        is_unit = re.fullmatch(_UNIT, cell) and cell.casefold() not in numerals.MISSING
+        return f"{name} ({cell.strip('()[]')})" if is_unit and not name_and_unit(name)[1] else name
+
+    def readable(self, but: Collection[int] = ()) -> list[int]:
+        """The columns that hold a number or a text in each row."""
+        return [n for n in range(self.width) if n not in but and n not in self._sheet.unread]
+
     def cells(self, column: int) -> pl.Series:
         """Text, unless the file says what type a column has."""
+        if reason := self._sheet.unread.get(column):
+            raise UsageError(f"{self.path}: {self.name(column)} cannot be read, as it {reason}.")
         return self._sheet.cells.to_series(column)
 
     def numbers(self, column: int) -> np.ndarray:
@@ -63,9 +100,9 @@ class Table:
             raise self.error(rows[place], problem)
         return numbers
 
-    def numbers_if_any(self, column: int) -> np.ndarray:
+    def numbers_if_any(self, column: int, rows: np.ndarray | None = None) -> np.ndarray:
         """NaN for whatever is no number."""
-        cells = self.cells(column)
+        cells = self.cells(column) if rows is None else self.cells(column).gather(rows)
         if cells.dtype == pl.String:
             cells = numerals.parsed(cells, self.decimal)
         return cells.cast(pl.Float64, strict=False).to_numpy()

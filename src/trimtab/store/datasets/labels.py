@@ -1,0 +1,69 @@
+"""Finds the columns of a log that tell its trials apart."""
+
+from collections.abc import Collection
+
+import numpy as np
+import polars as pl
+
+from trimtab.core.errors import UsageError
+from trimtab.store.tables.table import Table
+
+_NUMBERED = "( ?(id|no|nr|num|number|index|idx))?"
+_EPISODE = f"(episode|episodio|episodes){_NUMBERED}"
+_TRIAL = f"(trial|traj|trajectory|rollout|env|environment|worker|versuch|essai|ensayo){_NUMBERED}"
+_MAYBE = f"id|(ep|run|batch|lot|experiment|test|cycle|unit|lauf){_NUMBERED}"
+"""These may as well be a current, a motor's switch or a phase."""
+
+
+def label_columns(table: Table, used: Collection[int], clocks: Collection[int]) -> list[int]:
+    """`used` columns hold observations, actions and rewards, and `clocks` may hold the time."""
+    found = table.matching(_EPISODE)
+    candidates = set(table.matching(f"{_TRIAL}|{_MAYBE}", used)) & set(table.readable())
+    found += [column for column in sorted(candidates) if _is_label(table, column, found, clocks)]
+    return found or [n for n in table.readable(used) if _counts_episodes(table, n)][:1]
+
+
+def labels_in(table: Table, columns: list[int]) -> np.ndarray:
+    """[N] for each row, the first row that has its labels."""
+    if not columns:
+        return np.zeros(len(table), int)
+    cells = pl.DataFrame([table.cells(column) for column in columns])
+    # Merged cells leave a label on its first row only.
+    filled = cells.with_columns(pl.col(pl.String).replace("", None)).select(pl.all().forward_fill())
+    first = filled.with_row_index("row").select(pl.col("row").min().over(filled.columns))
+    return first.to_series().to_numpy().astype(int)
+
+
+def _is_label(table: Table, column: int, episodes: list[int], clocks: Collection[int]) -> bool:
+    """Whether its values behave as labels. It refuses a column that may or may not be one."""
+    labels = labels_in(table, [column])
+    count, changes = len(np.unique(labels)), np.flatnonzero(np.diff(labels))
+    if not 1 < count <= len(table) / 2:
+        return False
+    comes_back = len(changes) >= count
+    if (np.nan_to_num(table.numbers_if_any(column)) % 1).any():
+        takes_turns = (labels[count:] == labels[:-count]).mean() > 0.9
+        if comes_back and not takes_turns:
+            return False  # A measurement.
+    elif not comes_back or column in table.matching(_TRIAL):
+        return True
+    elif episodes and np.isin(changes, np.flatnonzero(np.diff(labels_in(table, episodes)))).all():
+        return True  # It changes only where an episode does.
+    # Rows that share a time belong to different trials.
+    for cells in map(table.cells, clocks):
+        pairs = pl.DataFrame({"time": cells, "label": labels})
+        if 1.5 * cells.n_unique() < pairs.n_unique() == len(table):
+            return True
+    name = table.name(column)
+    raise UsageError(
+        f"In {table.path}, {name} may tell trials apart, or be something that was measured. "
+        "Name the column that does in demonstrations.episode_column, or set that to none."
+    )
+
+
+def _counts_episodes(table: Table, column: int) -> bool:
+    """Whether it goes 1, 1, 1, 2, 2, …, under whatever name. Cutting there makes no false step."""
+    runs = table.cells(column).rle().struct.unnest()
+    values = runs["value"].cast(pl.Float64, strict=False).to_numpy()
+    is_counter = len(runs) > 1 and values[0] in (0, 1) and (np.diff(values) == 1).all()
+    return bool(is_counter and (runs["len"] > 1).all())
