@@ -1,15 +1,18 @@
 """The episodes that a run is given: demonstrations, and the elite of earlier runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trimtab.build.agreement import require_agreement, stated_by_run
 from trimtab.config.request import Config
+from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.envs.checks.trials import Trials
 from trimtab.envs.simulators.base import Description, Simulators
@@ -17,11 +20,14 @@ from trimtab.envs.spaces import declared_range
 from trimtab.replay.demonstrations import Demonstrations
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import figure
+from trimtab.spaces.stated import Stated
 from trimtab.store.datasets import minari_dataset
 from trimtab.store.datasets.plausibility import require_plausible
 from trimtab.store.datasets.recordings import (
     Recording,
+    archive_about,
     archives_in,
+    are_same,
     load_recordings,
     save_recordings,
 )
@@ -37,6 +43,15 @@ TRIAL_STEPS, TRIAL_SECONDS = 300, 1.0
 _TABLES = (".csv", ".tsv", ".txt", ".lvm", ".xlsx", ".parquet", ".npz")
 
 
+class Gathered(Experience):
+    """Experience, with what is known of its sources."""
+
+    stated = Stated()
+    """All that the simulator and the episodes' sources state."""
+    counts: tuple[int, ...] = ()
+    """How many demonstrations each source gave."""
+
+
 @dataclass
 class Reader:
     """Reads what a config names, each file once."""
@@ -46,19 +61,28 @@ class Reader:
     """That of a run which is being continued."""
     simulators: Simulators | None = None
     """Those that may be played, to see what values they give."""
+    accepts_changes: bool = True
+    """Whether a continued run may go on with its own copy of logs that have changed."""
     notices: list[str] = field(default_factory=list)
     _logs: dict[str, "Log"] = field(default_factory=dict)
 
-    def gather(self, description: Description) -> Experience:
-        """The run's own copy comes first, so that a changed file cannot change a continued run."""
-        experience = {}
+    def gather(self, description: Description) -> Gathered:
+        """Reads every source and compares what they state. A continued run takes its own copy."""
+        experience, sources, interface = Gathered(), dict[str, Stated](), description.interface
         for part in "demonstrations", "elite":
             if not (names := self.config.given.get(f"{part}.load")):
                 continue
             if self.folder and (copy := own_copy(self.folder, part)).exists():
-                recordings = load_recordings(copy, description.interface)
+                recordings, about = load_recordings(copy, interface), archive_about(copy)
+                sources[str(copy)] = Stated.from_about(about)
+                if part == "demonstrations":
+                    experience.counts = tuple(about.get("counts", ()))
+                    self._require_unchanged(experience.counts, recordings, interface)
             else:
-                recordings = [each for n in names for each in self._read(n, part, description)]
+                each_source = [self._checked(name, part, description, sources) for name in names]
+                recordings = list(chain(*each_source))
+                if part == "demonstrations":
+                    experience.counts = tuple(map(len, each_source))
             if part == "elite":  # An archive may hold episodes of the archives that its run loaded.
                 recordings = list({each.frames.tobytes(): each for each in recordings}.values())
             steps = sum(len(each.rewards) for each in recordings)
@@ -66,6 +90,7 @@ class Reader:
             text = f"{part}: {len(recordings):,} episodes, {steps:,} steps, return {mean}."
             self.notices.append(text)
             experience[part] = recordings
+        experience.stated = reduce(Stated.completed, sources.values(), description.told)
         return experience
 
     def log(self, name: str, interface: Interface | None = None) -> "Log | None":
@@ -83,16 +108,33 @@ class Reader:
     def _settings(self) -> Demonstrations:
         return self.config.build(Demonstrations, loaded=())
 
-    def _read(self, name: str, part: str, description: Description) -> list[Recording]:
-        path, interface = Path(name), description.interface
-        log = self.log(name, interface)
+    def _checked(
+        self, name: str, part: str, description: Description, sources: dict[str, Stated]
+    ) -> list[Recording]:
+        """The episodes of one source. What it states is compared with `sources`, and added."""
+        interface = description.interface
+        recordings, log = self._read(name, part, interface)
+        stated = (
+            stated_by_run(Path(name)) if is_from_a_run(name) else log.stated if log else Stated()
+        )
+        sources[name] = require_agreement(name, stated, description.told, sources, self.config)
+        if log and self._settings.check_range:
+            self._check(name, log.observed, recordings, description)
+        return (
+            recordings if is_from_a_run(name) else [x.with_features(interface) for x in recordings]
+        )
+
+    def _read(
+        self, name: str, part: str, interface: Interface
+    ) -> "tuple[list[Recording], Log | None]":
+        path, log = Path(name), self.log(name, interface)
         if self._settings.reward and part == "demonstrations" and not log:
             raise UsageError(f"demonstrations.reward needs a log's columns, and {name} is none.")
         if is_from_a_run(name):
             wants_replay = self.config["offline"] or not archives_in(path)
             if part == "demonstrations" and path.is_dir() and wants_replay:
-                return read_replay(path, interface)
-            return load_recordings(path, interface)
+                return read_replay(path, interface), None
+            return load_recordings(path, interface), None
         if self.config["residual"]:
             raise UsageError(f"residual cannot learn from {name}, which holds no corrections.")
         if log:
@@ -102,9 +144,30 @@ class Reader:
             recordings = minari_dataset.read_dataset(name, interface)
         if not recordings:
             raise UsageError(f"{name} holds no complete step.")
-        if log and self._settings.check_range:
-            self._check(name, log.observed, recordings, description)
-        return [each.with_features(interface) for each in recordings]
+        return recordings, log
+
+    def _require_unchanged(
+        self, counts: Sequence[int], kept: list[Recording], interface: Interface
+    ) -> None:
+        """Reads the logs again, which also shows an edit to anything that their rewards use."""
+        can_read = not self.accepts_changes and references.can_be_found(self._settings.reward)
+        names, again = self.config["demonstrations.load"], Reader(self.config, None)
+        for name, count, stop in zip(names, counts, accumulate(counts), strict=False):
+            if is_from_a_run(name):
+                continue
+            if not (can_read and Path(name).exists()):
+                self.notices.append(f"The run goes on with its own copy of {name} and its rewards.")
+                continue
+            try:
+                found, cause = again._read(name, "demonstrations", interface)[0], ""
+            except UsageError as error:
+                found, cause = [], f" {error}"
+            if not are_same([x.with_features(interface) for x in found], kept[stop - count : stop]):
+                raise UsageError(
+                    f"{name}, or its reward function, has changed since {self.folder} began."
+                    f"{cause} To learn from the new data, train in another folder. To go on with "
+                    "the old data all the same, pass --accept-changed-env."
+                )
 
     def _check(
         self, name: str, columns: list[str], recordings: list[Recording], description: Description
@@ -134,10 +197,11 @@ def is_from_a_run(name: str) -> bool:
     return path.suffix == ".safetensors" or (path.is_dir() and not minari_dataset.data_folder(name))
 
 
-def keep(experience: Experience, interface: Interface, folder: Path) -> None:
+def keep(experience: Gathered, interface: Interface, folder: Path) -> None:
     for part, recordings in experience.items():
         if not (copy := own_copy(folder, part)).exists():
-            save_recordings(copy, recordings, interface)
+            about = experience.stated.as_about() | {"counts": experience.counts}
+            save_recordings(copy, recordings, interface, about)
 
 
 def own_copy(folder: Path, part: str = "demonstrations") -> Path:

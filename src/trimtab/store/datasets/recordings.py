@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Transition
 from trimtab.spaces.interface import Interface
-from trimtab.store.files import load_tensors, save_tensors
+from trimtab.store.files import load_tensors, reading, save_tensors
 
 ELITE = "elite.safetensors"
 
@@ -82,12 +82,28 @@ class Recording(NamedTuple):
         )
 
 
-def save_recordings(path: Path, recordings: Sequence[Recording], interface: Interface) -> None:
+def are_same(first: Sequence[Recording], second: Sequence[Recording]) -> bool:
+    """Whether the episodes are equal but for rounding, which differs between machines."""
+    ends = [[(len(each.rewards), each.terminated) for each in side] for side in (first, second)]
+    if ends[0] != ends[1]:
+        return False
+    for name in "frames", "actions", "rewards":
+        ours, theirs = (
+            np.concatenate([getattr(x, name) for x in side]) for side in (first, second)
+        )
+        if not np.allclose(ours, theirs, 1e-6, 1e-6 * theirs.std(0)):
+            return False
+    return True
+
+
+def save_recordings(
+    path: Path, recordings: Sequence[Recording], interface: Interface, about: dict[str, Any]
+) -> None:
     frames, actions, rewards, terminated = zip(*recordings, strict=True)
     steps = {"frames": frames, "actions": actions, "rewards": rewards}
     arrays = {name: np.concatenate(parts, dtype=np.float32) for name, parts in steps.items()}
     arrays |= {"lengths": np.array(list(map(len, rewards))), "terminated": np.array(terminated)}
-    save_tensors(path, "episodes", arrays, {"interface": interface.as_dict()})
+    save_tensors(path, "episodes", arrays, {"interface": interface.as_dict(), "about": about})
 
 
 def archives_in(folder: Path) -> list[Path]:
@@ -96,6 +112,11 @@ def archives_in(folder: Path) -> list[Path]:
 
 def archive_interface(path: Path) -> Interface:
     return Interface.from_dict(load_tensors(path, "episodes", with_arrays=False)[1]["interface"])
+
+
+def archive_about(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return dict(load_tensors(path, "episodes", with_arrays=False)[1].get("about", {}))
 
 
 def load_recordings(path: Path, interface: Interface) -> list[Recording]:

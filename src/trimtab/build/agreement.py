@@ -1,0 +1,55 @@
+"""Compares the names, units and period that a run's sources state with those of its simulator."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from trimtab.config.request import Config
+from trimtab.core.errors import UsageError
+from trimtab.spaces.stated import Stated, same_period
+from trimtab.store.datasets.recordings import archive_about
+from trimtab.store.policies.file import LATEST, is_whole, load_policy, stored_about
+
+_OTHER_UNITS = 60, 1e3, 3_600, 86_400, 1e6, 1e9
+_TIMES = "Times are read as seconds, unless their column has a name such as 'time (min)'."
+_CONFIRM = "If the two only count time in other units, confirm demonstrations.steps_per_row."
+_RENAME = "If the run's names or units are the wrong ones, give observation_names or action_names."
+
+
+def require_agreement(
+    name: str, stated: Stated, ours: Stated, earlier: Mapping[str, Stated], config: Config
+) -> Stated:
+    """Refuses a source that contradicts the simulator or an earlier source.
+
+    It returns what the source states, with its period in the simulator's unit of time.
+    """
+    steps = config.given.get("demonstrations.steps_per_row")
+    if steps and ours.period and stated.period:
+        ratio = max(ours.period / stated.period, stated.period / ours.period)
+        counts_steps = stated.period == steps
+        if counts_steps or any(same_period(ratio, each) for each in _OTHER_UNITS):
+            stated = replace(stated, period=ours.period)
+    whose = "the simulator" if config.given.get("env") else "the run"
+    replace(stated, period=None).require_same(ours, name, whose, _RENAME)
+    stated.require_same(ours, name, whose, f"{_TIMES} {_CONFIRM}")
+    for other, theirs in earlier.items():
+        replace(stated, period=None).require_same(theirs, name, other)
+        stated.require_same(theirs, name, other, _TIMES)
+    return stated
+
+
+def check_start(path: Path, ours: Stated, accepts_changes: bool) -> list[str]:
+    """Refuses `init_from` a policy that disagrees with the run, or warns if the user accepts it."""
+    about = load_policy(path).about if path.is_file() else stored_about(path)
+    text = Stated.from_about(about).disagreement(ours, str(path), "this run")
+    if text and not accepts_changes:
+        raise UsageError(f"{text} To start from it all the same, pass --accept-changed-env.")
+    return [text] * bool(text)
+
+
+def stated_by_run(path: Path) -> Stated:
+    """What an archive states, or the policy of a run folder or of its first seed."""
+    if path.is_file():
+        return Stated.from_about(archive_about(path))
+    policies = filter(is_whole, [path / LATEST, *sorted(path.glob(f"seed-*/{LATEST}"))])
+    return next((Stated.from_about(stored_about(file.parent)) for file in policies), Stated())
