@@ -102,9 +102,12 @@ def measure(task: str, seed: int, out: Path, noise: float, memory: bool, online:
     real = run.evaluate(episodes).mean
     theirs = run.evaluate_baseline(episodes, baseline=controller).mean
     guess, held_out = estimate["estimated_return"], estimate["logged_return"]
+    estimated = f"no estimate, as {estimate['why_no_estimate']}"
+    if guess is not None:
+        gain = (guess - held_out) / abs(held_out)
+        estimated = f"estimated {guess:,.0f} against {held_out:,.0f} ({gain:+.0%})"
     text = (
-        f"{real:,.0f} against {theirs:,.0f} ({(real - theirs) / abs(theirs):+.0%}); estimated "
-        f"{guess:,.0f} against {held_out:,.0f} ({(guess - held_out) / abs(held_out):+.0%}); "
+        f"{real:,.0f} against {theirs:,.0f} ({(real - theirs) / abs(theirs):+.0%}); {estimated}; "
         f"stray {estimate['stray']:.1%}; {run.record['seconds']['total']:.0f} s"
     )
     if not online or task not in ONLINE_STEPS:

@@ -114,7 +114,8 @@ def test_logs_in_which_episodes_terminate_are_followed_more_closely():
     lines = [f"{header},terminated", *(f"{row},0" for row in rows), f"{last},1"]
     Path("tank.csv").write_text("\n".join(lines))
     assert imitation("ending", seeds=2) == imitation("ending", seeds=2, steps=70) == {0.8}
-    assert imitation("own", imitation=0.72) == imitation("lasting", steps=70) == {0.72}
+    old = {"steps": 70, "accept_changed_env": True}
+    assert imitation("own", imitation=0.72) == imitation("lasting", **old) == {0.72}
 
 
 def test_a_full_imitation_clones():
@@ -131,7 +132,9 @@ def test_with_no_simulator_a_run_continues_exactly_and_every_tool_takes_it(capsy
     Path("tank.csv").unlink()
     assert main(["resume", "run", "--steps", "60"]) == 0
     assert_same_agent(Path("run"), whole.path)
-    assert "an estimated return of" in capsys.readouterr().err
+    said = " ".join(capsys.readouterr().err.split())
+    assert "no estimate, as" in said
+    assert "goes on with its own copy" in said
     assert main(["export", "run", "policy.c"]) == main(["report", "run"]) == 0
     assert "level" in Path("policy.h").read_text()
     assert main(["eval", "run"]) == 2
@@ -146,11 +149,37 @@ def test_a_simulator_changes_nothing_that_is_learned():
     assert (alone.record["eval_return"] is None) != (beside.record["eval_return"] is None)
 
 
-@pytest.mark.parametrize("noise", [0, 0.3])
-def test_logs_with_no_noise_get_a_warning(noise, capsys):
-    write_tank_log(noise)
-    trimtab.train("auto", out="run", **BRIEF | TANK | {"quiet": False})
-    assert ("almost no noise" in " ".join(capsys.readouterr().err.split())) == (not noise)
+def test_a_log_with_no_test_signal_gets_a_warning_and_no_estimate_even_with_memory(capsys):
+    write_tank_log(noise=0)
+    run = trimtab.train("auto", out="run", memory=True, **BRIEF | TANK | {"quiet": False})
+    said = " ".join(capsys.readouterr().err.split())
+    assert "almost no noise" in said
+    assert "no estimate, as the logs have no test signal" in said
+    assert run.record["estimate"]["estimated_return"] is None
+    last = (run.path / "metrics.csv").read_text().splitlines()
+    row = dict(zip(last[0].split(","), last[-1].split(","), strict=True))
+    assert (row["estimated_return"], bool(row["logged_return"])) == ("", True)
+
+
+def test_a_continued_run_refuses_a_changed_log_or_reward_and_a_moved_one_goes_on():
+    def train(steps, **more):
+        data = {"load": "tank.csv", "reward": "cost.py:reward", **COLUMNS}
+        settings = BRIEF | TANK | {"demonstrations": data, "steps": steps}
+        return trimtab.train("auto", out="run", **settings | more)
+
+    write_tank_log()
+    Path("cost.py").write_text("def reward(now, after): return after['level']")
+    logged = train(60).record["estimate"]["logged_return"]
+    Path("cost.py").write_text("def reward(now, after): return -after['level']")
+    with pytest.raises(trimtab.UsageError, match="reward function, has changed"):
+        train(61)
+    assert train(61, accept_changed_env=True).record["estimate"]["logged_return"] == logged
+    Path("cost.py").write_text("# A comment.\ndef reward(now, after): return after['level']")
+    Path("run").rename("moved")
+    assert trimtab.resume("moved", steps=62, quiet=True).record["steps"] == 62
+    write_tank_log(noise=0.31)
+    with pytest.raises(trimtab.UsageError, match=r"tank\.csv, or its reward function, has changed"):
+        trimtab.resume("moved", steps=63, quiet=True)
 
 
 def test_the_replay_of_an_earlier_run(train):

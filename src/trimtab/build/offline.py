@@ -16,17 +16,20 @@ from trimtab.envs.source import Source
 from trimtab.learners.presets import OFFLINE_WITH_TERMINATIONS
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import stored_reading
+from trimtab.store.datasets.excitation import LEAST_NOISE, unpredicted
 from trimtab.store.datasets.minari_dataset import open_dataset
 from trimtab.store.datasets.recordings import Recording, archive_interface
 
-LEAST_STEPS, MOST_HELD_OUT = 100, 50_000
-ENOUGH, LEAST_NOISE = 1_000, 0.015
-"""Episodes, and steps of each, to look at; and a share of half an action's range, which is more
-than rounding to whole percent leaves."""
+LEAST_STEPS, LEAST_HELD_OUT, MOST_HELD_OUT = 100, 200, 50_000
+HIDDEN_STATE = 1.5
+"""How many times better the past predicts the actions, if the controller has a hidden state."""
+STILL_FALLING = 1.4
+"""How many times better ten times the steps predict them, if what is left may be no noise."""
+NO_TEST_SIGNAL = "the logs have no test signal"
 NO_NOISE = (
     "The logged actions follow from the readings with almost no noise, so they hardly show what "
-    "other actions would do. The estimate may be far too high, and the policy worse than the "
-    "logged controller. Logs with a small random signal added to the actions do better."
+    "other actions would do. The policy may be worse than the logged controller, and the run can "
+    "give no estimate. Logs with a small random test signal added to each action do better."
 )
 
 _IDLE = (
@@ -53,7 +56,8 @@ def checked_request(asked: Config) -> tuple[Config, list[str]]:
         for name in (name for name in _NEEDING_A_SIMULATOR if name in asked.changed_settings):
             raise UsageError(f"{name} needs a simulator. Name one, or leave it out.")
         columns = {k: asked[f"demonstrations.{k}_columns"] for k in ("observation", "action")}
-        asked = asked.under(SetBy.IMPLIED, {f"{k}_names": v for k, v in columns.items() if v})
+        names = {f"{k}_names": v for k, v in columns.items() if v and not "".join(v).isdecimal()}
+        asked = asked.under(SetBy.IMPLIED, names)
     typed = [] if asked.complete else [k for k, by in asked.set_by.items() if by is SetBy.USER]
     idle = [name for name in typed if name in _IDLE or name.partition(".")[0] in _IDLE]
     asked = replace(asked, given={k: v for k, v in asked.given.items() if k not in idle})
@@ -106,23 +110,34 @@ def suited_to(recordings: list[Recording], config: Config) -> Config:
     return config.changed(**{k: v for k, v in careful if config.set_by[k] is SetBy.PRESET})
 
 
-def lack_noise(recordings: list[Recording]) -> bool:
-    """Whether most actions follow linearly from the last three steps, as a PID's do."""
-    inputs, actions = [], []
-    for each in recordings[:ENOUGH]:
-        steps = np.arange(2, min(len(each.actions), ENOUGH))
-        past = [each.frames[steps - lag] for lag in range(3)] + [
-            each.actions[steps - lag] for lag in (1, 2)
-        ]
-        inputs.append(np.hstack([*past, np.ones((len(steps), 1))]))
-        actions.append(each.actions[steps])
-    x, y = (np.concatenate(parts)[: 10 * ENOUGH] for parts in (inputs, actions))
-    if len(x) < 10 * x.shape[1]:
-        return False
-    errors = abs(y - x @ np.linalg.lstsq(x, y)[0])
-    usual = errors.max(1) <= np.quantile(errors.max(1), 0.9)  # Not where a valve hits its stop.
-    errors = abs(y - x @ np.linalg.lstsq(x[usual], y[usual])[0])
-    return bool(np.median(errors, 0).max() < LEAST_NOISE)
+def doubt_about(learned: list[Recording], held_out: list[Recording], interface: Interface) -> str:
+    """Why these data can support no estimate of a policy's return, or an empty text."""
+    static, dynamic, with_less = unpredicted(
+        learned, interface.layout.all_numbers - interface.added
+    )
+    can_move = interface.bounds.box.arrays[3] > 0
+    if (dynamic < LEAST_NOISE)[can_move].any():
+        return NO_TEST_SIGNAL
+    if (steps := sum(len(each.rewards) for each in held_out)) < LEAST_HELD_OUT:
+        return f"{steps} held-out steps are too few to judge by ({LEAST_HELD_OUT} are needed)"
+    if not with_less[can_move].sum() < STILL_FALLING * dynamic[can_move].sum():
+        return "the logged controller is too intricate to tell whether it had a test signal"
+    has_memory = interface.control and interface.control.filters
+    # The critic would credit the action with the effects of what the controller alone knew.
+    if not has_memory and (static > HIDDEN_STATE * dynamic)[can_move].any():
+        return (
+            "the logged actions depend on earlier steps, which the critic sees only with --memory"
+        )
+    return ""
+
+
+def notices_about(held_out: list[Recording], doubt: str) -> list[str]:
+    steps = sum(len(each.rewards) for each in held_out)
+    text = f"{steps:,} of those steps are held out, to judge the policy by."
+    notices = [
+        text if steps else "There are too few steps to hold any out, so there is no estimate."
+    ]
+    return notices + [f"Warning: {NO_NOISE}"] * (doubt == NO_TEST_SIGNAL)
 
 
 def held_out(recordings: list[Recording]) -> tuple[list[Recording], list[Recording]]:

@@ -5,37 +5,48 @@ action gains on the logged one (Kakade and Langford 2002). The critic says what 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trimtab.agent.actor_learner import ActorLearner, AgentState
+from trimtab.agent.actor_learner import AgentState
 from trimtab.agent.valuer import ROWS, Valuer
-from trimtab.monitor.evaluation import Actor
+from trimtab.build.offline import NO_TEST_SIGNAL
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import figure
+from trimtab.store.datasets.excitation import LEAST_NOISE
 from trimtab.store.datasets.recordings import Recording
+
+COLUMNS = ("estimated_return", "logged_return", "stray")
+LEAST_UPDATES = 2_000
 
 
 class Estimate(NamedTuple):
-    estimated_return: float
+    estimated_return: float | None
+    """None where there is no figure to trust."""
     logged_return: float
     stray: float
     """The root mean square of the distance to the logged actions, as a share of their range."""
+    why_no_estimate: str | None = None
 
     def __str__(self) -> str:
-        return (
-            f"on held-out logs, an estimated return of {figure(self.estimated_return)} against "
-            f"the logged {figure(self.logged_return)}; actions stray from the logged ones by "
-            f"{self.stray:.1%} of their range"
-        )
+        logged = figure(self.logged_return)
+        if self.estimated_return is None:
+            text = f"no estimate, as {self.why_no_estimate}. The held-out logs return {logged}"
+        else:
+            estimated = figure(self.estimated_return)
+            text = (
+                f"on held-out logs, an estimated return of {estimated} against the logged {logged}"
+            )
+        return f"{text}; actions stray from the logged ones by {self.stray:.1%} of their range"
 
 
 class Estimator:
     def __init__(
-        self, agent: ActorLearner, interface: Interface, held_out: Sequence[Recording]
+        self, value: Valuer, interface: Interface, held_out: Sequence[Recording], doubt: str
     ) -> None:
-        self._value = Valuer(agent.learner, agent.preprocessor, agent.scaler)
+        """`doubt` is why the data can support no estimate, or empty."""
+        self._value, self._doubt = value, doubt
         self._interface, self._episodes = interface, len(held_out)
         self._frames = np.concatenate([each.frames for each in held_out])
         self._actions = np.concatenate([each.actions for each in held_out])
@@ -46,16 +57,28 @@ class Estimator:
         pairs = zip(starts, held_out, strict=False)
         self._history = np.concatenate([at + each.history(interface)[:-1] for at, each in pairs])
 
-    def __call__(self, policy: Actor, state: AgentState) -> Estimate:
-        gain, squares, interface = 0.0, 0.0, self._interface
+    def __call__(self, policy: Any, state: AgentState) -> Estimate:
+        is_trained = policy.about["step"] >= LEAST_UPDATES
+        doubt = self._doubt or f"the critic needs {LEAST_UPDATES:,} updates" * (not is_trained)
+        gain, parts, interface = 0.0, [], self._interface
         for first in range(0, len(self._actions), ROWS):
             rows = slice(first, first + ROWS)
             logged, history = self._actions[rows], self._history[rows]
             stacked = self._frames[history].reshape(len(history), -1)
             own = interface.bounds.as_learned(policy.act_in(interface, stacked))
-            gain += (self._value(state, stacked, own) - self._value(state, stacked, logged)).sum()
-            squares += (((own - logged) / 2) ** 2).sum(dtype=float)
-        stray = float(np.sqrt(squares / self._actions.size))
-        # Nothing in the data speaks for more than its best reward at every step.
-        estimated = min(self._logged + float(gain) / self._episodes, self._ceiling)
-        return Estimate(estimated, self._logged, stray)
+            parts.append(abs(own - logged))
+            if not doubt:
+                gains = self._value(state, stacked, own) - self._value(state, stacked, logged)
+                gain += float(gains.sum())
+        distances, estimated = (
+            np.concatenate(parts, dtype=float),
+            self._logged + gain / self._episodes,
+        )
+        can_move = interface.bounds.box.arrays[3] > 0
+        # The actor may have fitted a controller that was too intricate for the fits before the run.
+        if not doubt and (np.median(distances, 0) < LEAST_NOISE)[can_move].any():
+            doubt = NO_TEST_SIGNAL
+        if not doubt and not estimated < self._ceiling:
+            doubt = "the critic promises more than the best logged reward at every step"
+        stray = float(np.sqrt((distances**2).mean())) / 2
+        return Estimate(None if doubt else estimated, self._logged, stray, doubt or None)
