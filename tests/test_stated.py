@@ -146,8 +146,10 @@ def test_a_policy_from_logs_is_held_to_what_they_stated():
     for arguments, message in OTHER_ROOMS:
         with pytest.raises(trimtab.UsageError, match=message):
             run.evaluate(1, env=Room, env_kwargs=arguments)
+    assert run.evaluate(1, env=Room, env_kwargs={"dt": 10}, accept_changed_env=True).mean < 0
 
 
+@pytest.mark.slow
 def test_another_run_is_held_to_what_its_simulator_stated(train):
     first = train(env=Room, elite={"episodes": 2}, max_episode_steps=10, out="first").path
     uses = [

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from trimtab.config.request import Config
 from trimtab.core.errors import UsageError
+from trimtab.envs.simulators.base import Description
 from trimtab.spaces.stated import Stated, same_period
 from trimtab.store.datasets.recordings import archive_about
 from trimtab.store.policies.file import LATEST, is_whole, load_policy, stored_about
@@ -36,6 +38,14 @@ def require_agreement(
         replace(stated, period=None).require_same(theirs, name, other)
         stated.require_same(theirs, name, other, _TIMES)
     return stated
+
+
+def require_fit(about: Mapping[str, Any], description: Description, is_another: bool) -> None:
+    """Refuses to play a policy in an environment of other names, units or period."""
+    # The names among a run's settings are for the environment that it was trained on.
+    theirs = description.stated if is_another else description.told
+    way_out = "To play it there all the same, pass --accept-changed-env."
+    Stated.from_about(about).require_same(theirs, "The policy", "the environment", way_out)
 
 
 def check_start(path: Path, ours: Stated, accepts_changes: bool) -> list[str]:
