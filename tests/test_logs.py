@@ -353,6 +353,11 @@ def test_a_last_reward_is_dropped_only_on_request(flag):
     assert endings(terminated_column=None) == [(4, 0, False)] * 3
 
 
+def test_with_no_terminations_a_flag_still_keeps_episodes_apart():
+    write_successes("terminated", labels=False)
+    assert endings(terminated_column=None) == [(4, 0, False)] * 3
+
+
 @pytest.mark.parametrize("has_success", [True, False])
 @pytest.mark.parametrize("flagged_rows", [1, 2])
 def test_lerobot_parquet_needs_no_column_named(has_success, flagged_rows):

@@ -66,7 +66,7 @@ def test_a_simulator_states_its_period_and_an_attribute_of_a_user_is_not_taken_f
     assert Stated.of_env(Room(dt=0.5), 4).period == 2
     assert Stated.of_env(gymnasium.make("Pendulum-v1"), 1).period == 0.05
     room = Room(dt=None)
-    room.dt = 0.01
+    room.dt, room.frame_skip = 0.01, 10
     assert Stated.of_env(room, 1).period is None
 
 

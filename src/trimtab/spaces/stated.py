@@ -41,7 +41,8 @@ class Stated:
     def of_env(cls, env: Any, action_repeat: int) -> "Stated":
         metadata, inner = getattr(env, "metadata", None) or {}, getattr(env, "unwrapped", None)
         # In other simulators an attribute `dt` may be the solver's step, or be in hours.
-        is_known = hasattr(inner, "frame_skip") or type(inner).__module__.startswith("gymnasium")
+        homes = "gymnasium.envs.", "gymnasium_robotics."
+        is_known = any(kind.__module__.startswith(homes) for kind in type(inner).__mro__)
         step: Any = metadata.get("dt", getattr(inner, "dt", None) if is_known else None)
         try:
             period = float(step) * action_repeat

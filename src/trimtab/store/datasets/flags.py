@@ -14,7 +14,7 @@ _DONE = ["done", "dones", "is_done", "is_last"]
 _SUCCESS = ["success", "is_success", "next.success"]
 _WAY_OUT = (
     "If nothing can follow such a row, name its flag in demonstrations.terminated_column. "
-    "If episodes were only cut short, set that to none."
+    "If time ran out, rename it truncated."
 )
 
 
@@ -30,6 +30,8 @@ class Flags:
         )
         if named == AUTO:
             self._terminated = table.find([*_TERMINATED, "next.terminated"])
+        elif not named and self._done is None:  # Its rows still end episodes.
+            self._done = table.find(_TERMINATED)
         # LeRobot's flag is set at every end. Its success flag and the reward tell which kind.
         self._is_lerobot = table.find(_DONE) is None and None not in (
             self._done,
@@ -80,7 +82,8 @@ class Flags:
             ):
                 name = table.name(column)
                 raise UsageError(
-                    f"In {table.path}, {name} seems to flag an episode's end. {_WAY_OUT}"
+                    f"In {table.path}, {name} seems to flag an episode's end. {_WAY_OUT} "
+                    "If it ends none, set terminated_column to none."
                 )
 
     def require_no_lost_reward(

@@ -10,8 +10,8 @@ from trimtab.store.tables.table import Table
 
 _NUMBERED = "( ?(id|no|nr|num|number|index|idx))?"
 _EPISODE = f"(episode|episodio|episodes){_NUMBERED}"
-_TRIAL = f"(trial|traj|trajectory|rollout|env|environment|worker|versuch|essai|ensayo){_NUMBERED}"
-_MAYBE = f"id|(ep|run|batch|lot|experiment|test|cycle|unit|lauf){_NUMBERED}"
+_TRIAL = f"(trial|traj|trajectory|rollout|env|worker|versuch|essai|ensayo){_NUMBERED}"
+_MAYBE = f"id|(ep|run|batch|lot|experiment|test|cycle|unit|environment|lauf){_NUMBERED}"
 """These may as well be a current, a motor's switch or a phase."""
 
 
