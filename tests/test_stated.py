@@ -165,3 +165,13 @@ def test_another_run_is_held_to_what_its_simulator_stated(train):
         train(env=Room, eval_env_kwargs={"dt": 10})
     again = train(env=Room, env_kwargs={"dt": 10}, init_from=first, accept_changed_env=True)
     assert again.policy().about["period"] == 10
+
+
+def test_a_log_is_held_to_the_step_of_a_plant():
+    control = pytest.importorskip("control")
+    room = control.ss(-0.1, 0.04, 1, 0, inputs="valve", outputs="temperature")
+    plant = {"reward": "-(temperature - setpoint)^2", "vary": {"setpoint": [15, 25]}, "step": 1}
+    columns = {"observation_columns": ["temperature", "setpoint"], "action_columns": ["valve"]}
+    own = {"plant": plant, "action_low": 0, "action_high": 100, "offline": True, "out": "run"}
+    with pytest.raises(trimtab.UsageError, match="period of 10, but the simulator has 1"):
+        trimtab.train("auto", room, demonstrations={"load": log(period=10), **columns}, **own)
