@@ -1,13 +1,15 @@
 """Compares the names, units and period that a run's sources state with those of its simulator."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trimtab.config.request import Config
+from trimtab.core import references
 from trimtab.core.errors import UsageError
 from trimtab.envs.simulators.base import Description
+from trimtab.envs.source import Source
 from trimtab.spaces.stated import Stated, same_period
 from trimtab.store.datasets.recordings import archive_about
 from trimtab.store.policies.file import LATEST, is_whole, load_policy, stored_about
@@ -40,12 +42,29 @@ def require_agreement(
     return stated
 
 
-def require_fit(about: Mapping[str, Any], description: Description, is_another: bool) -> None:
-    """Refuses to play a policy in an environment of other names, units or period."""
+def require_fit(
+    about: Mapping[str, Any], source: Source, description: Description, is_another: bool
+) -> None:
+    """Refuses to play a policy in an environment of other names, units, period or wrappers."""
+    if is_another:
+        require_wrappers(about, [*source.wrappers, *description.wrappers])
     # The names among a run's settings are for the environment that it was trained on.
     theirs = description.stated if is_another else description.told
     way_out = "To play it there all the same, pass --accept-changed-env."
     Stated.from_about(about).require_same(theirs, "The policy", "the environment", way_out)
+
+
+def require_wrappers(about: Mapping[str, Any], present: Collection[object]) -> None:
+    """Refuses an environment that lacks wrappers which the policy was trained behind."""
+    names = [references.name_of(each).rpartition(":")[2] for each in present]
+    missing = [each for each in about.get("wrappers", ()) if each.rpartition(":")[2] not in names]
+    # A function's name leaves no trace in a factory, but the classes that it applies do.
+    if missing := [each for each in missing if not (present and ":" in each)]:
+        raise UsageError(
+            f"The policy was trained behind {', '.join(missing)}, which this environment lacks, so "
+            "it may see and do the wrong things. Name a factory that applies them. If they make "
+            "no difference here, pass --accept-changed-env."
+        )
 
 
 def check_start(path: Path, ours: Stated, accepts_changes: bool) -> list[str]:

@@ -1,6 +1,5 @@
 """What a policy file alone can give a run or an evaluation: settings, and an actor's weights."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ from trimtab.agent.actor_learner import AgentState
 from trimtab.agent.observation_statistics import ObservationStatistics
 from trimtab.config.auto import as_learner
 from trimtab.config.request import Config, SetBy
-from trimtab.core import references
 from trimtab.core.errors import UsageError
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
 from trimtab.spaces.interface import Interface
@@ -42,19 +40,6 @@ def task_settings(interface: Interface, about: dict[str, Any]) -> dict[str, Any]
         if control.residual:
             settings |= {"residual": True, "residual_limit": control.residual / 2}
     return settings | {"smoothness": about.get("smoothness", 0.0)}
-
-
-def require_wrappers(about: dict[str, Any], present: Collection[object]) -> None:
-    """Refuses an environment that lacks wrappers which the policy was trained behind."""
-    names = [references.name_of(each).rpartition(":")[2] for each in present]
-    missing = [each for each in about.get("wrappers", ()) if each.rpartition(":")[2] not in names]
-    # A function's name leaves no trace in a factory, but the classes that it applies do.
-    if missing := [each for each in missing if not (present and ":" in each)]:
-        raise UsageError(
-            f"The policy was trained behind {', '.join(missing)}, which this environment lacks, so "
-            "it may see and do the wrong things. Name a factory that applies them. If they make "
-            "no difference here, pass --accept-changed-env."
-        )
 
 
 def with_actor_of(path: Path, config: Config) -> Config:

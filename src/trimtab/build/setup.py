@@ -9,9 +9,10 @@ from typing import Any
 from trimtab.agent.team import AnyAgent
 from trimtab.build import offline
 from trimtab.build.agent import build_agent
+from trimtab.build.agreement import check_start
 from trimtab.build.control import check_control, unforeseen_setpoints
 from trimtab.build.curriculum import check_stages
-from trimtab.build.datasets import Experience, Reader
+from trimtab.build.datasets import Gathered, Reader
 from trimtab.build.environment import Opened
 from trimtab.build.machine import hardware, workers
 from trimtab.build.machine.host_state import use_compilation_cache
@@ -40,9 +41,11 @@ class Setup:
 
     config: Config
     agent: AnyAgent
-    experience: Experience
+    experience: Gathered
     held_out: list[Recording]
     """Demonstrations that an offline run does not learn from."""
+    doubt: str
+    """Why those can support no estimate, if they cannot."""
     device: Any
     device_reason: str
     notices: list[str]
@@ -59,14 +62,14 @@ def assemble(
 ) -> Setup:
     run, interface, folder = config.run, description.interface, reader.folder
     warnings, given, notices = [use_compilation_cache()], reader.gather(description), reader.notices
-    learned, held_out, logged = given, list[Recording](), list[Recording]()
+    learned, held_out, logged = dict(given), list[Recording](), list[Recording]()
+    doubt = ""
     if config.given.get("offline"):
         logged, held_out = offline.held_out(given["demonstrations"])
         learned = {"demonstrations": logged}
         config = config if folder else offline.suited_to(given["demonstrations"], config)
-        steps = sum(len(each.rewards) for each in held_out)
-        notices.append(f"{steps:,} of those steps are held out, to judge the policy by.")
-        warnings += [offline.NO_NOISE] * offline.lack_noise(logged)
+        doubt = offline.doubt_about(logged, held_out, interface)
+        notices += offline.notices_about(held_out, doubt)
     setpoints = tuple(unforeseen_setpoints(config, probe, logged, folder)) if probe else ()
     description = replace(description, setpoints=setpoints)
     notices += [f"{s.name} is taken for a setpoint that steps with no warning." for s in setpoints]
@@ -78,6 +81,7 @@ def assemble(
     device, reason = _choose_device(config, agent)
     if run.init_from is not None and not (folder and (folder / "checkpoint").exists()):
         require_same_networks(config, Path(run.init_from), agent, interface)
+        warnings += check_start(Path(run.init_from), given.stated, reader.accepts_changes)
         with_weights_of(Path(run.init_from), agent.init(run.seed), run.envs)
     notices = list(dict.fromkeys([*notices, *_notices(interface)]))
     warnings += [text.removeprefix("Warning: ") for text in notices if text.startswith("Warning: ")]
@@ -85,11 +89,13 @@ def assemble(
     warnings += [str(found) for found in faults.in_bounds(interface) if found.name != "discrete"]
     warnings += [hardware.kernel_warning(config.given, device)]
     return Setup(
-        config, agent, given, held_out, device, reason, notices, list(filter(None, warnings))
+        config, agent, given, held_out, doubt, device, reason, notices, list(filter(None, warnings))
     )
 
 
-def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> tuple[Opened, Setup]:
+def prepare(
+    opened: Opened, folder: Path | None, stack: ExitStack, accepts_changes: bool = False
+) -> tuple[Opened, Setup]:
     """`assemble` for a simulator, which hindsight may have to open again."""
     config, source, probe = opened.config, opened.source, opened.probe
     run, interface = config.run, probe.description.interface
@@ -116,6 +122,7 @@ def prepare(opened: Opened, folder: Path | None, stack: ExitStack) -> tuple[Open
             spec = replace(spec, info=len(probe.description.info_keys))
         goals = task.goals(probe)
     reader = opened.reader or Reader(config, folder)
+    reader.accepts_changes = accepts_changes
     # An instance may be a real plant, which is not to be driven to its bounds.
     reader.simulators = None if source.is_instance or not probe.independent else probe
     setup = assemble(config, probe.description, spec, reader, probe, goals)
@@ -160,6 +167,8 @@ def open_simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simu
     evaluation = _opened(other, count, stack)
     trained, evaluated = (each.description.interface.public for each in (training, evaluation))
     trained.require_same_spaces(evaluated, "The policy", "eval_env")
+    own = training.description.stated.completed(training.description.told)
+    own.require_same(evaluation.description.stated, "env", "eval_env")
     return training, widened(evaluation, episodes)
 
 

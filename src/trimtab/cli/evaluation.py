@@ -27,8 +27,6 @@ def evaluate(words: Sequence[str]) -> Result:
     parser.set_defaults(episodes=None)
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write a row for each episode")
     parser.add_argument("--trace", type=Path, metavar="FILE", help="write a row for each step")
-    meaning = "play even if the environment lacks wrappers that the policy was trained behind"
-    parser.add_argument("--accept-changed-env", action="store_true", help=meaning)
     flags.add_control_options(parser)
     arguments = parser.parse_args(words)
     for path in filter(None, (arguments.csv, arguments.trace)):

@@ -73,6 +73,8 @@ def add_episode_options(parser: Parser, episodes: int) -> None:
     add_trust(parser)
     parser.add_argument("--env", help="another environment with the same spaces")
     parser.add_argument("--env-kwargs", help="its arguments", **_PAIRS)
+    meaning = "play even if its wrappers, names, units or period are not those of training"
+    parser.add_argument("--accept-changed-env", action="store_true", help=meaning)
 
 
 def add_control_options(parser: Parser) -> None:

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from trimtab.build.agreement import require_fit
 from trimtab.build.control import require_signals
 from trimtab.check.checkup import check as run_checks
 from trimtab.cli import flags
@@ -93,8 +94,11 @@ def play(words: Sequence[str]) -> Result:
         require_free(arguments.video, ", or pass --force")
     seeds = episode_seeds(settings.seed, Stream.TEST_EPISODES, settings.eval_episodes)
     recorder = video.VideoRecorder(source)
-    with closing(recorder), recorder.screen(arguments.video) as screen:
-        evaluation = recorder.play(policy, seeds, settings.eval_max_steps, screen)
+    with closing(recorder):
+        if not arguments.accept_changed_env:
+            require_fit(policy.about, source, recorder.description, bool(arguments.env))
+        with recorder.screen(arguments.video) as screen:
+            evaluation = recorder.play(policy, seeds, settings.eval_max_steps, screen)
     print(evaluation)
     written = arguments.video and str(arguments.video)
     return {"mean": evaluation.mean, "returns": evaluation.returns, "video": written}

@@ -13,6 +13,7 @@ from trimtab.spaces.actions import Bounds, one_of
 from trimtab.spaces.control import FILTERS, Control
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.signals import Signals, action_names, number_in, without_unit
+from trimtab.spaces.stated import Stated
 
 WATCHED = ("limits", "follow", "log_info", "observation_names", "action_names")
 """Settings that an evaluation may give anew."""
@@ -100,13 +101,14 @@ class ControlTask:
 
     def with_signals(self, description: Description, env: Any) -> Description:
         """With the names, the limits and what follows what. `env.metadata` may have the names."""
-        stated = getattr(env, "metadata", None) or {}
-        observed = self.observation_names or tuple(map(str, stated.get("observation_names", ())))
-        acted = self.action_names or tuple(map(str, stated.get("action_names", ())))
+        stated = Stated.of_env(env, description.interface.action_repeat)
+        observed = self.observation_names or stated.observation_names
+        acted = self.action_names or stated.action_names
+        description = replace(description, stated=stated)
         if not (observed or acted or self.limits or self.follow):
             return description
         action_names(description.interface, acted)
-        true_values = stated.get("true_values", {})
+        true_values = (getattr(env, "metadata", None) or {}).get("true_values", {})
         if description.wrappers:  # They may have moved the numbers, which leaves only their names.
             places = {s: n for n, name in enumerate(observed) for s in (without_unit(name), name)}
             true_values = {places[key]: key for key in true_values.values() if key in places}

@@ -30,6 +30,7 @@ class VideoRecorder:
         source = replace(source.usual(), workers=0, loop="host")
         self._env: Any = source.make("rgb_array")
         self._simulators = source.around(self._env)
+        self.description = self._simulators.description
         rate = getattr(self._env, "metadata", {}).get("render_fps") or 30
         self._rate: float = rate / source.action_repeat
 
@@ -42,7 +43,7 @@ class VideoRecorder:
     def play(
         self, policy: AnyPolicy, seeds: Sequence[int], cap: int, screen: Screen | None
     ) -> Evaluation:
-        theirs = self._simulators.description.interface.public
+        theirs = self.description.interface.public
         policy.interface.require_same_spaces(theirs, "The policy", "the environment")
 
         def draw() -> None:

@@ -115,7 +115,10 @@ def _summary(log: RunLog) -> PageTable:
         "cause": record.get("error"),
         "last evaluation": log.standing and _last_evaluation(log.standing, scores),
         "verdict": (record.get("verdict") or {}).get("text"),
-        **{name.replace("_", " "): f"{x:,.5g}" for name, x in record.get("estimate", {}).items()},
+        **{
+            name.replace("_", " "): f"{x:,.5g}" if isinstance(x, float | int) else x
+            for name, x in record.get("estimate", {}).items()
+        },
         "device": record.get("device"),
         "versions": ", ".join(f"{k} {v}" for k, v in record.get("versions", {}).items()),
         **dotted({"git": record.get("git") or {}}),

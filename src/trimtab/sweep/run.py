@@ -12,6 +12,7 @@ import filelock
 
 from trimtab.build.environment import open_job
 from trimtab.build.machine.host_state import as_guest
+from trimtab.build.machine.workers import may_share_files
 from trimtab.build.setup import prepare
 from trimtab.config.request import Config, SetBy
 from trimtab.config.trust import code_in, remember
@@ -44,7 +45,13 @@ def run_sweep(
     for point in plan.corners:
         remember(code_in(plan.config(point)))
     with as_guest():
-        _dry_run(plan, folder)
+        may_clash = _dry_run(plan, folder)
+    if may_clash and not (address or plan.options.parallel):
+        plan = replace(plan, options=replace(plan.options, parallel=1))
+        display.say(
+            "The simulator writes as it steps, perhaps to a scratch file, so the runs take turns. "
+            "If its copies share no file, set sweep.parallel."
+        )
     interruption, said = Interruption(), Shared(display)
 
     def announce(trial: Trial) -> None:
@@ -108,11 +115,13 @@ def _continuing(plan: SweepPlan, folder: Path) -> SweepPlan:
     return replace(plan, defaults=record.get("defaults", record["format"]))
 
 
-def _dry_run(plan: SweepPlan, folder: Path) -> None:
+def _dry_run(plan: SweepPlan, folder: Path) -> bool:
     """Builds each algorithm on each environment, so that a bad file costs no run.
 
-    Settings that clash only in some combinations are left to fail as trials.
+    Settings that clash only in some combinations are left to fail as trials. It returns whether
+    runs at the same time might share a scratch file.
     """
+    may_clash = False
     failures: dict[tuple[str, str], UsageError | None] = {}
     for point in plan.corners:
         job = str(point.get("algorithm")), _task(point)
@@ -124,12 +133,14 @@ def _dry_run(plan: SweepPlan, folder: Path) -> None:
                 config = plan.run(point, 0, place.path).changed(device="cpu")
                 opened = open_job(config, place, None, False, stack)
                 opened.config.run.target(opened.probe.description)
+                may_clash |= may_share_files(opened.source, opened.probe)
                 prepare(opened, None, stack)
             failures[job] = None
         except UsageError as error:
             failures.setdefault(job, UsageError(f"{plan.file.name}, with {_shown(point)}: {error}"))
     for failure in filter(None, failures.values()):
         raise failure
+    return may_clash
 
 
 def _task(point: Point) -> str:

@@ -11,8 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trimtab.build.agreement import require_fit
 from trimtab.build.control import require_signals
-from trimtab.build.from_policy import require_wrappers, task_settings
+from trimtab.build.from_policy import task_settings
 from trimtab.build.machine.host_state import as_guest, use_compilation_cache
 from trimtab.config.request import Config
 from trimtab.config.schema import settings_of
@@ -118,7 +119,7 @@ class Run:
         """Plays fresh noise-free episodes, which no training or choice of `best` has seen.
 
         With several seeds, each plays that many, and the result holds them all. With `trace`
-        it has every step. `accept_changed_env` allows an `env` without the policy's wrappers.
+        it has every step. `accept_changed_env` allows other wrappers, names, units or period.
         """
         if "seeds" in self._settings:
             options: dict[str, Any] = {"seed": seed, "best": best, "env": env, "trace": trace}
@@ -129,9 +130,9 @@ class Run:
         with as_guest(), closing(source.open(1)) as opened:
             theirs = opened.description.interface.public
             policy.interface.require_same_spaces(theirs, "The policy", "the environment")
+            if not accept_changed_env:
+                require_fit(policy.about, source, opened.description, is_another=env is not None)
             require_signals(opened)
-            if env is not None and not accept_changed_env:
-                require_wrappers(policy.about, [*source.wrappers, *opened.description.wrappers])
             simulators = widened(opened, 1 if trace else run.eval_episodes)
             if simulators is not opened:
                 use_compilation_cache()

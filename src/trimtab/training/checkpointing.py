@@ -59,7 +59,7 @@ class RunState:
     """The steps that an instance has taken in checks and evaluations."""
     advantage: dict[str, Any] | None = None
     """Over the baseline, at the last evaluation."""
-    estimate: dict[str, float] | None = None
+    estimate: dict[str, Any] | None = None
     """An offline run's last."""
     recent_returns: list[float] = field(default_factory=list)
     stage: int = -1
@@ -156,7 +156,7 @@ class CheckpointManager:
         save_policy(self._folder / LATEST, self.policy(state, counters.step))
         if "elite" in state.memory.own and (best := kept_episodes(state.memory.own["elite"])):
             recordings = [Recording.of_rows(rows, self._interface) for rows in best]
-            save_recordings(self._folder / ELITE, recordings, self._interface)
+            save_recordings(self._folder / ELITE, recordings, self._interface, self._about)
 
 
 def first_start(agent: AnyAgent, seed: int, init_from: str | None) -> Start:

@@ -44,7 +44,7 @@ def launch(
             state, way = ("solved", "--solve-at none") if solved else ("finished", "more --steps")
             callbacks.display.say(f"{folder.path} is {state}. To go on, resume it with {way}.")
             return folder, config
-        opened, setup = prepare(opened, folder.path if stored else None, stack)
+        opened, setup = prepare(opened, folder.path if stored else None, stack, accepts_changes)
         config = opened.config  # Its data may have had a say.
         for warning in validate.warnings_about(asked, config):
             callbacks.display.say(f"Warning: {warning}")

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.actor_learner import ActorLearner
+from trimtab.agent.valuer import Valuer
+from trimtab.build.agreement import require_wrappers
 from trimtab.build.environment import Opened
-from trimtab.build.from_policy import require_wrappers
 from trimtab.build.setup import Setup
 from trimtab.config.request import SetBy
 from trimtab.config.settings import Watching
@@ -34,7 +35,6 @@ from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks
 from trimtab.monitor.estimate import Estimator
 from trimtab.nets.kernels.calls import noting_use
-from trimtab.spaces.signals import Signals
 from trimtab.store.folder import RunFolder
 from trimtab.store.policies.file import load_policy
 from trimtab.training.ending import end
@@ -70,14 +70,16 @@ def train_here(
         about["wrappers"] = wrappers
     if config["smoothness"]:  # For a run that starts from the file.
         about["smoothness"] = config["smoothness"]
-    about |= _names(training.description)
+    about |= setup.experience.stated.public(training.description.interface).as_about()
     start = config.run.init_from
     is_new = not any((folder.path / "checkpoint").exists() for folder in folders.values())
     if start and is_new and Path(start).is_file() and not accepts_changes:
         require_wrappers(load_policy(start).about, wrappers)
     if setup.held_out:
         assert isinstance(setup.agent, ActorLearner)
-        evaluator.estimate = Estimator(setup.agent, training.description.interface, setup.held_out)
+        value = Valuer(setup.agent.learner, setup.agent.preprocessor, setup.agent.scaler)
+        interface = training.description.interface
+        evaluator.estimate = Estimator(value, interface, setup.held_out, setup.doubt)
     sessions, is_offline = [], config.given.get("offline", False)
     for seed, folder in folders.items():
         watching = config.build(Watching)
@@ -134,15 +136,6 @@ def _wrapper_names(source: Source, description: Description) -> list[str]:
     named = [Path(references.name_of(each)).name for each in source.wrappers]
     inner = [each for each in description.wrappers if not any(each in name for name in named)]
     return inner + named
-
-
-def _names(description: Description) -> dict[str, list[str]]:
-    """Those that the user gave, of what the policy takes and gives."""
-    interface, observed = description.interface, description.observation_names
-    signals = Signals(interface, observed).observed if observed else []
-    public = [signal.name for signal in signals if signal.column >= interface.layout.privileged]
-    names = {"observation_names": public, "action_names": list(description.action_names)}
-    return {key: each for key, each in names.items() if each}
 
 
 def _opening(setup: Setup, step: int) -> str:

@@ -20,7 +20,7 @@ from trimtab.loops.episode_runner import EpisodeRunner
 from trimtab.monitor.advice import Advisor
 from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks, Listener
-from trimtab.monitor.estimate import Estimate
+from trimtab.monitor.estimate import COLUMNS
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.metrics import ACTIVITIES, MetricMeans
 from trimtab.monitor.progress import Progress
@@ -80,7 +80,7 @@ class Session:
         self._gauges = list(agent.gauges(self.start.state))
         others = ["eval_breach_rate"] * bool(description.limits)
         others += ["eval_baseline"] * (evaluator.source.baseline is not None)
-        others += Estimate._fields if evaluator.estimate else ()
+        others += COLUMNS if evaluator.estimate else ()
         others += self._curriculum.columns
         self._means = MetricMeans(
             self._episode_columns, agent.learner.metrics, self._gauges, others
@@ -286,7 +286,7 @@ class Session:
         if evaluation and self._evaluations.baseline:
             row["eval_baseline"] = self._evaluations.baseline.mean
         if run_state.estimate and 0 < run_state.evaluated_at == self.step:
-            row |= run_state.estimate
+            row |= {k: x for k in COLUMNS if (x := run_state.estimate[k]) is not None}
         if self._gauges:
             row |= self._agent.gauges(self.state())
         self.warn(self._advisor.on_metrics(row))

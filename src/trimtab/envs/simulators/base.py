@@ -10,6 +10,7 @@ import numpy as np
 from trimtab.core.types import Array, namespace
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.signals import Limit, Signal
+from trimtab.spaces.stated import Stated
 
 
 def success_key(info: Mapping[str, Any]) -> str:
@@ -56,6 +57,13 @@ class Description:
     """Whether an action mask in `info` is an error."""
     observation_space: Any = field(default=None, compare=False, repr=False)
     meter: Meter = field(default_factory=Meter, compare=False, repr=False)
+    stated: Stated = Stated()
+    """What the environment itself states, whatever names the settings give."""
+
+    @property
+    def told(self) -> Stated:
+        """Its period, with the names that the run uses."""
+        return Stated(self.observation_names, self.action_names, self.stated.period)
 
     @property
     def team_keys(self) -> tuple[str, ...]:
