@@ -80,7 +80,8 @@ def play(
     finals = Outcome.empty(count, simulators.description).info
     frames, actions, rewards, infos, ends = [first[0].copy()], [], [], [], (False, False)
     limits, breaches = simulators.description.limits, np.zeros(count, int)
-    terminated, last_rewards, failures = np.zeros(count, bool), np.zeros(count), {}
+    terminated, last_rewards = np.zeros(count, bool), np.zeros(count)
+    failures: dict[int, str] = {}
     for step in range(most_steps):
         if not running.any() or (sent := act(step, observation)) is None:
             break

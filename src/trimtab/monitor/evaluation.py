@@ -99,7 +99,7 @@ class Evaluation:
     @property
     def endings(self) -> str:
         """A sentence on how long the episodes last, and how they end."""
-        failed, capped, terminated = map(sum, (self.failures, self.capped, self.terminated))
+        failed, capped, terminated = sum(self.failures), sum(self.capped), sum(self.terminated)
         counts = {
             "terminated": terminated,
             "reached the time limit": len(self.returns) - failed - capped - terminated,

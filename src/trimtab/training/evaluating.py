@@ -188,8 +188,9 @@ class EvaluationManager:
             self.session.say(f"There is no comparison with {listed(missing)}, as {cause}.")
         if len(policy.seeds) > count:
             self.session.say(f"step {self.session.step:,}, with more episodes: {policy}")
-        earlier = [self.checkpoints.best, run_state.richest and Standing(**run_state.richest)]
-        verdict = Verdict(policy, rivals, [*filter(None, earlier)], run_state.successes)
+        richest = Standing(**run_state.richest) if run_state.richest else None
+        earlier = [each for each in (self.checkpoints.best, richest) if each]
+        verdict = Verdict(policy, rivals, earlier, run_state.successes)
         if "baseline" in rivals:
             run_state.advantage = verdict.advantages["baseline"].figures
         return verdict
