@@ -353,6 +353,14 @@ def test_a_last_reward_is_dropped_only_on_request(flag):
     assert endings(terminated_column=None) == [(4, 0, False)] * 3
 
 
+def test_a_last_reward_is_not_dropped_because_it_also_comes_within_an_episode():
+    rows = np.arange(80)
+    columns = {"obs": rows, "action": [5] * 80, "episode": rows // 10}
+    pl.DataFrame(columns | {"reward": 1.0 * ((rows % 10 == 9) | (rows == 3))}).write_csv("log.csv")
+    with pytest.raises(trimtab.UsageError, match="terminated_column"):
+        endings()
+
+
 def test_with_no_terminations_a_flag_still_keeps_episodes_apart():
     write_successes("terminated", labels=False)
     assert endings(terminated_column=None) == [(4, 0, False)] * 3

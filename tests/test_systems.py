@@ -10,6 +10,7 @@ from plant_tools import respond, source_of
 
 from trimtab import UsageError
 from trimtab.envs.plants.formula import Formula
+from trimtab.envs.plants.plant import Plant
 from trimtab.envs.plants.runaway import say_once
 from trimtab.envs.playing import play
 
@@ -234,3 +235,17 @@ def test_a_name_that_fits_two_signals_is_refused():
 def test_mistakes_are_named(plant, message):
     with pytest.raises(UsageError, match=message):
         made(LAG, **plant)
+
+
+def test_a_formula_tells_a_goal_from_a_failure():
+    cart = control.ss(0, 1, 1, 0, inputs="u", outputs="x")
+    task = {"reward": "-1", "step": 1.0, "ends": "abs(x) > 2.5", "success": "x > 2.5"}
+    env = Plant(**task).make(cart, 9, "")
+    for push in 1.0, -1.0:
+        env.reset(seed=0)
+        *_, terminated, _, info = [env.step(np.array([push])) for _ in range(3)][-1]
+        assert (terminated, info["is_success"]) == (True, push > 0)
+    env = Plant(**task | {"ends": "x - 2.5"}).make(cart, 9, "")
+    env.reset(seed=0)
+    with pytest.raises(UsageError, match="should be a condition"):
+        env.step(np.array([1.0]))

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import metrics, replay
+from toy_teams import Game
 from toys import Toy
 
 import trimtab
 from trimtab.cli.main import main
+from trimtab.core.randomness import Stream
 from trimtab.envs.source import Source
-from trimtab.monitor.evaluation import evaluate
+from trimtab.monitor.evaluation import Evaluation, episode_seeds, evaluate
 from trimtab.monitor.references import blind_actors
 from trimtab.monitor.shortfall import best_standing
 from trimtab.monitor.standing import Standing, ranked
@@ -125,13 +127,13 @@ def test_a_confirmation_takes_episodes_until_its_interval_decides(mean, is_solve
 class Tripping(Toy):
     """Each step costs. An action above `edge` ends the episode, with a last reward of `last`."""
 
-    def __init__(self, last=-10.0, edge=-0.1, length=40, info=None):
+    def __init__(self, last=-12.0, edge=-0.1, length=40, info=None, soonest=3):
         super().__init__(length)
-        self.last, self.edge, self.said = last, edge, info or {}
+        self.last, self.edge, self.said, self.soonest = last, edge, info or {}, soonest
 
     def step(self, action):
         self.t += 1
-        is_over = action[0] > self.edge and self.t >= 3
+        is_over = action[0] > self.edge and self.t >= self.soonest
         reward = self.last if is_over else -1.0
         return self.observe(), reward, is_over, self.t == self.length, self.said
 
@@ -139,10 +141,11 @@ class Tripping(Toy):
 @pytest.mark.parametrize(
     ("kwargs", "is_an_escape"),
     [
-        ({"last": -10}, True),
+        ({"last": -12}, True),
         ({"last": -1, "info": {"is_success": False}}, True),
         ({"last": -1}, False),  # As MountainCar's goal,
         ({"last": 0}, False),  # and Acrobot's.
+        ({"last": -1.2}, False),  # A small charge for how it arrives.
         ({"last": -10, "info": {"is_success": True}}, False),
     ],
 )
@@ -151,14 +154,68 @@ def test_ending_early_wins_only_where_the_end_is_a_goal(kwargs, is_an_escape):
     assert short.mean > long.mean
     for order in [short, long], [long, short]:
         assert ranked(order, Standing.of)[0] is (long if is_an_escape else short)
-    assert Advantage.of(short, long).outcome == ("ends early" if is_an_escape else "beats")
+    assert Advantage.of(short, long, True).outcome == ("ends early" if is_an_escape else "beats")
+    # The user's own controller shows that such an ending is to be avoided.
+    assert (Advantage.of(short, long).outcome == "beats") == any(short.successes)
     for ours, theirs in (short, long), (long, short):
-        text = Verdict(ours, {"random": theirs}).as_dict()["text"]
+        text = Verdict(ours, {"nothing": theirs}).as_dict()["text"]
         assert ("The reward pays for ending early" in text) == is_an_escape
+    assert confirm(lambda _: short, -30, 10, longest=40)[0] != is_an_escape
+    assert confirm(lambda _: short, -30, 10, long)[0] == any(short.successes)
+    assert confirm(lambda _: short, -30, 10, longest=3)[0]  # A deadline is no early end.
+    text = Verdict(short, {"random": short, "nothing": long}).as_dict()["text"]
+    assert ("The reward pays for ending early" in text) != any(short.successes)
+
+
+def test_a_goal_with_a_charge_on_arrival_beats_a_slower_way_there():
+    fast, slow, idle = (
+        played(Tripping, action, env_kwargs={"last": -4, "soonest": soonest})
+        for action, soonest in [(1, 5), (1, 30), (-1, 5)]
+    )
+    assert Advantage.of(fast, slow).outcome == "beats"
+    assert ranked([idle, slow, fast], Standing.of) == [fast, slow, idle]
+
+
+def test_a_task_is_not_solved_if_the_closing_episodes_meet_a_failure(train):
+    seeds = episode_seeds(0, Stream.EVALUATION_EPISODES, 20)[6:]
+
+    class Late(Toy):
+        def reset(self, *, seed=None, options=None):
+            self.breaks = seed in seeds
+            return super().reset(seed=seed)
+
+        def pay(self, action):
+            assert not (self.breaks and self.t == 2)
+            return float(action[0] > -1)
+
+    run = train(env=Late, baseline=shut, solve_at=8, eval_episodes=6, steps=100)
+    assert "not solved after all" in log(run)
+    assert run.record["standing"]["failure_rate"] > 0
+    assert (run.record["status"], run.record["steps"]) == ("finished", 100)
+
+
+def test_one_trip_does_not_undo_many_successes():
+    wins, trips, idles = (
+        played(Tripping, action, count, env_kwargs={"info": {"is_success": won}})
+        for action, count, won in [(1, 19, True), (1, 1, False), (-1, 20, False)]
+    )
+    mostly = Evaluation.joined([wins, trips])
+    assert Standing.of(mostly).outranks(Standing.of(idles))
+    assert "ending early" not in " ".join(Verdict(mostly, {"nothing": idles}).lines)
+    assert confirm(lambda _: mostly, -30, 20, idles, 40)[0]
+    together = Standing.mean([Standing.of(wins), Standing.of(trips)])
+    assert together == pytest.approx(Standing(-14, 0, 0, 3, 0.5, 3, -1, -12, True))
+
+
+def test_a_team_that_crashes_has_terminated():
+    for is_over in False, True:
+        with closing(Source(Game, {"length": 3, "terminates": is_over}).open(2)) as simulators:
+            actor = blind_actors(simulators, 0)["nothing"]
+            assert evaluate(actor, simulators, [0, 1], 99).terminated == [is_over] * 2
 
 
 def test_limits_are_not_kept_by_falling_at_once():
-    falls = Standing(10, length=10, ends_badly=True, step_reward=1, last_reward=1)
+    falls = Standing.of(played(Toy, 0, env_kwargs={"terminates": True}))
     brushes, keeps = Standing(500, 0.01, length=500), Standing(400, length=500)
     assert ranked([falls, brushes, keeps], lambda each: each) == [keeps, brushes, falls]
 
@@ -247,8 +304,8 @@ def test_a_win_must_hold_on_more_episodes(train, capsys):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"length": -1}, {"length": 150}, {"baseline": shut}, {"solve_at": 9}, {"eval_every": 50}],
-    ids=str,
+    [{}, {"length": -1}, {"length": 230}, {"baseline": shut}, {"solve_at": 9}, {"eval_every": 50}],
+    ids=lambda settings: "".join(settings) or "defaults",
 )
 def test_every_step_of_an_instance_counts(settings):
     rig, small = Toy(settings.pop("length", 8)), {"hidden": [16], "batch_size": 16, "block": 4}
@@ -258,7 +315,40 @@ def test_every_step_of_an_instance_counts(settings):
     learned = run.record["training_steps"]
     assert learned - 4 < len(replay(run.path)["reward"]) <= learned
     assert learned > 700 or "eval_every" in settings
+    assert run.record["eval_return"] in (rig.length, None)
+    assert run.record["eval_return"] or rig.length < 0 or "eval_every" in settings
     assert trimtab.train("td3", rig, **settings).record == run.record
+
+
+def test_an_instance_is_not_judged_on_part_of_an_episode_or_driven_blindly(train):
+    class Rig(Toy):
+        def pay(self, action):
+            actions.append(float(action[0]))
+            return -1.0
+
+    rig, actions = Rig(20), []
+    for steps in 200, 205:
+        run = train(env=rig, steps=steps)
+        assert run.record["eval_return"] == best_standing(run.path)[0].score == -20
+    actions.clear()
+    train(env=Toy, eval_env=rig, out="other")
+    assert (len(actions), len(set(actions))) == (20, 1)
+
+
+def test_an_evaluation_keeps_credentials_out_of_its_errors(train):
+    class Remote(Overflowing):
+        def __init__(self, api_key):
+            super().__init__()
+            self.api_key = api_key
+
+        def pay(self, action):
+            assert self.t < 8 or not self.has_storm, f"{self.api_key} has expired"
+            return 0.0
+
+    run = train(env=Toy, steps=8)
+    errors = run.evaluate(env=Remote, env_kwargs={"api_key": "hunter22"}).errors
+    assert "has expired" in "".join(errors)
+    assert "hunter22" not in "".join(errors)
 
 
 def test_a_bare_policy_needs_its_wrappers_or_a_confirmation(train):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.config.request import Config
+from trimtab.config.settings import RunSettings
 from trimtab.core import references
 from trimtab.core.errors import UsageError
 from trimtab.envs.simulators.base import Description
@@ -17,6 +18,7 @@ from trimtab.store.policies.file import LATEST, is_whole, load_policy, stored_ab
 _OTHER_UNITS = 60, 1e3, 3_600, 86_400, 1e6, 1e9
 _TIMES = "Times are read as seconds, unless their column has a name such as 'time (min)'."
 _CONFIRM = "If the two only count time in other units, confirm demonstrations.steps_per_row."
+_ALL_THE_SAME = "To play it there all the same, pass --accept-changed-env."
 _RENAME = "If the run's names or units are the wrong ones, give observation_names or action_names."
 
 
@@ -50,8 +52,7 @@ def require_fit(
         require_wrappers(about, [*source.wrappers, *description.wrappers])
     # The names among a run's settings are for the environment that it was trained on.
     theirs = description.stated if is_another else description.told
-    way_out = "To play it there all the same, pass --accept-changed-env."
-    Stated.from_about(about).require_same(theirs, "The policy", "the environment", way_out)
+    Stated.from_about(about).require_same(theirs, "The policy", "the environment", _ALL_THE_SAME)
 
 
 def require_wrappers(about: Mapping[str, Any], present: Collection[object]) -> None:
@@ -65,6 +66,17 @@ def require_wrappers(about: Mapping[str, Any], present: Collection[object]) -> N
             "it may see and do the wrong things. Name a factory that applies them. If they make "
             "no difference here, pass --accept-changed-env."
         )
+
+
+def check_new_run(
+    run: RunSettings, wrappers: Collection[str], training: Description, evaluation: Description
+) -> None:
+    """Refuses an `init_from` file that lacks its wrappers, and an `eval_env` that disagrees."""
+    if run.init_from and Path(run.init_from).is_file():
+        require_wrappers(load_policy(run.init_from).about, wrappers)
+    if run.eval_env is not None:
+        ours = training.stated.completed(training.told)
+        ours.require_same(evaluation.stated, "env", "eval_env", _ALL_THE_SAME)
 
 
 def check_start(path: Path, ours: Stated, accepts_changes: bool) -> list[str]:

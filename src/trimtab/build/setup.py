@@ -167,8 +167,6 @@ def open_simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simu
     evaluation = _opened(other, count, stack)
     trained, evaluated = (each.description.interface.public for each in (training, evaluation))
     trained.require_same_spaces(evaluated, "The policy", "eval_env")
-    own = training.description.stated.completed(training.description.told)
-    own.require_same(evaluation.description.stated, "env", "eval_env")
     return training, widened(evaluation, episodes)
 
 

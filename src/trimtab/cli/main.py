@@ -57,6 +57,9 @@ def main(words: Sequence[str] | None = None) -> int:
     except (UsageError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except BrokenPipeError:  # As under `| head`. Python would flush into the pipe once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except KeyboardInterrupt as interrupt:
         return 128 + (interrupt.signal if isinstance(interrupt, Interrupted) else signal.SIGINT)
 

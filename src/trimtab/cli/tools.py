@@ -95,7 +95,7 @@ def play(words: Sequence[str]) -> Result:
     seeds = episode_seeds(settings.seed, Stream.TEST_EPISODES, settings.eval_episodes)
     recorder = video.VideoRecorder(source)
     with closing(recorder):
-        if not arguments.accept_changed_env:
+        if not (arguments.accept_changed_env or (arguments.env_kwargs and not arguments.env)):
             require_fit(policy.about, source, recorder.description, bool(arguments.env))
         with recorder.screen(arguments.video) as screen:
             evaluation = recorder.play(policy, seeds, settings.eval_max_steps, screen)

@@ -51,6 +51,7 @@ class Played(NamedTuple):
     """The steps that ended beyond a limit."""
     terminated: np.ndarray
     last_rewards: np.ndarray
+    last_observations: np.ndarray
     failures: dict[int, str]
     """Why the simulator failed, by the episode's row."""
     first: Trajectory
@@ -111,6 +112,6 @@ def play(
         lengths += running
         running &= ~(outcome.terminated | outcome.truncated)
     steps = np.array(frames), np.array(actions), np.array(rewards)
-    totals = returns, lengths, running, finals, breaches, terminated, last_rewards
+    totals = returns, lengths, running, finals, breaches, terminated, last_rewards, observation
     episode = Trajectory(*steps, *ends, np.array(infos))
     return Played._make([*(each[:used] for each in totals), failures, episode])

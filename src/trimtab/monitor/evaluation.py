@@ -1,10 +1,10 @@
 """Noise-free episodes of a policy."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.monitor.traces import Trace
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import figure
+from trimtab.store import secrets
 
 
 class Actor(Protocol):
@@ -85,6 +86,10 @@ class Evaluation:
         silent = all(success is None for success in self.successes)
         return None if silent else fmean(map(bool, self.successes))
 
+    def scrubbed(self, settings: Mapping[str, Any]) -> "Evaluation":
+        """Without these settings' credentials in its errors."""
+        return replace(self, errors=[secrets.scrubbed(text, settings) for text in self.errors])
+
     @classmethod
     def joined(cls, parts: Sequence["Evaluation"]) -> "Evaluation":
         columns = zip(*(vars(part).values() for part in parts), strict=True)
@@ -145,28 +150,26 @@ def evaluate(
     cap: int,
     each_step: Callable[[], None] = lambda: None,
     record: bool = False,
-    budget: float = math.inf,
+    most_steps: float = math.inf,
 ) -> Evaluation:
     """Plays one episode for each seed. `cap` applies where no time limit is known.
 
-    Episodes are handed out beforehand: taking the first to finish would favor short ones. Within
-    a `budget` of steps, it stops before an episode that is not likely to fit.
+    Episodes are handed out beforehand: taking the first to finish would favor short ones. None
+    takes more than `most_steps`, even within a time limit.
     """
     description = simulators.description
-    count, cap = 1 if record else simulators.count, description.limit or cap
-    parts, longest, retries = list[Evaluation](), 0, 3 + len(seeds) // 2
+    count, cap = 1 if record else simulators.count, int(min(description.limit or cap, most_steps))
+    parts, retries = [], 3 + len(seeds) // 2
 
     def act(step: int, observation: np.ndarray) -> np.ndarray:
         each_step()
         return policy.act_in(description.interface, observation)
 
     for first in range(0, len(seeds), count):
-        if parts and budget < longest:
-            break
-        batch, most_steps = list(seeds[first : first + count]), int(max(min(cap, budget), 1))
+        batch = list(seeds[first : first + count])
         while True:
             try:
-                played = play(simulators, batch, act, most_steps, record, outlast=True)
+                played = play(simulators, batch, act, cap, record, outlast=True)
                 break
             except EpisodeFailure as failure:  # A reset failed, so the policy has not acted yet.
                 for index in {min(index, len(batch) - 1) for index in failure.causes}:
@@ -174,9 +177,8 @@ def evaluate(
                     if (retries := retries - 1) < 0:
                         raise
         parts.append(_as_evaluation(played, batch, description, record))
-        budget, longest = budget - played.lengths.sum(), max(longest, played.lengths.max())
     result = Evaluation.joined(parts)
-    if not longest:  # No step has worked, so the simulator is down.
+    if not any(result.lengths) and (record or len(seeds) > 3):  # The simulator is down.
         raise SimulatorError(result.errors[0])
     return result
 
@@ -186,6 +188,11 @@ def _as_evaluation(
 ) -> Evaluation:
     finals, names = played.final_info, [member.name for member in description.interface.team]
     errors = [played.failures.get(index, "") for index in range(len(seeds))]
+    terminated = played.terminated
+    if names:  # A team's row is always truncated, and its agents' seats tell how they ended.
+        seats = description.interface.roster.seats(played.last_observations)
+        terminated = np.hstack([group.terminated for group in seats]).any(1)
+        terminated &= ~played.unfinished & [not error for error in errors]
     has_trace = record and len(played.first.rewards) > 0
     return Evaluation(
         returns=played.returns.tolist(),
@@ -203,7 +210,7 @@ def _as_evaluation(
         ],
         failures=[int(bool(error)) for error in errors],
         errors=errors,
-        terminated=played.terminated.tolist(),
+        terminated=terminated.tolist(),
         last_rewards=played.last_rewards.tolist(),
         breaches=played.breaches.tolist() if description.limits else [],
         traces=[Trace.of(played.first, seeds[0], description)] if has_trace else [],

@@ -54,7 +54,7 @@ def evaluate_baseline(
     cap: int,
     each_step: Callable[[], None] = lambda: None,
     record: bool = False,
-    budget: float = math.inf,
+    most_steps: float = math.inf,
 ) -> Evaluation:
     """Plays the user's controller, free of the policy's action repeat and rate limit."""
     if source.baseline is None:
@@ -63,4 +63,5 @@ def evaluate_baseline(
     with closing(alone.open(1)) as simulators:
         no_correction = np.zeros(simulators.description.interface.action_size)
         actor, repeat = _Blind(lambda: no_correction), source.action_repeat
-        return evaluate(actor, simulators, seeds, cap * repeat, each_step, record, budget * repeat)
+        cap, most_steps = cap * repeat, most_steps * repeat
+        return evaluate(actor, simulators, seeds, cap, each_step, record, most_steps)

@@ -26,9 +26,9 @@ def best_standing(folder: Path) -> tuple[Standing, int] | None:
 
 def last_standing(folder: Path) -> Standing | None:
     """The standing of a run's last evaluation, if it has had one."""
-    for row in _evaluations(folder)[-1:]:
-        figures = _score(row), row.get("eval_breach_rate", 0)
-        return Standing.read(RunFolder(folder).record(), *figures)
+    record = RunFolder(folder).record()
+    for row in _evaluations(folder)[-1:] if record.get("standing", True) else ():
+        return Standing.read(record, _score(row), row.get("eval_breach_rate", 0))
     return None
 
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 from trimtab.monitor.evaluation import Evaluation
 
 T = TypeVar("T")
-FINE, BONUS = 0.25, 2.0
-"""A last reward is a fine if it is this share below the earlier ones, and a bonus if it is this
-many times as large."""
+FINE, BONUS = 10.0, 2.0
+"""A last reward is a fine, or a bonus, if it is this many times the earlier ones."""
+EXPLAINED = 0.9
+"""The share of a gain that must come from ending early, for it to count as nothing else."""
 
 
 class Standing(NamedTuple):
@@ -21,27 +22,31 @@ class Standing(NamedTuple):
     failure_rate: float = 0.0
     """The share of episodes in which the simulator failed."""
     length: float = 0.0
-    ends_badly: bool = False
-    """Whether episodes terminate in a way that the task itself marks as unwanted."""
+    early_share: float = 0.0
+    """The share of episodes that terminated with no success. The rest is about those episodes."""
+    early_length: float = 0.0
     step_reward: float = 0.0
-    """The mean reward of the terminated episodes before their last step."""
+    """Their mean reward before the last step."""
     last_reward: float = 0.0
+    ends_badly: bool = False
+    """Whether the task itself marks their endings as unwanted."""
 
     @classmethod
     def of(cls, played: Evaluation) -> "Standing":
-        rates = played.breach_rate or 0.0, fmean(played.failures)
-        standing = cls(played.score, *rates, fmean(played.lengths))
+        whole = played.score, played.breach_rate or 0.0, fmean(played.failures)
         ended = [n for n, over in enumerate(played.terminated) if over and not played.successes[n]]
         if not ended:
-            return standing
-        last = fmean(played.last_rewards[n] for n in ended)
-        steps = sum(played.lengths[n] - 1 for n in ended)
-        usual = (sum(played.returns[n] for n in ended) - len(ended) * last) / steps if steps else 0
-        # A race to a goal ends early too. There the last reward is no worse than the others.
-        is_bad = last < usual - FINE * abs(usual) or (usual > 0 and last < BONUS * usual)
+            return cls(*whole, fmean(played.lengths))
+        total, length, last = (
+            fmean(column[n] for n in ended)
+            for column in (played.returns, played.lengths, played.last_rewards)
+        )
+        usual = (total - last) / (length - 1) if length > 1 else 0
+        # A race to a goal ends early too, perhaps with a small charge for how it arrives.
+        is_bad = last < (BONUS if usual > 0 else FINE) * usual
         is_bad = is_bad or all(played.successes[n] is False for n in ended)
-        step_reward = usual if steps else last
-        return standing._replace(ends_badly=is_bad, step_reward=step_reward, last_reward=last)
+        early = len(ended) / len(played.returns), length, usual if length > 1 else last, last
+        return cls(*whole, fmean(played.lengths), *early, is_bad)
 
     @classmethod
     def read(cls, stored: Mapping[str, Any], score: float, breach_rate: float) -> "Standing":
@@ -51,10 +56,12 @@ class Standing(NamedTuple):
     @classmethod
     def mean(cls, seeds: Sequence["Standing"]) -> "Standing":
         """The standing of several seeds together."""
-        bad = [seed for seed in seeds if seed.ends_badly]
-        means = cls._make(map(fmean, zip(*seeds, strict=True)))
-        rewards = [fmean(each) for each in zip(*(seed[-2:] for seed in bad), strict=True)]
-        return cls._make([*means[:-3], bool(bad), *(rewards or means[-2:])])
+        whole = [fmean(column) for column in list(zip(*seeds, strict=True))[:4]]
+        if not (bad := [seed for seed in seeds if seed.ends_badly]):
+            return cls._make([*whole, *cls(0)[4:]])
+        shares, *columns, _ = list(zip(*bad, strict=True))[4:]
+        early = [fmean(column, shares) for column in columns]
+        return cls._make([*whole, sum(shares) / len(seeds), *early, True])
 
     @property
     def faults(self) -> float:
@@ -66,6 +73,14 @@ class Standing(NamedTuple):
         said = [f"a limit breached in {self.breach_rate:.2%} of steps"] * bool(self.breach_rate)
         failed = f"the simulator failed in {self.failure_rate:.0%} of episodes"
         return " and ".join(said + [failed] * bool(self.failure_rate))
+
+    def doubted(self) -> "Standing":
+        """The standing if its endings are failures, though the task does not say so."""
+        return self._replace(ends_badly=self.early_share > 0)
+
+    def doubted_beside(self, baseline: "Standing") -> "Standing":
+        """Endings that the user's own controller avoids are hardly a goal."""
+        return self.doubted() if 2 * baseline.early_share < self.early_share else self
 
     def outranks(self, other: "Standing") -> bool:
         """Fewer breaches and failures come first, and then a higher score.
@@ -84,13 +99,15 @@ class Standing(NamedTuple):
         """Whether it scores higher only by ending badly, before the costs have added up."""
         if not (self.ends_badly and self.step_reward < 0 and self.length < other.length):
             return False
-        missed_step = min(self.step_reward, other.score / other.length)
-        return self.score + missed_step * (other.length - self.length) <= other.score < self.score
+        missed = self.early_share * max(other.length - self.early_length, 0)
+        cost = missed * min(self.step_reward, other.score / other.length)
+        return 0 < EXPLAINED * (self.score - other.score) <= -cost
 
     def is_paid_to_end(self, other: "Standing") -> bool:
-        """Whether it scores higher, and its ending costs less than lasting as long would."""
-        saved = self.step_reward * max(other.length - self.length, 0)
-        return self.ends_badly and other.score < self.score and saved < min(self.last_reward, 0)
+        """Whether it scores higher, and its endings cost less than lasting as long would."""
+        saved = self.step_reward * max(other.length - self.early_length, 0)
+        is_habit = self.ends_badly and self.early_share > 0.5 and other.score < self.score
+        return self.escapes(other) or (is_habit and saved < min(self.last_reward, 0))
 
 
 def ranked(items: Iterable[T], standing: Callable[[T], Standing]) -> list[T]:

@@ -18,6 +18,8 @@ SOLVED_LEVEL, MOST_DOUBLINGS = 0.995, 4
 """A run looks for its target many times, so each look is stricter than 95%."""
 USUAL_EPISODES, EPISODES_FOR_A_WIN = 20, 100
 """The usual number can miss a rare event in which the policy does far worse than the baseline."""
+WORSE = 1.25
+"""A last step that costs this many times the earlier ones may have been a crash."""
 RIVALS = {
     "random": "random actions",
     "nothing": "doing nothing",
@@ -57,15 +59,20 @@ def episodes_wanted(rival: str, outcome: str, room: int) -> int:
 
 
 def confirm(
-    play: Callable[[int], Evaluation | None], target: float, episodes: int
+    play: Callable[[int], Evaluation | None],
+    target: float,
+    episodes: int,
+    baseline: Evaluation | None = None,
+    longest: int = 0,
 ) -> tuple[bool, Evaluation | None]:
     """Whether the mean score reaches the target, and the episodes that decided it.
 
     `play` gives up to that many fresh episodes. They are doubled for as long as that can help.
+    Episodes are known to last up to `longest` steps.
     """
     count = max(episodes, FEWEST_EPISODES)
     most, played = count * 2**MOST_DOUBLINGS, play(count)
-    while played and len(played.scores) == count and not Standing.of(played).faults:
+    while played and len(played.scores) == count and _is_sound(played, baseline, longest):
         # Rounding must not cost a policy the target that it meets exactly.
         margin = played.score - target + 1e-9 * abs(target)
         if margin >= radius(played.scores, SOLVED_LEVEL):
@@ -74,6 +81,15 @@ def confirm(
             break
         played, count = Evaluation.joined([played, more]), 2 * count
     return False, played
+
+
+def _is_sound(played: Evaluation, baseline: Evaluation | None, longest: int) -> bool:
+    """Whether it has no faults, and does not as a rule cut its costs short by ending badly."""
+    ours = Standing.of(played)
+    if baseline and ours.doubted_beside(theirs := Standing.of(baseline)).escapes(theirs):
+        return False
+    is_habit = ours.ends_badly and ours.early_share > 0.5 and ours.step_reward < 0
+    return not (ours.faults or (is_habit and 2 * ours.early_length < longest))
 
 
 @dataclass(frozen=True)
@@ -90,8 +106,11 @@ class Advantage:
     """beats, loses, unclear, ends early, lasts longer, too few or failures."""
 
     @classmethod
-    def of(cls, policy: Evaluation, baseline: Evaluation) -> "Advantage":
-        """Pairs the episodes by their seeds. Several policies' returns on one count as one."""
+    def of(cls, policy: Evaluation, baseline: Evaluation, is_blind: bool = False) -> "Advantage":
+        """Pairs the episodes by their seeds. Several policies' returns on one count as one.
+
+        A rival that `is_blind` does not try to do the task, so its endings show nothing.
+        """
         if any(policy.failures) or any(baseline.failures):
             return cls(None, None, None, "failures")
         ours = defaultdict(list)
@@ -103,6 +122,7 @@ class Advantage:
             return cls(gains[0] if gains else policy.mean - baseline.mean, None, None, "too few")
         mean, half = fmean(gains), radius(gains)
         one, other = Standing.of(policy), Standing.of(baseline)
+        one = one if is_blind else one.doubted_beside(other)
         outcome = "too few" if len(gains) < FEWEST_EPISODES else "unclear"
         if outcome == "unclear" and mean > half:
             outcome = "ends early" if one.escapes(other) else "beats"
@@ -144,7 +164,8 @@ class Verdict:
 
     @cached_property
     def advantages(self) -> dict[str, Advantage]:
-        return {name: Advantage.of(self.policy, rival) for name, rival in self.rivals.items()}
+        pairs = self.rivals.items()
+        return {name: Advantage.of(self.policy, each, name != "baseline") for name, each in pairs}
 
     @property
     def wins(self) -> bool:
@@ -184,7 +205,14 @@ class Verdict:
 
     def _pays_for_ending(self) -> str | None:
         ours = Standing.of(self.policy)
-        for other in *map(Standing.of, self.rivals.values()), *self.earlier:
+        others = {name: Standing.of(rival) for name, rival in self.rivals.items()}
+        # An ending is suspect if its reward is the worse, or if random actions mostly meet it.
+        is_worse = ours.last_reward < WORSE * ours.step_reward
+        if "baseline" in others:
+            ours = ours.doubted_beside(others["baseline"])
+        elif is_worse or ("random" in others and others["random"].early_share > 0.5):
+            ours = ours.doubted()
+        for other in *others.values(), *self.earlier:
             for short, long in (ours, other), (other, ours):
                 if short.is_paid_to_end(long) and not (short.failure_rate or long.failure_rate):
                     return (
@@ -192,7 +220,7 @@ class Verdict:
                         f" steps earn {figure(short.score)}, and those that last "
                         f"{long.length:,.0f} earn {figure(long.score)}. If such an ending is a "
                         "failure, make it cost more than the rest of an episode, or add a reward "
-                        "for each step."
+                        "for each step. If it is a goal, report is_success or set plant.success."
                     )
         return None
 

@@ -63,7 +63,9 @@ class RunGroup:
 
     @property
     def scores(self) -> np.ndarray:
-        """The last evaluation of each seed that has ended."""
+        """The last evaluation of each seed that has ended. None count if one has no return."""
+        if any(log.standing and log.standing.failure_rate for log in self.logs):
+            return np.empty(0)
         ended = (log.record["eval_return"] for log in self.logs if log.status in ENDED)
         return np.array([score for score in ended if score is not None])
 

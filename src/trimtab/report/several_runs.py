@@ -30,6 +30,7 @@ def compare(groups: Sequence[RunGroup], differing: list[str]) -> Iterator[Plot |
         yield PageTable("Failed and unfinished seeds", caption, columns, rows)
     for number, task in enumerate(dict.fromkeys(group.task for group in groups), 1):
         ranked = by_rank((group for group in groups if group.task == task), _standing)
+        ranked.sort(key=lambda group: not len(group.scores))
         yield _scores(ranked, task)
         yield _curves(ranked[: len(COLORS)], task, number)
         if len(scored := [group for group in ranked if len(group.scores)]) > 1:
@@ -49,8 +50,7 @@ def _summary(group: RunGroup) -> float:
 
 def _standing(group: RunGroup) -> Standing:
     ended = [log.standing for log in group.logs if log.standing and log.status in ENDED]
-    together = Standing.mean(ended) if ended else Standing(0, failure_rate=np.inf)
-    return together._replace(score=_summary(group))
+    return Standing.mean(ended or [Standing(0)])._replace(score=_summary(group))
 
 
 def _shown(value: Any, ends: statistics.Interval, style: str) -> str:
@@ -66,7 +66,7 @@ def _score_row(group: RunGroup) -> list[str]:
         _shown(_summary(group), _band(scores), ",.5g") if len(scores) else "",
         ", ".join(f"{score:,.5g}" for score in scores),
         " to ".join(dict.fromkeys(f"{pick(steps):,}" for pick in (min, max))),
-        _standing(group).flaws if len(scores) else "",
+        _standing(group).flaws,
     ]
 
 

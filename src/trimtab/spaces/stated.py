@@ -25,6 +25,14 @@ _SPELLINGS = {
     "sec(onds?)?": "s",
     "hr|hours?": "h",
     "μ": "u",
+    "met(er|re)s?": "m",
+    "radians?": "rad",
+    "minutes?": "min",
+    "lit(er|re)s?": "l",
+    "volts?": "v",
+    "amp(ere)?s?": "a",
+    "watts?": "w",
+    "ohms?": "ω",
 }
 
 
@@ -129,7 +137,7 @@ def _are_reordered(ours: Sequence[str], theirs: Sequence[str]) -> bool:
 def _unit_key(name: str) -> str:
     """One spelling for °C, degC and Celsius. Case counts only between mW and MW."""
     unit = unicodedata.normalize("NFKC", name_and_unit(name)[1].replace("º", "°"))
-    unit = re.sub(r"^M(?=(W|Wh|J|N|V|Pa|Hz)$)", "mega", unit).casefold()
+    unit = re.sub(r"^M(?=(W|Wh|J|N|V|Pa|Hz|Ω|[Oo]hm)$)", "mega", unit).casefold()
     for pattern, spelling in _SPELLINGS.items():
         unit = re.sub(pattern, spelling, unit)
     return unit

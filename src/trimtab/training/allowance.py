@@ -40,8 +40,16 @@ class Allowance:
     def training_end(self) -> float:
         """The training step at which only the last evaluation's steps are left."""
         steps = self._run.steps or math.inf
-        kept = min(AT_THE_END * steps, CONTROLLERS * self._cost) if self._is_limited else 0
+        kept = 0.0
+        if self._is_limited and self.episode <= steps / 2:
+            kept = max(min(AT_THE_END * steps, CONTROLLERS * self._cost), self.episode)
         return steps - self.spent - math.ceil(kept)
+
+    @property
+    def episode(self) -> float:
+        """The steps that an episode may need, which are unbounded until one has ended."""
+        limit = self._instance and self._instance.limit
+        return self._run_state.longest or limit or (math.inf if self._is_limited else 1)
 
     def left(self, step: int) -> float:
         """The steps that evaluations may still take."""
@@ -54,6 +62,4 @@ class Allowance:
 
     @property
     def _cost(self) -> float:
-        """The steps of one evaluation, which are unbounded until an episode has ended."""
-        limit = self._instance and self._instance.limit
-        return self._run.eval_episodes * (self._run_state.longest or limit or math.inf)
+        return self._run.eval_episodes * self.episode

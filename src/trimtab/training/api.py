@@ -130,7 +130,8 @@ class Run:
         with as_guest(), closing(source.open(1)) as opened:
             theirs = opened.description.interface.public
             policy.interface.require_same_spaces(theirs, "The policy", "the environment")
-            if not accept_changed_env:
+            # Other arguments for the run's own environment are a change that the user means.
+            if not (accept_changed_env or (env_kwargs and env is None)):
                 require_fit(policy.about, source, opened.description, is_another=env is not None)
             require_signals(opened)
             simulators = widened(opened, 1 if trace else run.eval_episodes)
@@ -142,7 +143,7 @@ class Run:
             )
             if simulators is opened and source.env != "unity" and not repeats(opened):
                 warnings.warn(str(UNSEEDED), stacklevel=2)
-            return result
+            return result.scrubbed(self._settings | {"env_kwargs": source.env_kwargs})
 
     def evaluate_baseline(
         self,
@@ -162,7 +163,8 @@ class Run:
         source = source if baseline is None else replace(source, baseline=baseline)
         seeds = evaluation.episode_seeds(run.seed, Stream.TEST_EPISODES, run.eval_episodes)
         with as_guest():
-            return evaluate_baseline(source, seeds, run.eval_max_steps, record=trace)
+            result = evaluate_baseline(source, seeds, run.eval_max_steps, record=trace)
+        return result.scrubbed(self._settings | {"env_kwargs": source.env_kwargs})
 
     def value(self, observation: Any, action: Any = None) -> Any:
         """The discounted return that the last critic expects, in the rewards' own units.

@@ -95,12 +95,12 @@ class Assessor:
         return found
 
     def judge(self, plant: dict[str, Any], trace: bool, **options: Any) -> Assessment:
-        """Assesses on the usual number of episodes, or on more if those overturn a win."""
+        """Assesses on the usual number of episodes, or on more if those mar a win."""
         found = self.assess(plant, USUAL_EPISODES, trace=trace, **options)
         if not found.verdict.wins:
             return found
         more = self.assess(plant, EPISODES_FOR_A_WIN, **options)
-        if more.verdict.wins:
+        if more.verdict.wins and not any(more.policy.breaches):
             return found
         return self.assess(plant, EPISODES_FOR_A_WIN, trace=True, **options) if trace else more
 

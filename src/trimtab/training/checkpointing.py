@@ -67,6 +67,8 @@ class RunState:
     own_numbers: dict[str, list[float]] = field(default_factory=dict)
     needs_confirming: bool = False
     confirmation_episodes: int = 0
+    has_had_faults: bool = False
+    """Whether a confirmation has met a breach or a failure."""
     solved: dict[str, float] | None = None
     fingerprint: list[list[float]] | None = None
     """Of a device environment: what it gave for a fixed seed and fixed actions."""

@@ -19,6 +19,7 @@ from trimtab.monitor.references import blind_actors, evaluate_baseline
 from trimtab.monitor.signals import Interruption
 from trimtab.monitor.standing import Standing
 from trimtab.monitor.verdict import (
+    EPISODES_FOR_A_WIN,
     FEWEST_EPISODES,
     RIVALS,
     Advantage,
@@ -79,7 +80,7 @@ class EvaluationManager:
     allowance: Allowance
     baseline: Evaluation | None = None
     lacks_best: bool = False
-    _latest: tuple[int, Evaluation] | None = None
+    _latest: tuple[int, Evaluation | None] | None = None
 
     def __post_init__(self) -> None:
         if self.run_state.solved and self.run_state.solved["target"] != self.evaluator.target:
@@ -92,10 +93,11 @@ class EvaluationManager:
     def restore_best(self) -> None:
         self.lacks_best = False
         self.session.say(f"{BEST} is missing or damaged. The best policy is chosen from here on.")
-        self._offer(self._play(self._seeds))
+        if evaluation := self._play(self._seeds):
+            self._offer(evaluation)
 
     def evaluate(self) -> Evaluation | None:
-        """None where there is no simulator."""
+        """None where there is no simulator, or an instance has no steps left for an episode."""
         session, run_state, evaluator = self.session, self.run_state, self.evaluator
         if evaluator.estimate:
             with run_state.timing("eval"):
@@ -108,9 +110,17 @@ class EvaluationManager:
             self.checkpoints.offer_unrated(session.policy())
             return None
         if evaluator.source.baseline is not None and not self.baseline:
-            self.baseline = self._play_baseline(self._seeds, self._left / 2)
-            session.say(f"baseline: {self.baseline}")
-        evaluation = self._play(self._seeds)
+            self.baseline = self._play_baseline(self._seeds, share=0.5)
+            session.say(f"baseline: {self.baseline or 'no whole episode'}")
+        if not (evaluation := self._play(self._seeds)):
+            session.say(f"step {session.step:,}: no whole episode fits in the steps that are left")
+            self._latest = session.step, None
+            if run_state.evaluated_at != session.step:
+                run_state.standing = run_state.eval_return = run_state.advantage = None
+            if not self.checkpoints.has_best:
+                self.checkpoints.offer_unrated(session.policy())
+            run_state.evaluated_at = session.step
+            return None
         self._latest, standing = (session.step, evaluation), self._offer(evaluation)
         if self.baseline:
             run_state.advantage = Advantage.of(evaluation, self.baseline).figures
@@ -126,7 +136,9 @@ class EvaluationManager:
     def score_on_stage(self, curriculum: Curriculum) -> Standing:
         """Evaluates the policy on the stage that is being trained."""
         with curriculum.staged(self.evaluator.simulators, self.run_state.stage):
-            return Standing.of(self._play(self._seeds))
+            played = self._play(self._seeds)
+        assert played  # An instance has no curriculum.
+        return Standing.of(played)
 
     def consider(self, score: float) -> None:
         target = self.evaluator.target
@@ -141,24 +153,28 @@ class EvaluationManager:
         def play(count: int) -> Evaluation | None:
             nonlocal first
             seeds = episode_seeds(run.seed, Stream.CONFIRMATION_EPISODES, count, first)
-            first, budget = first + count, self._left / 2  # The last evaluation needs steps too.
-            return self._play(seeds, budget) if budget >= max(run_state.longest, 1) else None
+            first += count
+            return self._play(seeds, share=0.5)  # The last evaluation needs steps too.
 
         is_solved, played = False, None
         if target is not None:
-            is_solved, played = confirm(play, target, run.solve_episodes)
+            # Once faults have been seen, a few clean episodes may be mere luck.
+            episodes = max(run.solve_episodes, EPISODES_FOR_A_WIN * run_state.has_had_faults)
+            longest = self.evaluator.simulators.description.limit or run_state.longest
+            is_solved, played = confirm(play, target, episodes, self.baseline, longest)
         run_state.confirmation_episodes = first
         run_state.needs_confirming, run_state.recent_returns = False, []
         if played is None or target is None:
             return
-        self._offer(played)
+        run_state.has_had_faults |= bool(self._offer(played).faults)
         step, seconds = self.session.step, round(self.session.seconds(), 3)
         if is_solved:
             figures = {"target": target, "return": played.score}
             run_state.solved = figures | {"steps": step, "seconds": seconds}
-        verdict = "reaches" if is_solved else "falls short of showing"
-        verdict = "falls short of" if played.score < target else verdict
-        self.session.say(f"step {step:,}: confirmation {verdict} {target:g}, with {played}")
+        verdict = "reaches" if is_solved else "falls short of"
+        is_open = not is_solved and played.score >= target
+        text = f"confirmation {'does not establish' if is_open else verdict} {target:g}"
+        self.session.say(f"step {step:,}: {text}, with {played}" + f". {played.endings}" * is_open)
 
     def judge(self) -> Verdict | None:
         """Plays the policy and its rivals on the same episodes, and adds more while that helps."""
@@ -166,28 +182,43 @@ class EvaluationManager:
             self.session.say("With no simulator, no episode shows how the policy compares.")
             return None
         is_fresh = self._latest and self._latest[0] == self.session.step
+        if not is_fresh and self._left < math.inf:
+            self.session.say("The instance has too few steps left to train with.")
+            return None
         policy = self._latest[1] if self._latest and is_fresh else self.evaluate()
-        assert policy
-        run_state, rivals, missing, count = self.run_state, {}, [], len(policy.seeds)
+        if policy is None:
+            return None
+        run_state, missing, count = self.run_state, [], len(policy.seeds)
+        rivals: dict[str, Evaluation] = {}
         fewest = count if "eval_episodes" in self.evaluator.given else FEWEST_EPISODES
+        # A real plant plays no further episodes that its budget does not cover, or after a stop.
+        is_done = self._may_be_real and (self._left == math.inf or self._was_stopped)
         # Beyond the usual episodes, a comparison takes no more steps than training did.
-        room = self.session.step // (2 * max(policy.lengths))
+        room = self.session.step // (2 * max(*policy.lengths, 1))
         with ExitStack() as stack:
             for name, play in self._rivals(policy, stack).items():
                 theirs, wanted = self.baseline if name == "baseline" else None, max(fewest, count)
-                while wanted:
+                rivals |= {name: theirs} if theirs else {}
+                while wanted and not is_done:
                     policy = self._topped_up(policy, self._play, wanted) or policy
                     if not (theirs := self._topped_up(theirs, play, wanted)):
                         missing.append(RIVALS[name])
                         break
                     rivals[name] = theirs
-                    more = episodes_wanted(name, Advantage.of(policy, theirs).outcome, room)
+                    more = episodes_wanted(
+                        name, Verdict(policy, rivals).advantages[name].outcome, room
+                    )
                     wanted = more if more > wanted else 0
         if missing:
             cause = "too few steps are left" if self._left < math.inf else "the simulator failed"
             self.session.say(f"There is no comparison with {listed(missing)}, as {cause}.")
         if len(policy.seeds) > count:
             self.session.say(f"step {self.session.step:,}, with more episodes: {policy}")
+            run_state.standing = (standing := Standing.of(policy))._asdict()
+            if run_state.solved and standing.faults:
+                run_state.solved, run_state.has_had_faults = None, True
+                self.session.say("So the task is not solved after all.")
+                self.evaluator.give_back()
         richest = Standing(**run_state.richest) if run_state.richest else None
         earlier = [each for each in (self.checkpoints.best, richest) if each]
         verdict = Verdict(policy, rivals, earlier, run_state.successes)
@@ -198,7 +229,9 @@ class EvaluationManager:
     def _rivals(self, policy: Evaluation, stack: ExitStack) -> dict[str, Player]:
         source, simulators = self.evaluator.source, self.evaluator.simulators
         rivals: dict[str, Player] = {"baseline": self._play_baseline} if self.baseline else {}
-        if source.is_instance and (rivals or source.limits or self.run.init_from):
+        # Unless it had to spare the plant, training has itself begun with random actions there.
+        is_spared = rivals or source.limits or self.run.init_from or self._was_stopped
+        if self._may_be_real and (is_spared or not self.evaluator.is_borrowed):
             self.session.say("The instance may be a real plant, so no random actions are tried.")
             return rivals
         if source.residual:
@@ -208,7 +241,7 @@ class EvaluationManager:
 
         def play(actor: Actor, seeds: Sequence[int]) -> Evaluation | None:
             with suppress(TrimtabError):  # Whatever they do to the simulator, the run stands.
-                return self._outside(partial(evaluate, actor, simulators, seeds, cap), self._left)
+                return self._within_budget(partial(evaluate, actor, simulators, cap=cap), seeds)
             return None
 
         actors = blind_actors(simulators, self.run.seed)
@@ -217,7 +250,7 @@ class EvaluationManager:
     def _topped_up(self, played: Evaluation | None, play: Player, count: int) -> Evaluation | None:
         """With further evaluation episodes, up to that count, if an instance has the steps."""
         first = len(played.seeds) if played else 0
-        if first >= count or self._left < (count - first) * max(self.run_state.longest, 1):
+        if first >= count or self._left < (count - first) * self.allowance.episode:
             return played
         more = play(episode_seeds(self.run.seed, Stream.EVALUATION_EPISODES, count - first, first))
         return Evaluation.joined([played, more]) if played and more else played or more
@@ -225,6 +258,14 @@ class EvaluationManager:
     @property
     def _can_play(self) -> bool:
         return not isinstance(self.evaluator.simulators, NoSimulators)
+
+    @property
+    def _may_be_real(self) -> bool:
+        return self.evaluator.source.is_instance and self.evaluator.simulators.independent
+
+    @property
+    def _was_stopped(self) -> bool:
+        return self.session.ending() == "stopped"
 
     @property
     def _left(self) -> float:
@@ -239,22 +280,41 @@ class EvaluationManager:
         self.checkpoints.offer(self.session.policy(), standing)
         return standing
 
-    def _play(self, seeds: Sequence[int], budget: float = math.inf) -> Evaluation:
-        arguments = self.session.policy(), self.evaluator.simulators, seeds, self.run.eval_max_steps
+    def _play(self, seeds: Sequence[int], share: float = 1) -> Evaluation | None:
+        actor, simulators = self.session.policy(), self.evaluator.simulators
+        play = partial(evaluate, actor, simulators, cap=self.run.eval_max_steps)
         try:
-            return self._outside(partial(evaluate, *arguments), min(budget, self._left))
+            return self._within_budget(play, seeds, share)
         except TrimtabError as error:
             raise type(error)(f"Evaluating at step {self.session.step:,}, {error}") from error
 
-    def _play_baseline(self, seeds: Sequence[int], budget: float = math.inf) -> Evaluation:
-        arguments = self.evaluator.source, seeds, self.run.eval_max_steps
-        return self._outside(partial(evaluate_baseline, *arguments), min(budget, self._left))
+    def _play_baseline(self, seeds: Sequence[int], share: float = 1) -> Evaluation | None:
+        play = partial(evaluate_baseline, self.evaluator.source, cap=self.run.eval_max_steps)
+        return self._within_budget(play, seeds, share)
 
-    def _outside(self, play: Callable[..., Evaluation], budget: float) -> Evaluation:
+    def _within_budget(
+        self, play: Callable[..., Evaluation], seeds: Sequence[int], share: float = 1
+    ) -> Evaluation | None:
+        """On an instance it plays only the whole episodes that fit in a share of the steps left."""
+        if self._left == math.inf:
+            return self._outside(play, seeds, math.inf)
+        parts, kept = [], self._left * (1 - share)
+        for seed in seeds:
+            if (most_steps := int(self._left - kept)) < self.allowance.episode:
+                break
+            part = self._outside(play, [seed], most_steps)
+            if part.capped[0] and self._left - kept < 1:  # Its return would be too small a sum.
+                break
+            parts.append(part)
+        return Evaluation.joined(parts) if parts else None
+
+    def _outside(
+        self, play: Callable[..., Evaluation], seeds: Sequence[int], most_steps: float
+    ) -> Evaluation:
         """Runs the user's code where a signal can stop it, and then returns lent simulators."""
-        play = partial(play, each_step=self.interruption.check, budget=budget)
+        play = partial(play, each_step=self.interruption.check, most_steps=most_steps)
         with self.run_state.timing("eval"):
-            evaluation: Evaluation = self.interruption.outside(play)
+            evaluation: Evaluation = self.interruption.outside(play, seeds)
         if not self.session.ending():
             self.evaluator.give_back()
         return evaluation

@@ -11,7 +11,7 @@ import numpy as np
 
 from trimtab.agent.actor_learner import ActorLearner
 from trimtab.agent.valuer import Valuer
-from trimtab.build.agreement import require_wrappers
+from trimtab.build.agreement import check_new_run
 from trimtab.build.environment import Opened
 from trimtab.build.setup import Setup
 from trimtab.config.request import SetBy
@@ -36,7 +36,6 @@ from trimtab.monitor.callbacks import Callbacks
 from trimtab.monitor.estimate import Estimator
 from trimtab.nets.kernels.calls import noting_use
 from trimtab.store.folder import RunFolder
-from trimtab.store.policies.file import load_policy
 from trimtab.training.ending import end
 from trimtab.training.evaluating import Evaluator
 from trimtab.training.session import Session
@@ -71,10 +70,9 @@ def train_here(
     if config["smoothness"]:  # For a run that starts from the file.
         about["smoothness"] = config["smoothness"]
     about |= setup.experience.stated.public(training.description.interface).as_about()
-    start = config.run.init_from
     is_new = not any((folder.path / "checkpoint").exists() for folder in folders.values())
-    if start and is_new and Path(start).is_file() and not accepts_changes:
-        require_wrappers(load_policy(start).about, wrappers)
+    if is_new and not accepts_changes:
+        check_new_run(config.run, wrappers, training.description, evaluation.description)
     if setup.held_out:
         assert isinstance(setup.agent, ActorLearner)
         value = Valuer(setup.agent.learner, setup.agent.preprocessor, setup.agent.scaler)

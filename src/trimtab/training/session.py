@@ -88,7 +88,7 @@ class Session:
         self._means.window[...] = self._run_state.window or 0
         self._earlier_seconds = self._run_state.seconds["total"]
         self._saved_when = time.perf_counter()
-        self.saved_at = self._run_state.saved_at
+        self.saved_at = self._first_step = self._run_state.saved_at
         self.status = "running"
 
     def begin(self, loop: Loop, lane: int) -> None:
@@ -152,17 +152,26 @@ class Session:
             run_state.kept_at = step
         if run_state.needs_confirming and (self._evaluator.is_free() or self.ending()):
             self._evaluations.confirm()
-        if status := self.ending():
-            if run_state.evaluated_at != step:
-                self._log(self._evaluate())
-            self._verdict = self._evaluations.judge()
-            self.save()
-            self.close(status)
+        if self.ending():
+            self._finish()
         elif self._due(run.checkpoint_every, run_state.saved_at) or self._long_unsaved():
             self.save()
         if self.status == "running":
             self._loggers.show(step, self.policy)
         self._show_progress()
+
+    def _finish(self) -> None:
+        """Evaluates, saves, judges and closes the run, unless the verdict undoes its solving."""
+        run_state = self._run_state
+        if run_state.evaluated_at != self.step:
+            self._log(self._evaluate())
+        self.save()  # First, since the verdict's episodes may crash the simulator.
+        status, verdict = self.ending(), self._evaluations.judge()
+        if self._allowance.spent != run_state.spent or self.ending() != status:
+            self.save()
+        if status := self.ending():
+            self._verdict = verdict
+            self.close(status)
 
     def tell(self) -> None:
         if self.listener.waiting:
@@ -283,8 +292,8 @@ class Session:
         if may_promote and self._curriculum.is_on_trial(run_state.stage):
             row["stage_return"] = self._try_stage()
         row |= self._means.take(evaluation)
-        if evaluation and self._evaluations.baseline:
-            row["eval_baseline"] = self._evaluations.baseline.mean
+        if evaluation and (baseline := self._evaluations.baseline) and not any(baseline.failures):
+            row["eval_baseline"] = baseline.mean
         if run_state.estimate and 0 < run_state.evaluated_at == self.step:
             row |= {k: x for k in COLUMNS if (x := run_state.estimate[k]) is not None}
         if self._gauges:
@@ -348,12 +357,15 @@ class Session:
         entries |= {"advantage": run_state.advantage} if run_state.advantage else {}
         entries |= {"estimate": run_state.estimate} if run_state.estimate else {}
         entries |= {"training_steps": self.saved_at} if self._evaluator.instance else {}
-        verdict = self._verdict.as_dict() if self._verdict else None
+        if self._verdict:
+            verdict = self._verdict.as_dict()
+            entries["verdict"] = verdict | {"text": self.folder.scrubbed(verdict["text"])}
+        elif self.step != self._first_step:  # Any that is there was about an earlier policy.
+            entries["verdict"] = None
         self.folder.update_record(
             status=self.status,
             steps=self.saved_at and self.saved_at + run_state.spent,
             standing=run_state.standing,
-            verdict=verdict and verdict | {"text": self.folder.scrubbed(verdict["text"])},
             episodes=run_state.episodes,
             failed_episodes=run_state.failed_episodes,
             eval_return=run_state.eval_return,

@@ -69,6 +69,11 @@ class Formula(ast.NodeVisitor):
             given = ", ".join(f"{name} = {values[name]:g}" for name in self.names)
             raise ArithmeticError(f"{self._setting} has no value at {given}: {error}") from None
 
+    def holds(self, values: Mapping[str, float]) -> bool:
+        if (value := self(values)) not in (0, 1):
+            raise UsageError(f"{self._setting} should be a condition such as y > 3, got {value:g}")
+        return bool(value)
+
 
 def _pattern(name: str) -> str:
     """Matches a whole name, with any spaces inside its brackets, but not a call such as `max(`."""

@@ -56,6 +56,9 @@ class Plant:
     ends: str | None = setting(
         None, "A formula that terminates an episode, as in 'level > 2'.", defines_task=True
     )
+    success: str | None = setting(
+        None, "A formula that is true where an episode has met its goal.", defines_task=True
+    )
     noise: dict[str, Any] = setting(
         {}, "Standard deviations of sensor noise, as in level=0.01.", defines_task=True
     )
@@ -115,8 +118,12 @@ class PlantEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         if not (self._inputs and self._observed):
             raise UsageError("The plant needs an input for the policy to set, and an output.")
         self._reward = Formula("plant.reward", plant.reward, known)
-        self._ends = None if plant.ends is None else Formula("plant.ends", plant.ends, known)
-        in_formulas = [*self._reward.names, *(self._ends.names if self._ends else ())]
+        self._ends, self._success = (
+            None if text is None else Formula(f"plant.{name}", text, known)
+            for name, text in [("ends", plant.ends), ("success", plant.success)]
+        )
+        formulas = filter(None, [self._reward, self._ends, self._success])
+        in_formulas = [name for formula in formulas for name in formula.names]
         for name in set(setpoints) - set(in_formulas):
             hint = did_you_mean(name, model.inputs)
             raise UsageError(f"plant.vary has {name}, which is no input nor in the reward.{hint}")
@@ -157,7 +164,8 @@ class PlantEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         info = self._values()
         info |= (overflows := self._growth.overflows(info, self._elapsed))
         reward = self._reward(info)
-        terminated = terminated or bool(self._ends and self._ends(info))
+        terminated = terminated or bool(self._ends and self._ends.holds(info))
+        info |= {"is_success": self._success.holds(info)} if self._success else {}
         # Growth is no failure if it earns rewards, or if the user has said where episodes end.
         is_lost = reward < 0 and not self._ends and self._model.is_lost(self._largest)
         if overflows or is_lost or abs(reward) > LARGEST_REWARD:

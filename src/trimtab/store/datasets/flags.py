@@ -122,4 +122,8 @@ def _stands_out(rewards: np.ndarray, is_last: np.ndarray) -> np.ndarray:
     jumps = abs(rewards - np.append(np.nan, inner[:-1]))
     is_beyond = (rewards < np.nanmin(inner)) | (rewards > np.nanmax(inner))
     found: np.ndarray = is_beyond & (jumps > 2 * largest)
+    # A sparse bonus may also come within an episode, but far more seldom than on last rows.
+    is_odd = rewards != np.nanmedian(inner)
+    if is_odd[~is_last].mean() < 0.1 * is_odd[is_last].mean():
+        found |= is_odd & is_last
     return found

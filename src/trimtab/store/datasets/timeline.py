@@ -146,7 +146,9 @@ def _by_doubtful_clock(
             f"In {table.path}, {table.name(column)} falls evenly. It may be the time with the "
             f"newest row first, or something that was measured. {_WAY_OUT}."
         )
-    return timeline if column in table.matching(_MAYBE) else replace(timeline, period=None)
+    # A bare T may be a temperature that rises evenly.
+    is_time = column in table.matching(_MAYBE) and not table.name(column).startswith("T")
+    return timeline if is_time else replace(timeline, period=None)
 
 
 def _by_clock(table: Table, column: int, labels: np.ndarray, notes: list[str]) -> Timeline:
