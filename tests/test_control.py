@@ -169,7 +169,7 @@ def test_the_best_policy_is_one_that_keeps_the_limits(train):
 
     run = train(env=Worsening, limits="spill <= 0.5", eval_every=100, callback=watch)
     assert (run.record["eval_return"], best_standing(run.path)[0][:2]) == (30, (0, 0))
-    assert "a limit breached in 100.00% of steps" in shortfall(run.path)
+    assert "breached a limit in 100.00% of steps" in shortfall(run.path)
 
 
 @pytest.mark.parametrize(

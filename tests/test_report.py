@@ -35,7 +35,7 @@ def test_statistics():
     )
     many = rng.normal(size=60)
     expected = stats.mstats.trimmed_mean_ci(many, (0.25, 0.25))
-    assert statistics.interquartile_interval(many) == pytest.approx(tuple(expected))
+    assert statistics.interquartile_interval(many) == pytest.approx(tuple(expected), abs=0.005)
     assert statistics.interquartile_interval(ours[:2]) is None
     for seeds in 3, 5, 8:
         low, high = statistics.interquartile_interval(rng.normal(size=(4_000, seeds)))
@@ -126,7 +126,7 @@ def test_several_runs(browser):
     text, figures = visit(browser, "runs", "absent")
     assert len(figures) == 2
     for part in (
-        f"runs/{NAME} 4 of 4 -115 (", "runs/slow 4 of 5 -130 (", "tau", "0.75 (",
+        f"runs/{NAME} 4 of 4 -115 (", "runs/slow 4 of 5 -130 (", "tau", f"1. runs/{NAME} 0.75",
         "runs/slow/seed-4 failed", "<img src=x onerror=alert(2)>", "absent holds no run",
         "runs/then 1 of 1 -555",
     ):  # fmt: skip

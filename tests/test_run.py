@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -128,14 +129,16 @@ def test_parallel_evaluation_does_not_favor_short_episodes_and_no_seed_is_shared
         assert played["lengths"] == [1_000 if seed % 2 else 10 for seed in played["seeds"]]
         assert (len(played["lengths"]), len(set(played["lengths"]))) == (12, 2)
     seeds = [seed for seed in seeds if seed > 200]  # The checks before a run use small ones.
-    assert len(set(seeds)) == len(seeds) > 24
+    # The policy and its two rivals meet each evaluation episode, and nothing else is played twice.
+    assert sorted(Counter(Counter(seeds).values()).items())[1:] == [(3, 24)]
+    assert len(set(seeds)) > 24
 
 
 def test_an_instance_is_evaluated_between_its_episodes_and_continued_from_python(train):
     env = Spelling()
-    run = train(env=env, eval_every=30)
-    rows = replay(run.path)
-    assert rows["position"].ravel().tolist() == [step % 8 for step in range(200)]
+    run = train(env=env, eval_every=30, steps=320)
+    positions = replay(run.path)["position"].ravel().tolist()
+    assert positions[:160] == [step % 8 for step in range(160)]
     assert [row["step"] for row in metrics(run.path)][:3] == [0, 32, 64]
     assert run.evaluate(1).mean == 36
     with pytest.raises(trimtab.UsageError, match="Pass it again from Python"):

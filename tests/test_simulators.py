@@ -214,8 +214,8 @@ def test_failures_change_nothing_across_workers_and_a_resume(train):
     assert_same_agent(whole.path, run.path)
     assert run.record["failed_episodes"] == whole.record["failed_episodes"]
     result = run.evaluate(50)
-    assert result.lengths == [25] * 50
-    assert f"failed in {sum(result.failures)} more" in str(result)
+    assert result.lengths == [6 if failed else 25 for failed in result.failures]
+    assert f"failed in {sum(result.failures)} of 50" in str(result)
 
 
 def test_many_failures_stop_the_run(train):

@@ -394,4 +394,4 @@ def test_a_sweep_ranks_as_a_run_does_and_shows_breaches(capsys):
     assert greedy["score"] > careful["score"]
     assert (greedy["breach_rate"], careful["breach_rate"]) == (1, 0)
     assert record["best"][0]["point"] == {"action_high": 2}
-    assert Path("s/report.html").read_text("utf-8").count("a limit breached in 100.00%") == 2
+    assert Path("s/report.html").read_text("utf-8").count("breached a limit in 100.00%") == 2

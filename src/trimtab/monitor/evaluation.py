@@ -191,7 +191,7 @@ def _as_evaluation(
     terminated = played.terminated
     if names:  # A team's row is always truncated, and its agents' seats tell how they ended.
         seats = description.interface.roster.seats(played.last_observations)
-        terminated = np.hstack([group.terminated for group in seats]).any(1)
+        terminated = np.hstack([group.terminated for group in seats]).sum(1) > 0
         terminated &= ~played.unfinished & [not error for error in errors]
     has_trace = record and len(played.first.rewards) > 0
     return Evaluation(

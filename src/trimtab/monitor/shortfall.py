@@ -38,20 +38,21 @@ def shortfall(folder: Path) -> str | None:
     if not (found and last) or rows[-1]["step"] == found[1] or not found[0].outranks(last):
         return None
     best, step = found
+    is_untrained = any(row["step"] >= step and not row["updates"] for row in rows)
+    other = "the one that the run began with" if is_untrained else f"the best, from step {step:,}"
     if last.faults > best.faults:
-        problem = f"With the last policy, {last.flaws}, which is more than with"
+        problem = f"The last policy {last.flaws}, more than {other}."
     elif last.escapes(best):
-        problem = "The last policy ends its episodes early, and only so scores more than"
+        problem = f"The last policy ends its episodes early, and only so outscores {other}."
     else:
         progress = best.score - _score(rows[0]) if step else math.inf
         margin = min(OF_RETURN * abs(best.score), OF_PROGRESS * progress)
         if best.score - last.score <= max(margin, rows[-1].get("eval_std", 0) / 2):
             return None
-        problem = f"The last policy scored {last.score:,.6g}, far below the {best.score:,.6g} of"
-    if any(row["step"] >= step and not row["updates"] for row in rows):
-        return f"{problem} the policy that the run began with."
-    way = "To take that one, pass --best, or best=True in Python."
-    return f"{problem} the best, from step {step:,}. {way}"
+        problem = f"The last policy scored {last.score:,.6g}, far below {other}, which scored "
+        problem += f"{best.score:,.6g}."
+    way = " To take that one, pass --best, or best=True in Python."
+    return problem if is_untrained else problem + way
 
 
 def _evaluations(folder: Path) -> list[dict[str, float]]:

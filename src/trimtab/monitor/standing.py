@@ -69,9 +69,9 @@ class Standing(NamedTuple):
 
     @property
     def flaws(self) -> str:
-        """Its breaches and failures in words, or nothing."""
-        said = [f"a limit breached in {self.breach_rate:.2%} of steps"] * bool(self.breach_rate)
-        failed = f"the simulator failed in {self.failure_rate:.0%} of episodes"
+        """What the policy did wrong, as the rest of a sentence about it, or nothing."""
+        said = [f"breached a limit in {self.breach_rate:.2%} of steps"] * bool(self.breach_rate)
+        failed = f"made the simulator fail in {self.failure_rate:.0%} of episodes"
         return " and ".join(said + [failed] * bool(self.failure_rate))
 
     def doubted(self) -> "Standing":

@@ -22,13 +22,14 @@ def improvement(ours: np.ndarray, theirs: np.ndarray, axis: int = -1) -> np.ndar
 
 
 def interquartile_interval(scores: np.ndarray) -> Interval:
-    """Tukey and McLaughlin's 95% interval over the seeds, which are on the last axis."""
+    """Yuen's 95% interval over the seeds, which are on the last axis."""
     if (count := scores.shape[-1]) < FEWEST_SEEDS:
         return None
     cut, ordered = count // 4, np.sort(scores)
     winsorized = ordered.clip(ordered[..., [cut]], ordered[..., [-1 - cut]])
-    error = winsorized.std(-1, ddof=1) * count**0.5 / (count - 2 * cut)
-    half, middle = stats.t.ppf(0.975, count - 2 * cut - 1) * error, interquartile_mean(scores)
+    kept = count - 2 * cut
+    error = winsorized.std(-1) * (count / (kept * (kept - 1))) ** 0.5
+    half, middle = stats.t.ppf(0.975, kept - 1) * error, interquartile_mean(scores)
     return middle - half, middle + half
 
 

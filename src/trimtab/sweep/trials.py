@@ -122,12 +122,13 @@ def _is_behind(trial: Trial, plan: SweepPlan, study: Any) -> bool:
     Optuna's own pruner goes by a trial's best report, and an infinite time makes its median NaN.
     """
     ours, seeds = trial.standing(plan), len(trial.scores)
-    ahead = [
-        Trial(**stored).standing(plan, seeds).outranks(ours)
+    others = [
+        Trial("", {}, scores=stored["scores"], standings=stored.get("standings", []))
         for each in study.trials
         if (stored := each.user_attrs.get("trial", {})).get("state") == "complete"
     ]
-    return len(ahead) >= FIRST_TRIALS and 2 * sum(ahead) > len(ahead)
+    ahead = sum(other.standing(plan, seeds).outranks(ours) for other in others)
+    return len(others) >= FIRST_TRIALS and 2 * ahead > len(others)
 
 
 def _open_study(optuna: Any, plan: SweepPlan, folder: Path) -> tuple[Any, list[Any]]:

@@ -123,8 +123,8 @@ class CheckpointManager:
         return policy
 
     def offer(self, policy: AnyPolicy, standing: Standing) -> None:
-        """Keeps the policy as the best, if it is."""
-        if self.best is None or standing.outranks(self.best):
+        """Keeps the policy as the best, if it is. Of two equals, the later has learned more."""
+        if self.best is None or not self.best.outranks(standing):
             about = {"return": standing.score, "standing": standing._asdict()}
             save_policy(self._folder / BEST, policy, **about)
             self.best = standing

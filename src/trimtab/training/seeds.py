@@ -116,7 +116,7 @@ def summarize(
         if standing and standing.failure_rate:
             text = "The seeds have no mean return."
         if standing and standing.faults:
-            text += f" In their last evaluations, {standing.flaws}."
+            text += f" In their last evaluations, they {standing.flaws}."
         text += _against_rivals([records[seed].get("verdict") or {} for seed in scores])
         steps = {records[seed]["steps"] for seed in scores}
         if len(steps) > 1:
