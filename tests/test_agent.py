@@ -44,6 +44,7 @@ class Driver:
         return np.array(actions)
 
 
+@pytest.mark.slow
 def test_it_learns_what_train_learns(train):
     agent = make(Aim(), stack=2)
     Driver(Aim(length=5)).run(agent, 150)
@@ -52,6 +53,7 @@ def test_it_learns_what_train_learns(train):
     assert_same_agent(Path("agent"), train(env=Aim, env_kwargs={"length": 5}, **own).path, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac", "ppo"])
 def test_learning_can_wait_and_nothing_compiles_after_the_start(algorithm):
     env, compilations = Aim(low=[0], high=[8], length=25), []
@@ -64,6 +66,7 @@ def test_learning_can_wait_and_nothing_compiles_after_the_start(algorithm):
     assert agent.policy()([0.8]) == pytest.approx(5.6, abs=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "algorithm", "own"),
     [

@@ -61,6 +61,7 @@ def test_a_target_is_looked_for_twice_as_often(algorithm):
         assert period(solve_at=0, **unchanged) == period(**unchanged)
 
 
+@pytest.mark.slow
 def test_a_larger_budget_keeps_the_first_choice(train):
     run = train("AUTO", "trimtab/Pendulum-v0")
     assert stored(run)["algorithm"] == "sac"
@@ -68,11 +69,13 @@ def test_a_larger_budget_keeps_the_first_choice(train):
     assert stored(train("auto", "trimtab/Pendulum-v0", **longer))["algorithm"] == "sac"
 
 
+@pytest.mark.slow
 def test_it_continues_exactly(train):
     train("auto", Toy, steps=100, horizon=200)
     assert_same_agent(train("auto", Toy).path, train("sac", Toy, out="whole").path)
 
 
+@pytest.mark.slow
 def test_a_warm_start_takes_the_other_runs_learner_and_networks(train):
     first = train("td3", Toy, out="first", layer_norm=False)
     second = stored(trimtab.train("auto", Toy, init_from=first.path, steps=8, quiet=True))

@@ -11,6 +11,7 @@ from helpers import COMMAND, EXAMPLES, TOYS, flags
 from trimtab.cli.main import main
 
 
+@pytest.mark.slow
 def test_train_resume_and_eval_print_only_json(capfd):
     def run(*words):
         assert main([*words, "--json"]) == 0
@@ -81,6 +82,7 @@ def test_help_does_not_import_jax():
     assert "jax" not in {line.split()[-1] for line in done.stderr.splitlines()}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no pty")
 def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(capsys):
     import pty

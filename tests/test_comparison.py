@@ -26,6 +26,7 @@ def evaluated(capsys, *words):
     return json.loads(printed.out), printed.err
 
 
+@pytest.mark.slow
 def test_the_difference_is_paired_and_every_step_is_written(train, capsys):
     seeds = train(env=Tank).evaluate(4).seeds
     watched = ["--limits", "level<4", "--follow", "Level=target", "--log-info", "spill"]
@@ -70,6 +71,7 @@ def test_a_start_on_target_is_no_step():
         assert Response.of([trace], "y", "r") == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_grid_and_the_report(train, capsys):
     settings = {"randomize": {"gain": [0.5, 1.5]}, "follow": {"level": "target"}}
     run = train(env=Tank, baseline=PI, memory=True, limits=["spill<1"], eval_episodes=8, **settings)
@@ -117,6 +119,7 @@ def test_check_tries_the_baseline_and_the_limits(capsys):
     assert main([*words, "--limits", "spil<1"]) == 2
 
 
+@pytest.mark.slow
 def test_a_strangers_baseline_is_not_run_and_a_lost_one_can_be_named(train, capsys):
     run = train(env=Tank, baseline=lambda: PI(), residual=True)
     assert main(["eval", "run"]) == 2

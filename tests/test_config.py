@@ -100,6 +100,7 @@ def test_bad_files(text, message):
         resolved(text, algorithm="td3")
 
 
+@pytest.mark.slow
 def test_a_setting_without_effect_is_warned_of(capsys):
     job = SMALL["off-policy"] | {"noise": {"scale": 0.5}, "steps": 8}
     trimtab.train("sac", "Pendulum-v1", **job)

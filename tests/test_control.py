@@ -38,6 +38,7 @@ def test_the_memory_is_a_cascade_of_lags():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["auto", "td3", "ppo"])
 def test_everything_at_once_resumes_exactly_and_is_in_the_file(train, algorithm):
     def stop(event):
@@ -140,6 +141,7 @@ def test_a_row_in_which_a_setpoint_steps_teaches_no_value(train):
     assert 0.8 < row["holds"] < 1
 
 
+@pytest.mark.slow
 def test_training_learns_to_keep_a_limit_that_the_reward_pulls_against():
     run = trimtab.train("auto", Tank, steps=6_000, limits=["spill < 0"], quiet=True)
     played = run.evaluate()
@@ -195,6 +197,7 @@ def test_mistakes_are_named(train, settings, message):
         train(env=Tank, **settings)
 
 
+@pytest.mark.slow
 def test_memory_in_workers_and_for_an_environment_in_jax(train):
     settings = {"memory": True, "envs": 2, "baseline": PI, "residual": True}
     here, apart = (train(env=Tank, out=f"w{n}", workers=n, **settings) for n in (0, 2))

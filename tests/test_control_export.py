@@ -95,6 +95,7 @@ def test_the_c_knows_its_range(train):
     assert controller([np.nan, 4]) is None
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("qemu-system-arm"), reason="needs QEMU")
 def test_it_runs_on_a_cortex_m4(train):
     policy = exported(train("auto", Tank, hidden=[64, 64], **WHOLE))

@@ -65,6 +65,7 @@ def test_a_stage_ends_when_its_own_return_is_reached(train):
     assert set(grades(run)[56:]) == {3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", [{}, {"promote_at": -7, "eval_every": 40}])
 def test_a_killed_curriculum_continues_bit_for_bit(own):
     words = ["train", "td3", f"{__file__}:Slope", "--curriculum", "grade=1,2,3"]
@@ -79,6 +80,7 @@ def test_a_killed_curriculum_continues_bit_for_bit(own):
     assert learning_metrics(Path("cut")) == learning_metrics(Path("whole"))
 
 
+@pytest.mark.slow
 def test_a_curriculum_in_workers_with_memory_continues_exactly(train):
     own = {"env": f"{__file__}:Slope", "curriculum": {"grade": [1, 2, 3]}, "log_every": 20}
     own |= {"envs": 2, "horizon": 200, "memory": True}
@@ -88,6 +90,7 @@ def test_a_curriculum_in_workers_with_memory_continues_exactly(train):
     assert_same_agent(whole.path, half.path)
 
 
+@pytest.mark.slow
 def test_a_team_has_a_curriculum(train):
     rows = metrics(train(env=PaidShifts, curriculum={"wage": [0, 1]}, log_every=50).path)
     returns = [row["return"] for row in rows if "return" in row]
@@ -111,6 +114,7 @@ def test_a_curriculum_that_cannot_work_leaves_no_folder(train, own, message):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_stop_promotes_nothing_and_a_stuck_run_can_be_helped(train):
     own = {"env": f"{__file__}:Slope", "curriculum": {"grade": [1, 2, 3]}, "eval_every": 100}
     run = train(steps=150, promote_at=0, **own)

@@ -53,6 +53,7 @@ def assert_kernels_ran(record):
     assert bool(record["kernels"]) == suit("cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "kind"), CASES)
 def test_learner(algorithm, kind):
     needed = ["--grid", 100] * (algorithm == "wolpertinger")
@@ -61,6 +62,7 @@ def test_learner(algorithm, kind):
     assert_kernels_ran(train(algorithm, TASKS[kind], *needed, steps=steps))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_example(path):
     steps = BUDGETS.get(path.stem, 2_100 if path.stem.startswith("ppo") else 200)
@@ -68,11 +70,13 @@ def test_example(path):
     assert_kernels_ran(record)
 
 
+@pytest.mark.slow
 def test_a_control_task():
     job = "--baseline toy_plants:PI --residual --smoothness 1 --rate-limit 2 --limits spill<1"
     assert_kernels_ran(train("auto", "toy_plants:Tank", *job.split(), steps=200))
 
 
+@pytest.mark.slow
 def test_a_privileged_critic_with_pictures():
     assert_kernels_ran(train("sac", "toys:Spot", "--privileged", "secret", steps=100))
 

@@ -55,6 +55,7 @@ def test_a_minari_dataset_with_no_spaces_runs_no_code(name, monkeypatch, tmp_pat
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_batches_take_their_share_from_a_log(train):
     """Only the log holds the reward 100, so the mean value tells its share."""
     Path("log.csv").write_text("obs,action,reward,terminated\n" + "5,0,100,1\n" * 3)
@@ -65,6 +66,7 @@ def test_batches_take_their_share_from_a_log(train):
     assert metrics(run.path)[-1]["q"] == pytest.approx(25, abs=1)
 
 
+@pytest.mark.slow
 def test_the_elite_archive_holds_the_best_episodes_and_later_runs_load_several(train):
     returns = []
 

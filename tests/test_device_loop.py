@@ -7,6 +7,7 @@ import trimtab
 from trimtab.envs.source import Source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["td3", "ppo"])
 def test_the_host_and_device_loops_agree(train, algorithm):
     own = {"envs": 2, "steps": 192, "stack": 2, "learning_rate": 1e-3}
@@ -66,6 +67,7 @@ def test_mistakes_in_a_device_environment_are_refused(train, step, message):
         train(env=type("Wrong", (DeviceToy,), {"step": step}))
 
 
+@pytest.mark.slow
 def test_a_state_that_was_saved_in_another_form_gives_way_to_fresh_episodes(train):
     class Wrapped(DeviceToy):
         def reset(self, key):
@@ -86,6 +88,7 @@ def test_a_state_that_was_saved_in_another_form_gives_way_to_fresh_episodes(trai
     assert len(np.unique(rows["observation"][..., 0])) == 26
 
 
+@pytest.mark.slow
 def test_a_playground_task(train):
     pytest.importorskip("mujoco_playground")
     run = train(env="playground/CartpoleBalance", envs=2, max_episode_steps=10)

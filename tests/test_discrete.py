@@ -196,6 +196,7 @@ def test_an_update_of_ppo():
     assert_close(state.actor.weights, actor)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "algorithm"),
     [*zip(SPACES, ["sac", "ppo", "sac", "sac", "ppo", "td3", "td3", "sac"], strict=True)],
@@ -212,12 +213,14 @@ def test_the_policy_file_onnx_and_c_agree(train, kind, algorithm):
         np.testing.assert_allclose(np.hstack([x.reshape(200, -1) for x in each]), ours, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "steps"), [("auto", 2_000), ("ppo", 60_000)])
 def test_at_its_defaults_it_finds_the_valve_for_each_pump(algorithm, steps):
     run = trimtab.train(algorithm, Pumps, steps=steps, out="run", quiet=True)
     assert run.evaluate().mean > 0.9
 
 
+@pytest.mark.slow
 def test_a_run_with_memory_and_a_baseline_continues_exactly_and_every_tool_takes_it(train):
     def steady(observation):
         return {"pump": 2, "valve": [30, 40]}
@@ -237,6 +240,7 @@ def test_a_run_with_memory_and_a_baseline_continues_exactly_and_every_tool_takes
     assert main(["check", "test_discrete:Pumps", "--seconds", "1"]) == 0
 
 
+@pytest.mark.slow
 def test_a_team_and_a_vector_environment(train):
     policy = train("auto", Switches).policy()
     actions = policy({"boss": {"note": [3, 1, 0]}, "worker_0": [0, 1, 0]})
@@ -285,6 +289,7 @@ def test_options_count_toward_the_memory_of_an_update(monkeypatch, algorithm, me
         limits.require_fitting(config, interface)
 
 
+@pytest.mark.slow
 def test_an_agent_learns_from_a_log_and_from_the_action_that_was_applied():
     Path("log.csv").write_text("obs,action_0,action_1,reward,terminated\n1,2,0.5,7,1\n")
     own = {"warmup": 100, "block": 1, "demonstrations": {"load": "log.csv"}}

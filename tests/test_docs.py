@@ -31,6 +31,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_the_tutorial_runs_as_written():
     shutil.copytree(EXAMPLES / "tutorial", "examples/tutorial")

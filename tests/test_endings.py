@@ -86,6 +86,7 @@ WAYS = [  # Where, how, what the caller gets, and the status.
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ddpg", "ppo"])
 def test_a_run_stopped_in_every_way_equals_an_unbroken_one(train, monkeypatch, algorithm):
     monkeypatch.setattr(signals, "PATIENCE_SECONDS", 0.5)
@@ -126,6 +127,7 @@ def start(env, **options):
     return subprocess.Popen([*COMMAND, *words], **options)
 
 
+@pytest.mark.slow
 def test_a_hang_in_c_is_saved_and_ended(train):
     with start("StuckInC") as process:
         wait_until(Path("stuck").exists)
@@ -304,6 +306,7 @@ def test_a_lost_policy_is_written_again(train, name, damage):
     assert trimtab.Run("run").record["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_the_advice_to_a_diverged_run_can_be_followed(train):
     with pytest.raises(trimtab.RunError, match="--learning-rate"):
         train(env=Slide, learning_rate=1e20, checkpoint_every=20)

@@ -89,6 +89,7 @@ def test_a_share_of_whole_actions_is_uniform():
     assert np.quantile(taken[taken != 9], [0, 0.25, 1]) == pytest.approx([-1, -0.5, 1], abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ddpg", "naf"])
 def test_parameter_noise_settles_at_its_distance(train, algorithm):
     noise = {"distance": 0.2, "scale": 0.001, "factor": 1.05, "check_every": 4}

@@ -103,6 +103,7 @@ VARIETY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [*LEARNERS, "wolpertinger"])
 def test_all_agree(train, algorithm):
     own = {"output_scale": 3, "hidden": [16, 9]} | VARIETY.get(algorithm, {})
@@ -113,6 +114,7 @@ def test_all_agree(train, algorithm):
         assert (abs(theirs - ours) <= 1e-5 * np.array([10, 0.04, 0])).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"), [("sac", {}), ("wolpertinger", {"grid": 400, "k": 7})]
 )
@@ -137,6 +139,7 @@ def test_an_unknown_layer_is_not_skipped(file, layer):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_listed_actions_agree(train):
     np.save("menu.npy", RNG.normal(size=(40, 3)))
     ours, in_c, in_onnx = all_three(train("wolpertinger", Menu, embeddings="menu.npy", k=5))
@@ -150,6 +153,7 @@ def test_a_narrow_range_far_from_zero_gets_doubles(train):
     assert all(abs(theirs - ours).max() < 1e-7 for theirs in others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "own"),
     [("maddpg", {}), ("maddpg", {"body": nested}), ("td3", {"team.identity": True})],
@@ -165,6 +169,7 @@ def test_one_agent_of_a_team(train, algorithm, own, capsys):
     assert abs(ours - session(run, options).run(None, {"observation": numbers})[0]).max() < 2e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [{}, {"body": nested}])
 def test_pictures_go_to_onnx_and_not_to_c(train, network, capsys):
     pixels = {"crop": [1, 2, 14, 21], "size": [9, 11], "grey": True}

@@ -29,6 +29,7 @@ def saved_steps():
     return RunFolder(Path("run")).record().get("steps", 0)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_equals_an_unbroken_one(train):
     whole, rng = train(out="whole", **LONG), random.Random(0)
     for _ in range(3):
@@ -43,6 +44,7 @@ def test_a_run_killed_at_random_moments_equals_an_unbroken_one(train):
     assert learning_metrics(whole.path) == learning_metrics(continued.path)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no such signals")
 def test_a_signal_saves_and_prints_the_way_on_and_a_second_job_is_refused(train):
     settings = {"steps": 10**6, "workers": 1, "replay.capacity": 3_000}

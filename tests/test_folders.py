@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from helpers import SMALL
 from toys import Toy
 
@@ -9,6 +10,7 @@ import trimtab
 from trimtab.training import launch
 
 
+@pytest.mark.slow
 def test_a_job_that_starts_while_another_is_preparing_gets_its_own_folder(monkeypatch):
     prepare, runs = launch.prepare, []
 

@@ -34,6 +34,7 @@ def all_settings(folder):
     return config.schema.defaults() | config.given
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_run_goes_on_by_its_command_and_by_resume(version, name):
     if version == 1 and name in ("control", "offline", "mixed"):
@@ -86,6 +87,7 @@ def test_a_new_run_can_start_from_one(version, name):
     assert settings("new")["standardize_rewards"] == (version > 1)
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_its_later_runs_the_same_defaults(version):
     Path("sweep.toml").write_text(SWEEP.replace("[0.01]", "[0.01, 0.02]"))
     assert main(["sweep", "sweep.toml", "--out", "sweep"]) == 0

@@ -14,6 +14,7 @@ from trimtab.training import runner
 FUTURE = {"kind": "future"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Reach, DeviceReach])
 def test_hindsight_learns_from_a_sparse_reward(train, env):
     run = train(
@@ -23,6 +24,7 @@ def test_hindsight_learns_from_a_sparse_reward(train, env):
     assert metrics(run.path)[-1]["eval_success_rate"] > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "env"), [("naf", Reach), ("sac", DeviceReach)])
 def test_all_parts_of_replay_together_resume_exactly(train, algorithm, env):
     donor = train(env=env, max_episode_steps=10, elite={"episodes": 3}, out="donor")

@@ -23,6 +23,7 @@ class Handed(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_warp_with_seeds_and_the_tasks_own_action_repeat(train):
     pytest.importorskip("mujoco_playground")
     on_a_gpu, shares = [], launch._shares_a_program

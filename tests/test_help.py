@@ -80,6 +80,7 @@ def test_the_short_help_has_fifteen_settings(algorithm, capsys, monkeypatch):
     assert len(helped(capsys, monkeypatch, algorithm, "--help")) == 15
 
 
+@pytest.mark.slow
 def test_a_config_shows_who_set_each_value_also_after_resuming():
     def headings():
         sections = Path("run/config.toml").read_text("utf-8").split("\n# ")[1:]

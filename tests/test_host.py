@@ -70,6 +70,7 @@ def train_with_cache(folder, out):
     return done.stderr
 
 
+@pytest.mark.slow
 def test_damaged_caches_are_built_again(tmp_path):
     train_with_cache(tmp_path / "cache", "first")
     files = [*tmp_path.glob("cache/**/*-cache"), *tmp_path.glob("cache/**/programs/*")]
@@ -88,6 +89,7 @@ def test_without_a_cache_the_kernels_still_run_and_the_message_is_true(tmp_path)
     assert "kernels" not in said
 
 
+@pytest.mark.slow
 def test_calls_leave_the_program_as_it_was():
     code = """
 import os, signal, threading, weakref

@@ -43,6 +43,7 @@ def test_transitions_are_what_the_environment_saw(train, algorithm, own):
     assert not data["terminated"].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "steps"), [("td3", 1_500), ("ppo", 3_000)])
 def test_values_are_in_the_rewards_units(train, algorithm, steps):
     run = train(algorithm, Doors, steps=steps, discount=0.5, learning_rate=0.01)
@@ -50,6 +51,7 @@ def test_values_are_in_the_rewards_units(train, algorithm, steps):
     assert run.value([-1], [0.3]) == pytest.approx(0.5, abs=0.08)
 
 
+@pytest.mark.slow
 def test_a_value_takes_the_action_in_the_environments_units(train):
     own = {"env_kwargs": {"low": [10], "high": [30]}, "learning_rate": 0.01, "hidden": [32, 32]}
     run = train(env=Aim, steps=1_500, warmup=1_000, **own)
@@ -91,6 +93,7 @@ def test_sampled_choices_follow_the_softmax(train):
     assert np.bincount(drawn) / 3_000 == pytest.approx([0, 0, 0.1, 0.2, 0.3, 0.4], abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "own"), [("td3", {"stack": 2}), ("sac", {"smoothness": 0.1}), ("ppo", {})]
 )
@@ -149,6 +152,7 @@ def test_a_change_that_cannot_work_is_refused(train, algorithm, own, message):
         train(algorithm, **own)
 
 
+@pytest.mark.slow
 def test_an_extra_loss_changes_nothing_else(train):
     steady, own = f"{EXAMPLES}/extra_loss.py:SteadyTD3", {"batch_size": 32, "hidden": [16, 16]}
     plain, same = train(out="plain", **own), train(steady, out="same", steadiness=0, **own)
@@ -165,12 +169,14 @@ class Flat(TD3):
         return super().actor_loss(weights, state, batch, clock) + (slope**2).mean()
 
 
+@pytest.mark.slow
 def test_a_second_derivative_does_without_the_kernels(train):
     run = train(Flat, batch_size=32, hidden=[16, 16])
     assert run.record["status"] == "finished"
     assert not run.record["kernels"]
 
 
+@pytest.mark.slow
 def test_another_optimizer_takes_the_scheduled_rate(train):
     network = Network(optimizer="optax:sgd", learning_rate=0.1, rate_schedule="linear")
     before, gradient = network.trainable({"w": np.float32([1, 2])}), {"w": np.float32([4, -8])}

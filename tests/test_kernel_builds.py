@@ -44,6 +44,7 @@ def emulated(program, called, name, results, *, input_output_aliases, **_):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user")
 def test_the_neon_build_is_right(tmp_path, monkeypatch):
     program, flags = tmp_path / "alone", ("-static", f"-I{building.SOURCES}")
@@ -62,6 +63,7 @@ def test_the_neon_build_is_right(tmp_path, monkeypatch):
 
 
 # Zig takes minutes to make Windows' own libraries.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", building.PLATFORMS if os.getenv("ALL_PLATFORMS") else ["macos"])
 def test_other_systems_compile_and_link(name, tmp_path):
     platform = building.PLATFORMS[name]
@@ -72,6 +74,7 @@ def test_other_systems_compile_and_link(name, tmp_path):
     assert all(handler.encode() in each for each in libraries for handler in loading.HANDLERS)
 
 
+@pytest.mark.slow
 def test_a_wheel_holds_them(tmp_path):
     from hatchling.builders.wheel import WheelBuilder
 

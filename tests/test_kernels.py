@@ -135,6 +135,7 @@ def test_what_counts_as_wide(inputs, width, rounds):
     assert table.view(passes.BLOCK)["rounds"].tolist() == [rounds]
 
 
+@pytest.mark.slow
 def test_a_default_run_rounds_where_that_is_faster_and_records_it():
     code = """
 import trimtab
@@ -201,6 +202,7 @@ def test_shapes_that_do_not_fit_never_reach_c():
         fused(lambda x: forward(layers, weights, x))(x[:, 1:])
 
 
+@pytest.mark.slow
 def test_a_learner_of_ones_own_may_take_second_derivatives(train):
     class Smooth(TD3):
         def update(self, state, batch, key, clock):
@@ -258,6 +260,7 @@ def test_a_processor_gets_no_build_that_it_cannot_run(monkeypatch, features, wan
     assert loading.instruction_set() == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["td3", "sac", "ppo"])
 def test_a_run_learns_the_same_without_them(train, algorithm):
     settings = {"hidden": [16, 16], "batch_size": 32, "block": 32, "learning_rate": 1e-4}
@@ -270,6 +273,7 @@ def test_a_run_learns_the_same_without_them(train, algorithm):
         np.testing.assert_allclose(on[name], off[name], atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_damaged", [False, True])
 def test_an_install_without_them_says_so_and_goes_on(tmp_path, is_damaged):
     for library in BUILT.iterdir() if is_damaged else ():

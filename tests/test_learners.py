@@ -47,6 +47,7 @@ def value(run, algorithm, observation):
     return units["offsets"][2] + units["scale"] * learned if units else learned
 
 
+@pytest.mark.slow
 @every_learner
 def test_a_time_limit_keeps_the_value_and_a_termination_ends_it(train, algorithm):
     # Standardized, a reward that never varies would be 0, and so would prove nothing.
@@ -64,6 +65,7 @@ def test_the_best_action_follows_the_observation(train, algorithm):
     assert np.abs(errors).mean() < 0.5  # The best constant action would be 1.3 off.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["Pendulum-v1", "trimtab/Pendulum-v0"])
 @every_learner
 def test_a_continued_run_equals_an_unbroken_one_and_nothing_is_traced_twice(
@@ -100,6 +102,7 @@ def test_a_continued_run_equals_an_unbroken_one_and_nothing_is_traced_twice(
     assert files[0] == files[1]
 
 
+@pytest.mark.slow
 def test_your_own_algorithm_and_network_learn(train):
     file = EXAMPLES / "own_algorithm.py"
     critic = {"body": f"{file}:residual", "hidden": [16, 16]}

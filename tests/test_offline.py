@@ -85,6 +85,7 @@ def test_no_step_is_both_learned_from_and_held_out(episodes, judged):
     assert sum(each.terminated for each in learned + kept) == episodes
 
 
+@pytest.mark.slow
 def test_at_its_defaults_it_betters_the_log_and_says_by_how_much():
     """The actor settles 0.42 deviations of the noise from the log: 0.085 of the 0.3."""
     settings = {"demonstrations": write_aim_log(3_000), "action_low": -1, "action_high": 1}
@@ -102,6 +103,7 @@ def test_at_its_defaults_it_betters_the_log_and_says_by_how_much():
     assert later.evaluate(200).mean > real
 
 
+@pytest.mark.slow
 def test_logs_in_which_episodes_terminate_are_followed_more_closely():
     def imitation(out, **settings):
         trimtab.train("auto", out=out, **BRIEF | TANK | settings)
@@ -124,6 +126,7 @@ def test_a_full_imitation_clones():
     assert [run.policy()([cue])[0] for cue in (-0.5, 0.5)] == pytest.approx([0.05, 0.55], abs=0.04)
 
 
+@pytest.mark.slow
 def test_with_no_simulator_a_run_continues_exactly_and_every_tool_takes_it(capsys):
     write_tank_log()
     settings = BRIEF | TANK | {"memory": True, "smoothness": 1}
@@ -182,6 +185,7 @@ def test_a_continued_run_refuses_a_changed_log_or_reward_and_a_moved_one_goes_on
         trimtab.resume("moved", steps=63, quiet=True)
 
 
+@pytest.mark.slow
 def test_the_replay_of_an_earlier_run(train):
     first = train(envs=2, max_episode_steps=30)
     rows = replay(first.path)

@@ -20,6 +20,7 @@ def follows_the_cue(policy, observe):
     return ((actions - best) ** 2).mean() < 0.4 * best.var()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["td3", "sac", "ppo"])
 def test_a_policy_learns_from_rendered_frames_and_takes_raw_ones(train, algorithm):
     own = {
@@ -32,6 +33,7 @@ def test_a_policy_learns_from_rendered_frames_and_takes_raw_ones(train, algorith
     assert follows_the_cue(run.policy(), lambda env, _: env.render())
 
 
+@pytest.mark.slow
 def test_the_actor_learns_to_see_though_the_critic_is_told(train):
     run = train(env=Spot, privileged=["secret"], steps=1_500, block=20, learning_rate=3e-3, **TINY)
 
@@ -67,6 +69,7 @@ def test_the_critic_sees_privileged_keys(train, algorithm):
     assert run.policy()({"noise": [0.5]}).shape == (1,)
 
 
+@pytest.mark.slow
 def test_resume_is_exact_across_the_rings_wrap(train):
     settings = {
         "env": Spot, "env_kwargs": {"length": 7}, "replay": {"capacity": 60}, "horizon": 200,
@@ -82,12 +85,14 @@ def test_resume_is_exact_across_the_rings_wrap(train):
     assert train(out="heir", init_from=whole.path, **settings).record["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_pictures_beside_goals(train):
     drawn = type("Drawn", (Reach,), {"render": lambda self: np.zeros((8, 8, 3), np.uint8)})
     run = train(env=drawn, pixels={"render": "beside"}, hindsight={"kind": "future"}, **TINY)
     assert replay(run.path)["observation"].shape[-1] == 3 * 6
 
 
+@pytest.mark.slow
 def test_pictures_in_the_device_loop(train):
     class Screen(DeviceToy):
         observation_space = gymnasium.spaces.Box(0, 8, (16, 16))

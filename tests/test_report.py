@@ -99,6 +99,7 @@ def visit(browser, *words):
     return browser.find_element(By.TAG_NAME, "body").text, [i.get_attribute("alt") for i in images]
 
 
+@pytest.mark.slow
 def test_one_unfinished_run(browser, train):
     train(out=NAME, log_every=20, discount=0.9, max_episode_steps=30)
     with Path(NAME, "metrics.csv").open("a") as file:
@@ -134,6 +135,7 @@ def test_several_runs(browser):
     assert "batch_size" not in text
 
 
+@pytest.mark.slow
 def test_a_choice_is_counted_by_option_and_not_as_saturated(train):
     run = train("sac", env=Panel, env_kwargs={"kind": "dict"})
     assert main(["report", str(run.path), "--figures", "f", "--format", "svg", "--no-play"]) == 0
@@ -147,6 +149,7 @@ def test_a_choice_is_counted_by_option_and_not_as_saturated(train):
     assert "at a bound" in Path("f/saturation-2-action-valve-0.svg").read_text()
 
 
+@pytest.mark.slow
 def test_other_kinds_of_run(train, capsys):
     for name, own in {
         "team": {"env": Shifts},

@@ -115,6 +115,7 @@ class ScaledReach(Reach):
         return self.scale * super().compute_reward(achieved, desired, info)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings"),
     [
@@ -156,6 +157,7 @@ class Leave(Toy):
         return self.observe(), self.prize if leaves else self.wage, leaves, self.t == 20, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wage", "prize", "best"), [(1e3, 3e3, 5e3), (-1e3, -3e3, -3e3)])
 @pytest.mark.parametrize("more", [{}, {"atoms": 51, "value_range": [-1e4, 1e4]}])
 def test_with_terminations_an_offset_keeps_its_meaning(wage, prize, best, more):
@@ -192,6 +194,7 @@ class Spike(Slide):
         return 1e6 if self.total == 300 else super().pay()
 
 
+@pytest.mark.slow
 def test_learning_goes_on_after_a_huge_reward_and_the_log_says_so():
     run = trimtab.train("ddpg", Spike, steps=3_000, quiet=True)
     assert run.evaluate(env=Slide).mean > -2.5

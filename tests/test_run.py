@@ -45,6 +45,7 @@ def test_a_block_acts_on_the_weights_that_the_step_count_names(train, overlap, l
     assert 2 * rows["action"][20, 0] == pytest.approx(first(rows["observation"][20, 0]), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_overlap_resumes_exactly_with_a_block_in_flight(train):
     settings = {"overlap": True, "log_every": 10, "noise": {"kind": "ou"}}
     whole = train(out="whole", **settings)
@@ -111,6 +112,7 @@ def test_evaluation_caps_an_endless_episode_and_says_so(train):
     assert "eval_max_steps = 50" in str(evaluation)
 
 
+@pytest.mark.slow
 def test_parallel_evaluation_does_not_favor_short_episodes_and_no_seed_is_shared(train):
     seeds = []
 
@@ -157,6 +159,7 @@ def test_repeating_is_a_no_op_and_more_steps_continue(train):
         trimtab.resume("run", steps=250)
 
 
+@pytest.mark.slow
 def test_a_larger_budget_keeps_what_the_preset_chose_for_the_first():
     def train(steps, out):
         own = {"warmup": 9_990, "hidden": [8], "eval_every": 0, "max_episode_steps": 8}
@@ -202,6 +205,7 @@ def test_starting_from_another_run(train):
             train(env=Aim, init_from=first.path, out="other", **{name: value})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0)])
 def test_a_warm_start_may_add_or_drop_the_prediction(train, before, after):
     first = train(env=Aim, out="first", prediction=before)

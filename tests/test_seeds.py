@@ -14,6 +14,7 @@ def _in_one_vmap(monkeypatch):
     monkeypatch.setattr(launch, "_shares_a_program", lambda opened, setup: True)
 
 
+@pytest.mark.slow
 def test_each_seed_is_a_whole_run_and_equals_itself_trained_alone(train):
     runs, alone = train(env=Aim, seeds=2, seed=5), train(env=Aim, seed=6, out="alone")
     assert [run.path.name for run in runs.seeds] == ["seed-5", "seed-6"]
@@ -27,6 +28,7 @@ def test_each_seed_is_a_whole_run_and_equals_itself_trained_alone(train):
         runs.policy()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_one_vmap")
 def test_a_seed_in_a_vmap_matches_itself_alone_and_continues(train):
     settings = {"env": "trimtab/Pendulum-v0", "max_episode_steps": 25, "replay.capacity": 100}
@@ -38,6 +40,7 @@ def test_a_seed_in_a_vmap_matches_itself_alone_and_continues(train):
     assert [run.record["steps"] for run in together.seeds] == [200, 200]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_one_vmap")
 def test_a_seed_that_fails_in_a_vmap_spares_the_others(train):
     with pytest.raises(trimtab.RunError, match=r"(?s)Failed seeds.*reward of environment 0"):

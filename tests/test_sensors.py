@@ -83,6 +83,7 @@ class Dropout(Slide):
         return np.array([MOST if self.np_random.random() < 0.01 else self.x, self.goal])
 
 
+@pytest.mark.slow
 def test_a_run_learns_through_dropouts_and_names_the_feature():
     run = trimtab.train("td3", Dropout, steps=3_000, quiet=True)
     assert run.evaluate(env=Slide).mean > -2.5
@@ -95,6 +96,7 @@ class Far(Slide):
         return np.array([EPOCH + 25 * self.x, self.goal])
 
 
+@pytest.mark.slow
 def test_a_far_number_keeps_its_signal_in_training_and_in_every_export():
     run = trimtab.train("td3", Far, steps=3_000, quiet=True)
     assert run.evaluate().mean > -2.5
@@ -117,6 +119,7 @@ def test_a_far_number_keeps_its_signal_in_training_and_in_every_export():
         assert out[0] == pytest.approx(action[0], abs=2e-5)
 
 
+@pytest.mark.slow
 def test_a_far_number_across_workers_a_resume_a_log_and_a_callback(train):
     Path("log.csv").write_text(f"obs_0,obs_1,action,reward\n{EPOCH + 1.5},0,0,0\n{EPOCH + 2},0,,\n")
     seen, settings = [], {"env": Far, "demonstrations": {"load": ["log.csv"]}}
@@ -167,6 +170,7 @@ class FarReach(Reach):
         return -abs(achieved - desired).sum(-1)
 
 
+@pytest.mark.slow
 def test_far_numbers_of_a_team_and_of_goals(train):
     policy = train(env=FarChase, out="team").policy(agent="player_0")
     assert policy([EPOCH + 0.5]) != policy([EPOCH - 0.5])

@@ -67,6 +67,7 @@ def leaks(folder):
     return {path.name for path, data in contents(folder).items() if any(s in data for s in secrets)}
 
 
+@pytest.mark.slow
 def test_credentials_stay_in_the_config(train, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///mlflow.db")
@@ -89,6 +90,7 @@ class Stations(Slide):
         super().__init__(offset=sum(url.encode()) % 97 / 97 + pin / 1e6)
 
 
+@pytest.mark.slow
 def test_those_of_a_curriculum_and_of_set_env_too_and_the_run_resumes_exactly(train):
     def change(event):
         if event.kind == "episode" and 60 < event.step < 120:
@@ -110,6 +112,7 @@ def test_a_urls_password_is_scrubbed_wherever_it_came_from():
     assert scrubbed(text, {}) == text.replace(SECRET, "***")
 
 
+@pytest.mark.slow
 def test_and_out_of_a_sweeps_results():
     base = {
         "algorithm": "ddpg",
@@ -141,6 +144,7 @@ def received(train):
     return with_code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -173,6 +177,7 @@ def test_a_strangers_code_does_not_run(received, capsys, settings):
     assert contents("theirs") == before
 
 
+@pytest.mark.slow
 def test_trust_is_remembered_and_a_repeated_command_needs_none(received, train, monkeypatch):
     received(env=f"{Path.cwd()}/theirs/trap.py:Env")
     assert main(["eval", "theirs", "--trust"]) == 0

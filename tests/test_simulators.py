@@ -108,6 +108,7 @@ class Fluke(Slide):
         return super().observe() + 0.01 * (self.left == 0)
 
 
+@pytest.mark.slow
 def test_copies_that_share_state_get_processes_and_true_rows(train):
     run = train(env=Shared, envs=2, eval_every=50)
     assert "each gets a process" in log_of(run)
@@ -206,6 +207,7 @@ def test_a_failing_solver_costs_an_episode(train, kwargs):
         assert ((rows["position"][:-1] == 5) & (rows["position"][1:] == 0)).sum() == failed
 
 
+@pytest.mark.slow
 def test_failures_change_nothing_across_workers_and_a_resume(train):
     settings = {"env": Solver, "envs": 2, "steps": 2_000, "seed": SEED}
     whole = train(out="whole", **settings)
@@ -218,6 +220,7 @@ def test_failures_change_nothing_across_workers_and_a_resume(train):
     assert f"failed in {sum(result.failures)} of 50" in str(result)
 
 
+@pytest.mark.slow
 def test_many_failures_stop_the_run(train):
     with pytest.raises(trimtab.RunError, match=r"no convergence.*too many failures"):
         train(env=Solver, env_kwargs={"share": 0.4, "after": 1}, steps=2_000)

@@ -29,6 +29,7 @@ def test_observation_units_do_not_change_learning(train):
         np.testing.assert_allclose(odd[name], array, atol=1e-3, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_fixed_action_and_a_feature_far_from_zero(train):
     awkward = {"low": [-0.01, 5], "high": [0.01, 5], "center": 1800, "spread": 0.01}
     run = train(env=Aim, env_kwargs=awkward, steps=2_000, block=20, learning_rate=0.01)

@@ -40,6 +40,7 @@ def test_an_episode_of_the_control_suite_is_the_suites_own(name):
     assert truncated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -124,6 +125,7 @@ def test_a_task_with_terrain_opens_no_graphics_until_it_is_drawn(monkeypatch):
         env.unwrapped.render()
 
 
+@pytest.mark.slow
 def test_gymnaxs_cart_pole_is_gymnasiums_and_learns_at_the_defaults():
     pytest.importorskip("gymnax")
     ours, theirs = GymnaxEnv("CartPole-v1"), gymnasium.make("CartPole-v1")
@@ -146,6 +148,7 @@ def test_a_time_limit_of_gymnax_is_no_termination(train):
     assert (data["terminated"].sum(), data["truncated"].sum()) == (0, 20)
 
 
+@pytest.mark.slow
 def test_a_brax_task_trains_by_name(train):
     data = train(env="brax/inverted_pendulum", warmup=100).transitions()
     has_fallen = abs(data["next_observation"][:, 1]) > 0.2

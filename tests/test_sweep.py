@@ -81,6 +81,7 @@ def record(out="out"):
     return json.loads(Path(out, "sweep.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_search_lists_failures_and_survives_its_drivers_death():
     write(
         'eval_env = "code/dial.py:Dial"\n[sweep]\ntrials = 6\nconfirm_seeds = 1\n'
@@ -155,6 +156,7 @@ def test_trials_below_the_median_are_dropped_after_a_seed():
     assert 0.9995 <= min(discounts) < max(discounts) <= 0.99999
 
 
+@pytest.mark.slow
 def test_a_grid_scored_by_steps_with_a_run_from_an_array_job(capsys):
     base = BASE.replace("seeds = 2", "seeds = 1\nsolve_at = -1")
     write(
@@ -223,6 +225,7 @@ def cluster(monkeypatch):
         made.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray has clusters on Linux only")
 def test_ray_loses_a_node_and_gives_the_same_runs(cluster, tmp_path, monkeypatch):
     cluster, doomed = cluster

@@ -22,6 +22,7 @@ def group_replay(run, index):
     return {name[2:]: field for name, field in rows.items() if name.startswith(f"{index}/")}
 
 
+@pytest.mark.slow
 def test_shared_replay_keeps_last_transitions_and_masks_the_absent(train):
     run = train(env=Shifts, steps=60, stack=2, team={"identity": True}, log_info=["number"])
     workers, boss = group_replay(run, 0), group_replay(run, 1)
@@ -69,6 +70,7 @@ def test_scores(train, team, mean, score, length):
     assert (run.record["status"], run.record["steps"]) == ("solved", 3 * length)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["td3", "maddpg"])
 def test_values_pass_a_time_limit(train, algorithm):
     own = {"discount": 0.8, "tau": 0.2, "learning_rate": 0.01, "n_step": 3, "envs": 2}
@@ -77,6 +79,7 @@ def test_values_pass_a_time_limit(train, algorithm):
     assert metrics(run.path)[-1]["q"] == pytest.approx(7.5, abs=0.2)  # The mean of 5 and 10.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac", "ppo"])
 def test_a_shared_policy_learns_by_identity(train, algorithm):
     own = {"steps": 2_000} if algorithm == "ppo" else {"steps": 600}
@@ -86,6 +89,7 @@ def test_a_shared_policy_learns_by_identity(train, algorithm):
     assert trimtab.load_policy(run.path, agent="player_1")([0]) == actions["player_1"]
 
 
+@pytest.mark.slow
 def test_each_actor_serves_its_own_reward(train):
     own = {"updates_per_step": 1, "learning_rate": 0.01, "hidden": [32], "batch_size": 64}
     policy = train("matd3", Chase, steps=1_500, envs=2, **own).policy()
@@ -93,6 +97,7 @@ def test_each_actor_serves_its_own_reward(train):
     assert [actions[name][0] for name in actions] == pytest.approx([0.4, -0.5], abs=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "own"),
     [
@@ -113,6 +118,7 @@ def test_resume_is_exact_and_agents_load_alone(train, algorithm, own):
         assert (whole.policy(agent=name)(observation) == actions[name]).all()
 
 
+@pytest.mark.slow
 def test_separated_actors_act_as_they_did_in_training(train):
     still = {"noise.kind": "none", "random.during_warmup": False, "normalize_observations": True}
     run = train("maddpg", Shifts, envs=1, steps=100, updates_per_step=1, block=1, **still)
@@ -126,6 +132,7 @@ def test_separated_actors_act_as_they_did_in_training(train):
         )
 
 
+@pytest.mark.slow
 def test_seeds_and_eval_from_the_command_line():
     env = f"{ROOT}/tests/toy_teams.py:Shifts"
     words = f"train maddpg {env} --steps 100 --warmup 40 --batch-size 8 --seeds 2 --out run"

@@ -35,6 +35,7 @@ def unity(train):
     return run
 
 
+@pytest.mark.slow
 def test_a_policy_learns_through_the_bridge(unity):
     own = {"unity.worker_id": 7, "unity.time_scale": 3, "unity.no_graphics": True}
     run = unity("Aim", steps=600, learning_rate=0.01, discount=0.5, **own)
@@ -50,6 +51,7 @@ def test_a_policy_learns_through_the_bridge(unity):
     np.testing.assert_allclose(rows["reward"], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_agents_that_decide_at_different_times(unity):
     run = unity("Staggered", n_step=3)
     rows = group_replay(run, 0)
@@ -75,6 +77,7 @@ def test_agents_that_decide_at_different_times(unity):
         unity("Staggered", "maddpg", envs=1, out="joint")
 
 
+@pytest.mark.slow
 def test_cameras_in_a_build_and_the_editor_with_ppo(unity):
     rows = group_replay(unity("Camera", stack=2), 0)
     red = np.round(200 * abs(rows["observation"][..., 1]))
@@ -84,6 +87,7 @@ def test_cameras_in_a_build_and_the_editor_with_ppo(unity):
     assert len(Path("launches.txt").read_text().splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_a_player_that_dies_leaves_a_run_that_continues(unity):
     with pytest.raises(
         trimtab.RunError, match=r"(?s)player failed or was closed.*saved at step 100"

@@ -291,6 +291,7 @@ class Rare(Toy):
         return float(action[0] > -0.5) * (-100 if self.episode % 40 == 0 else 1)
 
 
+@pytest.mark.slow
 def test_a_win_must_hold_on_more_episodes(train, capsys):
     train(env=f"{__file__}:Rare", steps=8)
     for words, outcome in ([], "unclear"), (["--episodes", "20"], "beats"):
@@ -384,6 +385,7 @@ class Greedy(Toy):
         return {"level": self.level}
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_as_a_run_does_and_shows_breaches(capsys):
     job = f"algorithm = 'td3'\nenv = '{__file__}:Greedy'\nsteps = 4\nseeds = 1\nhidden = [16]\n"
     grid = "[sweep]\nconfirm_seeds = 1\n[sweep.grid]\naction_high = [8, 2]\n"

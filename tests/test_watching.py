@@ -35,6 +35,7 @@ def frames(path):
         return np.array([frame[..., :3] for frame in reader])
 
 
+@pytest.mark.slow
 def test_play(train, capsys, monkeypatch):
     run = train(env="trimtab/Pendulum-v0", max_episode_steps=12, action_repeat=2)
     for name in "p.mp4", "p.GIF":
@@ -70,6 +71,7 @@ class Telling(Spot):
             Path("watched").touch()
 
 
+@pytest.mark.slow
 def test_videos_and_the_window_change_nothing_and_a_crash_in_them_loses_nothing(train):
     own = {"eval_every": 100, "encoder.depth": 1}
 
@@ -142,6 +144,7 @@ def from_mlflow(run):
     return [(each.step, each.value) for each in history], str(found.data)
 
 
+@pytest.mark.slow
 def test_trackers_mirror_a_continued_run_as_one_curve(train):
     own = {"track": ["tensorboard", "wandb", "mlflow"], "histograms": True, "eval_every": 100}
     own |= {"log_every": 20, "max_episode_steps": 10, "horizon": 300}
@@ -160,6 +163,7 @@ def test_trackers_mirror_a_continued_run_as_one_curve(train):
         assert all(word in text for word in ("batch_size", "versions.jax"))
 
 
+@pytest.mark.slow
 def test_a_failing_tracker_does_not_stop_training(train, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://store")
     run = train(track="mlflow")
@@ -169,6 +173,7 @@ def test_a_failing_tracker_does_not_stop_training(train, monkeypatch):
         train(histograms=True, out="other")
 
 
+@pytest.mark.slow
 def test_seeds_share_a_new_mlflow_store_and_find_it_from_elsewhere(train, monkeypatch, tmp_path):
     from mlflow import MlflowClient
 

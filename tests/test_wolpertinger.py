@@ -117,6 +117,7 @@ OBSERVATION = {"room": 2, "cue": [0.3, -0.2]}
 EMBEDDINGS = RNG.normal(size=(30, 3))
 
 
+@pytest.mark.slow
 def test_all_is_brute_force_and_one_is_the_nearest(train):
     np.save("items.npy", EMBEDDINGS)
     for k in 1, "all":
@@ -133,6 +134,7 @@ def test_all_is_brute_force_and_one_is_the_nearest(train):
             assert policy({"room": 2, "cue": cue}) == scores.argmax() - 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", ["exact", "index"])
 def test_resume_is_exact_though_the_file_is_gone(train, search):
     np.savetxt("items.txt", EMBEDDINGS)
@@ -168,6 +170,7 @@ def test_the_scale_of_embeddings_does_not_matter(train):
     assert_same_agent(runs[0].path, runs[1].path, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_allowed_actions_arrive_as_they_were_written(train):
     allowed = [[0.1, 7], [-3.3, 7.5], [8.7, -2]]
     Path("allowed.csv").write_text("left;right\n0,1;7\n-3,3;7,5\n8,7;-2\n")

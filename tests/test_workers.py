@@ -17,6 +17,7 @@ from trimtab.envs.source import Source
 from trimtab.training import seeds
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_number_of_workers(train):
     here, apart = (train(envs=3, workers=n, max_episode_steps=9, out=f"{n}") for n in (0, 2))
     assert_same_agent(here.path, apart.path)
@@ -39,6 +40,7 @@ class SlowSlide(Slide):
         return super().step(action)
 
 
+@pytest.mark.slow
 def test_a_slow_simulator_with_a_scratch_file_gives_true_rows(train, monkeypatch):
     monkeypatch.setenv("PJRT_NPROC", "2")
     monkeypatch.setattr(workers, "LEAST_RUN", 0)
@@ -85,6 +87,7 @@ def test_workers_never_import_jax_and_may_print(train):
     assert (last["info.jax"], last["info.t"], last["info.t.final"]) == (0, 4.5, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [("exits", "exited with 7"), ("hangs", "hung")],

@@ -32,15 +32,12 @@ def prepared(
     """
     shapes = [jax.typeof(leaf) for leaf in jax.tree.leaves(arguments)]
     path = _path(identity, function.__qualname__, shapes, options)
-    if path and path.exists():
+    if path:
         with suppress(OSError, EOFError, zlib.error, pickle.UnpicklingError):
             use, program, inputs, outputs = pickle.loads(gzip.decompress(path.read_bytes()))
             note_use(**use)
             device = jax.config.values["jax_default_device"]
             return partial(_loaded, program, inputs, outputs, device)
-        # It is damaged or empty, and only a fresh compilation can be kept. Naming a pass that does
-        # not exist changes nothing, except that JAX's cache misses.
-        options = options | {"xla_disable_hlo_passes": uuid.uuid4().hex}
     with noting_use() as use:
         return partial(_compiled, function.lower(*arguments), options, path, use)
 
@@ -69,6 +66,23 @@ def _compiled(
 ) -> Any:
     from jax.experimental.serialize_executable import serialize
 
+    program, is_fresh = _compile(lowered, options)
+    if path and path.exists() and not is_fresh:
+        # The file is damaged or empty. Naming a pass that does not exist changes nothing, except
+        # that JAX's cache misses.
+        unique: dict[str, str | bool] = {"xla_disable_hlo_passes": uuid.uuid4().hex}
+        program, is_fresh = _compile(lowered, options | unique)
+    # One that came from JAX's cache would be written without its machine code. An empty file
+    # stands for it, so that only a job which is repeated pays for compiling it afresh.
+    with suppress(OSError, NotImplementedError):  # The second for large constants.
+        if path:
+            content = pickle.dumps((use, *serialize(program))) if is_fresh else b""
+            _keep(path, gzip.compress(content, 1))
+    return program
+
+
+def _compile(lowered: Any, options: dict[str, str | bool]) -> tuple[Any, bool]:
+    """The program, and whether XLA compiled it now."""
     events = []
 
     def listen(event: str, **_: object) -> None:
@@ -79,14 +93,7 @@ def _compiled(
         program = lowered.compile(options)
     finally:
         jax.monitoring.unregister_event_listener(listen)
-    # One that came from JAX's cache would be written without its machine code. An empty file
-    # stands for it, so that a job which is repeated once more compiles it afresh.
-    is_fresh = (threading.get_ident(), "/jax/compilation_cache/cache_misses") in events
-    with suppress(OSError, NotImplementedError):  # The second for large constants.
-        if path:
-            content = pickle.dumps((use, *serialize(program))) if is_fresh else b""
-            _keep(path, gzip.compress(content, 1))
-    return program
+    return program, (threading.get_ident(), "/jax/compilation_cache/cache_misses") in events
 
 
 def _keep(path: Path, content: bytes) -> None:
