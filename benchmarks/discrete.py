@@ -3,7 +3,8 @@
     python benchmarks/discrete.py [TASK ...] [--learners auto ppo sb3] [--seeds 0 1 2]
 
 sb3 is Stable-Baselines3's PPO at the settings of the RL Baselines3 Zoo. Each run is a process of
-its own, and stops when 20 fresh episodes reach the target. trimtab's return is that of 20 more.
+its own, and stops when fresh episodes reach the target: trimtab's as `solve_at` says, and sb3's
+by the mean of 20. trimtab's return is that of 20 more.
 """
 
 import argparse

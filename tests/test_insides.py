@@ -125,10 +125,11 @@ def test_a_bare_policy_file_is_evaluated_and_starts_a_run(train, algorithm, own)
 def test_an_actor_from_a_file_waits_for_its_critics_and_misses_its_wrappers(train):
     run = train(wrappers=["gymnasium.wrappers:FlattenObservation"])
     shutil.copy(run.path / "policy.safetensors", "bare.safetensors")
-    with pytest.warns(UserWarning, match="FlattenObservation"):
+    with pytest.raises(trimtab.UsageError, match="FlattenObservation"):
         trimtab.Run("bare.safetensors").evaluate(1, env="Pendulum-v1")
-    later = train(out="later", init_from="bare.safetensors", horizon=1_000)
-    assert "FlattenObservation" in (later.path / "log.txt").read_text()
+    with pytest.raises(trimtab.UsageError, match="FlattenObservation"):
+        train(out="later", init_from="bare.safetensors")
+    later = train(out="later", init_from="bare.safetensors", horizon=1_000, accept_changed_env=True)
     assert (later.policy().weights["action.weight"] == run.policy().weights["action.weight"]).all()
     assert [Network(learning_rate=2, rate_delay=0.25).rate(p) for p in (0.2, 0.375, 0.6)] == [
         0,

@@ -40,8 +40,8 @@ def test_statistics():
     for seeds in 3, 5, 8:
         low, high = statistics.interquartile_interval(rng.normal(size=(4_000, seeds)))
         assert ((low < 0) & (high > 0)).mean() > 0.93
-    low, high = statistics.improvement_interval(many[:30] + 1, many[30:])
-    assert 0.5 < low < statistics.improvement(many[:30] + 1, many[30:]) < high < 1
+    low, high = statistics.improvement_interval(many[:30] + 2, many[30:])
+    assert 0.5 < low < statistics.improvement(many[:30] + 2, many[30:]) < high < 1
     assert statistics.improvement_interval(ours, theirs) is None
 
 

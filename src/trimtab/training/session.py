@@ -26,6 +26,7 @@ from trimtab.monitor.metrics import ACTIVITIES, MetricMeans
 from trimtab.monitor.progress import Progress
 from trimtab.monitor.shortfall import shortfall
 from trimtab.monitor.verdict import Verdict, listed
+from trimtab.spaces.observations import figure
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile, read_rows
 from trimtab.store.policies.file import LATEST, is_whole
@@ -208,6 +209,8 @@ class Session:
         for line in self._verdict.lines if self._verdict else ():
             self.say(line)
         text = f"{self.status.capitalize()} at step {self.step:,} after {self.seconds():,.1f} s"
+        if solved := self.status == "solved" and self._run_state.solved:
+            text += f", at a confirmed return of {figure(solved['return'])}"
         if self._verdict and (rivals := self._verdict.loses_to):
             text += f", with a policy that is worse than {listed(rivals)}"
         if self.status == "unfinished":
