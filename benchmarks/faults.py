@@ -107,7 +107,7 @@ FAULTS = {
 
 def run_tests(faults: list[Fault], **variables: str) -> subprocess.CompletedProcess[str]:
     tests = {f"tests/{fault.test}" for fault in faults}
-    command = [sys.executable, "-m", "pytest", "-x", "-n0", "--tb=line", *sorted(tests)]
+    command = [sys.executable, "-m", "pytest", "-xn0", "-m", "", "--tb=line", *sorted(tests)]
     env = os.environ | variables
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 

@@ -24,7 +24,7 @@ jobs:
           python-version: "3.11"
       - run: pip wheel --no-deps --wheel-dir dist .
       - run: pip install dist/*.whl hypothesis pytest pytest-xdist
-      - run: pytest tests/test_kernels.py
+      - run: pytest -m "" tests/test_kernels.py
       - name: Train outside the checkout
         working-directory: ${{ runner.temp }}
         run: |

@@ -47,9 +47,9 @@ class Allowance:
 
     @property
     def episode(self) -> float:
-        """The steps that an episode may need, which are unbounded until one has ended."""
+        """The steps that an episode may need."""
         limit = self._instance and self._instance.limit
-        return self._run_state.longest or limit or (math.inf if self._is_limited else 1)
+        return self._run_state.longest or limit or self._run.eval_max_steps
 
     def left(self, step: int) -> float:
         """The steps that evaluations may still take."""

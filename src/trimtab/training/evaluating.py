@@ -1,22 +1,14 @@
 """Rates one seed's policy: its evaluations, its best, whether it has solved, and its verdict."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, Protocol
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
 
-from trimtab.agent.actor_learner import AgentState
 from trimtab.config.settings import RunSettings
-from trimtab.core.errors import TrimtabError
 from trimtab.core.randomness import Stream
 from trimtab.envs.simulators.absent import NoSimulators
-from trimtab.envs.simulators.base import Description, Simulators
-from trimtab.envs.source import Source
-from trimtab.monitor.evaluation import Actor, Evaluation, episode_seeds, evaluate
-from trimtab.monitor.references import blind_actors, evaluate_baseline
-from trimtab.monitor.signals import Interruption
+from trimtab.monitor.evaluation import Evaluation, episode_seeds
 from trimtab.monitor.standing import Standing
 from trimtab.monitor.verdict import (
     EPISODES_FOR_A_WIN,
@@ -29,42 +21,9 @@ from trimtab.monitor.verdict import (
     listed,
 )
 from trimtab.store.policies.file import BEST
-from trimtab.store.policies.policy import AnyPolicy
-from trimtab.training.allowance import Allowance
+from trimtab.training.arena import Arena, Evaluated, Evaluator
 from trimtab.training.checkpointing import CheckpointManager, RunState
 from trimtab.training.curriculum import Curriculum
-
-Player = Callable[[Sequence[int]], Evaluation | None]
-"""Plays the episodes that have these seeds."""
-
-
-@dataclass
-class Evaluator:
-    """The simulators to evaluate on. Where they are training's own, it must lend them."""
-
-    simulators: Simulators
-    source: Source
-    """What makes them."""
-    target: float | None
-    instance: Description | None = None
-    """That of training's environment, if every step of it counts toward the budget."""
-    is_borrowed: bool = False
-    given: Collection[str] = ()
-    """The settings that the user gave."""
-    estimate: Callable[[Actor, Any], Any] | None = None
-    """From an offline run's policy and state to an `Estimate`."""
-    is_free: Callable[[], bool] = lambda: True
-    give_back: Callable[[], None] = lambda: None
-
-
-class Evaluated(Protocol):
-    @property
-    def step(self) -> int: ...
-    def state(self) -> AgentState: ...
-    def policy(self) -> AnyPolicy: ...
-    def seconds(self) -> float: ...
-    def ending(self) -> str | None: ...
-    def say(self, text: str) -> None: ...
 
 
 @dataclass
@@ -76,8 +35,7 @@ class EvaluationManager:
     run_state: RunState
     evaluator: Evaluator
     checkpoints: CheckpointManager
-    interruption: Interruption
-    allowance: Allowance
+    arena: Arena
     baseline: Evaluation | None = None
     lacks_best: bool = False
     _latest: tuple[int, Evaluation | None] | None = None
@@ -93,7 +51,7 @@ class EvaluationManager:
     def restore_best(self) -> None:
         self.lacks_best = False
         self.session.say(f"{BEST} is missing or damaged. The best policy is chosen from here on.")
-        if evaluation := self._play(self._seeds):
+        if evaluation := self.arena.play(self._seeds):
             self._offer(evaluation)
 
     def evaluate(self) -> Evaluation | None:
@@ -110,9 +68,9 @@ class EvaluationManager:
             self.checkpoints.offer_unrated(session.policy())
             return None
         if evaluator.source.baseline is not None and not self.baseline:
-            self.baseline = self._play_baseline(self._seeds, share=0.5)
+            self.baseline = self.arena.play_baseline(self._seeds, share=0.5)
             session.say(f"baseline: {self.baseline or 'no whole episode'}")
-        if not (evaluation := self._play(self._seeds)):
+        if not (evaluation := self.arena.play(self._seeds)):
             session.say(f"step {session.step:,}: no whole episode fits in the steps that are left")
             self._latest = session.step, None
             if run_state.evaluated_at != session.step:
@@ -136,7 +94,7 @@ class EvaluationManager:
     def score_on_stage(self, curriculum: Curriculum) -> Standing:
         """Evaluates the policy on the stage that is being trained."""
         with curriculum.staged(self.evaluator.simulators, self.run_state.stage):
-            played = self._play(self._seeds)
+            played = self.arena.play(self._seeds)
         assert played  # An instance has no curriculum.
         return Standing.of(played)
 
@@ -154,7 +112,7 @@ class EvaluationManager:
             nonlocal first
             seeds = episode_seeds(run.seed, Stream.CONFIRMATION_EPISODES, count, first)
             first += count
-            return self._play(seeds, share=0.5)  # The last evaluation needs steps too.
+            return self.arena.play(seeds, share=0.5)  # The last evaluation needs steps too.
 
         is_solved, played = False, None
         if target is not None:
@@ -182,7 +140,7 @@ class EvaluationManager:
             self.session.say("With no simulator, no episode shows how the policy compares.")
             return None
         is_fresh = self._latest and self._latest[0] == self.session.step
-        if not is_fresh and self._left < math.inf:
+        if not is_fresh and self.arena.left < math.inf:
             self.session.say("The instance has too few steps left to train with.")
             return None
         policy = self._latest[1] if self._latest and is_fresh else self.evaluate()
@@ -191,17 +149,15 @@ class EvaluationManager:
         run_state, missing, count = self.run_state, [], len(policy.seeds)
         rivals: dict[str, Evaluation] = {}
         fewest = count if "eval_episodes" in self.evaluator.given else FEWEST_EPISODES
-        # A real plant plays no further episodes that its budget does not cover, or after a stop.
-        is_done = self._may_be_real and (self._left == math.inf or self._was_stopped)
         # Beyond the usual episodes, a comparison takes no more steps than training did.
         room = self.session.step // (2 * max(*policy.lengths, 1))
         with ExitStack() as stack:
-            for name, play in self._rivals(policy, stack).items():
+            for name, play in self.arena.rivals(policy, stack).items():
                 theirs, wanted = self.baseline if name == "baseline" else None, max(fewest, count)
                 rivals |= {name: theirs} if theirs else {}
-                while wanted and not is_done:
-                    policy = self._topped_up(policy, self._play, wanted) or policy
-                    if not (theirs := self._topped_up(theirs, play, wanted)):
+                while wanted and not self.arena.is_done:
+                    policy = self.arena.topped_up(policy, self.arena.play, wanted) or policy
+                    if not (theirs := self.arena.topped_up(theirs, play, wanted)):
                         missing.append(RIVALS[name])
                         break
                     rivals[name] = theirs
@@ -210,7 +166,9 @@ class EvaluationManager:
                     )
                     wanted = more if more > wanted else 0
         if missing:
-            cause = "too few steps are left" if self._left < math.inf else "the simulator failed"
+            cause = (
+                "too few steps are left" if self.arena.left < math.inf else "the simulator failed"
+            )
             self.session.say(f"There is no comparison with {listed(missing)}, as {cause}.")
         if len(policy.seeds) > count:
             self.session.say(f"step {self.session.step:,}, with more episodes: {policy}")
@@ -226,50 +184,9 @@ class EvaluationManager:
             run_state.advantage = verdict.advantages["baseline"].figures
         return verdict
 
-    def _rivals(self, policy: Evaluation, stack: ExitStack) -> dict[str, Player]:
-        source, simulators = self.evaluator.source, self.evaluator.simulators
-        rivals: dict[str, Player] = {"baseline": self._play_baseline} if self.baseline else {}
-        # Unless it had to spare the plant, training has itself begun with random actions there.
-        is_spared = rivals or source.limits or self.run.init_from or self._was_stopped
-        if self._may_be_real and (is_spared or not self.evaluator.is_borrowed):
-            self.session.say("The instance may be a real plant, so no random actions are tried.")
-            return rivals
-        if source.residual:
-            simulators = stack.enter_context(closing(replace(source, residual=False).open(1)))
-        # Where the policy's episodes end and theirs never do, a part of theirs shows enough.
-        cap = min(self.run.eval_max_steps, max(10 * max(policy.lengths), 1_000))
-
-        def play(actor: Actor, seeds: Sequence[int]) -> Evaluation | None:
-            with suppress(TrimtabError):  # Whatever they do to the simulator, the run stands.
-                return self._within_budget(partial(evaluate, actor, simulators, cap=cap), seeds)
-            return None
-
-        actors = blind_actors(simulators, self.run.seed)
-        return rivals | {name: partial(play, actor) for name, actor in actors.items()}
-
-    def _topped_up(self, played: Evaluation | None, play: Player, count: int) -> Evaluation | None:
-        """With further evaluation episodes, up to that count, if an instance has the steps."""
-        first = len(played.seeds) if played else 0
-        if first >= count or self._left < (count - first) * self.allowance.episode:
-            return played
-        more = play(episode_seeds(self.run.seed, Stream.EVALUATION_EPISODES, count - first, first))
-        return Evaluation.joined([played, more]) if played and more else played or more
-
     @property
     def _can_play(self) -> bool:
         return not isinstance(self.evaluator.simulators, NoSimulators)
-
-    @property
-    def _may_be_real(self) -> bool:
-        return self.evaluator.source.is_instance and self.evaluator.simulators.independent
-
-    @property
-    def _was_stopped(self) -> bool:
-        return self.session.ending() == "stopped"
-
-    @property
-    def _left(self) -> float:
-        return self.allowance.left(self.session.step)
 
     @cached_property
     def _seeds(self) -> list[int]:
@@ -279,42 +196,3 @@ class EvaluationManager:
         standing = Standing.of(evaluation)
         self.checkpoints.offer(self.session.policy(), standing)
         return standing
-
-    def _play(self, seeds: Sequence[int], share: float = 1) -> Evaluation | None:
-        actor, simulators = self.session.policy(), self.evaluator.simulators
-        play = partial(evaluate, actor, simulators, cap=self.run.eval_max_steps)
-        try:
-            return self._within_budget(play, seeds, share)
-        except TrimtabError as error:
-            raise type(error)(f"Evaluating at step {self.session.step:,}, {error}") from error
-
-    def _play_baseline(self, seeds: Sequence[int], share: float = 1) -> Evaluation | None:
-        play = partial(evaluate_baseline, self.evaluator.source, cap=self.run.eval_max_steps)
-        return self._within_budget(play, seeds, share)
-
-    def _within_budget(
-        self, play: Callable[..., Evaluation], seeds: Sequence[int], share: float = 1
-    ) -> Evaluation | None:
-        """On an instance it plays only the whole episodes that fit in a share of the steps left."""
-        if self._left == math.inf:
-            return self._outside(play, seeds, math.inf)
-        parts, kept = [], self._left * (1 - share)
-        for seed in seeds:
-            if (most_steps := int(self._left - kept)) < self.allowance.episode:
-                break
-            part = self._outside(play, [seed], most_steps)
-            if part.capped[0] and self._left - kept < 1:  # Its return would be too small a sum.
-                break
-            parts.append(part)
-        return Evaluation.joined(parts) if parts else None
-
-    def _outside(
-        self, play: Callable[..., Evaluation], seeds: Sequence[int], most_steps: float
-    ) -> Evaluation:
-        """Runs the user's code where a signal can stop it, and then returns lent simulators."""
-        play = partial(play, each_step=self.interruption.check, most_steps=most_steps)
-        with self.run_state.timing("eval"):
-            evaluation: Evaluation = self.interruption.outside(play, seeds)
-        if not self.session.ending():
-            self.evaluator.give_back()
-        return evaluation

@@ -36,8 +36,8 @@ from trimtab.monitor.callbacks import Callbacks
 from trimtab.monitor.estimate import Estimator
 from trimtab.nets.kernels.calls import noting_use
 from trimtab.store.folder import RunFolder
+from trimtab.training.arena import Evaluator
 from trimtab.training.ending import end
-from trimtab.training.evaluating import Evaluator
 from trimtab.training.session import Session
 
 FINGERPRINT_STEPS, FINGERPRINT_NUMBERS = 20, 64

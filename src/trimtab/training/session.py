@@ -32,10 +32,11 @@ from trimtab.store.metrics import MetricsFile, read_rows
 from trimtab.store.policies.file import LATEST, is_whole
 from trimtab.store.policies.policy import AnyPolicy
 from trimtab.training.allowance import Allowance
+from trimtab.training.arena import Arena, Evaluator
 from trimtab.training.checkpointing import CheckpointManager
 from trimtab.training.credentials import Credentials
 from trimtab.training.curriculum import Curriculum
-from trimtab.training.evaluating import EvaluationManager, Evaluator
+from trimtab.training.evaluating import EvaluationManager
 
 FAILURES_SHOWN = 3
 """Later ones go to the log alone."""
@@ -74,8 +75,9 @@ class Session:
         self.listener = Listener(callbacks.callback, run.seed, description, self)
         lent = evaluator.instance, evaluator.is_borrowed, "eval_every" not in evaluator.given
         self._allowance = Allowance(run, self._run_state, *lent)
-        helpers = self._checkpoints, callbacks.interruption, self._allowance
-        self._evaluations = EvaluationManager(self, run, self._run_state, evaluator, *helpers)
+        shared = self, run, self._run_state, evaluator
+        arena = Arena(*shared, callbacks.interruption, self._allowance)
+        self._evaluations = EvaluationManager(*shared, self._checkpoints, arena)
         self._verdict: Verdict | None = None
         self._episode_columns = episode_columns(description)
         self._gauges = list(agent.gauges(self.start.state))

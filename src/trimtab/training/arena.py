@@ -1,0 +1,151 @@
+"""Plays a run's policy and its rivals, within what a real plant and its budget allow."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+from trimtab.agent.actor_learner import AgentState
+from trimtab.config.settings import RunSettings
+from trimtab.core.errors import TrimtabError
+from trimtab.core.randomness import Stream
+from trimtab.envs.simulators.base import Description, Simulators
+from trimtab.envs.source import Source
+from trimtab.monitor.evaluation import Actor, Evaluation, episode_seeds, evaluate
+from trimtab.monitor.references import blind_actors, evaluate_baseline
+from trimtab.monitor.signals import Interruption
+from trimtab.store.policies.policy import AnyPolicy
+from trimtab.training.allowance import Allowance
+from trimtab.training.checkpointing import RunState
+
+Player = Callable[[Sequence[int]], Evaluation | None]
+"""Plays the episodes that have these seeds."""
+
+
+@dataclass
+class Evaluator:
+    """The simulators to evaluate on. Where they are training's own, it must lend them."""
+
+    simulators: Simulators
+    source: Source
+    """What makes them."""
+    target: float | None
+    instance: Description | None = None
+    """That of training's environment, if every step of it counts toward the budget."""
+    is_borrowed: bool = False
+    given: Collection[str] = ()
+    """The settings that the user gave."""
+    estimate: Callable[[Actor, Any], Any] | None = None
+    """From an offline run's policy and state to an `Estimate`."""
+    is_free: Callable[[], bool] = lambda: True
+    give_back: Callable[[], None] = lambda: None
+
+
+class Evaluated(Protocol):
+    @property
+    def step(self) -> int: ...
+    def state(self) -> AgentState: ...
+    def policy(self) -> AnyPolicy: ...
+    def seconds(self) -> float: ...
+    def ending(self) -> str | None: ...
+    def say(self, text: str) -> None: ...
+
+
+@dataclass
+class Arena:
+    session: Evaluated
+    run: RunSettings
+    run_state: RunState
+    evaluator: Evaluator
+    interruption: Interruption
+    allowance: Allowance
+
+    def play(self, seeds: Sequence[int], share: float = 1) -> Evaluation | None:
+        """Plays the latest policy."""
+        actor, simulators = self.session.policy(), self.evaluator.simulators
+        play = partial(evaluate, actor, simulators, cap=self.run.eval_max_steps)
+        try:
+            return self._within_budget(play, seeds, share)
+        except TrimtabError as error:
+            raise type(error)(f"Evaluating at step {self.session.step:,}, {error}") from error
+
+    def play_baseline(self, seeds: Sequence[int], share: float = 1) -> Evaluation | None:
+        play = partial(evaluate_baseline, self.evaluator.source, cap=self.run.eval_max_steps)
+        return self._within_budget(play, seeds, share)
+
+    def _within_budget(
+        self, play: Callable[..., Evaluation], seeds: Sequence[int], share: float = 1
+    ) -> Evaluation | None:
+        """On an instance it plays only the whole episodes that fit in a share of the steps left."""
+        if self.left == math.inf:
+            return self._outside(play, seeds, math.inf)
+        parts, kept = [], self.left * (1 - share)
+        for seed in seeds:
+            if (most_steps := int(self.left - kept)) < self.allowance.episode:
+                break
+            part = self._outside(play, [seed], most_steps)
+            if part.capped[0] and self.left - kept < 1:  # Its return would be too small a sum.
+                break
+            parts.append(part)
+        return Evaluation.joined(parts) if parts else None
+
+    def _outside(
+        self, play: Callable[..., Evaluation], seeds: Sequence[int], most_steps: float
+    ) -> Evaluation:
+        """Runs the user's code where a signal can stop it, and then returns lent simulators."""
+        play = partial(play, each_step=self.interruption.check, most_steps=most_steps)
+        with self.run_state.timing("eval"):
+            evaluation: Evaluation = self.interruption.outside(play, seeds)
+        if not self.session.ending():
+            self.evaluator.give_back()
+        return evaluation
+
+    def rivals(self, policy: Evaluation, stack: ExitStack) -> dict[str, Player]:
+        """The rivals that may play here, by their keys in a `Verdict`."""
+        source, simulators = self.evaluator.source, self.evaluator.simulators
+        rivals: dict[str, Player] = {"baseline": self.play_baseline} if source.baseline else {}
+        # Unless it had to spare the plant, training has itself begun with random actions there.
+        is_spared = rivals or source.limits or self.run.init_from or self._was_stopped
+        if self._may_be_real and (is_spared or not self.evaluator.is_borrowed):
+            self.session.say("The instance may be a real plant, so no random actions are tried.")
+            return rivals
+        if source.residual:
+            simulators = stack.enter_context(closing(replace(source, residual=False).open(1)))
+        # Where the policy's episodes end and theirs never do, a part of theirs shows enough.
+        cap = min(self.run.eval_max_steps, max(10 * max(policy.lengths), 1_000))
+
+        def play(actor: Actor, seeds: Sequence[int]) -> Evaluation | None:
+            with suppress(TrimtabError):  # Whatever they do to the simulator, the run stands.
+                return self._within_budget(partial(evaluate, actor, simulators, cap=cap), seeds)
+            return None
+
+        actors = blind_actors(simulators, self.run.seed)
+        return rivals | {name: partial(play, actor) for name, actor in actors.items()}
+
+    def topped_up(self, played: Evaluation | None, play: Player, count: int) -> Evaluation | None:
+        """With further evaluation episodes, up to that count, if an instance has the steps."""
+        first = len(played.seeds) if played else 0
+        if first >= count or self.left < (count - first) * self.allowance.episode:
+            return played
+        more = play(episode_seeds(self.run.seed, Stream.EVALUATION_EPISODES, count - first, first))
+        return Evaluation.joined([played, more]) if played and more else played or more
+
+    @property
+    def is_done(self) -> bool:
+        """A real plant plays no further episodes outside its budget, or after a stop."""
+        return self._may_be_real and (self.left == math.inf or self._was_stopped)
+
+    @property
+    def _may_be_real(self) -> bool:
+        return self.evaluator.source.is_instance and self.evaluator.simulators.independent
+
+    @property
+    def _was_stopped(self) -> bool:
+        return self.session.ending() == "stopped"
+
+    @property
+    def left(self) -> float:
+        """The steps that evaluations may still take."""
+        return self.allowance.left(self.session.step)
