@@ -74,7 +74,7 @@ def check_new_run(
     """Refuses an `init_from` file that lacks its wrappers, and an `eval_env` that disagrees."""
     if run.init_from and Path(run.init_from).is_file():
         require_wrappers(load_policy(run.init_from).about, wrappers)
-    if run.eval_env is not None:
+    if run.eval_env is not None or run.eval_env_kwargs:
         ours = training.stated.completed(training.told)
         ours.require_same(evaluation.stated, "env", "eval_env", _ALL_THE_SAME)
 
