@@ -25,8 +25,8 @@ import numpy as np
 import safetensors.numpy
 
 import trimtab
+from trimtab.core.files import load_tensors
 from trimtab.export import export
-from trimtab.store.files import load_tensors
 
 FORMATS = Path(__file__).parent.parent / "tests" / "formats"
 ODD = [

@@ -18,9 +18,9 @@ import gymnasium
 import numpy as np
 
 import trimtab
-from trimtab.build.environment import open_job
-from trimtab.build.machine.host_state import as_guest
-from trimtab.build.setup import open_simulators, prepare
+from trimtab.assembly.environment import open_job
+from trimtab.assembly.machine.host_state import as_guest
+from trimtab.assembly.setup import open_simulators, prepare
 from trimtab.config import validate
 from trimtab.config.request import Config
 from trimtab.envs import making

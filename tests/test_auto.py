@@ -9,7 +9,7 @@ from helpers import assert_same_agent
 from toys import Toy
 
 import trimtab
-from trimtab.build.environment import open_job
+from trimtab.assembly.environment import open_job
 from trimtab.config.request import Config
 from trimtab.store.folder import RunFolder
 

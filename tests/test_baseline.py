@@ -9,8 +9,8 @@ import pytest
 from toys import box
 
 import trimtab
+from trimtab.policy.baseline import Baseline
 from trimtab.spaces.actions import Bounds
-from trimtab.spaces.baseline import Baseline
 
 BOUNDS = Bounds((-100.0,), (100.0,), (1,), "float64")
 EPISODE = [[0.0], [0.0], [3.0], [1.0], [-3.0], [0.5], [2.5], [-1.0], [0.2]]

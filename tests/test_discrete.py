@@ -19,8 +19,8 @@ from toy_teams import Shifts
 from toys import Toy, box
 
 import trimtab
-from trimtab.build import from_spaces
-from trimtab.build.machine import limits
+from trimtab.assembly import from_spaces
+from trimtab.assembly.machine import limits
 from trimtab.cli.main import main
 from trimtab.core.types import Clock, Spec
 from trimtab.envs.checks.trials import Trials

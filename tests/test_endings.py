@@ -22,7 +22,7 @@ from toys import Cart, Slide
 import trimtab
 from trimtab.cli.main import main
 from trimtab.loops import change_check
-from trimtab.monitor import signals
+from trimtab.monitor import interruption
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows has few signals")
 SETTINGS = {"steps": 400, "envs": 2, "eval_every": 100, "log_every": 30}
@@ -89,7 +89,7 @@ WAYS = [  # Where, how, what the caller gets, and the status.
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ddpg", "ppo"])
 def test_a_run_stopped_in_every_way_equals_an_unbroken_one(train, monkeypatch, algorithm):
-    monkeypatch.setattr(signals, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(interruption, "PATIENCE_SECONDS", 0.5)
     rng, settings = random.Random(algorithm), SETTINGS | {"steps": 1_600, "checkpoint_every": 0}
     settings |= {"overlap": True} if algorithm == "ddpg" else {}
     whole = train(algorithm, Trapped, "whole", **settings)
@@ -169,7 +169,7 @@ def test_a_long_call_gets_a_checkpoint(train, monkeypatch):
         if event.kind == "step" and event.step == 77:
             wait_until(lambda: trimtab.Run("run").record.get("steps") == 77, 20)
 
-    monkeypatch.setattr(signals, "STUCK_SECONDS", 0.3)
+    monkeypatch.setattr(interruption, "STUCK_SECONDS", 0.3)
     assert_same_agent(
         train(env=Slide, callback=wait_for_a_save).path, train(env=Slide, out="b").path
     )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
-from trimtab.build.offline import NO_TEST_SIGNAL, doubt_about, held_out
+from trimtab.assembly.offline import NO_TEST_SIGNAL, doubt_about, held_out
 from trimtab.envs.source import Source
 from trimtab.monitor.estimate import Estimator
 from trimtab.store.datasets.recordings import Recording

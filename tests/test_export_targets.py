@@ -14,12 +14,12 @@ import trimtab
 from trimtab.export import export
 from trimtab.nets.hybrid import Choose
 from trimtab.nets.layers import Activation, Dense
+from trimtab.policy.loaded import Policy
 from trimtab.spaces.actions import Bounds
 from trimtab.spaces.control import Control
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.mixed import Mixed, Part
 from trimtab.spaces.observations import Field
-from trimtab.store.policies.policy import Policy
 
 VALVE = Bounds((0.0,), (10.0,), (1,), "float32")
 NARROW = Bounds((1800.1,), (1800.2,), (1,), "float32")

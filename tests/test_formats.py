@@ -14,11 +14,11 @@ from stored_runs import COMMANDS, SWEEP, drive
 import trimtab
 from trimtab.cli.main import main
 from trimtab.config.request import Config
+from trimtab.core.files import FORMATS
 from trimtab.learners import TD3
-from trimtab.store.files import FORMATS
 
 
-@pytest.fixture(params=range(1, FORMATS["checkpoint"] + 1))
+@pytest.fixture(params=range(1, FORMATS["checkpoint"]))
 def version(request):
     shutil.unpack_archive(ROOT / "tests" / "formats" / f"runs-{request.param}.zip")
     return request.param

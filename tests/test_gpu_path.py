@@ -12,7 +12,7 @@ from helpers import TOYS, replay
 from toys import Toy
 
 import trimtab
-from trimtab.build.machine import hardware
+from trimtab.assembly.machine import hardware
 from trimtab.nets.convolution import BFLOAT16, convolve
 from trimtab.training import launch
 

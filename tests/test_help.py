@@ -9,8 +9,8 @@ import pytest
 from helpers import ROOT, SMALL
 
 import trimtab
-from trimtab.build.environment import open_job
-from trimtab.build.machine import limits
+from trimtab.assembly.environment import open_job
+from trimtab.assembly.machine import limits
 from trimtab.cli.main import main
 from trimtab.config.request import Config
 from trimtab.learners import LEARNERS

@@ -13,7 +13,7 @@ from scipy import special
 from toys import Aim, Doors, Toy
 
 import trimtab
-from trimtab.build import from_spaces
+from trimtab.assembly import from_spaces
 from trimtab.core.types import Clock
 
 every_learner = pytest.mark.parametrize("algorithm", LEARNERS)

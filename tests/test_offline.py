@@ -11,14 +11,14 @@ from toys import Aim
 
 import trimtab
 from trimtab.agent.forgetting import Forgetting
-from trimtab.build.offline import held_out
+from trimtab.assembly.offline import held_out
 from trimtab.cli.main import main
 from trimtab.core.backend import jax
+from trimtab.core.files import load_tensors
 from trimtab.core.types import Batch, Spec
 from trimtab.learners import TD3
 from trimtab.spaces.control import Control
 from trimtab.store.datasets.recordings import Recording
-from trimtab.store.files import load_tensors
 
 BRIEF = {"offline": True, "steps": 60, "hidden": [16], "batch_size": 16, "quiet": True}
 COLUMNS = {"observation_columns": ["level", "target"], "action_columns": ["inflow", "stirrer"]}

@@ -15,8 +15,8 @@ from safetensors.numpy import load_file, save_file
 
 import trimtab
 from trimtab.cli.main import main
+from trimtab.core.files import load_tensors, save_tensors
 from trimtab.parts import Residual, forward
-from trimtab.store.files import load_tensors, save_tensors
 
 STORED = ROOT / "tests" / "formats" / "1"
 POLICY = STORED / "policy.safetensors"

@@ -68,9 +68,9 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import gymnasium, jax, optax
-from trimtab.build import from_spaces
+from trimtab.assembly import from_spaces
 from trimtab.learners import sac
-from trimtab.loops.programs.identity import digest
+from trimtab.store.programs.identity import digest
 
 def built(algorithm="sac", **settings):
     box = gymnasium.spaces.Box(-1, 1, (2,))

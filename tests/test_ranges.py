@@ -14,11 +14,11 @@ import trimtab
 from trimtab.export import export
 from trimtab.monitor.advice import Advisor
 from trimtab.nets.layers import Dense
+from trimtab.policy.loaded import Policy
 from trimtab.spaces.actions import Bounds
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import Field
 from trimtab.spaces.signals import Signals
-from trimtab.store.policies.policy import Policy
 
 NAMES = ["time", "level", "setpoint", "gear", "mode"]
 FIELDS = (

@@ -131,7 +131,7 @@ def test_a_far_number_across_workers_a_resume_a_log_and_a_callback(train):
     train(callback=lambda event: event.step == 90 and event.stop(), **settings)
     assert_same_agent(whole.path, train(workers=1, **settings).path)
     origin = whole.policy().interface.origins[0]
-    frames = trimtab.store.files.load_tensors(
+    frames = trimtab.core.files.load_tensors(
         whole.path / "inputs/demonstrations.safetensors", "episodes"
     )[0]
     np.testing.assert_allclose(

@@ -17,9 +17,9 @@ from toy_teams import Game
 from toys import Reach, Slide, Spelling, Toy, Unrepeatable
 
 import trimtab
-from trimtab.build.environment import open_job
-from trimtab.build.machine.host_state import as_guest
-from trimtab.build.setup import prepare
+from trimtab.assembly.environment import open_job
+from trimtab.assembly.machine.host_state import as_guest
+from trimtab.assembly.setup import prepare
 from trimtab.cli.main import main
 from trimtab.config.request import Config
 from trimtab.envs.checks.endings import EndingCheck

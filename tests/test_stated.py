@@ -8,7 +8,7 @@ import pytest
 from gymnasium.spaces import Box, Dict
 
 import trimtab
-from trimtab.build.datasets import Reader
+from trimtab.assembly.datasets import Reader
 from trimtab.config.request import Config
 from trimtab.config.resolve import job_of, resolve
 from trimtab.envs.source import Source

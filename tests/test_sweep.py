@@ -17,8 +17,8 @@ from helpers import COMMAND, EXAMPLES, assert_same_agent, learning_metrics, wait
 
 import trimtab
 from trimtab.cli.main import main
+from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.progress import Display
-from trimtab.monitor.signals import Interruption
 from trimtab.store.folder import RunFolder
 from trimtab.sweep.cluster import _rewrite_config
 from trimtab.sweep.dispatch import Dispatcher

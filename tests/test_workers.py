@@ -12,7 +12,7 @@ from helpers import assert_same_agent, learning_metrics, metrics
 from toys import Faulty, Slide, Telling
 
 import trimtab
-from trimtab.build.machine import workers
+from trimtab.assembly.machine import workers
 from trimtab.envs.source import Source
 from trimtab.training import seeds
 

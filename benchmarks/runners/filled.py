@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from trimtab.build.environment import open_job
-from trimtab.build.setup import prepare
+from trimtab.assembly.environment import open_job
+from trimtab.assembly.setup import prepare
 from trimtab.config.request import Config
 from trimtab.loops.base import Counters, Start
 from trimtab.loops.episode_runner import EpisodeRunner
@@ -41,9 +41,9 @@ def filled_trainer(rows: int, **settings: Any) -> Callable[[int], None]:
     loop = loop_from(agent.init(0), Counters())
     train(REAL_ROWS)
     state = jax.tree.map(np.array, loop.state(0))
-    for field in jax.tree.leaves(state.memory.rows):
+    for field in jax.tree.leaves(state.stores.rows):
         field[:rows] = np.resize(field[:REAL_ROWS], field[:rows].shape)
-    if own := state.memory.own.get("priorities"):
-        state.memory.own["priorities"] = own._replace(tree=sum_tree.filled(agent.replay.size, rows))
+    if own := state.stores.own.get("priorities"):
+        state.stores.own["priorities"] = own._replace(tree=sum_tree.filled(agent.replay.size, rows))
     loop = loop_from(state, Counters(rows, rows, rows))
     return train

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from trimtab.core.errors import RunError, UsageError
 from trimtab.core.protocols import Learner
 from trimtab.core.version import __version__
-from trimtab.store.policies.file import load_policy
-from trimtab.store.policies.policy import Policy, TeamPolicy
+from trimtab.policy.file import load_policy
+from trimtab.policy.loaded import Policy, TeamPolicy
 
 if TYPE_CHECKING:
     from trimtab.envs.simulators.device import DeviceEnv

@@ -18,7 +18,17 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import Needs, setting
 from trimtab.core.protocols import Explorer, Layer, Learner, Replay, Scaling, forward, unscaled
 from trimtab.core.randomness import Stream, generator, key_for, key_table
-from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, Weights, clip
+from trimtab.core.types import (
+    Array,
+    Clock,
+    Metrics,
+    ReplayState,
+    Spec,
+    Transition,
+    Tree,
+    Weights,
+    clip,
+)
 from trimtab.explore.holding import Holding
 from trimtab.nets.chooser import RandomPicks
 from trimtab.nets.convolution import BFLOAT16, compiler_options
@@ -40,7 +50,7 @@ class AgentState(NamedTuple):
     moments: Tree
     rewards: Tree
     explorers: tuple[Tree, ...]
-    memory: Memory
+    stores: ReplayState
     encoder: Tree
     multipliers: Tree = ()
 
@@ -50,7 +60,7 @@ class AgentState(NamedTuple):
 
     def without_rows(self) -> "AgentState":
         """All but the stores that are too large to copy at every save."""
-        return self._replace(memory=Memory((), (), self.memory.own))
+        return self._replace(stores=ReplayState((), (), self.stores.own))
 
 
 class Plan(NamedTuple):
@@ -102,10 +112,10 @@ class ActorLearner:
         rewards = self.scaler.init()
         first = learner, preprocessing, self.empty_block()
         block = jax.eval_shape(partial(self._annotated, unscaled), *first)[1]
-        memory = self.replay.init(block)
+        stores = self.replay.init(block)
         explorers = tuple(explorer.init(weights, rng) for explorer in self.explorers)
         moments, rewards = self._with_given(preprocessing.moments, rewards)
-        parts = learner, moments, rewards, explorers, memory, preprocessing.encoder
+        parts = learner, moments, rewards, explorers, stores, preprocessing.encoder
         return AgentState(key_table(seed), *parts, self.penalties.init() if self.penalties else ())
 
     @property
@@ -176,15 +186,15 @@ class ActorLearner:
         scaled = partial(self._scaled, state)
         with self._arithmetic():
             learner, block = self._annotated(scaled, state.learner, state.preprocessing, block)
-        memory = self.replay.record(state.memory, block, clock)
-        drawn = self.replay.draw(memory, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
+        stores = self.replay.record(state.stores, block, clock)
+        drawn = self.replay.draw(stores, key_for(state.keys, Stream.SAMPLE, clock.tick), clock)
         if self.spec.gaps:  # A whole group of agents may not have appeared yet.
-            updates *= self.replay.found_rows(memory, drawn)
+            updates *= self.replay.found_rows(stores, drawn)
 
         def pick(index: Array) -> tuple[Tree, Clock]:
             return _row(drawn, index), clock._replace(update=clock.update + index)
 
-        state = state._replace(learner=learner, memory=memory)
+        state = state._replace(learner=learner, stores=stores)
         state, sums = self._updated(state, pick, updates, sums)
         state = self._adapt(state, block, _row(drawn, 0), clock)
         # Statistics move last, so that a block is learned from as it was seen when acting.
@@ -198,7 +208,7 @@ class ActorLearner:
         def pick(index: Array) -> tuple[Tree, Clock]:
             now = Clock(0, first + index, jnp.minimum((first + index) / float(horizon), 1))
             key = key_for(state.keys, Stream.SAMPLE, now.update)
-            return _row(self.replay.draw(state.memory, key, now), 0), now
+            return _row(self.replay.draw(state.stores, key, now), 0), now
 
         return self._updated(state, pick, updates, self.empty_sums())
 
@@ -244,13 +254,13 @@ class ActorLearner:
         sums: Array,
     ) -> tuple[AgentState, Array]:
         """`pick` gives the random numbers of each update, and its clock."""
-        memory, rewards, scaled = state.memory, state.rewards, partial(self._scaled, state)
+        stores, rewards, scaled = state.stores, state.rewards, partial(self._scaled, state)
         units, has_terminated = self.scaler.units(rewards), self.scaler.has_terminated(rewards)
 
         def update(index: Array, carry: tuple[Tree, ...]) -> tuple[Tree, ...]:
             learner, encoder, own, sums = carry
             picked, now = pick(index)
-            batch, numbers = self.replay.read(memory._replace(own=own), picked, now, scaled)
+            batch, numbers = self.replay.read(stores._replace(own=own), picked, now, scaled)
             batch = batch._replace(units=units, has_terminated=has_terminated)
             for column in self.setpoints:
                 holds = batch.observation[:, column] == batch.next_observation[:, column]
@@ -268,11 +278,11 @@ class ActorLearner:
             sums = jnp.where(jnp.isfinite(sums).all(), added, sums)
             return learner, encoder, self.replay.update_priorities(own, numbers, errors), sums
 
-        first = state.learner, state.encoder, memory.own, sums
+        first = state.learner, state.encoder, stores.own, sums
         with allowing(self.c_kernels):
             learner, encoder, own, sums = jax.lax.fori_loop(0, updates, update, first)
-        memory = memory._replace(own=own)
-        return state._replace(learner=learner, encoder=encoder, memory=memory), sums
+        stores = stores._replace(own=own)
+        return state._replace(learner=learner, encoder=encoder, stores=stores), sums
 
     @cached_property
     def _logged_range(self) -> Weights:
@@ -366,7 +376,7 @@ class ActorLearner:
 
     def _adapt(self, state: AgentState, block: Transition, drawn: Tree, clock: Clock) -> AgentState:
         def actions(weights: Weights) -> Array:
-            batch = self.replay.read(state.memory, drawn, clock)[0]
+            batch = self.replay.read(state.stores, drawn, clock)[0]
             seen = self.preprocessor.prepared(state.preprocessing, batch).observation
             return forward(self.learner.policy, weights, seen)
 

@@ -9,7 +9,7 @@ import numpy as np
 from trimtab.agent.actor_learner import ActorLearner, AgentState, blank_block
 from trimtab.agent.views import View
 from trimtab.core.protocols import Learner
-from trimtab.core.types import Array, Clock, Memory, Metrics, Spec, Transition, Tree, namespace
+from trimtab.core.types import Array, Clock, Metrics, ReplayState, Spec, Transition, Tree, namespace
 from trimtab.spaces.roster import Roster
 
 
@@ -103,11 +103,11 @@ class Team:
         return {name: sum(own[name] for own in each) / len(each) for name in each[0]}
 
     def with_states(self, state: AgentState) -> Iterator[tuple[PolicyGroup, AgentState]]:
-        rows, _, changing = state.memory
+        rows, _, changing = state.stores
         for index, group in enumerate(self.groups):
-            memory = Memory(rows and rows[index], (), changing[index])  # type: ignore[index]
-            fields = {k: v[index] for k, v in state._asdict().items() if k != "memory"}
-            yield group, AgentState(**fields, memory=memory)
+            stores = ReplayState(rows and rows[index], (), changing[index])  # type: ignore[index]
+            fields = {k: v[index] for k, v in state._asdict().items() if k != "stores"}
+            yield group, AgentState(**fields, stores=stores)
 
 
 AnyAgent = ActorLearner | Team
@@ -116,4 +116,4 @@ AnyAgent = ActorLearner | Team
 def _joined(states: list[AgentState]) -> AgentState:
     """One state whose every part is a tuple by group, so that it is saved like any other."""
     joined = AgentState(*zip(*states, strict=True))  # type: ignore[arg-type]
-    return joined._replace(memory=Memory(*zip(*joined.memory, strict=True)))  # type: ignore[arg-type]
+    return joined._replace(stores=ReplayState(*zip(*joined.stores, strict=True)))  # type: ignore[arg-type]

@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Table
 
 from trimtab.cli import flags
+from trimtab.core.files import require_free, write_atomically
 from trimtab.monitor import traces
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.verdict import USUAL_EPISODES
 from trimtab.spaces.observations import figure
-from trimtab.store.files import require_free, write_atomically
 from trimtab.training.assessment import Assessment, Assessor, grid_rows
 
 Result = dict[str, Any]

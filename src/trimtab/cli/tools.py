@@ -7,13 +7,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from trimtab.build.agreement import require_fit
-from trimtab.build.control import require_signals
+from trimtab.assembly.agreement import require_fit
+from trimtab.assembly.control import require_signals
 from trimtab.check.checkup import check as run_checks
 from trimtab.cli import flags
 from trimtab.config.request import Config
 from trimtab.config.schema import schema_of
 from trimtab.core.errors import UsageError, require_extra
+from trimtab.core.files import require_free
 from trimtab.core.randomness import Stream
 from trimtab.core.shell import expanded
 from trimtab.envs.multi_agent.team import Teamwork
@@ -28,8 +29,7 @@ from trimtab.monitor.evaluation import episode_seeds
 from trimtab.monitor.progress import choose_display
 from trimtab.monitor.references import evaluate_baseline
 from trimtab.monitor.shortfall import shortfall
-from trimtab.store.files import require_free
-from trimtab.store.policies.file import load_policy, needs_candidates
+from trimtab.policy.file import load_policy, needs_candidates
 from trimtab.sweep.plan import SweepPlan
 from trimtab.sweep.run import one_run, run_sweep
 from trimtab.training.api import Run, evaluation_job, execute

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from trimtab.core.errors import UsageError, require_extra
 from trimtab.core.fields import Needs, Reference, setting
+from trimtab.core.files import FORMATS
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
-from trimtab.store.files import FORMATS
 from trimtab.store.trackers import TRACKERS
 
 

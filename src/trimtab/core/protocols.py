@@ -14,7 +14,17 @@ import numpy as np
 
 from trimtab.core.backend import jax
 from trimtab.core.fields import setting
-from trimtab.core.types import Array, Batch, Clock, Memory, Metrics, Spec, Transition, Tree, Weights
+from trimtab.core.types import (
+    Array,
+    Batch,
+    Clock,
+    Metrics,
+    ReplayState,
+    Spec,
+    Transition,
+    Tree,
+    Weights,
+)
 
 Presets = Mapping[str, Mapping[str, Any]]
 """Settings by preset. A value may be a function of the `Job`."""
@@ -158,33 +168,33 @@ class Replay(ABC):
         """The updates earned by a block that took the run from one step count to the other."""
 
     @abstractmethod
-    def draw(self, memory: Memory, key: Array, clock: Clock) -> Tree:
+    def draw(self, stores: ReplayState, key: Array, clock: Clock) -> Tree:
         """The random numbers [U, ...] of as many updates as a block can earn."""
 
     @abstractmethod
     def read(
-        self, memory: Memory, drawn: Tree, clock: Clock, scaled: Scaling = unscaled
+        self, stores: ReplayState, drawn: Tree, clock: Clock, scaled: Scaling = unscaled
     ) -> tuple[Batch, Array]:
         """The raw batch for one update's part of `draw`, and the numbers of its rows."""
 
-    def init(self, block: Transition) -> Memory:
+    def init(self, block: Transition) -> ReplayState:
         """As NumPy arrays, whose pages take no memory until they are used."""
         kept = jax.eval_shape(self.kept, block)
         rows = jax.tree.map(lambda new: np.zeros((self.ticks, *new.shape[1:]), new.dtype), kept)
-        return Memory(rows, (), {})
+        return ReplayState(rows, (), {})
 
-    def record(self, memory: Memory, block: Transition, clock: Clock) -> Memory:
+    def record(self, stores: ReplayState, block: Transition, clock: Clock) -> ReplayState:
         def write(ring: Array, new: Array) -> Array:
             return jax.lax.dynamic_update_slice_in_dim(ring, new, clock.tick % self.ticks, axis=0)
 
-        return memory._replace(rows=jax.tree.map(write, memory.rows, self.kept(block)))
+        return stores._replace(rows=jax.tree.map(write, stores.rows, self.kept(block)))
 
     @abstractmethod
-    def found_rows(self, memory: Memory, drawn: Tree) -> Array:
+    def found_rows(self, stores: ReplayState, drawn: Tree) -> Array:
         """Whether `draw` came upon anything but gaps."""
 
     def update_priorities(self, own: Tree, numbers: Array, errors: Array) -> Tree:
-        """`Memory.own` after an update that had these TD errors."""
+        """`ReplayState.own` after an update that had these TD errors."""
         return own
 
     def variants(self, block: Transition) -> list[Transition]:

@@ -109,7 +109,7 @@ class Transition(NamedTuple):
     """[..., 2, frames, P] bytes of both observations, once set apart from the numbers."""
 
 
-class Memory(NamedTuple):
+class ReplayState(NamedTuple):
     """All that a replay holds, divided by how it is saved."""
 
     rows: Tree

@@ -30,8 +30,8 @@ from trimtab.envs.simulators.hosted import Hosted
 from trimtab.envs.simulators.local import LocalSimulators
 from trimtab.envs.simulators.vector import VectorSimulators
 from trimtab.envs.simulators.workers import WorkerSimulators
+from trimtab.policy.baseline import Baseline
 from trimtab.spaces.actions import Choices
-from trimtab.spaces.baseline import Baseline
 from trimtab.spaces.interface import Interface
 
 

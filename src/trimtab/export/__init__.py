@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from trimtab.core.errors import UsageError
+from trimtab.core.files import require_free
 from trimtab.export.c_source import write_c
 from trimtab.export.verification import write_checked_onnx
-from trimtab.store.files import require_free
-from trimtab.store.policies.policy import AnyPolicy, TeamPolicy
+from trimtab.policy.loaded import AnyPolicy, TeamPolicy
 
 
 def export(policy: AnyPolicy, path: Path, overwrite: bool) -> tuple[list[Path], str]:

@@ -3,10 +3,10 @@
 import numpy as np
 
 from trimtab.export.c_program import Program, Vector, literal
+from trimtab.policy.ranges import TrainedRanges
 from trimtab.spaces.actions import Bounds
 from trimtab.spaces.control import Control
 from trimtab.spaces.observations import LARGEST
-from trimtab.store.policies.ranges import TrainedRanges
 
 
 def check_ranges(program: Program, ranges: TrainedRanges, frame: Vector) -> None:

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.errors import UsageError
+from trimtab.core.files import write_atomically
 from trimtab.core.version import __version__
 from trimtab.export import c_control
 from trimtab.export.c_program import Program, Vector, literal
 from trimtab.nets.chooser import Chooser, critic_weights
 from trimtab.nets.search import GridSearch
+from trimtab.policy.loaded import Policy
+from trimtab.policy.ranges import MARGIN, Input
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.interface import Actions, Interface
 from trimtab.spaces.mixed import Mixed
-from trimtab.store.files import write_atomically
-from trimtab.store.policies.policy import Policy
-from trimtab.store.policies.ranges import MARGIN, Input
 
 MOST_NUMBERS = 20_000_000
 UNITS = {"°": "deg ", "µ": "u", "²": "^2", "³": "^3", "·": " ", "Ω": "ohm"}

@@ -16,13 +16,13 @@ from trimtab.nets.hybrid import Choose
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import ExactSearch, GridSearch, pairs_of_ranks
 from trimtab.nets.vision import Vision
+from trimtab.policy.loaded import Policy
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.camera import LUMA, Camera
 from trimtab.spaces.groups import Groups
 from trimtab.spaces.interface import Actions
 from trimtab.spaces.mixed import Mixed
 from trimtab.spaces.observations import Field
-from trimtab.store.policies.policy import Policy
 
 END = 2**62
 

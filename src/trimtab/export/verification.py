@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.errors import RunError, require_extra
+from trimtab.core.files import write_atomically
 from trimtab.export.onnx_model import build_onnx, input_dtype, input_names
+from trimtab.policy.loaded import Policy
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.control import Control
 from trimtab.spaces.observations import Field
-from trimtab.store.files import write_atomically
-from trimtab.store.policies.policy import Policy
 
 TOLERANCE = 1e-4
 """Of an action's range. Rounding alone stays ten times below it for inputs of a usual size."""

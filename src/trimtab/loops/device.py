@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.agent.actor_learner import ActorLearner, AgentState, Plan
-from trimtab.build.machine.hardware import compiler_options
+from trimtab.assembly.machine.hardware import compiler_options
 from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
 from trimtab.core.randomness import Stream

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from trimtab.agent.actor_learner import ActorLearner, AgentState
-from trimtab.build.machine.hardware import compiler_options
+from trimtab.assembly.machine.hardware import compiler_options
 from trimtab.core.backend import jax
-from trimtab.core.types import Array, Memory
+from trimtab.core.types import Array, ReplayState
 from trimtab.loops.base import Report, Start
 
 MOST_UPDATES = 100
@@ -23,7 +23,7 @@ class OfflineLoop:
 
         def advance(state: AgentState, first: Array, updates: Array) -> tuple[AgentState, Array]:
             state, sums = agent.learn_offline(state, first, updates, horizon)
-            return state._replace(memory=Memory((), (), {})), sums  # Else it would be copied.
+            return state._replace(stores=ReplayState((), (), {})), sums  # Else it would be copied.
 
         lowered = jax.jit(advance).lower(start.state, np.int32(0), np.int32(0))
         self._advance = lowered.compile(compiler_options(agent))
@@ -32,7 +32,7 @@ class OfflineLoop:
         began, counters = time.perf_counter(), self.counters
         updates = min(until - counters.step, MOST_UPDATES)
         state, sums = self._advance(self._state, np.int32(counters.updates), np.int32(updates))
-        self._state, sums = state._replace(memory=self._state.memory), np.array(sums)
+        self._state, sums = state._replace(stores=self._state.stores), np.array(sums)
         counters.step = counters.learned = counters.updates = counters.step + updates
         return [Report(sums=sums, learn_seconds=time.perf_counter() - began)]
 

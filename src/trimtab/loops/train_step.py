@@ -12,15 +12,15 @@ import numpy as np
 
 from trimtab.agent.actor_learner import AgentState
 from trimtab.agent.team import AnyAgent
-from trimtab.build.machine.hardware import compiler_options
+from trimtab.assembly.machine.hardware import compiler_options
 from trimtab.core.backend import collector_paused, jax
 from trimtab.core.errors import RunError
 from trimtab.core.types import Array, Clock, Transition, Tree
 from trimtab.loops.base import Counters
 from trimtab.loops.packing import Bundling, Packing, assign
-from trimtab.loops.programs.cache import prepared
-from trimtab.loops.programs.identity import digest
 from trimtab.nets.kernels.calls import allowing
+from trimtab.store.programs.cache import prepared
+from trimtab.store.programs.identity import digest
 
 
 class TrainStep:

@@ -12,9 +12,9 @@ from trimtab.agent.team import AnyAgent, Team
 from trimtab.agent.views import PerAgentView
 from trimtab.envs.checks.reward_size import scale_advice
 from trimtab.envs.simulators.base import Description
+from trimtab.policy.loaded import AnyPolicy, Policy
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.signals import Signal
-from trimtab.store.policies.policy import AnyPolicy, Policy
 
 MOST_FEATURES = 5
 
@@ -49,7 +49,7 @@ class Advisor:
     def on_rows(self, state: AgentState) -> list[str]:
         """Once learning has begun, with a state that has its replay."""
         self.wants_rows = False
-        rewards = [np.array(part.memory.rows.reward).ravel() for _, part, _ in self._each(state)]
+        rewards = [np.array(part.stores.rows.reward).ravel() for _, part, _ in self._each(state)]
         advice = scale_advice(np.concatenate(rewards), self._reward_scale)
         return [f"{' '.join(advice)} Ignore this if other rewards are to come."] if advice else []
 

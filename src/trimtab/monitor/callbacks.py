@@ -13,10 +13,10 @@ from trimtab.core.types import Transition
 from trimtab.envs.episodes import episode_columns
 from trimtab.envs.simulators.base import Description
 from trimtab.monitor.evaluation import Evaluation
+from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.progress import Display
-from trimtab.monitor.signals import Interruption
+from trimtab.policy.loaded import AnyPolicy
 from trimtab.store.metrics import OWN
-from trimtab.store.policies.policy import AnyPolicy
 
 Kind = Literal["step", "episode", "evaluation"]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from trimtab.agent.actor_learner import AgentState
 from trimtab.agent.valuer import ROWS, Valuer
-from trimtab.build.offline import NO_TEST_SIGNAL
+from trimtab.assembly.offline import NO_TEST_SIGNAL
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import figure
 from trimtab.store.datasets.excitation import LEAST_NOISE

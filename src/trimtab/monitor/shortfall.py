@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from trimtab.core.errors import UsageError
+from trimtab.core.files import load_tensors, reading
 from trimtab.monitor.standing import Standing
-from trimtab.store.files import load_tensors, reading
+from trimtab.policy.file import BEST
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import read_rows
-from trimtab.store.policies.file import BEST
 
 OF_RETURN, OF_PROGRESS = 0.2, 0.5
 """Far below is either share: of the best return, or of the way to it from the first."""

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.errors import RunError, TrimtabError, UsageError, require_extra
+from trimtab.core.files import PARTIAL
 from trimtab.core.references import blame
 from trimtab.envs.multi_agent.adapter import TeamAdapter
 from trimtab.envs.pixels import film
 from trimtab.envs.source import Source
 from trimtab.envs.tasks.drawing import PictureWindow
 from trimtab.monitor.evaluation import Evaluation, evaluate
-from trimtab.store.files import PARTIAL
-from trimtab.store.policies.policy import AnyPolicy
+from trimtab.policy.loaded import AnyPolicy
 
 Screen = Callable[[np.ndarray], None]
 GIF_BYTES = 2**30

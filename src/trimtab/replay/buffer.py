@@ -13,7 +13,7 @@ import numpy as np
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Replay, Scaling, unscaled
-from trimtab.core.types import Array, Batch, Clock, Memory, Spec, Transition, Tree
+from trimtab.core.types import Array, Batch, Clock, ReplayState, Spec, Transition, Tree
 from trimtab.replay import frames
 from trimtab.replay.demonstrations import Demonstrations
 from trimtab.replay.elite import Elite
@@ -80,7 +80,7 @@ class Buffer(Replay):
     def updates_between(self, before: int, after: int) -> int:
         return self.schedule.updates_by(after) - self.schedule.updates_by(before)
 
-    def init(self, block: Transition) -> Memory:
+    def init(self, block: Transition) -> ReplayState:
         own: dict[str, Tree] = {}
         if self.elite:
             own["elite"] = self.elite.init(jax.eval_shape(self.kept, block))
@@ -90,19 +90,19 @@ class Buffer(Replay):
         shown = self.demonstrations.rows() if self.demonstrations else ()
         return super().init(block)._replace(demonstrations=shown, own=own)
 
-    def record(self, memory: Memory, block: Transition, clock: Clock) -> Memory:
-        memory, own = super().record(memory, block, clock), dict(memory.own)
+    def record(self, stores: ReplayState, block: Transition, clock: Clock) -> ReplayState:
+        stores, own = super().record(stores, block, clock), dict(stores.own)
         numbers = clock.tick % self.ticks * self.spec.envs + np.arange(block.position.size)
         if self.elite:
-            own["elite"] = self.elite.admit(own["elite"], self._ring(memory, clock), block, numbers)
+            own["elite"] = self.elite.admit(own["elite"], self._ring(stores, clock), block, numbers)
         if self.priorities:
             # The rows just ahead are the oldest, and have lost the frames before them.
             real = jnp.pad(block.position.ravel() >= 0, (0, self.margin * self.spec.envs))
             numbers = self._ring_start + (numbers[0] + np.arange(len(real))) % super().size
             own["priorities"] = self.priorities.add(own["priorities"], numbers, real)
-        return memory._replace(own=own)
+        return stores._replace(own=own)
 
-    def draw(self, memory: Memory, key: Array, clock: Clock) -> Tree:
+    def draw(self, stores: ReplayState, key: Array, clock: Clock) -> Tree:
         updates, dice = self.schedule.most_updates(self.spec.envs), {}
         if self.priorities or self.hindsight or self.elite or self.demonstrations:
             key, other = jax.random.split(key)
@@ -111,31 +111,31 @@ class Buffer(Replay):
             dice["ring"] = jax.random.randint(key, (updates, self.counts[0]), 0, self._elite_start)
         elif not self.priorities:
             numbers = self._from_ring(key, (updates, self.counts[0]), clock)
-            dice["ring"] = without_gaps(memory.rows, numbers) if self.spec.gaps else numbers
+            dice["ring"] = without_gaps(stores.rows, numbers) if self.spec.gaps else numbers
         return dice
 
-    def found_rows(self, memory: Memory, drawn: Tree) -> Array:
+    def found_rows(self, stores: ReplayState, drawn: Tree) -> Array:
         if self.priorities:
-            return memory.own["priorities"].tree[0].sum() > 0
-        return take(memory.rows.position, drawn["ring"][0, 0]) >= 0
+            return stores.own["priorities"].tree[0].sum() > 0
+        return take(stores.rows.position, drawn["ring"][0, 0]) >= 0
 
     def read(
-        self, memory: Memory, drawn: Tree, clock: Clock, scaled: Scaling = unscaled
+        self, stores: ReplayState, drawn: Tree, clock: Clock, scaled: Scaling = unscaled
     ) -> tuple[Batch, Array]:
         uniform, which_goal, whether = drawn.get("uniform", (None,) * 3)
-        numbers, weight = self._pick(memory, drawn.get("ring"), uniform, clock)
+        numbers, weight = self._pick(stores, drawn.get("ring"), uniform, clock)
 
         def look_up(store: Store, own: Array) -> Tree:
             goal = self.hindsight.choose(store, own, which_goal) if self.hindsight else ()
             return self.returns.window(store, own), goal
 
-        window, goal = self._from_stores(look_up, memory, numbers, clock)
+        window, goal = self._from_stores(look_up, stores, numbers, clock)
         if self.hindsight:
             window = self.hindsight.relabel(window, goal, whether)
         batch, last = self.returns.fold(window._replace(rows=scaled(window.rows)))
         if self.picture_stack:
             read = partial(frames.stacks, last=last, stack=self.picture_stack)
-            batch = batch._replace(pictures=self._from_stores(read, memory, numbers, clock))
+            batch = batch._replace(pictures=self._from_stores(read, stores, numbers, clock))
         return self.priorities.weighted(batch, weight) if self.priorities else batch, numbers
 
     def update_priorities(self, own: Tree, numbers: Array, errors: Array) -> Tree:
@@ -169,13 +169,13 @@ class Buffer(Replay):
         newest = (clock.tick + self.block) % self.ticks * self.spec.envs
         return (newest - filled + ranks) % super().size
 
-    def _pick(self, memory: Memory, ring: Array, uniform: Array, clock: Clock) -> Tree:
+    def _pick(self, stores: ReplayState, ring: Array, uniform: Array, clock: Clock) -> Tree:
         """Row numbers [B], and their importance weights."""
         ordinary, elite, shown = self.counts
         if self.is_offline:
             return ring, jnp.ones(ordinary)
         if self.priorities:
-            state, progress = memory.own["priorities"], clock.progress
+            state, progress = stores.own["priorities"], clock.progress
             numbers, weight = self.priorities.pick(state, uniform[:ordinary], progress)
         else:
             numbers, weight = self._ring_start + ring, jnp.ones(ordinary)
@@ -184,7 +184,7 @@ class Buffer(Replay):
                 numbers = jnp.where(anywhere < self._joined, anywhere, numbers)
         parts = [(numbers, weight)]
         if self.elite and elite:
-            state, own = memory.own["elite"], uniform[ordinary : ordinary + elite]
+            state, own = stores.own["elite"], uniform[ordinary : ordinary + elite]
             best = self._elite_start + self.elite.pick(state, own), jnp.ones(elite)
             stand_ins = below(own, ordinary)  # Until the first episode has ended.
             parts.append(_where(state.lengths.any(), best, (numbers[stand_ins], weight[stand_ins])))
@@ -193,7 +193,11 @@ class Buffer(Replay):
         return tuple(map(jnp.concatenate, zip(*parts, strict=True)))
 
     def _from_stores(
-        self, read: Callable[[Store, Array], Tree], memory: Memory, numbers: Array, clock: Clock
+        self,
+        read: Callable[[Store, Array], Tree],
+        stores: ReplayState,
+        numbers: Array,
+        clock: Clock,
     ) -> Tree:
         """What `read` finds for each row, in the store that its number belongs to."""
 
@@ -201,18 +205,18 @@ class Buffer(Replay):
             return read(store, jnp.clip(numbers - start, 0, store.rows.position.size - 1))
 
         if self.is_offline:
-            return within(Store.full(memory.demonstrations), 0)
-        found = within(self._ring(memory, clock), self._ring_start)
+            return within(Store.full(stores.demonstrations), 0)
+        found = within(self._ring(stores, clock), self._ring_start)
         if self.elite:
-            elite = within(Store.full(memory.own["elite"].rows), self._elite_start)
+            elite = within(Store.full(stores.own["elite"].rows), self._elite_start)
             found = _where(numbers < self._ring_start, elite, found)
         if self.demonstrations:
-            shown = within(Store.full(memory.demonstrations), 0)
+            shown = within(Store.full(stores.demonstrations), 0)
             found = _where(numbers < self._elite_start, shown, found)
         return found
 
-    def _ring(self, memory: Memory, clock: Clock) -> Store:
-        return Store(memory.rows, clock.tick + self.block)
+    def _ring(self, stores: ReplayState, clock: Clock) -> Store:
+        return Store(stores.rows, clock.tick + self.block)
 
     def _filled(self, clock: Clock) -> Array:
         return jnp.minimum(clock.tick + self.block, self.ticks - self.margin) * self.spec.envs

@@ -7,7 +7,7 @@ import numpy as np
 from trimtab.core.backend import jax
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Replay, Scaling, unscaled
-from trimtab.core.types import Array, Batch, Clock, Memory, Spec
+from trimtab.core.types import Array, Batch, Clock, ReplayState, Spec
 from trimtab.replay.returns import Returns
 from trimtab.replay.rows import Store, take, without_gaps
 
@@ -33,7 +33,7 @@ class Rollout(Replay):
     def updates_between(self, before: int, after: int) -> int:
         return self.epochs * self._minibatches
 
-    def draw(self, memory: Memory, key: Array, clock: Clock) -> Array:
+    def draw(self, stores: ReplayState, key: Array, clock: Clock) -> Array:
         size = self.block * self.spec.envs
         # Random high bits over each row's number shuffle it with one plain sort, which on a CPU
         # is ten times as fast as `jax.random.permutation`.
@@ -44,15 +44,15 @@ class Rollout(Replay):
         # The rows left over differ by epoch. A tiny last minibatch would give a wild update.
         used = orders[:, : self._minibatches * self.batch_size]
         numbers = used.reshape(self.epochs * self._minibatches, -1)
-        return without_gaps(memory.rows, numbers) if self.spec.gaps else numbers
+        return without_gaps(stores.rows, numbers) if self.spec.gaps else numbers
 
-    def found_rows(self, memory: Memory, drawn: Array) -> Array:
-        return take(memory.rows.position, drawn[0, 0]) >= 0
+    def found_rows(self, stores: ReplayState, drawn: Array) -> Array:
+        return take(stores.rows.position, drawn[0, 0]) >= 0
 
     def read(
-        self, memory: Memory, drawn: Array, clock: Clock, scaled: Scaling = unscaled
+        self, stores: ReplayState, drawn: Array, clock: Clock, scaled: Scaling = unscaled
     ) -> tuple[Batch, Array]:
         returns = Returns(self.discount)
-        window = returns.window(Store.full(memory.rows), drawn)
+        window = returns.window(Store.full(stores.rows), drawn)
         batch, _ = returns.fold(window._replace(rows=scaled(window.rows)))
-        return batch._replace(pictures=take(memory.rows.pictures, drawn)), drawn
+        return batch._replace(pictures=take(stores.rows.pictures, drawn)), drawn

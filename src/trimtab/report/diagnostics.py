@@ -8,13 +8,13 @@ import numpy as np
 
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.protocols import forward
+from trimtab.policy.file import LATEST, load_policy, stored_about, stored_interface
+from trimtab.policy.loaded import Policy
 from trimtab.report.drawing import Plot, panels, shortened
 from trimtab.report.rollouts import EPISODES, Rollouts, replay_states, roll_out
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.mixed import Mixed
 from trimtab.store.folder import RunFolder
-from trimtab.store.policies.file import LATEST, load_policy, stored_about, stored_interface
-from trimtab.store.policies.policy import Policy
 from trimtab.training.api import Run
 
 MOST_PANELS, MAP_SIDE = 24, 60

@@ -8,17 +8,17 @@ import numpy as np
 import safetensors
 
 from trimtab.agent.valuer import Valuer
-from trimtab.build.agent import build_learner
-from trimtab.build.environment import open_job
-from trimtab.build.machine.host_state import as_guest, use_compilation_cache
+from trimtab.assembly.agent import build_learner
+from trimtab.assembly.environment import open_job
+from trimtab.assembly.machine.host_state import as_guest, use_compilation_cache
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs.playing import play
 from trimtab.envs.simulators.base import Simulators
+from trimtab.policy.loaded import AnyPolicy
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.datasets.recordings import Recording
 from trimtab.store.folder import RunFolder
-from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.trees import fill
 from trimtab.training.api import stored_config
 

@@ -9,14 +9,14 @@ import matplotlib
 import numpy as np
 
 from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.core.files import write_atomically
 from trimtab.monitor.standing import Standing
+from trimtab.policy.file import LATEST, stored_interface
 from trimtab.report import control, diagnostics, figure_files, one_run, page, several_runs
 from trimtab.report.drawing import STYLE, Plot
 from trimtab.report.page import PageTable
 from trimtab.report.reading import RunLog, grouped, read_logs
-from trimtab.store.files import write_atomically
 from trimtab.store.folder import CONFIG, RunFolder, dotted
-from trimtab.store.policies.file import LATEST, stored_interface
 from trimtab.training.assessment import Assessor
 
 

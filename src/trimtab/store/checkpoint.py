@@ -15,10 +15,10 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
+from trimtab.core.files import discard, load_tensors, reading, save_tensors
 from trimtab.core.types import Array, Tree
+from trimtab.policy.file import stored_interface
 from trimtab.spaces.interface import Interface
-from trimtab.store.files import discard, load_tensors, reading, save_tensors
-from trimtab.store.policies.file import stored_interface
 from trimtab.store.trees import fill, flatten
 from trimtab.store.upgrades import upgraded_checkpoint
 

@@ -14,8 +14,7 @@ import filelock
 import tomli_w
 
 from trimtab.core.errors import UsageError
-from trimtab.store.checkpoint import STATE
-from trimtab.store.files import (
+from trimtab.core.files import (
     FORMATS,
     PARTIAL,
     read_json,
@@ -23,7 +22,8 @@ from trimtab.store.files import (
     write_atomically,
     writing,
 )
-from trimtab.store.policies.file import BEST, LATEST
+from trimtab.policy.file import BEST, LATEST
+from trimtab.store.checkpoint import STATE
 from trimtab.store.secrets import scrubbed
 
 CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"

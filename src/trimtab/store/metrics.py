@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 from trimtab.core.errors import RunError
-from trimtab.store.files import write_atomically, writing
+from trimtab.core.files import write_atomically, writing
 
 OWN = "own."
 

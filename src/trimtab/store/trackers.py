@@ -19,7 +19,7 @@ from urllib.parse import unquote
 import filelock
 import numpy as np
 
-from trimtab.store.files import write_atomically
+from trimtab.core.files import write_atomically
 from trimtab.store.folder import METRICS, RunFolder, dotted
 from trimtab.store.metrics import read_rows
 from trimtab.store.secrets import masked

@@ -87,5 +87,9 @@ def _bin_moments(arrays: Arrays) -> Arrays:
     return upgraded
 
 
-_CHECKPOINT_UPGRADES = (_bin_moments,)
+def _add_stages(arrays: Arrays) -> Arrays:
+    return {k.replace("agent/memory/", "agent/stores/"): v for k, v in arrays.items()}
+
+
+_CHECKPOINT_UPGRADES = (_bin_moments, _add_stages)
 """From format 1 to 2, and so on."""

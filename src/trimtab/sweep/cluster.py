@@ -18,15 +18,15 @@ from typing import Any
 from trimtab.config.request import Config, SetBy, rebuild
 from trimtab.config.settings import Watching
 from trimtab.core.errors import Interrupted, UsageError, require_extra
+from trimtab.core.files import write_atomically
 from trimtab.core.references import blame
 from trimtab.envs.source import Source
 from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks
 from trimtab.monitor.progress import Display, Progress
+from trimtab.policy.file import load_policy
 from trimtab.store import provenance
-from trimtab.store.files import write_atomically
 from trimtab.store.folder import CONFIG, METRICS, RunFolder, toml_value
-from trimtab.store.policies.file import load_policy
 from trimtab.sweep import transfer
 from trimtab.sweep.plan import SweepOptions, SweepPlan
 from trimtab.sweep.runners import variables

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trimtab.core.errors import TrimtabError
+from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.progress import Display, Progress
 from trimtab.monitor.shortfall import last_standing
-from trimtab.monitor.signals import Interruption
 from trimtab.monitor.standing import Standing
 from trimtab.store.folder import RunFolder
 from trimtab.store.secrets import scrubbed

@@ -16,9 +16,9 @@ from trimtab.config.request import Config, SetBy
 from trimtab.config.schema import plain_name, settings_of
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import setting
+from trimtab.core.files import FORMATS
 from trimtab.report.reading import defines_task
 from trimtab.spaces.observations import show
-from trimtab.store.files import FORMATS
 from trimtab.store.folder import read_config
 from trimtab.store.secrets import masked
 

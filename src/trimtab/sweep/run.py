@@ -10,19 +10,19 @@ from typing import Any
 
 import filelock
 
-from trimtab.build.environment import open_job
-from trimtab.build.machine.host_state import as_guest
-from trimtab.build.machine.workers import may_share_files
-from trimtab.build.setup import prepare
+from trimtab.assembly.environment import open_job
+from trimtab.assembly.machine.host_state import as_guest
+from trimtab.assembly.machine.workers import may_share_files
+from trimtab.assembly.setup import prepare
 from trimtab.config.request import Config, SetBy
 from trimtab.config.trust import code_in, remember
 from trimtab.core.errors import Interrupted, RunError, UsageError, require_extra
+from trimtab.core.files import FORMATS, PARTIAL, read_json, reading, write_atomically, writing
 from trimtab.core.shell import quoted
+from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.progress import Display, Shared
-from trimtab.monitor.signals import Interruption
 from trimtab.monitor.standing import ranked
 from trimtab.report.reading import defines_task
-from trimtab.store.files import FORMATS, PARTIAL, read_json, reading, write_atomically, writing
 from trimtab.store.folder import LOCK, SWEEP, RunFolder, config_text
 from trimtab.store.secrets import masked
 from trimtab.sweep.cluster import Cluster

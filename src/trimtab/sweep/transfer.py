@@ -9,8 +9,8 @@ from typing import Any
 from trimtab.config.request import Config
 from trimtab.core import references
 from trimtab.core.errors import UsageError
+from trimtab.core.files import PARTIAL, discard, write_atomically
 from trimtab.store.checkpoint import STATE
-from trimtab.store.files import PARTIAL, discard, write_atomically
 from trimtab.store.folder import LOCK, RECORD
 
 MOST_BYTES = 2**30

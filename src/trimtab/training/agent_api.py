@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.build import datasets, from_spaces
-from trimtab.build.machine import hardware
-from trimtab.build.machine.host_state import as_guest
+from trimtab.assembly import datasets, from_spaces
+from trimtab.assembly.machine import hardware
+from trimtab.assembly.machine.host_state import as_guest
 from trimtab.config.request import Config
 from trimtab.config.stored import changes_from
 from trimtab.core import references
@@ -28,13 +28,13 @@ from trimtab.loops.collector import Collector, Decision
 from trimtab.loops.packing import assign
 from trimtab.monitor.advice import Advisor
 from trimtab.nets.network import networks_of
+from trimtab.policy.file import stored_table
+from trimtab.policy.loaded import AnyPolicy
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.mixed import Mixed
 from trimtab.spaces.observations import show
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.folder import RunFolder
-from trimtab.store.policies.file import stored_table
-from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.trees import fill, flatten
 from trimtab.training.backlog import Backlog
 from trimtab.training.checkpointing import CheckpointManager, RunState, first_start

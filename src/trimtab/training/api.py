@@ -11,10 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trimtab.build.agreement import require_fit
-from trimtab.build.control import require_signals
-from trimtab.build.from_policy import task_settings
-from trimtab.build.machine.host_state import as_guest, use_compilation_cache
+from trimtab.assembly.agreement import require_fit
+from trimtab.assembly.control import require_signals
+from trimtab.assembly.from_policy import task_settings
+from trimtab.assembly.machine.host_state import as_guest, use_compilation_cache
 from trimtab.config.request import Config
 from trimtab.config.schema import settings_of
 from trimtab.config.settings import RunSettings
@@ -33,19 +33,19 @@ from trimtab.envs.spaces import ActionTable
 from trimtab.monitor import evaluation
 from trimtab.monitor.callbacks import Callback, Callbacks
 from trimtab.monitor.evaluation import Evaluation
+from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.progress import choose_display
 from trimtab.monitor.references import evaluate_baseline
-from trimtab.monitor.signals import Interruption
-from trimtab.store.checkpoint import stored_reading
-from trimtab.store.folder import CONFIG, ENDED, RunFolder
-from trimtab.store.policies.file import (
+from trimtab.policy.file import (
     BEST,
     LATEST,
     load_policy,
     needs_candidates,
     stored_table,
 )
-from trimtab.store.policies.policy import AnyPolicy, Policy
+from trimtab.policy.loaded import AnyPolicy, Policy
+from trimtab.store.checkpoint import stored_reading
+from trimtab.store.folder import CONFIG, ENDED, RunFolder
 from trimtab.store.secrets import scrubbed
 from trimtab.training.insides import StoredCritic, transitions
 from trimtab.training.launch import launch

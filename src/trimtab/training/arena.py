@@ -14,9 +14,9 @@ from trimtab.core.randomness import Stream
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.envs.source import Source
 from trimtab.monitor.evaluation import Actor, Evaluation, episode_seeds, evaluate
+from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.references import blind_actors, evaluate_baseline
-from trimtab.monitor.signals import Interruption
-from trimtab.store.policies.policy import AnyPolicy
+from trimtab.policy.loaded import AnyPolicy
 from trimtab.training.allowance import Allowance
 from trimtab.training.checkpointing import RunState
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.team import AnyAgent
-from trimtab.build.machine import hardware
+from trimtab.assembly.machine import hardware
 from trimtab.core.types import Transition, Tree
 from trimtab.loops.base import Counters, Start
 from trimtab.loops.packing import assign

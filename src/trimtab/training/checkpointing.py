@@ -11,21 +11,21 @@ import numpy as np
 
 from trimtab.agent.actor_learner import AgentState
 from trimtab.agent.team import AnyAgent
-from trimtab.build.warm_start import with_weights_of
+from trimtab.assembly.warm_start import with_weights_of
 from trimtab.core.backend import jax
 from trimtab.core.errors import RunError, UsageError
+from trimtab.core.files import reading
 from trimtab.core.types import Weights
 from trimtab.loops.base import Counters, Start
 from trimtab.monitor.metrics import ACTIVITIES
 from trimtab.monitor.shortfall import best_standing
 from trimtab.monitor.standing import Standing
+from trimtab.policy.file import BEST, LATEST, is_whole, save_policy
+from trimtab.policy.loaded import AnyPolicy
 from trimtab.replay.elite import kept_episodes
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint, stored_reading
 from trimtab.store.datasets.recordings import ELITE, Recording, save_recordings
-from trimtab.store.files import reading
-from trimtab.store.policies.file import BEST, LATEST, is_whole, save_policy
-from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.trees import fill, flatten
 from trimtab.training.exported_policy import policy_of
 
@@ -109,9 +109,9 @@ class CheckpointManager:
             loaded = fill(state.without_rows(), arrays, "agent/")
         except UsageError as error:
             raise UsageError(f"The checkpoint does not fit the run's settings: {error}.") from None
-        state = _to_device(loaded._replace(memory=state.memory._replace(own=loaded.memory.own)))
-        rows = self._checkpoint.load_rows(state.memory.rows)
-        state = state._replace(memory=state.memory._replace(rows=rows))
+        state = _to_device(loaded._replace(stores=state.stores._replace(own=loaded.stores.own)))
+        rows = self._checkpoint.load_rows(state.stores.rows)
+        state = state._replace(stores=state.stores._replace(rows=rows))
         own = {k.removeprefix("loop/"): v for k, v in arrays.items() if k.startswith("loop/")}
         with reading(self._checkpoint.folder):
             start = Start(seed, state, Counters(**header["counters"]), own)
@@ -153,10 +153,10 @@ class CheckpointManager:
         arrays |= {f"loop/{name}": array for name, array in snapshot.items()}
         header = {"counters": asdict(counters), "ledger": asdict(run_state)}
         header["interface"] = self._interface.as_dict()
-        rows = state.memory.rows if self.keeps_rows else None
+        rows = state.stores.rows if self.keeps_rows else None
         self._checkpoint.save(arrays, header, rows, counters.tick)
         save_policy(self._folder / LATEST, self.policy(state, counters.step))
-        if "elite" in state.memory.own and (best := kept_episodes(state.memory.own["elite"])):
+        if "elite" in state.stores.own and (best := kept_episodes(state.stores.own["elite"])):
             recordings = [Recording.of_rows(rows, self._interface) for rows in best]
             save_recordings(self._folder / ELITE, recordings, self._interface, self._about)
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from trimtab.build import datasets
-from trimtab.build.setup import Setup
+from trimtab.assembly import datasets
+from trimtab.assembly.setup import Setup
 from trimtab.config.request import Config
 from trimtab.config.stored import changes_from
 from trimtab.core.errors import RunError, UsageError
+from trimtab.core.files import write_atomically
 from trimtab.spaces.interface import Interface
-from trimtab.store.files import write_atomically
 from trimtab.store.folder import CONFIG, RECORD, RunFolder
 from trimtab.training.checkpointing import require_checkpoint
 from trimtab.training.ending import status_after

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trimtab.build.curriculum import stages_of
+from trimtab.assembly.curriculum import stages_of
 from trimtab.config.settings import RunSettings
 from trimtab.envs.remaking import Remakable
 from trimtab.envs.simulators.base import Simulators

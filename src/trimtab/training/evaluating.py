@@ -20,7 +20,7 @@ from trimtab.monitor.verdict import (
     episodes_wanted,
     listed,
 )
-from trimtab.store.policies.file import BEST
+from trimtab.policy.file import BEST
 from trimtab.training.arena import Arena, Evaluated, Evaluator
 from trimtab.training.checkpointing import CheckpointManager, RunState
 from trimtab.training.curriculum import Curriculum

@@ -4,8 +4,8 @@ from typing import Any
 
 from trimtab.agent.actor_learner import ActorLearner, AgentState
 from trimtab.agent.team import Team
+from trimtab.policy.loaded import Policy, TeamPolicy
 from trimtab.spaces.interface import Interface
-from trimtab.store.policies.policy import Policy, TeamPolicy
 
 
 def policy_of(

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.valuer import Valuer
-from trimtab.build import from_spaces
-from trimtab.build.agent import build_learner
-from trimtab.build.machine.host_state import as_guest, use_compilation_cache
+from trimtab.assembly import from_spaces
+from trimtab.assembly.agent import build_learner
+from trimtab.assembly.machine.host_state import as_guest, use_compilation_cache
 from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.policy.loaded import AnyPolicy
 from trimtab.spaces.observations import show
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.datasets.saved_replay import saved_interface, saved_rows
-from trimtab.store.policies.policy import AnyPolicy
 from trimtab.store.trees import fill
 
 

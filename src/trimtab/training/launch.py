@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trimtab.build.environment import Opened, open_job
-from trimtab.build.machine import hardware, workers
-from trimtab.build.machine.host_state import as_guest
-from trimtab.build.setup import Setup, open_simulators, prepare
+from trimtab.assembly.environment import Opened, open_job
+from trimtab.assembly.machine import hardware, workers
+from trimtab.assembly.machine.host_state import as_guest
+from trimtab.assembly.setup import Setup, open_simulators, prepare
 from trimtab.config import validate
 from trimtab.config.request import Config, SetBy
 from trimtab.core import references
@@ -21,9 +21,9 @@ from trimtab.core.shell import quoted
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceSimulators
 from trimtab.monitor.callbacks import Callbacks
+from trimtab.policy.file import BEST, LATEST, is_whole
 from trimtab.store import provenance
 from trimtab.store.folder import LOCK, RunFolder
-from trimtab.store.policies.file import BEST, LATEST, is_whole
 from trimtab.training import seeds
 from trimtab.training.claims import Claims
 from trimtab.training.runner import train_here

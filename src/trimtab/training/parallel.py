@@ -14,8 +14,8 @@ from trimtab.core.children import Channel, Child, Closed
 from trimtab.core.errors import Interrupted, RunError, TrimtabError, UsageError
 from trimtab.core.references import blame
 from trimtab.monitor.callbacks import Callbacks
+from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.progress import Display, Progress
-from trimtab.monitor.signals import Interruption
 
 Launcher = Callable[[Config, Callbacks], object]
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from trimtab.agent.actor_learner import ActorLearner
 from trimtab.agent.valuer import Valuer
-from trimtab.build.agreement import check_new_run
-from trimtab.build.environment import Opened
-from trimtab.build.setup import Setup
+from trimtab.assembly.agreement import check_new_run
+from trimtab.assembly.environment import Opened
+from trimtab.assembly.setup import Setup
 from trimtab.config.request import SetBy
 from trimtab.config.settings import Watching
 from trimtab.core import references

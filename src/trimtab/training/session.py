@@ -26,11 +26,11 @@ from trimtab.monitor.metrics import ACTIVITIES, MetricMeans
 from trimtab.monitor.progress import Progress
 from trimtab.monitor.shortfall import shortfall
 from trimtab.monitor.verdict import Verdict, listed
+from trimtab.policy.file import LATEST, is_whole
+from trimtab.policy.loaded import AnyPolicy
 from trimtab.spaces.observations import figure
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile, read_rows
-from trimtab.store.policies.file import LATEST, is_whole
-from trimtab.store.policies.policy import AnyPolicy
 from trimtab.training.allowance import Allowance
 from trimtab.training.arena import Arena, Evaluator
 from trimtab.training.checkpointing import CheckpointManager

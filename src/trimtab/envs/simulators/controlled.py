@@ -8,7 +8,7 @@ import numpy as np
 
 from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.envs.simulators.local import LocalSimulators
-from trimtab.spaces.baseline import Baseline
+from trimtab.policy.baseline import Baseline
 from trimtab.spaces.control import Control
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trimtab.core.errors import UsageError
+from trimtab.core.files import load_tensors, reading, save_tensors
 from trimtab.core.types import Transition
 from trimtab.spaces.interface import Interface
-from trimtab.store.files import load_tensors, reading, save_tensors
 
 ELITE = "elite.safetensors"
 

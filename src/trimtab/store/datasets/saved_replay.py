@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from trimtab.core.errors import UsageError
+from trimtab.core.files import reading
 from trimtab.core.types import Transition
+from trimtab.policy.file import stored_interface
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint, stored_reading
 from trimtab.store.datasets.recordings import Recording, adopted
-from trimtab.store.files import reading
-from trimtab.store.policies.file import stored_interface
 
 
 def saved_interface(folder: Path) -> Interface:

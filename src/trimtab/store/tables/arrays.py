@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from trimtab.core.errors import UsageError
-from trimtab.store.files import reading
+from trimtab.core.files import reading
 from trimtab.store.tables import names
 from trimtab.store.tables.sheet import Hints, Sheet
 

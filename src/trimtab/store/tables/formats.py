@@ -12,7 +12,7 @@ import polars as pl
 import python_calamine
 
 from trimtab.core.errors import UsageError
-from trimtab.store.files import reading
+from trimtab.core.files import reading
 from trimtab.store.tables.arrays import npz_sheet, parquet_sheet
 from trimtab.store.tables.sheet import Hints, Sheet, find_sheet
 

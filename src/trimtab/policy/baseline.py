@@ -12,10 +12,10 @@ import numpy as np
 
 from trimtab.core.errors import UsageError
 from trimtab.core.references import blame
+from trimtab.policy.stateless import RepeatCheck
 from trimtab.spaces.interface import Actions
 from trimtab.spaces.mixed import Mixed
 from trimtab.spaces.observations import show
-from trimtab.spaces.stateless import RepeatCheck
 
 _last_reset_by: "weakref.WeakValueDictionary[int, Baseline]" = weakref.WeakValueDictionary()
 """By the id of a controller, to notice two episodes that run on the same one."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trimtab.build.agreement import require_agreement, stated_by_run
+from trimtab.assembly.agreement import require_agreement, stated_by_run
 from trimtab.config.request import Config
 from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError

@@ -19,9 +19,9 @@ from trimtab.nets.search import (
     Search,
     grid_counts,
 )
+from trimtab.policy.file import LATEST, is_whole, stored_table
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.interface import Interface
-from trimtab.store.policies.file import LATEST, is_whole, stored_table
 
 
 def action_table(config: Config, folder: Path | None) -> ActionTable | None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
-from trimtab.build.machine.hardware import free_memory
+from trimtab.assembly.machine.hardware import free_memory
 from trimtab.config.request import Config
 from trimtab.core.backend import jax
 from trimtab.core.errors import UsageError

@@ -4,9 +4,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from trimtab.build.datasets import Reader
-from trimtab.build.environment import check_job, with_inputs
-from trimtab.build.setup import Setup, assemble
+from trimtab.assembly.datasets import Reader
+from trimtab.assembly.environment import check_job, with_inputs
+from trimtab.assembly.setup import Setup, assemble
 from trimtab.config import validate
 from trimtab.config.auto import with_learner
 from trimtab.config.request import Config, SetBy

@@ -7,18 +7,18 @@ import numpy as np
 
 from trimtab.agent.actor_learner import ActorLearner, AgentState
 from trimtab.agent.team import AnyAgent
-from trimtab.build import from_policy
-from trimtab.build.datasets import own_copy
+from trimtab.assembly import from_policy
+from trimtab.assembly.datasets import own_copy
 from trimtab.config.auto import as_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.config.stored import read_stored
 from trimtab.core import references
 from trimtab.core.errors import UsageError
 from trimtab.learners.presets import ONLINE_AFTER_OFFLINE
+from trimtab.policy.file import stored_interface
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.folder import CONFIG, RunFolder
-from trimtab.store.policies.file import stored_interface
 from trimtab.store.trees import fill, flatten
 
 MOST_REWARD_BLOCKS = 200

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.errors import UsageError
+from trimtab.core.files import load_tensors, reading, save_tensors
 from trimtab.core.stored import typed
+from trimtab.policy.layers import read_chooser, read_layers, write_chooser, write_layers
+from trimtab.policy.loaded import AnyPolicy, Policy, TeamPolicy
+from trimtab.policy.validate import check_interface, check_policy
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
-from trimtab.store.files import load_tensors, reading, save_tensors
-from trimtab.store.policies.layers import read_chooser, read_layers, write_chooser, write_layers
-from trimtab.store.policies.policy import AnyPolicy, Policy, TeamPolicy
-from trimtab.store.policies.validate import check_interface, check_policy
 
 LATEST, BEST = "policy.safetensors", "best.safetensors"
 TABLE = "actions"

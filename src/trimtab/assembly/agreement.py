@@ -11,9 +11,9 @@ from trimtab.core import references
 from trimtab.core.errors import UsageError
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
+from trimtab.policy.file import LATEST, is_whole, load_policy, stored_about
 from trimtab.spaces.stated import Stated, same_period
 from trimtab.store.datasets.recordings import archive_about
-from trimtab.store.policies.file import LATEST, is_whole, load_policy, stored_about
 
 _OTHER_UNITS = 60, 1e3, 3_600, 86_400, 1e6, 1e9
 _TIMES = "Times are read as seconds, unless their column has a name such as 'time (min)'."

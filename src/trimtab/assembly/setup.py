@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.agent.team import AnyAgent
-from trimtab.build import offline
-from trimtab.build.agent import build_agent
-from trimtab.build.agreement import check_start
-from trimtab.build.control import check_control, unforeseen_setpoints
-from trimtab.build.curriculum import check_stages
-from trimtab.build.datasets import Gathered, Reader
-from trimtab.build.environment import Opened
-from trimtab.build.machine import hardware, workers
-from trimtab.build.machine.host_state import use_compilation_cache
-from trimtab.build.multi_agent import build_team
-from trimtab.build.warm_start import require_same_networks, with_weights_of
+from trimtab.assembly import offline
+from trimtab.assembly.agent import build_agent
+from trimtab.assembly.agreement import check_start
+from trimtab.assembly.control import check_control, unforeseen_setpoints
+from trimtab.assembly.curriculum import check_stages
+from trimtab.assembly.datasets import Gathered, Reader
+from trimtab.assembly.environment import Opened
+from trimtab.assembly.machine import hardware, workers
+from trimtab.assembly.machine.host_state import use_compilation_cache
+from trimtab.assembly.multi_agent import build_team
+from trimtab.assembly.warm_start import require_same_networks, with_weights_of
 from trimtab.config.request import Config
 from trimtab.config.settings import Watching
 from trimtab.core.backend import jax

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from gymnasium.spaces import Box
 
-from trimtab.build.datasets import Reader, is_from_a_run, own_copy
+from trimtab.assembly.datasets import Reader, is_from_a_run, own_copy
 from trimtab.config.request import Config, SetBy
 from trimtab.core.errors import UsageError
 from trimtab.envs.checks.reading import with_origins

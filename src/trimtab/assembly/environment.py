@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trimtab.build import offline
-from trimtab.build.action_search import action_table
-from trimtab.build.curriculum import with_final_task
-from trimtab.build.datasets import Reader
-from trimtab.build.machine.limits import MOST_WORKERS, require_fitting
-from trimtab.build.multi_agent import check_for_team, needs_lockstep
-from trimtab.build.warm_start import with_networks_of
+from trimtab.assembly import offline
+from trimtab.assembly.action_search import action_table
+from trimtab.assembly.curriculum import with_final_task
+from trimtab.assembly.datasets import Reader
+from trimtab.assembly.machine.limits import MOST_WORKERS, require_fitting
+from trimtab.assembly.multi_agent import check_for_team, needs_lockstep
+from trimtab.assembly.warm_start import with_networks_of
 from trimtab.config import validate
 from trimtab.config.auto import as_learner, with_learner
 from trimtab.config.request import Config, SetBy

@@ -8,9 +8,9 @@ from trimtab.agent.forgetting import Forgetting
 from trimtab.agent.penalties import Penalties
 from trimtab.agent.preprocessor import Preprocessor
 from trimtab.agent.rewards import RewardScaler
-from trimtab.build.action_search import build_search
-from trimtab.build.datasets import Experience
-from trimtab.build.dry_run import dry_run
+from trimtab.assembly.action_search import build_search
+from trimtab.assembly.datasets import Experience
+from trimtab.assembly.dry_run import dry_run
 from trimtab.config.request import Config
 from trimtab.core.errors import UsageError
 from trimtab.core.protocols import Explorer, Learner, Replay

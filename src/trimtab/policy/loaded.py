@@ -12,11 +12,11 @@ from trimtab.core.protocols import Layer, forward
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.layers import Standardize
 from trimtab.nets.vision import Vision
-from trimtab.spaces.baseline import Baseline
+from trimtab.policy.baseline import Baseline
+from trimtab.policy.ranges import TrainedRanges
+from trimtab.policy.sampling import drawn_action
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import show
-from trimtab.store.policies.ranges import TrainedRanges
-from trimtab.store.policies.sampling import drawn_action
 
 
 class Policy:

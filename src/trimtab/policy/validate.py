@@ -15,14 +15,14 @@ from trimtab.nets.hybrid import Choose
 from trimtab.nets.layers import Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import MOST_ON_AN_AXIS, MOST_RATED, GridSearch
 from trimtab.nets.vision import Vision
+from trimtab.policy.layers import BODY_LAYERS, flattened
+from trimtab.policy.loaded import Policy
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.camera import LONGEST_SIDE, Camera
 from trimtab.spaces.control import Control
 from trimtab.spaces.interface import MOST_ACTIONS, MOST_AGENTS, MOST_OBSERVED, Actions, Interface
 from trimtab.spaces.mixed import MOST_OPTIONS, Mixed
 from trimtab.spaces.observations import Field
-from trimtab.store.policies.layers import BODY_LAYERS, flattened
-from trimtab.store.policies.policy import Policy
 
 MOST_LAYERS = 1_000
 MOST_AT_ONCE = 2**27

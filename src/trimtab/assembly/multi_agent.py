@@ -4,7 +4,7 @@ from itertools import groupby
 
 from trimtab.agent.team import PolicyGroup, Team
 from trimtab.agent.views import JointView, PerAgentView
-from trimtab.build.agent import build_agent
+from trimtab.assembly.agent import build_agent
 from trimtab.config.request import Config
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Job, Spec

@@ -16,10 +16,10 @@ import safetensors.numpy
 from trimtab.core.errors import RunError, TrimtabError, UsageError
 
 FORMATS = {
-    "policy": 2,
-    "checkpoint": 2,
+    "policy": 3,
+    "checkpoint": 3,
     "replay": 1,
-    "episodes": 2,
+    "episodes": 3,
     "config": 2,
     "run": 1,
     "metrics": 1,

@@ -13,7 +13,9 @@ from typing import Any
 from trimtab.core.backend import jax
 from trimtab.nets.kernels import loading
 
-TRACED = re.compile(r"trimtab\.(core|spaces|nets|learners|replay|explore|agent|loops)\.(?!backend)")
+TRACED = re.compile(
+    r"trimtab\.(core|spaces|nets|policy|learners|replay|explore|agent|loops)\.(?!backend)"
+)
 """`core.backend` is left out: it holds no arithmetic, and its variables differ between calls."""
 LIBRARIES = ("jax", "jax.lax", "jax.nn", "jax.numpy", "jax.random", "optax", "optax.tree")
 """A program may have replaced one of their functions."""

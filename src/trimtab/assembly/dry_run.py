@@ -16,7 +16,7 @@ from trimtab.core.types import Batch, Clock, Transition, Tree
 from trimtab.learners import LEARNERS
 from trimtab.nets.kernels.fusing import fusing
 from trimtab.nets.network import networks_of
-from trimtab.store.policies.layers import require_portable
+from trimtab.policy.layers import require_portable
 
 
 def dry_run(agent: ActorLearner, rows: int) -> ActorLearner:

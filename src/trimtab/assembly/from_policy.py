@@ -11,9 +11,9 @@ from trimtab.config.auto import as_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.core.errors import UsageError
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
+from trimtab.policy.file import load_policy
+from trimtab.policy.loaded import Policy
 from trimtab.spaces.interface import Interface
-from trimtab.store.policies.file import load_policy
-from trimtab.store.policies.policy import Policy
 from trimtab.store.trees import fill, flatten
 
 SETTLED_BLOCKS = 1_000
