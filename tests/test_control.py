@@ -13,7 +13,11 @@ from trimtab.agent.penalties import CORRECTION_COST, FIRST, TRAVEL_COST, Penalti
 from trimtab.core.types import Transition
 from trimtab.learners import TD3
 from trimtab.monitor.shortfall import best_standing, shortfall
-from trimtab.spaces.control import Control
+from trimtab.policy.chain import Chain
+from trimtab.policy.stages import Filters, LastAction, with_stages
+from trimtab.spaces.actions import Bounds
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.observations import Field
 from trimtab.spaces.signals import Limit, Signal
 
 EVERYTHING = {
@@ -28,9 +32,10 @@ EVERYTHING = {
 
 
 def test_the_memory_is_a_cascade_of_lags():
-    control = Control(numbers=1, actions=1, filters=(1.0, 0.5))
+    plain = Interface((Field((), (1,)),), Bounds((-1,), (1,), (1,), "float32"))
+    chain = Chain(with_stages(plain, [LastAction(), Filters(rates=(1.0, 0.5))]))
     seen, taken = np.float32([[2], [6], [7], [7]]), np.float32([[0.5], [-1], [-1]])
-    assert control.unrolled(seen, taken).tolist() == [
+    assert chain.along(seen, taken)[:, 1:].tolist() == [
         [0, 0, 0, 0, 0],
         [0.5, 4, 0.5, 0, 0],
         [-1, 1, -1.5, 4, 0.5],
@@ -181,7 +186,6 @@ def test_the_best_policy_is_one_that_keeps_the_limits(train):
         ({"baseline": lambda x: [1, 2, 3]}, "should return 2 finite"),
         ({"baseline": lambda x: 1 / 0}, "baseline raised ZeroDivisionError"),
         ({"baseline": shut, "residual": True, "action_repeat": 2}, "action_repeat = 1"),
-        ({"memory": True, "stack": 2}, "Use memory in its place"),
         ({"rate_limit": [1, 2, 3]}, "one number or 2"),
         ({"limits": ["spil < 1"]}, "spil is no number in the info"),
         ({"limits": ["level < 1"], "action_repeat": 2}, "limits needs action_repeat = 1"),
@@ -202,4 +206,6 @@ def test_memory_in_workers_and_for_an_environment_in_jax(train):
     settings = {"memory": True, "envs": 2, "baseline": PI, "residual": True}
     here, apart = (train(env=Tank, out=f"w{n}", workers=n, **settings) for n in (0, 2))
     assert_same_agent(here.path, apart.path)
-    assert train(env="trimtab/Pendulum-v0", memory=True).policy().interface.control.filters
+    in_jax = train(env="trimtab/Pendulum-v0", memory=True)
+    assert in_jax.policy().interface.has_state
+    assert 'loop = "device"' in (in_jax.path / "config.toml").read_text()

@@ -292,7 +292,8 @@ class ActorLearner:
             return {}
         seen = [episode.observation for episode in self.replay.given]
         ends = np.array([(each.min(0), each.max(0)) for each in seen])
-        return self.preprocessor.named_range(np.array([ends[:, 0].min(0), ends[:, 1].max(0)]))
+        extremes = np.array([ends[:, 0].min(0), ends[:, 1].max(0)])
+        return self.preprocessor.named_range(extremes, extremes)
 
     @cached_property
     def _groups(self) -> Groups:

@@ -10,7 +10,7 @@ import numpy as np
 
 from trimtab.core.backend import jnp
 from trimtab.core.types import Array, Batch
-from trimtab.spaces.control import Control
+from trimtab.spaces.stage import FROM_ACTIONS
 
 EVERY = 3
 """One row in this many loses the trends of its observation too, which betray past actions."""
@@ -18,15 +18,15 @@ EVERY = 3
 
 @dataclass(frozen=True)
 class Forgetting:
-    control: Control
+    sources: tuple[int, ...]
+    """For each number of a frame, as `Interface.sources` gives them."""
 
     def __call__(self, batch: Batch) -> Batch:
-        """Raw rows, whose observations end on the control's features."""
+        """Return the raw rows with some features taken from the row before."""
         rows, width = batch.observation.shape
-        signal = np.arange(width) - (width - self.control.size - self.control.numbers)
-        is_feature = signal >= self.control.numbers
-        of_actions = signal % self.control.signals >= self.control.numbers
-        hidden = is_feature & (of_actions | (np.arange(rows)[:, None] % EVERY == 0))
+        sources, stack = np.array(self.sources), width // len(self.sources)
+        is_feature, forgets_all = sources != np.arange(len(sources)), np.arange(rows) % EVERY == 0
+        hidden = np.tile((sources == FROM_ACTIONS) | (is_feature & forgets_all[:, None]), stack)
 
         def mixed(observation: Array) -> Array:
             return jnp.where(hidden, jnp.roll(observation, 1, 0), observation)

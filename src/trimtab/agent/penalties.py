@@ -36,7 +36,7 @@ class Multipliers(NamedTuple):
 class Penalties:
     smoothness: float
     last_action: slice
-    """Where an observation holds it."""
+    """Where a frame holds it."""
     limits: tuple[Limit, ...]
     numbers: int
     """Those of one frame."""
@@ -63,7 +63,9 @@ class Penalties:
         cost = jnp.zeros_like(rows.reward)
         unit = 1 if is_standardized else abs(rows.reward - rows.reward.mean()).mean()
         if self.smoothness:
-            moves = abs(rows.next_observation - rows.observation)[..., self.last_action]
+            moves = self._newest(abs(rows.next_observation - rows.observation))[
+                ..., self.last_action
+            ]
             cost += TRAVEL_COST * self.smoothness * moves.mean(-1) * (rows.position > 0)
         if self.is_residual:
             cost += CORRECTION_COST * abs(clip(rows.action, 1)).mean(-1)
@@ -74,8 +76,11 @@ class Penalties:
             cost += jnp.exp(state.log_cost[index]) * ((excess > 0) + depth) / 2
         return rows._replace(reward=rows.reward - unit * (cost - cost.mean()))
 
+    def _newest(self, stacked: Array) -> Array:
+        return stacked[..., stacked.shape[-1] - self.numbers :]
+
     def _excess(self, rows: Transition) -> Array:
         """[L, ...] 0 where a limit is kept."""
-        frames = rows.next_observation[..., rows.next_observation.shape[-1] - self.numbers :]
+        frames = self._newest(rows.next_observation)
         beyond = jnp.stack([limit.excess(frames, rows.info) for limit in self.limits])
         return jnp.where((beyond > 0) & (rows.position >= 0), beyond, 0)

@@ -18,6 +18,7 @@ from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights
 from trimtab.nets.layers import Standardize
 from trimtab.nets.network import value_network
 from trimtab.nets.vision import Encoder
+from trimtab.policy.ranges import EXTREMES, TRAINED
 from trimtab.spaces.layout import Layout
 
 
@@ -85,12 +86,12 @@ class Preprocessor:
             return {}
         reach = self.observation_clip / np.where(moments.scale, moments.scale, np.inf)
         ends = np.clip(moments.extremes, moments.mean - reach, moments.mean + reach)
-        return self.named_range(ends)
+        return self.named_range(ends, moments.extremes)
 
-    def named_range(self, ends: np.ndarray) -> Weights:
-        """The lowest and highest numbers [2, D], as a policy's weights."""
-        low, high = self.layout.public(ends.astype(np.float32))
-        return {"observation.low": low, "observation.high": high}
+    def named_range(self, ends: np.ndarray, extremes: np.ndarray) -> Weights:
+        """Name the range [2, D] and the extremes [2, D] of training as a policy's weights."""
+        rows = self.layout.public(np.concatenate([ends, extremes], dtype=np.float32))
+        return dict(zip((*TRAINED, *EXTREMES), rows, strict=True))
 
     def prepared(self, preprocessing: PreprocessorState, rows: Tree) -> Tree:
         """Rows [T, E, ...] or a batch as the learner sees them, with no augmentation."""

@@ -72,11 +72,13 @@ def build_agent(
         exploration["holding"] = config.build(Holding, spec=spec, block=replay.block)
     _check_budget(config, learner, replay, description.limit)
     parts = {"learner": learner, "replay": replay, "preprocessor": preprocessor, "scaler": scaler}
-    surrounding = description.interface.control
+    interface = description.interface
+    forgets = interface.added and replay.is_offline
+    newest = (interface.stack - 1) * interface.layout.all_numbers
     control = {
         "penalties": _penalties(config, description),
-        "forgetting": Forgetting(surrounding) if surrounding and replay.is_offline else None,
-        "setpoints": tuple(signal.column for signal in description.setpoints),
+        "forgetting": Forgetting(tuple(interface.sources.tolist())) if forgets else None,
+        "setpoints": tuple(newest + signal.column for signal in description.setpoints),
     }
     agent = config.build(ActorLearner, spec=spec, **control, **exploration, **parts)
     return dry_run(agent, config["batch_size"])

@@ -22,16 +22,9 @@ TRIAL_STEPS, LOGGED_STEPS, MOST_SEARCHED = 10, 5_000, 100
 
 
 def check_control(config: Config, probe: Simulators) -> None:
-    in_use = config.build(Source).control_settings
-    obstacles = {
-        "pictures": probe.description.interface.layout.pictures,
-        "stack. Use memory in its place": config["stack"] > 1,
-        "hindsight": config.given.get("hindsight.kind", "none") != "none",
-        "a search among actions": ActionSet in config.schema.parts,
-    }
-    for obstacle, is_there in obstacles.items():
-        if in_use and is_there:
-            raise UsageError(f"{in_use[0]} does not work with {obstacle}.")
+    if ActionSet in config.schema.parts:
+        for name in config.build(Source).control_settings:
+            raise UsageError(f"{name} does not work with a search among actions.")
     if config["residual"] and config["action_repeat"] > 1:
         raise UsageError("residual needs action_repeat = 1, as the baseline acts at every step.")
     if config["residual"] and "actor.output_scale" not in config.given:
@@ -49,10 +42,10 @@ def unforeseen_setpoints(
 ) -> list[Signal]:
     """An offline run finds them in what is `logged`. A run in `folder` keeps those that it had."""
     description, source = probe.description, config.build(Source)
-    control = description.interface.control
-    if not control or source.anticipate or config.schema.learner.on_policy:
+    interface = description.interface
+    if not interface.added or source.anticipate or config.schema.learner.on_policy:
         return []
-    if control.numbers > MOST_SEARCHED:
+    if interface.layout.numbers - interface.added > MOST_SEARCHED:
         return []
     observed = Signals(description.interface, description.observation_names).observed
     signals = [signal for signal in observed if not signal.choices]

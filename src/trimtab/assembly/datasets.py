@@ -162,7 +162,8 @@ class Reader:
                 found, cause = again._read(name, "demonstrations", interface)[0], ""
             except UsageError as error:
                 found, cause = [], f" {error}"
-            if not are_same([x.with_features(interface) for x in found], kept[stop - count : stop]):
+            theirs = [each.without_features(interface) for each in kept[stop - count : stop]]
+            if not are_same(found, theirs):
                 raise UsageError(
                     f"{name}, or its reward function, has changed since {self.folder} began."
                     f"{cause} To learn from the new data, train in another folder. To go on with "

@@ -155,8 +155,8 @@ def check_job(config: Config, interface: Interface) -> None:
         _check_for_choices(config)
     if config["residual"] and isinstance(interface.bounds, Mixed):
         raise UsageError("residual needs actions that are one Box.")
-    if (config["residual"] or config["rate_limit"]) and interface.bounds.box.is_whole:
-        raise UsageError("residual and rate_limit need a Box of floats: rounding would pass them.")
+    if config["residual"] and interface.bounds.box.is_whole:
+        raise UsageError("residual needs a Box of floats: rounding would pass its limit.")
     require_fitting(config, interface)
     validate.check_needs(config, interface)
     validate.check_switches(config)

@@ -1,5 +1,6 @@
 """What a policy file alone can give a run or an evaluation: settings, and an actor's weights."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from trimtab.core.errors import UsageError
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
 from trimtab.policy.file import load_policy
 from trimtab.policy.loaded import Policy
+from trimtab.policy.stages import STAGES
 from trimtab.spaces.interface import Interface
 from trimtab.store.trees import fill, flatten
 
@@ -27,18 +29,9 @@ def task_settings(interface: Interface, about: dict[str, Any]) -> dict[str, Any]
     for camera in (field.camera for field in first.fields if field.camera):
         settings |= {"pixels.size": camera.size, "pixels.crop": camera.crop}
         settings["pixels.grey"] = camera.grey
-    if control := first.control:
-        limits = (
-            np.multiply(control.rate_limit, first.bounds.box.arrays[3])
-            if control.rate_limit
-            else ()
-        )
-        settings |= {
-            "memory": bool(control.filters),
-            "rate_limit": tuple(map(float, limits)) or None,
-        }
-        if control.residual:
-            settings |= {"residual": True, "residual_limit": control.residual / 2}
+    for stage in (*STAGES, *first.stages) if first.stages else ():  # What it lacks is off.
+        own = (each.name for each in dataclasses.fields(stage) if "rules" in each.metadata)
+        settings |= {name: getattr(stage, name) for name in own}
     return settings | {"smoothness": about.get("smoothness", 0.0)}
 
 

@@ -27,6 +27,7 @@ def describe(
     asked = Config.gather(None, {"algorithm": algorithm, **settings})
     remember(code_in(asked))
     refused = [name for name in asked.given if Needs.SIMULATOR in asked.schema.entry(name).needs]
+    refused += asked.build(Source).control_settings
     for name in refused + ["out"] * bool(asked.out):
         raise UsageError(f"{name} does not apply to an Agent, as the loop is yours.")
     asked, wiring = with_inputs(asked.under(SetBy.IMPLIED, {"envs": 1}), None)

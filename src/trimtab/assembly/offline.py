@@ -14,6 +14,7 @@ from trimtab.envs.simulators.absent import NoSimulators
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
 from trimtab.learners.presets import OFFLINE_WITH_TERMINATIONS
+from trimtab.policy.stages.filters import Filters
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import stored_reading
 from trimtab.store.datasets.excitation import LEAST_NOISE, unpredicted
@@ -84,7 +85,7 @@ def without_simulator(source: Source, reader: Reader) -> NoSimulators:
     name, space = reader.config["demonstrations.load"][0], None
     if stored := reading_of_data(reader):
         repeat = source.action_repeat
-        interface = Interface(stored.fields, stored.bounds, source.stack, repeat)
+        interface = source.staged(Interface(stored.fields, stored.bounds, source.stack, repeat))
     elif log := reader.log(name):
         if source.action_low is None or source.action_high is None:
             raise UsageError(
@@ -96,10 +97,7 @@ def without_simulator(source: Source, reader: Reader) -> NoSimulators:
         dataset = open_dataset(name)
         interface = source.interface(space := dataset.observation_space, dataset.action_space)
     description = Description(interface, None, None, (), observation_space=space)
-    description = source.with_signals(description, None)
-    if source.control_settings:
-        interface = replace(interface, control=source.control(interface))
-    return NoSimulators(replace(description, interface=interface))
+    return NoSimulators(source.with_signals(description, None))
 
 
 def suited_to(recordings: list[Recording], config: Config) -> Config:
@@ -122,7 +120,7 @@ def doubt_about(learned: list[Recording], held_out: list[Recording], interface: 
         return f"{steps} held-out steps are too few to judge by ({LEAST_HELD_OUT} are needed)"
     if not with_less[can_move].sum() < STILL_FALLING * dynamic[can_move].sum():
         return "the logged controller is too intricate to tell whether it had a test signal"
-    has_memory = interface.control and interface.control.filters
+    has_memory = any(isinstance(stage, Filters) for stage in interface.stages)
     # The critic would credit the action with the effects of what the controller alone knew.
     if not has_memory and (static > HIDDEN_STATE * dynamic)[can_move].any():
         return (

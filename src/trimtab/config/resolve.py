@@ -28,7 +28,7 @@ def job_of(
     pictures = [shape for member in interface.each for shape in member.layout.pictures]
     side = min((min(shape[:2]) for shape in pictures), default=0)
     is_plain = not (side or interface.team or asked.given.get("hindsight.kind", "none") != "none")
-    sizes = interface.observation_size - interface.added, interface.action_size
+    sizes = interface.fields_size * interface.stack, interface.action_size
     job = Job(*sizes, steps or 0, 1, device_loop, side, description.limit, is_plain)
     return _sized(asked, replace(job, has_choices=any(each.choices for each in interface.each)))
 

@@ -213,6 +213,13 @@ def _assemble(part: type[Part], settings: Mapping[str, Any]) -> Part:
         group, _, inner = name.rpartition(".")
         groups[group][inner] = value
     own = groups.pop("", {})
+    for name, table in _tables(part).items():
+        own[name] = tuple(
+            dataclasses.replace(
+                each, **{k: own.pop(k) for k, _ in _entries(type(each)) if k in own}
+            )
+            for each in table
+        )
     return part(**own, **{k: dataclasses.replace(getattr(part, k), **v) for k, v in groups.items()})
 
 
@@ -225,12 +232,20 @@ def schema_of(learner: type[Learner]) -> Schema:
     return Schema(learner)
 
 
+def _tables(part: type) -> dict[str, tuple[Any, ...]]:
+    """Find the fields whose default lists parts. The settings of those have no prefix."""
+    lists = {f.name: f.default for f in dataclasses.fields(part) if isinstance(f.default, tuple)}
+    return {name: each for name, each in lists.items() if any(map(dataclasses.is_dataclass, each))}
+
+
 def _entries(part: type) -> list[tuple[str, Entry]]:
     found, kinds = [], typing.get_type_hints(part)
     for field in dataclasses.fields(part):
         if "rules" in field.metadata:
             default, rules = field.metadata["default"], field.metadata["rules"]
             found.append((field.name, Entry(kinds[field.name], default, rules, part)))
+        elif field.name in _tables(part):
+            found += [pair for each in getattr(part, field.name) for pair in _entries(type(each))]
         elif dataclasses.is_dataclass(nested := field.default):
             if isinstance(nested, type):
                 raise UsageError(f"The default of {field.name} should be {nested.__name__}().")

@@ -36,7 +36,7 @@ def with_stored(asked: Config, stored: Mapping[str, Any], record: Mapping[str, A
         return replace(asked, set_by=asked.set_by | dict.fromkeys(theirs, SetBy.USER))
     if stored.get("algorithm") != references.name_of(asked.algorithm):
         return asked
-    left_out = {*named_before, *BUDGETS, "seed", "seeds", "loop", "preset"}
+    left_out = {*named_before, *BUDGETS, "seed", "seeds", "preset"}
     left_out |= {name for name, entry in asked.schema.entries.items() if entry.is_code}
     before = read_stored(asked, stored).items()
     return asked.under(SetBy.STORED, {k: v for k, v in before if k not in left_out})

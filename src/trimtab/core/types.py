@@ -63,6 +63,8 @@ class Goals:
     """In each frame of the stack, oldest first."""
     evaluator: Callable[[Array, Array, Array, Array], tuple[Array, Array]]
     """Achieved and desired goals [..., G], info [..., K], needed [...] -> reward, terminated."""
+    trends: tuple[int, ...] = ()
+    """The columns in which a memory tells how the desired goal has moved."""
 
 
 @dataclass(frozen=True)

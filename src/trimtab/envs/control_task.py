@@ -9,10 +9,12 @@ import numpy as np
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference, setting
 from trimtab.envs.simulators.base import Description
-from trimtab.spaces.actions import Bounds, one_of
-from trimtab.spaces.control import FILTERS, Control
+from trimtab.policy.stages import STAGES, with_stages
+from trimtab.policy.stages.last_action import LastAction
+from trimtab.spaces.actions import one_of
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.signals import Signals, action_names, number_in, without_unit
+from trimtab.spaces.stage import Stage
 from trimtab.spaces.stated import Stated
 
 WATCHED = ("limits", "follow", "log_info", "observation_names", "action_names")
@@ -24,30 +26,10 @@ class ControlTask:
     baseline: Reference | None = setting(
         None, "Your controller, to compare with: a class, a factory or a function."
     )
-    residual: bool = setting(
-        False, "Learn a bounded correction to the baseline.", shapes_weights=True
-    )
-    residual_limit: float = setting(
-        0.25,
-        "The largest correction, as a share of each action's range.",
-        above=0,
-        most=1,
-        shapes_weights=True,
-        idle_if={"residual": [False]},
-    )
-    memory: bool = setting(
-        False,
-        "Let the policy see its past, for dead time and hidden states.",
-        shapes_weights=True,
-    )
+    stages: tuple[Stage, ...] = STAGES
+    """Every stage, on or off. Their settings count as this class's own."""
     smoothness: float = setting(
         0.0, "The cost of moving an action; 1 is a sensible amount.", least=0, most=100
-    )
-    rate_limit: tuple[float, ...] | None = setting(
-        None,
-        "The most that an action changes in a step, in its units: one, or one an action.",
-        above=0,
-        shapes_weights=True,
     )
     anticipate: bool = setting(
         False, "With memory, a residual or smoothness: also learn to expect a setpoint's steps."
@@ -82,22 +64,23 @@ class ControlTask:
 
     @property
     def control_settings(self) -> list[str]:
-        """Those in use that make a policy keep a state."""
-        names = "residual", "memory", "smoothness", "rate_limit"
-        return [name for name in names if getattr(self, name)]
+        """The settings in use that give a policy stages."""
+        return [stage.switch for stage in self._stages_on] + ["smoothness"] * bool(self.smoothness)
 
-    def control(self, interface: Interface) -> Control:
-        bounds, limits = interface.bounds, np.array(self.rate_limit or ())
-        if len(limits) and not isinstance(bounds, Bounds):
-            raise UsageError("rate_limit needs actions that are one Box.")
-        if len(limits) not in (0, 1, bounds.size):
-            raise UsageError(f"rate_limit needs one number or {bounds.size}, got {len(limits)}.")
+    @property
+    def residual(self) -> bool:
+        return any(stage.takes_baseline for stage in self._stages_on)
+
+    def staged(self, interface: Interface) -> Interface:
+        """Return the interface with the stages that the settings turn on."""
         if self.residual and self.baseline is None:
             raise UsageError("residual needs a baseline to correct: --baseline file.py:name")
-        radius = np.maximum(bounds.box.arrays[3], 1e-30)
-        most = tuple(np.minimum(limits / radius, 2).tolist()) if len(limits) else ()
-        residual = 2 * self.residual_limit * self.residual
-        return Control(interface.layout.numbers, bounds.size, FILTERS * self.memory, residual, most)
+        stages = [LastAction(), *self._stages_on]
+        return with_stages(interface, stages) if self.control_settings else interface
+
+    @property
+    def _stages_on(self) -> list[Stage]:
+        return [stage for stage in self.stages if getattr(stage, stage.switch, None)]
 
     def with_signals(self, description: Description, env: Any) -> Description:
         """With the names, the limits and what follows what. `env.metadata` may have the names."""

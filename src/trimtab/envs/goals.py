@@ -13,6 +13,7 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
 from trimtab.core.references import blame
 from trimtab.core.types import Array, Goals
+from trimtab.envs.checks.trials import Trials
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceEnv
 from trimtab.spaces.interface import Interface
@@ -79,10 +80,13 @@ class GoalTask:
             self._try_whole_batches(np.tile(achieved, (2, 1)), np.concatenate([desired, achieved]))
 
         size, stack = self._interface.layout.all_numbers, self._interface.stack
+        is_trend = np.isin(self._interface.sources, np.r_[self._spans[1]])
+        is_trend[self._spans[1]] = False
         return Goals(
             _moved(self._spans[0], (stack - 1) * size),
             tuple(_moved(self._spans[1], frame * size) for frame in range(stack)),
             evaluator if on_device else self._called_back,
+            tuple(np.flatnonzero(np.tile(is_trend, stack)).tolist()),
         )
 
     def _first_step(self) -> tuple[Any, Any]:
@@ -215,18 +219,13 @@ def _is_moved_by(asked: Any, env: Any, interface: Interface) -> bool:
 
 
 def _trial(simulators: Simulators) -> list[np.ndarray]:
-    """The frames, rewards, terminations and info of some random steps."""
-    rng, everyone = np.random.default_rng(0), list(range(simulators.count))
-    shape = (simulators.count, simulators.description.interface.bounds.sent_size)
-    steps, over = [], True
-    for seed in range(TRIAL_STEPS):
-        if over:
-            simulators.reset(everyone, [seed * len(everyone) + index for index in everyone])
-        actions = rng.uniform(-1, 1, shape).astype(np.float32)
-        frame, reward, terminated, truncated, info = simulators.step(actions)
-        steps.append([np.array(part) for part in (frame, reward, terminated, info[:, 1:])])
-        over = (terminated | truncated).any()
-    return [np.concatenate(parts) for parts in zip(*steps, strict=True)]
+    """Return the readings, rewards, terminations and info of some random steps."""
+    trials, parts = Trials(simulators, math.inf), list[list[np.ndarray]]()
+    while (left := TRIAL_STEPS - sum(len(part[0]) for part in parts)) > 0:
+        episode = trials.play(len(parts), trials.random(len(parts)), left)
+        ended = episode.terminated & (np.arange(len(episode.rewards)) == len(episode.rewards) - 1)
+        parts.append([episode.frames[1:], episode.rewards, ended, episode.info])
+    return [np.concatenate(columns) for columns in zip(*parts, strict=True)]
 
 
 def _guarded(name: str, function: Callable[..., Any], *arguments: Any) -> Any:

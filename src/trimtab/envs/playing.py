@@ -8,13 +8,15 @@ import numpy as np
 from trimtab.core.errors import EpisodeFailure
 from trimtab.envs.episodes import Ending
 from trimtab.envs.simulators.base import Outcome, Simulators
+from trimtab.policy.chain import Chain, RunningChain
+from trimtab.policy.ranges import TrainedRanges
 
 
 class Trajectory(NamedTuple):
     frames: np.ndarray
-    """[T + 1, F]"""
+    """[T + 1, reading_size] the readings, without the features of stages."""
     actions: np.ndarray
-    """[T, A] as they were sent."""
+    """[T, A] as they reached the simulator."""
     rewards: np.ndarray
     terminated: bool
     truncated: bool
@@ -65,10 +67,12 @@ def play(
     most_steps: int,
     record: bool = False,
     outlast: bool = False,
+    ranges: TrainedRanges | None = None,
 ) -> Played:
     """Plays an episode for each seed, side by side on as many simulators.
 
-    `act` gets the step's number and observations [E, D], and gives what to send, or None to stop.
+    `act` gets the step's number and observations [E, D], and gives the network's output, or
+    None to stop. The policy's stages lie around it, and screen readings by any `ranges`.
     With `outlast`, a step that fails ends its own episode and raises nothing.
     """
     count, used, interface = simulators.count, len(seeds), simulators.description.interface
@@ -76,7 +80,9 @@ def play(
     padded = np.minimum(np.arange(count), used - 1)
     first = simulators.reset(started, [seeds[padded[index]] for index in started])
     assert first is not None
-    observation, running = interface.first(first[padded]), np.arange(count) < used
+    stages, running = RunningChain(Chain(interface, ranges), count), np.arange(count) < used
+    stages.begin(slice(None), first[padded])
+    observation = stages.observation
     returns, lengths = np.zeros(count), np.zeros(count, int)
     finals = Outcome.empty(count, simulators.description).info
     frames, actions, rewards, infos, ends = [first[0].copy()], [], [], [], (False, False)
@@ -84,8 +90,9 @@ def play(
     terminated, last_rewards = np.zeros(count, bool), np.zeros(count)
     failures: dict[int, str] = {}
     for step in range(most_steps):
-        if not running.any() or (sent := act(step, observation)) is None:
+        if not running.any() or (output := act(step, observation)) is None:
             break
+        sent = stages.act(output)
         simulators.description.meter.steps += interface.action_repeat
         try:
             outcome = simulators.step(sent, running)
@@ -95,7 +102,7 @@ def play(
             failures |= {index: str(cause) for index, cause in failure.causes.items()}
             running[list(failure.causes)] = False
             outcome = simulators.step(sent, np.zeros(count, bool))  # Fetches the others' results.
-        np.copyto(observation, interface.push(observation, outcome.frame), where=running[:, None])
+        stages.advance(sent, outcome.frame, running)
         np.add(returns, outcome.reward, out=returns, where=running)
         np.copyto(finals, outcome.info, where=running[:, None])
         np.copyto(last_rewards, outcome.reward, where=running)

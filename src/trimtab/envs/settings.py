@@ -116,7 +116,11 @@ class EnvSettings(ControlTask):
 
     def _describe(self, env: Any) -> Description:
         if is_team(env):
-            self._refuse_control("several agents", "limits", "follow", "observation_names")
+            for name in self.control_settings:
+                raise UsageError(f"{name} does not apply to several agents.")
+            self._refuse(
+                "several agents", "baseline", "limits", "follow", "observation_names", fix=""
+            )
             return replace(self._describe_team(adapted(env)), wrappers=changing_wrappers(env))
         prefix = "single_" if isinstance(env, VectorEnv) else ""
         for name in ("observation_space", "action_space"):
@@ -173,14 +177,9 @@ class EnvSettings(ControlTask):
             raise UsageError(f"The stacked observations are limited to {MOST_OBSERVED:,} numbers.")
         if self.refuses_masks:
             masks.require_none_observed(interface)
-        return interface
+        return self.staged(interface)
 
-    def _refuse_control(self, kind: str, *others: str) -> None:
-        for name in "baseline", *self.control_settings, *others:
-            if getattr(self, name):
-                raise UsageError(f"{name} does not apply to {kind}.")
-
-    def _refuse(self, kind: str, *names: str) -> None:
+    def _refuse(self, kind: str, *names: str, fix: str = " Build it into the environment.") -> None:
         for name in names:
             if (value := getattr(self, name)) and value != getattr(EnvSettings(), name):
-                raise UsageError(f"{name} does not apply to {kind}. Build it into the environment.")
+                raise UsageError(f"{name} does not apply to {kind}.{fix}")

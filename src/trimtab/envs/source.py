@@ -24,14 +24,12 @@ from trimtab.envs.plants.system import is_system
 from trimtab.envs.randomizing import Argument, Randomized, Ranges, arguments_of, middle, read_ranges
 from trimtab.envs.settings import EnvSettings
 from trimtab.envs.simulators.base import Description, Meter, Simulators
-from trimtab.envs.simulators.controlled import ControlledSimulators
 from trimtab.envs.simulators.device import DeviceBatch, DeviceEnv, DeviceSimulators
 from trimtab.envs.simulators.hosted import Hosted
 from trimtab.envs.simulators.local import LocalSimulators
 from trimtab.envs.simulators.vector import VectorSimulators
 from trimtab.envs.simulators.workers import WorkerSimulators
 from trimtab.policy.baseline import Baseline
-from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 
 
@@ -142,15 +140,20 @@ class Source(EnvSettings):
         if isinstance(env, DeviceEnv):
             self._refuse("a device environment", "workers", "wrappers")
             limit = self.max_episode_steps or env.max_episode_steps
-            if self.control_settings:
-                return self._controlled([Hosted(env) for _ in range(count)], description, limit)
+            if self.residual or (self.control_settings and self.loop == "host"):
+                hosted, baselines = (
+                    [Hosted(env) for _ in range(count)],
+                    self.baselines(description, count),
+                )
+                return LocalSimulators(hosted, description, limit, baselines=baselines)
             return DeviceSimulators(DeviceBatch(env, description, limit), count)
-        if self.loop == "device" and not self.control_settings:
+        if self.loop == "device":
             raise UsageError("loop = device needs an environment written in JAX (a DeviceEnv).")
         if isinstance(env, VectorEnv):
             self._refuse("a vector environment", "workers", "max_episode_steps", "action_repeat")
-            self._refuse_control("a vector environment. Pass a factory of single ones")
-            return VectorSimulators(env, description, owned)
+            return VectorSimulators(
+                env, description, owned, self.baselines(description, env.num_envs)
+            )
         if self.is_instance and count > 1:
             raise UsageError(f"An instance is one environment, not {count}. Pass a factory.")
         envs = [env, *(self.make() for _ in range(count - 1))]
@@ -160,8 +163,8 @@ class Source(EnvSettings):
             simulators = TeamSimulators(adapters, description, self.team, owned, first_index)
         else:
             limit, observe = self.max_episode_steps, self.pixels.observe
-            local = self._controlled if self.control_settings else LocalSimulators
-            simulators = local(envs, description, limit, owned, first_index, observe)
+            options = owned, first_index, observe, self.baselines(description, count)
+            simulators = LocalSimulators(envs, description, limit, *options)
         if not self.is_instance:
             simulators.remaker.make = partial(self._remade, description.interface)
         return simulators
@@ -197,15 +200,12 @@ class Source(EnvSettings):
             env = making.call(references.load(wrapper), f"The wrapper {wrapper}", env)
         return env
 
-    def _controlled(
-        self, envs: list[Any], description: Description, *options: Any
-    ) -> LocalSimulators:
-        if isinstance(bounds := description.interface.bounds, Choices):
-            self._refuse_control("a finite set of actions")
-        control = self.control(description.interface)
-        given = references.load(self.baseline) if self.residual else None
-        baseline = partial(Baseline, given, bounds, is_shared=True)
-        return ControlledSimulators(control, baseline, envs, description, *options)
+    def baselines(self, description: Description, count: int) -> list[Baseline]:
+        """Make a copy of the baseline for each simulator, if readings must bring its action."""
+        if not self.residual:
+            return []
+        given, bounds = references.load(self.baseline), description.interface.bounds
+        return [Baseline(given, bounds, is_shared=True) for _ in range(count)]
 
     @cached_property
     def _arguments(self) -> dict[str, Argument]:
@@ -230,7 +230,7 @@ class Source(EnvSettings):
             self._refuse("Unity", "env_kwargs", "wrappers")
             return partial(UnityAdapter, self.unity, episode_seed(self.seed, Stream.SIMULATE, 0))
         needs_host: Any = self.workers or self.wrappers or self.pixels.render != "none"
-        needs_host = needs_host or self.control_settings or self.baseline or self.randomize
+        needs_host = needs_host or self.baseline or self.randomize
         on_device = self.loop == "device" or (self.loop == "auto" and not needs_host)
         if references.is_fmu(self.env):
             return self.env

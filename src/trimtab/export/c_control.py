@@ -5,7 +5,7 @@ import numpy as np
 from trimtab.export.c_program import Program, Vector, literal
 from trimtab.policy.ranges import TrainedRanges
 from trimtab.spaces.actions import Bounds
-from trimtab.spaces.control import Control
+from trimtab.spaces.stage import Stage as Control
 from trimtab.spaces.observations import LARGEST
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from trimtab.export.graph import Graph, precision
 from trimtab.spaces.actions import Bounds
-from trimtab.spaces.control import Control
+from trimtab.spaces.stage import Stage as Control
 from trimtab.spaces.observations import LARGEST
 
 

@@ -10,7 +10,7 @@ from trimtab.core.files import write_atomically
 from trimtab.export.onnx_model import build_onnx, input_dtype, input_names
 from trimtab.policy.loaded import Policy
 from trimtab.spaces.actions import Choices
-from trimtab.spaces.control import Control
+from trimtab.spaces.stage import Stage as Control
 from trimtab.spaces.observations import Field
 
 TOLERANCE = 1e-4

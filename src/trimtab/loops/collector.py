@@ -15,13 +15,17 @@ from trimtab.core.types import Transition, Tree
 from trimtab.envs.simulators.base import Outcome
 from trimtab.nets.kernels import loading
 from trimtab.nets.kernels.acting import Acting
+from trimtab.policy.chain import Chain, RunningChain
 from trimtab.spaces.interface import Interface
 
 
 class Decision(NamedTuple):
     action: np.ndarray
     """[E, A] what the learner is told."""
-    sent: np.ndarray
+    output: np.ndarray
+    """[E, A] what the policy's stages get."""
+    applied: np.ndarray
+    """[E, A] what they send to the plant."""
     carry: Tree
 
 
@@ -35,8 +39,8 @@ class Collector:
         self._rewriting: Callable[..., Any] = tuple
         if is_native and not agent.learner.chooser:
             self._rewriting = Acting()
-        self.interface = interface
-        self.observation = np.zeros((agent.spec.envs, interface.observation_size), np.float32)
+        self.stages = RunningChain(Chain(interface), agent.spec.envs)
+        self.observation = self.stages.observation
         self.position = np.zeros(agent.spec.envs, np.int32)
         self.carry: Tree = agent.start()
         self.filled = 0
@@ -46,19 +50,18 @@ class Collector:
         """It changes nothing, so a step that fails can be made again."""
         token = rewriting.set(self._rewriting)
         try:
-            made = Decision(
-                *self._act(plan, self.filled, self.carry, self.observation, self.position)
-            )
+            now = self.filled, self.carry, self.observation, self.position
+            action, output, carry = self._act(plan, *now)
         finally:
             rewriting.reset(token)
-        if not math.isfinite(np.vdot(made.action, made.action)):
+        if not math.isfinite(np.vdot(action, action)):
             raise RunError("the policy's action is not finite. Go on with a lower learning_rate")
-        return made
+        return Decision(action, output, self.stages.act(output), carry)
 
     def record(self, block: Transition, decision: Decision, outcome: Outcome) -> None:
         t = self.filled
         block.observation[t], block.position[t] = self.observation, self.position
-        self.observation[...] = self.interface.push(self.observation, outcome.frame)
+        self.stages.advance(decision.applied, outcome.frame)
         block.action[t], block.next_observation[t] = decision.action, self.observation
         block.reward[t], block.terminated[t], block.truncated[t] = outcome[1:4]
         if block.info.size:

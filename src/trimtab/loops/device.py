@@ -15,6 +15,8 @@ from trimtab.core.types import Array, Clock, Transition, Tree
 from trimtab.envs.episodes import LENGTH, Totals, episode_columns
 from trimtab.envs.simulators.device import DeviceBatch, EpisodeState
 from trimtab.loops.base import Report, Start
+from trimtab.policy.chain import Chain
+from trimtab.spaces.stage import State
 from trimtab.store.trees import fill, flatten
 
 # One call cannot be interrupted, so its work is bounded.
@@ -28,6 +30,7 @@ class World(NamedTuple):
 
     episodes: EpisodeState
     observation: Array
+    stages: State
     position: Array
     totals: Totals
     carry: Tree
@@ -41,7 +44,7 @@ class DeviceLoop:
     ) -> None:
         self.counters = starts[0].counters
         self._agent, self._envs, self._horizon = agent, envs, horizon
-        self._stacked = len(starts) > 1
+        self._chain, self._stacked = Chain(envs.description.interface), len(starts) > 1
         self._block_steps = agent.block * agent.spec.envs
         later = 2**40  # Past any warm-up.
         updates = max(agent.updates_between(later, later + self._block_steps), 1)
@@ -109,7 +112,7 @@ class DeviceLoop:
         episodes, frames = self._envs.reset(jnp.stack([word, numbers], 1))
         return World(
             episodes,
-            description.interface.first(frames),
+            *self._chain.observe(self._chain.start(count), frames),
             np.zeros(count, np.int32),
             Totals.zeros(count, description, np.float32),
             self._agent.start(),
@@ -138,12 +141,13 @@ class DeviceLoop:
         return (state, world), (tables, sums, world.fault)
 
     def _step(self, world: World, plan: Plan, t: Array, tick: Array) -> tuple[World, Tree]:
-        interface = self._envs.description.interface
-        action, sent, carry = self._agent.act(
+        chain = self._chain
+        action, output, carry = self._agent.act(
             plan, t, world.carry, world.observation, world.position
         )
-        episodes, outcome = self._envs.step(world.episodes, sent)
-        observation = interface.push(world.observation, outcome.frame)
+        applied = chain.act(world.stages, output)
+        episodes, outcome = self._envs.step(world.episodes, applied)
+        observation, stages = chain.observe(chain.track(world.stages, applied), outcome.frame)
         row = Transition(
             world.observation, action, outcome.reward, observation,
             outcome.terminated, outcome.truncated, world.position,
@@ -156,14 +160,15 @@ class DeviceLoop:
 
         def restart() -> Tree:
             fresh, frames = self._envs.reset(episodes.key + np.array([0, len(ended)], np.uint32))
-            begun = fresh, interface.first(frames)
-            return self._envs.select(ended, begun, (episodes, observation))
+            begun = fresh, *chain.observe(chain.start(len(ended)), frames)
+            return self._envs.select(ended, begun, (episodes, observation, stages))
 
         # Resetting can cost as much as stepping, and most steps end no episode.
-        episodes, observation = jax.lax.cond(ended.any(), restart, lambda: (episodes, observation))
+        going_on = episodes, observation, stages
+        episodes, observation, stages = jax.lax.cond(ended.any(), restart, lambda: going_on)
         position = jnp.where(ended, 0, world.position + 1)
         fault = _first_fault(world.fault, tick, action, outcome.frame, outcome.reward[:, None])
-        world = World(episodes, observation, position, totals.without(ended), carry, fault)
+        world = World(episodes, observation, stages, position, totals.without(ended), carry, fault)
         return world, (row, table)
 
     def _explain(self, fault: np.ndarray) -> str | None:

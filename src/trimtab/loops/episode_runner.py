@@ -67,7 +67,7 @@ class EpisodeRunner:
             if frames is None:
                 self.position[self._waiting] = -1
             else:
-                self.observation[self._waiting] = self._interface.first(frames)
+                self.collector.stages.begin(self._waiting, frames)
                 if self._waiting[0] == 0 and self.simulators.independent:
                     self.change_check.begin(seeds[0], frames[0], self.changes)
             self._began[self._waiting] = time.perf_counter()
@@ -79,20 +79,20 @@ class EpisodeRunner:
         If a simulator fails, all is left as it was before the step. After `abandon`, the same
         step can be made again, and only the failed ones take it, in their next episodes.
         """
-        actions = decision.sent
+        actions = decision.applied
         try:
             outcome = self._outside(self.simulators.step, actions, self._behind)
         except EpisodeFailure as failure:
             self._behind = np.isin(range(len(actions)), list(failure.causes))
             raise
         self._behind = None
-        self._journal.append(actions.copy())
-        self.change_check.add(actions[0], outcome)
+        self._journal.append(decision.output.copy())
+        self.change_check.add(decision.output[0], outcome)
         self.collector.record(block, decision, outcome)
         self._totals = self._totals.after(outcome)
         if self.simulators.gaps:
             fresh = self.position == 0
-            self.observation[fresh] = self._interface.first(outcome.frame[fresh])
+            self.collector.stages.begin(fresh, outcome.frame[fresh])
             self._totals = self._totals.without(fresh)
         ended = outcome.terminated | outcome.truncated
         return self._finish(ended, outcome) if np.count_nonzero(ended) else None
@@ -143,23 +143,31 @@ class EpisodeRunner:
         return int((running & ~replayed).sum())
 
     def _replay(self, chosen: np.ndarray) -> np.ndarray:
-        """Which of the chosen [E] episodes reach their saved observation and return again."""
+        """Play the chosen [E] episodes again, which also brings back the state of the stages.
+
+        Return which of them reach their saved observation and return.
+        """
         if not (self.simulators.independent and chosen.any()):
             return np.zeros_like(chosen)
         indices = np.flatnonzero(chosen).tolist()
-        observation, returns = self.observation.copy(), np.zeros(len(chosen))
+        stages, saved, returns = (
+            self.collector.stages,
+            self.observation.copy(),
+            np.zeros(len(chosen)),
+        )
         self._remake(indices)
         frames = self.simulators.reset(indices, self._seeds(indices))
-        observation[indices] = self._interface.first(frames)
-        for done, actions in enumerate(self._journal):
+        assert frames is not None
+        stages.begin(indices, frames)
+        for done, outputs in enumerate(self._journal):
             # All episodes end at the journal's end, so each joins in at its own length from there.
             running = chosen & (self.position >= len(self._journal) - done)
-            outcome = self.simulators.step(actions, running)
+            outcome = self.simulators.step(actions := stages.act(outputs), running)
             self.simulators.description.meter.steps += self._interface.action_repeat
-            observation[running] = self._interface.push(observation, outcome.frame)[running]
+            stages.advance(actions, outcome.frame, running)
             returns[running] += outcome.reward[running]
             chosen = chosen & ~(running & (outcome.terminated | outcome.truncated))
-        same = (observation == self.observation).all(1) & (returns == self._totals.reward)
+        same = (saved == self.observation).all(1) & (returns == self._totals.reward)
         return np.logical_and(chosen, same)
 
     def _apply_changes(self) -> None:

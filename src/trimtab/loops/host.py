@@ -62,11 +62,12 @@ class HostLoop:
         return episodes | flatten(self._in_hand())
 
     def _step(self) -> np.ndarray | None:
-        runner, block, t = self._runner, self._train_step.block, self._collector.filled
+        runner, collector = self._runner, self._collector
+        block, t = self._train_step.block, collector.filled
         while True:
             try:
                 runner.start_episodes()
-                decision = self._collector.decide(self._train_step.plan)
+                decision = collector.decide(self._train_step.plan)
                 episodes = runner.step(decision, block)
                 break
             except EpisodeFailure as failure:
@@ -79,7 +80,8 @@ class HostLoop:
         self.counters.step += len(decision.action) - gaps
         if self._on_step is not None:
             row = Transition(*(field[t] for field in block[:8]))
-            told = decision.sent if self._agent.learner.chooser else decision.action
+            is_changed = self._agent.learner.chooser or collector.stages.chain.interface.stages
+            told = decision.applied if is_changed else decision.action
             self._on_step(self.counters.step, row, told)
         return episodes
 

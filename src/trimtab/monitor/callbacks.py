@@ -94,11 +94,10 @@ class Listener:
     def on_step(self, step: int, row: Transition, action: np.ndarray) -> None:
         data = {name: getattr(row, name).copy() for name in Transition._fields[:7]}
         interface = self._description.interface
-        applied = row.next_observation[:, interface.last_action] if interface.control else action
-        data["action"] = interface.bounds.decode(applied)
+        data["action"] = interface.bounds.decode(action)
         for name in "observation", "next_observation":
             raw = data[name] + self._origins if self._origins.any() else data[name]
-            data[name] = raw[:, : interface.observation_size - interface.added]
+            data[name] = interface.without_features(raw)
         flags = {name: data[name].astype(bool) for name in ("terminated", "truncated")}
         self._tell("step", step, data | flags)
 

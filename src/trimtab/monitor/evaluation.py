@@ -13,12 +13,15 @@ from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs.playing import Played, play
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.monitor.traces import Trace
+from trimtab.policy.ranges import TrainedRanges
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import figure
 from trimtab.store import secrets
 
 
 class Actor(Protocol):
+    @property
+    def ranges(self) -> TrainedRanges | None: ...
     def act_in(self, theirs: Interface, stacked: np.ndarray, /) -> np.ndarray: ...
 
 
@@ -169,7 +172,7 @@ def evaluate(
         batch = list(seeds[first : first + count])
         while True:
             try:
-                played = play(simulators, batch, act, cap, record, outlast=True)
+                played = play(simulators, batch, act, cap, record, True, policy.ranges)
                 break
             except EpisodeFailure as failure:  # A reset failed, so the policy has not acted yet.
                 for index in {min(index, len(batch) - 1) for index in failure.causes}:

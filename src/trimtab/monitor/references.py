@@ -13,6 +13,7 @@ from trimtab.envs.checks.trials import Trials
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.source import Source
 from trimtab.monitor.evaluation import Actor, Evaluation, evaluate
+from trimtab.policy.stages.correction import Correction
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.interface import Actions, Interface
 
@@ -22,6 +23,7 @@ class _Blind(NamedTuple):
 
     action: Callable[[], np.ndarray]
     """Gives the action [A] to send."""
+    ranges: None = None
 
     def act_in(self, theirs: Interface, stacked: np.ndarray) -> np.ndarray:
         return np.array([self.action() for _ in stacked], np.float32)
@@ -59,7 +61,7 @@ def evaluate_baseline(
     """Plays the user's controller, free of the policy's action repeat and rate limit."""
     if source.baseline is None:
         raise UsageError("The run has no baseline. Name one: --baseline file.py:name")
-    alone = replace(source, residual=True, memory=False, rate_limit=None, action_repeat=1, stack=1)
+    alone = replace(source, stages=(Correction(residual=True),), action_repeat=1, stack=1)
     with closing(alone.open(1)) as simulators:
         no_correction = np.zeros(simulators.description.interface.action_size)
         actor, repeat = _Blind(lambda: no_correction), source.action_repeat

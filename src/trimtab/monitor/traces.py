@@ -41,8 +41,7 @@ class Trace:
     def of(cls, episode: Trajectory, seed: int, description: Description) -> "Trace":
         interface, frames, sent = description.interface, episode.frames, episode.actions
         observed = Signals(interface, description.observation_names).observed
-        applied = frames[1:, interface.last_action] if interface.control else sent
-        actions = interface.bounds.flat(interface.bounds.decode(applied), (len(sent),)).T
+        actions = interface.bounds.flat(interface.bounds.decode(sent), (len(sent),)).T
         return cls(
             seed,
             interface.action_repeat * np.arange(len(sent)),

@@ -1,1 +1,1 @@
-"""A trained policy, and its file."""
+"""The policy: its stages, its one step, and its file. It needs only NumPy and safetensors."""

@@ -93,17 +93,27 @@ class Baseline:
 
     def _action(self, controller: Any, observation: Any) -> np.ndarray:
         """The controller's action [M] in the environment's units."""
-        action = _guarded(controller, observation)
-        try:
-            flat = self._bounds.flat(action).copy()
-        except (TypeError, ValueError, LookupError):
-            flat = np.full(math.prod(self._bounds.shape), math.nan)
-        wanted, fits = f"{len(flat)} finite number(s)", math.isfinite(flat.sum())
-        if isinstance(mixed := self._bounds, Mixed):
-            wanted, fits = str(mixed), fits and mixed.allows(flat)[mixed.is_discrete].all()
-        if not fits:
-            raise UsageError(f"The baseline should return {wanted}, but returned {action!r:.200}")
-        return flat
+        return flat_action(_guarded(controller, observation), self._bounds)
+
+    def completed(self, encoded: np.ndarray, observation: Any, is_first: bool) -> np.ndarray:
+        """Append the action for an observation to its encoded fields, which makes a reading."""
+        if is_first:
+            self.reset()
+        return np.concatenate([encoded, self(observation)])
+
+
+def flat_action(action: Any, bounds: Actions) -> np.ndarray:
+    """Check what a baseline returned, and give it as [M] in the environment's units."""
+    try:
+        flat = bounds.flat(action).copy()
+    except (TypeError, ValueError, LookupError):
+        flat = np.full(math.prod(bounds.shape), math.nan)
+    wanted, fits = f"{len(flat)} finite number(s)", math.isfinite(flat.sum())
+    if isinstance(bounds, Mixed):
+        wanted, fits = str(bounds), fits and bounds.allows(flat)[bounds.is_discrete].all()
+    if not fits:
+        raise UsageError(f"The baseline should return {wanted}, but returned {action!r:.200}")
+    return flat
 
 
 def _owner(controller: Any) -> Any:

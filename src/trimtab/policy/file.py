@@ -14,6 +14,7 @@ from trimtab.core.files import load_tensors, reading, save_tensors
 from trimtab.core.stored import typed
 from trimtab.policy.layers import read_chooser, read_layers, write_chooser, write_layers
 from trimtab.policy.loaded import AnyPolicy, Policy, TeamPolicy
+from trimtab.policy.stored import known_extremes, read_interface
 from trimtab.policy.validate import check_interface, check_policy
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
@@ -54,9 +55,11 @@ def load_policy(
     path = _file(Path(path), best)
     tensors, header = load_tensors(path, "policy")
     with reading(path):
-        interface = Interface.from_dict(header["interface"], tensors.pop(TABLE, None))
+        interface = read_interface(header["interface"], tensors.pop(TABLE, None))
         check_interface(interface)
         about = header["about"]
+        if header["format"] < 3 and not interface.team:
+            tensors |= known_extremes(tensors, header["layers"])
         json.dumps(about, ensure_ascii=False).encode()
         typed(tuple[str, int], [about["algorithm"], about["step"]])
         for key in "wrappers", "observation_names", "action_names":
@@ -93,7 +96,7 @@ def stored_interface(path: Path) -> Interface:
     """That of a policy file, or of a run's latest."""
     tensors, header = load_tensors(file := path if path.is_file() else path / LATEST, "policy")
     with reading(file):
-        check_interface(interface := Interface.from_dict(header["interface"], tensors.get(TABLE)))
+        check_interface(interface := read_interface(header["interface"], tensors.get(TABLE)))
     return interface
 
 

@@ -2,21 +2,23 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from trimtab.core.errors import RunError, TrimtabError, UsageError
 from trimtab.core.protocols import Layer, forward
+from trimtab.core.types import Array
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.layers import Standardize
 from trimtab.nets.vision import Vision
-from trimtab.policy.baseline import Baseline
+from trimtab.policy.baseline import Baseline, flat_action
+from trimtab.policy.chain import Chain
 from trimtab.policy.ranges import TrainedRanges
 from trimtab.policy.sampling import drawn_action
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import show
+from trimtab.spaces.stage import State
 
 
 class Policy:
@@ -38,21 +40,22 @@ class Policy:
         self.chooser = chooser
         self.about = about
         """The algorithm, the step and, if it was evaluated there, the return."""
-        self._stacked: np.ndarray | None = None
-        self._state = interface.control.start() if interface.control else np.empty(0)
+        self.ranges = TrainedRanges(interface, weights, about.get("observation_names", ()))
+        self.chain = Chain(interface, self.ranges)
+        self._state = self.chain.start()
         self._baseline: Baseline | None = None
         self._far = [field for field in interface.fields if field.origin]
-        self._frame: np.ndarray | None = None
         self._has_warned = False
-
-    @cached_property
-    def ranges(self) -> TrainedRanges:
-        return TrainedRanges(self.interface, self.weights, self.about.get("observation_names", ()))
 
     @property
     def outside(self) -> int:
         """0, or 1 + the index of the last call's first input that was far outside its range."""
-        return 0 if self._frame is None else self.ranges.first_outside(self._frame)
+        return int(self._state.get("outside", [0])[0])
+
+    @property
+    def rejected(self) -> int:
+        """0, or 1 + the index of the last call's first input that was kept out of the state."""
+        return int(self._state.get("rejected", [0])[0])
 
     @property
     def action_repeat(self) -> int:
@@ -61,7 +64,7 @@ class Policy:
 
     @property
     def is_residual(self) -> bool:
-        return bool(self.interface.control and self.interface.control.residual)
+        return self.interface.takes_baseline
 
     def correcting(self, baseline: Any) -> "Policy":
         """Gives a residual policy the controller that it was trained on."""
@@ -70,20 +73,32 @@ class Policy:
         self._baseline = Baseline(baseline, self.interface.bounds)
         return self
 
-    def __call__(self, observation: Any) -> Any:
-        return self._act(observation, None)
+    def __call__(self, observation: Any, *, baseline_action: Any = None) -> Any:
+        """Return the noise-free action. `baseline_action` saves a residual asking its baseline."""
+        return self._act(observation, baseline_action, None)
 
     def sample(self, observation: Any, rng: np.random.Generator | None = None) -> Any:
-        """An action from the distribution of SAC's or PPO's policy."""
+        """Draw an action from the distribution of SAC's or PPO's policy."""
         if not {"log_std", "log_std.weight"} & self.weights.keys():
             raise UsageError(
                 f"A policy of {self.about['algorithm']} has no distribution to sample."
             )
-        return self._act(observation, np.random.default_rng(rng))
+        return self._act(observation, None, np.random.default_rng(rng))
 
-    def _act(self, observation: Any, rng: np.random.Generator | None) -> Any:
+    def step(
+        self, state: State, reading: Array, rng: np.random.Generator | None = None
+    ) -> tuple[Array, State]:
+        """Map a state and a reading to what the interface decodes, and to the next state.
+
+        This pure function is the whole policy, and the exports are traced from it.
+        """
+        observation, state = self.chain.observe(state, reading)
+        action = self.chain.act(state, self.unit_actions(observation, rng))
+        return action, self.chain.track(state, action)
+
+    def _act(self, observation: Any, baseline_action: Any, rng: np.random.Generator | None) -> Any:
         try:
-            frame = self.interface.encode(observation)
+            reading = self.interface.encode(observation)
             for field in self._far:
                 if getattr(field.find(observation), "dtype", None) == np.float32:
                     raise UsageError(
@@ -91,25 +106,29 @@ class Policy:
                     )
         except TrimtabError as error:
             raise UsageError(f"This policy cannot take the observation: {error}.") from None
-        self._frame = frame
-        self._warn_of_new_values(frame)
-        if self.interface.control:
-            if self.is_residual and self._baseline is None:
-                raise UsageError(
-                    "This policy corrects your controller, and a file holds no code. "
-                    "Pass the controller: load_policy(path, baseline=PID())"
-                )
-            baseline = self._baseline(observation) if self._baseline else None
-            return self.interface.bounds.decode(self.step(self._state, frame, baseline, rng))
-        if self.interface.stack > 1:
-            before = self.interface.first(frame) if self._stacked is None else self._stacked
-            frame = self._stacked = self.interface.push(before, frame)
-        return self.interface.bounds.decode(self.unit_actions(frame, rng))
+        if self.is_residual or baseline_action is not None:
+            reading = np.concatenate([reading, self._baseline_action(observation, baseline_action)])
+        action, self._state = self.step(self._state, reading, rng)
+        if self.outside:
+            self._warn_of_new_values(reading)
+        return self.interface.bounds.decode(action)
+
+    def _baseline_action(self, observation: Any, given: Any) -> np.ndarray:
+        if not self.is_residual:
+            raise UsageError("baseline_action applies only to a policy trained with residual.")
+        if given is not None:
+            return self.interface.bounds.encode(flat_action(given, self.interface.bounds))
+        if self._baseline is None:
+            raise UsageError(
+                "This policy corrects your controller, and a file holds no code. "
+                "Pass the controller: load_policy(path, baseline=PID())"
+            )
+        return self._baseline(observation)
 
     def batch(self, observations: Any) -> Any:
         """Many actions at once. Each array of the observations has a first axis of N."""
         interface = self.interface
-        if interface.control or interface.stack > 1:
+        if interface.has_state:
             raise UsageError("This policy remembers earlier steps, so call it once for each.")
         try:
             frames = interface.encode_many(observations)
@@ -129,23 +148,9 @@ class Policy:
 
     def reset(self) -> None:
         """Forgets the past, and resets any baseline. Call it when an episode starts."""
-        self._stacked, self._frame, self._state[:] = None, None, 0
+        self._state = self.chain.start()
         if self._baseline:
             self._baseline.reset()
-
-    def step(
-        self,
-        state: np.ndarray,
-        frame: np.ndarray,
-        baseline: np.ndarray | None,
-        rng: np.random.Generator | None = None,
-    ) -> np.ndarray:
-        """Through its control, whose state moves on. Actions [A] are in [-1, 1] units."""
-        control = self.interface.control
-        assert control
-        features = control.observe(state, frame, baseline)
-        output = self.unit_actions(np.concatenate([frame, features]), rng)
-        return control.act(state, features, output)
 
     def unit_actions(
         self, stacked: np.ndarray, rng: np.random.Generator | None = None
@@ -154,7 +159,7 @@ class Policy:
         seen = forward(self.preprocessor, self.weights, stacked)
         arguments = self.actor, self.weights, seen
         actions: np.ndarray = forward(*arguments) if rng is None else drawn_action(*arguments, rng)
-        if np.count_nonzero(np.isnan(actions)):
+        if isinstance(actions, np.ndarray) and np.count_nonzero(np.isnan(actions)):
             raise RunError("The policy's action is NaN, and was not sent.")
         if self.chooser is not None:
             seen, stacked, point = np.atleast_2d(seen, stacked, actions)
@@ -177,6 +182,7 @@ class TeamPolicy:
         self.agents = agents
         """Each agent's own policy."""
         self.about = about
+        self.ranges = None
         # Agents that share a policy share its weights, which are stored once.
         owners = {id(agent.weights): agent for agent in agents.values()}
         numbers = {key: number for number, key in enumerate(owners)}

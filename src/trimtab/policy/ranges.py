@@ -1,4 +1,4 @@
-"""The range of each input in training, and the test for a reading far outside it."""
+"""The range of each input in training, and the bounds that readings are screened by."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,12 @@ from trimtab.spaces.observations import LARGEST, Field
 
 MARGIN = 0.25
 """A reading is far outside its range once it is beyond it by this share of its width."""
+IMPOSSIBLE = 5
+"""A reading is impossible once it is this many widths beyond anything that training saw."""
+TRAINED = "observation.low", "observation.high"
+"""The weights that hold the range, as far as the network can tell readings apart."""
+EXTREMES = "observation.min", "observation.max"
+"""The weights that hold the lowest and highest readings of training, outliers included."""
 
 
 class Input(NamedTuple):
@@ -35,17 +41,26 @@ class Input(NamedTuple):
 
 
 class TrainedRanges:
-    """Pictures and an agent's identity are not among the inputs."""
+    """The bounds [2, F] of the F public numbers that a plant gives, and their inputs.
+
+    Pictures and an agent's identity are not among the inputs.
+    """
 
     def __init__(self, interface: Interface, weights: Weights, names: Sequence[str] = ()) -> None:
-        self.are_known = "observation.low" in weights and "observation.high" in weights
+        self.are_known = weights.keys() >= set(TRAINED)
         size, given = interface.layout.numbers - interface.added, iter(names)
-        ends = np.full((2, size), [[-LARGEST], [LARGEST]])
-        if self.are_known:
-            stacked = np.array([weights["observation.low"], weights["observation.high"]], float)
-            ends = stacked[:, -interface.layout.numbers :][:, :size]
+        unbounded = np.full((2, size), [[-LARGEST], [LARGEST]])
+
+        def of_newest_frame(pair: tuple[str, str]) -> np.ndarray:
+            if not weights.keys() >= set(pair):
+                return unbounded.copy()
+            return np.array([weights[n] for n in pair], float)[:, -interface.layout.numbers :][
+                :, :size
+            ]
+
+        ends = of_newest_frame(TRAINED)
         self.inputs: list[Input] = []
-        self.owners = np.zeros(size, int)
+        self.owners = np.zeros(size, np.float32)
         """For each column of a frame, 1 + the index of its input."""
         for field, span in interface.spans:
             if field.constant is not None:
@@ -58,27 +73,20 @@ class TrainedRanges:
                     name = next(given, None) or field.name + "".join(f"[{n}]" for n in index)
                     trained = pairs[element] if self.are_known else None
                     self.inputs.append(Input(name, field, element, trained))
-        low, high = ends
-        margin = MARGIN * (high - low) + 4 * np.finfo(np.float32).eps * abs(high)
-        self.least, self.most = np.array([low - margin, high + margin], np.float32)
-        """For each column of a frame."""
-        is_fixed = [False, *(each.constant is not None for each in self.inputs)]
-        self._fixed = np.flatnonzero(np.array(is_fixed)[self.owners])
+        widths = np.array([[-1], [1]]) * (ends[1] - ends[0])
+        rounding = np.array([[-4], [4]]) * np.finfo(np.float32).eps * abs(ends[1])
+        self.usual = (ends + MARGIN * widths + rounding).astype(np.float32)
+        # An input that never varied has no width to judge by, and the network ignores it.
+        possible = np.where(widths, of_newest_frame(EXTREMES) + IMPOSSIBLE * widths, unbounded)
+        self.possible = (possible + rounding).astype(np.float32)
+        self.typical = ends.mean(0).astype(np.float32)
 
-    def first_outside(self, frame: np.ndarray) -> int:
-        """0, or 1 + the index of the first input of a frame that is far outside its range."""
-        found = self._outside(frame, np.arange(len(self.owners)))
-        return int(found[0]) if len(found) else 0
-
-    def first_moved(self, frames: np.ndarray) -> Input | None:
-        """The first input that never varied in training, and differs in these frames [..., F]."""
-        found = self._outside(frames, self._fixed) if len(self._fixed) else self._fixed
-        return self.inputs[found[0] - 1] if len(found) else None
-
-    def _outside(self, frames: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        numbers = frames[..., columns]
-        is_far = (numbers < self.least[columns]) | (numbers > self.most[columns])
-        return self.owners[columns[is_far.nonzero()[-1]]]
+    def first_moved(self, readings: np.ndarray) -> Input | None:
+        """Find the first input that never varied in training, and differs in readings [..., F]."""
+        numbers = readings[..., : len(self.owners)]
+        columns = ((numbers < self.usual[0]) | (numbers > self.usual[1])).nonzero()[-1]
+        found = (self.inputs[int(owner) - 1] for owner in np.unique(self.owners[columns]))
+        return next((each for each in found if each.constant is not None), None)
 
 
 def _own_ranges(field: Field, ends: np.ndarray) -> list[tuple[float, float]]:

@@ -17,9 +17,9 @@ from trimtab.nets.search import MOST_ON_AN_AXIS, MOST_RATED, GridSearch
 from trimtab.nets.vision import Vision
 from trimtab.policy.layers import BODY_LAYERS, flattened
 from trimtab.policy.loaded import Policy
+from trimtab.policy.ranges import EXTREMES, TRAINED
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.camera import LONGEST_SIDE, Camera
-from trimtab.spaces.control import Control
 from trimtab.spaces.interface import MOST_ACTIONS, MOST_AGENTS, MOST_OBSERVED, Actions, Interface
 from trimtab.spaces.mixed import MOST_OPTIONS, Mixed
 from trimtab.spaces.observations import Field
@@ -47,9 +47,7 @@ def check_interface(interface: Interface) -> None:
         paths = [".".join(map(str, f.path)) for f in agent.fields if f.constant is None]
         require(0 < len(paths) == len(set(paths)), "fields share a path")
         _check_actions(agent.bounds)
-        if agent.control:
-            require(not interface.team, "a team has a control")
-            _check_control(agent.control, agent)
+        require(not (interface.team and agent.stages), "a team has stages")
     size = sum(agent.observation_size for agent in interface.each)
     require(size <= MOST_OBSERVED, f"it claims observations of over {MOST_OBSERVED:,} numbers")
 
@@ -76,10 +74,10 @@ def check_policy(policy: Policy) -> None:
     require(_output(body, weights, seen) == wanted, "its actions do not fit")
     require(policy.chooser or not isinstance(interface.bounds, Choices), "it has no chooser")
     require(not (policy.chooser and isinstance(interface.bounds, Mixed)), "it has a chooser")
-    for name in sorted({"observation.low", "observation.high"} & weights.keys()):
+    for name in sorted({*TRAINED, *EXTREMES} & weights.keys()):
         fits = weights[name].shape == (layout.stack * layout.numbers,)
         require(fits and np.isfinite(weights[name]).all(), f"{name} does not fit")
-    require(not (policy.chooser and interface.control), "it has a chooser and a control")
+    require(not (policy.chooser and interface.stages), "it has a chooser and stages")
     if policy.chooser:
         _check_chooser(policy.chooser, critic_weights(weights), seen, interface.bounds)
 
@@ -165,21 +163,6 @@ def _check_actions(actions: Actions) -> None:
         fits = actions.dtype[0] != "f" and np.iinfo(actions.dtype).min <= actions.first
         fits = fits and abs(actions.first) + actions.count < 2**31
         require(fits and not actions.shape, "its first action does not fit")
-
-
-def _check_control(control: Control, interface: Interface) -> None:
-    sizes = sum(field.size for field in interface.fields), interface.action_size
-    is_plain = interface.stack == 1 and not any(field.camera for field in interface.fields)
-    fits = (control.numbers, control.actions) == sizes and not isinstance(interface.bounds, Choices)
-    fits = fits and (
-        isinstance(interface.bounds, Bounds) or not (control.residual or control.rate_limit)
-    )
-    require(
-        is_plain and fits and len(control.rate_limit) in (0, sizes[1]), "its control does not fit"
-    )
-    shares = [*control.filters, control.residual / 2, *(n / 2 for n in control.rate_limit)]
-    are_shares = all(0 <= share <= 1 for share in shares)
-    require(are_shares and len(control.filters) <= 100, "its control is impossible")
 
 
 def _check_chooser(chooser: Chooser, critic: Weights, seen: int, actions: Actions) -> None:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from trimtab.core.backend import jnp
 from trimtab.core.fields import Needs, setting
 from trimtab.core.types import Array, Goals, Transition
@@ -65,4 +67,7 @@ class Hindsight:
         for span in self.goals.desired:
             new = jnp.where(chosen[..., None], goal, observation[..., span])
             observation = observation.at[..., span].set(new)
+        if self.goals.trends:  # The new goal has stood still.
+            is_trend = np.isin(range(observation.shape[-1]), self.goals.trends)
+            observation = jnp.where(chosen[..., None] & is_trend, 0, observation)
         return observation

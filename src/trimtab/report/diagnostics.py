@@ -61,7 +61,7 @@ def from_checkpoint(
     if states is not None and names:
         newest = states[:, -interface.layout.numbers :] + _origins(interface)
         yield _states(newest[:, : len(names)], names, source)
-        if not (interface.layout.pictures or interface.control):
+        if not (interface.layout.pictures or interface.added):
             yield _map(policy, states, names, dimensions or range(min(len(names), 2)))
 
 

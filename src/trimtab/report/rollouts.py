@@ -84,7 +84,14 @@ def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
 
 def _recorded(policy: AnyPolicy, simulators: Simulators, number: int) -> Recording:
     interface = simulators.description.interface
-    seeds = [episode_seed(0, Stream.TEST_EPISODES, number)]
-    played = play(simulators, seeds, lambda _, x: policy.act_in(interface, x), MOST_STEPS, True)
-    frames, sent, rewards, terminated, *_ = played.first
-    return Recording(frames, interface.bounds.as_learned(sent), rewards, terminated)
+    seeds, seen, outputs = [episode_seed(0, Stream.TEST_EPISODES, number)], [], []
+
+    def act(_: int, stacked: np.ndarray) -> np.ndarray:
+        seen.append(stacked[0, -interface.frame_size :].copy())
+        outputs.append(policy.act_in(interface, stacked))
+        return outputs[-1]
+
+    played = play(simulators, seeds, act, MOST_STEPS, True, ranges=policy.ranges)
+    frames = np.array([*seen, played.last_observations[0, -interface.frame_size :]])
+    actions = interface.bounds.as_learned(np.array(outputs)[:, 0])
+    return Recording(frames, actions, played.first.rewards, played.first.terminated)

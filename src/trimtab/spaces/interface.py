@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trimtab.core.errors import UsageError
-from trimtab.core.stored import from_json, typed
-from trimtab.core.types import Array, Spec, namespace
+from trimtab.core.types import Spec
 from trimtab.spaces.actions import Bounds, Choices
-from trimtab.spaces.control import Control
 from trimtab.spaces.layout import Layout
 from trimtab.spaces.mixed import Mixed
 from trimtab.spaces.observations import Field, nested, show
 from trimtab.spaces.roster import Group, Roster
+from trimtab.spaces.stage import FROM_ACTIONS, Stage
 
 MOST_OBSERVED, MOST_ACTIONS, MOST_AGENTS = 2**24, 10_000, 1_000
 """The first two count numbers: in all agents' stacked observations, and in one action."""
@@ -43,8 +42,8 @@ class Interface:
     action_repeat: int = 1
     team: tuple[Member, ...] = ()
     """Its agents, by group. A team's one field is a `Roster`'s frame."""
-    control: Control | None = None
-    """Its features end a frame. `encode` gives what comes before them."""
+    stages: tuple[Stage, ...] = ()
+    """What lies between the plant and the network. Their features follow a frame's numbers."""
 
     @classmethod
     def of_team(cls, members: Sequence[Member]) -> "Interface":
@@ -53,28 +52,11 @@ class Interface:
         team = cls((), bounds, 1, members[0].interface.action_repeat, tuple(members))
         return replace(team, fields=(Field((), (team.roster.frame_size,)),))
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any], table: Array = None) -> "Interface":
-        """The inverse of `as_dict`, after a trip through JSON. `table` is that of `Choices`."""
-        if members := stored.get("team"):
-            return cls.of_team([
-                Member(typed(str | int, name), typed(int, group), cls.from_dict(agent, table))
-                for name, group, agent in members
-            ])  # fmt: skip
-        actions = stored["bounds"]
-        bounds: Actions
-        if "low" in actions:
-            bounds = from_json(Bounds, actions)
-        elif "parts" in actions:
-            bounds = from_json(Mixed, actions)
-        else:
-            bounds = from_json(Choices, actions, table=table)
-        rest = {key: stored[key] for key in ("fields", "stack", "action_repeat")}
-        control = stored.get("control") and from_json(Control, stored["control"])
-        return from_json(cls, rest, bounds=bounds, control=control or None)
-
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self, dict_factory=lambda items: {k: v for k, v in items if k != "table"})
+        spaces = replace(self, stages=(), team=())
+        own = asdict(spaces, dict_factory=lambda items: {k: v for k, v in items if k != "table"})
+        team = [[name, group, agent.as_dict()] for name, group, agent in self.team]
+        return own | {"team": team, "stages": [stage.as_dict() for stage in self.stages]}
 
     @cached_property
     def roster(self) -> Roster:
@@ -110,23 +92,54 @@ class Interface:
         return replace(self, fields=tuple(f for f in self.fields if not f.privileged))
 
     @property
+    def has_state(self) -> bool:
+        """Whether an action depends on earlier steps."""
+        return self.stack > 1 or any(stage.sizes for stage in self.stages)
+
+    @property
+    def takes_baseline(self) -> bool:
+        return any(stage.takes_baseline for stage in self.stages)
+
+    @cached_property
+    def fields_size(self) -> int:
+        """The numbers that `encode` gives."""
+        return sum(field.size for field in self.fields)
+
+    @property
+    def reading_size(self) -> int:
+        """The numbers that a plant gives at each step: the fields, then any baseline's action."""
+        return self.fields_size + self.action_size * self.takes_baseline
+
+    @cached_property
     def added(self) -> int:
-        """The numbers of a frame that are not the environment's."""
-        return self.control.size if self.control else 0
+        """The features that stages add to a frame."""
+        return sum(len(stage.sources) for stage in self.stages)
 
     @property
     def frame_size(self) -> int:
-        return sum(field.size for field in self.fields) + self.added
+        return self.fields_size + self.added
+
+    @property
+    def features(self) -> slice:
+        """Where a frame has the features of stages."""
+        return slice(self.layout.all_numbers - self.added, self.layout.all_numbers)
+
+    @cached_property
+    def sources(self) -> np.ndarray:
+        """For each number of a frame, the column that it is made of, or `FROM_ACTIONS`."""
+        found, first = list(range(self.features.start)), self.layout.privileged
+        for stage in self.stages:
+            found += [n if n == FROM_ACTIONS else found[first + n] for n in stage.sources]
+        return np.array(found, int)
 
     @property
     def last_action(self) -> slice:
-        """Where a frame has the action that led to it, if there is a `control`."""
-        start = self.frame_size - self.added
-        return slice(start, start + self.action_size)
+        """Where a frame with features has the action that led to it."""
+        return slice(self.features.start, self.features.start + self.action_size)
 
     @property
     def spans(self) -> list[tuple[Field, slice]]:
-        """Each field, and its place in a frame."""
+        """Each field, and its place in a reading."""
         stops = accumulate(field.size for field in self.fields)
         return [(f, slice(stop - f.size, stop)) for f, stop in zip(self.fields, stops, strict=True)]
 
@@ -163,6 +176,11 @@ class Interface:
             raise UsageError("the batch is empty")
         return self.encode(observations, (count,), "row")
 
+    def without_features(self, stacked: np.ndarray) -> np.ndarray:
+        """Drop the features of stages from rows [N, ...] of one frame or several."""
+        frames = stacked.reshape(len(stacked), -1, self.frame_size)
+        return np.delete(frames, self.features, -1).reshape(len(stacked), -1)
+
     def decode(self, stacked: np.ndarray) -> Any:
         """A stack [..., D] with no pictures -> its newest observation, in the user's form."""
         frame = stacked[..., stacked.shape[-1] - self.frame_size :]
@@ -172,17 +190,7 @@ class Interface:
     def origins(self) -> np.ndarray:
         """[F] what was taken off each number of a frame."""
         parts = [field.raw(np.zeros(field.size)) for field in self.fields]
-        return np.concatenate([*parts, np.zeros(self.added)])
-
-    def first(self, frame: Array) -> Array:
-        """The stack [..., D] at an episode's start: its first frame, repeated."""
-        return namespace(frame).concatenate([frame] * self.stack, axis=-1)
-
-    def push(self, stacked: Array, frame: Array) -> Array:
-        """The stack [..., D] after a new frame, oldest first."""
-        if self.stack == 1:
-            return frame
-        return namespace(frame).concatenate([stacked[..., frame.shape[-1] :], frame], axis=-1)
+        return np.concatenate([*parts, np.zeros(self.added)])  # Like features, pixels have none.
 
     def require_same_spaces(self, other: "Interface", mine: str, theirs: str) -> None:
         names, others = ([member.name for member in side.team] for side in (self, other))
@@ -200,12 +208,15 @@ class Interface:
             raise UsageError(
                 f"{mine} gives actions in {self.bounds}, but {theirs} has {other.bounds}."
             )
-        if self.control != other.control:
+        if (ours := self.describe_stages()) != (others_stages := other.describe_stages()):
             raise UsageError(
-                f"{mine} keeps {self.control or 'no state'}, but {theirs} has "
-                f"{other.control or 'none'}. Give the same memory, residual, rate_limit and "
-                "smoothness."
+                f"{mine} keeps {ours or 'no state'}, but {theirs} has {others_stages or 'none'}. "
+                "Give the same memory, residual, rate_limit and smoothness."
             )
+
+    def describe_stages(self) -> str:
+        """Return a text that differs wherever the stages would act differently."""
+        return ", ".join(map(str, self.stages))
 
     def describe_fields(self) -> str:
         return "; ".join(map(str, self.fields))

@@ -18,6 +18,7 @@ from trimtab.core.errors import UsageError
 from trimtab.core.files import discard, load_tensors, reading, save_tensors
 from trimtab.core.types import Array, Tree
 from trimtab.policy.file import stored_interface
+from trimtab.policy.stored import read_interface
 from trimtab.spaces.interface import Interface
 from trimtab.store.trees import fill, flatten
 from trimtab.store.upgrades import upgraded_checkpoint
@@ -55,7 +56,7 @@ class Checkpoint:
         arrays, header = load_tensors(self.folder / STATE, "checkpoint")
         with reading(self.folder / STATE):
             self._pieces = [[int(start), int(stop)] for start, stop in header["pieces"]]
-        return upgraded_checkpoint(arrays, header["format"]), header
+        return upgraded_checkpoint(arrays, header), header
 
     def load_rows(self, rows: Tree) -> Tree:
         """Writes the saved rows into an empty ring on the device, which may be a larger one."""
@@ -133,7 +134,7 @@ def stored_reading(folder: Path) -> Interface | None:
         checkpoint = Checkpoint(place / "checkpoint")
         if checkpoint.exists() and "interface" in (header := checkpoint.load()[1]):
             with reading(checkpoint.folder):
-                return Interface.from_dict(header["interface"])
+                return read_interface(header["interface"])
         with suppress(UsageError):  # Format 1 has it only in the policy, which may be lost.
             return stored_interface(place)
     return None

@@ -10,6 +10,7 @@ from trimtab.core.protocols import Learner
 from trimtab.core.types import Job
 from trimtab.learners.sac import SAC
 from trimtab.learners.td3 import TD3
+from trimtab.policy.stored import read_interface
 
 Arrays = dict[str, np.ndarray]
 
@@ -49,9 +50,9 @@ _TD3_FAST_1: dict[str, Any] = {
 }
 
 
-def upgraded_checkpoint(arrays: Arrays, version: int) -> Arrays:
-    for upgrade in _CHECKPOINT_UPGRADES[version - 1 :]:
-        arrays = upgrade(arrays)
+def upgraded_checkpoint(arrays: Arrays, header: dict[str, Any]) -> Arrays:
+    for upgrade in _CHECKPOINT_UPGRADES[header["format"] - 1 :]:
+        arrays = upgrade(arrays, header)
     return arrays
 
 
@@ -73,7 +74,7 @@ def earlier_defaults(version: int, learner: type[Learner], preset: str, job: Job
     return earlier
 
 
-def _bin_moments(arrays: Arrays) -> Arrays:
+def _bin_moments(arrays: Arrays, header: dict[str, Any]) -> Arrays:
     """Format 1 kept a plain mean and variance of observations, for an agent or for each group."""
     upgraded = dict(arrays)
     for name in arrays:
@@ -87,8 +88,26 @@ def _bin_moments(arrays: Arrays) -> Arrays:
     return upgraded
 
 
-def _add_stages(arrays: Arrays) -> Arrays:
-    return {k.replace("agent/memory/", "agent/stores/"): v for k, v in arrays.items()}
+def _add_stages(arrays: Arrays, header: dict[str, Any]) -> Arrays:
+    """Upgrade format 2, whose loops kept the stack, and whose simulators added the features."""
+    arrays = {name.replace("agent/memory/", "agent/stores/"): x for name, x in arrays.items()}
+    if "loop/observation" in arrays:  # The device loop.
+        started = arrays["loop/position"] > 0
+        arrays["loop/stages/frames"] = arrays["loop/observation"]
+    elif "loop/seen" in arrays:  # An Agent keeps the stack from before the newest frame.
+        started, seen = arrays["loop/counts"][2:] > 0, arrays["loop/seen"]
+        arrays["loop/stages/frames"] = np.roll(seen, len(seen) // header["interface"]["stack"])[
+            None
+        ]
+    else:  # The host loop replays its episodes, and compares the readings of some.
+        if header.get("interface", {}).get("control"):
+            interface = read_interface(header["interface"])
+            size, after = interface.fields_size, interface.last_action.stop
+            kept = np.r_[:size, after : after + interface.reading_size - size]
+            sampled = (name for name in arrays if re.search(r"witness/\w+/frames$", name))
+            arrays |= {name: arrays[name][:, kept] for name in sampled}
+        return arrays
+    return arrays | {"loop/stages/started": started[:, None].astype(np.float32)}
 
 
 _CHECKPOINT_UPGRADES = (_bin_moments, _add_stages)

@@ -28,8 +28,10 @@ from trimtab.loops.collector import Collector, Decision
 from trimtab.loops.packing import assign
 from trimtab.monitor.advice import Advisor
 from trimtab.nets.network import networks_of
+from trimtab.policy.chain import Chain
 from trimtab.policy.file import stored_table
 from trimtab.policy.loaded import AnyPolicy
+from trimtab.policy.stored import read_interface
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.mixed import Mixed
 from trimtab.spaces.observations import show
@@ -89,7 +91,7 @@ class Agent:
             raise UsageError(f"{folder} was made by train, not by Agent.save. Use init_from.")
         agent = cls.__new__(cls)
         table = stored_table(folder) if "count" in header["interface"]["bounds"] else None
-        agent._begin(config, Interface.from_dict(header["interface"], table), folder)
+        agent._begin(config, read_interface(header["interface"], table), folder)
         return agent
 
     @property
@@ -103,13 +105,13 @@ class Agent:
             self._acting_thread = threading.get_ident()
             self._require_idle("act")
             frame, collector = self._encode(observation, "act"), self._collector
-            if collector.position[0]:  # The newest frame may be fresher than the one `observe` got.
-                collector.observation[0, -len(frame) :] = frame
-            else:
-                collector.observation[0] = collector.interface.first(frame)
+            stages = collector.stages
+            # The reading may be fresher than the one that `observe` got.
+            before = stages.tracked if collector.position[0] else stages.chain.start(1)
+            stages.observation[...], stages.state = stages.chain.observe(before, frame[None])
             self._decision, self._is_outdated = collector.decide(self._backlog.plan), False
             self._first = None if self._steps else copy.deepcopy(observation)
-            return collector.interface.bounds.decode(self._decision.sent[0])
+            return self._interface.bounds.decode(self._decision.applied[0])
 
     def observe(
         self,
@@ -204,7 +206,7 @@ class Agent:
 
     @property
     def _interface(self) -> Interface:
-        return self._collector.interface
+        return self._collector.stages.chain.interface
 
     def _begin(
         self, config: Config, interface: Interface, folder: Path | None, space: Any = None
@@ -237,7 +239,7 @@ class Agent:
                 jax.tree.map(lambda field, n=n: field[n].copy(), saved["waiting"])
                 for n in range(len(saved["waiting"].reward))
             )
-            collector.observation[0], collector.carry = saved["seen"], saved["carry"]
+            collector.stages.tracked, collector.carry = saved["stages"], saved["carry"]
             self._steps, collector.filled, collector.position[0] = saved["counts"].tolist()
             assign(self._backlog.plan, saved["plan"])
 
@@ -256,8 +258,8 @@ class Agent:
             text = "float32 rounds a number that is far from zero. Subtract its typical value."
             warnings.warn(text, stacklevel=3)
             return
-        self._collector.interface = found
-        self._collector.observation[0] = found.first(found.encode(self._first))
+        self._collector.stages.chain = Chain(found)
+        self._collector.stages.begin([0], found.encode(self._first)[None])
         self._advisor = Advisor(self._core, found, settings)
 
     def _advise(self, metrics: dict[str, float]) -> None:
@@ -274,7 +276,7 @@ class Agent:
         return {
             "waiting": jax.tree.map(lambda *fields: np.stack(fields), *blocks),
             "counts": np.array([self._steps, self._collector.filled, self._collector.position[0]]),
-            "seen": self._collector.observation[0],
+            "stages": self._collector.stages.tracked,
             "carry": self._collector.carry,
             "plan": self._backlog.plan,
         }

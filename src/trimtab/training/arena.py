@@ -112,7 +112,8 @@ class Arena:
             self.session.say("The instance may be a real plant, so no random actions are tried.")
             return rivals
         if source.residual:
-            simulators = stack.enter_context(closing(replace(source, residual=False).open(1)))
+            others = tuple(stage for stage in source.stages if not stage.takes_baseline)
+            simulators = stack.enter_context(closing(replace(source, stages=others).open(1)))
         # Where the policy's episodes end and theirs never do, a part of theirs shows enough.
         cap = min(self.run.eval_max_steps, max(10 * max(policy.lengths), 1_000))
 

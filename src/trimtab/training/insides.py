@@ -21,7 +21,8 @@ def transitions(folder: Path) -> dict[str, Any]:
     rows, interface = saved_rows(folder)
     if interface.layout.pictures:
         raise UsageError(f"{folder} keeps its pictures shrunk, and cannot give them back raw.")
-    applied = rows.next_observation[:, interface.last_action] if interface.control else rows.action
+    newest = rows.next_observation[:, -interface.frame_size :]
+    applied = newest[:, interface.last_action] if interface.added else rows.action
     return {
         "observation": interface.decode(rows.observation),
         "action": interface.bounds.from_learned(applied),
@@ -36,7 +37,7 @@ class StoredCritic:
     @as_guest()
     def __init__(self, folder: Path, policy: AnyPolicy, trust: bool) -> None:
         self._interface, self._policy = saved_interface(folder), policy
-        if self._interface.control or self._interface.stack > 1:
+        if self._interface.has_state:
             raise UsageError("This run's values depend on earlier steps, which value() lacks.")
         config = from_spaces.stored(folder, {}, trust)
         use_compilation_cache()

@@ -120,7 +120,7 @@ def _jumps(
                     [episode.frames[-1], reset_other(seed) if other is None else other, onward]
                 )
     if len(rounds) < ROUNDS // 2:
-        return np.zeros(trials.interface.frame_size, bool)
+        return np.zeros(trials.interface.reading_size, bool)
     left, put, reached = np.array(rounds, float).swapaxes(0, 1)
     # Number by number, as only a part of the state may be shared.
     to_own, to_other = (reached - left) ** 2, (reached - put) ** 2

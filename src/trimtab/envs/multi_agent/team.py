@@ -11,11 +11,13 @@ import numpy as np
 
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Needs, setting
+from trimtab.core.types import Array
 from trimtab.envs import masks
 from trimtab.envs.multi_agent.adapter import Name, TeamAdapter, Turn
 from trimtab.envs.remaking import Remaker
 from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.envs.simulators.results import for_each, read_info
+from trimtab.policy.chain import Chain
 from trimtab.spaces.actions import one_of
 from trimtab.spaces.interface import MOST_AGENTS, Interface, Member
 from trimtab.spaces.observations import Field
@@ -132,7 +134,7 @@ class _Episode:
     def __init__(self, team: Interface, frame: np.ndarray) -> None:
         self._frame, self._groups = frame, team.roster.seats(frame)
         self._places = {
-            name: (interface, self._groups[group], seat)
+            name: (Chain(interface), self._groups[group], seat)
             for (name, group, interface), seat in zip(team.team, team.seat_numbers, strict=True)
         }
         self.deciding: list[Name] = []
@@ -154,10 +156,10 @@ class _Episode:
             for flags in seats.deciding, *seats[4:]:
                 flags[:] = 0
         for name, arrival in turn.arrivals.items():
-            interface, seats, seat = self._places[name]
+            _, seats, seat = self._places[name]
             seen = seats.observation[seat]
             if arrival.observation is not None:
-                seen = interface.push(seen, _encode(interface, name, arrival.observation))
+                seen = self._stacked(name, seen, arrival.observation, has_started=True)
             seats.successor[seat] = seats.observation[seat] = seen
             seats.position[seat] += 1
             seats.moved[seat] = 1
@@ -168,21 +170,25 @@ class _Episode:
                 self.living.remove(name)
                 self.ended.add(name)
         for name, observation in turn.deciding.items():
-            interface, seats, seat = self._places[name]
+            _, seats, seat = self._places[name]
             seats.deciding[seat] = 1
             if name not in self.living:
-                seats.observation[seat] = interface.first(_encode(interface, name, observation))
+                seats.observation[seat] = self._stacked(
+                    name, seats.observation[seat], observation, False
+                )
                 seats.position[seat] = 0
                 self.living.add(name)
                 self.returns.setdefault(name, 0.0)
         self.deciding = list(turn.deciding)
 
-
-def _encode(interface: Interface, name: Name, observation: Any) -> np.ndarray:
-    try:
-        return interface.encode(observation)
-    except TrimtabError as error:
-        raise type(error)(f"{name}: {error}") from None
+    def _stacked(self, name: Name, earlier: Array, observation: Any, has_started: bool) -> Array:
+        """Return an agent's observation [D]. Its seat holds its stack, as agents move in turns."""
+        chain = self._places[name][0]
+        try:
+            reading = chain.interface.encode(observation)
+        except TrimtabError as error:
+            raise type(error)(f"{name}: {error}") from None
+        return chain.observe({"frames": earlier, "started": np.array(has_started)}, reading)[0]
 
 
 def _pooled(turn: Turn, keys: tuple[str, ...]) -> list[float]:

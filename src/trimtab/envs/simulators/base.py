@@ -76,7 +76,7 @@ class Outcome(NamedTuple):
     """One step of each of E simulators. The arrays may be reused by the next step."""
 
     frame: Array
-    """[E, F] the true next observation, flat and not stacked."""
+    """[E, reading_size] the true next reading, which no stage of the policy has seen yet."""
     reward: Array
     terminated: Array
     truncated: Array
@@ -86,7 +86,7 @@ class Outcome(NamedTuple):
     @classmethod
     def empty(cls, count: int, description: Description) -> "Outcome":
         return cls(
-            np.zeros((count, description.interface.frame_size), np.float32),
+            np.zeros((count, description.interface.reading_size), np.float32),
             np.zeros(count),
             np.zeros(count, bool),
             np.zeros(count, bool),
@@ -103,7 +103,7 @@ class Simulators(Protocol):
     """Whether `reset` may leave its work to the next step."""
 
     def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray | None:
-        """The first frames [len(indices), F], or None if the next step will bring them."""
+        """Return their first readings, or None if the next step will bring them."""
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
         """Applies actions [E, A] in [-1, 1] units. Only rows that are `running` mean anything."""

@@ -11,6 +11,7 @@ from trimtab.envs import masks
 from trimtab.envs.remaking import Remaker
 from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.envs.simulators.results import for_each, read_flag, read_info, read_reward, read_start
+from trimtab.policy.baseline import Baseline
 from trimtab.spaces.actions import one_of
 from trimtab.spaces.observations import show
 
@@ -27,6 +28,7 @@ class LocalSimulators:
         owned: bool = True,
         first_index: int = 0,
         observe: Callable[[Any, Any], Any] = lambda env, observation: observation,
+        baselines: Sequence[Baseline] = (),
     ) -> None:
         self.description = description
         self.count = len(envs)
@@ -35,7 +37,7 @@ class LocalSimulators:
         self._time_limit = time_limit or math.inf
         self._owned = owned
         self._first_index = first_index
-        self._observe = observe
+        self._observe, self._baselines = observe, baselines
         self._elapsed = [0] * self.count
         self._outcome = Outcome.empty(self.count, description)
 
@@ -67,7 +69,10 @@ class LocalSimulators:
                 env.close()
 
     def _frame(self, index: int, observation: Any) -> np.ndarray:
-        return self._interface.encode(self._observe(self._envs[index], observation))
+        encoded = self._interface.encode(self._observe(self._envs[index], observation))
+        if not self._baselines:
+            return encoded
+        return self._baselines[index].completed(encoded, observation, not self._elapsed[index])
 
     def _step(self, index: int, actions: Any) -> None:
         total = 0.0

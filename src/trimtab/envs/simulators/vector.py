@@ -1,7 +1,7 @@
 """A Gymnasium `VectorEnv` or an EnvPool pool, in any autoreset mode."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from trimtab.core.errors import RunError, UsageError
 from trimtab.envs import masks
 from trimtab.envs.simulators.base import Description, Outcome, look_up, success_key
 from trimtab.envs.simulators.results import LARGEST_REWARD, explain
+from trimtab.policy.baseline import Baseline
 
 _MODES = (
     "metadata['autoreset_mode'] should be one of gymnasium.vector.AutoresetMode: NEXT_STEP if the "
@@ -37,14 +38,16 @@ def require_not_batched(env: Any) -> None:
 class VectorSimulators:
     independent = False
 
-    def __init__(self, env: Any, description: Description, owned: bool) -> None:
+    def __init__(
+        self, env: Any, description: Description, owned: bool, baselines: Sequence[Baseline] = ()
+    ) -> None:
         self.description = description
         self.count = int(env.num_envs)
         self._env = env
-        self._owned = owned
+        self._owned, self._baselines = owned, baselines
         self._mode = _mode_of(env)
         self.gaps = self._mode is AutoresetMode.NEXT_STEP and self.count > 1
-        self._frames = np.zeros((self.count, description.interface.frame_size), np.float32)
+        self._frames = np.zeros((self.count, description.interface.reading_size), np.float32)
         self._ended = np.zeros(self.count, bool)
         # Without shared memory, Gymnasium's workers keep an autoreset pending across a reset.
         shares_memory = getattr(env.unwrapped, "shared_memory", True)
@@ -88,10 +91,11 @@ class VectorSimulators:
             arguments["seed"] = seed
         if self._stays_pending:  # Each gets a step that is no end, which leaves nothing pending.
             self._settle()
-        observation, info = self._env.reset(**arguments)
+        observation, info = self._env.reset(**copy.deepcopy(arguments))  # Gymnasium pops the mask.
         if self.description.refuses_masks:
             masks.require_none_in_info(info)
-        self._frames = self.description.interface.encode(observation, (self.count,))
+        fresh = arguments.get("options", {}).get("reset_mask", np.ones(self.count, bool))
+        self._frames[fresh] = self._readings(observation, fresh, fresh)[fresh]
         self._ended[:] = False
 
     def _settle(self) -> None:
@@ -108,9 +112,8 @@ class VectorSimulators:
         observation, reward, terminated, truncated, info = self._env.step(decoded)
         if self.description.refuses_masks:
             masks.require_none_in_info(info)
-        self._frames = interface.encode(observation, (self.count,))
         outcome = Outcome(
-            self._frames.copy(),
+            np.zeros_like(self._frames),
             np.asarray(reward, float).reshape(self.count),
             np.asarray(terminated, bool).reshape(self.count),
             np.asarray(truncated, bool).reshape(self.count),
@@ -118,8 +121,9 @@ class VectorSimulators:
         )
         for index in np.flatnonzero(~(abs(outcome.reward) <= LARGEST_REWARD)):
             raise RunError(f"reward of environment {index} is {outcome.reward[index]}")
-        self._ended = outcome.terminated | outcome.truncated
-        if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
+        fresh, self._ended = self._ended, outcome.terminated | outcome.truncated
+        is_same_step = self._mode is AutoresetMode.SAME_STEP
+        if is_same_step and self._ended.any():
             final = info.get("final_obs", info.get("final_observation"))
             if final is None:
                 raise UsageError(
@@ -127,9 +131,27 @@ class VectorSimulators:
                     "lost. Give it in info['final_obs'], or reset at the next step"
                 )
             for row in np.flatnonzero(self._ended).tolist():
-                outcome.frame[row] = interface.encode(_row(final, row))
+                last = _row(final, row)
+                encoded, own = interface.encode(last), self._baselines[row : row + 1]
+                outcome.frame[row] = own[0].completed(encoded, last, False) if own else encoded
             outcome.info[self._ended] = self._numbers(info.get("final_info", {}))[self._ended]
+        self._frames = self._readings(observation, self._ended if is_same_step else fresh)
+        goes_on = ~(self._ended & is_same_step)
+        outcome.frame[goes_on] = self._frames[goes_on]
         return outcome
+
+    def _readings(
+        self, batch: Any, fresh: np.ndarray, asked: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Read a batch [E, ...]. Only `asked` baselines act, and `fresh` ones start anew."""
+        interface = self.description.interface
+        encoded = interface.encode(batch, (self.count,))
+        if not self._baselines:
+            return encoded
+        readings = np.zeros((self.count, interface.reading_size), np.float32)
+        for n in range(self.count) if asked is None else np.flatnonzero(asked).tolist():
+            readings[n] = self._baselines[n].completed(encoded[n], _row(batch, n), fresh[n])
+        return readings
 
     def _numbers(self, info: dict[str, Any]) -> np.ndarray:
         columns = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +11,13 @@ import numpy as np
 from trimtab.core.errors import UsageError
 from trimtab.core.files import load_tensors, reading, save_tensors
 from trimtab.core.types import Transition
+from trimtab.policy.chain import Chain
+from trimtab.policy.stored import read_interface
 from trimtab.spaces.interface import Interface
 
 ELITE = "elite.safetensors"
+_chain = lru_cache(1)(Chain)
+"""The episodes of a log share a chain, and so its compiled program."""
 
 
 class Recording(NamedTuple):
@@ -35,20 +40,18 @@ class Recording(NamedTuple):
         return cls(frames, rows.action, rows.reward, bool(rows.terminated[-1]))
 
     def with_features(self, interface: Interface) -> "Recording":
-        """From frames as the environment gives them, to those of an interface with a control."""
-        parts = [self.frames]
-        if interface.control:
-            numbers = self.frames[:, interface.layout.privileged :]
-            parts.append(interface.control.unrolled(numbers, self.actions))
-        frames = np.concatenate(parts, 1, dtype=np.float32)
+        """Return the episode with the features that the interface's stages add to its frames."""
+        frames = self.frames.astype(np.float32)
+        if interface.added:
+            frames = _chain(interface).along(frames, self.actions)
         return self._replace(frames=frames, rewards=self.rewards.astype(np.float32))
 
     def without_features(self, interface: Interface) -> "Recording":
-        """The inverse, with the actions that reached the plant."""
-        if not interface.control:
+        """Invert `with_features`, with the actions that reached the plant."""
+        if not interface.added:
             return self
         applied = self.frames[1:, interface.last_action]
-        return self._replace(frames=self.frames[:, : -interface.added], actions=applied)
+        return self._replace(frames=interface.without_features(self.frames), actions=applied)
 
     def part(self, start: int, stop: int) -> "Recording":
         steps, ends = slice(start, stop), self.terminated and stop == len(self.rewards)
@@ -111,7 +114,7 @@ def archives_in(folder: Path) -> list[Path]:
 
 
 def archive_interface(path: Path) -> Interface:
-    return Interface.from_dict(load_tensors(path, "episodes", with_arrays=False)[1]["interface"])
+    return read_interface(load_tensors(path, "episodes", with_arrays=False)[1]["interface"])
 
 
 def archive_about(path: Path) -> dict[str, Any]:
@@ -131,15 +134,15 @@ def load_recordings(path: Path, interface: Interface) -> list[Recording]:
     starts = np.cumsum(lengths)[:-1]
     actions, rewards = np.split(arrays["actions"], starts), np.split(arrays["rewards"], starts)
     recordings = list(map(Recording, frames, actions, rewards, arrays["terminated"].tolist()))
-    return adopted(recordings, Interface.from_dict(header["interface"]), interface, str(path))
+    return adopted(recordings, read_interface(header["interface"]), interface, str(path))
 
 
 def adopted(
     recordings: list[Recording], theirs: Interface, ours: Interface, source: str
 ) -> list[Recording]:
     """Another run's episodes, with this one's origins and memory."""
-    is_alike = theirs.control == ours.control or (ours.control and ours.control.residual)
-    bare = theirs if is_alike else replace(theirs, control=ours.control)
+    is_alike = theirs.describe_stages() == ours.describe_stages() or ours.takes_baseline
+    bare = theirs if is_alike else replace(theirs, stages=ours.stages)
     bare.require_same_spaces(ours, source, "this environment")
     if theirs.action_repeat != ours.action_repeat:
         raise UsageError(f"{source} was recorded with action_repeat = {theirs.action_repeat}.")

@@ -1,0 +1,157 @@
+"""The stages of a policy as one pure function with a state, on either side of its network.
+
+A step is `observe`, the network, `act` and `track`. Training explores between the second and third.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.backend import jax
+from trimtab.core.types import Array, clip, namespace
+from trimtab.policy.ranges import TrainedRanges
+from trimtab.policy.stages.screen import Screen
+from trimtab.policy.stages.stack import Stack
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.stage import Stage, State
+
+LOG_CHUNK = 512
+"""The steps of a log in one compiled call, so that one program serves every length."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Its methods take any leading axes, and run on NumPy and JAX arrays alike."""
+
+    interface: Interface
+    ranges: TrainedRanges | None = None
+    """Readings are screened against these. A simulator in training shows what is possible."""
+
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        """Those that work on the public numbers, which is all but the stack."""
+        interface = self.interface
+        if not (self.ranges and (size := len(self.ranges.owners))):
+            return interface.stages
+        return Screen(self.ranges, interface.has_state, signals=size), *interface.stages
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The length of each array of the state."""
+        own = {k: n for stage in (*self.stages, *self._stack) for k, n in stage.sizes.items()}
+        return {"started": 1, **own} if own else {}
+
+    @property
+    def flags(self) -> list[str]:
+        return [name for stage in self.stages for name in stage.flags]
+
+    def start(self, *lead: int) -> State:
+        """Return the state before an episode's first reading."""
+        return {name: np.zeros((*lead, size), np.float32) for name, size in self.sizes.items()}
+
+    def observe(self, state: State, reading: Array) -> tuple[Array, State]:
+        """Turn a reading [..., reading_size] into the observation [..., D] that networks get."""
+        frame = reading
+        if self.stages:
+            privileged, signals, pixels, baseline = (reading[..., part] for part in self._parts)
+            state = state | ({"baseline": baseline.copy()} if baseline.shape[-1] else {})
+            for stage in self.stages:
+                signals, changes = stage.observe(state, signals)
+                state |= changes
+            parts = [part for part in (privileged, signals, pixels) if part.shape[-1]]
+            frame = namespace(frame).concatenate(parts, axis=-1) if parts[1:] else parts[0]
+        for stage in self._stack:
+            frame, changes = stage.observe(state, frame)
+            state = state | changes
+        return frame, state
+
+    def act(self, state: State, output: Array) -> Array:
+        """Turn the network's output [..., A] into the action to apply."""
+        if not self.interface.stages:
+            return output
+        action = clip(output, 1)
+        for stage in reversed(self.interface.stages):
+            action = stage.act(state, action)
+        return clip(action, 1)
+
+    def undo(self, state: State, applied: Array) -> Array:
+        """Return the output [..., A] that stands for an action which was applied from outside."""
+        for stage in self.interface.stages:
+            applied = stage.undo(state, applied)
+        return applied
+
+    def track(self, state: State, applied: Array) -> State:
+        """Return the state once this action [..., A] has reached the plant."""
+        if not self.sizes:
+            return state
+        changes = {k: v for stage in self.stages for k, v in stage.track(state, applied).items()}
+        return state | changes | {"started": 0 * state["started"] + 1}
+
+    def along(self, readings: np.ndarray, applied: np.ndarray) -> np.ndarray:
+        """Return the frames [T + 1, F] of a logged episode with these T actions."""
+        state, frames = self.start(), []
+        for first in range(0, len(readings), LOG_CHUNK):
+            steps = first + np.arange(LOG_CHUNK)
+            rows = [x.take(steps, 0, mode="clip").astype(np.float32) for x in (readings, applied)]
+            state, chunk = self._scan(state, rows)
+            frames.append(chunk)
+        return np.concatenate(frames)[: len(readings)]
+
+    @cached_property
+    def _scan(self) -> Any:
+        def step(state: State, row: list[Array]) -> tuple[State, Array]:
+            stacked, state = self.observe(state, row[0])
+            return self.track(state, row[1]), stacked[-self.interface.frame_size :]
+
+        return jax.jit(lambda state, rows: jax.lax.scan(step, state, rows))
+
+    @cached_property
+    def _stack(self) -> tuple[Stack, ...]:
+        depth = self.interface.stack
+        return (Stack(depth, signals=self.interface.frame_size),) * (depth > 1)
+
+    @cached_property
+    def _parts(self) -> list[slice]:
+        """Where a reading has its privileged numbers, public ones, pixels and baseline's action."""
+        layout, end = self.interface.layout, self.interface.fields_size
+        edges = 0, layout.privileged, end - layout.pixels, end, None
+        return [slice(*edges[n : n + 2]) for n in range(4)]
+
+
+class RunningChain:
+    """A chain's state and latest observations [E, D] for E episodes that run on the host."""
+
+    def __init__(self, chain: Chain, count: int) -> None:
+        self.chain = chain
+        self.state = self.tracked = chain.start(count)
+        """`tracked` is the state before the latest reading."""
+        self.observation = np.zeros((count, chain.interface.observation_size), np.float32)
+
+    def begin(self, rows: Any, readings: np.ndarray) -> None:
+        """Start these episodes anew, each on its reading."""
+        self.observation[rows], fresh = self.chain.observe(
+            self.chain.start(len(readings)), readings
+        )
+        self.state = {name: self.state[name].copy() for name in self.chain.sizes}
+        for name, array in self.state.items():
+            array[rows] = fresh[name]
+
+    def act(self, output: np.ndarray) -> np.ndarray:
+        """Return the actions [E, A] to apply. Nothing changes, so a failed step can be retried."""
+        return self.chain.act(self.state, output)
+
+    def advance(
+        self, applied: np.ndarray, readings: np.ndarray, running: np.ndarray | None = None
+    ) -> None:
+        """Take in the readings that followed these actions, for the `running` [E] episodes."""
+        self.tracked = self.chain.track(self.state, applied)
+        observation, state = self.chain.observe(self.tracked, readings)
+        if running is None:
+            self.observation[...], self.state = observation, state
+            return
+        np.copyto(self.observation, observation, where=running[:, None])
+        self.state = {
+            k: np.where(running[:, None], state[k], self.state[k]) for k in self.chain.sizes
+        }

@@ -1,0 +1,52 @@
+"""Flags readings that training never saw, and keeps impossible ones out of the state."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trimtab.core.types import Array, namespace
+from trimtab.policy.ranges import TrainedRanges
+from trimtab.spaces.stage import Stage, State
+
+
+@dataclass(frozen=True)
+class Screen(Stage):
+    """Comes first. Each flag is 0, or 1 + the index of the first input that it applies to.
+
+    `outside` marks a reading far outside the range of training. `rejected` marks an impossible
+    one, in whose place the last good reading was used, or at an episode's start a typical one.
+    """
+
+    ranges: TrainedRanges
+    holds: bool
+    """Whether there is a state to protect. A policy without one acts on any finite reading."""
+
+    flags = ("outside", "rejected")
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"held": self.signals} if self.holds else {}
+
+    def observe(self, state: State, signals: Array) -> tuple[Array, State]:
+        xp, ranges = namespace(signals), self.ranges
+        outside = self._first_beyond(signals, ranges.usual)
+        if not self.holds:
+            return signals, {"outside": outside, "rejected": 0 * outside}
+        if xp is np and not np.count_nonzero(outside):  # A shortcut for the usual step.
+            return signals, {"outside": outside, "rejected": outside, "held": signals.copy()}
+        rejected = self._first_beyond(signals, ranges.possible)
+        stand_ins = xp.where(state["started"] > 0, state["held"], ranges.typical)
+        signals = xp.where(_is_within(signals, ranges.possible), signals, stand_ins)
+        return signals, {"outside": outside, "rejected": rejected, "held": signals}
+
+    def _first_beyond(self, signals: Array, ends: np.ndarray) -> Array:
+        """Return the flag [..., 1] for readings [..., F] that should lie between `ends` [2, F]."""
+        xp, is_within, none = namespace(signals), _is_within(signals, ends), self.signals + 1
+        if xp is np and np.count_nonzero(is_within) == is_within.size:
+            return np.zeros((*signals.shape[:-1], 1), np.float32)
+        first = xp.where(is_within, none, self.ranges.owners).min(axis=-1, keepdims=True)
+        return xp.where(first < none, first, 0)
+
+
+def _is_within(signals: Array, ends: np.ndarray) -> Array:
+    return (signals >= ends[0]) & (signals <= ends[1])  # NaN is not.
