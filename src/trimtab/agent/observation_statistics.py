@@ -1,7 +1,7 @@
-"""The mean and scale of each number of the observation, which outliers do not move.
+"""The running mean and scale of each observation feature, with outliers left out.
 
-Sums are kept apart by how far a reading lies from a typical one, in bins a factor of 4 wide. A few
-readings beyond an empty bin are outliers, whether they came first or last.
+Readings are summed in bins by their distance from a typical reading, each bin 4 times as wide as
+the last. A few readings beyond an empty bin are outliers, whether they came early or late.
 """
 
 from functools import partial
@@ -16,28 +16,28 @@ from trimtab.nets.moments import evenly_picked, middle
 
 BINS = 64
 EDGES = (4.0 ** np.arange(-22, BINS - 22)).astype(np.float32)
-"""Bin k holds distances from EDGES[k] on. Bin 0 has all below EDGES[1], which count as none."""
+"""Bin k holds distances from EDGES[k] up. Bin 0 holds all below EDGES[1], which count as zero."""
 RECENT = 7
 OUTLIER_SHARE, PLACEHOLDER_SHARE = 0.02, 0.3
-"""The most that outliers may make up: of any size, and if all are one value, such as 9999."""
+"""The largest share of readings that may be outliers: in general, and if all equal, say, 9999."""
 SMALLEST_DEVIATION = 1e-12
-"""Below this, a feature is a simulator's rounding error."""
+"""A feature that varies less than this is taken to be a simulator's rounding error."""
 
 
 class ObservationStatistics(NamedTuple):
     blocks: Array
-    """Blocks are counted, not samples: samples overflow 32 bits, and a float stops counting."""
+    """The blocks merged so far. A count of samples would overflow 32 bits, or stall in a float."""
     origin: Array
-    """A typical reading. Distances from it keep the digits of a feature like 1800 ± 0.001."""
+    """A typical reading. Measuring from it keeps the digits of a feature like 1800 ± 0.001."""
     recent: Array
     """[RECENT, D] some of the latest readings."""
     sums: Array
-    """[3, BINS, D] the means of 1, d and d² over all readings, with d in units of a bin's edge."""
+    """[3, BINS, D] means of 1, d and d² over all readings, where d = distance / the bin's edge."""
     extremes: Array
     """[2, D] the lowest reading, and the highest."""
     mean: Array
     scale: Array
-    """1 / deviation, or 0 for a feature that never varied, as nothing was learned of it."""
+    """1 / deviation, or 0 for a feature that never varied, since nothing was learned about it."""
     outlier: Array
     """The mean of the readings that were left out, where `outlier_share` is above 0."""
     outlier_share: Array
@@ -53,7 +53,7 @@ class ObservationStatistics(NamedTuple):
     def of_moments(
         cls, blocks: int, mean: np.ndarray, variance: np.ndarray
     ) -> "ObservationStatistics":
-        """As if that many blocks had had this mean and variance, and no outliers."""
+        """Build the statistics of `blocks` blocks with this mean and variance, and no outliers."""
         empty, deviation = cls.empty(len(mean)), np.sqrt(variance)
         if not blocks:
             return empty
@@ -71,7 +71,7 @@ class ObservationStatistics(NamedTuple):
         )
 
     def merge(self, samples: Array, valid: Array) -> "ObservationStatistics":
-        """Takes in a block of samples [T, E, D], of which `valid` [T, E] count."""
+        """Add a block of samples [T, E, D], counting only those where `valid` [T, E] is true."""
         picks = min(len(samples), RECENT)
         samples, valid = samples.reshape((valid.size, -1)), valid.ravel()
         picked = evenly_picked(samples, valid, picks)
@@ -93,7 +93,7 @@ class ObservationStatistics(NamedTuple):
         return ObservationStatistics(*kept, mean, scale, origin + far, share)
 
     def _began_on_placeholder(self, recent: Array) -> Array:
-        """[D] whether the origin has turned out to be an outlier itself."""
+        """Return [D] whether the origin has turned out to be a placeholder, such as 9999."""
         share, offset, deviation = _pooled(self.sums, np.arange(BINS)[:, None] > 0)
         is_rare = self.sums[0, 0] < PLACEHOLDER_SHARE * (self.sums[0, 0] + share)
         others = jnp.where(recent == self.origin, middle(recent), recent)
@@ -102,23 +102,23 @@ class ObservationStatistics(NamedTuple):
 
 
 def _binned(distances: Array, valid: Array) -> Array:
-    """[N, D], [N] -> the block's own sums [3, BINS, D]"""
+    """Sum one block's distances [N, D], where `valid` [N], into bins [3, BINS, D]."""
     distances = jnp.clip(distances, -2 * EDGES[-1], 2 * EDGES[-1])
     exponents = jnp.frexp(jnp.maximum(abs(distances), EDGES[0]))[1]
     bins = (exponents - np.frexp(EDGES[0])[1]) // 2
     d = distances / jnp.asarray(EDGES)[bins]
     terms = (valid / jnp.maximum(valid.sum(), 1))[:, None] * jnp.stack([d * 0 + 1, d, d * d])
-    if take(terms):  # A shortcut for a CPU. To repeat exactly, a GPU would run it serially.
+    if take(terms):  # On a CPU only: a GPU runs a deterministic scatter serially.
         size = distances.shape[1]
         return jnp.zeros((3, BINS, size)).at[:, bins, np.arange(size)].add(terms)
-    # Three sums in one reduction, which XLA makes without an array [N, BINS, D].
+    # Take all three sums in one reduction, so that XLA builds no array [N, BINS, D].
     is_in = bins[:, None] == np.arange(BINS)[:, None]
     spread = [jnp.where(is_in, term[:, None], 0) for term in terms]
     return jnp.stack(jax.lax.reduce(spread, [0.0] * 3, partial(jax.tree.map, jnp.add), [0]))
 
 
 def _outlying(sums: Array) -> Array:
-    """[BINS, D] which bins hold outliers."""
+    """Return [BINS, D] which bins hold outliers."""
     number = np.arange(BINS)[:, None]
     # Readings equal to the typical one say nothing of the feature's size.
     varied = sums[0] * (number > 0)
@@ -134,9 +134,9 @@ def _outlying(sums: Array) -> Array:
 
 
 def _pooled(sums: Array, chosen: Array) -> tuple[Array, Array, Array]:
-    """The share, mean and deviation [D] of the readings in the chosen bins."""
+    """Return the share, mean and deviation [D] of the readings in the chosen bins."""
     edges = EDGES[:, None] * (chosen & (sums[0] > 0))
-    unit = jnp.maximum(edges.max(0), EDGES[0])  # Squares in any other could overflow.
+    unit = jnp.maximum(edges.max(0), EDGES[0])  # In any other unit, squares could overflow.
     share = (sums[0] * chosen).sum(0)
     weight = jnp.where(share > 0, share, 1)
     mean, square = ((sums[n] * (edges / unit) ** n).sum(0) / weight for n in (1, 2))

@@ -1,4 +1,4 @@
-"""The level and size of recent rewards, and the range within which a reward is believed.
+"""The level and size of recent rewards, and the range outside which a reward is an outlier.
 
 A learner gets (r − c·(1 − d))/s, where d is the step's discount, or 0 at a termination. Its values
 are then (Q − c)/s, so no best action changes. c makes the mean 0, and s the mean size 1.
@@ -15,49 +15,49 @@ from trimtab.core.types import Array, namespace
 from trimtab.nets.moments import evenly_picked, middle
 
 FORGETTING = 6
-"""Means span about the last sixth of the run, as a good policy's costs may be tiny."""
+"""Running means span about the last sixth of the run, since a good policy's costs may be tiny."""
 ORDINARY = 20
-"""A reward within this many typical sizes of the level is believed at once."""
+"""A reward within this many typical distances of the level is never clipped."""
 SIGHTINGS = 3
-"""A larger one is believed once this many blocks have had its like."""
+"""A reward beyond that range is accepted once this many blocks have held one as extreme."""
 LINGERING = 8
-"""A cost stays believed while it is within this factor of a fading record of the latest ones."""
+"""A large cost is accepted only up to this multiple of the worst recent cost, which fades."""
 KNEE = 5
-"""Beyond this many horizons of ordinary rewards, one within an episode or a crash's penalty is
-squeezed into as many more. It still outweighs all else, but no longer drowns it."""
+"""Mid-episode rewards and crash penalties worth more than this many horizons of ordinary rewards
+are compressed to at most twice that. They still outweigh the others, but do not drown them."""
 LARGEST = 100
-"""The scale is raised until no reward that a learner gets is larger."""
+"""The scale is raised until no standardized reward is larger than this."""
 
 _SIGNS = np.array([[-1], [1]], np.float32)
 _UNSEEN = np.finfo(np.float32).min
 
 
 class RewardStatistics(NamedTuple):
-    """The 3 kinds of step are those that go on, are truncated and terminate. The 2 sides are low
-    and high."""
+    """Running statistics of rewards. In the shapes, the 3 kinds of step are continuing, truncated
+    and terminated, and the 2 sides are low and high."""
 
     blocks: Array
     median: Array
-    """Of the last block."""
+    """The median reward of the last block."""
     level: Array
-    """The mean of such medians."""
+    """The running mean of the blocks' medians."""
     typical: Array
-    """The distance from the level of rewards other than the median, such as sparse ones."""
+    """The mean distance from the level, over rewards other than the median (sparse ones, say)."""
     differing: Array
-    """The share of those rewards."""
+    """The share of rewards that differ from the median."""
     ending: Array
     """The share of steps that terminate."""
     mean: Array
     spread: Array
     records: Array
-    """[SIGHTINGS, sides, kinds] the extremes of as many blocks, with the low ones negated."""
+    """[SIGHTINGS, sides, kinds] the most extreme rewards, one per block. Low ones are negated."""
     worst: Array
-    """[kinds] how far below the level recent rewards have gone. It fades."""
+    """[kinds] how far below the level recent rewards have gone. The record fades over time."""
     bounds: Array
     """[sides, kinds] what rewards are clipped to."""
     knees: Array
     slopes: Array
-    """[sides, kinds] how rewards beyond the knees are squeezed."""
+    """[sides, kinds] the factor that compresses the part of a reward beyond its knee."""
     offsets: Array
     """[kinds] c·(1 − d)"""
     scale: Array
@@ -74,12 +74,12 @@ class RewardStatistics(NamedTuple):
         return (self.records[..., 0, 0, 2] > _UNSEEN).any()
 
     def standardized(self, reward: Array, terminated: Array, truncated: Array) -> Array:
-        """For one agent, or for each of N along the last axis, with statistics [N, ...]."""
+        """Limit, center and scale rewards. For N agents [..., N], the statistics are [N, ...]."""
         offset = _by_kind(self.offsets, terminated, truncated)
         return (self.limited(reward, terminated, truncated) - offset) / self.scale
 
     def limited(self, reward: Array, terminated: Array, truncated: Array) -> Array:
-        """What rewards count as, in their own units."""
+        """Clip rewards to the bounds and compress them beyond the knees, in their own units."""
         xp = namespace(reward)
         bounds, knees, slopes = (
             [_by_kind(each[..., side, :], terminated, truncated) for side in (0, 1)]
@@ -90,8 +90,8 @@ class RewardStatistics(NamedTuple):
         return within + xp.where(reward < within, *slopes) * (reward - within)
 
     def extremes(self) -> tuple[Array, Array, Array]:
-        """For one agent, [sides, kinds]: the most extreme rewards so far, what they now count as,
-        and whether there has been any."""
+        """Return one agent's most extreme rewards so far, their limited values, and whether any
+        such reward has been seen. Each is [sides, kinds]."""
         exist, kind = self.records[0] > _UNSEEN, np.arange(3)
         seen = namespace(exist).where(exist, _SIGNS * self.records[0], self.level)
         return seen, self.limited(seen, kind == 2, kind == 1), exist
@@ -99,14 +99,14 @@ class RewardStatistics(NamedTuple):
     def merge(
         self, reward: Array, terminated: Array, truncated: Array, valid: Array, discount: float
     ) -> "RewardStatistics":
-        """Takes in a block's rewards [N], of which the `valid` count."""
+        """Add a block's rewards [N], counting only those where `valid` is true."""
         share = valid / jnp.maximum(valid.sum(), 1)
         rate = valid.any() * FORGETTING / (self.blocks + np.float32(FORGETTING))
 
         def moved(mean: Array, samples: Array) -> Array:
             return mean + rate * (share * (samples - mean)).sum()
 
-        # Medians stand in at the start, when an outlier could not yet be told from the rest.
+        # The first block uses medians, since an outlier cannot yet be told from other rewards.
         picked = evenly_picked(reward, valid, min(len(reward), 7))
         median, is_first = middle(picked), self.blocks == 0
         level, mean = (jnp.where(is_first, median, old) for old in (self.level, self.mean))
@@ -144,14 +144,14 @@ class RewardStatistics(NamedTuple):
 
     def _with_limits(self, discount: float) -> "RewardStatistics":
         horizon, level = 1 / np.clip(1 - discount, 1e-4, 1e-2), self.level
-        typical = jnp.where(self.typical > 0, self.typical, np.inf)  # Nothing has varied yet.
-        # A termination gives up all later rewards, their level included, so it may be that large.
+        typical = jnp.where(self.typical > 0, self.typical, np.inf)  # 0 until a reward varies.
+        # A terminal reward stands for all later rewards, level included, so it may be that large.
         at_an_end = (typical + abs(level)) / jnp.maximum(self.ending, 1 / horizon)
         at_once = ORDINARY * jnp.stack([typical, typical, at_an_end])
-        # Costs that the policy has left behind are cut down to size. A prize is never forgotten.
+        # Large costs that the policy no longer incurs are clipped again. Large gains never are.
         believed = (self.records[-1] - _SIGNS * level).at[0].min(LINGERING * self.worst)
         reach = jnp.maximum(at_once, believed)
-        # A termination is a crash if episodes can also run out of time. Other ends are a floor.
+        # A termination is a crash if episodes can also time out. Its knee lies past all other ends.
         farthest = jnp.maximum(reach[:, 1].max(), reach[1, 2])
         crash = jnp.maximum(KNEE * horizon * (typical + abs(level)), farthest)
         crash = jnp.where(self.records[0, 0, 1] > _UNSEEN, crash, np.inf)

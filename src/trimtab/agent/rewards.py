@@ -1,4 +1,4 @@
-"""What a learner sees of rewards, and the way back to the user's units."""
+"""Scales rewards for a learner, and converts its values back to the user's units."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -15,9 +15,9 @@ from trimtab.core.types import Array, Metrics, Transition, Tree, Units
 class RewardScaler:
     discount: float
     shape: tuple[int, ...]
-    """Of a row's reward. Each agent of a team has its own units."""
+    """The shape of one row's reward. Each agent of a team has its own units."""
     fixed: Units | None = None
-    """Takes the place of the statistics, where the user has said what range values have."""
+    """Units that replace the running statistics, when the user has given the range of values."""
     standardize_rewards: bool = setting(
         False, "Learn from rewards in units that follow the recent ones.", shapes_weights=True
     )
@@ -39,14 +39,14 @@ class RewardScaler:
         return jax.tree.map(lambda x: np.full(self.shape + x.shape, x), RewardStatistics.empty())
 
     def observe(self, state: Tree, block: Transition, valid: Array) -> Tree:
-        """The state after a block, of whose rewards the `valid` [T, E, *shape] count."""
+        """Update the statistics with a block's rewards where `valid` [T, E, *shape] is true."""
         merge = partial(RewardStatistics.merge, discount=self.discount)
         merge = jax.vmap(merge, (0, 1, 1, 1, 1)) if self.shape else merge
         rows = self.reward_scale * block.reward, block.terminated, block.truncated, valid
         return merge(state, *(each.reshape((-1, *self.shape)) for each in rows))
 
     def scaled(self, state: Tree, rows: Transition) -> Transition:
-        """Single steps, with the rewards that a learner gets."""
+        """Return single-step rows with their rewards in the learner's units."""
         reward = self.reward_scale * rows.reward
         if self.adapts:
             reward = state.standardized(reward, rows.terminated, rows.truncated)
@@ -56,20 +56,20 @@ class RewardScaler:
         return rows._replace(reward=reward)
 
     def units(self, state: Tree) -> Units:
-        """Those of a learner's values, against rewards that `reward_scale` has multiplied."""
+        """Return the offset and scale of a learner's values, as applied after `reward_scale`."""
         return Units(state.offsets[..., 2], state.scale) if self.adapts else self.fixed or Units()
 
     def has_terminated(self, state: Tree) -> Array:
-        """Whether the run has had a termination. With no statistics, it may have."""
+        """Return whether any episode has terminated. Without statistics, assume that one has."""
         return state.has_terminated if self.adapts else True
 
     def value(self, state: Tree, learned: Array) -> Array:
-        """A learner's value in the user's units."""
+        """Convert a learner's value to the user's units."""
         offset, scale = self.units(state)
         return (offset + scale * learned) / self.reward_scale
 
     def logged(self, state: Tree, metrics: Metrics, is_squared: bool) -> Metrics:
-        """An off-policy learner's metrics in the user's units; for a team, in their mean units.
+        """Convert an off-policy learner's metrics to the user's units (a team's mean units).
 
         `is_squared` says that the critic's loss is a squared error.
         """
@@ -78,7 +78,7 @@ class RewardScaler:
         forms |= {"critic_loss": (0, scale**2)} if is_squared else {}
 
         def converted(value: Array, shift: Array, factor: Array) -> Array:
-            # Large units must not pass for a divergence.
+            # Clip, so that an overflow caused by large units is not mistaken for divergence.
             within = jnp.clip(shift + jnp.minimum(factor, 1e35) * value, -1e35, 1e35)
             return jnp.where(jnp.isfinite(value), within, value)
 

@@ -1,7 +1,7 @@
 """JAX and Optax, imported on first use.
 
-A part's settings live beside its arithmetic, and `--help`, `load_policy` and the worker processes
-must read the first without paying a second for JAX.
+Each part declares its settings beside its JAX code. `--help`, `load_policy` and worker processes
+need those settings, but should not wait a second for JAX to be imported.
 """
 
 import gc
@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 __all__ = ["collector_paused", "jax", "jnp", "optax", "restore_environment", "restrain"]
 
 _added: set[str] = set()
-"""The environment variables that trimtab has set, or that importing JAX has."""
+"""The environment variables that were set by trimtab or by importing JAX."""
 
 
 def restrain() -> None:
-    """Call it before XLA can start.
+    """Limit the memory and threads that XLA takes. Call this before XLA starts.
 
     Left alone, XLA takes most of a GPU's memory, and starts a thread for each core of the machine
     even where a container may use two.
@@ -33,7 +33,7 @@ def restrain() -> None:
 
 
 def restore_environment() -> None:
-    """XLA reads its variables once, as it starts."""
+    """Remove the variables that were set for XLA, which reads them only as it starts."""
     while _added:
         os.environ.pop(_added.pop(), None)
 
@@ -47,7 +47,7 @@ def _noting_variables() -> Iterator[None]:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Importing and tracing make many objects and little garbage, so looking for it is wasted."""
+    """Pause garbage collection. Importing and tracing make many objects but little garbage."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -66,7 +66,7 @@ def _load(name: str) -> ModuleType:
 
 
 def _start_with_cpu(jax: ModuleType) -> None:
-    """JAX_PLATFORMS=cuda leaves out the CPU, without which a program cannot call back to Python."""
+    """Start the CPU backend even under JAX_PLATFORMS=cuda, since callbacks to Python need it."""
     if (platforms := jax.config.jax_platforms) and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")  # The first stays the default.
         try:

@@ -26,7 +26,7 @@ SIGNALS = [
     for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "XCPU", "ALRM", "BREAK")
     if hasattr(signal, f"SIG{name}")
 ]
-"""Those that ask a program to end."""
+"""The signals that ask a program to end."""
 
 
 class Closed:
@@ -44,21 +44,21 @@ class Channel:
         self._sink, self._codec = sink, codec
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._deliver = deliver or self._inbox.put
-        # A thread is the only way to wait on a pipe with a timeout on every system.
+        # Read in a thread, the only portable way to wait on a pipe with a timeout.
         self.listener = threading.Thread(target=self._listen, args=(source,), daemon=True)
         self.listener.start()
 
     def send(self, message: Any) -> None:
-        with contextlib.suppress(OSError):  # The receiving side reports the death.
+        with contextlib.suppress(OSError):  # If the other side has died, `receive` reports it.
             self._codec.dump(message, self._sink)
             self._sink.flush()
 
     def receive(self, timeout: float | None = None) -> Any:
-        """The next message, or `Closed`. Raises `queue.Empty` after the timeout."""
+        """Return the next message, or `Closed`. Raise `queue.Empty` after the timeout."""
         return self._inbox.get(timeout=timeout)
 
     def newest(self, otherwise: Any) -> Any:
-        """The last of the messages that are waiting, if there are any."""
+        """Empty the inbox and return its last message, or `otherwise` if there is none."""
         while not self._inbox.empty():
             otherwise = self._inbox.get()
         return otherwise
@@ -75,7 +75,7 @@ class Channel:
 
 
 class Piped:
-    """A program with a channel on its standard input and output."""
+    """A subprocess that exchanges messages over its standard input and output."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Piped:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, **(environment or {})},
-            start_new_session=True,  # Ctrl-C is the parent's to handle.
+            start_new_session=True,  # Only the parent should receive Ctrl-C.
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # On Windows too.
         )
         assert self.process.stdout is not None
@@ -102,7 +102,7 @@ class Piped:
         return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
 
     def stop(self, patience: float = GRACE_SECONDS) -> None:
-        """Lets the child finish, then kills what is left of it and of its own children."""
+        """Give the child `patience` seconds to finish, then kill it and its descendants."""
         family: list[psutil.Process] = []
         if self.process.poll() is None:
             with contextlib.suppress(psutil.Error):
@@ -118,7 +118,7 @@ class Piped:
 
 
 class Child(Piped):
-    """Runs `work(channel)` in a new interpreter. It ends soon after this process does."""
+    """A new interpreter that runs `work(channel)`, and exits soon after this process does."""
 
     def __init__(
         self,
@@ -133,12 +133,12 @@ class Child(Piped):
 
 
 def ignore(*_: object) -> None:
-    """Unlike SIG_IGN, a child's own children do not inherit it."""
+    """Ignore a signal. Unlike SIG_IGN, this handler is not inherited by subprocesses."""
 
 
 def serve() -> None:
-    """The child's side."""
-    for number in SIGNALS:  # Schedulers signal a whole job, and the parent must save.
+    """Receive a function from the parent and run it. This is the child's entry point."""
+    for number in SIGNALS:  # A scheduler signals the whole job; stay up while the parent saves.
         signal.signal(number, ignore)
     source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # On Windows, importing NumPy hangs while a thread waits on the standard input.

@@ -9,11 +9,11 @@ import psutil
 
 
 def allocated_cores() -> int:
-    """The least of its affinity, a container's quota and a SLURM job's allocation."""
+    """Return the fewest cores that CPU affinity, a container's quota and a SLURM job allow."""
     counts = [os.cpu_count() or 1]
     with suppress(AttributeError):  # macOS has no affinity.
         counts.append(len(psutil.Process().cpu_affinity()))
-    with suppress(OSError, ValueError):  # No control group, or "max".
+    with suppress(OSError, ValueError):  # There is no control group, or the quota is "max".
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         counts.append(math.ceil(int(quota) / int(period)))
     with suppress(KeyError, ValueError):

@@ -19,7 +19,7 @@ class RunError(TrimtabError, RuntimeError):
 
 
 class SimulatorError(RunError):
-    """A simulator raised, died or hung. What was learned before is sound, and is saved."""
+    """A simulator raised, died or hung. What was learned until then is valid, and is saved."""
 
 
 class NotFinite(RunError):
@@ -27,12 +27,12 @@ class NotFinite(RunError):
 
 
 class EpisodeFailure(SimulatorError):
-    """Some simulators raised or gave a NaN. The others made their step, and all can be reset."""
+    """Some simulators raised or gave a NaN. The others finished the step, and all can be reset."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
         self.causes: dict[int, TrimtabError] = {}
-        """By the number of the simulator."""
+        """The error of each simulator that failed, by its index."""
 
     @classmethod
     def of(cls, causes: dict[int, TrimtabError]) -> "EpisodeFailure":
@@ -50,7 +50,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """The nearest name or, if none is near, the first few."""
+    """Return a hint that suggests the closest known name, or else lists the first 20."""
     names = list(known)
     for nearest in difflib.get_close_matches(name, names, 1):
         return f" Did you mean {nearest}?"
@@ -58,7 +58,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def require_extra(module: str, extra: str, purpose: str) -> Any:
-    """Imports a module that comes with an extra."""
+    """Import an optional dependency, or raise an error that names the extra to install."""
     try:
         return import_module(module)
     except ImportError as error:

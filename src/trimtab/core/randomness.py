@@ -1,4 +1,4 @@
-"""Every random number comes from (seed, stream, counter), so no use can disturb another."""
+"""Random numbers derived from (seed, stream, counter), so that no use affects another."""
 
 import math
 from enum import IntEnum
@@ -10,7 +10,7 @@ from trimtab.core.types import Array
 
 
 class Stream(IntEnum):
-    """The values are part of what makes a run repeat: add streams, but never renumber them."""
+    """The uses of random numbers. Runs depend on the values: add streams, but never renumber."""
 
     INIT = 0
     ACT = 1
@@ -26,7 +26,7 @@ class Stream(IntEnum):
 
 
 def episode_seed(seed: int, stream: Stream, episode: int) -> int:
-    """A seed for `env.reset`, in 31 bits because simulators pass it on to C."""
+    """Return a seed for `env.reset`. It has 31 bits because simulators pass it on to C."""
     return int(np.random.SeedSequence(seed, spawn_key=(stream, episode)).generate_state(1)[0] >> 1)
 
 
@@ -35,7 +35,7 @@ def generator(seed: int, stream: Stream) -> np.random.Generator:
 
 
 def key_table(seed: int) -> np.ndarray:
-    """The data [streams, 2] of one JAX key for each stream, with room for streams to come."""
+    """Return the data [32, 2] of one JAX key per stream, with spare rows for future streams."""
     return np.random.SeedSequence(seed).generate_state(64).reshape(32, 2)
 
 
@@ -46,7 +46,7 @@ def as_key(data: Array) -> Array:
 
 
 def normal(key: Array, shape: tuple[int, ...]) -> Array:
-    """`jax.random.normal`, drawn flat: with a short last axis it takes six times as long."""
+    """Draw as `jax.random.normal` does, but flat: a short last axis makes that six times slower."""
     return jax.random.normal(key, (math.prod(shape),)).reshape(shape)
 
 

@@ -1,4 +1,4 @@
-"""Finds the user's code from its name, and a name for the user's code."""
+"""Loads the user's code from a reference such as `file.py:name`, and makes such references."""
 
 import hashlib
 import importlib
@@ -19,7 +19,7 @@ PYTHON_ONLY = "<python "
 
 
 def load(reference: Reference) -> Any:
-    """The object that `file.py:name` or `module:name` stands for. Objects pass through."""
+    """Return the object that `file.py:name` or `module:name` names. Other objects pass through."""
     if not isinstance(reference, str):
         return reference
     if reference.startswith(PYTHON_ONLY):
@@ -40,7 +40,7 @@ def load(reference: Reference) -> Any:
 
 
 def name_of(reference: Reference) -> str:
-    """A name that `load` takes or, where there is none, one that it refuses with the reason."""
+    """Return a name that `load` accepts, or else a placeholder that it refuses with the reason."""
     if isinstance(reference, str):
         return reference
     name = getattr(reference, "__qualname__", None)
@@ -51,12 +51,12 @@ def name_of(reference: Reference) -> str:
     if module is None or module.__name__ == "__main__" or getattr(module, name, 0) is not reference:
         return f"{PYTHON_ONLY}{name}>"
     file = getattr(module, "__file__", None)
-    # A lone file is importable only from its own folder, whereas its path works from anywhere.
+    # A module outside a package imports only from its own folder, but its path works anywhere.
     return f"{file}:{name}" if file and not module.__package__ else f"{module.__name__}:{name}"
 
 
 def anchored(reference: Reference, folder: Path) -> Reference:
-    """Makes the path of an FMU or in `file.py:name` absolute, if it is found from that folder."""
+    """Make the path of an FMU or `file.py:name` absolute, if the file exists from `folder`."""
     if not isinstance(reference, str):
         return reference
     if is_fmu(reference):
@@ -72,7 +72,7 @@ def is_fmu(reference: Reference) -> bool:
 
 
 def can_be_found(reference: Reference) -> bool:
-    """As far as can be told without running it."""
+    """Return whether a reference looks loadable, without running any of its code."""
     if not isinstance(reference, str):
         return True
     source = reference.rpartition(":")[0]
@@ -81,7 +81,7 @@ def can_be_found(reference: Reference) -> bool:
 
 
 def blame(error: BaseException) -> str:
-    """An exception from the user's code in one line, with the place where it was raised."""
+    """Describe an exception from the user's code in one line, with the place that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if len(frames) > 1 else ""
     return f"{type(error).__name__}: {error}{place}"
@@ -98,7 +98,7 @@ def _import(source: str) -> ModuleType:
         raise UsageError(f"There is no file {source}.")
     folder = str(Path(source).resolve().parent if is_file else Path.cwd())
     if folder not in sys.path:
-        sys.path.append(folder)  # For the modules beside it.
+        sys.path.append(folder)  # So that it can import the modules beside it.
     try:
         return _import_file(Path(source).resolve()) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
@@ -106,7 +106,7 @@ def _import(source: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    # The digest keeps apart files of one name, and lets a notebook see an edit.
+    # The digest separates files that share a name, and makes a notebook reload an edited file.
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def quoted(path: object) -> str:
-    """A path as one word of a command that the user can paste."""
+    """Quote a path as one word of a command that the user can paste into a shell."""
     text = str(path)
     if sys.platform != "win32":
         return shlex.quote(text)
@@ -21,7 +21,7 @@ def quoted(path: object) -> str:
 
 
 def expanded(paths: Iterable[Path]) -> list[Path]:
-    """Expands ~ and patterns, as Windows' shells do not. A path that exists is left as it is."""
+    """Expand ~ and glob patterns, as Windows shells do not. A path that exists is kept as it is."""
     found = []
     for path in (each.expanduser() for each in paths):
         matches = [] if path.exists() else sorted(glob.glob(str(path)))

@@ -1,4 +1,4 @@
-"""Builds a dataclass from a file's JSON, which may say anything."""
+"""Builds a dataclass from a file's JSON, checking types since the file cannot be trusted."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ _hints: Any = cache(typing.get_type_hints)
 
 
 def from_json(kind: type[T], values: Any, **others: Any) -> T:
-    """Raises a TypeError unless each value has its field's type. `others` are not checked."""
+    """Build `kind`, raising TypeError if a value lacks its field's type. `others` go unchecked."""
     if not isinstance(values, dict):
         raise TypeError(f"{kind.__name__} should be a table")
     hints = _hints(kind)
@@ -33,7 +33,7 @@ def typed(kind: Any, value: Any) -> Any:
     if is_number and (abs(value) < 2**63 if type(value) is int else math.isfinite(value)):
         return kind(value)
     if isinstance(value, str):
-        value.encode()  # JSON can hold half of a surrogate pair, and no export can.
+        value.encode()  # Refuse a lone surrogate, which JSON can hold but no export can.
     is_plain = kind in (str, bool, type(None)) and type(value) is kind
     if is_plain or (origin is Literal and value in members):
         return value

@@ -5,7 +5,7 @@ from trimtab.core.types import Array
 
 
 def discounted_sums(start: Array, terms: Array, decay: Array, reverse: bool = False) -> Array:
-    """sum[t] = terms[t] + decay[t]·(the sum before), along the first axis of [T, E]."""
+    """Return sums[t] = terms[t] + decay[t]·sums[t - 1] over [T, E]; `reverse` uses sums[t + 1]."""
 
     def add(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         total = row[0] + row[1] * total

@@ -1,4 +1,4 @@
-"""The running totals of E episodes, kept alike on the host and on the device."""
+"""The running totals of E episodes, shared by the host loop and the device loop."""
 
 from itertools import compress
 from typing import NamedTuple
@@ -13,7 +13,7 @@ RETURN, LENGTH, SECONDS, SUCCESS = range(4)
 
 
 FIRST_ENDINGS = 20
-"""Enough to tell a fault in how episodes end from chance."""
+"""How many episode endings it takes to tell a fault in how episodes end from chance."""
 
 
 class Ending(NamedTuple):
@@ -30,7 +30,7 @@ def episode_columns(description: Description) -> list[str]:
 
 
 def absent_info(table: np.ndarray, description: Description) -> list[str]:
-    """The keys to log that none of these episodes had."""
+    """Return the `info` keys to be logged that none of the table's episodes reported."""
     means = table[:, table.shape[1] - len(description.info_keys) :]
     return list(compress(description.info_keys, np.isnan(means).all(0)))
 
@@ -40,7 +40,7 @@ class Totals(NamedTuple):
     info: Array
     """[E, K] sums of the numbers chosen from `info`."""
     info_steps: Array
-    """[E, K] the steps at which each was there."""
+    """[E, K] how many steps reported each of those numbers."""
 
     @classmethod
     def zeros(cls, count: int, description: Description, dtype: type) -> "Totals":
@@ -56,7 +56,7 @@ class Totals(NamedTuple):
         return Totals(reward, self.info + xp.where(present, numbers, 0), self.info_steps + present)
 
     def table(self, outcome: Outcome, length: Array, seconds: Array) -> Array:
-        """[E, columns] as if every episode had ended with this outcome. NaN marks the unknown."""
+        """Return a table [E, columns] as if all episodes ended here. NaN marks unknown values."""
         xp = namespace(self.reward)
         means = self.info / xp.where(self.info_steps > 0, self.info_steps, np.nan)
         totals = xp.stack([self.reward, length, seconds], axis=1)

@@ -1,4 +1,4 @@
-"""Decides which observations are pictures and how they are read, and films an environment."""
+"""Decides which observations are pictures and how to read them, and captures rendered frames."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from trimtab.spaces.camera import LONGEST_SIDE, Camera
 from trimtab.spaces.observations import show
 
 LARGEST_TABLE = 2_000
-"""The most numbers in an array that is taken for a table, if its bounds are not a picture's."""
+"""An array without a picture's bounds is taken as plain numbers if it has at most this many."""
 
 
 def has_picture_levels(black: float, white: float) -> bool:
@@ -42,11 +42,11 @@ class Pixels:
 
     @property
     def is_set(self) -> bool:
-        """Whether the user has said how to read pictures, and so that there are some."""
+        """Whether the user set an option for reading pictures, which implies there are some."""
         return self.layout != "auto" or bool(self.crop or self.size or self.grey)
 
     def camera(self, space: spaces.Box, name: str, is_picture: bool | None = None) -> Camera | None:
-        """How to read the space, or None if it holds plain numbers. `is_picture` settles which."""
+        """Return the space's Camera, or None for plain numbers. `is_picture` skips the guess."""
         shape = tuple(map(int, space.shape))
         is_picture = self._is_picture(space) if is_picture is None else is_picture
         if self.layout == "flat" or not is_picture:
@@ -70,7 +70,7 @@ class Pixels:
         return Camera(shape, axis, levels, crop, tuple(size), self.grey and bool(colors > 1))
 
     def space(self, env: Any) -> spaces.Space[Any]:
-        """The space of what `observe` gives."""
+        """Return the space of the observations that `observe` gives."""
         declared = env.observation_space
         if self.render == "none":
             return declared
@@ -137,7 +137,7 @@ class Pixels:
 
 
 def film(env: Any) -> np.ndarray:
-    """What the environment draws now, [H, W, 3]."""
+    """Render the environment's current frame as an array [H, W, 3]."""
     picture = env.render() if hasattr(env, "render") else None
     if not (isinstance(picture, np.ndarray) and picture.dtype == np.uint8 and picture.ndim == 3):
         raise UsageError(

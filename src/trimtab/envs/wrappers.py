@@ -15,22 +15,22 @@ _TRANSPARENT = {
     "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo",
     "RenderCollection", "TimeLimit",
 }  # fmt: skip
-"""Those of Gymnasium that pass on observations, and actions within bounds, as they are."""
+"""Gymnasium's wrappers that change neither observations nor actions that are within bounds."""
 _NORMALIZERS = wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation
 
 
 def changing_wrappers(env: Any) -> tuple[str, ...]:
-    """The names of those that may change observations or actions, innermost first."""
+    """Name the wrappers that may change observations or actions, innermost first."""
     return tuple(type(each).__name__ for each in _chain(env) if _may_change(each))[::-1]
 
 
 def learns_statistics(env: Any) -> bool:
-    """Whether a wrapper normalizes observations by statistics that only it holds."""
+    """Return whether a wrapper normalizes observations by running statistics of its own."""
     return any(isinstance(each, _NORMALIZERS) and each.update_running_mean for each in _chain(env))
 
 
 def time_limit(env: Any) -> int | None:
-    """The most steps in an episode, if wrappers or an EnvPool pool say so."""
+    """Return the limit on an episode's steps that a wrapper or an EnvPool pool sets, if any."""
     inner, name = getattr(env, "unwrapped", env), "_max_episode_steps"
     if hasattr(inner, "all_env_ids"):
         return int(inner.config["max_episode_steps"])
@@ -42,7 +42,7 @@ def time_limit(env: Any) -> int | None:
 
 
 def _chain(env: Any) -> Iterator[Any]:
-    """From the outermost in."""
+    """Yield the wrappers around an environment, from the outermost in."""
     env = env.env if isinstance(env, Randomized) else env
     while isinstance(env, gymnasium.Wrapper | VectorWrapper) or _wraps_a_team(env):
         yield env

@@ -1,4 +1,4 @@
-"""Keeps a random draw for several steps. A slow system averages away noise that is always new."""
+"""Repeats an exploration draw for several steps, since a slow system averages out fresh noise."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ class Holding:
     )
 
     def __call__(self, draws: Tree, tick: Array) -> Tree:
-        """Each [T, E, ...]. An environment takes the lengths in turn, one for each block."""
+        """Repeat draws [T, E, ...] in time. Each environment cycles its hold length per block."""
         if self.hold == 1:
             return draws
         lengths = jnp.array(np.geomspace(1, self.hold, LENGTHS).round(), jnp.int32)

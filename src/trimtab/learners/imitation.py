@@ -1,8 +1,8 @@
-"""Holds an actor near the actions in its batch, in the manner of TD3+BC (Fujimoto and Gu 2021).
+"""Keeps an actor near the actions in its batch, in the manner of TD3+BC (Fujimoto and Gu 2021).
 
-Their weight is relative to the size of Q, and has to be tuned for each dataset. Here it is relative
-to Q's slope and to the spread of the logged actions. At an imitation of c, the actor settles
-(1 − c)/√(2c − 1) deviations of that spread from the logged controller, in any units.
+TD3+BC weighs imitation against the size of Q, which needs tuning for each dataset. Here it is
+weighed against Q's slope and the spread of the logged actions. With `imitation` = c, the actor
+settles (1 − c)/√(2c − 1) deviations of that spread from the logged controller, in any units.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from trimtab.core.protocols import Learner
 from trimtab.core.types import Array, Tree
 
 LEAST_SPREAD, LEAST_SLOPE = 0.05, 1e-4
-"""Logs that vary less than this say little of other actions, so the critic counts for less."""
+"""Floors on the logged actions' spread and on Q's slope. Below them, the critic counts for less."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Imitating(Learner):
     )
 
     def anchored(self, unsquashed: Array, logged: Array, progress: Array) -> Array:
-        """The tanh of [B, A]. A gradient through it gains a pull to the logged actions."""
+        """Return tanh(unsquashed) [B, A], with a gradient that also pulls toward `logged`."""
         if not self.imitation:
             return jnp.tanh(unsquashed)
         left = jnp.clip(2 - 2 * progress / self.imitation_fade, 0, 1) if self.imitation_fade else 1
@@ -45,7 +45,7 @@ class Imitating(Learner):
             spread, gain = jnp.maximum(seen, LEAST_SPREAD), 1 - action**2
             # The loss is a mean over rows, so each row's slope is B times smaller.
             size = jnp.maximum(jnp.sqrt(((slope * seen) ** 2).mean()), LEAST_SLOPE / len(slope))
-            # A saturated action must still learn the rare rows in which the log switches.
+            # The error pulls even where tanh saturates, so the log's rare switches are learned.
             pull = size * error / spread**2 * jnp.maximum(gain, abs(error))
             return (1 - share) * slope * gain * seen / spread + share * pull, None, None
 

@@ -1,7 +1,7 @@
 """MADDPG (Lowe et al. 2017), and MATD3 (Ackermann et al. 2019), which adds TD3's three changes.
 
 Actor i sees its own observation, and critic i all observations and actions. The N agents are an
-axis of every array. A batch has a reward and a discount [B, N], and as extras who was present.
+axis of every array. A batch's reward and discount are [B, N], and `extras` marks who was present.
 """
 
 from collections.abc import Iterator, Sequence
@@ -76,7 +76,7 @@ class Actors:
         return namespace(x).concatenate(actions, axis=-1)
 
     def observations(self, joint: Array) -> Iterator[Array]:
-        """[B, n, D] for each group."""
+        """Split the joint observation into one array [B, n, D] for each group of n agents."""
         start = 0
         for agents, size, _ in self.groups:
             yield joint[:, start : (start := start + agents * size)].reshape((-1, agents, size))
@@ -168,7 +168,7 @@ class MATD3(TD3):
             own = slice(first, first + agents)
             of_everyone = state.critics.weights, batch.extras.T
             critics, present = jax.tree.map(itemgetter(own), of_everyone)
-            # [n, A, all A] puts each agent's action into its own slot of the joint one.
+            # Matrices [n, A, all A] that put each agent's action into its slot of the joint action.
             slots = np.eye(agents * size, self.spec.actions, column, np.float32)
             improve = partial(self._improve, self.actors.layers[index], batch, clock)
             results.append(
@@ -200,7 +200,7 @@ class MATD3(TD3):
         present: Array,
         slot: Array,
     ) -> tuple[Trainable, Array]:
-        """One agent's step. The others' actions stay those from replay."""
+        """Take a gradient step for one actor. The other agents keep their actions from replay."""
 
         def actor_loss(weights: Weights) -> Array:
             unsquashed = forward(layers[:-1], weights, observation)
@@ -213,7 +213,7 @@ class MATD3(TD3):
 
 
 class MADDPG(MATD3):
-    """MATD3 without the twin, the delay and the smoothing."""
+    """MATD3 without twin critics, delayed policy updates or target smoothing."""
 
     presets: ClassVar[Presets] = {name: {**own, **AS_DDPG} for name, own in MATD3.presets.items()}
 

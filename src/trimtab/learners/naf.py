@@ -99,7 +99,7 @@ class NAF(Learner):
         return self.q(state.network.weights, observation, action)
 
     def q(self, weights: Weights, observation: Array, action: Array) -> Array:
-        """Q = V(s) - ½‖L(s)ᵀ(a - μ(s))‖², with L lower-triangular. [B, D], [B, A] -> [B]"""
+        """Return Q [B] = V(s) - ½‖L(s)ᵀ(a - μ(s))‖² for [B, D], [B, A]. L is lower-triangular."""
         features = forward(self.network.layers, weights, observation)
         best, value, entries = (head(weights, features) for head in self.heads)
         rows, columns = np.tril_indices(self.spec.actions)

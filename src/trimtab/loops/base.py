@@ -27,7 +27,7 @@ class Counters:
         return Clock(np.int32(self.tick), np.int32(self.updates), progress)
 
     def close_block(self, agent: AnyAgent) -> int:
-        """Moves past a block that ends at `step`, and returns the updates that it earns."""
+        """Count the block that ends at `step` as learned, and return how many updates are due."""
         updates = agent.updates_between(self.learned, self.step)
         self.learned = self.step
         self.tick += agent.block
@@ -36,7 +36,7 @@ class Counters:
 
 
 class Start(NamedTuple):
-    """Where one seed begins."""
+    """The state from which one seed starts or resumes."""
 
     seed: int
     state: AgentState
@@ -55,12 +55,12 @@ class Report(NamedTuple):
     learn_seconds: float = 0.0
     failure: str | None = None
     failed_episodes: Sequence[TrimtabError] = ()
-    """Why each failed. The run outlasts these."""
+    """The error of each episode that failed without stopping the run."""
 
     def require_sound(self, metrics: Sequence[str], step: int) -> None:
-        """Names the cause, if anything was not finite."""
+        """Raise a RunError that names the first cause, if anything was not finite."""
         broken = [] if self.sums is None else np.flatnonzero(~np.isfinite(self.sums)).tolist()
-        # A simulator's NaN causes that of a loss, which in turn causes that of an action.
+        # Report the earliest cause: a NaN spreads from the simulator to a loss, then to an action.
         if self.failure and not (broken and "action" in self.failure):
             raise RunError(self.failure)
         if broken:
@@ -72,16 +72,16 @@ class Report(NamedTuple):
 
 
 class Loop(Protocol):
-    """Drives one or more seeds in step. Each has a lane."""
+    """Trains one or more seeds in lockstep. A seed's index is its lane."""
 
     counters: Counters
     episodes_cut: int
-    """How many running episodes could not be brought back from the checkpoint."""
+    """How many unfinished episodes could not be restored from the checkpoint."""
 
     def run(self, until: int, interrupted: Callable[[], object]) -> list[Report]:
-        """Goes toward that step, and may return sooner. Learning does not depend on where."""
+        """Train toward step `until`. The call may return early, which does not affect learning."""
 
     def state(self, lane: int, with_rows: bool = False) -> AgentState: ...
 
     def snapshot(self, lane: int) -> dict[str, np.ndarray]:
-        """All that the loop needs, beside the agent's state, to continue exactly."""
+        """Return what the loop needs, besides the agent's state, to resume exactly."""

@@ -1,14 +1,14 @@
-"""How many failed episodes a run outlasts."""
+"""Decides how many failed episodes a run tolerates before it stops."""
 
 from trimtab.core.errors import EpisodeFailure, NotFinite, SimulatorError
 
 START_STEPS = 250
-"""This early, a NaN is a mistake and not bad luck. So is any failure before an episode ends."""
+"""Before this step, a NaN stops the run at once, as does any failure until an episode has ended."""
 GRACE, SHARE, IN_A_ROW = 3, 0.1, 20
 
 
 class FailureBudget:
-    """It counts from this start of the run, so that one that was stopped can go on once mended."""
+    """Counts failed episodes. The count restarts on resume, so that a repaired run can continue."""
 
     def __init__(self) -> None:
         self._good = self._failed = self._in_a_row = 0
@@ -17,7 +17,7 @@ class FailureBudget:
         self._good, self._in_a_row = self._good + episodes, 0
 
     def spend(self, failure: EpisodeFailure, step: int) -> None:
-        """Raises if the run should stop."""
+        """Count a failure, and raise if the run should stop."""
         is_nan = any(isinstance(cause, NotFinite) for cause in failure.causes.values())
         if step < START_STEPS and (is_nan or not self._good):
             raise failure

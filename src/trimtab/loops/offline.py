@@ -12,7 +12,7 @@ from trimtab.core.types import Array, ReplayState
 from trimtab.loops.base import Report, Start
 
 MOST_UPDATES = 100
-"""In one call, so that a signal is soon heard."""
+"""The most updates in one compiled call, so that a signal is handled soon."""
 
 
 class OfflineLoop:
@@ -23,7 +23,7 @@ class OfflineLoop:
 
         def advance(state: AgentState, first: Array, updates: Array) -> tuple[AgentState, Array]:
             state, sums = agent.learn_offline(state, first, updates, horizon)
-            return state._replace(stores=ReplayState((), (), {})), sums  # Else it would be copied.
+            return state._replace(stores=ReplayState((), (), {})), sums  # Avoids copying the data.
 
         lowered = jax.jit(advance).lower(start.state, np.int32(0), np.int32(0))
         self._advance = lowered.compile(compiler_options(agent))

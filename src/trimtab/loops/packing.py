@@ -1,4 +1,4 @@
-"""Many arrays in one buffer, since each array that a compiled call takes or gives has a cost."""
+"""Packs many arrays into one buffer, since a compiled call pays for each argument and result."""
 
 import math
 from typing import Any
@@ -10,11 +10,11 @@ from trimtab.core.types import Array, Tree
 from trimtab.nets.kernels import shortcuts
 
 SMALL = 2**14
-"""Elements up to which copying an array costs less than passing it by itself."""
+"""Up to this many elements, copying an array into a buffer is cheaper than passing it alone."""
 
 
 class Packing:
-    """For leaves of 32 bits. A boolean takes a word too, and is an int32 on the host."""
+    """Packs a tree of 32-bit leaves into one buffer. A boolean takes a word, as an int32 would."""
 
     def __init__(self, template: Tree) -> None:
         leaves, self._structure = jax.tree.flatten(template)
@@ -25,7 +25,7 @@ class Packing:
         ]
         self.words = np.zeros(ends[-1], np.float32)
         self.views = self.read(self.words)
-        """The tree on the host. It shares its memory with `words`."""
+        """The tree as NumPy views that share their memory with `words`."""
 
     def read(self, words: np.ndarray) -> Tree:
         leaves = [
@@ -43,7 +43,7 @@ class Packing:
 
 
 class Bundling:
-    """Packs the small leaves of a tree that stays on the device, and leaves the large ones."""
+    """Packs the small leaves of a tree that stays on the device, and keeps large ones separate."""
 
     def __init__(self, template: Tree) -> None:
         leaves, self._structure = jax.tree.flatten(template)
@@ -56,7 +56,7 @@ class Bundling:
         return jax.device_put(self._packing.words.copy()), large
 
     def to_host(self, bundle: Tree) -> Tree:
-        """The tree, with copies of the small leaves."""
+        """Unpack a bundle, copying its small leaves to the host. Large ones stay on the device."""
         return self._join(self._packing.read(np.array(bundle[0])), bundle[1])
 
     def pack(self, tree: Tree) -> Tree:
@@ -89,7 +89,7 @@ def _joined(parts: list[Array]) -> Array:
 
 @shortcuts.shortcut(shortcuts.split, fixed=1)
 def _split(parts: list[Any], words: Array) -> list[Array]:
-    """Arrays of the parts' shapes and dtypes."""
+    """Split the words into arrays with the shapes and dtypes of `parts`."""
     pairs = zip(jax.lax.split(words, [part.size for part in parts]), parts, strict=True)
     return [jax.lax.bitcast_convert_type(own, to.dtype).reshape(to.shape) for own, to in pairs]
 

@@ -1,6 +1,6 @@
-"""An agent's state on the device, and the one compiled call that learns from a block on the host.
+"""The agent's state on the device, and the compiled call that learns from a block of the host loop.
 
-One buffer goes to the device and one comes back, which holds metric sums and the plan for a block.
+Each call sends one buffer and gets one back, with the metric sums and the plan for the next block.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from trimtab.store.programs.identity import digest
 
 
 class TrainStep:
-    """With `overlap`, `learn` does not wait: each call hands over the results of the one before.
+    """Learns from blocks. With `overlap`, `learn` returns the previous call's results at once.
 
     The lag is always one block, however long either side takes, so runs still repeat exactly.
     """
@@ -44,7 +44,7 @@ class TrainStep:
         clock = counters.clock(horizon)
         self._sent = Packing((agent.empty_block(), clock, clock, np.int32(0)))
         self.block: Transition = self._sent.views[0]
-        """To be filled in before `learn`."""
+        """The block that the caller fills in before each call to `learn`."""
         self._received = Packing((jax.eval_shape(agent.plan, state, clock), agent.empty_sums()))
         self.plan: Tree = self._received.views[0]
         self._planning, self._compiled = self._compile(clock)
@@ -59,7 +59,7 @@ class TrainStep:
 
     @property
     def coming(self) -> Tree:
-        """The plan and the sums that the next `learn` will hand over, if they are fixed yet."""
+        """The plan and sums that the next `learn` will deliver, or () without `overlap`."""
         with self._explained():
             return self._received.read(np.array(self._coming)) if self._lag else ()
 
@@ -69,7 +69,7 @@ class TrainStep:
         assign(self._received.read(self._coming), saved)
 
     def learn(self) -> np.ndarray:
-        """Stores the block, which ends at the counters' step, and returns the metric sums."""
+        """Learn from the block, which ends at the counters' step, and return the metric sums."""
         _, before, after, updates = self._sent.views
         clock = self._counters.clock(self._horizon)
         updates[...] = self._counters.close_block(self._agent)
@@ -79,7 +79,7 @@ class TrainStep:
         with self._explained():
             if self._lag:
                 self._received.words[...] = self._coming
-                # JAX reads its argument in place, while the next block is being written.
+                # Pass a copy, since JAX reads it in place while the next block is being written.
                 self._state, self._coming = self._compiled(self._state, self._sent.words.copy())
             else:
                 self._state, words = self._compiled(self._state, self._sent.words)
@@ -88,11 +88,11 @@ class TrainStep:
         return sums
 
     def replan(self, clock: Clock) -> None:
-        """Makes `plan` that of the block which begins at this clock."""
+        """Compute `plan` again, for the block that begins at this clock."""
         self._received.words[...] = self._planning(self._state, clock)
 
     def _compile(self, clock: Clock) -> tuple[Any, Any]:
-        """`_plan` and `_advance`. XLA compiles the one while Python traces the other."""
+        """Compile `_plan` and `_advance`. XLA compiles the first while Python traces the second."""
         with collector_paused(), allowing(self._agent.c_kernels), ThreadPoolExecutor(1) as compiler:
             plan, advance = jax.jit(self._plan), jax.jit(self._advance, donate_argnums=0)
             identity = digest(self._agent)
@@ -109,7 +109,7 @@ class TrainStep:
         try:
             yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            # The last line is the cause, if it was a function of the user's that the update called.
+            # If the update called a user's function that raised, the last line names the cause.
             cause = str(error).strip().splitlines()[-1]
             raise RunError(f"Learning failed at step {self._counters.step:,}: {cause}") from error
 

@@ -13,20 +13,20 @@ from trimtab.nets.layers import Dense, Softmax
 
 
 def reach_for(discount: float) -> float:
-    """Ten times the value of standardized rewards that last for 100 to 1,000 steps."""
+    """Return the atoms' reach: 10 times the horizon, which is clipped to 100 to 1,000 steps."""
     return float(round(10 / np.clip(1 - discount, 1e-3, 1e-2)))
 
 
 @dataclass(frozen=True)
 class Atoms:
-    """N values. Without bounds they span ±reach, and lie closer together toward 0.
+    """The N values of a distribution. Without bounds they span ±reach, and are denser near 0.
 
     One set then serves a task whose values are near 1, and one whose values are in the hundreds.
     """
 
     count: int
     bounds: tuple[float, ...] | None = None
-    """Those of evenly spaced atoms."""
+    """The lowest and highest value. If they are given, the atoms are evenly spaced."""
     reach: float = reach_for(0.99)
 
     @cached_property
@@ -35,18 +35,18 @@ class Atoms:
 
     @cached_property
     def first_logits(self) -> np.ndarray:
-        """[N]. Mass on the far atoms would be noise in the mean."""
+        """Initial logits [N]. Without bounds, far atoms start unlikely, to keep the mean quiet."""
         far = abs(np.linspace(-1, 1, self.count, dtype=np.float32))
         return far * (0 if self.bounds else -8)
 
     @cached_property
     def averaging(self) -> tuple[tuple[Layer, ...], Weights]:
-        """From logits [..., N] to their mean [..., 1] as layers, which the kernels can run."""
+        """Layers and weights that turn logits [..., N] into their mean [..., 1], for kernels."""
         fixed = {"<mean>.weight": self.values[:, None], "<mean>.bias": np.zeros(1, np.float32)}
         return (Softmax(), Dense("<mean>", 1)), fixed
 
     def mean(self, probabilities: Array) -> Array:
-        """[..., N] -> [...]"""
+        """Return the mean [...] of distributions [..., N]."""
         return jnp.matmul(probabilities, self.values, precision="highest")
 
     def clip(self, points: Array) -> Array:
@@ -54,12 +54,12 @@ class Atoms:
 
     @shortcuts.shortcut(shortcuts.project, fixed=1)
     def project(self, probabilities: Array, points: Array) -> Array:
-        """Shares the mass at each point [B, N] between the atoms around it, keeping the mean."""
+        """Split the mass at each point [B, N] between the two atoms around it, keeping the mean."""
         points = self.clip(points)
         below = jnp.clip(jnp.floor(self._place_of(points)), 0, self.count - 2)
         lower, upper = self._value_at(below), self._value_at(below + 1)
         above = probabilities * jnp.clip((points - lower) / (upper - lower), 0, 1)
-        # A dense sum over [B, N, N]. To repeat exactly, a GPU would run a scatter serially.
+        # Sum densely over [B, N, N], since a GPU runs a deterministic scatter serially.
         gap = np.arange(self.count, dtype=np.float32) - below[..., None]
         shares = jnp.where(gap == 1, above[..., None], 0)
         return jnp.where(gap == 0, (probabilities - above)[..., None], shares).sum(-2)

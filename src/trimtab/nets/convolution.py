@@ -1,6 +1,6 @@
-"""A 3×3 convolution without padding, in the form that is fastest where it runs.
+"""A 3×3 convolution without padding, in the form that is fastest on each device.
 
-On a CPU, XLA's own gradient of a convolution is some thirty times slower inside a loop than these.
+On a CPU, XLA's own gradient of a convolution is about thirty times slower inside a loop.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ BFLOAT16 = "BF16_BF16_F32"
 
 
 def convolve(x: Array, weight: Array, stride: int) -> Array:
-    """[B, H, W, C], [3, 3, C, C′] -> [B, H′, W′, C′]"""
+    """Convolve x [B, H, W, C] with a weight [3, 3, C, C′], giving [B, H′, W′, C′]."""
     if namespace(x) is np:
         return _by_patches(x, weight, stride)
     return jax.lax.platform_dependent(
@@ -33,7 +33,7 @@ def side_after(side: int, stride: int) -> int:
 
 
 def compiler_options() -> dict[str, str | bool]:
-    """For a program that convolves. JAX 0.10 hands it to a library that takes five times longer."""
+    """Return options that keep JAX 0.10 from running convolutions in a 5 times slower library."""
     if not metadata.version("jaxlib").startswith("0.10."):
         return {}
     return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
@@ -54,7 +54,7 @@ def _by_patches(x: Array, weight: Array, stride: int) -> Array:
 
 
 def _on_accelerator(x: Array, weight: Array, stride: int) -> Array:
-    # JAX applies that precision to products alone.
+    # JAX applies the bfloat16 precision only to matrix products, so cast by hand here.
     if jax.config.values["jax_default_matmul_precision"] != BFLOAT16:
         return _native(x, weight, stride)
     return _native(x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16), stride).astype(x.dtype)
@@ -73,7 +73,7 @@ def _unstrided() -> Callable[[Array, Array], Array]:
         # The barrier keeps XLA from folding these back into its slow form.
         padded = jnp.pad(slope, ((0, 0), rim, rim, (0, 0)))
         padded, mirrored = jax.lax.optimization_barrier((padded, weight[::-1, ::-1].swapaxes(2, 3)))
-        # Shifting x down and the slope across gives all nine taps from six copies.
+        # Shift x by rows and the gradient by columns, to get all nine taps from six copies.
         down = jnp.concatenate([x[:, at : at + rows] for at in range(KERNEL)], -1)
         rims = [((0, 0), (0, 0), (at, KERNEL - 1 - at), (0, 0)) for at in range(KERNEL)]
         across = jnp.concatenate([jnp.pad(slope, each) for each in rims], -1)

@@ -1,4 +1,4 @@
-"""Distributions over actions [..., A]. All that acting needs runs on NumPy arrays too."""
+"""Distributions over actions [..., A]. The methods that acting needs also run on NumPy arrays."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from trimtab.core.backend import jnp
 from trimtab.core.types import Array, namespace
 
 LOG_STD_RANGE = (-20.0, 2.0)
-"""Of a deviation that a network gives."""
+"""The range of a log standard deviation that a network outputs."""
 
 
 @dataclass(frozen=True)
@@ -16,14 +16,14 @@ class Gaussian:
     log_std: Array
 
     def sample(self, noise: Array) -> Array:
-        """From standard normal noise, so that a gradient passes through."""
+        """Turn standard normal noise into a sample through which gradients can pass."""
         return self.mean + namespace(noise).exp(self.log_std) * noise
 
     def log_density(self, action: Array) -> Array:
         return self.log_density_of_noise((action - self.mean) * jnp.exp(-self.log_std))
 
     def log_density_of_noise(self, noise: Array) -> Array:
-        """`log_density(sample(noise))`"""
+        """Return `log_density(sample(noise))`."""
         return (-0.5 * noise**2 - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
 
     def entropy(self) -> Array:

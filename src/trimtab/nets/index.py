@@ -1,6 +1,6 @@
 """Approximate search in a large set of actions, by FAISS.
 
-An inverted file is built in seconds and comes out the same each time, which an exact resume needs.
+The index is an inverted file, which builds in seconds and deterministically, as resuming needs.
 """
 
 import math
@@ -17,7 +17,7 @@ TRIAL_POINTS = 100
 
 class IndexSearch:
     def __init__(self, choices: Choices, k: int, recall: float) -> None:
-        """Looks into as many cells as it takes to find that share of the true neighbors."""
+        """Build the index, and probe enough cells to find the share `recall` of true neighbors."""
         faiss = require_extra("faiss", "index", "Searching a large set, unless search = exact,")
         self.choices, self.k = choices, k
         cells = math.isqrt(choices.count)
@@ -29,7 +29,7 @@ class IndexSearch:
         self._index.add(choices.units)
         self._exact = ExactSearch(choices, k)
 
-        # An actor's points lie anywhere in the box at first, and later near the actions.
+        # Tune on both kinds of an actor's points: anywhere in the box at first, later near actions.
         rng = np.random.default_rng(0)
         near = rng.choice(choices.units, (2, TRIAL_POINTS)).mean(0)
         anywhere = rng.uniform(-1, 1, near.shape).astype(np.float32)
@@ -40,7 +40,7 @@ class IndexSearch:
         if namespace(query.point) is not np:
             return on_host(self, query, 1)
         numbers = self._index.search(query.point, self.k)[1]
-        for row in np.flatnonzero(numbers[:, 0] < 0):  # Every cell that was looked into is empty.
+        for row in np.flatnonzero(numbers[:, 0] < 0):  # Every probed cell was empty.
             numbers[row] = self._exact(query._replace(point=query.point[[row]])).sent[0, :, 0]
         return by_number(self.choices, np.where(numbers < 0, numbers[:, :1], numbers))
 
@@ -48,7 +48,7 @@ class IndexSearch:
         def distances(found: Candidates) -> np.ndarray:
             return np.linalg.norm(found.units - query.point[:, None], axis=-1)
 
-        # By distance, so that a twin of a true neighbor counts as one.
+        # Compare distances, so that an action as near as a true neighbor counts as one.
         radius = distances(self._exact(query)).max(1, keepdims=True) * (1 + 1e-5)
         while True:
             found = self(query)

@@ -5,12 +5,12 @@ from trimtab.core.types import Array, Batch
 
 
 def td_target(batch: Batch, next_value: Array) -> Array:
-    """y = r + γ(1 - d)·V(s′), [..., B]"""
+    """Return the target y = r + γ(1 - d)·V(s′), of shape [..., B]."""
     return batch.reward + batch.discount * next_value
 
 
 def td_loss(values: Array, target: Array, batch: Batch) -> tuple[Array, Array]:
-    """The sum of the mean losses of values [critics, B], and each row's largest error."""
+    """Return the critics' summed mean loss for values [critics, B], and each row's worst error."""
     errors = values - target
     losses = errors**2
     if batch.huber:

@@ -10,9 +10,9 @@ from trimtab.core.types import Array
 
 class Moments(NamedTuple):
     blocks: Array
-    """Blocks are counted, not samples: samples overflow 32 bits, and a float stops counting."""
+    """The blocks merged so far. A count of samples would overflow 32 bits, or stall in a float."""
     origin: Array
-    """The first sample. Sums taken from there keep the digits of a feature like 1800 ± 0.001."""
+    """The first sample. Measuring from it keeps the digits of a feature like 1800 ± 0.001."""
     offset: Array
     variance: Array
 
@@ -26,7 +26,7 @@ class Moments(NamedTuple):
         return self.origin + self.offset
 
     def merge(self, samples: Array, valid: Array) -> "Moments":
-        """Takes in a block of samples [T, E, ...], of which `valid` [T, E] count."""
+        """Add a block of samples [T, E, ...], counting only those where `valid` [T, E] is true."""
         origin = jnp.where(self.blocks == 0, samples[0, 0], self.origin)
         share = (valid / jnp.maximum(valid.sum(), 1)).reshape(valid.shape + (1,) * origin.ndim)
         mean = (share * (samples - origin)).sum((0, 1))
@@ -40,11 +40,11 @@ class Moments(NamedTuple):
 
 
 def evenly_picked(samples: Array, valid: Array, count: int) -> Array:
-    """[N, ...] -> [count, ...] spread over the `valid` [N] ones, from the first to the last."""
+    """Pick `count` of the samples [N, ...], evenly spaced among those where `valid` [N] is true."""
     ranks = np.arange(count) * (valid.sum() - 1) // max(count - 1, 1)
     return samples[(jnp.cumsum(valid) > ranks[:, None]).argmax(1)]
 
 
 def middle(samples: Array) -> Array:
-    """The median along the first axis. It is always one of the samples."""
+    """Return the median along the first axis. It is always one of the samples."""
     return jnp.sort(samples, 0, stable=False)[len(samples) // 2]

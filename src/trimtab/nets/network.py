@@ -1,4 +1,4 @@
-"""The settings of one network: its shape, and how it descends a gradient."""
+"""The settings of one network: its layers and its optimizer."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class Network:
     )
     adam_epsilon: float = setting(1e-8, "Added to Adam's denominator.", above=0)
     columns: Columns | None = None
-    """Its own view of the observation, where some of that is privileged."""
+    """The part of the observation that this network sees, when some of it is privileged."""
 
     def __post_init__(self) -> None:
         if len(self.hidden) > MOST_DEPTH:
@@ -102,12 +102,11 @@ class Network:
         return tuple(layers)
 
     def head(self, name: str, width: int) -> Dense:
-        """An output layer."""
         return Dense(name, width, self.initializer, self.output_scale)
 
     @property
     def stops_learning(self) -> bool:
-        """Whether the rate is 0 beyond the horizon."""
+        """Whether the learning rate is 0 beyond the horizon."""
         return self.rate_schedule != "constant" and self.final_rate == 0
 
     def rate(self, progress: Array) -> Array:
@@ -121,15 +120,15 @@ class Network:
         return full * (self.final_rate + (1 - self.final_rate) * left)
 
     def trainable(self, weights: Tree) -> Trainable:
-        """The weights with a fresh optimizer."""
+        """Pair the weights with a fresh optimizer state."""
         if self.optimizer:
             return Trainable(weights, jax.tree.map(np.asarray, self._own_optimizer.init(weights)))
         zeros = jax.tree.map(np.zeros_like, weights)
         return Trainable(weights, optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros))
 
     def descend(self, trainable: Trainable, gradient: Tree, progress: Array) -> Trainable:
-        """One step of the optimizer."""
-        if self.columns:  # The encoder follows the actor's loss, but not through the critics' step.
+        """Take one step of the optimizer, at the learning rate for this `progress`."""
+        if self.columns:  # The actor's loss trains the encoder, but not through this step.
             gradient = jax.lax.stop_gradient(gradient)
         return self._step(trainable, gradient, self.rate(progress))
 
@@ -151,8 +150,8 @@ class Network:
 
     @cached_property
     def _own_optimizer(self) -> optax.GradientTransformation:
-        """Its step is uphill and for a rate of 1, as Adam's is: `descend` applies the schedule."""
-        rate = self.learning_rate or 1.0  # Not every step is in proportion to the rate.
+        """The user's optimizer, scaled like Adam to an uphill step at rate 1, for the schedule."""
+        rate = self.learning_rate or 1.0  # Pass the real rate, as not every step scales with it.
         return optax.chain(references.load(self.optimizer)(rate), optax.scale(-1 / rate))
 
     def _with_decay(self, direction: Tree, weights: Tree) -> Tree:
@@ -164,7 +163,7 @@ class Network:
 
 @shortcuts.shortcut(shortcuts.soft_update)
 def soft_update(targets: Tree, online: Tree, tau: Array) -> Tree:
-    """The targets, moved by the share `tau` of the way to their networks."""
+    """Move the targets the share `tau` of the way toward their online networks."""
     return optax.incremental_update(online, targets, tau)
 
 
@@ -174,6 +173,6 @@ def networks_of(learner: Learner) -> list[Network]:
 
 
 def value_network(learner: Learner) -> Network:
-    """The one whose loss trains an encoder, and whose optimizer's settings the encoder gets."""
+    """Return the network whose loss trains the encoder, and whose optimizer settings it shares."""
     critic = getattr(learner, "critic", None)
     return critic if isinstance(critic, Network) else networks_of(learner)[-1]

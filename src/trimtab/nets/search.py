@@ -17,9 +17,9 @@ from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import show
 
 MOST_RATED = 2**22
-"""Candidates that one update may rate."""
+"""The most candidates that the critic may rate in one update."""
 MOST_ON_AN_AXIS = 2**22
-"""float32 cannot tell more apart."""
+"""The most grid points on one axis. float32 cannot tell more apart."""
 COMPILED_ROWS = 20_000
 """The largest set that exact search keeps inside the compiled program."""
 
@@ -28,16 +28,16 @@ class Query(NamedTuple):
     point: Array
     """[B, A]"""
     observation: Array
-    """[B, D] raw and flat."""
+    """[B, D] the flat observation, not normalized."""
     needed: Array
     """[B] false where the answer does not matter."""
 
 
 class Candidates(NamedTuple):
     units: Array
-    """[B, k, A] what the critic rates."""
+    """[B, k, A] the actions in [-1, 1] units, which the critic rates."""
     sent: Array
-    """[B, k, 1 or A] what the interface decodes."""
+    """[B, k, 1 or A] the actions in the form that the interface decodes for the simulator."""
 
 
 class Search(Protocol):
@@ -49,7 +49,7 @@ class Search(Protocol):
 
 @dataclass(frozen=True)
 class GridSearch:
-    """Exact, at a cost that does not depend on the grid's size."""
+    """Exact search on a regular grid, at a cost that does not depend on the grid's size."""
 
     counts: tuple[int, ...]
     k: int
@@ -70,10 +70,10 @@ class GridSearch:
         return Candidates(units, units)
 
     def _along(self, point: Array, count: int) -> tuple[Array, Array]:
-        """The nearest values [B, m] on one axis, nearest first, and their squared distances."""
+        """Return one axis's nearest values [B, m], nearest first, and their squared distances."""
         xp, sizes = namespace(point), np.arange(1, min(self.k, count) + 1, dtype=np.float32)
         place = (point[:, None] + 1) * np.float32((count - 1) / 2)
-        # The nearest m form a window, which each further one extends to the left or the right.
+        # The m nearest values form a window, which grows by one to the left or right as m does.
         starts = xp.clip(xp.ceil(place - sizes / 2), 0, count - sizes)
         grew_left = starts < xp.concatenate([starts[:, :1], starts[:, :-1]], axis=1)
         index = xp.where(grew_left, starts, starts + (sizes - 1))
@@ -83,16 +83,16 @@ class GridSearch:
 
 @cache
 def pairs_of_ranks(first: int, second: int, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """Of two sorted lists, those that can be among the k smallest sums.
+    """Return the index pairs (i, j) into two sorted lists that can have one of the k smallest sums.
 
-    The pair (i, j) is behind (i + 1)(j + 1) - 1 others.
+    At least (i + 1)(j + 1) - 1 other pairs have a sum that is no larger.
     """
     lengths = np.minimum(k // np.arange(1, first + 1), second)
     return np.repeat(np.arange(first), lengths), np.concatenate(list(map(np.arange, lengths)))
 
 
 def grid_counts(actions: int, free: list[bool]) -> tuple[int, ...]:
-    """Points on each axis, as equal as they can be with a product of at most `actions`."""
+    """Return the points per axis, as equal as possible with a product of at most `actions`."""
     base = math.floor(actions ** (1 / max(sum(free), 1)) + 1e-9)
     counts = [base if is_free else 1 for is_free in free]
     for axis in np.flatnonzero(free):
@@ -113,7 +113,7 @@ class ExactSearch:
         if is_bulky:
             parts = [self(query._replace(point=row[None])) for row in point]
             return Candidates(*map(np.concatenate, zip(*parts, strict=True)))
-        if units.shape[1] <= 4:  # In few dimensions neighbors are too close for the form below.
+        if units.shape[1] <= 4:  # Neighbors lie too close here for the rounding of the form below.
             distances = sum((point[:, [axis]] - row) ** 2 for axis, row in enumerate(self._columns))
         else:
             distances = self._squares - (2 * point) @ self._columns
@@ -130,7 +130,7 @@ class ExactSearch:
 
 @dataclass(frozen=True)
 class OwnSearch:
-    """The user's `candidates(observation, point, k)`, which works in the user's units."""
+    """Search by the user's `candidates(observation, point, k)`, which works in the user's units."""
 
     function: Callable[[Any, np.ndarray, int], Any]
     interface: Interface
@@ -145,7 +145,7 @@ class OwnSearch:
         points = actions.box.decode(query.point)
         for row in np.flatnonzero(query.needed):
             offered = self._ask(query.observation[row], points[row])
-            # Repeating the last one fills the list and changes no choice.
+            # Pad to k by repeating the last action, which cannot change the choice.
             filled = offered[np.minimum(np.arange(self.k), len(offered) - 1)]
             units[row] = actions.encode(filled)
             sent[row] = (
@@ -154,7 +154,7 @@ class OwnSearch:
         return Candidates(units, sent)
 
     def _ask(self, stacked: np.ndarray, point: np.ndarray) -> np.ndarray:
-        """Flat actions [1 to k, M]."""
+        """Call the user's function, check its answer, and return it as flat actions [1 to k, M]."""
         actions = self.interface.bounds
         try:
             answer = list(self.function(self.interface.decode(stacked), point, self.k))
@@ -172,7 +172,7 @@ class OwnSearch:
 
 
 def smallest(values: Array, k: int) -> Array:
-    """The places [B, k] of each row's smallest values, in rising order. Earlier ones win ties."""
+    """Return the indices [B, k] of each row's smallest values, ascending. Earlier ones win ties."""
     if namespace(values) is not np:
         return jax.lax.top_k(-values, k)[1]
     limits = np.partition(values, k - 1, axis=1)[:, k - 1]
@@ -187,12 +187,12 @@ def by_number(choices: Choices, numbers: Array) -> Candidates:
 
 
 def on_host(search: Search, query: Query, sent_size: int) -> Candidates:
-    """Calls a search that needs NumPy from a compiled program."""
+    """Call a search that needs NumPy from inside a compiled program."""
     lead, size = (len(query.point), search.k), query.point.shape[1]
     shapes = Candidates(*(jax.ShapeDtypeStruct((*lead, n), np.float32) for n in (size, sent_size)))
 
     def call(query: Query) -> Candidates:
-        # A diverged point is left to the check of the loss, which names the cause.
+        # Replace NaNs in a diverged point. The check of the loss will name the cause.
         point, observation, needed = map(np.asarray, query)
         return search(Query(np.nan_to_num(point), observation, needed))
 

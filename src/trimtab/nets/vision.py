@@ -20,7 +20,7 @@ from trimtab.spaces.layout import Layout
 
 @dataclass(frozen=True)
 class Vision:
-    """Stacked frames -> their numbers, then the features of their pictures."""
+    """A layer that maps stacked frames to their plain numbers, followed by picture features."""
 
     name: str
     stack: int
@@ -49,7 +49,7 @@ class Vision:
         return namespace(x).concatenate([numbers, features.reshape((*x.shape[:-1], -1))], axis=-1)
 
     def images(self, pixels: Array) -> list[Array]:
-        """[..., stack, P] -> [B, H, W, stack·C] for each picture, with the oldest frame first."""
+        """Split [..., stack, P] into [B, H, W, stack·C] for each picture, oldest frame first."""
         images, start = [], 0
         for height, width, depth in self.pictures:
             own = pixels[..., start : (start := start + height * width * depth)]
@@ -58,7 +58,7 @@ class Vision:
         return images
 
     def features(self, weights: Weights, images: Sequence[Array]) -> Array:
-        """[B, width]"""
+        """Encode the images as features [B, width]."""
         parts = []
         for index, x in enumerate(images):
             for depth, name in enumerate(self.convolutions(index)):
@@ -76,14 +76,14 @@ class Vision:
         return dense, LayerNorm(f"{self.name}/norm"), Activation("tanh")
 
     def side(self, length: int) -> int:
-        """What the convolutions leave of a picture's side."""
+        """Return the length of a picture's side after the convolutions."""
         return reduce(side_after, self.strides, length)
 
 
 def _convolved(x: Array, weight: Array, bias: Array, stride: int, is_picture: bool) -> Array:
-    """One layer with its ReLU. A picture's levels, 0 to 255, are first spread over ±0.5."""
+    """Apply one convolution and its ReLU. A picture's levels 0 to 255 are first mapped to ±0.5."""
     is_native = namespace(x) is not np and convolving.suits(x, weight, bias)
-    if is_picture and not (is_native and x.dtype == np.uint8):  # The kernels do that to bytes.
+    if is_picture and not (is_native and x.dtype == np.uint8):  # The kernel maps bytes itself.
         x = x.astype(weight.dtype) * np.float32(1 / 255) - 0.5
     if is_native:
         return convolving.convolution(stride)(x, weight, bias)
@@ -129,7 +129,7 @@ class Encoder:
         return layer
 
     def shifted(self, pixels: Array, key: Array) -> list[Array]:
-        """Images from pixels [B, stack, P]. A stack moves as one, and its edge fills the rim."""
+        """Return images of pixels [B, stack, P], each stack shifted at random with edge padding."""
         images = self.layer.images(pixels)
         if not self.shift:
             return images

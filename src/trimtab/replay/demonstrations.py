@@ -14,7 +14,7 @@ from trimtab.core.types import Transition
 @dataclass(frozen=True)
 class Demonstrations:
     loaded: Sequence[Transition]
-    """Episodes [T, ...]."""
+    """The episodes that were loaded, each [T, ...]."""
     load: tuple[str, ...] = setting(
         (),
         "Logs, Minari datasets (ids or folders), run folders or archives.",
@@ -47,5 +47,5 @@ class Demonstrations:
     check_range: bool = setting(True, "Refuse a log whose values the simulator could not give.")
 
     def rows(self) -> Transition:
-        """[N, 1, ...] one episode after another."""
+        """Join the episodes, one after another, into a single column of rows [N, 1, ...]."""
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:, None], *self.loaded)

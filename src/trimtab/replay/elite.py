@@ -18,7 +18,7 @@ class EliteState(NamedTuple):
     rows: Transition
     """[longest, K, ...] with position -1 past each episode's end."""
     lengths: Array
-    """[K] 0 for a free column."""
+    """[K] the length of each episode, or 0 for a free column."""
     returns: Array
     running: Array
     """[E] the return so far of each training episode."""
@@ -28,7 +28,7 @@ class EliteState(NamedTuple):
 class Elite:
     longest: int
     loaded: Sequence[Transition]
-    """Episodes [T, ...] to begin with."""
+    """The episodes, each [T, ...], that the store begins with."""
     episodes: int = setting(
         0,
         "Turns it on: how many of the best episodes to keep.",
@@ -57,7 +57,7 @@ class Elite:
     def admit(
         self, state: EliteState, ring: Store, block: Transition, numbers: Array
     ) -> EliteState:
-        """Takes in the best of the episodes that ended in the block, whose rows have `numbers`."""
+        """Keep the block's finished episodes that beat kept ones. `numbers` are its ring rows."""
         returns = discounted_sums(state.running, block.reward, block.position > 0)
         offers = jnp.where(block.terminated | block.truncated, returns, -np.inf).ravel()
 
@@ -84,7 +84,7 @@ class Elite:
         )[0]
 
     def pick(self, state: EliteState, uniform: Array) -> Array:
-        """Row numbers, each row as likely as any other."""
+        """Turn uniform draws into row numbers, with every kept row equally likely."""
         ends = jnp.cumsum(state.lengths)
         place = below(uniform, jnp.maximum(ends[-1], 1))
         column = (ends[:-1] <= place[:, None]).sum(1)
@@ -92,7 +92,7 @@ class Elite:
 
 
 def kept_episodes(state: EliteState) -> list[Transition]:
-    """On the host, the best first."""
+    """Copy the kept episodes to the host, best first."""
     rows, lengths, returns, _ = jax.tree.map(np.array, state)
     return [
         jax.tree.map(itemgetter((slice(lengths[column]), column)), rows)

@@ -1,5 +1,5 @@
-"""Pictures in replay. A row keeps the newest frame of each of its two observations, and a stack is
-put together from the rows before it when it is read."""
+"""Pictures in replay. A row stores only the newest frame of its observation and of its next
+observation. A stack of frames is rebuilt from the earlier rows when it is read."""
 
 import numpy as np
 
@@ -9,17 +9,17 @@ from trimtab.replay.rows import Store
 
 
 def newest(rows: Transition) -> Transition:
-    """Rows whose pictures [..., 2, stack, P] have become [..., 2, 1, P]."""
+    """Keep only the newest frames: pictures [..., 2, stack, P] become [..., 2, 1, P]."""
     return rows._replace(pictures=rows.pictures[..., -1:, :])
 
 
 def stacks(store: Store, numbers: Array, last: Array, stack: int) -> Array:
-    """[B, 2, stack, P] at the start of each row, and at the end of the one `last` ticks later."""
-    # Counted in frames from the row's own. An episode's first frame stands in for earlier ones.
+    """Return stacks [B, 2, stack, P]: before each row, and after the row `last` ticks later."""
+    # Times count frames from the row's own. An episode's first frame replaces any earlier ones.
     ends = jnp.stack([jnp.zeros_like(last), last + 1], 1)
     earliest = -store.rows_before(numbers)[:, None, None]
     times = jnp.maximum(ends[..., None] + np.arange(1 - stack, 1), earliest)
-    # A frame after the row's own is the successor in the row before it, which is sure to exist.
+    # Read a later frame as the next observation of the row before it, which is sure to exist.
     is_successor = times > 0
     places = 2 * store.shifted(numbers[:, None, None], times - is_successor) + is_successor
     frames = store.rows.pictures.reshape((-1, store.rows.pictures.shape[-1]))

@@ -13,7 +13,7 @@ from trimtab.replay.rows import Store, take
 
 class Window(NamedTuple):
     rows: Transition
-    """[B, n, ...] from each drawn row on."""
+    """[B, n, ...] the n rows that start at each drawn row."""
     within: Array
     """[B, n] false past the episode's end or the newest row."""
 
@@ -25,13 +25,13 @@ class Returns:
 
     def window(self, store: Store, numbers: Array) -> Window:
         first, ahead = numbers[:, None], np.arange(self.n_step)
-        rows = store.rows._replace(pictures=())  # Only those at the window's two ends are read.
+        rows = store.rows._replace(pictures=())  # Pictures are read later, at the two ends only.
         if self.n_step == 1:
             return Window(take(rows, first), jnp.ones(first.shape, bool))
         return Window(take(rows, store.shifted(first, ahead)), store.same_episode(first, ahead))
 
     def fold(self, window: Window) -> tuple[Batch, Array]:
-        """The batch, and how many rows [B] after its first each one ends."""
+        """Fold windows into a batch. Also return how many rows [B] each used after its first."""
         rows, within = window
         first = jax.tree.map(lambda field: field[:, 0], rows)
         reward, successor, ended = first.reward, first.next_observation, first.terminated

@@ -35,13 +35,13 @@ class Rollout(Replay):
 
     def draw(self, stores: ReplayState, key: Array, clock: Clock) -> Array:
         size = self.block * self.spec.envs
-        # Random high bits over each row's number shuffle it with one plain sort, which on a CPU
-        # is ten times as fast as `jax.random.permutation`.
+        # Shuffle by sorting row numbers that carry random high bits. On a CPU, this is ten times as
+        # fast as `jax.random.permutation`.
         low = np.uint32(2 ** (size - 1).bit_length() - 1)
         random = jax.random.bits(key, (self.epochs, size))
         tickets = random & ~low | np.arange(size, dtype=np.uint32)
         orders = (jax.lax.sort(tickets, is_stable=False) & low).astype(np.int32)
-        # The rows left over differ by epoch. A tiny last minibatch would give a wild update.
+        # Drop the leftover rows, which differ by epoch: a tiny minibatch would give a wild update.
         used = orders[:, : self._minibatches * self.batch_size]
         numbers = used.reshape(self.epochs * self._minibatches, -1)
         return without_gaps(stores.rows, numbers) if self.spec.gaps else numbers

@@ -1,4 +1,4 @@
-"""Reading a ring of rows [ticks, E, ...], which is the form of every store.
+"""Reads rows from a ring buffer [ticks, E, ...], the layout that every store uses.
 
 Row number n is slot n // E of column n % E. A column holds one episode after another.
 """
@@ -10,7 +10,7 @@ from trimtab.core.types import Array, Transition, Tree
 
 
 def take(rows: Tree, numbers: Array) -> Tree:
-    """The rows with these numbers, of a ring or of one of its fields."""
+    """Gather the rows with these numbers from a ring, or from one of its fields."""
 
     def gather(field: Array) -> Array:
         flat = field.reshape((field.shape[0] * field.shape[1], *field.shape[2:]))
@@ -29,21 +29,21 @@ class Store(NamedTuple):
         return cls(rows, len(rows.position))
 
     def shifted(self, numbers: Array, ticks: Array) -> Array:
-        """The rows that many ticks later in the same columns."""
+        """Return the numbers of the rows that are `ticks` later in the same columns."""
         return (numbers + ticks * self.rows.position.shape[1]) % self.rows.position.size
 
     def same_episode(self, numbers: Array, ticks: Array) -> Array:
-        """Whether the row that many ticks later has been written, and is of the same episode."""
+        """Return whether the row `ticks` later has been written, and is of the same episode."""
         later = take(self.rows.position, self.shifted(numbers, ticks))
         return (ticks <= self._age(numbers)) & (later == take(self.rows.position, numbers) + ticks)
 
     def rows_before(self, numbers: Array) -> Array:
-        """How many earlier rows of its episode each row still has in the store."""
+        """Count, for each row, the earlier rows of its episode that are still in the store."""
         held = jnp.minimum(self.written, len(self.rows.position))
         return jnp.minimum(take(self.rows.position, numbers), held - 1 - self._age(numbers))
 
     def rows_after(self, numbers: Array) -> Array:
-        """How many later rows its episode has so far. A search, so that rows never change."""
+        """Count the later rows of each row's episode, by bisection so that rows need no updates."""
         bits = (len(self.rows.position) - 1).bit_length()
 
         def refine(index: Array, count: Array) -> Array:
@@ -58,10 +58,10 @@ class Store(NamedTuple):
 
 
 def without_gaps(rows: Transition, numbers: Array) -> Array:
-    """Replaces each draw that hit a gap by the last one before it that did not.
+    """Replace each draw that hit a gap (a row with no transition) by the last one that did not.
 
-    The draws are in random order, so the transitions all stay equally likely. If all hit
-    gaps, so does the result.
+    The draws are in random order, so the transitions all stay equally likely. If every draw hit a
+    gap, the result holds only gaps.
     """
     flat = numbers.ravel()
     places = jnp.where(take(rows.position, flat) >= 0, jnp.arange(flat.size), -1)
@@ -70,5 +70,5 @@ def without_gaps(rows: Transition, numbers: Array) -> Array:
 
 
 def below(uniform: Array, count: Array) -> Array:
-    """Numbers uniform in [0, 1) as whole numbers in [0, count)."""
+    """Turn uniform numbers in [0, 1) into integers in [0, count)."""
     return jnp.minimum((uniform * count).astype(jnp.int32), count - 1)

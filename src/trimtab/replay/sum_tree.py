@@ -23,7 +23,7 @@ def empty(leaves: int) -> SumTree:
 
 
 def filled(leaves: int, ones: int) -> SumTree:
-    """A tree whose first leaves are 1."""
+    """Return a tree whose first `ones` leaves are 1, and the rest 0."""
     tree, values = empty(leaves), np.ones(ones)
     for level in reversed(tree):
         level.ravel()[: len(values)] = values
@@ -33,17 +33,17 @@ def filled(leaves: int, ones: int) -> SumTree:
 
 @shortcuts.shortcut(shortcuts.assign_leaves)
 def assign(tree: SumTree, leaves: Array, values: Array) -> SumTree:
-    """A leaf that is named twice gets the larger of its values. None may be negative."""
+    """Set leaves to values, which must not be negative. A repeated leaf gets its largest value."""
 
     def written(level: Array, nodes: Array, slots: Array, values: Array) -> Array:
-        # To repeat exactly, a GPU would run `set` serially. `min` and `max` need no order.
+        # A GPU runs a deterministic `set` serially, whereas `min` and `max` need no order.
         return level.at[nodes, slots].min(0).at[nodes, slots].max(values)
 
     *inner, last = tree
     nodes, slots = jnp.divmod(leaves, WIDTH)
     levels = [written(last, nodes, slots, values)]
     for level in reversed(inner):
-        # Summed afresh from the children. Adding differences would drift in float32.
+        # Sum the children again, since adding differences would drift in float32.
         sums = levels[0][nodes].sum(1)
         nodes, slots = jnp.divmod(nodes, WIDTH)
         levels.insert(0, written(level, nodes, slots, sums))
@@ -52,13 +52,13 @@ def assign(tree: SumTree, leaves: Array, values: Array) -> SumTree:
 
 @shortcuts.shortcut(shortcuts.find_leaves)
 def find(tree: SumTree, shares: Array) -> tuple[Array, Array]:
-    """The leaves [B] at these shares of the total, and their values. None of them is 0."""
+    """Return the leaves [B] at these shares of the total, and their values, which are never 0."""
     earlier = np.triu(np.ones((WIDTH, WIDTH), np.float32), 1)
     mass, nodes = shares * tree[0].sum(), jnp.zeros(shares.shape, np.int32)
     for level in tree:
         children = level[nodes]
         before = jnp.dot(children, earlier, precision=jax.lax.Precision.HIGHEST)
-        # The last child that is not empty and starts by there: rounding cannot overshoot it.
+        # Take the last nonempty child that starts within the mass, so rounding cannot overshoot.
         reached = (children > 0) & (before <= mass[:, None])
         slots = jnp.where(reached, np.arange(WIDTH), 0).max(1)
         mass -= jnp.take_along_axis(before, slots[:, None], 1)[:, 0]

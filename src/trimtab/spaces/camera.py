@@ -1,4 +1,4 @@
-"""From a raw picture to the small one that is stored and learned from."""
+"""Turns a raw picture into the small one that is stored and learned from."""
 
 import math
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ LUMA = (77, 150, 29)
 
 @dataclass(frozen=True)
 class Camera:
-    """Crops, shrinks and greys. Each stage sums whole numbers and then rounds, so NumPy, JAX and
-    ONNX agree to the last bit."""
+    """Crops, shrinks and greys a picture. Each stage sums whole numbers and then rounds, so NumPy,
+    JAX and ONNX agree to the last bit."""
 
     shape: tuple[int, ...]
-    """Of the raw picture."""
+    """The shape of the raw picture."""
     height_axis: int
-    """The width's axis follows it. All others are channels."""
+    """The axis of the height. The width's axis is the next one, and all others are channels."""
     levels: tuple[float, float]
     """The raw values of black and of white."""
     crop: tuple[int, int, int, int]
@@ -44,7 +44,7 @@ class Camera:
         return tuple(_overlaps(new, old) for new, old in zip(self.size, self.crop[2:], strict=True))
 
     def __call__(self, raw: Array) -> Array:
-        """[..., *shape] -> [..., height, width, channels] of float32 whole numbers to 255."""
+        """Map [..., *shape] to [..., height, width, channels]: whole numbers to 255, as float32."""
         xp, lead = namespace(raw), raw.shape[: raw.ndim - len(self.shape)]
         top, left, height, width = self.crop
         before, sides = math.prod(self.shape[: self.height_axis]), self.shape[self.height_axis :]
@@ -80,5 +80,5 @@ def _overlaps(new: int, old: int) -> np.ndarray:
 
 
 def _rounded(total: Array, divisor: int) -> Array:
-    # The quarter keeps a quotient off whole numbers, where rounding error could tip it over.
+    # Adding a quarter keeps the quotient off whole numbers, where an error could change its floor.
     return namespace(total).floor((total + (divisor // 2 + 0.25)) / divisor)

@@ -38,7 +38,7 @@ _SPELLINGS = {
 
 @dataclass(frozen=True)
 class Stated:
-    """Whatever is empty was not stated. A name may end with a unit in brackets."""
+    """Names and period, each empty if it was not stated. A name may end with a unit in brackets."""
 
     observation_names: tuple[str, ...] = ()
     action_names: tuple[str, ...] = ()
@@ -48,7 +48,7 @@ class Stated:
     @classmethod
     def of_env(cls, env: Any, action_repeat: int) -> "Stated":
         metadata, inner = getattr(env, "metadata", None) or {}, getattr(env, "unwrapped", None)
-        # In other simulators an attribute `dt` may be the solver's step, or be in hours.
+        # Trust `dt` only in Gymnasium's tasks. Elsewhere it may be a solver's step, or in hours.
         homes = "gymnasium.envs.", "gymnasium_robotics."
         is_known = any(kind.__module__.startswith(homes) for kind in type(inner).__mro__)
         step: Any = metadata.get("dt", getattr(inner, "dt", None) if is_known else None)
@@ -62,7 +62,7 @@ class Stated:
 
     @classmethod
     def from_about(cls, about: Mapping[str, Any]) -> "Stated":
-        """Reads the entries that `as_about` wrote into a policy or an archive."""
+        """Read the entries that `as_about` wrote into a policy or an archive."""
         try:
             return from_json(cls, {key: about[key] for key in asdict(cls()) if key in about})
         except TypeError as error:
@@ -73,12 +73,12 @@ class Stated:
         return {k: list(v) if isinstance(v, tuple) else v for k, v in stated.items()}
 
     def public(self, interface: Interface) -> "Stated":
-        """Leaves out the names of privileged numbers, which a policy does not take."""
+        """Leave out the names of privileged numbers, which a policy does not take."""
         hidden = sum(math.prod(field.shape) for field in interface.fields if field.privileged)
         return replace(self, observation_names=self.observation_names[hidden:])
 
     def completed(self, other: "Stated") -> "Stated":
-        """Adds the names, units and period that only the other states."""
+        """Fill in the names, units and period that only `other` states."""
         return Stated(
             _completed(self.observation_names, other.observation_names),
             _completed(self.action_names, other.action_names),
@@ -86,7 +86,7 @@ class Stated:
         )
 
     def disagreement(self, other: "Stated", mine: str, theirs: str) -> str:
-        """Describes the same names in another order, other units or another period, if any.
+        """Describe the first conflict in the order of names, in units or in period, if any.
 
         Names that merely differ are paired by position.
         """
@@ -101,7 +101,7 @@ class Stated:
     def _differences(self, other: "Stated") -> Iterator[tuple[str, str, str]]:
         for kind in "observation", "action":
             ours, theirs = (getattr(side, f"{kind}_names") for side in (self, other))
-            # A policy lacks the privileged numbers, which come first.
+            # Align the ends, since a policy lacks the privileged numbers, which come first.
             count = min(len(ours), len(theirs))
             ours, theirs = ours[len(ours) - count :], theirs[len(theirs) - count :]
             if _are_reordered(ours, theirs):
@@ -120,7 +120,7 @@ def same_period(first: float, second: float) -> bool:
 
 
 def name_and_unit(name: str) -> tuple[str, str]:
-    """Splits `flow (kg/s)` or `flow [kg/s]`. The index in `x[0]` is no unit."""
+    """Split `flow (kg/s)` or `flow [kg/s]` into name and unit. The index in `x[0]` is no unit."""
     match = _NAME_AND_UNIT.fullmatch(name)
     return (match[1], match[2].strip()) if match else (name, "")
 
@@ -135,7 +135,7 @@ def _are_reordered(ours: Sequence[str], theirs: Sequence[str]) -> bool:
 
 
 def _unit_key(name: str) -> str:
-    """One spelling for °C, degC and Celsius. Case counts only between mW and MW."""
+    """Return a name's unit in one spelling, so that °C equals degC. Case only tells mW from MW."""
     unit = unicodedata.normalize("NFKC", name_and_unit(name)[1].replace("º", "°"))
     unit = re.sub(r"^M(?=(W|Wh|J|N|V|Pa|Hz|Ω|[Oo]hm)$)", "mega", unit).casefold()
     for pattern, spelling in _SPELLINGS.items():

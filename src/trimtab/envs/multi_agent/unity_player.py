@@ -37,7 +37,7 @@ def load(file: IO[bytes]) -> Any:
 
 
 def keep_to_loopback() -> None:
-    """mlagents-envs listens on every interface, with no authentication and no setting for it."""
+    """Bind gRPC to localhost. mlagents-envs always listens on all interfaces, unauthenticated."""
     import grpc
 
     make_server = grpc.server
@@ -96,7 +96,7 @@ def report(env: Any) -> dict[str, Any]:
 
 
 def serve(source: IO[bytes], sink: IO[bytes]) -> None:
-    """Connects, then answers each message of actions by behavior, or of None for a reset."""
+    """Connect to Unity, then answer each message: step with its actions, or reset on None."""
     settings = load(source)
     with contextlib.closing(connect(settings)) as env:
         from mlagents_envs.base_env import ActionTuple
@@ -111,7 +111,7 @@ def serve(source: IO[bytes], sink: IO[bytes]) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: None)  # The parent saves first, and then hangs up.
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Stay up until the parent has saved.
     sink = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What Unity prints must not reach the pipe.
     try:

@@ -1,1 +1,1 @@
-"""Plants as engineers have them, made into environments by a short statement."""
+"""Turns FMUs and python-control systems into environments, given a few settings."""

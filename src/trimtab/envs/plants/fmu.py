@@ -1,4 +1,4 @@
-"""A co-simulation FMU of FMI 2 or 3, through FMPy."""
+"""Runs a co-simulation FMU (FMI 2 or 3) through FMPy."""
 
 import math
 import tempfile
@@ -25,7 +25,7 @@ class Fmu:
         if about.fmiVersion.startswith("1") or not about.coSimulation:
             raise UsageError(f"Export {path} for co-simulation, with FMI 2 or 3.")
         self._path, self._is_fmi2 = path, about.fmiVersion.startswith("2")
-        # By name, a variable and the place in it if that is an element of an array.
+        # Maps each name to its variable and, for an element of an array, its flat index.
         self._all = {each.name: (each, None) for each in about.modelVariables} | {
             f"{each.name}[{','.join(str(n + 1) for n in index)}]": (each, place)
             for each in about.modelVariables
@@ -55,7 +55,7 @@ class Fmu:
         stop = _number(usual and usual.stopTime)
         self.duration = None if stop is None else stop - self._begins
         self._parameters = dict(parameters)
-        # With its own copy of the binary, an FMU that keeps its state in globals works too.
+        # Each copy extracts its own binary, in case the FMU keeps its state in globals.
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         fmpy.extract(path, self._folder.name)
         self._binary = self._find_binary()
@@ -138,14 +138,14 @@ class Fmu:
                     f"The binary of {self._path} does not load: {cause}. Install the libraries "
                     "that it needs, or export it again for this platform."
                 ) from None
-        # PythonFMU's binary frees its own state twice at exit, unless it has let go of it.
+        # Unless its interpreter is finalized now, PythonFMU's binary frees its state twice at exit.
         if let_go := getattr(fmu.dll, "finalizePythonInterpreter", None):
             let_go()
         return fmu
 
     def _free(self) -> None:
         if self._is_running:
-            with suppress(self._fmpy.fmi1.FMICallException):  # Its results are already in hand.
+            with suppress(self._fmpy.fmi1.FMICallException):  # The results were already read.
                 self._fmu.terminate()
         if self._fmu:
             self._fmu.freeInstance()
@@ -174,12 +174,12 @@ def _is_whole(variable: Any) -> bool:
 
 
 def _items(variable: Any) -> list[float]:
-    """The values of an enumeration, and none for any other type."""
+    """Return the values of an enumeration, or an empty list for any other type."""
     return [int(item.value) for item in getattr(variable.declaredType, "items", None) or ()]
 
 
 def _nearest(variable: Any, value: Any) -> Any:
-    """The nearest value that the variable's type has."""
+    """Round a value to the nearest one that the variable's type can hold."""
     if items := _items(variable):
         return min(items, key=lambda item: abs(item - value))
     return round(value) if _is_whole(variable) else value

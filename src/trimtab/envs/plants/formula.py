@@ -1,4 +1,4 @@
-"""Arithmetic on named numbers, as a setting gives it. It can run no other code."""
+"""Evaluates a formula from a setting. It can do arithmetic on named numbers, and nothing else."""
 
 import ast
 import math
@@ -25,10 +25,10 @@ FUNCTIONS |= {name: getattr(math, name) for name in ("sqrt", "log", "sin", "cos"
 
 
 class Formula(ast.NodeVisitor):
-    """A result that overflows is infinite."""
+    """An arithmetic expression over a plant's variables. A result that overflows is infinite."""
 
     def __init__(self, setting: str, text: str, known: Collection[str]) -> None:
-        """Known names may be any text, such as `tank.T`, `y[0]`, `der(h)` or `lambda`."""
+        """Parse `text`. A `known` name may be any text: `tank.T`, `y[0]`, `der(h)` or `lambda`."""
         simpleeval = require_extra("simpleeval", "plants", setting)
         operators = simpleeval.DEFAULT_OPERATORS | {ast.Pow: _power}
         self._evaluator = simpleeval.SimpleEval(operators, FUNCTIONS)
@@ -76,7 +76,7 @@ class Formula(ast.NodeVisitor):
 
 
 def _pattern(name: str) -> str:
-    """Matches a whole name, with any spaces inside its brackets, but not a call such as `max(`."""
+    """Return a regex for the whole name, with any spaces in its brackets, but not for a call."""
     inside = re.sub(r"(\\[\[(]|,)(\\ )*", r"\1 *", re.escape(name))
     inside = re.sub(r"\\[\])]", r" *\g<0>", inside)
     return rf"(?<![\w.]){inside}(?![\w.]| *[\[(])"

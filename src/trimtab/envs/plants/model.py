@@ -1,4 +1,4 @@
-"""What a plant's model has to offer."""
+"""The interface that an FMU and a python-control system both offer to `PlantEnv`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -8,12 +8,12 @@ from trimtab.envs.randomizing import Argument
 
 class Model(Protocol):
     inputs: dict[str, tuple[float, float]]
-    """With their bounds, which are infinite where it states none."""
+    """The bounds of each input, which are infinite where the model states none."""
     outputs: list[str]
     variables: list[str]
-    """All that can be read."""
+    """The names that `read` accepts."""
     arrays: set[str]
-    """Those of them that are elements of arrays."""
+    """The variables that are elements of arrays."""
     arguments: dict[str, Argument]
     """What `env_kwargs` can set."""
     units: dict[str, str]
@@ -21,16 +21,16 @@ class Model(Protocol):
     duration: float | None
 
     def start(self, values: Mapping[str, float], duration: float) -> None:
-        """Begins an episode, with these first values of states, parameters and inputs."""
+        """Begin an episode with these initial values of states, parameters and inputs."""
 
     def set(self, inputs: Mapping[str, float]) -> None: ...
 
     def advance(self, time: float, until: float) -> bool:
-        """Returns whether the model has ended itself. Times count from the episode's start."""
+        """Simulate up to `until`, in episode time. Return whether the model ended the episode."""
 
     def read(self, names: Sequence[str]) -> list[float]: ...
 
     def is_lost(self, largest: Mapping[str, float]) -> bool:
-        """Whether it is certain that no inputs up to these sizes can stop it from running away."""
+        """Return whether the model is sure to run away under any inputs up to these magnitudes."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""The statement of a plant's inputs, outputs, step and reward, and the environment made from it."""
+"""The `plant.*` settings (inputs, outputs, step, reward), and the environment built from them."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -22,7 +22,7 @@ from trimtab.envs.randomizing import Argument, arguments_of, draw, read_ranges
 from trimtab.spaces.observations import show
 
 STEPS, JUMPS = 200, 3
-"""In an episode: its steps if nothing else says, and the mean number of a varied signal's jumps."""
+"""The default length of an episode, and how often a varied signal jumps in one on average."""
 
 Bounds = tuple[tuple[float, ...] | None, tuple[float, ...] | None]
 """`action_low` and `action_high`."""
@@ -64,7 +64,7 @@ class Plant:
     )
 
     def arguments(self, given: Any) -> dict[str, Argument]:
-        """What `env_kwargs` can set in an FMU, a system or its factory."""
+        """Return the arguments that `env_kwargs` can set in an FMU, a system or its factory."""
         if callable(given) and not is_system(given):
             return arguments_of(given)
         with closing(self._model(given, {})) as model:
@@ -74,7 +74,7 @@ class Plant:
         self, given: Any, steps: int | None, watched: str, bounds: Bounds = (None, None), /,
         **arguments: Any,
     ) -> Any:  # fmt: skip
-        """`given` is an FMU's path, a system or its factory. `info` gets what `watched` names."""
+        """Wrap an FMU's path, a system or its factory. Variables named in `watched` go to info."""
         arguments.pop("render_mode", None)
         env = PlantEnv(self, self._model(given, arguments), steps, watched, bounds)
         return TimeLimit(env, env.max_episode_steps)
@@ -146,7 +146,7 @@ class PlantEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
-        # With a stream of its own, noise changes no setpoint or disturbance of the episode.
+        # Noise has its own generator, so that it changes no setpoint or disturbance.
         self._sensors = self.np_random.spawn(1)[0]
         self._elapsed, self._varied = 0, draw(self._vary, self.np_random)
         first = draw(self._start, self.np_random) | self._disturbances()
@@ -160,13 +160,13 @@ class PlantEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         self._elapsed += 1
         times = (self._elapsed - 1) * self._step, self._elapsed * self._step
         terminated = self._model.advance(*times)
-        # The reward is for the setpoint that the action was chosen for.
+        # Compute the reward before a setpoint jumps, since the action was chosen for the old one.
         info = self._values()
         info |= (overflows := self._growth.overflows(info, self._elapsed))
         reward = self._reward(info)
         terminated = terminated or bool(self._ends and self._ends.holds(info))
         info |= {"is_success": self._success.holds(info)} if self._success else {}
-        # Growth is no failure if it earns rewards, or if the user has said where episodes end.
+        # A growing state is no failure if it earns rewards, or if the user has set `plant.ends`.
         is_lost = reward < 0 and not self._ends and self._model.is_lost(self._largest)
         if overflows or is_lost or abs(reward) > LARGEST_REWARD:
             reward, terminated = last_reward(reward, self.max_episode_steps - self._elapsed), True
@@ -194,7 +194,7 @@ class PlantEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 
 
 def _usual(model: Model, names: list[str]) -> list[str]:
-    """Elements of arrays are used unasked only if there is nothing else."""
+    """Pick the default variables: leave out elements of arrays, unless there is nothing else."""
     return [name for name in names if name not in model.arrays] or names
 
 
@@ -210,7 +210,7 @@ def _read_noise(given: Mapping[str, Any], observed: list[str]) -> np.ndarray:
 
 
 def _largest(bounds: Bounds, count: int) -> list[float]:
-    """The largest size of each action. Bounds that do not fit are refused elsewhere."""
+    """Return each action's largest magnitude, or inf if the bounds are missing or malformed."""
     if not all(ends and len(ends) in (1, count) for ends in bounds):
         return [math.inf] * count
     return list(np.max([np.broadcast_to(np.abs(ends or ()), count) for ends in bounds], 0))

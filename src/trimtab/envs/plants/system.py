@@ -1,4 +1,4 @@
-"""A system of python-control: linear or not, in continuous or discrete time."""
+"""Simulates a python-control system: linear or nonlinear, in continuous or discrete time."""
 
 import math
 import warnings
@@ -13,12 +13,12 @@ from trimtab.envs.randomizing import Argument
 from trimtab.spaces.observations import LARGEST
 
 RELATIVE, ABSOLUTE, MOST_STEPS = 1e-6, 1.49012e-8, 200_000
-"""LSODA's tolerances for a state of size 1 or more, and its steps between two actions."""
+"""LSODA's tolerances for a state of size 1 or more, and its most steps between two actions."""
 FAINT, FAINT_STEPS = 1e-9, 5_000
-"""A state below this share of the largest may be mere rounding, which no steps could resolve."""
+"""A state below FAINT times the largest may be rounding noise, so the solver gets fewer steps."""
 PAST_HOLDING, PAST_START = 2, 100
-"""An unstable mode has run away at this many times the size that inputs can hold. If it began
-beyond that size, it must also have grown by the second factor."""
+"""An unstable mode has run away at PAST_HOLDING times the size that the inputs can hold back. A
+mode that began beyond what they can hold must instead grow to PAST_START times its initial size."""
 
 
 def is_system(thing: Any) -> bool:
@@ -77,22 +77,22 @@ class System:
         return [float(known[name]) for name in names]
 
     def is_lost(self, largest: Mapping[str, float]) -> bool:
-        """A mode z of a linear system grows for good once its growth outweighs all inputs."""
+        """Return whether an unstable mode of a linear system has outgrown what inputs can hold."""
         sizes = np.array([largest[name] for name in self.inputs])
         if not (len(self._growth) and np.isfinite(sizes).all()):
             return False
         held = abs(self._modes @ self._system.B) @ sizes / self._growth
         first, now = abs(self._modes @ self._first), abs(self._modes @ self._x)
         most = np.where(first > held, PAST_START * first, PAST_HOLDING * held)
-        return bool((now > most + 1e-6 * abs(self._x).max()).any())  # Rounding moves modes too.
+        return bool((now > most + 1e-6 * abs(self._x).max()).any())  # Allow for rounding.
 
     def close(self) -> None:
         pass
 
     def _integrate(self, time: float, until: float) -> np.ndarray:
-        """Each state's tolerance follows its largest size in the episode, so units do not matter.
+        """Integrate up to `until`, with tolerances that follow each state's peak in the episode.
 
-        A step is done again if a state is far smaller than was assumed, or if LSODA gives up.
+        So units do not matter. A step is redone if a state is far smaller or if LSODA gives up.
         """
         sizes = self._sizes
         scales = np.where(sizes > 0, np.minimum(sizes, 1), 1)
@@ -117,7 +117,7 @@ class System:
     def _solve(
         self, time: float, until: float, scales: np.ndarray, most: int
     ) -> tuple[np.ndarray, str]:
-        """The next state, and what went wrong if anything did."""
+        """Return the next state, and the solver's error message or an empty string."""
         from scipy.integrate import ODEintWarning, odeint
 
         options = {"rtol": RELATIVE, "atol": ABSOLUTE * scales, "mxstep": most}
@@ -128,7 +128,7 @@ class System:
             )  # fmt: skip
         if "successful" in how["message"]:
             return states[1], ""
-        # A solution that becomes infinite within the step leaves the solver at a huge slope.
+        # If the solution blew up within the step, the solver stopped at a huge slope. Extrapolate.
         slope = self._system.dynamics(how["tcur"][0], states[1], self._u, self._parameters)
         beyond = np.clip(states[1] + (until - time) * slope, -(LARGEST**2), LARGEST**2)
         return beyond, "" if (abs(beyond) > LARGEST).any() else how["message"]
@@ -145,7 +145,7 @@ def _state_space(control: Any, system: Any) -> Any:
     poles = [each.poles() for each in entries]
     unstable = [p[abs(p) > 1.00001] if system.isdtime(True) else p[p.real > 1e-9] for p in poles]
     if any(np.isclose(a[:, None], b, 1e-3, 0).any() for a, b in combinations(unstable, 2)):
-        raise UsageError(  # No input could hold both copies of that pole.
+        raise UsageError(  # No input could stabilize both copies of that pole.
             "The entries of this transfer function share an unstable pole. Give the system in "
             "state space, or install Slycot to convert it: pip install slycot"
         )

@@ -1,1 +1,1 @@
-"""Other people's tasks, by name."""
+"""Tasks from third-party suites, looked up by name."""

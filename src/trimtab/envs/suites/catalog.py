@@ -32,11 +32,11 @@ _PREFIXES = {
     r"(Acrobot|Cartpole|Cheetah|Finger|Fish|Hopper|Humanoid|Pendulum|Reacher|Walker|Go1|G1|Leap|"
     r"Aloha|Panda)[A-Z][A-Za-z]+": "playground/",
 }
-"""Ids that Gymnasium does not know by themselves."""
+"""Patterns of ids that Gymnasium does not know, and the prefix that each one needs."""
 
 
 def hint_for(name: str) -> str:
-    """What to write in place of an unknown id."""
+    """Suggest what to write in place of an id that Gymnasium does not know."""
     for pattern, prefix in _PREFIXES.items():
         if re.fullmatch(pattern, name):
             return f"Try {prefix}{name}."
@@ -44,14 +44,14 @@ def hint_for(name: str) -> str:
 
 
 def usual_bounds(env: object) -> dict[str, Any]:
-    """The settings for a task whose actions have no bounds of their own."""
+    """Return default action bounds, as settings, for a known task that declares none."""
     if isinstance(env, str) and env.startswith("dm_control/lqr"):
         return {"action_low": (-10.0,), "action_high": (10.0,)}  # The optimum needs about 5.5.
     return {}
 
 
 def spec_of(name: str) -> EnvSpec | None:
-    """None if the name is of neither suite."""
+    """Return the spec of a DeepMind Control or Meta-World task, or None for any other name."""
     suite, _, task = name.partition("/")
     if suite == "dm_control":
         tasks = {"-".join(pair).replace("_", "-"): pair for pair in _control_suite().ALL_TASKS}
@@ -69,7 +69,7 @@ class ControlSuite(gymnasium.Env[Any, Any]):
 
     def __init__(self, domain: str, task: str, render_mode: str | None = None, **options: Any):
         # Gymnasium's wrapper counts the steps, so that max_episode_steps can raise the limit.
-        # LQR draws its springs as it is made, and all copies have to be the same plant.
+        # The seed is fixed because LQR draws its springs when made, and all copies must be alike.
         usual = {"time_limit": np.inf, "random": 0}
         self._env = _control_suite().load(domain, task, usual | options)
         self.render_mode, self._camera = render_mode, 2 if domain == "quadruped" else 0
@@ -114,19 +114,19 @@ class MetaWorld(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._pool = self._make(seed=int(self.np_random.integers(2**31 - 1)))  # It has no reseed.
+        self._pool = self._make(seed=int(self.np_random.integers(2**31 - 1)))  # No way to reseed.
         self._has_succeeded = False
         return self._pool.reset()[0][0].astype(np.float32), {}
 
     def step(self, action: np.ndarray) -> Step:
         observation, reward, terminated, truncated, info = self._pool.step(action[None])
-        self._has_succeeded |= bool(info["success"][0])  # The benchmark counts any step's.
+        self._has_succeeded |= bool(info["success"][0])  # Meta-World counts success at any step.
         seen, ends = observation[0].astype(np.float32), (terminated[0], truncated[0])
         return seen, reward[0], *ends, {"is_success": self._has_succeeded}
 
 
 def _control_suite() -> Any:
-    with warnings.catch_warnings(action="ignore"):  # Of a missing screen, which it does not need.
+    with warnings.catch_warnings(action="ignore"):  # It warns needlessly of a missing screen.
         purpose = "DeepMind Control (from Python 3.13, see docs/suites.md)"
         return require_extra("dm_control.suite", "dm-control", purpose)
 

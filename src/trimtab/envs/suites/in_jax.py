@@ -1,6 +1,6 @@
 """The tasks of gymnax and Brax as device environments.
 
-Each is taken bare: the suites' own resets lose an episode's final observation, or repeat its start.
+The suites' auto-reset is not used: it loses an episode's final observation, or repeats its start.
 """
 
 import contextlib
@@ -20,14 +20,14 @@ from trimtab.envs.suites.catalog import known_task
 
 class GymnaxEnv(DeviceEnv):
     def __init__(self, name: str, **options: Any) -> None:
-        """An option is a field of the task's parameters, or else an argument of the task."""
+        """Make the task. Each option sets a field of its parameters, or else is passed to it."""
         gymnax = require_extra("gymnax", "gymnax", f"gymnax/{name}")
         known_task(name, gymnax.registered_envs, "gymnax")
         names = {field.name for field in fields(gymnax.make(name)[1])}
         self._task, usual = gymnax.make(name, **{k: options[k] for k in options.keys() - names})
         self._parameters = usual.replace(**{k: options[k] for k in options.keys() & names})
         self.max_episode_steps = int(self._parameters.max_steps_in_episode)
-        # Several tasks declare another shape than they give.
+        # Several tasks declare the wrong observation shape, so take it from `reset`.
         observation = jax.eval_shape(self.reset, jax.random.key(0))[1]
         self.observation_space = spaces.Box(-np.inf, np.inf, observation.shape)
         actions = self._task.action_space(self._parameters)

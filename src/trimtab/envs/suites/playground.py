@@ -15,7 +15,7 @@ from trimtab.envs.simulators.device import DeviceEnv
 
 
 class PlaygroundEnv(DeviceEnv):
-    """The bare task: Playground's training wrapper loses final observations and repeats starts."""
+    """A task without its training wrapper, which loses final observations and repeats starts."""
 
     def __init__(self, name: str, **overrides: Any) -> None:
         try:
@@ -31,7 +31,7 @@ class PlaygroundEnv(DeviceEnv):
         overrides = {"impl": "warp" if on_gpu else "jax", **overrides}
         self._task = registry.load(name, config, overrides)
         self._shares_buffers = overrides["impl"] == "warp"
-        # Playground leaves this to its training wrapper.
+        # Playground repeats actions only in its training wrapper, which is not used here.
         self._action_repeat = int(overrides.get("action_repeat", config.get("action_repeat", 1)))
         self.max_episode_steps = int(overrides.get("episode_length", config.episode_length))
         observation = jax.eval_shape(self.reset, jax.random.key(0))[1]
@@ -39,7 +39,7 @@ class PlaygroundEnv(DeviceEnv):
         self.action_space = spaces.Box(-1, 1, (self._task.action_size,))
 
     def reset(self, key: Array) -> tuple[Tree, Array]:
-        # Tasks keep the key in their state, and expect the default kind.
+        # Tasks keep the key in their state, and expect JAX's default kind of key.
         state = self._task.reset(jax.random.bits(key, (2,)))
         return state, _sensors(state)
 
@@ -50,7 +50,7 @@ class PlaygroundEnv(DeviceEnv):
         return state, _sensors(state), state.reward, state.done > 0, state.metrics
 
     def _where(self, chosen: Array, new: Tree, old: Tree) -> Tree:
-        """Warp keeps buffers that all environments share, which only MJX can tell apart."""
+        """Select `new` where chosen. MJX selects its own data, as Warp shares some buffers."""
         from mujoco import mjx
 
         def pick(new: Any, old: Any) -> Any:
@@ -62,5 +62,5 @@ class PlaygroundEnv(DeviceEnv):
 
 
 def _sensors(state: Tree) -> Array:
-    """What a robot could measure, without the privileged state that some tasks add."""
+    """Return what a robot could measure, without the privileged state that some tasks add."""
     return state.obs["state"] if isinstance(state.obs, dict) else state.obs

@@ -57,7 +57,7 @@ class DoubleLink(Task):
         ]
 
     def _pull(self, angles: Array, rates: Array, torques: Array) -> Array:
-        """The angular accelerations, from Lagrange's equations divided by m·l²."""
+        """Return the angular accelerations, from Lagrange's equations divided by m·l²."""
         xp = namespace(angles)
         shoulder = (torques[0] - self.damping * rates[0]) / (MASS * LENGTH**2)
         elbow = (torques[1] - self.damping * (rates[1] - rates[0])) / (MASS * LENGTH**2)

@@ -19,7 +19,7 @@ class Stroke(NamedTuple):
 
 
 def paint(strokes: list[Stroke]) -> np.ndarray:
-    """An RGB picture [SIZE, SIZE, 3] of the square [-1, 1]²."""
+    """Draw strokes in the square [-1, 1]² as an RGB picture [SIZE, SIZE, 3]."""
     axis = np.linspace(-1, 1, SIZE)
     points = axis[None, :] - 1j * axis[:, None]
     picture = np.full((SIZE, SIZE, 3), 255.0)
@@ -32,7 +32,7 @@ def paint(strokes: list[Stroke]) -> np.ndarray:
 
 
 class PictureWindow:
-    """Shows pictures at a steady rate. Closing it counts as Ctrl-C."""
+    """A window that shows pictures at a steady rate. Closing it counts as Ctrl-C."""
 
     def __init__(self, frames_per_second: float) -> None:
         self._pygame = pygame = require_extra("pygame", "render", "A window")

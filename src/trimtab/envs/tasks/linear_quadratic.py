@@ -32,7 +32,7 @@ class LinearQuadratic(Task):
         return state @ DYNAMICS.T + action @ CONTROL.T, -cost, False
 
     def optimal_gain(self, discount: float = 0.99) -> np.ndarray:
-        """K [2, 4] such that u = -K·x is best, by iterating the discounted Riccati equation."""
+        """Return K [2, 4] of the optimal u = -K·x, by iterating the discounted Riccati equation."""
         value = np.zeros((4, 4))
         for _ in range(1_000):
             ahead = discount * CONTROL.T @ value

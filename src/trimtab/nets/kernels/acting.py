@@ -14,20 +14,20 @@ from trimtab.core.types import Array, Weights
 from trimtab.nets.kernels import loading
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
 
-# These are as in acting.h.
+# These must match acting.h.
 _WORDS = ("kind", "rows", "inputs", "width", "x", "first", "second", "y")
 STAGE = np.dtype([(name, "i8") for name in _WORDS] + [("number", "f8")])
 KINDS = {Dense: 0, Standardize: 1, LayerNorm: 2, "relu": 3, "tanh": 4}
 
 ARRAYS = {Dense: ("weight", "bias"), Standardize: ("mean", "scale"), LayerNorm: ("gain", "shift")}
 MOST_WORK = 1_000_000
-"""Multiplications, beyond which NumPy's products win back the time of its calls."""
+"""Beyond this many multiplications, NumPy's faster products make up for its call overhead."""
 MOST_KEPT = 256
-"""Of anything here. A learner of the user's may make new layers or arrays at every step."""
+"""The size of each cache here. A user's learner may make new layers or arrays at every step."""
 
 
 class Acting:
-    """A value for `rewriting`. Its steps have buffers of their own, so it serves one thread."""
+    """A `rewriting` that runs layers in C. Its steps own their buffers, so use it in one thread."""
 
     def __init__(self) -> None:
         self._row = lru_cache(MOST_KEPT)(Row)
@@ -35,7 +35,7 @@ class Acting:
 
     def __call__(self, layers: Iterable[Layer]) -> list[Step]:
         layers = tuple(layers)
-        key = tuple(map(id, layers))  # Far quicker than their values.
+        key = tuple(map(id, layers))  # Hashing ids is far quicker than hashing layers.
         if key not in self._known:
             if len(self._known) == MOST_KEPT:
                 self._known.clear()
@@ -43,12 +43,12 @@ class Acting:
             for is_native, row in itertools.groupby(layers, lambda each: _kind(each) is not None):
                 own: tuple[Any, ...] = tuple(row)
                 steps += [self._row(own)] if is_native else own
-            self._known[key] = steps, layers  # So that no others get their ids.
+            self._known[key] = steps, layers  # Keep the layers alive, so no id is reused.
         return self._known[key][0]
 
 
 class Binding(NamedTuple):
-    """C reads the arrays where they lie, so it sees what is written into them later."""
+    """The arrays that a C call is bound to. C reads them in place, so it sees later writes."""
 
     arrays: list[Array]
     buffers: list[np.ndarray]

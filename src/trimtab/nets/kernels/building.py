@@ -18,7 +18,7 @@ FLAGS = ("-O2", "-s", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math")
 class InstructionSet(NamedTuple):
     flags: tuple[str, ...]
     features: tuple[str, ...]
-    """What the processor must have, by NumPy's names."""
+    """The CPU features that this set needs, by NumPy's names."""
 
 
 INSTRUCTION_SETS = {
@@ -26,12 +26,12 @@ INSTRUCTION_SETS = {
     "avx2": InstructionSet(("-mcpu=x86_64_v3",), ("AVX2", "FMA3")),
     "neon": InstructionSet(("-mcpu=baseline",), ("ASIMD",)),
 }
-"""The widest first."""
+"""The instruction sets, widest first."""
 
 
 class Platform(NamedTuple):
     target: str
-    """As Zig names it."""
+    """The platform's name in Zig."""
     wheel_tag: str
     suffix: str
 
@@ -40,7 +40,7 @@ class Platform(NamedTuple):
         return ("avx512", "avx2") if self.target.startswith("x86_64") else ("neon",)
 
 
-# Those that JAX has builds for.
+# The platforms that JAX has builds for.
 PLATFORMS = {
     "linux-x86_64": Platform("x86_64-linux-gnu.2.27", "manylinux_2_27_x86_64", ".so"),
     "linux-aarch64": Platform("aarch64-linux-gnu.2.27", "manylinux_2_27_aarch64", ".so"),
@@ -54,13 +54,13 @@ def this_platform() -> Platform | None:
 
 
 def library_name(platform: Platform, instruction_set: str) -> str:
-    """It holds a digest of the sources, so that a checkout never runs an outdated build."""
+    """Return a file name with a digest of the sources, so that an outdated build never loads."""
     sources = b"".join(file.read_bytes() for file in sorted(SOURCES.glob("*.[ch]")))
     return f"{instruction_set}-{hashlib.sha256(sources).hexdigest()[:12]}{platform.suffix}"
 
 
 def build(platform: Platform, folder: Path) -> None:
-    """Puts a library for each of the platform's instruction sets into the folder."""
+    """Compile a library into the folder for each of the platform's instruction sets."""
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in platform.instruction_sets:
@@ -70,7 +70,7 @@ def build(platform: Platform, folder: Path) -> None:
 
 
 def compile_c(target: str, instruction_set: str, source: Path, output: Path, *flags: str) -> None:
-    """With Zig's C compiler, which is a Python package and builds for any system."""
+    """Compile with Zig's C compiler, which is a Python package and builds for any system."""
     command = [sys.executable, "-m", "ziglang", "cc", "-target", target, *FLAGS, *flags]
     command += [*INSTRUCTION_SETS[instruction_set].flags, f"-I{files('jaxlib') / 'include'}"]
     cache = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(output.parent))

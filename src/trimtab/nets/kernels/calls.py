@@ -1,4 +1,4 @@
-"""Whether what is being traced may use the kernels, and how it calls one."""
+"""Decides whether the code being traced may use the C kernels, and calls them from JAX."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ _used = ContextVar[dict[str, str] | None]("used", default=None)
 
 @contextmanager
 def allowing(wanted: bool = True) -> Iterator[bool]:
-    """Yields whether the kernels can run on the device that is in use."""
+    """Allow the kernels within this context, and yield whether they can run on the device."""
     device = jax.config.values["jax_default_device"]
     token = _allowed.set(wanted and loading.are_ready(device))
     try:
@@ -27,7 +27,7 @@ def allowing(wanted: bool = True) -> Iterator[bool]:
 
 
 def take(arrays: Tree, dtypes: Sequence[Any] = (np.float32,)) -> bool:
-    """Whether the kernels are allowed, and these are arrays of a kind that they read."""
+    """Return whether the kernels are allowed, and all the arrays have one of these dtypes."""
     leaves = jax.tree.leaves(arrays) if _allowed.get() else []
     return bool(leaves) and all(getattr(leaf, "dtype", object) in dtypes for leaf in leaves)
 
@@ -43,7 +43,7 @@ def call(
     table: np.ndarray | None = None,
     in_place: Mapping[int, int] | None = None,
 ) -> list[Array]:
-    """Nothing checks shapes from here on. `in_place` has the result that an operand turns into."""
+    """Call a kernel, which checks no shapes. `in_place` maps operands to results in their place."""
     note_use(kernels=str(loading.instruction_set()))
     handler = jax.ffi.ffi_call(
         f"trimtab_{name}",
@@ -57,7 +57,7 @@ def call(
 
 @contextmanager
 def noting_use() -> Iterator[dict[str, str]]:
-    """Entries for a run's record, which arrive if what is traced meanwhile calls the kernels."""
+    """Yield a dict for the run's record, which fills if code traced meanwhile calls the kernels."""
     token = _used.set(used := dict[str, str]())
     try:
         yield used

@@ -11,13 +11,13 @@ from trimtab.nets.kernels.calls import call, like, take
 from trimtab.nets.kernels.passes import final
 
 CHANNELS = 16
-"""As in convolution.h."""
+"""This must match convolution.h."""
 GROUPS = 8
-"""Of a batch. Each has its own sums, so that they do not depend on the number of threads."""
+"""A batch is split into this many groups, so that sums do not depend on the number of threads."""
 
 
 def suits(x: Array, weight: Array, bias: Array) -> bool:
-    """x [B, H, W, C] may be a picture's bytes, which need no gradient and so may have any C."""
+    """Return whether the kernel takes x [B, H, W, C]. Bytes need no gradient, so any C will do."""
     if not (take(x, (np.uint8, np.float32)) and take((weight, bias))):
         return False
     depth, channels = x.shape[-1], bias.size

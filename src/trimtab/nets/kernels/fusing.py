@@ -1,4 +1,4 @@
-"""Finds the rows of layers that the kernels can run."""
+"""Finds runs of consecutive layers that the kernels can compute in one call."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,14 +24,14 @@ from trimtab.nets.kernels.passes import (
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Softmax
 
 LEAST_ROWS = 32
-"""Below this, most of a strip is padding."""
+"""The smallest batch to fuse. In a smaller one, most of a strip (see strips.h) is padding."""
 MOST_WEIGHTS = 2**17
-"""In one layer. XLA spreads a larger product over more cores than a batch has strips."""
+"""The largest layer to fuse. XLA spreads a larger product over more cores than the kernels can."""
 
 
 @contextmanager
 def fusing(bfloat16: bool = False) -> Iterator[None]:
-    """Within it, `forward` traces to the kernels where it can. They have only first gradients."""
+    """Make `forward` trace to the kernels where it can. They have no second derivatives."""
     with allowing() as usable:
         rounds = usable and bfloat16 and loading.gains_from_bfloat16()
         token = rewriting.set(partial(fuse, bfloat16=rounds) if usable else tuple)
@@ -67,7 +67,7 @@ class Fused:
 
 
 def fuse(layers: Sequence[Layer], bfloat16: bool = False) -> list[Step]:
-    """Joins each row of Dense layers, with the LayerNorm and the activation after each."""
+    """Join consecutive Dense layers, each with its LayerNorm and activation, into single steps."""
     steps: list[Step] = []
     row: list[Block] = []
     for layer in layers:
@@ -84,6 +84,6 @@ def fuse(layers: Sequence[Layer], bfloat16: bool = False) -> list[Step]:
 
 
 def _as_steps(row: list[Block], bfloat16: bool) -> list[Step]:
-    if len(row) == 1 and not row[0].norm:  # One product gains less than turning its input costs.
+    if len(row) == 1 and not row[0].norm:  # A lone product would not repay transposing its input.
         return [layer for layer in row[0] if layer]
     return [Fused(tuple(row), bfloat16)] if row else []

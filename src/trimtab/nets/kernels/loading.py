@@ -26,7 +26,7 @@ def are_ready(device: Any) -> bool:
 
 
 def instruction_set() -> str | None:
-    """The widest that this processor has, of those that the kernels are built for."""
+    """Return the widest instruction set that this processor has and the kernels are built for."""
     platform = this_platform()
     for name in platform.instruction_sets if platform else ():
         if all(FEATURES.get(feature) for feature in INSTRUCTION_SETS[name].features):
@@ -36,10 +36,10 @@ def instruction_set() -> str | None:
 
 @cache
 def obstacle() -> str | None:
-    """Makes the kernels ready on a processor that they suit, or says why they cannot be."""
+    """Register the kernels with XLA and return None, or return why they cannot be used."""
     if not _path().exists():
         return "this install has no build of them. Install trimtab again, with pip's -v to see why."
-    jax.devices()  # XLA puts off a registration, and so its refusal, until it has started.
+    jax.devices()  # Start XLA first, or it would defer the registration and any error from it.
     try:
         for handler in HANDLERS:
             jax.ffi.register_ffi_target(handler, jax.ffi.pycapsule(library()[handler]), "cpu")
@@ -50,7 +50,7 @@ def obstacle() -> str | None:
 
 @cache
 def gains_from_bfloat16() -> bool:
-    """Only for kernels that have no obstacle."""
+    """Return whether bfloat16 products are faster here. Call this only once the kernels load."""
     return bool(library().trimtab_gains_from_bfloat16())
 
 

@@ -1,4 +1,4 @@
-"""A row of blocks as a differentiable JAX function that calls the kernels."""
+"""Consecutive dense blocks as one differentiable JAX function that calls the kernels."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from trimtab.core.types import Array, Tree
 from trimtab.nets.kernels import calls
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Softmax
 
-# These are as in the C files.
+# These must match the C files.
 STRIP = 64
 MOST_BLOCKS = 16
 ACTIVATIONS = {
@@ -27,7 +27,7 @@ _WHOLE = ("inputs", "width", "activation", "parameter", "input", "linear", "outp
 BLOCK = np.dtype([(name, "i4") for name in _WHOLE] + [("epsilon", "f4")])
 
 MOST_EXACT_INPUTS, LEAST_ROUNDED_WIDTH = 64, 32
-"""A smaller layer gains little from bfloat16, and a controller's few inputs need their digits."""
+"""Smaller layers stay in float32: they gain little, and a controller's inputs need precision."""
 
 
 class Block(NamedTuple):
@@ -37,7 +37,7 @@ class Block(NamedTuple):
 
 
 def parameter_shapes(blocks: Sequence[Block], inputs: int) -> list[tuple[str, tuple[int, ...]]]:
-    """The names and shapes of the weights, in the order that the kernels take them."""
+    """Return the names and shapes of the weights, in the order that the kernels take them."""
     shapes: list[tuple[str, tuple[int, ...]]] = []
     for dense, norm, _ in blocks:
         shapes += [(f"{dense.name}.weight", (inputs, dense.width))]
@@ -51,7 +51,7 @@ def parameter_shapes(blocks: Sequence[Block], inputs: int) -> list[tuple[str, tu
 def network(
     blocks: tuple[Block, ...], inputs: int, bfloat16: bool
 ) -> Callable[[Array, list[Array]], Array]:
-    """x [B, inputs], parameters -> y [B, outputs]. Nothing checks their shapes from here on."""
+    """Return a function (x [B, inputs], parameters) -> y [B, outputs], which checks no shapes."""
     table, length = _table(blocks, inputs, bfloat16)
 
     def call(name: str, shapes: list[tuple[int, ...]], *arrays: Array) -> list[Array]:
@@ -64,8 +64,8 @@ def network(
 
     def forward(x: Tree, parameters: list[Tree]) -> tuple[list[Array], Tree]:
         values = [parameter.value for parameter in parameters]
-        # Through `taped` again, so that a loss can be differentiated from outside its own
-        # `jax.grad` as well, which is how an encoder learns.
+        # Call `taped` again, so that a loss can also be differentiated from outside its own
+        # `jax.grad`, which is how an encoder learns.
         tapes, y = taped(x.value, values)
         return [tapes, y], (tapes, values, x.value if x.perturbed else None)
 
@@ -73,7 +73,7 @@ def network(
         (tapes, parameters, x), dy = jax.lax.stop_gradient((kept, slopes[1]))
         shapes = [tapes.shape] if x is None else [tapes.shape, x.shape]
         gradient_tapes, *dx = call("backward", shapes, dy, tapes, *parameters)
-        # A call of its own, which XLA drops where only the input needs a gradient.
+        # A separate call, so that XLA can drop it where only the input needs a gradient.
         shapes = [parameter.shape for parameter in parameters]
         found = dx[0] if dx else None, call("gradients", shapes, tapes, gradient_tapes)
         return final()(found, (kept, slopes[1]))
@@ -84,7 +84,7 @@ def network(
 
 @cache
 def final() -> Callable[[Tree, Tree], Tree]:
-    """Passes on a gradient, and raises if that is differentiated by its sources in turn."""
+    """Return a function that passes a gradient through, and raises if that is differentiated."""
 
     def forward(*arguments: Tree) -> tuple[Tree, None]:
         return passing(*jax.custom_derivatives.custom_vjp_primal_tree_values(arguments)), None
@@ -104,7 +104,7 @@ def is_wide(inputs: int, outputs: int) -> bool:
 
 
 def _table(blocks: Sequence[Block], inputs: int, bfloat16: bool = False) -> tuple[np.ndarray, int]:
-    """The blocks as network.h reads them, and the length of their tape."""
+    """Return the blocks as the table that network.h reads, and the length of their tape."""
     rows, parameter, start = [], 0, 0
     for dense, norm, activation in blocks:
         linear = start + inputs

@@ -1,6 +1,6 @@
-"""Kernels that stand in for methods which are defined in JAX.
+"""Kernels that replace functions which are defined in JAX.
 
-Each takes the arguments of its definition, and returns None for those that it cannot serve.
+Each finder here takes that function's arguments, and returns a kernel or, if none fits, None.
 """
 
 import inspect
@@ -19,15 +19,15 @@ Definition = TypeVar("Definition", bound=Callable[..., Any])
 Kernel = Callable[..., Tree]
 WORDS = (np.float32, np.int32, np.uint32)
 CHILDREN = 32
-"""As in sum_tree.h."""
+"""This must match sum_tree.h."""
 
 
 def shortcut(
     find: Callable[..., Kernel | None], fixed: int = 0
 ) -> Callable[[Definition], Definition]:
-    """Runs the kernel that `find` gives for a call, if any. Derivatives stay the definition's.
+    """Make a function run the kernel that `find` returns, if any, but keep its own derivatives.
 
-    The first `fixed` arguments are no arrays, and the kernel does not get them.
+    The first `fixed` arguments are not arrays, and the kernel does not get them.
     """
 
     def decorate(definition: Any) -> Any:
@@ -101,7 +101,7 @@ def assign_leaves(tree: Sequence[Array], leaves: Array, values: Array) -> Kernel
 
 
 def split(parts: Sequence[Any], words: Array) -> Kernel | None:
-    """XLA would compile a function for each part, and so for `join`."""
+    """Split words in one call. XLA would compile a function for each part, as it would to join."""
     fits = take((parts, words), WORDS) and words.shape == (sum(part.size for part in parts),)
     return (lambda words: call("split", [words], parts)) if fits else None
 
@@ -114,7 +114,7 @@ def join(parts: Sequence[Array]) -> Kernel | None:
 
 
 def _alike(first: Tree, *others: Tree) -> bool:
-    """Whether the kernels take these trees, and all have the same structure and shapes."""
+    """Return whether the kernels take these trees, and all have the same structure and shapes."""
     if not take((first, others)):
         return False
     flat = map(jax.tree.flatten, (first, *others))
@@ -123,7 +123,7 @@ def _alike(first: Tree, *others: Tree) -> bool:
 
 
 def _is_whole(tree: Sequence[Array]) -> bool:
-    """Whether each level has room for the sums of the next."""
+    """Return whether each level of a sum tree has a slot for every node of the next."""
     rooms = [1, *(level.size for level in tree)]
     pairs = zip(tree, rooms, strict=False)
     return all(level.shape[1:] == (CHILDREN,) and 0 < len(level) <= room for level, room in pairs)

@@ -1,1 +1,1 @@
-"""Keeps compiled programs under a name that takes no tracing to find, unlike JAX's own cache."""
+"""A cache of compiled programs that, unlike JAX's own, finds a program without tracing it."""

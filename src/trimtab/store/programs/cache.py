@@ -1,4 +1,4 @@
-"""Compiled programs as files, within JAX's cache folder and as trusted as that."""
+"""Stores compiled programs as files in JAX's cache folder, trusted as much as that cache is."""
 
 import gzip
 import hashlib
@@ -26,9 +26,9 @@ MOST_FILES, MOST_LOADED = 500, 16
 def prepared(
     function: Any, identity: str | None, arguments: tuple[Tree, ...], options: dict[str, str | bool]
 ) -> Callable[[], Any]:
-    """Traces a jitted function, unless it has been kept. Any thread may then ask for the program.
+    """Trace the function unless it is cached. Return a callable that gives the compiled program.
 
-    The function must depend on nothing but the agent whose digest is `identity`.
+    Any thread may call that. `function` may depend only on the agent whose digest is `identity`.
     """
     shapes = [jax.typeof(leaf) for leaf in jax.tree.leaves(arguments)]
     path = _path(identity, function.__qualname__, shapes, options)
@@ -68,13 +68,13 @@ def _compiled(
 
     program, is_fresh = _compile(lowered, options)
     if path and path.exists() and not is_fresh:
-        # The file is damaged or empty. Naming a pass that does not exist changes nothing, except
-        # that JAX's cache misses.
+        # The file is damaged or empty, so compile afresh. Disabling a pass that does not exist
+        # changes nothing, but makes JAX's cache miss.
         unique: dict[str, str | bool] = {"xla_disable_hlo_passes": uuid.uuid4().hex}
         program, is_fresh = _compile(lowered, options | unique)
-    # One that came from JAX's cache would be written without its machine code. An empty file
-    # stands for it, so that only a job which is repeated pays for compiling it afresh.
-    with suppress(OSError, NotImplementedError):  # The second for large constants.
+    # A program from JAX's cache would be serialized without its machine code. Write an empty file
+    # instead, so that only a job that is run again pays for compiling it afresh.
+    with suppress(OSError, NotImplementedError):  # Large constants cannot be serialized.
         if path:
             content = pickle.dumps((use, *serialize(program))) if is_fresh else b""
             _keep(path, gzip.compress(content, 1))
@@ -82,7 +82,7 @@ def _compiled(
 
 
 def _compile(lowered: Any, options: dict[str, str | bool]) -> tuple[Any, bool]:
-    """The program, and whether XLA compiled it now."""
+    """Return the compiled program, and whether it was compiled now instead of found in a cache."""
     events = []
 
     def listen(event: str, **_: object) -> None:

@@ -16,19 +16,19 @@ from trimtab.nets.kernels import loading
 TRACED = re.compile(
     r"trimtab\.(core|spaces|nets|policy|learners|replay|explore|agent|loops)\.(?!backend)"
 )
-"""`core.backend` is left out: it holds no arithmetic, and its variables differ between calls."""
+"""The modules whose code may be traced. `core.backend` has no arithmetic, and its state varies."""
 LIBRARIES = ("jax", "jax.lax", "jax.nn", "jax.numpy", "jax.random", "optax", "optax.tree")
-"""A program may have replaced one of their functions."""
+"""Library modules that are digested too, since a program may have patched their functions."""
 KNOWN = {"trimtab", "numpy", "jax", "jaxlib", "optax", "ml_dtypes", "psutil", "cloudpickle"}
 KNOWN |= sys.stdlib_module_names - {"unittest"}
 
 
 class _Foreign(Exception):
-    """Something whose behavior a digest would not capture."""
+    """Raised on meeting something whose behavior a digest would not capture."""
 
 
 def digest(agent: object) -> str | None:
-    """None if the agent holds data or the user's code, or if such code has been patched in."""
+    """Hash the agent's settings and code. Return None if it involves data or the user's code."""
     has_kernels = loading.are_ready("cpu")
     versions = [import_module(name).__version__ for name in ("jax", "jaxlib", "optax", "numpy")]
     setting = sys.version, versions, jax.config.values, has_kernels
@@ -54,12 +54,12 @@ def _settings(value: Any) -> Iterator[str]:
             yield from _settings(each)
     elif isinstance(value, int | float | None) or (isinstance(value, str) and ":" not in value):
         yield repr(value)
-    else:  # With a colon, a string names code.
+    else:  # Data, or a string with a colon, which names the user's code.
         raise _Foreign
 
 
 def _contents(namespace: ModuleType | type) -> Iterator[str]:
-    """As they are in memory. The files may have been edited since, and a program may set more."""
+    """Describe a module or class as it is in memory, which may differ from its file on disk."""
     for name, value in list(vars(namespace).items()):
         is_bookkeeping = name.startswith("__") and not isinstance(value, FunctionType)
         if is_bookkeeping or isinstance(value, ModuleType):
@@ -83,7 +83,7 @@ def _text(value: Any) -> str:
 
 
 def _unwrapped(value: Any) -> Iterator[Any]:
-    """The value, and then each function that it wraps."""
+    """Yield the value, and then each function that it wraps."""
     yield value
     name = {cached_property: "func", partial: "func", property: "fget"}.get(type(value))
     if (inner := getattr(value, name or "__wrapped__", None)) is not None:
