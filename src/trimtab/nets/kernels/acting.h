@@ -1,15 +1,15 @@
-// A few observations through a policy's layers, one at a time. Python calls this, and not XLA.
+// Runs a few observations through a policy's layers, row by row. Python calls this without XLA.
 
 #include "network.h"
 
 enum { ACT_DENSE, ACT_STANDARDIZE, ACT_NORM, ACT_RELU, ACT_TANH };
 
-// As STAGE in acting.py.
+// One layer. The layout must match STAGE in acting.py.
 typedef struct {
   Size kind, rows, inputs, width;
   const float *x, *first, *second;  // [rows, inputs], and the layer's two arrays.
   float *y;                         // [rows, width], or NULL after the last stage.
-  double number;                    // A limit or an epsilon.
+  double number;                    // Standardize's limit, or LayerNorm's epsilon.
 } Stage;
 
 static void dense_row(float *y, const float *x, const Stage *stage) {

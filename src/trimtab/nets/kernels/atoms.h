@@ -4,7 +4,7 @@
 
 #include "call.h"
 
-// As in `shortcuts.project`. Atoms with a reach lie closer together toward 0, and others evenly.
+// As `shortcuts.project` packs it. With a reach, atoms are denser near 0; else evenly spaced.
 typedef struct {
   float low, high, reach;
 } Atoms;
@@ -26,7 +26,7 @@ static void project(const Call *call) {
   Size count = side(call, operand(call, 0), 1), size = elements(call, operand(call, 0));
   const float *mass = in(call, 0), *points = in(call, 1);
   float *sums = memset(out(call, 0), 0, size * sizeof(float)), gaps = count - 1;
-  // Neighbors in a row often meet the same atom, and would wait for each other's sums.
+  // Work across rows: adjacent points of one row often add to the same atom, which would stall.
   for (Size first = 0; first < size; first += STRIP * count) {
     Size rows = least(STRIP, (size - first) / count);
     for (Size at = first; at < first + count; at++) {

@@ -6,10 +6,10 @@
 INLINED uint32_t rounded(const float *number) {
   uint32_t bits;
   memcpy(&bits, number, sizeof bits);
-  return bits + 0x8000;  // To the nearest, in the upper half. Arithmetic's NaNs stay NaNs.
+  return bits + 0x8000;  // The upper half is now rounded to nearest. Computed NaNs stay NaNs.
 }
 
-// Pairs `count` numbers of `low` with `matched` of `high`, and the rest with 0.
+// Packs `count` numbers of `low` in pairs: the first `matched` with `high`, and the rest with 0.
 INLINED void pair(Strip *out, const float *low, const float *high, Size count, Size matched) {
   uint32_t __attribute__((may_alias)) *pairs = (void *)out->at;
   if (matched == STRIP) {
@@ -21,7 +21,7 @@ INLINED void pair(Strip *out, const float *low, const float *high, Size count, S
     pairs[i] = rounded(low + i) >> 16 | (i < matched ? rounded(high + i) & 0xFFFF0000 : 0);
 }
 
-// As `product`. One of the steps of `a` is 1.
+// Computes `product` with operands rounded to bfloat16. The row or column step of `a` must be 1.
 INLINED void rounded_product(Strip *out, Matrix a, const Strip *b, Ends ends) {
   _Alignas(64) Strip left[STRIP], right[STRIP];
   ends.paired = 1;

@@ -1,5 +1,5 @@
-// One call from XLA, as its operands and results.
-// Under vmap it has several lanes, along the leading axes of all buffers, and they run in turn.
+// Gives access to the operands and results of one call from XLA.
+// Under vmap a call has several lanes, along the leading axes of all buffers, which run in turn.
 
 #pragma once
 
@@ -8,9 +8,9 @@
 
 typedef struct {
   XLA_FFI_CallFrame *frame;
-  Size axes, lanes, lane;  // `axes` are those of vmap.
+  Size axes, lanes, lane;  // `axes` counts the leading axes that vmap added.
   Size operands, results;
-  const void *table;  // What was fixed when it was compiled.
+  const void *table;  // Constants that were fixed at compile time.
   Size table_bytes;
 } Call;
 
@@ -34,7 +34,7 @@ static Size elements(const Call *call, const XLA_FFI_Buffer *buffer) {
 
 static int holds_bytes(const XLA_FFI_Buffer *buffer) { return buffer->dtype == XLA_FFI_DataType_U8; }
 
-// Any element that is no byte has 32 bits.
+// Returns the current lane's part of a buffer. Elements are either bytes or 32 bits.
 static void *own_part(const Call *call, const XLA_FFI_Buffer *buffer) {
   return (char *)buffer->data + call->lane * elements(call, buffer) * (holds_bytes(buffer) ? 1 : 4);
 }
@@ -48,7 +48,7 @@ static int answers_for_metadata(XLA_FFI_CallFrame *frame) {
   XLA_FFI_Metadata_Extension *question = (void *)frame->extension_start;
   if (!question || question->extension_base.type != XLA_FFI_Extension_Metadata) return 0;
   XLA_FFI_Api_Version version = {sizeof version, NULL, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
-  // An older XLA than the header's would refuse it, though nothing newer is used here.
+  // An XLA older than the header would refuse the header's version, though nothing new is used.
   if (frame->api)
     version.minor_version = least(version.minor_version, frame->api->api_version.minor_version);
   question->metadata->api_version = version;
@@ -56,7 +56,7 @@ static int answers_for_metadata(XLA_FFI_CallFrame *frame) {
   return 1;
 }
 
-// `first_rank` is that of the first operand without vmap.
+// Runs the kernel for each lane. `first_rank` is the first operand's rank without vmap.
 static XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, void kernel(const Call *), Size first_rank) {
   if (answers_for_metadata(frame)) return NULL;
   const XLA_FFI_Array *table = frame->attrs.attrs[0];

@@ -4,7 +4,7 @@
 #include "threads.h"
 
 enum { CHANNELS = 16, TAPS = 3 };
-enum { HEIGHT = LANES == 16 ? 8 : 6 };  // Of a tile, in sums that stay in registers.
+enum { HEIGHT = LANES == 16 ? 8 : 6 };  // The most rows of a tile whose sums fit in registers.
 
 typedef float Channels __attribute__((vector_size(4 * CHANNELS), aligned(4), may_alias));
 typedef int32_t Signs __attribute__((vector_size(4 * CHANNELS)));
@@ -26,7 +26,7 @@ INLINED void add_tile(float *to, const float *a, const float *b, Sum sum, int ro
 }
 
 INLINED void add_rows(float *to, const float *a, const float *b, Sum sum, Size count) {
-  // Tiles of nearly equal heights, since a low one waits on its sums.
+  // Use tiles of nearly equal height, since a short tile stalls on the latency of its sums.
   for (Size tiles = (count + HEIGHT - 1) / HEIGHT; tiles; tiles--) {
     Size rows = (uint32_t)count / (uint32_t)tiles;
     UNROLLED for (int fixed = 1; fixed <= HEIGHT; fixed++)
@@ -35,14 +35,14 @@ INLINED void add_rows(float *to, const float *a, const float *b, Sum sum, Size c
   }
 }
 
-// A task has one group of the batch, and one picture's room in each buffer that begins with G.
+// Each task takes one of the batch's G groups, and has one picture's scratch in buffers [G, ...].
 typedef struct {
   const Call *call;
-  Size batch, groups, stride, width, depth, size;  // Of x.
-  Size rows, columns, channels, outputs;           // Of y.
+  Size batch, groups, stride, width, depth, size;  // The input x; `size` is per picture.
+  Size rows, columns, channels, outputs;           // The output y; `outputs` is per picture.
 } Convolution;
 
-// Bytes are spread over [-0.5, 0.5] in the room.
+// Returns one picture as floats. Bytes are first mapped to [-0.5, 0.5] in the scratch `room`.
 static const float *picture(const Convolution *c, Size index, float *room) {
   if (!holds_bytes(operand(c->call, 0))) return (float *)in(c->call, 0) + index * c->size;
   const uint8_t *bytes = (uint8_t *)in(c->call, 0) + index * c->size;
@@ -117,11 +117,11 @@ static void run_convolution(const Call *call, Task *task, const XLA_FFI_Buffer *
   share(call, task, &c, c.groups, c.batch * c.outputs * TAPS * TAPS * c.depth);
 }
 
-// x [B, H, W, C], weight [3, 3, C, C′], bias [C′] -> y [B, H′, W′, C′], room [G, H, W, C]
+// x [B, H, W, C], weight [3, 3, C, C′], bias [C′] -> y [B, H′, W′, C′], scratch [G, H, W, C]
 static void convolve(const Call *call) { run_convolution(call, convolve_group, result(call, 0)); }
 
-// x, y, dy, the weight as [3, C′, 3, C] -> the gradients of the weight [G, 3, 3, C, C′] and of the
-// bias [G, C′], rooms for x and dy, and dx if there is a buffer for it. Then C is as C′ must be.
+// x, y, dy, the weight as [3, C′, 3, C] -> gradients of the weight [G, 3, 3, C, C′] and the bias
+// [G, C′], scratch for x and dy, and dx if it has a buffer. For dx, CHANNELS must divide C.
 static void convolve_back(const Call *call) {
   run_convolution(call, convolve_group_back, operand(call, 1));
 }

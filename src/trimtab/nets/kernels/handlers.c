@@ -1,4 +1,4 @@
-// All that the library exports.
+// The functions that the library exports.
 
 #include "acting.h"
 #include "atoms.h"
@@ -17,21 +17,21 @@
 #define EXPORTED
 #endif
 
-// words [N] -> arrays that hold them in turn
+// Splits words [N] into consecutive arrays.
 static void split(const Call *call) {
   const float *words = in(call, 0);
   for (Size i = 0, count; i < call->results; i++, words += count)
     memcpy(out(call, i), words, 4 * (count = elements(call, result(call, i))));
 }
 
-// The inverse. Its first operand is a scalar that only tells the lanes.
+// Joins arrays into words [N]. The first operand is a scalar that only reveals vmap's axes.
 static void join(const Call *call) {
   float *words = out(call, 0);
   for (Size i = 1, count; i < call->operands; i++, words += count)
     memcpy(words, in(call, i), 4 * (count = elements(call, operand(call, i))));
 }
 
-// Each with the rank of its first operand. `loading.py` has the same names.
+// The kernels, each with the rank of its first operand. `loading.py` lists the same names.
 #define KERNELS(WITH)                                                                    \
   WITH(forward, 2) WITH(backward, 2) WITH(gradients, 3) WITH(convolve, 4)                \
   WITH(convolve_back, 4) WITH(adam, 0) WITH(soft_update, 0) WITH(project, 2)             \
@@ -46,7 +46,7 @@ KERNELS(HANDLER)
 
 EXPORTED void trimtab_act(const Stage *stages) { act(stages); }
 
-// Intel's processors have the instruction too, but are slower with it than in float32.
+// True only on AMD. Intel's processors have the instruction too, but are faster in float32.
 EXPORTED int trimtab_gains_from_bfloat16(void) {
 #if defined(__AVX512F__)
   unsigned a, b, c, d;

@@ -10,14 +10,14 @@
 
 enum { NONE, RELU, TANH, SOFTMAX, LOG_SOFTMAX };
 
-// As BLOCK in passes.py. `input`, `linear` and `output` are positions on the tape.
+// Must match BLOCK in passes.py. `input`, `linear` and `output` are positions on the tape.
 typedef struct {
   int32_t inputs, width, activation;
   int32_t parameter;  // The index of its weight, which the bias, gain and shift follow.
   int32_t input;
-  int32_t linear;  // Under LayerNorm the normalized values, then 1 / deviation. Else `output`.
+  int32_t linear;  // With LayerNorm, the normalized values and then 1 / deviation. Else `output`.
   int32_t output;
-  int32_t rounds;  // Its products are in bfloat16.
+  int32_t rounds;  // Whether its products are in bfloat16.
   float epsilon;
 } Block;
 
@@ -39,7 +39,7 @@ INLINED float fast_exp(float x) {
   union {
     float number;
     uint32_t bits;
-  } power = {x * 1.44269504f + (0x1.8p23f + 127)};  // That rounds it into the lowest bits.
+  } power = {x * 1.44269504f + (0x1.8p23f + 127)};  // The sum rounds x / ln 2 into the low bits.
   float twos = power.number - (0x1.8p23f + 127);
   float r = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // log 2, in two parts.
   power.bits <<= 23;
@@ -116,7 +116,7 @@ static void block_forward(Block block, float *const *parameters, Strip *tape) {
   float *const *own = parameters + block.parameter;
   Strip *x = tape + block.linear, *y = tape + block.output;
   Matrix weight = {own[0], block.width, block.inputs, 1, block.width};
-  // ReLU is part of the pass before it. Each activation lets a NaN through, so that it is noticed.
+  // ReLU is fused into the pass before it. Every activation passes NaNs on, so they are noticed.
   int rectifies = block.activation == RELU && !has_norm(block);
   Ends ends = {.bias = own[1], .rectifies = rectifies};
   if (block.rounds) rounded_product(x, weight, tape + block.input, ends);
@@ -127,7 +127,7 @@ static void block_forward(Block block, float *const *parameters, Strip *tape) {
   if (block.activation >= SOFTMAX) softmax(y, block.width, block.activation == LOG_SOFTMAX);
 }
 
-// From the gradient of the block's output to that of its input, if that is wanted.
+// Backpropagates through a block, as far as its input if `to_input` is set.
 static void block_backward(Block block, float *const *parameters, const Strip *tape, Strip *gradients,
                            int to_input) {
   float *const *own = parameters + block.parameter;
@@ -156,7 +156,7 @@ static Strip *on(Tapes tapes, Size index, Size position) {
   return tapes.data + index * tapes.length + position;
 }
 
-// Pairs `count` strips of one tape with those of the next, if there is one.
+// Packs `count` strips of one tape in bfloat16 pairs with those of the next tape, or with 0.
 static Strip *paired(Strip *out, Tapes tapes, Size index, Size position, Size count) {
   const Strip *low = on(tapes, index, position), *high = low + tapes.length;
   for (Size f = 0; f < count; f++)
@@ -164,7 +164,7 @@ static Strip *paired(Strip *out, Tapes tapes, Size index, Size position, Size co
   return out;
 }
 
-// The square of at most STRIP x STRIP of the weight's gradient that begins at [row, column].
+// Computes the tile of the weight's gradient, at most STRIP x STRIP, that begins at [row, column].
 static void weight_gradient(Block block, float *weight, Tapes tapes, Tapes gradients, Size row,
                             Size column) {
   Size rows = least(STRIP, block.inputs - row), columns = least(STRIP, block.width - column);
@@ -196,7 +196,7 @@ static void weight_gradient(Block block, float *weight, Tapes tapes, Tapes gradi
   }
 }
 
-// The sum over the batch of a gradient, times the tape's values if `factor` is a position on it.
+// Sums a gradient over the batch. If `factor` >= 0, multiplies it by the tape's values there.
 static float batch_sum(Tapes gradients, Size position, Tapes tapes, Size factor) {
   Strip sum = {0};
   for (Size index = 0; index < tapes.count; index++) {
@@ -207,7 +207,7 @@ static float batch_sum(Tapes gradients, Size position, Tapes tapes, Size factor)
   return total(sum);
 }
 
-// The gradients of all that belongs to at most STRIP of the block's outputs, from `first` on.
+// Computes the parameters' gradients for up to STRIP of the block's outputs, from `first` on.
 static void parameter_gradients(Block block, float *const *results, Tapes tapes, Tapes gradients,
                                 Size first) {
   float *const *own = results + block.parameter;

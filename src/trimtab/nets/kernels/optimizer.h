@@ -1,11 +1,11 @@
-// Adam's step and the targets' move, each for all arrays of a network in one call.
+// Adam's step and the soft update of targets, each for all arrays of a network in one call.
 
 #include <math.h>
 
 #include "threads.h"
 
-enum { SLICES = 8 };  // A task has one of every array's.
-enum { STEP_WORK = 40, MOVE_WORK = 15 };  // An element takes as long as so many multiplications.
+enum { SLICES = 8 };  // Each task handles one slice of every array.
+enum { STEP_WORK = 40, MOVE_WORK = 15 };  // The cost of one element, in multiplications.
 
 static Size slice_start(Size count, Size slice) {
   return least(count, (count + SLICES * STRIP - 1) / (SLICES * STRIP) * STRIP * slice);
@@ -17,7 +17,7 @@ static Size all_elements(const Call *call, Size first, Size arrays) {
   return count;
 }
 
-// As in `shortcuts.adam`.
+// The layout must match the table in `shortcuts.adam`.
 typedef struct {
   float epsilon, most_norm, coupled_decay, decoupled_decay;
 } Adam;

@@ -1,4 +1,4 @@
-// The three calls that take a batch through a row of blocks and back.
+// The three calls for consecutive blocks: forward, backward, and the parameters' gradients.
 
 #include "network.h"
 #include "threads.h"

@@ -39,11 +39,11 @@ static Size least(Size a, Size b) { return a < b ? a : b; }
 
 static Size strips_in(Size count) { return (count + STRIP - 1) / STRIP; }
 
-// What a product starts from and ends with.
+// How a product initializes its sums, and what it does with them at the end.
 typedef struct {
-  int adds;           // To what `out` holds.
-  const float *bias;  // [a.rows] or NULL, for one that does not add.
-  int rectifies;      // Its results below 0 become 0.
+  int adds;           // Whether to add to what `out` holds.
+  const float *bias;  // [a.rows] or NULL. It is used only if `adds` is 0.
+  int rectifies;      // Whether to apply ReLU to the results.
   int paired;         // Each float of both operands holds two numbers in bfloat16.
 } Ends;
 
@@ -52,7 +52,7 @@ INLINED Vector add_pairs(Vector sum, Vector a, Vector b) {
 #if defined(__AVX512F__)
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
-#else  // No faster than float32, but any processor can test what is built on it.
+#else  // No faster than float32, but it lets any processor test the bfloat16 code.
   sum += (Vector)((Bits)a & 0xFFFF0000) * (Vector)((Bits)b & 0xFFFF0000);
   return sum + (Vector)((Bits)a << 16) * (Vector)((Bits)b << 16);
 #endif
@@ -75,13 +75,13 @@ INLINED void tile(Strip *out, Matrix a, const Strip *b, int rows, Ends ends) {
   }
 }
 
-// For the rows from `row` on, and one of the parts whose products add up to the whole.
+// Returns the Ends for the rows from `row` on, in one of the partial products that form the whole.
 INLINED Ends ends_from(Ends ends, Size row, int is_first, int is_last) {
   const float *bias = ends.bias ? ends.bias + row : NULL;
   return (Ends){ends.adds || !is_first, bias, ends.rectifies && is_last, ends.paired};
 }
 
-// out [a.rows] = a @ b [a.columns]. Each caller gets a copy, in which a step of `a` is a constant.
+// out [a.rows] = a @ b [a.columns]. It is inlined, so that a step of `a` becomes a constant.
 INLINED void product(Strip *out, Matrix a, const Strip *b, Ends ends) {
   // Each part of b fits in the nearest cache, and is used for all rows before the next.
   for (Size k = 0; k < a.columns; k += STRIP) {
@@ -90,7 +90,7 @@ INLINED void product(Strip *out, Matrix a, const Strip *b, Ends ends) {
       part.data += row * a.row_step + k * a.column_step;
       part.columns = least(STRIP, a.columns - k);
       Ends own = ends_from(ends, row, k == 0, k + STRIP >= a.columns);
-      // With a constant height, a tile is unrolled into registers. A low one waits on its sums.
+      // A constant height lets a tile unroll into registers. Short tiles stall, so 8 is 4 + 4.
       Size left = a.rows - row;
       if (left >= ROWS && left != 8) tile(out + row, part, b + k, rows = ROWS, own);
       else if (left >= 4) tile(out + row, part, b + k, rows = 4, own);
@@ -100,7 +100,7 @@ INLINED void product(Strip *out, Matrix a, const Strip *b, Ends ends) {
   }
 }
 
-// to [columns, rows] = from [rows, columns], where a step is the floats from row to row.
+// to [columns, rows] = from [rows, columns]. A step is the number of floats from row to row.
 static void transpose(float *to, Size to_step, const float *from, Size step, Size rows,
                       Size columns) {
   Size whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
@@ -123,7 +123,7 @@ static void transpose(float *to, Size to_step, const float *from, Size step, Siz
       to[c * to_step + r] = from[r * step + c];
 }
 
-// Strips [columns] of at most STRIP rows of an array. Those that are missing are 0.
+// Transposes at most STRIP rows of an array into strips [columns], padding missing rows with 0.
 static void to_strips(Strip *out, const float *array, Size rows, Size columns) {
   if (rows < STRIP) memset(out, 0, columns * sizeof *out);
   transpose(out->at, STRIP, array, columns, rows, columns);

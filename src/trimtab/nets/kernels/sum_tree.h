@@ -1,5 +1,5 @@
-// Draws from the tree of priorities and changes it, as `replay/sum_tree.py` defines that.
-// Its levels are [nodes, CHILDREN], from the root to the leaves.
+// Draws from the sum tree of priorities and updates it, as `replay/sum_tree.py` defines.
+// The tree's levels are [nodes, CHILDREN], from the root to the leaves.
 
 #include <math.h>
 
@@ -28,7 +28,7 @@ static void find_leaves(const Call *call) {
       Size node = least(nodes[row], last), slot = 0;
       const float *children = level + node * CHILDREN;
       float before = 0, start = 0;
-      // The last child that is not empty and starts by there: rounding cannot overshoot it.
+      // Take the last nonempty child that starts within the mass, so rounding cannot overshoot.
       for (int i = 0; i < CHILDREN && before <= masses[row]; before += children[i++])
         if (children[i] > 0) slot = i, start = before;
       nodes[row] = node * CHILDREN + slot;

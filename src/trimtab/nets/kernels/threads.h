@@ -14,8 +14,8 @@ __declspec(dllimport) int SwitchToThread(void);
 #include <sched.h>
 #endif
 
-enum { SHARED_WORK = 1000000 };  // Multiplications below which a second thread gains nothing.
-// Waking a thread takes longer than many a kernel, so a helper looks this often for the next job.
+enum { SHARED_WORK = 1000000 };  // With fewer multiplications, a second thread gains nothing.
+// Waking a thread takes longer than many kernels do, so a helper polls this often for a new job.
 enum { PATIENCE = 1000 };
 
 typedef void Task(const void *subject, Size index);
@@ -35,7 +35,7 @@ static struct {
 static void help(void *nothing) {
   for (int idle = 0; idle < PATIENCE; idle++, sched_yield()) {
     if (!board.job) continue;
-    board.at_work++;  // The job is on its caller's stack, which waits for this to fall again.
+    board.at_work++;  // The job is on the caller's stack, so the caller waits until this is 0.
     Job *job = board.job;
     for (; job && job->claimed++ < job->count; idle = 0) job->task(job->subject, --job->left);
     board.at_work--;
@@ -43,7 +43,7 @@ static void help(void *nothing) {
   board.helpers--;
 }
 
-// Without a pool of threads the caller does all the work, so its errors are dropped.
+// Frees an error and returns whether there was one. The caller can do all the work without a pool.
 static int failed(XLA_FFI_CallFrame *frame, XLA_FFI_Error *error) {
   XLA_FFI_Error_Destroy_Args args = {sizeof args, .error = error};
   if (error) frame->api->XLA_FFI_Error_Destroy(&args);
@@ -67,7 +67,7 @@ static void share(const Call *call, Task *task, const void *subject, Size count,
     board.helpers++;
     if (failed(frame, frame->api->XLA_FFI_ThreadPool_Schedule(&order))) board.helpers--;
   }
-  // From opposite ends, each thread tends to get the rows that are still in its cache.
+  // The caller and helpers start at opposite ends, so each tends to get rows still in its cache.
   for (Size index = 0; job.claimed++ < count; index++) task(subject, index);
   board.job = NULL;
   while (board.at_work) sched_yield();
