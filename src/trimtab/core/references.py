@@ -34,7 +34,8 @@ def load(reference: Reference) -> Any:
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
-        defined = [key for key, value in vars(module).items() if _defined_in(value, module)]
+        homes = {key: getattr(value, "__module__", None) for key, value in vars(module).items()}
+        defined = [key for key, home in homes.items() if home == module.__name__]
         hint = f" It defines: {', '.join(defined)}." if defined else did_you_mean(name, dir(module))
         raise UsageError(f"{source} has no {name!r}.{hint}") from None
 
@@ -85,10 +86,6 @@ def blame(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if len(frames) > 1 else ""
     return f"{type(error).__name__}: {error}{place}"
-
-
-def _defined_in(value: Any, module: ModuleType) -> bool:
-    return getattr(value, "__module__", None) == module.__name__
 
 
 def _import(source: str) -> ModuleType:

@@ -136,22 +136,17 @@ class MATD3(TD3):
     ) -> tuple[TD3State, Array, Metrics]:
         next_action, present = self.target_action(state, batch, key), batch.extras.T
 
-        def fit(
-            critics: Trainable,
-            targets: Tree,
-            reward: Array,
-            discount: Array,
-            here: Array,
-            units: Units,
-        ) -> Tree:
-            weight = batch.weight * here
-            own = batch._replace(reward=reward, discount=discount, weight=weight, units=units)
-            return self.critic.fit(critics, targets, own, next_action, clock.progress)
+        def fit(critics: Trainable, targets: Tree, own: dict[str, Tree]) -> Tree:
+            seen = batch._replace(**own)
+            return self.critic.fit(critics, targets, seen, next_action, clock.progress)
 
-        units = Units(*(jnp.broadcast_to(each, len(present)) for each in batch.units))
-        critics, errors, loss, q = jax.vmap(fit)(
-            state.critics, state.target_critics, batch.reward.T, batch.discount.T, present, units
-        )
+        by_agent = {
+            "reward": batch.reward.T,
+            "discount": batch.discount.T,
+            "weight": batch.weight * present,
+            "units": Units(*(jnp.broadcast_to(each, len(present)) for each in batch.units)),
+        }
+        critics, errors, loss, q = jax.vmap(fit)(state.critics, state.target_critics, by_agent)
         state = state._replace(critics=critics)
         state = jax.lax.cond(
             (clock.update + 1) % self.policy_delay == 0,
@@ -168,18 +163,12 @@ class MATD3(TD3):
             own = slice(first, first + agents)
             of_everyone = state.critics.weights, batch.extras.T
             critics, present = jax.tree.map(itemgetter(own), of_everyone)
-            # Matrices [n, A, all A] that put each agent's action into its slot of the joint action.
-            slots = np.eye(agents * size, self.spec.actions, column, np.float32)
+            # `slots` [n, A, all A] puts each agent's action into its place in the joint action.
+            rows = np.eye(agents * size, self.spec.actions, column, np.float32)
+            slots = rows.reshape(agents, size, -1)
+            by_agent = state.actor[index], critics, observations, present, slots
             improve = partial(self._improve, self.actors.layers[index], batch, clock)
-            results.append(
-                jax.vmap(improve, (0, 0, 1, 0, 0))(
-                    state.actor[index],
-                    critics,
-                    observations,
-                    present,
-                    slots.reshape(agents, size, -1),
-                )
-            )
+            results.append(jax.vmap(improve, [(0, 0, 1, 0, 0)])(by_agent))
             first, column = first + agents, column + agents * size
         actors: Tree = tuple(actor for actor, _ in results)
         loss = jnp.concatenate([losses for _, losses in results]).mean()
@@ -190,17 +179,10 @@ class MATD3(TD3):
         return state._replace(target_actor=target_actor, target_critics=target_critics)
 
     def _improve(
-        self,
-        layers: tuple[Layer, ...],
-        batch: Batch,
-        clock: Clock,
-        actor: Trainable,
-        critics: Tree,
-        observation: Array,
-        present: Array,
-        slot: Array,
+        self, layers: tuple[Layer, ...], batch: Batch, clock: Clock, own: Tree
     ) -> tuple[Trainable, Array]:
         """Take a gradient step for one actor. The other agents keep their actions from replay."""
+        actor, critics, observation, present, slot = own
 
         def actor_loss(weights: Weights) -> Array:
             unsquashed = forward(layers[:-1], weights, observation)

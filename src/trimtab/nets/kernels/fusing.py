@@ -11,16 +11,9 @@ import numpy as np
 from trimtab.core.backend import jax
 from trimtab.core.protocols import Layer, Step, rewriting
 from trimtab.core.types import Array, Weights
-from trimtab.nets.kernels import loading
+from trimtab.nets.kernels import loading, passes
 from trimtab.nets.kernels.calls import allowing, note_use
-from trimtab.nets.kernels.passes import (
-    ACTIVATIONS,
-    MOST_BLOCKS,
-    Block,
-    is_wide,
-    network,
-    parameter_shapes,
-)
+from trimtab.nets.kernels.passes import ACTIVATIONS, MOST_BLOCKS, Block, is_wide
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Softmax
 
 LEAST_ROWS = 32
@@ -48,7 +41,7 @@ class Fused:
 
     def __call__(self, weights: Weights, x: Array) -> Array:
         *lead, inputs = x.shape
-        shapes = parameter_shapes(self.blocks, inputs)
+        shapes = passes.parameter_shapes(self.blocks, inputs)
         parameters = [weights[name] for name, _ in shapes]
         if (
             isinstance(x, jax.Array)
@@ -59,14 +52,14 @@ class Fused:
         ):
             if self.bfloat16 and any(len(shape) == 2 and is_wide(*shape) for _, shape in shapes):
                 note_use(matmul_precision="bfloat16")
-            y = network(self.blocks, inputs, self.bfloat16)(x.reshape(-1, inputs), parameters)
-            return y.reshape(*lead, -1)
+            network = passes.network(self.blocks, inputs, self.bfloat16)
+            return network(x.reshape(-1, inputs), parameters).reshape(*lead, -1)
         for layer in (layer for block in self.blocks for layer in block if layer):
             x = layer(weights, x)
         return x
 
 
-def fuse(layers: Sequence[Layer], bfloat16: bool = False) -> list[Step]:
+def fuse(layers: Sequence[Layer], bfloat16: bool) -> list[Step]:
     """Join consecutive Dense layers, each with its LayerNorm and activation, into single steps."""
     steps: list[Step] = []
     row: list[Block] = []

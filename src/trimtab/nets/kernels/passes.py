@@ -16,13 +16,7 @@ from trimtab.nets.layers import Activation, Dense, LayerNorm, Softmax
 # These must match the C files.
 STRIP = 64
 MOST_BLOCKS = 16
-ACTIVATIONS = {
-    None: 0,
-    Activation("relu"): 1,
-    Activation("tanh"): 2,
-    Softmax(): 3,
-    Softmax(True): 4,
-}
+ACTIVATIONS = (None, Activation("relu"), Activation("tanh"), Softmax(), Softmax(True))
 _WHOLE = ("inputs", "width", "activation", "parameter", "input", "linear", "output", "rounds")
 BLOCK = np.dtype([(name, "i4") for name in _WHOLE] + [("epsilon", "f4")])
 
@@ -103,13 +97,13 @@ def is_wide(inputs: int, outputs: int) -> bool:
     return inputs > MOST_EXACT_INPUTS and outputs >= LEAST_ROUNDED_WIDTH
 
 
-def _table(blocks: Sequence[Block], inputs: int, bfloat16: bool = False) -> tuple[np.ndarray, int]:
+def _table(blocks: Sequence[Block], inputs: int, bfloat16: bool) -> tuple[np.ndarray, int]:
     """Return the blocks as the table that network.h reads, and the length of their tape."""
     rows, parameter, start = [], 0, 0
     for dense, norm, activation in blocks:
         linear = start + inputs
         output = linear + dense.width + 1 if norm else linear
-        kind, epsilon = ACTIVATIONS[activation], norm.epsilon if norm else 0
+        kind, epsilon = ACTIVATIONS.index(activation), norm.epsilon if norm else 0
         rounds = bfloat16 and is_wide(inputs, dense.width)
         rows.append((inputs, dense.width, kind, parameter, start, linear, output, rounds, epsilon))
         inputs, parameter, start = dense.width, parameter + (4 if norm else 2), output
