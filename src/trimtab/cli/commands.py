@@ -1,4 +1,4 @@
-"""`train` and `resume`. Each takes its arguments and returns what `--json` prints."""
+"""The `train` and `resume` commands. Each returns the result that `--json` prints."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -57,7 +57,7 @@ def resume(words: Sequence[str]) -> Result:
     if words and not words[0].startswith("-"):
         folder = Path(words[0]).expanduser()
         named = algorithm_in(RunFolder(folder).config(), folder)
-        # Help runs no code. It then lists the settings of TD3, which most algorithms share.
+        # Asking for help must not run the folder's code, so TD3's settings stand in for its own.
         if not (wants_help and ":" in str(named)):
             require_trusted(folder, {"algorithm": named}, "--trust" in words)
             algorithm = named
@@ -70,7 +70,7 @@ def resume(words: Sequence[str]) -> Result:
 
 
 def _schema_for(words: Sequence[str]) -> Schema:
-    """The flags depend on the algorithm, so it is found before they are parsed."""
+    """Find the algorithm's settings before parsing, since they decide which flags exist."""
     if words and not words[0].startswith("-"):
         return schema_of(find_learner(algorithm_in({"algorithm": words[0]}, Path.cwd())))
     for word in words:

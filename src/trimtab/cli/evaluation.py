@@ -1,4 +1,4 @@
-"""`eval`: a policy on fresh episodes, beside any baseline and over any grid of plants."""
+"""The `eval` command: plays a policy, and any baseline, on one plant or a grid of plants."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""Flags made from an algorithm's settings."""
+"""Argument parsing, including the flags that are generated from an algorithm's settings."""
 
 import argparse
 import ast
@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class KeyValues(argparse.Action):
-    """Collects KEY=VALUE pairs. A value is read as a number, a list or a flag where it is one."""
+    """Collects KEY=VALUE pairs. A value is read as a Python literal if it is one, else as text."""
 
     def __call__(self, parser: Any, namespace: Any, pairs: Any, flag: str | None = None) -> None:
         table = dict(getattr(namespace, self.dest, None) or {})
@@ -105,7 +105,7 @@ def positive(text: str) -> float:
 
 
 def add_settings(parser: Parser, schema: Schema, shown: Collection[str]) -> None:
-    """`shown` are those for the help. The others still get a better error than "unknown"."""
+    """Add a flag for every setting, but list only those in `shown` in the help."""
     groups: dict[type, Any] = {}
     spelled_out = {full for members in schema.shorthands.values() for full in members}
     for name in [*schema.entries, *schema.shorthands]:
@@ -128,9 +128,9 @@ def wants_help(words: Sequence[str]) -> bool:
 
 
 def parse(parser: Parser, schema: Schema, words: Sequence[str]) -> tuple[Any, dict[str, Any]]:
-    """The command's own arguments, and the settings that were given."""
+    """Return the command's own arguments, and the settings that were given as flags."""
     spelled = [_respelled(word) for word in words]
-    if "--plant.reward" in spelled[:-1]:  # A formula that begins with a minus is no flag.
+    if "--plant.reward" in spelled[:-1]:  # Its formula may begin with a minus, like a flag.
         place = spelled.index("--plant.reward")
         spelled[place : place + 2] = ["=".join(spelled[place : place + 2])]
     arguments, unknown = parser.parse_known_args(spelled)
@@ -148,7 +148,7 @@ def parse(parser: Parser, schema: Schema, words: Sequence[str]) -> tuple[Any, di
 
 
 def _respelled(word: str) -> str:
-    """--batch_size is --batch-size."""
+    """Turn a flag such as --batch_size into --batch-size."""
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word
 
@@ -184,7 +184,7 @@ def defaults(name: str, schema: Schema) -> str:
 
 
 def value_in(preset: str, name: str, schema: Schema) -> str:
-    """Of a setting or a shorthand, with a * if it depends on the job."""
+    """Format the default of a setting or a shorthand, with a * if it depends on the job."""
     config, varying = example(schema, preset)
     each = {
         full.partition(".")[0]: _shown(config[full]) + "*" * (full in varying)

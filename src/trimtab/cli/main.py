@@ -45,8 +45,8 @@ Exit status: 0 done, 2 a mistake in the call, config or environment, 1 a failure
 def main(words: Sequence[str] | None = None) -> int:
     if words is None:
         words = sys.argv[1:]
-        atexit.register(gc.freeze)  # Looking through JAX's objects on the way out takes a while.
-    for stream in sys.stdout, sys.stderr:  # A pipe on Windows has no σ.
+        atexit.register(gc.freeze)  # Exit sooner: collecting JAX's many objects is slow.
+    for stream in sys.stdout, sys.stderr:  # A pipe on Windows cannot encode characters such as σ.
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors="backslashreplace")
     if not words or words[0] in ("-h", "--help", "--version"):
@@ -57,7 +57,7 @@ def main(words: Sequence[str] | None = None) -> int:
     except (UsageError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
-    except BrokenPipeError:  # As under `| head`. Python would flush into the pipe once more.
+    except BrokenPipeError:  # As under `| head`. Keep Python from flushing into it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt as interrupt:
@@ -80,7 +80,7 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
 
 @contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """Simulators print, from Python and from C, and none of that may reach the JSON."""
+    """Send stdout to stderr, so that a simulator's prints, even from C, stay out of the JSON."""
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)

@@ -1,4 +1,4 @@
-"""`check`, `play`, `report`, `export` and `sweep`. Each returns what `--json` prints."""
+"""The `check`, `play`, `report`, `export` and `sweep` commands. Each returns its JSON result."""
 
 import sys
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What the user should hear of an agent's state as it learns. Each thing is said once."""
+"""Warnings about what an agent meets as it learns, such as outliers. Each is given once."""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -29,7 +29,7 @@ class Advisor:
         # PPO scales rewards itself.
         is_scaled = settings["standardize_rewards"] or agent.learner.on_policy
         self.wants_rows = not (is_scaled or self._is_offline)
-        """Whether `on_rows` is still to be called."""
+        """Whether `on_rows` has yet to be called."""
 
     def on_state(self, state: AgentState) -> list[str]:
         found: list[tuple[str, str]] = []
@@ -47,16 +47,16 @@ class Advisor:
         return self._new([("value_range", text)] * bool(is_near))
 
     def on_rows(self, state: AgentState) -> list[str]:
-        """Once learning has begun, with a state that has its replay."""
+        """Advise on the scale of the rewards. `state` must include its replay rows."""
         self.wants_rows = False
         rewards = [np.array(part.stores.rows.reward).ravel() for _, part, _ in self._each(state)]
         advice = scale_advice(np.concatenate(rewards), self._reward_scale)
         return [f"{' '.join(advice)} Ignore this if other rewards are to come."] if advice else []
 
     def at_end(self, policy: AnyPolicy, description: Description) -> list[str]:
-        """Names inputs that never varied: offline any, and online the setpoints of `follow`.
+        """Warn of inputs that never varied: any input offline, and `follow`'s setpoints online.
 
-        Many simulators pad their observations with constants, which are no news.
+        Other constants are ignored online, since many simulators pad their observations with them.
         """
         if not isinstance(policy, Policy):
             return []
@@ -84,7 +84,7 @@ class Advisor:
     def _each(
         self, state: AgentState
     ) -> Iterator[tuple[ActorLearner, AgentState, list[tuple[str, float]]]]:
-        """Each learner, its state, and the name and origin of each number that it observes."""
+        """Yield each learner, its state, and the name and origin of each number it observes."""
         if not isinstance(self._agent, Team):
             yield self._agent, state, _numbers(self._interface, "")
             return
@@ -108,9 +108,9 @@ def _outliers(state: AgentState, numbers: list[tuple[str, float]]) -> Iterator[t
     if not state.moments:
         return
     mean, scale, far, share = (np.array(each, float) for each in state.moments[-4:])
-    # Nearer ones are the tail of a range that is still filling.
+    # Values within 100 standard deviations may be the tail of a range that is still growing.
     for index in np.flatnonzero((share > 0) & (abs(far - mean) * scale > 100)):
-        if index >= len(numbers):  # A policy's memory only repeats the news.
+        if index >= len(numbers):  # The rest is the policy's memory, which repeats the same inputs.
             break
         name, origin = numbers[index]
         where = "near" if abs(far[index]) < EDGES[-1] else "beyond"
@@ -125,7 +125,7 @@ def _clipped_rewards(agent: ActorLearner, state: AgentState) -> Iterator[tuple[s
     for index in np.ndindex(agent.scaler.shape) if state.rewards else ():
         moments = type(state.rewards)(*(np.array(each, float)[index] for each in state.rewards))
         seen, counted, exist = moments.extremes()
-        # Costs that the policy has left behind are cut too, but are no news.
+        # Large costs that the policy has since learned to avoid are clipped too, harmlessly.
         is_far = abs(seen - moments.level) > 1_000 * abs(counted - moments.level)
         is_news = is_far | ((moments.slopes < 1) & (seen != counted))
         for at in map(tuple, np.argwhere(exist & is_news)):

@@ -1,5 +1,4 @@
-"""Trackers, videos and the live window. Each has a process of its own, so that nothing it does,
-be it a hang or a crash in a graphics driver, can stop or slow the run."""
+"""Runs trackers, videos and the window in child processes, so a hang or crash spares the run."""
 
 import itertools
 import queue
@@ -22,7 +21,7 @@ from trimtab.policy.loaded import AnyPolicy
 from trimtab.store.trackers import TRACKERS, Mirror, Subject
 
 PATIENCE_SECONDS = 120.0
-"""For a logger to finish once the run has; a tenth of it after a signal."""
+"""How long a logger may take to finish after the run ends. After a signal it gets a tenth."""
 REFRESH_SECONDS = 2.0
 VIDEO_STEPS = 2_000
 
@@ -34,7 +33,7 @@ class BackgroundLoggers:
         self._watch_from, self._refreshed = watching.watch_from, 0.0
 
     def begin(self, say: Callable[[str], None]) -> None:
-        """Call it once metrics.csv has been cut back to the checkpoint."""
+        """Start the loggers. Call this after metrics.csv has been cut back to the checkpoint."""
         self._say, watching, source = say, self._watching, self._source
         subject = Subject(self._folder, watching.project)
         for name in dict.fromkeys(watching.track):
@@ -44,7 +43,7 @@ class BackgroundLoggers:
             self._start("video", record)
 
     def logged(self, step: int, policy: Callable[[], AnyPolicy] | None) -> None:
-        """A row has been written. The policy is given if the row has an evaluation."""
+        """Tell the loggers of a new row of metrics. Pass `policy` if it has an evaluation."""
         evaluated = policy() if policy and self._children else None
         weights = evaluated.weights if evaluated and self._watching.histograms else {}
         histograms = {f"weights/{k}": np.histogram(w.astype(float), 32) for k, w in weights.items()}

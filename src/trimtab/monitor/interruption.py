@@ -1,7 +1,7 @@
-"""Signals, and how a run is saved when the user's code does not come back.
+"""Handles signals, and saves a run whose simulator or callback hangs.
 
-The main thread holds a lock except while it is in the user's code. A run can always be saved there,
-so whoever gets the lock may save it.
+The main thread holds a lock except while it is in the user's code. The run's state is consistent
+there, so a watchdog thread that gets the lock may save it.
 """
 
 import os
@@ -20,9 +20,9 @@ from trimtab.core.errors import Interrupted
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 5.0
-"""After a signal, for the user's code to return; and as long again once it is interrupted."""
+"""How long the user's code may take to return after a signal, and again after being interrupted."""
 STUCK_SECONDS = 60.0
-"""A call that takes this long gets a checkpoint, as a kill may be all that ends it."""
+"""After this long in one call to the user's code, the run is saved in case it has to be killed."""
 _ALWAYS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -35,7 +35,7 @@ def _unblock_signals() -> None:
 
 
 def _disown_signals() -> None:
-    """A simulator's own forked child must end as usual, and not report its signals as the run's."""
+    """Reset the signals in a simulator's forked child, so that its own do not stop the run."""
     handlers = {number: getattr(signal.getsignal(number), "__self__", None) for number in SIGNALS}
     for number in (n for n, owner in handlers.items() if isinstance(owner, Interruption)):
         signal.signal(number, signal.SIG_DFL)
@@ -51,14 +51,14 @@ if hasattr(os, "register_at_fork"):
 
 
 class Interruption:
-    """A signal that has come, and waits for a point where the run can be saved."""
+    """Holds back a signal until the run reaches a point where it can be saved."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
         self.is_sound = False
         """Whether the exception in flight left the run in a state that can be saved."""
         self.rescue: Callable[[bool], None] | None = None
-        """Saves the run, and with True closes it."""
+        """The watchdog calls this to save the run. Passing True also closes the run."""
         self._lock, self._calls, self._noted = threading.Lock(), 0, 0
         self._lock.acquire()
         self._is_listening = False
@@ -69,7 +69,7 @@ class Interruption:
             raise Interrupted(self.signal)
 
     def outside(self, call: Callable[..., T], *arguments: Any) -> T:
-        """Calls the user's code, at a point where the run could be saved."""
+        """Call the user's code with the lock released, so the watchdog can save if it hangs."""
         self._calls += 1
         self.is_sound = True
         self._lock.release()
@@ -90,11 +90,11 @@ class Interruption:
             mouth.setblocking(False)
             if threading.current_thread() is threading.main_thread():
                 for number in SIGNALS:
-                    # Other signals may be the host's own, or ignored, as under nohup.
+                    # Other signals may be handled by the host, or ignored as under nohup.
                     if number in _ALWAYS or signal.getsignal(number) in (signal.SIG_DFL, ignore):
                         before = signal.signal(number, self._note)
                         stack.callback(signal.signal, number, before or signal.SIG_DFL)
-                # Python's handlers wait while C code runs, but this socket hears at once.
+                # Python's handlers wait while C code runs, but this socket is written at once.
                 stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(mouth.fileno()))
             watchdog = threading.Thread(target=self._watch, args=(ear,), daemon=True)
             watchdog.start()
@@ -129,13 +129,13 @@ class Interruption:
                 forced, heard = now, heard - 1
                 self._break_in()
             elif forced and now - forced > PATIENCE_SECONDS:
-                # One Ctrl-C must not end a notebook.
+                # A single Ctrl-C only saves, as exiting would kill a notebook's kernel.
                 is_final = self.signal != signal.SIGINT or heard > 1
                 if is_final or saved != calls:
                     saved = self._save(is_final)
             elif now - since > STUCK_SECONDS and saved != calls:
                 saved = self._save(False)
-            if heard > 2 and asked and now - asked > 3 * PATIENCE_SECONDS:  # It hangs in an update.
+            if heard > 2 and asked and now - asked > 3 * PATIENCE_SECONDS:  # An update is hanging.
                 os._exit(128 + (self.signal or 0))
 
     def _break_in(self) -> None:
@@ -147,10 +147,10 @@ class Interruption:
             signal.raise_signal(number)
 
     def _save(self, is_final: bool) -> int | None:
-        """Returns the call during which it saved."""
+        """Save the run if it is in the user's code. Return that call's number, else None."""
         if not self._lock.acquire(blocking=False):
             return None
-        with suppress(Exception):  # A failure is the main thread's to meet.
+        with suppress(Exception):  # The main thread will meet the same failure and report it.
             if self.rescue:
                 self.rescue(is_final)
         if is_final:

@@ -28,7 +28,7 @@ class MetricMeans:
         self.columns += ["eval_score"] * self._scored
         self.columns += ["cpu_percent", "memory_mb"]
         self.window = np.zeros((2, len(self._averaged)))
-        """The sum and the count of each averaged column."""
+        """[2, columns] the sum and the count of each averaged column."""
         self._split = len(of_episodes)
         self._process = psutil.Process()
         self._marked = time.perf_counter(), time.process_time()
@@ -42,7 +42,7 @@ class MetricMeans:
         self.window[1, self._split :] += sums[-1]
 
     def take(self, evaluation: Evaluation | None) -> dict[str, float]:
-        """The means since the last call, and the load of this process."""
+        """Return the means since the last call, any evaluation's figures, and CPU and memory."""
         sums, counts = self.window.tolist()
         measured = zip(self._averaged, sums, counts, strict=True)
         row = {name: total / count for name, total, count in measured if count}

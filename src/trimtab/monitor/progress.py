@@ -14,7 +14,7 @@ from trimtab.spaces.observations import figure
 
 
 class Progress(NamedTuple):
-    """How far one seed has come."""
+    """How far one seed has come. `share` is the part of its budget that is spent."""
 
     share: float
     step: int
@@ -22,10 +22,10 @@ class Progress(NamedTuple):
 
 
 class Display:
-    """Shows nothing."""
+    """The base class of progress displays. It shows nothing, as `--quiet` asks."""
 
     def expect(self, seeds: int) -> None:
-        """How many seeds will report."""
+        """Set the number of seeds that will report progress."""
 
     def say(self, text: str) -> None: ...
 
@@ -35,7 +35,7 @@ class Display:
 
 
 class Lines(Display):
-    """For a log file or a pipe: a line of progress now and then."""
+    """Prints a line of progress now and then, for a log file or a pipe."""
 
     seconds_apart = 10.0
 
@@ -80,7 +80,7 @@ class Lines(Display):
 
 
 class Bar(Lines):
-    """For a terminal."""
+    """Shows a progress bar in a terminal."""
 
     seconds_apart = 0.2
 
@@ -132,7 +132,7 @@ class Shared(Display):
 
 @contextmanager
 def _unless_gone() -> Iterator[None]:
-    """A terminal or a pipe that has closed must not keep the run from saving."""
+    """Ignore a closed terminal or pipe, which must not keep the run from saving."""
     try:
         yield
     except OSError:

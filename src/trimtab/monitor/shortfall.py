@@ -1,4 +1,4 @@
-"""Whether a run's latest policy is as good as its best."""
+"""Warns when a run's latest policy is much worse than its best."""
 
 import math
 from contextlib import suppress
@@ -12,11 +12,11 @@ from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import read_rows
 
 OF_RETURN, OF_PROGRESS = 0.2, 0.5
-"""Far below is either share: of the best return, or of the way to it from the first."""
+"""A drop is reported beyond either share: of the best return, or of its gain over the first."""
 
 
 def best_standing(folder: Path) -> tuple[Standing, int] | None:
-    """The best policy's standing and step, unless its file is missing, damaged or unrated."""
+    """Return the best policy's standing and step, or None if it is unreadable or unrated."""
     with suppress(UsageError), reading(folder / BEST):
         about = load_tensors(folder / BEST, "policy")[1]["about"]
         figures = float(about["return"]), float(about.get("breach_rate", 0))
@@ -25,7 +25,7 @@ def best_standing(folder: Path) -> tuple[Standing, int] | None:
 
 
 def last_standing(folder: Path) -> Standing | None:
-    """The standing of a run's last evaluation, if it has had one."""
+    """Return the standing of a run's last evaluation, or None if it has had none."""
     record = RunFolder(folder).record()
     for row in _evaluations(folder)[-1:] if record.get("standing", True) else ():
         return Standing.read(record, _score(row), row.get("eval_breach_rate", 0))
@@ -33,7 +33,7 @@ def last_standing(folder: Path) -> Standing | None:
 
 
 def shortfall(folder: Path) -> str | None:
-    """A warning, if the last evaluation was far below the best."""
+    """Return a warning if the last evaluation was far below the best."""
     rows, found, last = _evaluations(folder), best_standing(folder), last_standing(folder)
     if not (found and last) or rows[-1]["step"] == found[1] or not found[0].outranks(last):
         return None
@@ -56,7 +56,7 @@ def shortfall(folder: Path) -> str | None:
 
 
 def _evaluations(folder: Path) -> list[dict[str, float]]:
-    # A damaged file must not cost more than this advice.
+    # A damaged metrics.csv only means that there is no warning.
     with suppress(OSError, ValueError, KeyError):
         return [row for row in read_rows(folder / METRICS)[0] if "eval_length" in row]
     return []

@@ -1,4 +1,4 @@
-"""Which of two policies is the better: for a run's best policy, for sweeps and for reports."""
+"""Ranks policies by their evaluations, for a run's best policy, for sweeps and for reports."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cmp_to_key
@@ -9,13 +9,13 @@ from trimtab.monitor.evaluation import Evaluation
 
 T = TypeVar("T")
 FINE, BONUS = 10.0, 2.0
-"""A last reward is a fine, or a bonus, if it is this many times the earlier ones."""
+"""A last reward this many times the earlier ones is a fine (if they are costs) or a bonus."""
 EXPLAINED = 0.9
-"""The share of a gain that must come from ending early, for it to count as nothing else."""
+"""A gain is put down to ending early if that explains at least this share of it."""
 
 
 class Standing(NamedTuple):
-    """What an evaluation is ranked by. It is small enough to store with a policy or a run."""
+    """The figures by which an evaluation is ranked, few enough to store with a policy or run."""
 
     score: float
     breach_rate: float = 0.0
@@ -23,13 +23,13 @@ class Standing(NamedTuple):
     """The share of episodes in which the simulator failed."""
     length: float = 0.0
     early_share: float = 0.0
-    """The share of episodes that terminated with no success. The rest is about those episodes."""
+    """The share of episodes that terminated with no success. The fields below describe those."""
     early_length: float = 0.0
     step_reward: float = 0.0
-    """Their mean reward before the last step."""
+    """The mean reward of a step before the last."""
     last_reward: float = 0.0
     ends_badly: bool = False
-    """Whether the task itself marks their endings as unwanted."""
+    """Whether the rewards or the success flag mark those endings as unwanted."""
 
     @classmethod
     def of(cls, played: Evaluation) -> "Standing":
@@ -42,7 +42,7 @@ class Standing(NamedTuple):
             for column in (played.returns, played.lengths, played.last_rewards)
         )
         usual = (total - last) / (length - 1) if length > 1 else 0
-        # A race to a goal ends early too, perhaps with a small charge for how it arrives.
+        # Reaching a goal also ends an episode early, so a small last cost does not count as bad.
         is_bad = last < (BONUS if usual > 0 else FINE) * usual
         is_bad = is_bad or all(played.successes[n] is False for n in ended)
         early = len(ended) / len(played.returns), length, usual if length > 1 else last, last
@@ -50,12 +50,12 @@ class Standing(NamedTuple):
 
     @classmethod
     def read(cls, stored: Mapping[str, Any], score: float, breach_rate: float) -> "Standing":
-        """From a run's record or a policy's `about`, or else from the two figures beside it."""
+        """Read the standing in a run's record or policy's `about`, or else use the figures."""
         return cls(**stored["standing"]) if stored.get("standing") else cls(score, breach_rate)
 
     @classmethod
     def mean(cls, seeds: Sequence["Standing"]) -> "Standing":
-        """The standing of several seeds together."""
+        """Combine the standings of several seeds."""
         whole = [fmean(column) for column in list(zip(*seeds, strict=True))[:4]]
         if not (bad := [seed for seed in seeds if seed.ends_badly]):
             return cls._make([*whole, *cls(0)[4:]])
@@ -69,23 +69,23 @@ class Standing(NamedTuple):
 
     @property
     def flaws(self) -> str:
-        """What the policy did wrong, as the rest of a sentence about it, or nothing."""
+        """The breaches and failures, as words that follow "The policy". Empty if none."""
         said = [f"breached a limit in {self.breach_rate:.2%} of steps"] * bool(self.breach_rate)
         failed = f"made the simulator fail in {self.failure_rate:.0%} of episodes"
         return " and ".join(said + [failed] * bool(self.failure_rate))
 
     def doubted(self) -> "Standing":
-        """The standing if its endings are failures, though the task does not say so."""
+        """Return a copy that counts early endings as bad, even if the task does not say so."""
         return self._replace(ends_badly=self.early_share > 0)
 
     def doubted_beside(self, baseline: "Standing") -> "Standing":
-        """Endings that the user's own controller avoids are hardly a goal."""
+        """Count early endings as bad if the baseline has fewer than half as many."""
         return self.doubted() if 2 * baseline.early_share < self.early_share else self
 
     def outranks(self, other: "Standing") -> bool:
-        """Fewer breaches and failures come first, and then a higher score.
+        """Return whether this standing is better: by fewer faults, and then by a higher score.
 
-        Neither counts if it comes only from ending early.
+        An advantage of either kind does not count if it comes only from ending early.
         """
         if self.faults != other.faults:
             cleaner, rival = (self, other) if self.faults < other.faults else (other, self)
@@ -96,7 +96,7 @@ class Standing(NamedTuple):
         return self.score > other.score
 
     def escapes(self, other: "Standing") -> bool:
-        """Whether it scores higher only by ending badly, before the costs have added up."""
+        """Return whether this beats `other` only by ending badly, before its costs add up."""
         if not (self.ends_badly and self.step_reward < 0 and self.length < other.length):
             return False
         missed = self.early_share * max(other.length - self.early_length, 0)
@@ -104,14 +104,14 @@ class Standing(NamedTuple):
         return 0 < EXPLAINED * (self.score - other.score) <= -cost
 
     def is_paid_to_end(self, other: "Standing") -> bool:
-        """Whether it scores higher, and its endings cost less than lasting as long would."""
+        """Return whether this beats `other` with bad endings that cost less than going on."""
         saved = self.step_reward * max(other.length - self.early_length, 0)
         is_habit = self.ends_badly and self.early_share > 0.5 and other.score < self.score
         return self.escapes(other) or (is_habit and saved < min(self.last_reward, 0))
 
 
 def ranked(items: Iterable[T], standing: Callable[[T], Standing]) -> list[T]:
-    """The items with the best first."""
+    """Sort the items by their standings, best first."""
 
     def order(one: tuple[Standing, T], other: tuple[Standing, T]) -> int:
         return other[0].outranks(one[0]) - one[0].outranks(other[0])

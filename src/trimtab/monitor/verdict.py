@@ -1,4 +1,4 @@
-"""What may be claimed of a policy, given the episodes that it and its rivals have played."""
+"""Compares a policy with its rivals on the same episodes, and says what the figures support."""
 
 import math
 from collections import defaultdict
@@ -13,11 +13,11 @@ from trimtab.monitor.standing import Standing
 from trimtab.spaces.observations import figure
 
 FEWEST_EPISODES = 6
-"""With fewer, a fair coin falls one way throughout in over 5% of trials."""
+"""With fewer, chance alone makes one side win every episode in over 5% of comparisons."""
 SOLVED_LEVEL, MOST_DOUBLINGS = 0.995, 4
-"""A run looks for its target many times, so each look is stricter than 95%."""
+"""A run tests for its target many times, so each test is stricter than 95%."""
 USUAL_EPISODES, EPISODES_FOR_A_WIN = 20, 100
-"""The usual number can miss a rare event in which the policy does far worse than the baseline."""
+"""A win is checked on more episodes, since 20 can miss a rare one in which the policy fails."""
 WORSE = 1.25
 """A last step that costs this many times the earlier ones may have been a crash."""
 RIVALS = {
@@ -42,7 +42,7 @@ def listed(names: Sequence[str]) -> str:
 
 
 def radius(values: Sequence[float], level: float = 0.975, count: int = 0) -> float:
-    """Half of Student's interval for the mean, or what it would be with `count` such values."""
+    """Return half the width of Student's interval for the mean, as if from `count` values."""
     from scipy.special import stdtrit  # scipy.stats takes a second to import.
 
     count = count or len(values)
@@ -50,7 +50,7 @@ def radius(values: Sequence[float], level: float = 0.975, count: int = 0) -> flo
 
 
 def episodes_wanted(rival: str, outcome: str, room: int) -> int:
-    """How many episodes a comparison should have in all. There is `room` for that many."""
+    """Return the total episodes that a comparison needs, or 0. The budget allows `room`."""
     if rival != "baseline":
         return min(USUAL_EPISODES, room) * (outcome == "unclear")
     if outcome == "beats":
@@ -65,10 +65,10 @@ def confirm(
     baseline: Evaluation | None = None,
     longest: int = 0,
 ) -> tuple[bool, Evaluation | None]:
-    """Whether the mean score reaches the target, and the episodes that decided it.
+    """Return whether the mean score reliably reaches the target, and the episodes played.
 
-    `play` gives up to that many fresh episodes. They are doubled for as long as that can help.
-    Episodes are known to last up to `longest` steps.
+    `play(n)` plays up to n fresh episodes. Their number is doubled while more could settle the
+    question. `longest` is the most steps that an episode is known to last.
     """
     count = max(episodes, FEWEST_EPISODES)
     most, played = count * 2**MOST_DOUBLINGS, play(count)
@@ -84,7 +84,7 @@ def confirm(
 
 
 def _is_sound(played: Evaluation, baseline: Evaluation | None, longest: int) -> bool:
-    """Whether it has no faults, and does not as a rule cut its costs short by ending badly."""
+    """Return whether the episodes have no faults, and do not avoid costs by ending badly."""
     ours = Standing.of(played)
     if baseline and ours.doubted_beside(theirs := Standing.of(baseline)).escapes(theirs):
         return False
@@ -103,13 +103,13 @@ class Advantage:
     low: float | None
     high: float | None
     outcome: str
-    """beats, loses, unclear, ends early, lasts longer, too few or failures."""
+    """One of beats, loses, unclear, ends early, lasts longer, too few and failures."""
 
     @classmethod
     def of(cls, policy: Evaluation, baseline: Evaluation, is_blind: bool = False) -> "Advantage":
-        """Pairs the episodes by their seeds. Several policies' returns on one count as one.
+        """Compare episodes that share a seed. Several policies' returns on a seed are averaged.
 
-        A rival that `is_blind` does not try to do the task, so its endings show nothing.
+        A rival that `is_blind` ignores the task, so its endings do not show which are bad.
         """
         if any(policy.failures) or any(baseline.failures):
             return cls(None, None, None, "failures")
@@ -152,13 +152,13 @@ class Advantage:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A policy beside its rivals, on the same episodes."""
+    """The comparison of a policy with its rivals on the same episodes."""
 
     policy: Evaluation
     rivals: Mapping[str, Evaluation]
-    """By their keys in `RIVALS`."""
+    """The rivals' episodes, by their keys in `RIVALS`."""
     earlier: Sequence[Standing] = ()
-    """Other policies of the same run."""
+    """The standings of other policies of the same run."""
     successes: Sequence[Sequence[float]] = ()
     """The return and the length of training episodes that ended in success."""
 
@@ -177,7 +177,7 @@ class Verdict:
 
     @property
     def lines(self) -> list[str]:
-        """How the episodes end, any fault of the reward, and how the policy compares."""
+        """Sentences on how episodes end, on any fault of the reward, and on the comparison."""
         texts = self.policy.endings, self._pays_for_ending(), self._pays_for_waiting()
         return [text for text in (*texts, self._comparison()) if text]
 
@@ -206,7 +206,7 @@ class Verdict:
     def _pays_for_ending(self) -> str | None:
         ours = Standing.of(self.policy)
         others = {name: Standing.of(rival) for name, rival in self.rivals.items()}
-        # An ending is suspect if its reward is the worse, or if random actions mostly meet it.
+        # Endings are suspect if the last step costs extra, or if random actions mostly end so.
         is_worse = ours.last_reward < WORSE * ours.step_reward
         if "baseline" in others:
             ours = ours.doubted_beside(others["baseline"])

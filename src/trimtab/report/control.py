@@ -1,4 +1,4 @@
-"""The policy as a controller: beside its baseline, over time, and over a grid of plants."""
+"""Report sections on a policy as a controller: its baseline, its traces and a grid of plants."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What all figures have in common."""
+"""The style and the drawing helpers that all figures share."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Plot(NamedTuple):
     title: str
     caption: str
     figure: Figure | None = None
-    """None where it could not be drawn. The caption then says why."""
+    """None if the plot could not be drawn. The caption then says why."""
 
 
 def panels(count: int, across: int = 2, height: float = 2.8) -> tuple[Figure, list[Any]]:
@@ -43,18 +43,18 @@ def along(axes: Any, against: str) -> None:
 
 
 def curve(axes: Any, x: np.ndarray, y: np.ndarray, **style: Any) -> Any:
-    """A line, of the means of neighboring points if there are many."""
+    """Draw a line and return it. Many points are thinned by averaging neighbors."""
     parts = min(len(x), MOST_POINTS)
     means = ([part.mean() for part in np.array_split(v, parts)] if parts else [] for v in (x, y))
     return axes.plot(*means, **{"marker": "." if parts < 30 else ""} | style)[0]
 
 
 def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
-    """Below the panels, which keep their size."""
+    """Add a legend below the panels, and grow the figure so that they keep their size."""
     across = 4 if max(map(len, labels)) < 22 else 2
     figure.set_figheight(figure.get_figheight() + 0.19 * math.ceil(len(labels) / across))
     for handle, label in zip(handles, labels, strict=True):
-        handle.set_label(f" {label}")  # For the numbers that are saved.
+        handle.set_label(f" {label}")  # The figure's CSV file names each series by its label.
     names = [shortened(f" {label}") for label in labels]
     figure.legend(handles, names, loc="outside lower center", ncols=across)
 

@@ -1,4 +1,4 @@
-"""Each panel of a figure as a file of its own, with the numbers that it shows."""
+"""Saves each panel of a figure as a picture of its own, with a CSV file of its numbers."""
 
 import csv
 import io
@@ -15,11 +15,11 @@ from trimtab.report.drawing import Plot
 
 INCHES = 4.5, 3.2
 HEADER = ["series", "x", "y", "value"]
-"""Only a map has values."""
+"""The columns of a panel's CSV file. Only a heat map fills `value`."""
 
 
 def files_of(plot: Plot, kind: str) -> Iterator[tuple[str, bytes]]:
-    """Their names and contents. The first panel has the plot's name."""
+    """Yield the name and content of each panel's files. The first has the plot's own name."""
     assert plot.figure is not None
     panels = [axes for axes in plot.figure.axes if axes.get_label() != "<colorbar>"]
     for number, axes in enumerate(panels):
@@ -63,7 +63,7 @@ def _as_csv(axes: Any) -> bytes:
     writer.writeheader()
     for name, points in _series(axes):
         name = name.strip() if name and name[0] != "_" else _title(axes)
-        name = f"'{name}" if name[:1] in tuple("=+-@") else name  # A spreadsheet would run it.
+        name = f"'{name}" if name[:1] in tuple("=+-@") else name  # Not as a formula.
         rows = ([name, *(f"{number:.9g}" for number in point)] for point in points)
         writer.writerows(dict(zip(HEADER, row, strict=False)) for row in rows)
     return text.getvalue().encode()

@@ -1,4 +1,4 @@
-"""The HTML page. It has no script, and its policy forbids any request."""
+"""Renders the HTML page. It has no script, and its content security policy forbids any request."""
 
 import base64
 import html
@@ -10,7 +10,7 @@ from trimtab.core.version import __version__
 from trimtab.report.drawing import Plot
 
 MARK = "made by trimtab report"
-"""In every file that a report writes, so that the next may replace it and nothing else."""
+"""A text in every page and picture, by which a later report knows that it may replace the file."""
 
 PAGE = """\
 <!doctype html>

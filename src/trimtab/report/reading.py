@@ -24,17 +24,17 @@ MOST_IN_A_LEGEND = 3
 
 @dataclass(frozen=True)
 class RunLog:
-    """One seed's run."""
+    """The settings, record and metrics of one seed's run."""
 
     path: Path
     settings: dict[str, Any]
     record: dict[str, Any]
     columns: dict[str, np.ndarray]
-    """NaN where a row has no value."""
+    """The columns of metrics.csv, with NaN where a row has no value."""
     standing: Standing | None = None
-    """Of its last evaluation."""
+    """The standing of the last evaluation."""
     smoothing: int = 1
-    """Points of a curve to average."""
+    """How many neighboring points of a curve are averaged."""
 
     @property
     def status(self) -> str:
@@ -52,18 +52,18 @@ class RunGroup:
     settings: dict[str, Any]
     logs: list[RunLog]
     legend: str = ""
-    """What a figure calls it."""
+    """The group's name in figures."""
 
     @property
     def task(self) -> str:
-        """Returns can be compared only where this is the same."""
+        """The settings that define the task, as text. Returns compare only within one task."""
         kept = {k: v for k, v in self.settings.items() if defines_task(k)}
         extras = [f"{k}={v}" for k, v in kept.items() if k != "env" and v not in ([], "all")]
         return ", ".join([str(self.settings.get("env")), *extras])
 
     @property
     def scores(self) -> np.ndarray:
-        """The last evaluation of each seed that has ended. None count if one has no return."""
+        """The last return of each seed that has ended. Empty if the simulator failed in any."""
         if any(log.standing and log.standing.failure_rate for log in self.logs):
             return np.empty(0)
         ended = (log.record["eval_return"] for log in self.logs if log.status in ENDED)
@@ -75,7 +75,7 @@ def defines_task(setting: str) -> bool:
 
 
 def read_logs(paths: Sequence[Path]) -> tuple[list[RunLog], list[str]]:
-    """The runs in and below these paths, and a line on each path that was left out."""
+    """Return the runs in and below these paths, and the reason for each that was left out."""
     logs: dict[Path, RunLog] = {}
     skipped = []
     for path in paths:
@@ -92,9 +92,9 @@ def read_logs(paths: Sequence[Path]) -> tuple[list[RunLog], list[str]]:
 
 
 def grouped(logs: Sequence[RunLog], labels: Sequence[str] = ()) -> tuple[list[RunGroup], list[str]]:
-    """The groups, and the settings in which they differ.
+    """Group runs by config. Return the groups, and the settings in which they differ.
 
-    A seed that is there twice is no further sample, but a repeat, as after editing the simulator.
+    A repeated seed starts another group: it is no new sample, and the simulator may have changed.
     """
     alike: dict[tuple[str, int], list[RunLog]] = {}
     repeats = Counter[tuple[str, int]]()
@@ -117,7 +117,7 @@ def grouped(logs: Sequence[RunLog], labels: Sequence[str] = ()) -> tuple[list[Ru
 
 
 def _legends(configs: list[dict[str, Any]], differing: list[str]) -> list[str]:
-    """The fewest settings that tell the groups apart, if a few do. The others follow from them."""
+    """Name each group by the fewest settings that tell all apart. Return [] if a few do not."""
     for count in range(1, MOST_IN_A_LEGEND + 1):
         for names in islice(combinations(differing, count), 2_000):
             texts = [", ".join(_setting(name, config) for name in names) for config in configs]
@@ -139,7 +139,7 @@ def _label(logs: list[RunLog]) -> str:
 def _runs_in(path: Path, depth: int = 3) -> list[Path]:
     if (path / CONFIG).is_file():
         return [path]
-    if (path / SWEEP).is_file():  # The winner's fresh seeds must not mix with those that picked it.
+    if (path / SWEEP).is_file():  # Leave out the winner's fresh seeds, which are not for ranking.
         return _runs_in(path / "runs")
     inside = sorted(path.iterdir()) if path.is_dir() and depth else []
     return [run for child in inside for run in _runs_in(child, depth - 1)]
@@ -164,7 +164,7 @@ def _read(path: Path) -> list[RunLog]:
 
 
 def smoothed(y: np.ndarray, points: int) -> np.ndarray:
-    """Means over that many neighbors, or over as many as there are on both sides."""
+    """Return a centered moving average, whose window narrows near the ends."""
     places, sums = np.arange(len(y)), np.append(0, y.cumsum())
     reach = np.minimum(np.minimum(places, places[::-1]), points // 2)
     return (sums[places + reach + 1] - sums[places - reach]) / (2 * reach + 1)

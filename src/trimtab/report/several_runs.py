@@ -113,7 +113,7 @@ def _curves(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
 
 
 def _aligned(group: RunGroup, series: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Common places [P], as far as all running seeds have come, and their scores [P, seeds]."""
+    """Return x [P], up to where all running seeds have come, and scores there [P, seeds]."""
     pairs = zip(group.logs, series, strict=True)
     kept = [(log, x, y) for log, (x, y) in pairs if len(x) and log.status != "failed"]
     if not kept:

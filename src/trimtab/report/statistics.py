@@ -5,24 +5,24 @@ from scipy import stats
 
 RESAMPLES = 2_000
 FEWEST_SEEDS, FEWEST_RESAMPLED = 3, 10
-"""For an interval, and for a bootstrap's, which is too narrow with fewer."""
+"""The seeds needed for an interval, and for a bootstrap's, which is too narrow with fewer."""
 
 Interval = tuple[np.ndarray, np.ndarray] | None
 
 
 def interquartile_mean(scores: np.ndarray, axis: int = -1) -> np.ndarray:
-    """The mean without the lowest and the highest quarter, rounded down."""
+    """Return the mean without the lowest and the highest quarter (rounded down) of the scores."""
     return stats.trim_mean(scores, 0.25, axis)
 
 
 def improvement(ours: np.ndarray, theirs: np.ndarray, axis: int = -1) -> np.ndarray:
-    """The chance that a seed of ours beats one of theirs. A tie counts half."""
+    """Return the chance that a seed of `ours` beats one of `theirs`. A tie counts half."""
     wins = stats.mannwhitneyu(ours, theirs, axis=axis, method="asymptotic").statistic
     return wins / (ours.shape[axis] * theirs.shape[axis])
 
 
 def interquartile_interval(scores: np.ndarray) -> Interval:
-    """Yuen's 95% interval over the seeds, which are on the last axis."""
+    """Return Yuen's 95% interval for the interquartile mean. Seeds are on the last axis."""
     if (count := scores.shape[-1]) < FEWEST_SEEDS:
         return None
     cut, ordered = count // 4, np.sort(scores)
@@ -34,7 +34,7 @@ def interquartile_interval(scores: np.ndarray) -> Interval:
 
 
 def improvement_interval(ours: np.ndarray, theirs: np.ndarray) -> Interval:
-    """The 95% percentile bootstrap of `improvement`."""
+    """Return the 95% percentile bootstrap interval of `improvement`."""
     if min(len(ours), len(theirs)) < FEWEST_RESAMPLED:
         return None
     options = {"n_resamples": RESAMPLES, "random_state": np.random.default_rng(0)}

@@ -23,16 +23,16 @@ from trimtab.training.assessment import Assessor
 @dataclass(frozen=True)
 class ReportOptions:
     figures: Path | None = None
-    """A folder that gets each plot as a file, and its numbers."""
+    """A folder in which to save each plot as a picture and a CSV file."""
     format: str = "png"
     dimensions: Sequence[int] | None = None
     play: bool = True
     within: Path | None = None
-    """A folder to leave out of the runs' names."""
+    """The runs are named relative to this folder."""
     trust: bool = False
     best: bool = False
     control: Mapping[str, Any] = field(default_factory=dict)
-    """A baseline, and what to watch."""
+    """A baseline, and settings such as `limits` and `follow`, which replace the run's own."""
     grid: Mapping[str, Any] | None = None
     labels: Sequence[str] = ()
     smoothing: int = 1
@@ -45,7 +45,7 @@ def write_report(
     first: Sequence[PageTable] = (),
     title: str = "",
 ) -> tuple[list[Path], list[str]]:
-    """The files that were written, and a line on each path that was left out."""
+    """Write a report. Return the files written, and the reason for each path left out."""
     _require_replaceable(out)
     logs, skipped = read_logs(paths)
     if options.smoothing < 1 or options.smoothing % 2 == 0:
@@ -88,7 +88,7 @@ def write_report(
 
 
 def _as_controller(folder: Path, log: RunLog, options: ReportOptions) -> Iterator[Plot | PageTable]:
-    """What the user has asked for must work. What comes unasked says why it is missing."""
+    """Yield the control sections. Raise if they fail and were asked for; else note the cause."""
     is_asked = bool(options.control) or options.grid is not None
     can_play = options.play and not options.within and (log.path / LATEST).exists()
     if not (is_asked or (can_play and not stored_interface(log.path).team)):

@@ -1,4 +1,4 @@
-"""The folder of a run."""
+"""Reads and writes a run's folder: its config, record, log and lock."""
 
 import json
 import re
@@ -29,7 +29,7 @@ from trimtab.store.secrets import scrubbed
 CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"
 SWEEP = "sweep.json"
 CREDENTIALS = "credentials"
-"""The key of a config that holds those passed to `set_env`. It is no setting."""
+"""The key in config.toml for credentials that were passed to `set_env`. It is not a setting."""
 ENDED = ("finished", "unfinished", "solved", "stopped")
 """The statuses of a run whose last evaluation is its result."""
 _AT_STEP_0 = {
@@ -44,7 +44,7 @@ Sections = dict[str, dict[str, Any]]
 
 
 def toml_value(value: Any) -> str:
-    """On one line."""
+    """Format a value as TOML on one line."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{toml_value(k)} = {toml_value(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list):
@@ -53,7 +53,7 @@ def toml_value(value: Any) -> str:
 
 
 def config_text(sections: Sections) -> str:
-    """TOML, with a line for each setting and the headings as comments."""
+    """Format settings as TOML, one on each line, with the headings as comments."""
     return "".join(
         f"\n# {heading}\n" + "".join(f"{name} = {toml_value(v)}\n" for name, v in settings.items())
         for heading, settings in sections.items()
@@ -62,11 +62,11 @@ def config_text(sections: Sections) -> str:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A TOML file of settings. One that trimtab wrote has the key `format`."""
+    """Read a TOML file of settings. One that trimtab wrote has the key `format`."""
     config = _read_toml(path)
     if "format" in config:
         require_readable(path, "config", config["format"])
-        # A run from before this setting goes on drawing as it did. Only ranges of ints differ.
+        # A run stored without `randomize_whole` must go on drawing as it did. Only ints differ.
         if re.search(r"\[-?\d+, -?\d+\]", str(config.get("randomize"))):
             config.setdefault("randomize_whole", "none")
         config.pop(CREDENTIALS, None)
@@ -89,7 +89,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested tables as one, with dots in its keys."""
+    """Flatten nested tables into one, with dots in its keys."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         is_table = isinstance(value, dict)
@@ -103,7 +103,7 @@ class RunFolder:
         self._settings: Mapping[str, Any] | None = None
 
     def stored_config(self) -> dict[str, Any] | None:
-        """The run's settings, or None if the folder is free. Anything else in it is refused."""
+        """Return the run's settings, or None if the folder is free. Refuse one with other files."""
         if not self.path.exists():
             return None
         if not self.path.is_dir():
@@ -121,7 +121,7 @@ class RunFolder:
         return None
 
     def is_false_start(self) -> bool:
-        """Whether it holds only a run that failed before it saved a step."""
+        """Return whether the folder holds only a run that failed before it saved a step."""
         record = self.record()
         if record.get("status") != "failed" or record.get("steps") != 0 or "seeds" in record:
             return False
@@ -144,7 +144,7 @@ class RunFolder:
         self._write_config(text, self.credentials())
 
     def credentials(self) -> list[str | int]:
-        """Those that a callback has passed to `set_env`."""
+        """Return the credentials that a callback has passed to `set_env`."""
         path = self.path / CONFIG
         return list(_read_toml(path).get(CREDENTIALS, ())) if path.is_file() else []
 
@@ -168,7 +168,7 @@ class RunFolder:
             raise UsageError(f"{error}{hint}") from None
 
     def true_record(self) -> dict[str, Any]:
-        """A run that is killed cannot say so, but leaves its folder unlocked."""
+        """Return the record, with the status "killed" if it says running but holds no lock."""
         if self.record().get("status") == "running":
             lock = self.path / LOCK
             with suppress(filelock.Timeout, OSError), filelock.FileLock(lock, timeout=0):
@@ -184,12 +184,12 @@ class RunFolder:
         write_atomically(self.path / RECORD, f"{text}\n".encode())
 
     def note_changes(self, step: int, changes: Mapping[str, Any]) -> None:
-        """Adds to the record what is different from this step on, each as [before, after]."""
+        """Record the settings that change at this step, each as [before, after]."""
         earlier = self.record().get("changes", [])
         self.update_record(changes=[*earlier, {"step": step, **changes}])
 
     def scrubbed(self, text: str) -> str:
-        """Without the credentials in the run's config."""
+        """Return the text with the credentials of the run's config masked."""
         if self._settings is None and (self.path / CONFIG).is_file():
             self._settings = _read_toml(self.path / CONFIG)
         return scrubbed(text, self._settings or {})
@@ -200,8 +200,8 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keeps other jobs out. The system drops the lock if this process is killed."""
-        # A reader holds it for a moment, to see whether the run is alive.
+        """Lock the folder against other jobs. The lock is dropped if this process is killed."""
+        # Wait briefly, since `true_record` takes the lock for a moment to see if a run is alive.
         lock, is_new = filelock.FileLock(self.path / LOCK, timeout=0.2), not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)

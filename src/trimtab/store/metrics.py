@@ -1,7 +1,7 @@
-"""metrics.csv: a row for each log point, with empty cells where nothing was measured.
+"""Writes and reads metrics.csv, which has empty cells where nothing was measured.
 
-A callback's own columns join the end of the header when they first come. Byte offsets into the file
-do not count them, so that those which are stored stay right.
+A callback's own columns are added to the header when they first appear. Byte offsets into the file
+leave out those names, so that an offset stored in a checkpoint stays right.
 """
 
 import csv
@@ -19,7 +19,7 @@ OWN = "own."
 
 class MetricsFile:
     def __init__(self, path: Path, columns: list[str], keep_bytes: int) -> None:
-        """Drops what follows `keep_bytes`: rows after the checkpoint are about to be made again."""
+        """Open the file and cut it to `keep_bytes`, as rows after the checkpoint are made again."""
         self._path = path
         self._file = self._opened()
         with writing(path), path.open("rb") as file:  # A file that was cut may end in mid-row.
@@ -41,7 +41,7 @@ class MetricsFile:
             self._file.flush()
 
     def commit(self) -> int:
-        """The size of the file, once it is on disk."""
+        """Flush the file to disk, and return its size as an offset for `keep_bytes`."""
         with writing(self._path):
             self._file.flush()
             os.fsync(self._file.fileno())
@@ -51,7 +51,7 @@ class MetricsFile:
         self._file.close()
 
     def _opened(self) -> TextIO:
-        """It stays open, so that on Windows no other program can lock it during the run."""
+        """Open the file. It stays open, so that on Windows no other program can lock it."""
         with writing(self._path):
             return self._path.open("a", newline="", encoding="utf-8")
 
@@ -79,7 +79,7 @@ def _own_part(header: bytes) -> bytes:
 def read_rows(
     path: Path, offset: int = 0, until: float = math.inf
 ) -> tuple[list[dict[str, float]], int]:
-    """The whole rows from a byte on, up to that step, and the byte after them."""
+    """Return the complete rows from byte `offset` up to step `until`, and the next offset."""
     rows = []
     with path.open("rb") as file:
         header = file.readline()
@@ -87,7 +87,7 @@ def read_rows(
         offset = file.seek(max(offset + own, file.tell())) - own
         for line in file:
             cells = zip(names, line.decode().rstrip().split(","), strict=False)
-            if not line.endswith(b"\n"):  # It is being written.
+            if not line.endswith(b"\n"):  # The run is still writing this row.
                 break
             if (row := {name: float(cell) for name, cell in cells if cell})["step"] > until:
                 break

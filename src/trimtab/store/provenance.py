@@ -1,4 +1,4 @@
-"""What a run was made with."""
+"""Finds the package versions and the git commit that a run is made with."""
 
 import contextlib
 import platform
@@ -20,7 +20,7 @@ def versions() -> dict[str, str]:
 
 
 def git_state(folder: Path) -> dict[str, Any] | None:
-    """The commit of the repository around the folder, and whether its tree is clean."""
+    """Return the commit of the repository around the folder, and whether its tree is clean."""
 
     def git(*arguments: str) -> str:
         command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
@@ -38,7 +38,7 @@ def git_state(folder: Path) -> dict[str, Any] | None:
 
 
 def _is_output(root: Path, file: Path) -> bool:
-    """Earlier runs and Python's caches do not make a tree unclean."""
+    """Return whether a file belongs to a run or to Python's cache, and so is no change to code."""
     folders = (root / folder for folder in file.parents)
     in_run = any((folder / CONFIG).exists() and (folder / RECORD).exists() for folder in folders)
     return in_run or file.name == LOCK or "__pycache__" in file.parts

@@ -23,12 +23,12 @@ _NUMBERED = re.compile(r"\*\*\*(\d+)\*\*\*")
 
 
 def masked(settings: Any) -> Any:
-    """Settings, nested or dotted, with each credential replaced."""
+    """Return the settings, nested or dotted, with each credential masked."""
     return _replaced(settings, lambda secret: MASK)
 
 
 def scrubbed(text: str, settings: Mapping[str, Any]) -> str:
-    """Free text, such as a simulator's error, without these settings' credentials or any URL's."""
+    """Mask the settings' credentials and any URL's password in free text, such as an error."""
     found = {form for x in map(str, secrets_in(settings)) for form in (x, repr(x)[1:-1])}
     for secret in sorted(found, key=len, reverse=True):
         text = text.replace(secret, MASK) if len(secret) > 3 else text
@@ -36,7 +36,7 @@ def scrubbed(text: str, settings: Mapping[str, Any]) -> str:
 
 
 def secrets_in(settings: Any) -> list[str | int]:
-    """The credentials in order, each as often as it occurs."""
+    """Return the credentials in the settings, in order and with repeats."""
     found: list[str | int] = []
 
     def note(secret: str | int) -> str:
@@ -48,12 +48,12 @@ def secrets_in(settings: Any) -> list[str | int]:
 
 
 def numbered(settings: Any, known: Sequence[str | int]) -> Any:
-    """Settings with each credential replaced by its place among the `known`."""
+    """Replace each credential in the settings by its index in `known`."""
     return _replaced(settings, lambda secret: f"{MASK}{known.index(secret)}{MASK}")
 
 
 def unnumbered(value: Any, known: Sequence[str | int]) -> Any:
-    """The inverse of `numbered`."""
+    """Put back the credentials that `numbered` replaced."""
 
     def secret(match: re.Match[str]) -> str | int:
         if int(match[1]) >= len(known):
@@ -66,14 +66,14 @@ def unnumbered(value: Any, known: Sequence[str | int]) -> Any:
         return [unnumbered(each, known) for each in value]
     if not isinstance(value, str):
         return value
-    whole = _NUMBERED.fullmatch(value)  # A PIN is no text.
+    whole = _NUMBERED.fullmatch(value)  # A whole value keeps its type, as a PIN is an int.
     return secret(whole) if whole else _NUMBERED.sub(lambda match: str(secret(match)), value)
 
 
 def _replaced(value: Any, replace: Callable[[str | int], str], is_secret: bool = False) -> Any:
     if isinstance(value, Mapping):
         return {k: _replaced(v, replace, is_secret or _is_secret(k)) for k, v in value.items()}
-    if isinstance(value, list | tuple):  # It may be a command line.
+    if isinstance(value, list | tuple):  # In a command line, a secret may follow its flag.
         is_flag = [False, *(str(item).startswith("-") and _is_secret(item) for item in value)]
         return [_replaced(item, replace, is_secret or is_flag[n]) for n, item in enumerate(value)]
     # A small number is a parameter, such as the pin of a board.

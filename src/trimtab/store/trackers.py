@@ -1,7 +1,7 @@
-"""Mirrors of metrics.csv in TensorBoard, Weights & Biases and MLflow.
+"""Mirrors metrics.csv to TensorBoard, Weights & Biases and MLflow.
 
-Each remembers the last step that it was given. So a continued run, which makes the rows after its
-checkpoint again, gives one curve, and a tracker that was away catches up.
+Each mirror stores the last step that it sent. So a resumed run, which makes the rows after its
+checkpoint again, sends none twice, and a tracker that was off catches up.
 """
 
 import json
@@ -25,12 +25,12 @@ from trimtab.store.metrics import read_rows
 from trimtab.store.secrets import masked
 
 Histogram = tuple[np.ndarray, np.ndarray]
-"""Counts, and the edges of their bins."""
+"""The counts of a histogram, and the edges of its bins."""
 
 
 @dataclass(frozen=True)
 class Subject:
-    """What a tracker is told of the run."""
+    """The run that a tracker records."""
 
     folder: Path
     project: str
@@ -53,11 +53,11 @@ class Subject:
 class Tracker(ABC):
     module: str
     id: str
-    """Under which the service knows the run."""
+    """The run's id in the tracking service."""
     store: str | None = None
-    """The local file that holds it, if that is outside the run folder."""
+    """The tracker's local database file, if that is outside the run folder."""
     is_prompt = True
-    """Whether a row is safe once `log` has returned. If not, it is only after `close`."""
+    """Whether a row is stored once `log` returns. Otherwise it is stored only after `close`."""
 
     @abstractmethod
     def __init__(self, subject: Subject, mark: dict[str, Any]) -> None: ...
@@ -83,7 +83,7 @@ class TensorBoard(Tracker):
         # one second from replacing the first one's file.
         self._writer = self._files.EventsWriter(str(folder / "events"), f".{time.time_ns()}")
         for title, table in ("settings", subject.settings), ("provenance", subject.provenance):
-            # Indented, it is not Markdown.
+            # Indent the lines, so that TensorBoard does not render them as Markdown.
             text = "\n".join(f"    {name} = {json.dumps(value)}" for name, value in table.items())
             self._write(0, self._summary.text(title, text))
 
@@ -111,7 +111,7 @@ class TensorBoard(Tracker):
 
 class WeightsAndBiases(Tracker):
     module = "wandb"
-    is_prompt = False  # Rows wait in its own process. It drops those of steps that it has had.
+    is_prompt = False  # wandb queues rows in its own process, and drops repeated steps.
 
     def __init__(self, subject: Subject, mark: dict[str, Any]) -> None:
         self._wandb, self.id = import_module(self.module), mark.get("id") or uuid.uuid4().hex[:12]
@@ -148,7 +148,7 @@ class MLflow(Tracker):
         self._mlflow = mlflow = import_module(self.module)
         uri = mlflow.get_tracking_uri()
         if uri.startswith(_SQLITE):
-            # The default is relative to the working directory, which may be another by now.
+            # The default store is relative to the working directory, which may have changed.
             store = Path(unquote(uri.removeprefix(_SQLITE))).absolute()
             is_default = "MLFLOW_TRACKING_URI" not in os.environ
             if (is_default or not store.exists()) and Path(mark.get("store") or "").is_file():
@@ -159,7 +159,7 @@ class MLflow(Tracker):
         with filelock.FileLock(f"{self.store}.lock") if self.store else nullcontext():
             try:
                 mlflow.set_experiment(subject.project)
-            except mlflow.MlflowException:  # On a server, another seed may just have made it.
+            except mlflow.MlflowException:  # On a server, another seed may just have created it.
                 mlflow.set_experiment(subject.project)
         self.id = mlflow.start_run(mark.get("id"), run_name=subject.name).info.run_id
         # Parameters cannot change, so those that did since the first start go in as tags.
@@ -195,14 +195,14 @@ class Mirror:
     def __init__(self, name: str, subject: Subject) -> None:
         self._metrics, self._mark = subject.folder / METRICS, subject.folder / f"{name}.json"
         mark = {}
-        with suppress(OSError, ValueError):  # Without one, the tracker gets all rows as a new run.
+        with suppress(OSError, ValueError):  # With no mark, all rows are sent as a new run.
             mark = json.loads(self._mark.read_bytes())
         self._step, self._offset = mark.get("step", -1), 0
         self.tracker = TRACKERS[name](subject, mark)
         self._remember()
 
     def catch_up(self, until: float = np.inf) -> bool:
-        """Passes on the new rows up to that step. Returns whether there were any."""
+        """Send the tracker the new rows up to step `until`. Return whether there were any."""
         rows, self._offset = read_rows(self._metrics, self._offset, until)
         if fresh := [row for row in rows if row["step"] > self._step]:
             self.tracker.log(fresh)

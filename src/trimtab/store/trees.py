@@ -1,4 +1,4 @@
-"""Trees of arrays as flat dicts whose names spell the path."""
+"""Converts trees of arrays to and from flat dicts whose keys spell each leaf's path."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from trimtab.core.types import Array, Tree
 
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, np.ndarray]:
-    """Copies to the host."""
+    """Copy a tree's leaves to the host, as NumPy arrays named by their paths."""
     return {
         _name(prefix, path): np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
         for path, leaf in jax.tree.leaves_with_path(tree)
@@ -18,7 +18,7 @@ def flatten(tree: Tree, prefix: str = "") -> dict[str, np.ndarray]:
 
 
 def fill(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Tree:
-    """The template's structure with the named arrays in place of its leaves."""
+    """Return a tree like `template`, with the named arrays in place of its leaves."""
 
     def find(path: Tree, leaf: Tree) -> Tree:
         name = _name(prefix, path)

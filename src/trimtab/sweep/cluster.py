@@ -1,6 +1,6 @@
-"""Runs on a Ray cluster. Each trains in legs: its folder goes out, and comes back further on.
+"""Trains runs on a Ray cluster, in legs. Each takes a folder to a node and back.
 
-A leg depends on its arguments alone, so Ray may run it again anywhere when a node is lost.
+A leg depends on its arguments alone, so Ray may repeat it on another node if one is lost.
 """
 
 import os
@@ -35,7 +35,7 @@ from trimtab.training.launch import launch
 
 RETRIES = 3
 MOST_WAITING = 256
-"""Runs of a grid that are handed to Ray at once, each with a thread here."""
+"""The most runs of a grid that are handed to Ray at once. Each takes a thread here."""
 
 
 class Cluster:
@@ -101,7 +101,7 @@ class Cluster:
 
 
 class _Timer(Display):
-    """Counts from the first step, so that every leg gets somewhere."""
+    """Times a leg from its first step, so that a slow start cannot use it all up."""
 
     def __init__(self) -> None:
         self.first: tuple[float, int] | None = None
@@ -125,7 +125,7 @@ def _leg(
     saved: bytes,
     options: SweepOptions,
 ) -> tuple[bytes, Progress | None, str | None, bool]:
-    """The folder, how far it is, the cause if it failed, and whether it needs another leg."""
+    """Train a leg. Return the packed folder, the progress, any failure, and whether to go on."""
     with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
         root, run = Path(scratch, "root").resolve(), RunFolder(Path(scratch, "run"))
         transfer.unpack(inputs, root)
@@ -155,7 +155,7 @@ def _launch_in(folder: Path, config: Config, callbacks: Callbacks) -> None:
 
 
 def _mirror(config: Config, folder: RunFolder, display: Display) -> None:
-    """Trackers run here, where the user's settings, credentials and local stores are."""
+    """Update the trackers from this machine, which has the user's credentials and stores."""
     watching, record = config.build(Watching), folder.record()
     if watching.track and (folder.path / METRICS).exists():
         loggers = BackgroundLoggers(replace(watching, video="none"), Source(), folder.path)
@@ -166,7 +166,7 @@ def _mirror(config: Config, folder: RunFolder, display: Display) -> None:
 
 
 def _rewrite_config(run: RunFolder, move: Callable[[str], str]) -> None:
-    """String by string, which keeps the comments that say where each setting came from."""
+    """Apply `move` to each string in config.toml, as text, so that its comments are kept."""
 
     def moved(string: re.Match[str]) -> str:
         return toml_value(move(tomllib.loads(f"x = {string[0]}")["x"]))

@@ -21,10 +21,10 @@ _DONE = "finished", "unfinished", "solved"
 
 
 class SeedResult(NamedTuple):
-    """Of one seed."""
+    """The outcome of one seed's run."""
 
     score: float | None
-    """Infinite where a target was not reached, and None after a failure."""
+    """The return, or the time to the target (infinite if not reached). None after a failure."""
     failure: str | None = None
     standing: Standing | None = None
 
@@ -39,12 +39,12 @@ class Dispatcher:
         self._numbers = itertools.count()
 
     def submit(self, point: Point, seed: int, group: Path) -> Future[SeedResult]:
-        """A run that has finished is only read."""
+        """Queue one seed's run. If it has already finished, its result is only read."""
         folder, number = group / f"seed-{seed}", next(self._numbers)
         return self.pool.submit(self._train, point, seed, folder, _Numbered(self._display, number))
 
     def skip(self, runs: int) -> None:
-        """Counts runs as done that will not be made."""
+        """Count runs that will not be made as done, in the progress display."""
         for _ in range(runs):
             self._display.progress(next(self._numbers), Progress(1, 0, None))
 

@@ -1,4 +1,4 @@
-"""Where a sweep's runs train. A runner is called from several threads, and blocks in each."""
+"""Runners decide where a sweep's runs train. `train` blocks, and is called from many threads."""
 
 import threading
 from contextlib import suppress
@@ -22,20 +22,20 @@ class Runner(Protocol):
     """How many runs fit at once."""
 
     def train(self, config: Config, display: Display, stop: threading.Event) -> str | None:
-        """Trains or continues the run in `config.out`. Returns the cause, if it failed."""
+        """Train or continue the run in `config.out`. Return the cause if it failed."""
 
     def close(self) -> None: ...
 
 
 class LocalRunner:
-    """A process for each run."""
+    """Trains each run in a process of its own on this machine."""
 
     def __init__(self, options: SweepOptions) -> None:
         self._options = options
         self.slots = 1 if options.gpus else max(allocated_cores() // options.cpus, 1)
 
     def train(self, config: Config, display: Display, stop: threading.Event) -> str | None:
-        # The runs of a sweep that was killed take a moment to save and leave.
+        # If an earlier sweep was killed, wait for its run to save and release the folder.
         if (lock := Path(str(config.out), LOCK)).exists():
             with suppress(filelock.Timeout), filelock.FileLock(lock, timeout=3 * GRACE_SECONDS):
                 pass
@@ -48,5 +48,5 @@ class LocalRunner:
 
 
 def variables(options: SweepOptions) -> dict[str, str]:
-    """The same on every machine, since a result depends on the number of threads."""
+    """Return a run's environment variables. They fix the thread count, which affects results."""
     return parallel.variables(options.cpus, on_cpu=not options.gpus)

@@ -1,4 +1,4 @@
-"""Files that travel to a worker with no shared disk, and a run folder that comes back."""
+"""Packs a run's files to send them to a worker with no shared disk, and back."""
 
 import io
 import zipfile
@@ -17,9 +17,9 @@ MOST_BYTES = 2**30
 
 
 def inputs(config: Config, more: list[Path]) -> dict[str, Path]:
-    """All that a run reads, by its place below a worker's root.
+    """Return all the files that a run reads, by their paths below a worker's root.
 
-    Code comes with the modules and packages beside it.
+    A Python file brings along the modules and packages beside it.
     """
     roots = list(more)
     for name, value in {"algorithm": config.algorithm, **config.given}.items():
@@ -46,7 +46,7 @@ def below_root(path: Path) -> str:
 
 
 def relocated(value: Any, move: Callable[[str], str]) -> Any:
-    """Settings, with `move` applied to all their text."""
+    """Return the settings with `move` applied to every string in them."""
     if isinstance(value, dict):
         return {key: relocated(item, move) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -67,7 +67,7 @@ def pack_folder(folder: Path) -> bytes:
 
 
 def unpack(packed: bytes, folder: Path) -> None:
-    """In an order that leaves a run whole wherever it is cut off."""
+    """Write packed files to a folder, in an order that leaves a valid run if it is cut off."""
     with zipfile.ZipFile(io.BytesIO(packed)) as archive:
         rank = {"config.toml": -1, f"checkpoint/{STATE}": 1, "policy.safetensors": 2, RECORD: 3}
         names = sorted(archive.namelist(), key=lambda name: rank.get(name, 0))

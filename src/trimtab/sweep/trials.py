@@ -17,7 +17,7 @@ from trimtab.sweep.plan import Point, Range, SweepPlan
 
 STUDY = "study.db"
 FIRST_TRIALS = 3
-"""Until this many are complete, none is dropped."""
+"""No trial is pruned until this many are complete."""
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Trial:
     name: str
     point: Point
     state: str = "running"
-    """Or complete, pruned or failed."""
+    """One of running, complete, pruned and failed."""
     scores: list[float] = field(default_factory=list)
     cause: str | None = None
     standings: list[dict[str, Any]] = field(default_factory=list)
@@ -38,12 +38,12 @@ class Trial:
             self.state, self.cause = "failed", cause
 
     def score(self, plan: SweepPlan) -> float:
-        """A median of times stays finite while most seeds reach the target."""
+        """Return the mean return, or the median time, which is finite if most seeds solve."""
         middle = statistics.fmean if plan.options.score == "return" else statistics.median
         return middle(self.scores) if self.scores else math.nan
 
     def standing(self, plan: SweepPlan, seeds: int | None = None) -> Standing:
-        """What it is ranked by, over its first seeds or all. A shorter time is a higher score."""
+        """Return the standing over the first `seeds`, or all. A shorter time scores higher."""
         score = replace(self, scores=self.scores[:seeds]).score(plan)
         each = [Standing(**stored) for stored in self.standings[:seeds]] or [Standing(0)]
         sign = 1 if plan.options.score == "return" else -1
@@ -77,7 +77,7 @@ def run_grid(
 def run_search(
     plan: SweepPlan, dispatcher: Dispatcher, folder: Path, announce: Announce
 ) -> list[Trial]:
-    """A trial's seeds run one after another, so that a poor one can be dropped early."""
+    """Run an Optuna search. A trial's seeds run in turn, so that a poor one can be pruned."""
     optuna, seeds = require_extra("optuna", "sweep", "A search"), plan.seeds
     states, most = optuna.trial.TrialState, plan.options.trials
     study, waiting = _open_study(optuna, plan, folder)
@@ -117,7 +117,7 @@ def run_search(
 
 
 def _is_behind(trial: Trial, plan: SweepPlan, study: Any) -> bool:
-    """Whether most complete trials outrank it over the same seeds.
+    """Return whether most complete trials outrank this one over the same seeds.
 
     Optuna's own pruner goes by a trial's best report, and an infinite time makes its median NaN.
     """
@@ -132,7 +132,7 @@ def _is_behind(trial: Trial, plan: SweepPlan, study: Any) -> bool:
 
 
 def _open_study(optuna: Any, plan: SweepPlan, folder: Path) -> tuple[Any, list[Any]]:
-    """The study, and the trials that an earlier start left running."""
+    """Return the study, and the trials that an earlier start left running."""
     from sqlalchemy import URL
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -146,7 +146,7 @@ def _open_study(optuna: Any, plan: SweepPlan, folder: Path) -> tuple[Any, list[A
     with warnings.catch_warnings(action="ignore"):
         study.sampler = optuna.samplers.TPESampler(
             n_startup_trials=min(max(plan.options.trials // 3, 3), 10),
-            constant_liar=True,  # Keeps trials that run at once apart.
+            constant_liar=True,  # This keeps concurrent trials from trying the same point.
             seed=(plan.seeds.start + len(study.trials)) % 2**32,
         )
     number = storage.get_study_id_from_name("sweep")
@@ -169,14 +169,14 @@ def _suggested(asked: Any, plan: SweepPlan) -> Point:
 
 
 def _rounded(value: float, span: Range) -> float:
-    """To digits that can be read, and that still tell a thousandth of the range apart."""
+    """Round a value to few digits, but enough to resolve a thousandth of the range."""
     narrowness = max(abs(span.low), abs(span.high)) / (span.high - span.low)
     digits = 4 + max(round(math.log10(narrowness)), 0)
     return float(min(max(float(f"{value:.{digits}g}"), span.low), span.high))
 
 
 def _is_whole(plan: SweepPlan, name: str, values: Range) -> bool:
-    """By the setting's own type, so that `low = 0, high = 1` is no choice between two rates."""
+    """Return whether to draw ints. The setting's type decides, as a rate may span 0 to 1."""
     if "env_kwargs." in name:
         return all(isinstance(end, int) for end in values[:2])
     config = plan.config(plan.corners[0])

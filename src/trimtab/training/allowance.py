@@ -7,13 +7,13 @@ from trimtab.envs.simulators.base import Description
 from trimtab.training.checkpointing import RunState
 
 DURING, AT_THE_END = 0.1, 0.2
-"""The most of the budget that evaluations take unasked."""
+"""The largest shares of the budget that evaluations take by default: in training, and after it."""
 CONTROLLERS = 5
 """The verdict takes the steps of up to this many evaluations."""
 
 
 class Allowance:
-    """Counts the steps that an instance takes outside training. Any other simulator's are free."""
+    """Counts the steps that an instance takes outside training. Other simulators' are free."""
 
     def __init__(
         self,
@@ -23,8 +23,7 @@ class Allowance:
         is_borrowed: bool,
         is_thrifty: bool,
     ) -> None:
-        """Evaluations play on the instance if it `is_borrowed`. They wait until they are within
-        their share if the run `is_thrifty`."""
+        """Evaluations use the instance if `is_borrowed`, and wait for budget if `is_thrifty`."""
         self._run, self._run_state, self._instance = run, run_state, instance
         self._is_limited = bool(instance and is_borrowed and run.steps)
         self._is_thrifty, self._earlier = is_thrifty, run_state.spent
@@ -38,7 +37,7 @@ class Allowance:
 
     @property
     def training_end(self) -> float:
-        """The training step at which only the last evaluation's steps are left."""
+        """The step at which training stops, leaving enough for the last evaluation."""
         steps = self._run.steps or math.inf
         kept = 0.0
         if self._is_limited and self.episode <= steps / 2:
@@ -47,12 +46,12 @@ class Allowance:
 
     @property
     def episode(self) -> float:
-        """The steps that an episode may need."""
+        """The most steps that an episode is expected to take."""
         limit = self._instance and self._instance.limit
         return self._run_state.longest or limit or self._run.eval_max_steps
 
     def left(self, step: int) -> float:
-        """The steps that evaluations may still take."""
+        """Return how many steps evaluations may still take."""
         return (self._run.steps or 0) - step - self.spent if self._is_limited else math.inf
 
     def affords_evaluation(self, step: int) -> bool:

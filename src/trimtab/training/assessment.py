@@ -1,4 +1,4 @@
-"""A stored run beside its baseline, on one plant or on a grid of them."""
+"""Evaluates a stored run and its baseline, on one plant or on a grid of them."""
 
 import itertools
 import math
@@ -44,7 +44,7 @@ class Assessment:
 
     @property
     def traces(self) -> dict[str, list[Trace]]:
-        """By controller."""
+        """The traces of the episodes, by controller: each seed's policy, and the baseline."""
         is_one = len(self.seeds) == 1
         ours = {"policy" if is_one else f"seed {n}": e.traces for n, e in self.seeds.items()}
         return ours | ({"baseline": self.baseline.traces} if self.baseline else {})
@@ -52,13 +52,13 @@ class Assessment:
 
 class Assessor:
     def __init__(self, folder: Path, given: Mapping[str, Any], trust: bool) -> None:
-        """`given` may have a `baseline`, and settings that say what to watch."""
+        """Open a run. `given` may replace its `baseline`, and settings such as `limits`."""
         self.run, given = Run(folder, trust=trust), dict(given)
         stored = self.run._settings.get("baseline")
         is_lost = stored is not None and not references.can_be_found(stored)
         self._baseline = remember_reference(given.pop("baseline", None))
         is_lost = is_lost or (stored is None and bool(self.run._settings.get("residual")))
-        if is_lost and self._baseline:  # A residual's has moved, or was an object.
+        if is_lost and self._baseline:  # The stored one has moved, or was a Python object.
             given["baseline"] = self._baseline
         elif is_lost and not self.run._settings.get("residual"):
             warnings.warn(f"To compare with {stored}, name it in --baseline.", stacklevel=2)
@@ -77,7 +77,7 @@ class Assessor:
         trace: bool = False,
         accept_changed_env: bool = False,
     ) -> Assessment:
-        """Fresh episodes of each seed, and the same ones of the baseline."""
+        """Play the same fresh episodes with each seed's policy and with the baseline."""
         options: dict[str, Any] = {"seed": seed, "env": env, "env_kwargs": plant, "trace": trace}
         baseline = None
         if self.has_baseline:
@@ -95,7 +95,7 @@ class Assessor:
         return found
 
     def judge(self, plant: dict[str, Any], trace: bool, **options: Any) -> Assessment:
-        """Assesses on the usual number of episodes, or on more if those mar a win."""
+        """Assess on the usual episodes. Check a win on more, and return those if it fails there."""
         found = self.assess(plant, USUAL_EPISODES, trace=trace, **options)
         if not found.verdict.wins:
             return found
@@ -105,7 +105,7 @@ class Assessor:
         return self.assess(plant, EPISODES_FOR_A_WIN, trace=True, **options) if trace else more
 
     def grid_points(self, given: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """Every combination. With nothing given, of the ends and middles of the run's ranges."""
+        """Return each combination of the values, by default the run's ranges' ends and middles."""
         axes = {k: list(v) if isinstance(v, list | tuple) else [v] for k, v in given.items()}
         if not axes:
             source = evaluation_job(self.run.seeds[0], 1, 0, None, None)[1]
@@ -122,7 +122,7 @@ class Assessor:
 
 
 def grid_rows(grid: Sequence[Assessment]) -> tuple[list[str], list[list[str]]]:
-    """A header, and a row for each plant."""
+    """Return a table of the grid: a header, and a row for each plant."""
     rows = []
     for found in grid:
         row = [(k, f"{v:.6g}" if type(v) is float else str(v)) for k, v in found.plant.items()]

@@ -1,4 +1,4 @@
-"""The folders that a job holds. None is written to until the job can no longer be refused."""
+"""Locks a job's folders, and delays writing to them until the job can no longer be refused."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -20,7 +20,7 @@ class Claims:
     def __init__(
         self, setup: Setup, interface: Interface, entries: dict[str, Any], stack: ExitStack
     ) -> None:
-        """`entries` go into the record of each folder."""
+        """`entries` are written to the record of each folder when it is committed."""
         self._setup, self._entries, self._stack = setup, entries, stack
         self._interface = interface
         self._waiting: dict[RunFolder, Config] = {}
@@ -31,7 +31,7 @@ class Claims:
         return len(self._waiting) < len(self._held)
 
     def take(self, folder: RunFolder, config: Config, expected: Any, clear: bool = False) -> None:
-        """Locks it, and checks that it is as the job found it."""
+        """Lock a folder, and check that its config is still the `expected` one."""
         self._stack.enter_context(folder.claimed())
         if folder.stored_config() != expected:
             raise UsageError(f"Another job has just changed {folder.path}.")
@@ -47,9 +47,9 @@ class Claims:
     def commit_provisionally(
         self, folder: RunFolder, seeds: Sequence[RunFolder]
     ) -> Callable[[], bool]:
-        """For a folder whose seeds judge the job themselves.
+        """Commit the parent folder of seeds whose own processes may yet refuse the job.
 
-        The function that it returns puts the folder back if no seed has changed, and says whether.
+        Return a function that undoes this if no seed has changed, and tells whether it did so.
         """
         paths = folder.path / CONFIG, folder.path / RECORD
         kept = {path: path.read_bytes() for path in paths if path.exists()}
@@ -79,5 +79,5 @@ class Claims:
         first = {key: value for key, value in record.items() if key == "git"}
         folder.update_record(status="running", error=None, failed_at=None, **self._entries | first)
         tuned = {name: pair for name, pair in changes if config.schema.entries[name].rules.tunable}
-        if tuned and config.run.seeds is None:  # Each seed has its own list.
+        if tuned and config.run.seeds is None:  # With several seeds, each records its own changes.
             folder.note_changes(record.get("steps", 0), tuned)

@@ -10,7 +10,7 @@ from trimtab.store.secrets import numbered, secrets_in, unnumbered
 
 
 class Credentials:
-    """A checkpoint refers to each by its number, and `config.toml` holds it.
+    """Replaces credentials in a checkpoint by numbers, which refer to those in `config.toml`.
 
     The curriculum's come first, so one that is replaced on resuming takes the old one's number.
     """
@@ -19,20 +19,20 @@ class Credentials:
         self._folder, self._staged = folder, secrets_in(dict(sorted(curriculum.items())))
 
     def keep(self, env_kwargs: Any) -> None:
-        """Adds to the config any credentials in these that it lacks."""
+        """Store in the config any credentials of these `env_kwargs` that it lacks."""
         if found := secrets_in(env_kwargs):
             known = self._known()
             self._folder.add_credentials([x for x in dict.fromkeys(found) if x not in known])
 
     def hidden(self, snapshot: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """A loop's snapshot, with numbers in place of credentials."""
+        """Return a loop's snapshot with numbers in place of credentials."""
         changes = _changes(snapshot)
         self.keep(list(changes.values()))
         known = self._known() if changes else []
         return snapshot | {name: packed(numbered(x, known)) for name, x in changes.items()}
 
     def restored(self, saved: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """The inverse of `hidden`."""
+        """Put back the credentials that `hidden` replaced."""
         known, changes = self._known(), _changes(saved)
         return saved | {name: packed(unnumbered(x, known)) for name, x in changes.items()}
 
@@ -41,5 +41,5 @@ class Credentials:
 
 
 def _changes(snapshot: dict[str, np.ndarray]) -> dict[str, Any]:
-    """The `env_kwargs` that running and sampled episodes began with, by their entry's name."""
+    """Return the snapshot's entries that hold the `env_kwargs` with which episodes began."""
     return {name: unpacked(x) for name, x in snapshot.items() if name.split("/")[-1] == "changes"}

@@ -1,4 +1,4 @@
-"""Which `env_kwargs` training has at each point. Evaluation stays on the final task."""
+"""Decides which `env_kwargs` training uses at each step. Evaluation stays on the final task."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from trimtab.envs.remaking import Remakable
 from trimtab.envs.simulators.base import Simulators
 
 SCHEDULED_SHARE = 0.5
-"""Of the horizon. The final task gets the rest."""
+"""The share of the horizon that the earlier stages take. The final task gets the rest."""
 
 
 class Curriculum:
@@ -22,7 +22,7 @@ class Curriculum:
         return ["stage"] * bool(self.stages) + ["stage_return"] * (self.promote_at is not None)
 
     def stage_at(self, step: int, reached: int) -> int:
-        """From 0. Only a promotion leaves the stage that has been `reached`, if any can."""
+        """Return the stage for this step, from 0. With `promote_at`, it is the one `reached`."""
         if self.promote_at is not None:
             return max(reached, 0)
         last = len(self.stages) - 1
@@ -33,7 +33,7 @@ class Curriculum:
 
     @contextmanager
     def staged(self, simulators: Simulators, stage: int) -> Iterator[None]:
-        """Within it, evaluation's simulators are at this stage."""
+        """Put the evaluation's simulators at this stage, and back at the final task afterwards."""
         assert isinstance(simulators, Remakable)
         every = list(range(simulators.count))
         simulators.remake(every, self.stages[stage])

@@ -1,4 +1,4 @@
-"""The one way that a seed's run ends early, whatever stopped it."""
+"""Closes a seed's run that an error or a signal has ended early."""
 
 import traceback
 from contextlib import suppress
@@ -10,7 +10,7 @@ from trimtab.training.session import Session
 
 
 def status_after(error: BaseException) -> dict[str, str]:
-    """For run.json."""
+    """Return the entries of run.json for a run that this exception ended."""
     if not isinstance(error, Exception):
         return {"status": "interrupted"}
     cause = str(error) if isinstance(error, TrimtabError) else blame(error)
@@ -18,7 +18,7 @@ def status_after(error: BaseException) -> dict[str, str]:
 
 
 def end(session: Session, error: BaseException, is_sound: bool) -> BaseException:
-    """Saves the run if its state is sound, and records the cause. Returns what to raise."""
+    """Save the run if its state is sound, and record the cause. Return the error to raise."""
     if is_sound:
         try:
             session.save()

@@ -1,4 +1,4 @@
-"""Rates one seed's policy: its evaluations, its best, whether it has solved, and its verdict."""
+"""Evaluates one seed's policy, keeps its best, confirms that it has solved, and judges it."""
 
 import math
 from contextlib import ExitStack
@@ -28,7 +28,7 @@ from trimtab.training.curriculum import Curriculum
 
 @dataclass
 class EvaluationManager:
-    """What it finds goes into `run_state`."""
+    """Runs one seed's evaluations, and records their results in `run_state`."""
 
     session: Evaluated
     run: RunSettings
@@ -55,13 +55,13 @@ class EvaluationManager:
             self._offer(evaluation)
 
     def evaluate(self) -> Evaluation | None:
-        """None where there is no simulator, or an instance has no steps left for an episode."""
+        """Evaluate the policy. Return None with no simulator, or no steps left for an episode."""
         session, run_state, evaluator = self.session, self.run_state, self.evaluator
         if evaluator.estimate:
             with run_state.timing("eval"):
                 estimate = evaluator.estimate(session.policy(), session.state())
             run_state.estimate = estimate._asdict()
-            if session.step:  # An untrained critic says nothing.
+            if session.step:  # An untrained critic's estimate means nothing.
                 session.say(f"step {session.step:,}: {estimate}")
         if not self._can_play:
             run_state.evaluated_at = session.step
@@ -92,10 +92,10 @@ class EvaluationManager:
         return evaluation
 
     def score_on_stage(self, curriculum: Curriculum) -> Standing:
-        """Evaluates the policy on the stage that is being trained."""
+        """Evaluate the policy on the stage that is being trained."""
         with curriculum.staged(self.evaluator.simulators, self.run_state.stage):
             played = self.arena.play(self._seeds)
-        assert played  # An instance has no curriculum.
+        assert played  # Only an instance can run out of steps, and it has no curriculum.
         return Standing.of(played)
 
     def consider(self, score: float) -> None:
@@ -104,7 +104,7 @@ class EvaluationManager:
             self.run_state.needs_confirming = True
 
     def confirm(self) -> None:
-        """Plays new episodes, since the score that passed the target may have been luck."""
+        """Test the target on new episodes, since the score that passed it may have been luck."""
         run, run_state, target = self.run, self.run_state, self.evaluator.target
         first = run_state.confirmation_episodes
 
@@ -135,7 +135,7 @@ class EvaluationManager:
         self.session.say(f"step {step:,}: {text}, with {played}" + f". {played.endings}" * is_open)
 
     def judge(self) -> Verdict | None:
-        """Plays the policy and its rivals on the same episodes, and adds more while that helps."""
+        """Play the policy and its rivals on the same episodes, adding more while that helps."""
         if not self._can_play:
             self.session.say("With no simulator, no episode shows how the policy compares.")
             return None

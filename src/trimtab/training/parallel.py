@@ -1,4 +1,4 @@
-"""Runs in processes of their own, several at a time: the seeds of a job, or a sweep's."""
+"""Trains several runs at once in child processes, for a job's seeds or for a sweep."""
 
 import queue
 import signal
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class RunPool(ThreadPoolExecutor):
-    """Each thread looks after one run at a time, and has it save and stop once `stop` is set."""
+    """Threads that each supervise one run at a time. Setting `stop` has the runs save and end."""
 
     def __init__(self, slots: int, interruption: Interruption) -> None:
         super().__init__(slots)
@@ -49,7 +49,7 @@ class RunPool(ThreadPoolExecutor):
 
 
 def variables(threads: int, on_cpu: bool) -> dict[str, str]:
-    """The environment for such a process."""
+    """Return the environment variables that set a child's thread count and platform."""
     counts = dict.fromkeys(("PJRT_NPROC", "OMP_NUM_THREADS"), str(threads))
     return counts | ({"JAX_PLATFORMS": "cpu"} if on_cpu else {})
 
@@ -62,7 +62,7 @@ def supervise(
     should_stop: Callable[[], bool],
     seed: int = 0,
 ) -> TrimtabError | Interrupted | None:
-    """Trains in a new process, until it ends or has saved and stopped. Returns what went wrong."""
+    """Train in a child process until it ends, or has saved and stopped. Return any error."""
     if should_stop():
         return Interrupted(signal.SIGTERM)
     try:

@@ -1,4 +1,4 @@
-"""Several seeds of one job. Each is a whole run in its own folder."""
+"""Trains and summarizes several seeds of one job. Each is a whole run in its own folder."""
 
 import math
 import statistics
@@ -23,7 +23,7 @@ from trimtab.training import parallel
 
 
 def each(config: Config, folder: RunFolder) -> list[tuple[RunFolder, Config]]:
-    """Every seed's folder and settings."""
+    """Return every seed's folder and settings."""
     run = config.run
     seeds = []
     for seed in range(run.seed, run.seed + (run.seeds or 1)):
@@ -33,14 +33,14 @@ def each(config: Config, folder: RunFolder) -> list[tuple[RunFolder, Config]]:
 
 
 def unfinished(config: Config, folder: RunFolder, resuming: bool) -> list[tuple[RunFolder, Config]]:
-    """The seeds to train together, each checked against what its folder holds."""
+    """Return the seeds to train together, each checked against what its folder holds."""
     seeds = []
     for place, single in each(config, folder):
         if stored := place.stored_config():
             single = continuing(single, stored, place.path, resuming)
             reached = min(place.record().get("steps", 0), stored.get("steps", math.inf))
             if reached > (config.run.steps or math.inf):
-                continue  # It was taken further by itself.
+                continue  # This seed was resumed alone, beyond the job's budget.
         seeds.append((place, single))
     return seeds
 
@@ -53,10 +53,10 @@ def train_in_subprocesses(
     platform: str,
     in_turn: bool,
 ) -> list[TrimtabError]:
-    """Trains each seed in a process of its own, as many at once as there are cores."""
+    """Train each seed in a process of its own, as many at once as there are cores."""
     waiting = [single for _, single in each(config, folder)]
     callbacks.display.expect(len(waiting))
-    if callbacks.callback is not None:  # It belongs to this process, so the seeds take turns here.
+    if callbacks.callback is not None:  # A callback must run in this process, so seeds take turns.
         mine = replace(callbacks, names_seeds=True)
         each_began = (replace(mine, began=time.perf_counter()) for _ in waiting)
         return list(filter(None, map(partial(parallel.attempt, launch), waiting, each_began)))
@@ -88,7 +88,7 @@ def train_in_subprocesses(
 def summarize(
     config: Config, folder: RunFolder, callbacks: Callbacks, failures: list[TrimtabError]
 ) -> None:
-    """Records the mean of the seeds' last evaluations. Raises if any seed failed."""
+    """Record the mean of the seeds' last evaluations. Raise if any seed failed."""
     records = {single.run.seed: place.record() for place, single in each(config, folder)}
     ended = {k: r["eval_return"] for k, r in records.items() if r.get("status") in ENDED}
     failed = [seed for seed in records if seed not in ended]
@@ -123,7 +123,7 @@ def summarize(
             text += f" They ran for {min(steps):,} to {max(steps):,} steps."
         folder.log(text)
         callbacks.display.say(text)
-    if failures and not failed:  # One was refused, and is as it was.
+    if failures and not failed:  # A seed refused the job, and kept its earlier status.
         raise failures[0]
     if failed:
         mistaken = not ended and all(isinstance(failure, UsageError) for failure in failures)
@@ -133,7 +133,7 @@ def summarize(
 
 
 def _against_rivals(verdicts: list[dict[str, Any]]) -> str:
-    """A sentence for each rival, on how many seeds beat it and how many lose to it."""
+    """Return a sentence for each rival, on how many seeds beat it and how many lose to it."""
     text = ""
     for name, rival in RIVALS.items():
         results = [each["against"][name] for each in verdicts if name in each.get("against", ())]

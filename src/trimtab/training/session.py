@@ -1,4 +1,4 @@
-"""When one seed is evaluated, logged, saved and stopped, between calls to the loop."""
+"""Decides when one seed is evaluated, logged, saved and stopped, between calls to the loop."""
 
 import math
 import time
@@ -39,17 +39,17 @@ from trimtab.training.curriculum import Curriculum
 from trimtab.training.evaluating import EvaluationManager
 
 FAILURES_SHOWN = 3
-"""Later ones go to the log alone."""
+"""How many simulator failures are shown. Later ones go only to the log."""
 SUCCESSES_KEPT = 20
 SAVE_SECONDS = 300.0
-"""A slow simulator may take hours to reach `checkpoint_every`."""
+"""The longest time between saves, since a slow simulator may take hours to `checkpoint_every`."""
 
 
 class Session:
     loop: Loop
     lane: int
     runner: EpisodeRunner | None = None
-    """Where its environments can be made anew."""
+    """The loop's runner, if it can remake its environments with other `env_kwargs`."""
     check_endings: Callable[[], None] = staticmethod(lambda: None)
 
     def __init__(
@@ -95,10 +95,10 @@ class Session:
         self.status = "running"
 
     def begin(self, loop: Loop, lane: int) -> None:
-        """Nothing is written to the folder before this."""
+        """Attach the session to its loop. It writes nothing to the folder before this."""
         self.loop, self.lane = loop, lane
         is_continued = self.start.saved is not None
-        del self.start  # Lets go of the seed's own copy of replay.
+        del self.start  # Free this seed's own copy of replay.
         path, columns = self.folder.path, self._means.columns
         self._metrics = MetricsFile(path / METRICS, columns, self._run_state.metrics_bytes)
         if self._callbacks.callback:
@@ -109,7 +109,7 @@ class Session:
         self._evaluations.begin()
 
     def sees_a_change(self, table: np.ndarray) -> bool:
-        """Whether a device environment gave other numbers before than this table of a `Sample`."""
+        """Store a device environment's sample. Return whether it differs from the last stored."""
         before, self._run_state.fingerprint = self._run_state.fingerprint, table.tolist()
         return before is not None and differs(np.array(before), table, ROUNDING)
 
@@ -128,14 +128,14 @@ class Session:
         self._credentials.keep(self.runner.changes)
 
     def next_stop(self) -> int:
-        """The next step at which something is due."""
+        """Return the next step at which something is due."""
         run, step = self._run, self.step
         periods = (run.eval_every, run.log_every, run.checkpoint_every, run.keep_every)
         stops = [(step // period + 1) * period for period in periods if period]
         return int(min([*stops, self._allowance.training_end]))
 
     def attend(self) -> None:
-        """Does what has come due."""
+        """Do whatever is due at this step: change stage, evaluate, log, save or finish."""
         run, run_state, step = self._run, self._run_state, self.step
         evaluation = None
         self._enter(self._curriculum.stage_at(step, run_state.stage))
@@ -164,11 +164,11 @@ class Session:
         self._show_progress()
 
     def _finish(self) -> None:
-        """Evaluates, saves, judges and closes the run, unless the verdict undoes its solving."""
+        """Evaluate, save, judge and close the run. It goes on if judging shows it is not solved."""
         run_state = self._run_state
         if run_state.evaluated_at != self.step:
             self._log(self._evaluate())
-        self.save()  # First, since the verdict's episodes may crash the simulator.
+        self.save()  # Save first, since the verdict's episodes may crash the simulator.
         status, verdict = self.ending(), self._evaluations.judge()
         if self._allowance.spent != run_state.spent or self.ending() != status:
             self.save()
@@ -236,7 +236,7 @@ class Session:
             self.say(f"Warning: {warning}")
 
     def absorb(self, report: Report) -> None:
-        """Takes in what the loop did."""
+        """Add a report of the loop's episodes, updates and times to the run's figures."""
         run_state, sums = self._run_state, report.sums
         run_state.seconds["collect"] += report.collect_seconds
         run_state.seconds["learn"] += report.learn_seconds
@@ -283,17 +283,17 @@ class Session:
             self.say(f"step {self.step:,}: stage {stage + 1} of {len(stages)}, with {shown}")
 
     def _try_stage(self) -> float:
-        """The score on the stage that is being trained, which may end it."""
+        """Score the policy on the current stage, promote it if it passes, and return the score."""
         needed, found = self._run.promote_at, self._evaluations.score_on_stage(self._curriculum)
         if needed is not None and found.score >= needed and not found.failure_rate:
             self._enter(self._run_state.stage + 1)
         return found.score
 
     def _log(self, evaluation: Evaluation | None, may_promote: bool = False) -> None:
-        """Writes a row of metrics, and then calls the callbacks that are due."""
+        """Write a row of metrics, then call the callbacks that are due."""
         run_state = self._run_state
         row: dict[str, float] = {"stage": run_state.stage + 1} if self._curriculum.stages else {}
-        # An evaluation that only closes a run must not change how that would go on.
+        # A closing evaluation must not promote, or a resumed run would differ from an unbroken one.
         if may_promote and self._curriculum.is_on_trial(run_state.stage):
             row["stage_return"] = self._try_stage()
         row |= self._means.take(evaluation)
@@ -309,7 +309,7 @@ class Session:
         self.latest_metrics = self._write(row)
         run_state.logged_at = self.step
         self.tell()
-        if self.own_numbers:  # They belong to this step.
+        if self.own_numbers:  # A callback has just logged numbers, which belong to this step.
             self._write({})
         self._loggers.logged(self.step, self.policy if evaluation else None)
 
@@ -365,7 +365,7 @@ class Session:
         if self._verdict:
             verdict = self._verdict.as_dict()
             entries["verdict"] = verdict | {"text": self.folder.scrubbed(verdict["text"])}
-        elif self.step != self._first_step:  # Any that is there was about an earlier policy.
+        elif self.step != self._first_step:  # A stored verdict is about an earlier policy.
             entries["verdict"] = None
         self.folder.update_record(
             status=self.status,

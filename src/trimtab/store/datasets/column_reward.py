@@ -1,4 +1,4 @@
-"""Rewards for a log that has none, from the user's function of its columns."""
+"""Computes rewards for a log that has none, with the user's function of its columns."""
 
 from collections.abc import Iterator, Mapping
 
@@ -19,7 +19,7 @@ def computed_rewards(
     is_step: np.ndarray,
     is_last: np.ndarray,
 ) -> tuple[np.ndarray, list[str]]:
-    """[N] rewards, and notes. The masks are [N], for the table's rows in that `order`."""
+    """Return rewards [N] and notes for the user. The masks [N] follow the rows in `order`."""
     rows = np.flatnonzero(is_step)
     now = LoggedColumns(table, order[rows], np.zeros(len(rows), bool), settings.check_range)
     after = LoggedColumns(table, order[rows + ~is_last[rows]], is_last[rows], settings.check_range)
@@ -41,9 +41,9 @@ def computed_rewards(
 
 
 class LoggedColumns(Mapping[str, np.ndarray]):
-    """Some rows of a log, by the names in its header.
+    """The `now` or `after` that a reward function is given: chosen rows, by column name.
 
-    A row that `stands_in` for one that was not logged gives its `next_` columns.
+    Where the next row was not logged, a row `stands_in` for it, with any `next_` columns it has.
     """
 
     def __init__(self, table: Table, rows: np.ndarray, stands_in: np.ndarray, checks: bool) -> None:

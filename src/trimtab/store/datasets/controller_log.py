@@ -1,4 +1,4 @@
-"""Episodes from a controller's log, in the environment's own units.
+"""Reads episodes from a controller's log, in the environment's own units.
 
 A row holds an observation, the action taken on it, and the reward and flags that followed.
 """
@@ -27,7 +27,7 @@ from trimtab.store.tables.sheet import Hints
 from trimtab.store.tables.table import Table
 
 Names = list[list[str]]
-"""For each number, the names that its column may have."""
+"""For each number of an observation or action, the names that its column may have."""
 
 SAMPLE = 5_000
 _OBSERVED = ["observation", "obs", "observations", "observation.state"]
@@ -46,14 +46,14 @@ class Log:
         landmarks += [*usual, *(f"{name}_0" for name in usual)]
         self._table = Table(path, Hints(landmarks, settings.decimal, group="demonstrations."))
         self.notice = ""
-        """What `recordings` understood."""
+        """A sentence for the user on how `recordings` read the log."""
         self.observed: list[str] = []
-        """The column that it took each number of a frame from."""
+        """For each number of a frame, the name of the column that it came from."""
         self.stated = Stated()
-        """The names and units of the columns that it read, and the period of their rows."""
+        """The names and units of the columns that were read, and the time between rows."""
 
     def sizes(self) -> tuple[int, int]:
-        """How many numbers an observation has, and an action, by the columns alone."""
+        """Return the sizes of an observation and of an action, judged by the columns alone."""
         given = self._settings.observation_columns, self._settings.action_columns
 
         def size(stems: list[str]) -> int:
@@ -63,14 +63,14 @@ class Log:
         return len(given[0]) or size(_OBSERVED), len(given[1]) or size(_ACTED)
 
     def sample(self, interface: Interface) -> np.ndarray:
-        """Frames [N, F] from all over the log."""
+        """Return frames [N, F] from rows spread evenly over the log."""
         columns = self._find(self._observation_names(interface), "observation_columns")
         every = len(self._table) // SAMPLE + 1
         numbers = np.stack([self._table.numbers(column)[::every] for column in columns], 1)
         return np.hstack(_encoded(numbers[~np.isnan(numbers).any(1)], interface))
 
     def recordings(self, interface: Interface) -> list[Recording]:
-        """Their frames are float64."""
+        """Split the log into episodes, with frames in float64."""
         table, settings = self._table, self._settings
         wanted = self._observation_names(interface)
         observed = self._find(wanted, "observation_columns")
@@ -115,7 +115,7 @@ class Log:
             breaks |= acts[:-1] & (following[:-1] != frames[1:]).any(1)
 
         is_last = np.append(breaks, True)
-        # After a termination all is worth 0, whatever it looks like.
+        # A terminal step needs no next observation, since nothing is bootstrapped from it.
         is_step = acts & (~is_last | terminated | (following is not None))
         is_final = acts & (is_last | np.append(~acts[1:], True))
         flags.require_no_other_flag(used, self._order, is_final, acts & ~is_final)
@@ -161,14 +161,14 @@ class Log:
         return [self._table.require(names, setting, other) for names in wanted]
 
     def _names(self, columns: list[int], kind: str) -> tuple[str, ...]:
-        """Those of the columns, unless they are as bare as `obs_0`."""
+        """Return the columns' names with their units, or () if they are generic, like `obs_0`."""
         found = tuple(map(self._table.name_with_unit, columns))
         is_chosen = self._table.header and getattr(self._settings, f"{kind}_columns")
         is_bare = all(re.fullmatch(r"(?i)(obs|act)[\w.]*", name) for name in found)
         return found if is_chosen or (self._table.header and not is_bare) else ()
 
     def _numbers(self, columns: list[int]) -> np.ndarray:
-        """[N, columns] in the order of time."""
+        """Return the columns' values [N, columns], in the order of time."""
         return np.stack([self._table.numbers(column)[self._order] for column in columns], 1)
 
     def _error(self, row: int, problem: str) -> UsageError:
@@ -198,14 +198,14 @@ class Log:
 
 
 def _encoded(numbers: np.ndarray, interface: Interface) -> list[np.ndarray]:
-    """[N, columns] -> [N, size] for each field."""
+    """Encode logged numbers [N, columns] as one array [N, size] for each field."""
     stops = np.cumsum([math.prod(field.shape) for field in interface.fields])
     pairs = zip(interface.fields, np.hsplit(numbers, stops[:-1]), strict=True)
     return [f.one_hot(values) if f.choices else f.from_origin(values) for f, values in pairs]
 
 
 def _keys(interface: Interface) -> tuple[str, ...]:
-    """For each number of an observation, its key in a Dict, with an index if that has several."""
+    """Name each number of a Dict observation by its key, and an index if the key has several."""
     if not all(field.path and isinstance(field.path[0], str) for field in interface.fields):
         return ()
     return tuple(names[0] for field in interface.fields for names in _field_names(field))

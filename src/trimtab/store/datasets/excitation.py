@@ -8,24 +8,24 @@ import numpy as np
 from trimtab.store.datasets.recordings import Recording
 
 LEAST_NOISE = 0.015
-"""A share of half an action's range, which is more than rounding to whole percent leaves."""
+"""The least noise that counts, in [-1, 1] units. Rounding to whole percent leaves less."""
 ROWS, TRIED, MOST_LOCAL, MOST_LINEAR = 10_000, 300, 100, 1_000
-"""The steps to fit on and to predict, and the most inputs of a local and of a global fit."""
+"""The most steps to fit and to predict locally, and the most inputs of a local and global fit."""
 AROUND = 200
 
 
 class Unpredicted(NamedTuple):
-    """For each action [A], the median error of its best prediction, in [-1, 1] units."""
+    """The median error [A] of the best prediction of each action, in [-1, 1] units."""
 
     from_observation: np.ndarray
     from_history: np.ndarray
-    """From the last three observations and two actions, which suffice for a PID."""
+    """The error given the last three observations and two actions, which suffice for a PID."""
     from_a_tenth: np.ndarray
-    """The same with a tenth of the steps. Noise is no easier to predict with more of them."""
+    """`from_history` with a tenth of the steps. True noise is no easier to predict with more."""
 
 
 def unpredicted(recordings: Sequence[Recording], numbers: int) -> Unpredicted:
-    """Fits the controller on steps from all over the log, and the first `numbers` of a frame."""
+    """Predict sampled actions from the first `numbers` of each frame, and return the errors."""
     rng, lengths = np.random.default_rng(0), np.array([len(each.actions) for each in recordings])
     chosen = np.sort(rng.choice(lengths.sum(), min(lengths.sum(), ROWS), replace=False))
     episodes, parts = np.searchsorted(lengths.cumsum(), chosen, "right"), []
@@ -41,7 +41,7 @@ def unpredicted(recordings: Sequence[Recording], numbers: int) -> Unpredicted:
     groups = chosen[order] // AROUND
 
     def errors(rows: int) -> tuple[np.ndarray, np.ndarray]:
-        # The steps around one share the controller's state, and would give it away.
+        # A step's neighbors share the controller's hidden state, so local fits leave them out.
         static = _least_error(past[:rows, :numbers], actions[:rows], groups[:rows])
         return static, np.minimum(static, _least_error(past[:rows], actions[:rows], order[:rows]))
 
@@ -49,11 +49,11 @@ def unpredicted(recordings: Sequence[Recording], numbers: int) -> Unpredicted:
 
 
 def _least_error(inputs: np.ndarray, actions: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """[N, I], [N, A], [N] -> [A], which is infinite where there are too few rows to tell."""
+    """Predict actions [N, A] from inputs [N, I]. Return the errors [A], inf if rows are few."""
     x, errors = np.hstack([inputs, np.ones((len(inputs), 1))]), np.full(actions.shape[1], np.inf)
     if x.shape[1] > min(len(x) / 5, MOST_LINEAR):
         return errors
-    # A valve at its stop hides both the controller's law and any test signal.
+    # A saturated action shows neither the controller's law nor any test signal.
     is_free = (actions > actions.min(0)) & (actions < actions.max(0))
     is_free |= is_free.sum(0) < max(len(x) / 5, 5 * x.shape[1])
     rows = is_free.all(1) | (is_free.all(1).sum() < 5 * x.shape[1])
@@ -72,7 +72,7 @@ def _least_error(inputs: np.ndarray, actions: np.ndarray, groups: np.ndarray) ->
 
 
 def _local_fit(x: np.ndarray, actions: np.ndarray, distances: np.ndarray) -> np.ndarray:
-    """The linear law [I, A] of the nearest rows, which follows a nonlinear controller."""
+    """Fit a linear law [I, A] to the nearest rows, so as to follow a nonlinear controller."""
     count = min(3 * x.shape[1] + 10, len(x) - 1)
     near = np.argpartition(distances, count)[:count]
     near = near[np.isfinite(distances[near])]

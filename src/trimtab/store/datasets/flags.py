@@ -30,9 +30,9 @@ class Flags:
         )
         if named == AUTO:
             self._terminated = table.find([*_TERMINATED, "next.terminated"])
-        elif not named and self._done is None:  # Its rows still end episodes.
+        elif not named and self._done is None:  # Such a flag still splits episodes.
             self._done = table.find(_TERMINATED)
-        # LeRobot's flag is set at every end. Its success flag and the reward tell which kind.
+        # LeRobot sets `done` at every end. Its success flag and the reward show which terminated.
         self._is_lerobot = table.find(_DONE) is None and None not in (
             self._done,
             table.find(["episode_index"]),
@@ -47,10 +47,10 @@ class Flags:
         self.columns = [n for n in (self._terminated, self._truncated, self._done) if n is not None]
 
     def read(self, timeline: Timeline, rewards: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """[N] terminated and [N] truncated, in the order of time, as the logged `rewards` are."""
+        """Return terminated [N] and truncated [N]. They and `rewards` are in order of time."""
         columns, order = (self._terminated, self._truncated, self._done), timeline.order
         terminated, truncated, done = (self._values(column, order) for column in columns)
-        if self._is_lerobot:  # Some of its datasets flag the last two rows.
+        if self._is_lerobot:  # Some LeRobot datasets flag the last two rows.
             is_last = np.append(timeline.breaks, True)
             done &= is_last
             terminated &= is_last | (self._terminated != self._done)
@@ -65,7 +65,7 @@ class Flags:
     def require_no_other_flag(
         self, used: Collection[int], order: np.ndarray, is_final: np.ndarray, goes_on: np.ndarray
     ) -> None:
-        """`is_final` [N] marks the last action of each episode, and `goes_on` [N] the others."""
+        """Refuse an unused column that is set where `is_final` [N], and never where `goes_on`."""
         if self._is_told or self._is_lerobot or not goes_on.any():
             return
         table, success = self._table, self._table.find(_SUCCESS)
@@ -89,7 +89,7 @@ class Flags:
     def require_no_lost_reward(
         self, order: np.ndarray, rewards: np.ndarray, is_last: np.ndarray, is_lost: np.ndarray
     ) -> None:
-        """A last row that only serves as a final observation must not hold a bonus or a fine."""
+        """Refuse to drop a bonus or a fine in a last row that has no next observation."""
         if self._is_settled:
             return
         for row in np.flatnonzero(is_lost & _stands_out(rewards, is_last))[:1]:
@@ -113,7 +113,7 @@ class Flags:
 
 
 def _stands_out(rewards: np.ndarray, is_last: np.ndarray) -> np.ndarray:
-    """[N] whether a reward is beyond those within episodes, by a jump that they never make."""
+    """Mark [N] the rewards beyond the usual range that jump further than usual ones ever do."""
     inner = np.where(is_last, np.nan, rewards)
     if np.count_nonzero(~np.isnan(inner)) < 2:
         return np.zeros(len(rewards), bool)

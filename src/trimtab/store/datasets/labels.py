@@ -12,11 +12,11 @@ _NUMBERED = "( ?(id|no|nr|num|number|index|idx))?"
 _EPISODE = f"(episode|episodio|episodes){_NUMBERED}"
 _TRIAL = f"(trial|traj|trajectory|rollout|env|worker|versuch|essai|ensayo){_NUMBERED}"
 _MAYBE = f"id|(ep|run|batch|lot|experiment|test|cycle|unit|environment|lauf){_NUMBERED}"
-"""These may as well be a current, a motor's switch or a phase."""
+"""Names that may be a label, but also a measurement such as a current, a switch or a phase."""
 
 
 def label_columns(table: Table, used: Collection[int], clocks: Collection[int]) -> list[int]:
-    """`used` columns hold observations, actions and rewards, and `clocks` may hold the time."""
+    """Return the columns that label episodes. Those `used` for other roles are not guessed at."""
     found = table.matching(_EPISODE)
     candidates = set(table.matching(f"{_TRIAL}|{_MAYBE}", used)) & set(table.readable())
     found += [column for column in sorted(candidates) if _is_label(table, column, found, clocks)]
@@ -24,7 +24,7 @@ def label_columns(table: Table, used: Collection[int], clocks: Collection[int]) 
 
 
 def labels_in(table: Table, columns: list[int]) -> np.ndarray:
-    """[N] for each row, the first row that has its labels."""
+    """Return a label [N] for each row: the first row with the same values in these columns."""
     if not columns:
         return np.zeros(len(table), int)
     cells = pl.DataFrame([table.cells(column) for column in columns])
@@ -35,7 +35,7 @@ def labels_in(table: Table, columns: list[int]) -> np.ndarray:
 
 
 def _is_label(table: Table, column: int, episodes: list[int], clocks: Collection[int]) -> bool:
-    """Whether its values behave as labels. It refuses a column that may or may not be one."""
+    """Return whether a column's values behave as labels. Raise if that cannot be told."""
     labels = labels_in(table, [column])
     count, changes = len(np.unique(labels)), np.flatnonzero(np.diff(labels))
     if not 1 < count <= len(table) / 2:
@@ -44,7 +44,7 @@ def _is_label(table: Table, column: int, episodes: list[int], clocks: Collection
     if (np.nan_to_num(table.numbers_if_any(column)) % 1).any():
         takes_turns = (labels[count:] == labels[:-count]).mean() > 0.9
         if comes_back and not takes_turns:
-            return False  # A measurement.
+            return False  # Fractions that recur with no pattern are a measurement.
     elif not comes_back or column in table.matching(_TRIAL):
         return True
     elif episodes and np.isin(changes, np.flatnonzero(np.diff(labels_in(table, episodes)))).all():
@@ -62,7 +62,7 @@ def _is_label(table: Table, column: int, episodes: list[int], clocks: Collection
 
 
 def _counts_episodes(table: Table, column: int) -> bool:
-    """Whether it goes 1, 1, 1, 2, 2, …, under whatever name. Cutting there makes no false step."""
+    """Return whether a column goes 1, 1, 2, 2, … Splitting at its changes invents no step."""
     runs = table.cells(column).rle().struct.unnest()
     values = runs["value"].cast(pl.Float64, strict=False).to_numpy()
     is_counter = len(runs) > 1 and values[0] in (0, 1) and (np.diff(values) == 1).all()

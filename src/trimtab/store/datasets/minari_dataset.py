@@ -1,4 +1,4 @@
-"""Episodes from a Minari dataset."""
+"""Reads episodes from a Minari dataset."""
 
 import json
 import math
@@ -16,13 +16,13 @@ _MALFORMED = ValueError, LookupError, TypeError, AttributeError, AssertionError
 
 
 def data_folder(name: str) -> Path | None:
-    """Where the files are, if the name is a dataset's folder."""
+    """Return the folder that holds a dataset's files, or None if `name` is no such path."""
     folders = Path(name), Path(name, "data")
     return next((folder for folder in folders if (folder / "metadata.json").exists()), None)
 
 
 def open_dataset(name: str) -> Any:
-    """`name` is a folder, or the id of a dataset on this machine. Nothing is downloaded."""
+    """Open a dataset by its folder, or by its id on this machine. Nothing is downloaded."""
     try:
         import minari
     except ImportError:
@@ -32,7 +32,7 @@ def open_dataset(name: str) -> Any:
     try:
         folder = data_folder(name) or minari.storage.get_dataset_path(name) / "data"
         metadata = json.loads((folder / "metadata.json").read_bytes())
-        # Minari would make the environment that the dataset names, which may be any code.
+        # Without them, Minari would make the dataset's environment, which could run any code.
         if not all(isinstance(metadata.get(key), str) for key in _SPACES):
             raise UsageError(
                 f"{name} does not state its spaces, and Minari would run the code that it names to "

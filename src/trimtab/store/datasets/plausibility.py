@@ -10,7 +10,7 @@ from trimtab.spaces.actions import Bounds
 
 PLACEHOLDERS = (999, 999.25, 999.9, 9_999, 99_999, 999_999, 32_767, 32_768, 65_535, 1e30, 1e38)
 FARTHEST = 300
-"""Sizes of a simulated number. A good controller may go far beyond what trials reach."""
+"""How far logged values may exceed simulated ones, in multiples of the largest simulated size."""
 
 
 def require_plausible(
@@ -20,7 +20,7 @@ def require_plausible(
     bounds: np.ndarray | None,
     simulated: np.ndarray | None,
 ) -> None:
-    """`logged` and `simulated` are [N, F] in the user's units, and the space's `bounds` [2, F]."""
+    """Refuse `logged` [N, F] if it is at odds with `bounds` [2, F] or `simulated` [M, F]."""
     for index, name in enumerate(names):
         values = np.ascontiguousarray(logged[:, index])
         reached = values[:0] if simulated is None else simulated[:, index]
@@ -35,7 +35,7 @@ def require_plausible(
 def require_whole_range(
     source: Path, names: Sequence[str], actions: np.ndarray, bounds: Bounds
 ) -> None:
-    """A spreadsheet keeps 45% as 0.45, which lies within bounds of 0 and 100. [N, A] `actions`."""
+    """Refuse actions [N, A] that look like percent saved as fractions, as 0.45 for 45%."""
     for name, values, high in zip(names, actions.T, bounds.high, strict=True):
         if high == 100 and abs(values).max() <= 1 and (values % 1).any():
             raise UsageError(
@@ -48,7 +48,7 @@ def require_whole_range(
 def _outside(values: np.ndarray, bounds: np.ndarray, reached: np.ndarray) -> str | None:
     low, high = bounds
     if len(reached) and not low <= reached.min() <= reached.max() <= high:
-        return None  # The simulator does not keep to them either.
+        return None  # The simulator itself leaves these bounds.
     slack = 1e-3 * max((abs(end) for end in (low, high) if np.isfinite(end)), default=0)
     for value in values.min(), values.max():
         if not low - slack <= value <= high + slack:

@@ -14,9 +14,9 @@ from trimtab.store.tables.table import Table
 
 AUTO = "auto"
 MOST_EARLY, MOST_LATE = 0.02, 0.2
-"""The shares of rows that may come under half a period after the last, or miss a few samples."""
+"""The largest shares of rows that may come under half a period apart, or after missed samples."""
 STRETCH, MOST_DRIFT = 50, 1.25
-"""The least rows of a stretch, and how many times longer one stretch's period may be."""
+"""The fewest rows in a stretch of the log, and the largest ratio of two stretches' periods."""
 
 _UNIT = f"( ?({'|'.join(clock.UNITS)}|utc|local))?"
 _TIME = f"((unix |epoch |posix )?(time|time ?stamp)|unixtime|date ?time){_UNIT}"
@@ -25,7 +25,7 @@ _RARER = (
     f"seconds|secs|millis|milliseconds){_UNIT}"
 )
 _MAYBE = f"(x value|t|ts|temps|tempo){_UNIT}"
-"""These may as well be temperatures or positions."""
+"""Names that may be a time, but also a temperature or a position."""
 _STEP = "(time ?|episode ?)?step|frame index"
 _DATE = "date|datum|fecha|data"
 _CLOCK = r"\d:\d\d|^\d+[-./]\w+[-./]\d+$"
@@ -35,21 +35,21 @@ _WAY_OUT = "Name the demonstrations.time_column, or set it to none if rows are i
 @dataclass(frozen=True)
 class Timeline:
     order: np.ndarray
-    """[N] the table's rows, one episode after another."""
+    """[N] the indices of the table's rows, one episode after another."""
     breaks: np.ndarray
-    """[N − 1] whether the row after each, in that order, does not follow from it."""
+    """[N − 1] True between two rows of `order` where the second does not follow from the first."""
     notes: list[str] = field(default_factory=list)
     period: float | None = None
-    """From row to row, in seconds. Times that state no unit are taken for seconds."""
+    """The seconds between rows. Times that state no unit are taken for seconds."""
     stride: float | None = None
-    """From row to row, in a column that counts steps."""
+    """The steps between rows, if the clock is a column that counts steps."""
     is_reversed: bool = False
 
 
 def find_timeline(
     table: Table, used: Collection[int], time_column: str | None, episode_column: str | None
 ) -> Timeline:
-    """`used` columns hold observations, actions and rewards. A setting of None means no column."""
+    """Order rows by the time and episode columns. Each is a name, "auto", or None for none."""
     clocks = _named(table, time_column, "time_column")
     clocks = _named_like_clocks(table, used) if time_column == AUTO else clocks
     columns = _named(table, episode_column, "episode_column")
@@ -70,7 +70,7 @@ def find_timeline(
         if timeline := _by_doubtful_clock(table, column, labels, notes):
             return timeline
     order = np.arange(len(table))
-    if np.count_nonzero(np.diff(labels)) > len(table) / 2:  # They take turns.
+    if np.count_nonzero(np.diff(labels)) > len(table) / 2:  # The episodes are interleaved.
         order = labels.argsort(kind="stable")
     breaks = (np.diff(labels[order]) != 0) | np.isin(order[1:], table.restarts)
     return Timeline(order, breaks, [*notes, "no times, so rows are taken to be in order"])
@@ -81,7 +81,7 @@ def _named(table: Table, name: str | None, setting: str) -> list[int]:
 
 
 def _named_like_clocks(table: Table, used: Collection[int]) -> list[int]:
-    """The likeliest comes first."""
+    """Return the columns whose names suggest a time, the likeliest first."""
     readable = set(table.readable(used))
     # A spreadsheet's dates may all end in 00:00, beside a column for the time of day.
     stamps = [
@@ -107,19 +107,19 @@ def _has_other_unit(table: Table, column: int) -> bool:
 
 
 def _shows(table: Table, column: int, pattern: str) -> bool:
-    """Whether most of its first cells do. Midnight is often saved as a bare date."""
+    """Return whether most of the first cells match. Not all need to: midnight may be a date."""
     found = [bool(re.search(pattern, str(cell))) for cell in table.cells(column)[:9]]
     return 2 * sum(found) > len(found)
 
 
 def _holds_times(table: Table, column: int) -> bool:
-    """Whether it holds dates or times of day, and these change."""
+    """Return whether a column holds dates or times of day that are not all the same."""
     cells = table.cells(column)
     return (cells.dtype.is_temporal() or _shows(table, column, _CLOCK)) and cells.n_unique() > 1
 
 
 def _counts_evenly(table: Table, column: int) -> bool:
-    """Whether it counts down evenly, or counts up evenly but for some jumps."""
+    """Return whether a column counts down evenly, or counts up evenly but for some jumps."""
     steps = np.diff(table.numbers_if_any(column))
     if len(steps) < 3 or not (abs(steps) > 0).all() or _has_other_unit(table, column):
         return False
@@ -131,7 +131,7 @@ def _counts_evenly(table: Table, column: int) -> bool:
 def _by_doubtful_clock(
     table: Table, column: int, labels: np.ndarray, notes: list[str]
 ) -> Timeline | None:
-    """For plain numbers whose name does not say that they are times. None if they are not."""
+    """Order the rows by a column that may be a time. Return None if it is a temperature."""
     try:
         timeline = _by_clock(table, column, labels, notes)
     except UsageError:
@@ -139,7 +139,7 @@ def _by_doubtful_clock(
         steps = np.diff(table.numbers_if_any(column)[order])[np.diff(labels[order]) == 0]
         only_rises = (steps > 0).sum() > 10 * (steps < 0).sum()
         if table.name(column).startswith("T") and not only_rises:
-            return None  # A temperature.
+            return None
         raise
     if timeline.is_reversed:
         raise UsageError(
@@ -166,7 +166,7 @@ def _by_clock(table: Table, column: int, labels: np.ndarray, notes: list[str]) -
     )
     early, late = (steps == 0) | ((steps > 0) & (steps < 0.45 * usual)), steps > 1.55 * usual
     breaks = early | late | ~(steps > 0)
-    # One long gap lies between two trials. Several in a row are a slower log.
+    # A single long gap separates two trials. Several in a row mean slower sampling.
     missed = late & ((steps < 10 * usual) | np.append(late[1:], False))
     faults = [(early, MOST_EARLY), (missed, MOST_LATE), (_drifting(steps, ~breaks), 0)]
     for uneven, most in faults:
@@ -188,7 +188,7 @@ def _by_clock(table: Table, column: int, labels: np.ndarray, notes: list[str]) -
 
 
 def _drifting(steps: np.ndarray, is_regular: np.ndarray) -> np.ndarray:
-    """Marks the most unusual step of a stretch that was sampled at another rate than the rest."""
+    """Mark the most unusual step of any stretch that was sampled at another rate than the rest."""
     marked, places = np.zeros(len(steps), bool), np.flatnonzero(is_regular)
     if (count := min(len(places) // STRETCH, 20)) > 1:
         stretches = np.array_split(places, count)

@@ -1,1 +1,1 @@
-"""Tables as people save them, read into columns of numbers and times."""
+"""Reads tables, as people save them, into columns of numbers and times."""

@@ -1,4 +1,4 @@
-"""Tables in Parquet and `.npz`. A column that cannot be read is an error only if it is used."""
+"""Reads tables in Parquet and `.npz`. An unreadable column is an error only if it is used."""
 
 import math
 from collections import Counter
@@ -14,7 +14,7 @@ from trimtab.store.tables import names
 from trimtab.store.tables.sheet import Hints, Sheet
 
 MOST_NUMBERS = 10_000
-"""In a row of one array. Larger ones are pictures."""
+"""The most numbers in a row of an array with several axes. Larger rows are taken for pictures."""
 
 
 class Unread(NamedTuple):
@@ -47,7 +47,7 @@ def npz_sheet(path: Path, hints: Hints) -> Sheet:
         for name in arrays:
             try:
                 columns += _columns(name, np.asarray(arrays[name]))
-            except ValueError as error:  # Python objects, which loading could run code for.
+            except ValueError as error:  # It holds Python objects, and loading them could run code.
                 columns.append(Unread(name, f"is no plain array ({error})"))
     read, wanted = (
         [c for c in columns if isinstance(c, pl.Series)],
@@ -60,7 +60,7 @@ def npz_sheet(path: Path, hints: Hints) -> Sheet:
 
 
 def _unpacked(column: pl.Series) -> list[Column]:
-    """A column for each number of its lists. A null or an empty list gives NaN."""
+    """Split a column of lists into a column for each element. Null or empty lists give NaN."""
     if isinstance(column.dtype, pl.Array):
         return _columns(column.name, column.to_numpy())
     lengths = column.list.len().fill_null(0).to_numpy()

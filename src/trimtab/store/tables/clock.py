@@ -1,4 +1,4 @@
-"""A column of times as seconds: numbers, durations, times of day and dates."""
+"""Converts a column of numbers, durations, times of day or dates to seconds."""
 
 import re
 from datetime import datetime
@@ -32,7 +32,7 @@ _EPOCH = datetime(1970, 1, 1)
 
 
 def seconds(table: Table, column: int, date_column: int | None = None) -> np.ndarray:
-    """NaN for what is no time. A plain number is converted if its column states a unit."""
+    """Return a column in seconds, with NaN for a cell that is no time. Stated units are used."""
     cells = table.cells(column)
     if isinstance(cells.dtype, pl.Datetime | pl.Duration):
         return cells.dt.cast_time_unit("us").to_physical().to_numpy() / 1e6
@@ -52,7 +52,7 @@ def seconds(table: Table, column: int, date_column: int | None = None) -> np.nda
 
 
 def unit_of(table: Table, column: int) -> float | None:
-    """The seconds in the unit that a name such as `time (min)` or `time_ms` states."""
+    """Return the seconds in the unit that a name such as `time (min)` or `time_ms` states."""
     name, unit = name_and_unit(table.name_with_unit(column))
     *_, suffix = names.words(name).split() or [""]
     found = UNITS.get(unit.casefold() or suffix)
@@ -60,11 +60,11 @@ def unit_of(table: Table, column: int) -> float | None:
 
 
 def _unit_of_dates(numbers: np.ndarray) -> float:
-    """The seconds in the unit of Unix times or of a spreadsheet's days, and otherwise 1."""
+    """Return the seconds in the unit of Unix times or a spreadsheet's day numbers, or else 1."""
     for unit in 1e-3, 1e-6, 1e-9:
         if ((numbers * unit > 1e9) & (numbers * unit < 4e9)).all():
             return unit
-    # Those are from 1970 to 2100. Seconds of that size would move by a round number.
+    # Day numbers for 1970 to 2100. Seconds in that range would move by a round number.
     if len(numbers) > 1 and ((numbers > 25_569) & (numbers < 73_051)).all():
         step = 1e4 * np.median(abs(np.diff(numbers)))
         if step < 1e4 and abs(step - round(step)) > 0.02:
@@ -73,7 +73,7 @@ def _unit_of_dates(numbers: np.ndarray) -> float:
 
 
 def _times_of_day(texts: pl.Series) -> np.ndarray:
-    distinct = texts.unique()  # A long log has far more rows.
+    distinct = texts.unique()  # Parse each time once, as a long log repeats them.
     parts = distinct.str.extract_groups(_OF_DAY).struct.unnest()
     hours, minutes, whole = (pl.col(k).cast(pl.Float64) for k in ("hours", "minutes", "seconds"))
     share = pl.col("share").str.replace(",", ".").cast(pl.Float64)
@@ -89,7 +89,7 @@ def _times_of_day(texts: pl.Series) -> np.ndarray:
 
 
 def _days(dates: pl.Series) -> np.ndarray:
-    """In seconds. Day or month comes first in the whole column, whichever keeps it more even."""
+    """Convert dates to seconds. Day or month is read first, whichever makes the column smoother."""
     distinct = dates.unique(maintain_order=True)
     readings = [np.array([_date(text, first) for text in distinct]) for first in (False, True)]
     best = min(readings, key=lambda days: (np.isnan(days).sum(), np.nansum(abs(np.diff(days)))))
@@ -103,7 +103,7 @@ def _date(text: str, day_first: bool) -> float:
         date = dateutil.parser.parse(text, dayfirst=day_first and not re.match(r"\d{4}", text))
     except (ValueError, OverflowError):
         return np.nan
-    # The parser swaps day and month where the other order is impossible.
+    # dateutil swaps day and month where the order asked for is impossible. Reject that reading.
     numeric = re.fullmatch(r"(\d\d?)\D\d\d?\D\d+", text)
     if numeric and int(numeric[1]) != (date.day if day_first else date.month):
         return np.nan

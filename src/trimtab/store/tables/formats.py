@@ -18,7 +18,7 @@ from trimtab.store.tables.sheet import Hints, Sheet, find_sheet
 
 MOST_BYTES = 2**32
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-"""The first that fits is taken. Nearly any bytes fit the last."""
+"""The first encoding that fits is used. Nearly any bytes fit the last."""
 _OTHER_KINDS = {
     b"\x1f\x8b": "compressed",
     b"MATLAB ": "a MATLAB file",
@@ -89,6 +89,6 @@ def _from_workbook(path: Path, hints: Hints) -> Sheet:
 def _as_cell(value: Any) -> str:
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
-    if isinstance(value, timedelta):  # As text it would count days apart.
+    if isinstance(value, timedelta):  # str() would write "1 day, 2:00:00".
         return f"{value // timedelta(milliseconds=1)} ms"
     return re.sub(r'[\t\r\n"]', " ", str(value))

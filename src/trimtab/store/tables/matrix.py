@@ -1,4 +1,4 @@
-"""A file with one vector in each row: a table, or `.npy`."""
+"""Reads a file with one vector in each row: a table, or `.npy`."""
 
 import math
 import re
@@ -15,18 +15,18 @@ from trimtab.store.tables.sheet import Ambiguous, Hints
 from trimtab.store.tables.table import Table
 
 MOST_ROWS = 2**24
-"""A row's number travels as a float32."""
+"""Row indices are stored as float32, which is exact up to this."""
 MOST_NUMBERS = 2**28
 _ID = r"(.* )?id|(item|product|action|movie)id|index|idx|item|unnamed 0|index level 0"
 _MAYBE_ID = r"(.* )?(no|nr|num|number|index)|n|action|row|key|sku|code"
-"""These are ids only if they count the rows."""
+"""A column with such a name is an id only if it counts the rows."""
 
 Reading = tuple[np.ndarray, str]
-"""Finite numbers [N, A], and what was understood."""
+"""A matrix of finite numbers [N, A], and a sentence on how the file was read."""
 
 
 def read_matrix(path: Path, hints: Hints) -> tuple[list[Reading], str]:
-    """Each way in which it reads, the likeliest first. If none is likelier, the text says why."""
+    """Return each way to read the file, likeliest first, and the doubt if none is likelier."""
     if path.suffix.lower() == ".npy" and path.is_file():
         return [(_checked(path, _from_npy(path)), "")], ""
     try:
@@ -72,7 +72,7 @@ def _from_table(table: Table) -> list[Reading]:
             cell = table.cells(column)[int(row)]
             raise table.error(row, f"{table.name(column)} is {cell!r}, not a finite number")
     ids = [n for n, numbers in columns.items() if _is_id(table, n, numbers)] * (len(columns) > 1)
-    # The last of several ids counts, as those before it are row numbers of pandas.
+    # Of several id columns, use the last. Those before it are row numbers that pandas wrote.
     order = _by_id(table, columns[ids[-1]]) if ids else np.arange(len(table))
 
     def reading(kept: list[int]) -> Reading:
@@ -88,7 +88,7 @@ def _from_table(table: Table) -> list[Reading]:
 
 
 def _is_prose(table: Table, column: int) -> bool:
-    """Names or notes. Not so 12 kg or 5%, which are numbers that would be lost."""
+    """Return whether a column is names or notes. Cells such as 12 kg or 5% do not count."""
     cells = table.cells(column)
     if cells.dtype != pl.String or not np.isnan(table.numbers_if_any(column)).all():
         return False
@@ -109,7 +109,7 @@ def _is_id(table: Table, column: int, numbers: np.ndarray) -> bool:
 
 
 def _has_index(table: Table, columns: dict[int, np.ndarray]) -> bool:
-    """Whether a table with no header has 0, 1, 2, … before numbers with decimal marks."""
+    """Return whether a table with no header has 0, 1, 2, … before columns of decimals."""
     if table.header or 0 not in columns or len(columns) < 2 or len(table) < 3:
         return False
     first, *others = (table.cells(column).str.contains("[.,]").any() for column in columns)

@@ -1,4 +1,4 @@
-"""Names of columns, whatever their case, accents, spacing or unit."""
+"""Normalizes the names of columns, to match them whatever their case, accents, spacing or unit."""
 
 import re
 import unicodedata
@@ -7,7 +7,7 @@ from trimtab.spaces.stated import name_and_unit
 
 
 def words(name: str) -> str:
-    """`movieId` and `Movie_ID (#)` are both `movie id`."""
+    """Spell a name as lowercase words: `movieId` and `Movie_ID (#)` both give `movie id`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name_and_unit(name)[0])
     return " ".join(re.findall(r"[^\W_]+", _folded(spaced)))
 

@@ -1,4 +1,4 @@
-"""Numbers as people and spreadsheets spell them."""
+"""Parses numbers as people and spreadsheets spell them."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _FALSE = ("false", "no", "off", "falsch", "nein", "faux", "non", "falso", "onwaa
 FLAGS = dict.fromkeys(_TRUE, 1.0) | dict.fromkeys(_FALSE, 0.0)
 
 _MARKS = {"point": (".", ","), "comma": (",", ".")}
-"""The decimal mark, and the one between thousands."""
+"""For each style, the decimal mark and the thousands separator."""
 _GAPS = " \u00a0\u202f\u2009'’"
 
 
@@ -30,12 +30,12 @@ _EITHER = re.compile("|".join(_PATTERNS.values()))
 
 
 def is_number(cell: str) -> bool:
-    """With either decimal mark."""
+    """Return whether a cell is a number, with either a decimal point or a decimal comma."""
     return bool(_EITHER.match(cell))
 
 
 def votes(columns: Iterable[pl.Series]) -> tuple[int, int, list[str]]:
-    """How many cells need a point, how many a comma, and a few that could have either."""
+    """Count the cells that need a decimal point and a comma, and list a few that fit both."""
     points, commas, doubtful = 0, 0, list[str]()
     for cells in columns:
         cells = cells.filter(cells.str.contains("[.,]"))
@@ -47,9 +47,9 @@ def votes(columns: Iterable[pl.Series]) -> tuple[int, int, list[str]]:
 
 
 def parsed(cells: pl.Series, decimal: Decimal) -> pl.Series:
-    """Floats, and null for what is no number. True is 1."""
+    """Parse cells as floats, with null for what is no number. A word such as true gives 1."""
     mark, group = _MARKS[decimal]
-    # Most cells need no pattern, which would take ten times as long.
+    # Try a plain cast first. It reads most cells, ten times as fast as the pattern.
     plain = cells if mark == "." else cells.str.replace_many([".", ","], ["?", "."])
     numbers = plain.cast(pl.Float64, strict=False)
     if not len(places := (numbers.is_null() & (cells != "")).arg_true()):

@@ -18,19 +18,19 @@ from trimtab.store.tables import names
 from trimtab.store.tables.numerals import MISSING, Decimal, is_number
 
 HEADER_WITHIN, SAMPLE, LONGEST_CELL = 100, 200, 50
-"""All count lines."""
+"""In lines: how far down a header may be, how many are inspected, and the longest quoted cell."""
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", " ": "spaces", ",": "commas"}
-"""Of two that fit equally well, the earlier is taken."""
+"""Of two separators that fit equally well, the earlier is used."""
 ONE_COLUMN = "\x1f"
 
 _TEXT, _BLANKS = pl.col("text"), re.compile("[ \t]+")
 _TOTALS = ("total", "totals", "grandtotal", "sum", "summe", "gesamt", "average", "mean")
 _RANGES = ("low", "high", "min", "max", "minimum", "maximum", "zero", "span")
-"""A historian writes each signal's range under its name."""
+"""The labels of lines under the header, in which a plant historian writes each signal's range."""
 
 
 class Ambiguous(UsageError):
-    """A file that reads in more than one way. Each of the choices for a setting gives one."""
+    """Raised for a file that can be read in several ways, one for each of a setting's `choices`."""
 
     def __init__(self, cause: str, setting: str = "", choices: Sequence[Any] = ()) -> None:
         spelled = " or ".join(str(choice).lower() for choice in choices)
@@ -43,23 +43,23 @@ class Hints:
     """What is known of a file before it is read."""
 
     landmarks: Collection[str] = ()
-    """Names that its header may have. """
+    """Column names that the header may have, by which it is found."""
     decimal: Decimal | None = None
     header: bool | None = None
     group: str = ""
-    """The prefix of those two settings."""
+    """The prefix of the settings `decimal` and `header`, for error messages."""
 
 
 @dataclass(frozen=True)
 class Sheet:
     header: list[str]
-    """Empty if it has none."""
+    """The names of the columns, or [] if there is no header."""
     cells: pl.DataFrame
     lines: np.ndarray | None = None
-    """Where each row is in the file, if that has lines."""
+    """The line number of each row, or None for a binary file."""
     separator: str | None = None
     restarts: Sequence[int] = ()
-    """The lines on which the header comes again."""
+    """The numbers of the lines that repeat the header."""
     notes: list[str] = field(default_factory=list)
     under_header: Sequence[str] = ()
     """The cells of a line between the header and the rows, which may be units."""
@@ -68,7 +68,7 @@ class Sheet:
 
 
 def find_sheet(path: Path, text: bytes, hints: Hints, separator: str | None = None) -> Sheet:
-    """`text` is UTF-8."""
+    """Find the header and the rows in UTF-8 `text`, skipping titles, units and comments."""
     lines = pl.read_lines(text, name="text", row_index_name="line", row_index_offset=1)
     lines = lines.filter(_TEXT.str.contains(r'[^\s,;|"]'))
     separator = separator or _separator(path, _sample(lines), hints)
@@ -113,12 +113,12 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _separator(path: Path, lines: list[str], hints: Hints) -> str:
-    """The one that leaves most digits in cells that are numbers."""
+    """Return the separator that leaves the most digits in cells that are numbers."""
     lines = [line for line in lines if not line.startswith("# ")]
 
     def digits(separator: str) -> int:
         rows = [_split(line, separator) for line in lines]
-        if separator == " ":  # They would also find numbers in a title.
+        if separator == " ":  # Spaces would also split numbers out of a title.
             width = _shape(rows)[0]
             rows = [row for row in rows if len(row) == width]
         cells = (cell for row in rows if len(row) > 1 or separator == ONE_COLUMN for cell in row)
@@ -130,7 +130,7 @@ def _separator(path: Path, lines: list[str], hints: Hints) -> str:
     titles = (_split(line, ",") for line in lines if not is_number(line.strip()))
     if found != "," or digits(ONE_COLUMN) < digits(",") or any(len(row) > 1 for row in titles):
         return found
-    # Decimals either end on no 0, or are all equally long.
+    # Fractions either never end in 0 or are all equally long. Otherwise these are two columns.
     ends = [line.strip().partition(",")[2] for line in lines if is_number(line.strip())]
     are_pairs = len(set(map(len, ends))) > 1 and any(end.endswith("0") for end in ends)
     if hints.decimal is None and all(ends) and are_pairs:
@@ -142,7 +142,7 @@ def _separator(path: Path, lines: list[str], hints: Hints) -> str:
 
 
 def _shape(rows: list[list[str]]) -> tuple[int, list[int]]:
-    """How many cells a row has as a rule, and which of them are numbers."""
+    """Return the usual number of cells in a row, and the columns that hold numbers."""
     rows = [row for row in rows if any(map(is_number, row))]
     width = (Counter(map(len, reversed(rows))).most_common(1) or [(1, 0)])[0][0]
     rows = [row for row in rows if len(row) == width]
@@ -151,7 +151,7 @@ def _shape(rows: list[list[str]]) -> tuple[int, list[int]]:
 
 
 def _with_quotes_paired(lines: pl.DataFrame, separator: str, width: int) -> pl.DataFrame:
-    """Joins the lines of a quoted cell, and drops a stray quote, which would swallow rows."""
+    """Join the lines of a quoted cell, and drop stray quotes, which would swallow rows."""
     texts, mark = lines["text"], re.escape(separator) if separator in "|" else separator
     odd = (texts.str.count_matches('"', literal=True) % 2 == 1).arg_true().to_list()
     mended: dict[int, str | None] = {}
@@ -174,7 +174,7 @@ def _with_quotes_paired(lines: pl.DataFrame, separator: str, width: int) -> pl.D
 def _headings(
     path: Path, rows: list[list[str]], separator: str, width: int, numeric: list[int], hints: Hints
 ) -> tuple[list[str], int]:
-    """The header, and how many lines come before the first row."""
+    """Return the header, and how many lines come before the first row."""
 
     def is_heading(row: list[str]) -> bool:
         cells = [row[place] for place in numeric if place < len(row)]
@@ -191,7 +191,7 @@ def _headings(
         return row[: max((place + 1 for place, name in enumerate(row) if name), default=0)]
 
     def is_header(row: list[str]) -> bool:
-        # With spaces between cells, any title has many.
+        # Spaces split any title into many cells, so there the count must match exactly.
         fits = len(row) == width if separator == " " else len(row) > max(numeric, default=0)
         return fits and not any(map(is_number, (row[place] for place in numeric if not place)))
 
@@ -212,7 +212,7 @@ def _headings(
     def is_whole(row: list[str]) -> bool:
         return all(place < len(row) and is_number(row[place]) for place in numeric)
 
-    # What comes before a header is a title, whatever numbers it has.
+    # Lines before the header are titles, even if they hold numbers.
     first = next((n for n, row in enumerate(top) if is_whole(row) and len(row) >= width), len(top))
     headers = [n for n in range(first) if is_heading(top[n]) and is_header(named(top[n]))]
     start = max(headers, key=lambda n: sum(map(bool, top[n])), default=None)
@@ -227,7 +227,7 @@ def _headings(
 
 
 def _is_numbered_header(path: Path, rows: list[list[str]], hints: Hints) -> bool:
-    """pandas names columns 0, 1, …, after a blank if it writes its index."""
+    """Return whether a first row of 0, 1, … is a header, as pandas writes for unnamed columns."""
     first, *others = rows
     if hints.header is not None:
         return hints.header
@@ -236,9 +236,9 @@ def _is_numbered_header(path: Path, rows: list[list[str]], hints: Hints) -> bool
     if not others or first != list(map(str, range(len(first)))):
         return False
     if any(re.search("[.,]0$", cell) for row in others for cell in row):
-        return True  # What wrote those would have written 0.0.
+        return True  # As data, the first row would have been written 0.0, 1.0, …
     if "0" in hints.landmarks:
-        return True  # Positions count from 1, so that is a name.
+        return True  # Positions count from 1, so the user's "0" is a column's name.
     column = [row[0].replace(",", ".") for row in rows]
     if all(re.fullmatch(r"-?\d+\.?\d*", cell) for cell in column):
         steps = np.diff(list(map(float, column)))
@@ -251,7 +251,7 @@ def _is_numbered_header(path: Path, rows: list[list[str]], hints: Hints) -> bool
 
 
 def _is_remark(lines: pl.DataFrame, separator: str, width: int, numeric: list[int]) -> pl.Series:
-    """Comments, and words or totals at the end. A label such as #1 is none, nor is #N/A."""
+    """Mark the comments, and any words or totals at the end. #1 and #N/A are not comments."""
     texts = lines["text"]
     is_comment = texts.str.starts_with("#") & ~texts.str.contains("^#(N/A|NV|#|[A-Z/0]+[!?])")
     if 0 not in numeric:
@@ -275,7 +275,7 @@ def _skipped(numbers: pl.Series, kind: str) -> list[str]:
 
 
 def _cells(path: Path, lines: pl.DataFrame, separator: str, width: int, usual: int) -> pl.DataFrame:
-    """Rows may all lack a last column, such as one for notes, or end on empty cells."""
+    """Split lines into cells. Rows may all lack a last column, or end with empty cells."""
     count, least = pl.col("count"), width if separator == " " else min(width, usual)
     unused = _TEXT.str.len_bytes() - _TEXT.str.strip_chars_end(f"{separator} ").str.len_bytes()
     ragged = lines.filter(count != width).filter((count < least) | (count - unused > width))

@@ -1,4 +1,4 @@
-"""The one reader of users' tables: columns by name, as numbers or as text."""
+"""Gives the columns of a user's table by name, as numbers or as text."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -32,7 +32,7 @@ class Table:
         return len(self._sheet.cells)
 
     def find(self, wanted: Sequence[str]) -> int | None:
-        """The column with the first of these names. A number that is no name counts from 1."""
+        """Return the column with the first name that matches. A number is a position from 1."""
         if wanted[0].isdecimal() and not any(map(str.isdecimal, self.header)):
             return int(wanted[0]) - 1 if 0 < int(wanted[0]) <= self.width else None
         for spell, titles in self._spellings:
@@ -45,7 +45,7 @@ class Table:
         return None
 
     def require(self, wanted: Sequence[str], setting: str, other_way: str = "") -> int:
-        """Like `find`, but it refuses a table that lacks the column."""
+        """Return the column that `find` gives, or raise an error that names the setting."""
         if (column := self.find(wanted)) is not None:
             return column
         setting = self._hints.group + setting
@@ -60,7 +60,7 @@ class Table:
         )
 
     def matching(self, pattern: str, but: Collection[int] = ()) -> list[int]:
-        """The columns whose names fit the pattern, as `names.words` spells them."""
+        """Return the columns whose names fit the pattern, as `names.words` spells them."""
         titles = enumerate(map(names.words, self.header))
         return [n for n, title in titles if n not in but and re.fullmatch(pattern, title)]
 
@@ -68,23 +68,23 @@ class Table:
         return (self.header and self.header[column]) or f"column {column + 1}"
 
     def name_with_unit(self, column: int) -> str:
-        """Its name, with the unit that the header or the line under it gives."""
+        """Return a column's name, with the unit that the header or the line under it gives."""
         name, cell = self.name(column), "".join(self._sheet.under_header[column : column + 1])
         is_unit = re.fullmatch(_UNIT, cell) and cell.casefold() not in numerals.MISSING
         return f"{name} ({cell.strip('()[]')})" if is_unit and not name_and_unit(name)[1] else name
 
     def readable(self, but: Collection[int] = ()) -> list[int]:
-        """The columns that hold a number or a text in each row."""
+        """Return the columns that hold a number or a text in each row."""
         return [n for n in range(self.width) if n not in but and n not in self._sheet.unread]
 
     def cells(self, column: int) -> pl.Series:
-        """Text, unless the file says what type a column has."""
+        """Return a column's cells, which are text unless the file stores their type."""
         if reason := self._sheet.unread.get(column):
             raise UsageError(f"{self.path}: {self.name(column)} cannot be read, as it {reason}.")
         return self._sheet.cells.to_series(column)
 
     def numbers(self, column: int) -> np.ndarray:
-        """NaN marks an empty cell. Anything else must be a finite number, true or false."""
+        """Return a column as floats, with NaN for an empty cell. Raise for other non-numbers."""
         if column not in self._numbers:
             self._numbers[column] = self._checked_numbers(column)
         return self._numbers[column]
@@ -101,7 +101,7 @@ class Table:
         return numbers
 
     def numbers_if_any(self, column: int, rows: np.ndarray | None = None) -> np.ndarray:
-        """NaN for whatever is no number."""
+        """Return a column as floats, with NaN for any cell that is no number."""
         cells = self.cells(column) if rows is None else self.cells(column).gather(rows)
         if cells.dtype == pl.String:
             cells = numerals.parsed(cells, self.decimal)
@@ -109,7 +109,7 @@ class Table:
 
     @cached_property
     def decimal(self) -> Decimal:
-        """Settled once for the whole file, as 1.250 alone could be either."""
+        """The decimal mark, decided once for the whole file, as 1.250 alone could have either."""
         if self._hints.decimal:
             return self._hints.decimal
         texts = [cells for cells in self._sheet.cells if cells.dtype == pl.String]
@@ -118,7 +118,7 @@ class Table:
             points, commas, doubtful = numerals.votes(texts)
         if points != commas:
             return "point" if points > commas else "comma"
-        # Spreadsheets that put points between thousands separate cells in none of these ways.
+        # A file with points between thousands is separated by tabs or semicolons.
         has_points = self._sheet.separator in (None, ",", " ", "|")
         for cell in (cell for cell in doubtful if "," in cell or not has_points):
             cause = f"In {self.path}, {cell} may have a decimal mark, or one between thousands."
@@ -127,14 +127,14 @@ class Table:
 
     @property
     def restarts(self) -> np.ndarray:
-        """The rows above which the header comes again."""
+        """The rows that come right after a repeat of the header."""
         lines = self._sheet.lines
         rows = np.searchsorted(() if lines is None else lines, self._sheet.restarts)
         return rows[rows < len(self)]
 
     @property
     def form(self) -> list[str]:
-        """What was understood of the file."""
+        """Notes for the user on how the file was read."""
         notes = [f"{len(self):,} rows", *self._sheet.notes]
         if self._sheet.separator in SEPARATORS and not any("sheet" in note for note in notes):
             notes.insert(1, f"{SEPARATORS[self._sheet.separator]} between cells")
