@@ -54,16 +54,16 @@ def evaluate(words: Sequence[str]) -> Result:
 
 
 def _as_result(found: Assessment) -> Result:
-    result = _figures(found.policy, found)
+    result = _figures(found.policy)
     if len(found.seeds) > 1:
         result["seeds"] = {seed: part.mean for seed, part in found.seeds.items()}
     if found.baseline and found.advantage:
-        result["baseline"] = _figures(found.baseline, found)
+        result["baseline"] = _figures(found.baseline)
         result["advantage"] = found.advantage.figures
     return result | {"verdict": found.verdict.as_dict()}
 
 
-def _figures(evaluation: Evaluation, found: Assessment) -> Result:
+def _figures(evaluation: Evaluation) -> Result:
     result: Result = {"mean": evaluation.mean, "std": evaluation.std}
     result |= {"returns": evaluation.returns, "lengths": evaluation.lengths}
     result |= {"capped": sum(evaluation.capped), "failed": sum(evaluation.failures)}

@@ -19,7 +19,7 @@ class MetricMeans:
         of_episodes: Sequence[str],
         of_updates: Sequence[str],
         gauges: Sequence[str],
-        others: Sequence[str] = (),
+        others: Sequence[str],
     ):
         self._averaged = [*of_episodes, *of_updates]
         durations = [f"{activity}_seconds" for activity in ACTIVITIES]

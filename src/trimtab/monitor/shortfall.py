@@ -27,9 +27,9 @@ def best_standing(folder: Path) -> tuple[Standing, int] | None:
 def last_standing(folder: Path) -> Standing | None:
     """Return the standing of a run's last evaluation, or None if it has had none."""
     record = RunFolder(folder).record()
-    for row in _evaluations(folder)[-1:] if record.get("standing", True) else ():
-        return Standing.read(record, _score(row), row.get("eval_breach_rate", 0))
-    return None
+    if not (record.get("standing", True) and (rows := _evaluations(folder))):
+        return None
+    return Standing.read(record, _score(rows[-1]), rows[-1].get("eval_breach_rate", 0))
 
 
 def shortfall(folder: Path) -> str | None:

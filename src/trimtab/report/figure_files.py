@@ -81,10 +81,8 @@ def _series(axes: Any) -> Iterator[tuple[Any, Any]]:
         else:  # The outline of a histogram.
             yield patch.get_label(), patch.get_xy()
     for image in axes.images:
-        values, (left, right, bottom, top) = (
-            np.ma.filled(image.get_array(), np.nan),
-            image.get_extent(),
-        )
+        values = np.ma.filled(image.get_array(), np.nan)
+        left, right, bottom, top = image.get_extent()
         rows, columns = np.indices(values.shape) + 0.5
         x = left + (right - left) * columns / values.shape[1]
         y = bottom + (top - bottom) * rows / values.shape[0]

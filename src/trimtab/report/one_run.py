@@ -30,16 +30,10 @@ def from_metrics(log: RunLog) -> Iterator[Plot]:
 
 
 def _both(log: RunLog, axes: Any, name: str, against: str) -> tuple[list[Any], list[str]]:
+    training, evaluation = log.series(name, against), log.series(f"eval_{name}", against)
     lines = [
-        curve(axes, *log.series(name, against), color="C0", alpha=0.6, label="training"),
-        curve(
-            axes,
-            *log.series(f"eval_{name}", against),
-            color="C1",
-            marker="o",
-            markersize=4,
-            label="evaluation",
-        ),
+        curve(axes, *training, color="C0", alpha=0.6, label="training"),
+        curve(axes, *evaluation, color="C1", marker="o", markersize=4, label="evaluation"),
     ]
     along(axes, against)
     return lines, ["training", "evaluation"]

@@ -60,18 +60,15 @@ def _shown(value: Any, ends: statistics.Interval, style: str) -> str:
 
 def _score_row(group: RunGroup) -> list[str]:
     scores, steps = group.scores, [log.record.get("steps", 0) for log in group.logs]
+    interval = statistics.interquartile_interval(scores)
     return [
         group.label,
         f"{len(scores)} of {len(group.logs)}",
-        _shown(_summary(group), _band(scores), ",.5g") if len(scores) else "",
+        _shown(_summary(group), interval, ",.5g") if len(scores) else "",
         ", ".join(f"{score:,.5g}" for score in scores),
         " to ".join(dict.fromkeys(f"{pick(steps):,}" for pick in (min, max))),
         _standing(group).flaws,
     ]
-
-
-def _band(scores: np.ndarray) -> statistics.Interval:
-    return statistics.interquartile_interval(scores)
 
 
 def _scores(groups: Sequence[RunGroup], task: str) -> PageTable:
@@ -97,7 +94,7 @@ def _curves(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
             x, scores = _aligned(group, series)
             middle = statistics.interquartile_mean(scores)
             lines.append(curve(axes, x, middle, label=f" {group.legend}", color=color, marker=""))
-            if interval := _band(scores):
+            if interval := statistics.interquartile_interval(scores):
                 axes.fill_between(x, *interval, color=color, alpha=0.15, linewidth=0)
                 for end, y in zip(("low", "high"), interval, strict=True):
                     axes.plot(x, y, label=f" {group.legend}: {end}", visible=False)
@@ -128,12 +125,10 @@ def _intervals(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
     figure, (axes,) = panels(1, height=0.6 + 0.3 * len(groups))
     bar = {"alpha": 0.35, "linewidth": 9, "solid_capstyle": "butt"}
     for row, (group, color) in enumerate(zip(groups, COLORS, strict=False)):
-        name = group.legend
-        if interval := _band(group.scores):
+        name, scores = group.legend, group.scores
+        if interval := statistics.interquartile_interval(scores):
             axes.plot(interval, [row, row], color=color, label=f" {name}: interval", **bar)
-        axes.plot(
-            group.scores, [row] * len(group.scores), ".", color=color, label=f" {name}: seeds"
-        )
+        axes.plot(scores, [row] * len(scores), ".", color=color, label=f" {name}: seeds")
         axes.plot(_summary(group), row, "|", color="black", markersize=12, label=f" {name}")
     axes.set_yticks(range(len(groups)), [shortened(group.legend, 45) for group in groups])
     axes.set(xlabel="final return", ylim=(len(groups) - 0.5, -0.5))

@@ -10,9 +10,9 @@ FEWEST_SEEDS, FEWEST_RESAMPLED = 3, 10
 Interval = tuple[np.ndarray, np.ndarray] | None
 
 
-def interquartile_mean(scores: np.ndarray, axis: int = -1) -> np.ndarray:
+def interquartile_mean(scores: np.ndarray) -> np.ndarray:
     """Return the mean without the lowest and the highest quarter (rounded down) of the scores."""
-    return stats.trim_mean(scores, 0.25, axis)
+    return stats.trim_mean(scores, 0.25, axis=-1)
 
 
 def improvement(ours: np.ndarray, theirs: np.ndarray, axis: int = -1) -> np.ndarray:

@@ -77,7 +77,7 @@ def write_report(
         if skipped:
             sections.append(PageTable("Left out", "", (), [[line] for line in skipped]))
         files = {out: page.render(title, sections).encode()}
-        for plot in sections if options.figures else ():
+        for plot in sections:
             if options.figures and isinstance(plot, Plot) and plot.figure is not None:
                 for name, content in figure_files.files_of(plot, options.format):
                     _require_replaceable(options.figures / name)

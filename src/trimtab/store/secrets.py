@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trimtab.core.errors import UsageError
+from trimtab.store.trees import map_strings
 
 MASK = "***"
 _NAME = re.compile(
@@ -60,14 +61,11 @@ def unnumbered(value: Any, known: Sequence[str | int]) -> Any:
             raise UsageError("config.toml lacks the credentials of set_env. Put that line back.")
         return known[int(match[1])]
 
-    if isinstance(value, dict):
-        return {key: unnumbered(each, known) for key, each in value.items()}
-    if isinstance(value, list):
-        return [unnumbered(each, known) for each in value]
-    if not isinstance(value, str):
-        return value
-    whole = _NUMBERED.fullmatch(value)  # A whole value keeps its type, as a PIN is an int.
-    return secret(whole) if whole else _NUMBERED.sub(lambda match: str(secret(match)), value)
+    def restored(text: str) -> str | int:
+        whole = _NUMBERED.fullmatch(text)  # A whole value keeps its type, as a PIN is an int.
+        return secret(whole) if whole else _NUMBERED.sub(lambda match: str(secret(match)), text)
+
+    return map_strings(value, restored)
 
 
 def _replaced(value: Any, replace: Callable[[str | int], str], is_secret: bool = False) -> Any:

@@ -1,6 +1,6 @@
-"""Converts trees of arrays to and from flat dicts whose keys spell each leaf's path."""
+"""Walks nested data, and converts trees of arrays to and from dicts keyed by path."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -32,6 +32,15 @@ def fill(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = "") -> 
         return found
 
     return jax.tree.map_with_path(find, template)
+
+
+def map_strings(tree: Tree, change: Callable[[str], object]) -> Tree:
+    """Apply `change` to every string among nested settings. Dicts keep their keys and order."""
+    if isinstance(tree, dict):
+        return {key: map_strings(item, change) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return type(tree)(map_strings(item, change) for item in tree)
+    return change(tree) if isinstance(tree, str) else tree
 
 
 def _name(prefix: str, path: Tree) -> str:

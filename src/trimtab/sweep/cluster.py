@@ -27,6 +27,7 @@ from trimtab.monitor.progress import Display, Progress
 from trimtab.policy.file import load_policy
 from trimtab.store import provenance
 from trimtab.store.folder import CONFIG, METRICS, RunFolder, toml_value
+from trimtab.store.trees import map_strings
 from trimtab.sweep import transfer
 from trimtab.sweep.plan import SweepOptions, SweepPlan
 from trimtab.sweep.runners import variables
@@ -138,7 +139,7 @@ def _leg(
             return str(root / transfer.below_root(Path(text))) if is_sent else text
 
         _rewrite_config(run, inward)
-        moved = transfer.relocated(given, inward)
+        moved = map_strings(given, inward)
         config = partial(rebuild, inward(algorithm), moved, set_by, str(run.path))
         launch_there, timer = partial(_launch_in, root / start), _Timer()
         is_over = partial(timer.has_run, options.leg_seconds)

@@ -2,9 +2,8 @@
 
 import io
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from trimtab.config.request import Config
 from trimtab.core import references
@@ -43,15 +42,6 @@ def inputs(config: Config, more: list[Path]) -> dict[str, Path]:
 
 def below_root(path: Path) -> str:
     return Path(*path.absolute().parts[1:]).as_posix()
-
-
-def relocated(value: Any, move: Callable[[str], str]) -> Any:
-    """Return the settings with `move` applied to every string in them."""
-    if isinstance(value, dict):
-        return {key: relocated(item, move) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(relocated(item, move) for item in value)
-    return move(value) if isinstance(value, str) else value
 
 
 def pack(files: Mapping[str, Path]) -> bytes:

@@ -41,9 +41,6 @@ class Claims:
         self._waiting[folder] = config
         self._held.append(folder)
 
-    def commit(self, folder: RunFolder) -> None:
-        self._write(folder, self._waiting.pop(folder))
-
     def commit_provisionally(
         self, folder: RunFolder, seeds: Sequence[RunFolder]
     ) -> Callable[[], bool]:
@@ -71,8 +68,8 @@ class Claims:
                 if folder not in self._waiting and folder.record().get("status") == "running":
                     folder.update_record(**status_after(error))
 
-    def _write(self, folder: RunFolder, config: Config) -> None:
-        stored, record = folder.stored_config(), folder.record()
+    def commit(self, folder: RunFolder) -> None:
+        config, stored, record = self._waiting.pop(folder), folder.stored_config(), folder.record()
         changes = changes_from(config, stored).items() if stored else ()
         folder.write_config(config.for_file())
         datasets.keep(self._setup.experience, self._interface, folder.path)

@@ -161,9 +161,8 @@ class EvaluationManager:
                         missing.append(RIVALS[name])
                         break
                     rivals[name] = theirs
-                    more = episodes_wanted(
-                        name, Verdict(policy, rivals).advantages[name].outcome, room
-                    )
+                    outcome = Verdict(policy, rivals).advantages[name].outcome
+                    more = episodes_wanted(name, outcome, room)
                     wanted = more if more > wanted else 0
         if missing:
             cause = (

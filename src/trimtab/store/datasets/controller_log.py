@@ -32,18 +32,15 @@ Names = list[list[str]]
 SAMPLE = 5_000
 _OBSERVED = ["observation", "obs", "observations", "observation.state"]
 _ACTED = ["action", "act", "actions"]
+_REWARDED = ["reward", "rewards", "next.reward"]
 
 
 class Log:
     def __init__(self, path: Path, settings: Demonstrations, fields: Sequence[Field] = ()) -> None:
         self._settings = settings
         usual = [*_OBSERVED, *_ACTED, *(name for f in fields for name in _field_names(f)[0])]
-        landmarks = [
-            *settings.observation_columns,
-            *settings.action_columns,
-            settings.reward_column,
-        ]
-        landmarks += [*usual, *(f"{name}_0" for name in usual)]
+        given = [*settings.observation_columns, *settings.action_columns, settings.reward_column]
+        landmarks = [*given, *usual, *(f"{name}_0" for name in usual)]
         self._table = Table(path, Hints(landmarks, settings.decimal, group="demonstrations."))
         self.notice = ""
         """A sentence for the user on how `recordings` read the log."""
@@ -75,15 +72,15 @@ class Log:
         wanted = self._observation_names(interface)
         observed = self._find(wanted, "observation_columns")
         usual = _numbered(_ACTED, math.prod(interface.bounds.shape))
-        acted = self._find(
-            _chosen(settings.action_columns, usual, "action_columns"), "action_columns"
-        )
+        chosen = _chosen(settings.action_columns, usual, "action_columns")
+        acted = self._find(chosen, "action_columns")
         for column in set(observed) & set(acted):
             raise UsageError(
                 f"{table.name(column)} is named as an observation and as an action, but a policy "
                 "cannot see the action that it has yet to choose. With memory it sees the last."
             )
-        paid = [] if settings.reward else self._find([self._reward_names], "reward_column")
+        rewarded = _REWARDED if settings.reward_column == "reward" else [settings.reward_column]
+        paid = [] if settings.reward else self._find([rewarded], "reward_column")
         if not len(table):
             return []
         flags = Flags(table, settings.terminated_column)
@@ -150,11 +147,6 @@ class Log:
             raise UsageError(f"A log such as {self._table.path} cannot hold pictures. Use Minari.")
         usual = [names for field in interface.fields for names in _field_names(field)]
         return _chosen(self._settings.observation_columns, usual, "observation_columns")
-
-    @property
-    def _reward_names(self) -> list[str]:
-        name = self._settings.reward_column
-        return [name, "rewards", "next.reward"] if name == "reward" else [name]
 
     def _find(self, wanted: Names, setting: str) -> list[int]:
         other = ", or a function in demonstrations.reward" * (setting == "reward_column")

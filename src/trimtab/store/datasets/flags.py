@@ -25,12 +25,12 @@ class Flags:
         self._table, self._is_settled = table, named != AUTO
         self._truncated = table.find([*_TRUNCATED, "next.truncated"])
         self._done = table.find([*_DONE, "next.done"])
-        self._terminated = (
-            table.require([named], "terminated_column") if named and named != AUTO else None
-        )
+        self._terminated: int | None = None
         if named == AUTO:
             self._terminated = table.find([*_TERMINATED, "next.terminated"])
-        elif not named and self._done is None:  # Such a flag still splits episodes.
+        elif named:
+            self._terminated = table.require([named], "terminated_column")
+        elif self._done is None:  # Such a flag still splits episodes.
             self._done = table.find(_TERMINATED)
         # LeRobot sets `done` at every end. Its success flag and the reward show which terminated.
         self._is_lerobot = table.find(_DONE) is None and None not in (

@@ -61,11 +61,8 @@ def find_timeline(
         clocks = [column for column in others if _holds_times(table, column)]
         clocks = clocks or [column for column in others if _counts_evenly(table, column)]
     for column in clocks:
-        is_sure = (
-            time_column != AUTO or _holds_times(table, column) or _has_time_unit(table, column)
-        )
-        is_sure = is_sure or column in table.matching(f"{_TIME}|{_RARER}|{_STEP}")
-        if is_sure:
+        is_told = time_column != AUTO or column in table.matching(f"{_TIME}|{_RARER}|{_STEP}")
+        if is_told or _holds_times(table, column) or _has_time_unit(table, column):
             return _by_clock(table, column, labels, notes)
         if timeline := _by_doubtful_clock(table, column, labels, notes):
             return timeline
@@ -161,9 +158,8 @@ def _by_clock(table: Table, column: int, labels: np.ndarray, notes: list[str]) -
     steps = np.where(np.diff(labels[order]), np.nan, np.diff(times[order]))
     if is_reversed := bool((steps < 0).sum() > (steps > 0).sum()):
         order, steps, notes = order[::-1], -steps[::-1], [*notes, "newest first"]
-    usual = (
-        float(np.quantile(steps[steps > 0], 0.5, method="lower")) if (steps > 0).any() else np.nan
-    )
+    forward = steps[steps > 0]
+    usual = float(np.quantile(forward, 0.5, method="lower")) if len(forward) else np.nan
     early, late = (steps == 0) | ((steps > 0) & (steps < 0.45 * usual)), steps > 1.55 * usual
     breaks = early | late | ~(steps > 0)
     # A single long gap separates two trials. Several in a row mean slower sampling.

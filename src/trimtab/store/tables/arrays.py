@@ -49,10 +49,8 @@ def npz_sheet(path: Path, hints: Hints) -> Sheet:
                 columns += _columns(name, np.asarray(arrays[name]))
             except ValueError as error:  # It holds Python objects, and loading them could run code.
                 columns.append(Unread(name, f"is no plain array ({error})"))
-    read, wanted = (
-        [c for c in columns if isinstance(c, pl.Series)],
-        set(map(names.plain, hints.landmarks)),
-    )
+    read = [column for column in columns if isinstance(column, pl.Series)]
+    wanted = set(map(names.plain, hints.landmarks))
     used = [column for column in read if names.plain(column.name) in wanted]
     if not (lengths := Counter(map(len, used or read))):
         raise UsageError(f"{path} has no arrays with rows.")

@@ -32,9 +32,9 @@ _RANGES = ("low", "high", "min", "max", "minimum", "maximum", "zero", "span")
 class Ambiguous(UsageError):
     """Raised for a file that can be read in several ways, one for each of a setting's `choices`."""
 
-    def __init__(self, cause: str, setting: str = "", choices: Sequence[Any] = ()) -> None:
+    def __init__(self, cause: str, setting: str, choices: Sequence[Any]) -> None:
         spelled = " or ".join(str(choice).lower() for choice in choices)
-        super().__init__(f"{cause} Set {setting} to {spelled}." if setting else cause)
+        super().__init__(f"{cause} Set {setting} to {spelled}.")
         self.setting, self.choices = setting, choices
 
 
@@ -198,11 +198,9 @@ def _headings(
     top = rows[:HEADER_WITHIN]
     if hints.landmarks:
         wanted = {names.plain(name) for name in hints.landmarks if not name.isdecimal()}
-        spelled = [
-            {f(name) for name in row for f in (names.plain, names.without_unit)} for row in top
-        ]
         scores = [
-            (len(wanted & each), len(row) > 1) for each, row in zip(spelled, top, strict=True)
+            (len(wanted & {*map(names.plain, row), *map(names.without_unit, row)}), len(row) > 1)
+            for row in top
         ]
         if max(scores, default=(0,))[0]:
             best = scores.index(max(scores))

@@ -85,11 +85,8 @@ class Table:
 
     def numbers(self, column: int) -> np.ndarray:
         """Return a column as floats, with NaN for an empty cell. Raise for other non-numbers."""
-        if column not in self._numbers:
-            self._numbers[column] = self._checked_numbers(column)
-        return self._numbers[column]
-
-    def _checked_numbers(self, column: int) -> np.ndarray:
+        if column in self._numbers:
+            return self._numbers[column]
         cells, numbers = self.cells(column), self.numbers_if_any(column)
         rows = np.flatnonzero(~(abs(numbers) <= np.finfo(np.float32).max))
         texts = cells.gather(rows).cast(pl.String).fill_null("")
@@ -98,6 +95,7 @@ class Table:
             if numerals.is_number(texts[place]) and np.isnan(numbers[rows[place]]):
                 problem += f" with a decimal {self.decimal}, as {self._hints.group}decimal has it"
             raise self.error(rows[place], problem)
+        self._numbers[column] = numbers
         return numbers
 
     def numbers_if_any(self, column: int, rows: np.ndarray | None = None) -> np.ndarray:
