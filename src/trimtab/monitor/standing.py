@@ -71,7 +71,7 @@ class Standing(NamedTuple):
     def flaws(self) -> str:
         """The breaches and failures, as words that follow "The policy". Empty if none."""
         said = [f"breached a limit in {self.breach_rate:.2%} of steps"] * bool(self.breach_rate)
-        failed = f"made the simulator fail in {self.failure_rate:.0%} of episodes"
+        failed = f"met a simulator failure in {self.failure_rate:.0%} of episodes"
         return " and ".join(said + [failed] * bool(self.failure_rate))
 
     def doubted(self) -> "Standing":

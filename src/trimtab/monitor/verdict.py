@@ -227,9 +227,9 @@ class Verdict:
     def _pays_for_waiting(self) -> str | None:
         won = list(self.successes)
         for each in self.policy, *self.rivals.values():
-            episodes = zip(each.returns, each.lengths, each.successes, strict=True)
-            won += [(total, length) for total, length, success in episodes if success]
-        if not won or (self.policy.success_rate or 0) > 0.5:
+            episodes = zip(each.returns, each.lengths, each.successes, each.failures, strict=True)
+            won += [(total, n) for total, n, success, failed in episodes if success and not failed]
+        if not won or any(self.policy.failures) or (self.policy.success_rate or 0) > 0.5:
             return None
         total, length = (fmean(column) for column in zip(*won, strict=True))
         if self.policy.mean <= max(total, 0) or fmean(self.policy.lengths) < 1.25 * length:
