@@ -1,6 +1,6 @@
-"""Trees of arrays as flat dicts whose names spell the path."""
+"""Walks nested data, and converts trees of arrays to and from dicts keyed by path."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from trimtab.core.types import Array, Tree
 
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, np.ndarray]:
-    """Copies to the host."""
+    """Copy a tree's leaves to the host, as NumPy arrays named by their paths."""
     return {
         _name(prefix, path): np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
         for path, leaf in jax.tree.leaves_with_path(tree)
@@ -18,7 +18,7 @@ def flatten(tree: Tree, prefix: str = "") -> dict[str, np.ndarray]:
 
 
 def fill(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Tree:
-    """The template's structure with the named arrays in place of its leaves."""
+    """Return a tree like `template`, with the named arrays in place of its leaves."""
 
     def find(path: Tree, leaf: Tree) -> Tree:
         name = _name(prefix, path)
@@ -32,6 +32,15 @@ def fill(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = "") -> 
         return found
 
     return jax.tree.map_with_path(find, template)
+
+
+def map_strings(tree: Tree, change: Callable[[str], object]) -> Tree:
+    """Apply `change` to every string among nested settings. Dicts keep their keys and order."""
+    if isinstance(tree, dict):
+        return {key: map_strings(item, change) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return type(tree)(map_strings(item, change) for item in tree)
+    return change(tree) if isinstance(tree, str) else tree
 
 
 def _name(prefix: str, path: Tree) -> str:
