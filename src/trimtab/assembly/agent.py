@@ -185,8 +185,6 @@ def _buffer(
         raise UsageError(
             f"Elite episodes are copied from replay: set replay.capacity to {needed:,} or more."
         )
-    if buffer.priorities and buffer.priorities.kind == "lap" and given.get("critic.atoms"):
-        raise UsageError("lap needs the Huber loss, which atoms replace. Use priority.kind = per.")
     return buffer
 
 
@@ -203,10 +201,6 @@ def _explorers(config: Config, spec: Spec, schedule: UpdateSchedule) -> tuple[Ex
     on_weights = config.build(ParameterNoise, spec=spec, block=schedule.block)
     on_actions = config.build(ActionNoise, spec=spec, block=schedule.block)
     random = config.build(RandomActions, spec=spec, block=schedule.block, warmup=schedule.warmup)
-    if on_actions.kind == "ou" and on_actions.theta * on_actions.dt >= 2:
-        raise UsageError(
-            "noise.theta × noise.dt must be below 2, or the noise grows without bound."
-        )
     in_use = {on_weights: on_weights.distance, on_actions: on_actions.kind != "none", random: True}
     return tuple(explorer for explorer, used in in_use.items() if used)
 

@@ -25,10 +25,6 @@ def check_control(config: Config, probe: Simulators) -> None:
     if ActionSet in config.schema.parts:
         for name in config.build(Source).control_settings:
             raise UsageError(f"{name} does not work with a search among actions.")
-    if config["residual"] and config["action_repeat"] > 1:
-        raise UsageError("residual needs action_repeat = 1, as the baseline acts at every step.")
-    if config["residual"] and "actor.output_scale" not in config.given:
-        raise UsageError("residual needs an algorithm with an actor, such as auto, td3 or ppo.")
     for limit in probe.description.limits if config.given.get("offline") else ():
         if limit.signal.in_info:
             raise UsageError(

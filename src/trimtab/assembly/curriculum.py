@@ -37,8 +37,7 @@ def with_final_task(asked: Config) -> Config:
     if asked["promote_at"] is not None and (asked["eval_env"] or not asked["eval_every"]):
         raise UsageError("promote_at needs evaluations during training, and on no other eval_env.")
     by = asked.set_by.get("env_kwargs", SetBy.IMPLIED)
-    asked = asked.changed(by, env_kwargs=asked["env_kwargs"] | final)
-    return asked.under(SetBy.IMPLIED, {"loop": "host"})
+    return asked.changed(by, env_kwargs=asked["env_kwargs"] | final)
 
 
 def stages_of(curriculum: dict[str, Any]) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from trimtab.assembly.warm_start import with_networks_of
 from trimtab.config import validate
 from trimtab.config.auto import as_learner, with_learner
 from trimtab.config.request import Config, SetBy
-from trimtab.config.resolve import job_of, resolve
+from trimtab.config.resolve import job_of, provisional, resolve
 from trimtab.config.stored import continuing, with_stored
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Job
@@ -27,7 +27,6 @@ from trimtab.envs.simulators.device import DeviceEnv, DeviceSimulators
 from trimtab.envs.source import Source
 from trimtab.envs.suites.catalog import usual_bounds
 from trimtab.spaces.interface import Interface
-from trimtab.spaces.mixed import Mixed
 from trimtab.store.checkpoint import stored_reading
 from trimtab.store.folder import RunFolder
 
@@ -59,14 +58,12 @@ def open_job(
     if stored:
         asked = as_learner(asked, stored.get("algorithm"))
         asked = with_stored(asked, stored, folder.record())
-    if asked["residual"] and "memory" not in asked.given:  # It cannot see inside the baseline.
-        asked = asked.changed(SetBy.IMPLIED, memory=True)
     asked = asked.under(SetBy.IMPLIED, usual_bounds(asked["env"]))
     asked, wiring = with_inputs(asked, folder.path if stored else None)
     if asked.given.get("offline"):
         return _open_offline(asked, wiring, folder, stored, resuming, stack)
     wiring["meter"] = Meter()
-    preflight, reading = Preflight(asked.build(Source, **wiring)), wiring["reading"]
+    preflight, reading = Preflight(provisional(asked).build(Source, **wiring)), wiring["reading"]
     with ExitStack() as on_error:
         on_error.callback(preflight.abandon)
         if not stored:
@@ -119,7 +116,7 @@ def _open_offline(
     asked, warnings = offline.checked_request(asked)
     reader = Reader(asked, folder.path if stored else None)
     reading = wiring["reading"] or offline.reading_of_data(reader)
-    source = asked.build(Source, **wiring | {"reading": reading})
+    source = provisional(asked).build(Source, **wiring | {"reading": reading})
     env = None if source.env is None else source.make()
 
     def opened(source: Source, borrowed: bool) -> Simulators:
@@ -153,10 +150,6 @@ def with_inputs(asked: Config, folder: Path | None) -> tuple[Config, dict[str, A
 def check_job(config: Config, interface: Interface) -> None:
     if any(each.choices for each in interface.each):
         _check_for_choices(config)
-    if config["residual"] and isinstance(interface.bounds, Mixed):
-        raise UsageError("residual needs actions that are one Box.")
-    if config["residual"] and interface.bounds.box.is_whole:
-        raise UsageError("residual needs a Box of floats: rounding would pass its limit.")
     require_fitting(config, interface)
     validate.check_needs(config, interface)
     validate.check_switches(config)

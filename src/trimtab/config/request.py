@@ -15,6 +15,7 @@ from trimtab.config.settings import RunSettings
 from trimtab.core import references
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference
+from trimtab.core.files import FORMATS
 from trimtab.core.protocols import Learner
 from trimtab.envs.making import register_extras
 from trimtab.learners import AUTO, LEARNERS, NAMES, USUAL
@@ -67,6 +68,8 @@ class Config:
     complete: bool = False
     """Whether the preset is already in `given`, as it is in a file that trimtab wrote."""
     out: str | None = None
+    defaults: int = FORMATS["sweep"]
+    """The format whose presets apply. Only the runs of a stored sweep have an earlier one."""
 
     @classmethod
     def gather(cls, file: Path | None, keywords: Mapping[str, Any]) -> "Config":
@@ -148,7 +151,7 @@ class Config:
         names = self.given.get("env"), self.given.get("eval_env")
         entries = [gymnasium.registry.get(name) for name in names if isinstance(name, str)]
         parts = self.algorithm, self.given, self.set_by, self.out
-        return partial(rebuild, *parts, self.complete, list(filter(None, entries)))
+        return partial(rebuild, *parts, self.complete, list(filter(None, entries)), self.defaults)
 
 
 def rebuild(
@@ -158,11 +161,13 @@ def rebuild(
     out: str | None,
     complete: bool = False,
     entries: Sequence[Any] = (),
+    defaults: int = FORMATS["sweep"],
 ) -> Config:
     for entry in entries:
         register_extras(entry.id)
         gymnasium.registry.setdefault(entry.id, entry)
-    return Config(algorithm, schema_of(find_learner(algorithm)), given, set_by, complete, out)
+    schema = schema_of(find_learner(algorithm))
+    return Config(algorithm, schema, given, set_by, complete, out, defaults)
 
 
 def algorithm_in(settings: Mapping[str, Any], folder: Path) -> Reference:

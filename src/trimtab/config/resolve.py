@@ -1,29 +1,32 @@
-"""The one way from a request to every setting of a run. Help and the docs take it too."""
+"""Gives every setting of a run its value. Help and the docs go through here too.
 
-from collections.abc import Iterator, Mapping
+From weakest to strongest, a value comes from its field's default, the preset, the preset's changes
+for pictures, the `implied` hook of some part (see `core.fields.Settings`), or the request.
+"""
+
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, partial
-from pathlib import Path
+from functools import cache
 from typing import Any
 
-from trimtab.config.request import BUDGETS, Config, SetBy
+from trimtab.config.request import Config, SetBy
 from trimtab.config.schema import Schema
 from trimtab.core.errors import UsageError
+from trimtab.core.fields import Settings
 from trimtab.core.protocols import Tuned
 from trimtab.core.types import Job
 from trimtab.envs.simulators.base import Description
 from trimtab.learners.presets import OFFLINE, for_every_learner, for_pictures
-from trimtab.store.upgrades import earlier_defaults
+from trimtab.store.upgrades import earlier_defaults, without_later_rules
 
 EXAMPLE_JOB = "the preset's own budget, on a Python simulator of 17 observations and 1,000 steps"
-
-CRITIC_STEPS = 3_000
+_EXAMPLE = Job(17, 6, 0, 1, False, time_limit=1_000)
 
 
 def job_of(
     asked: Config, description: Description, device_loop: bool, steps: int | None = None
 ) -> Job:
-    """`steps` is the budget that presets go by, if it is not the request's own."""
+    """Collect the facts that presets depend on. `steps` replaces the request's own budget."""
     interface = description.interface
     pictures = [shape for member in interface.each for shape in member.layout.pictures]
     side = min((min(shape[:2]) for shape in pictures), default=0)
@@ -33,47 +36,45 @@ def job_of(
     return _sized(asked, replace(job, has_choices=any(each.choices for each in interface.each)))
 
 
+def provisional(asked: Config) -> Config:
+    """Add what a request implies by itself, to open the environment before the job is known."""
+    if asked.complete:
+        return asked
+    return asked.under(SetBy.IMPLIED, _implied(asked, asked, _sized(asked, _EXAMPLE)))
+
+
 def resolve(asked: Config, job: Job) -> Config:
-    """With every setting present, and known by where it came from."""
-    blank = replace(asked, given={}, complete=True)
-    config = blank.changed(SetBy.DEFAULT, **asked.schema.defaults())
-    for by, layer in _layers(asked, job):
-        config = config.changed(by, **asked.schema.read(_evaluated(layer, job)))
-    # What a stored run lacks did not exist then, and its field's default is how things were.
-    given = (asked.schema.defaults() if asked.complete else {}) | asked.given
+    """Return the config with a value and an origin for every setting, or refuse the request."""
+    schema = asked.schema
+    config = replace(asked, given={}, complete=True).changed(SetBy.DEFAULT, **schema.defaults())
+    for by, layer in (SetBy.PRESET, _preset(asked, job)), (SetBy.PICTURES, _pictures(asked, job)):
+        config = config.changed(by, **schema.read(_evaluated(layer, job)))
+    config = config.changed(**_implied(asked, config, job) | {"horizon": job.steps})
+    config = config.changed(loop="device" if job.device_loop else "host")
+    # A setting that a stored run lacks is newer than the run, which behaved as its default does.
+    given = (schema.defaults() if asked.complete else {}) | asked.given
     if asked.complete and asked["episodes"]:
         given["steps"] = asked.given.get("steps")
-    given |= {"horizon": given.get("horizon") or job.steps, "loop": _loop(job)}
+    given |= {"horizon": given.get("horizon") or job.steps, "loop": config["loop"]}
     for name, value in given.items():
         by = asked.set_by.get(name, SetBy.STORED)
         if by is not SetBy.STORED or value != config[name]:
             config = config.changed(by, **{name: value})
-    if not any(config[name] for name in BUDGETS):
-        raise UsageError("A run needs a budget: set steps or episodes.")
+    for hook in schema.hooks("refusals"):
+        for message in hook(_settings(asked, config, job)):
+            raise UsageError(message)
     return config
 
 
 @cache
 def example(schema: Schema, preset: str) -> tuple[Config, set[str]]:
-    """The settings for `EXAMPLE_JOB`, and the names of those that another job may change."""
+    """Return the settings for `EXAMPLE_JOB`, and the names of those that another job may change."""
     asked = Config(schema.learner, schema, {}).changed(preset=preset)
-    job = _sized(asked, Job(17, 6, 0, 1, False, time_limit=1_000))
+    job = _sized(asked, _EXAMPLE)
     varying = {"horizon", "loop"}
     for name, value in _preset(asked, job).items():
         varying |= set(asked.schema.shorthands.get(name, [name]) if callable(value) else ())
     return resolve(asked, job), varying
-
-
-def _layers(asked: Config, job: Job) -> Iterator[tuple[SetBy, Mapping[str, Any]]]:
-    """Later ones win. A value may be a function of the job."""
-    schema = asked.schema
-    yield SetBy.PRESET, (chosen := _preset(asked, job))
-    if job.picture_side:
-        changes = for_pictures(asked["preset"].lower(), schema.learner.on_policy).items()
-        yield SetBy.PICTURES, (pictures := {k: v for k, v in changes if k in schema.names})
-        chosen = chosen | pictures
-    yield SetBy.IMPLIED, _implied(asked, schema.defaults() | chosen | asked.given)
-    yield SetBy.IMPLIED, {"horizon": job.steps, "loop": _loop(job)}
 
 
 def _preset(asked: Config, job: Job) -> dict[str, Any]:
@@ -83,91 +84,44 @@ def _preset(asked: Config, job: Job) -> dict[str, Any]:
     preset = presets[name]
     if isinstance(preset, Tuned) and not job.is_plain:
         preset = preset.base
-    version = asked["preset_version"]
-    earlier = earlier_defaults(version, asked.schema.learner, name, job) if version else {}
-    offline = OFFLINE if asked.given.get("offline") else {}
-    offline = {
-        setting: value for setting, value in offline.items() if setting in asked.schema.names
-    }
+    earlier = earlier_defaults(asked.defaults, asked.schema.learner, name, job, asked.given)
+    offline = _known(asked, OFFLINE if asked.given.get("offline") else {})
     return {**for_every_learner(name), **preset, **earlier, **offline}
 
 
-def _implied(asked: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Defaults that follow from other settings."""
-    learner = asked.schema.learner
-    implied = dict(learner.implied(settings))
-    if settings["episodes"]:
-        implied["steps"] = None
-    if settings["init_from"] and not learner.on_policy:
-        implied["random.during_warmup"] = False
-    if (
-        settings["init_from"]
-        and Path(settings["init_from"]).is_file()
-        and "actor.rate_delay" in settings
-    ):
-        implied["actor.rate_delay"] = partial(_until_critics_are_fit, settings)
-    is_fast = settings["preset"].lower() == "fast" and not settings.get("offline")
-    # Rewards tell more than the value of a partly hidden state. But a charge on actions would
-    # then count the exploration of later steps.
-    is_charged = settings["residual"] or settings["smoothness"]
-    if is_fast and "n_step" in settings and is_charged:
-        implied["n_step"] = partial(_one_step_from_states, settings["n_step"])
-    elif is_fast and "n_step" in settings and settings["memory"]:
-        implied["n_step"] = 3
-    if settings["baseline"] is not None:  # Fewer could hardly tell the two apart.
-        implied["eval_episodes"] = max(settings["eval_episodes"], 8)
-    if settings["solve_at"] is not None and is_fast and settings["preset_version"] != 1:
-        implied["eval_every"] = partial(_twice_as_often, settings["eval_every"])
-    if settings["residual"] and "actor.output_scale" in settings:
-        implied["actor.output_scale"] = 0.0  # It starts as the baseline.
-    if is_charged and settings.get("final_rate", 0) > 0.05:
-        implied["final_rate"] = 0.05  # Small last steps leave less jitter.
-    if asked.given.get("parameter_noise.distance"):
-        implied |= dict.fromkeys(asked.schema.shorthands.get("layer_norm", ()), True)
-    if settings.get("critic.prediction") and asked.given.get("normalize_observations") is False:
-        implied["critic.prediction"] = 0.0  # In raw units it could drown the values' loss.
-    if asked.given.get("noise.kind") == "ou":
-        implied["noise.hold"] = 1  # It is slow already, and held steps would enlarge it.
-    for name, value in asked.given.items():  # Off-policy, a schedule that the user names ends at 0.
-        is_named = asked.set_by.get(name) is SetBy.USER and value != "constant"
-        if name.endswith(".rate_schedule") and is_named and not learner.on_policy:
-            implied[name.replace("rate_schedule", "final_rate")] = 0.0
-    if asked.given.get("critic.atoms") and settings["priority.kind"] == "lap":
-        implied["priority.kind"] = "none"  # LAP needs the loss that atoms replace.
-    if {**settings, **implied, **asked.given}.get("priority.kind") == "lap":
-        implied["priority.alpha"] = 0.4
-    return implied
+def _pictures(asked: Config, job: Job) -> dict[str, Any]:
+    changes = for_pictures(asked["preset"].lower(), asked.schema.learner.on_policy)
+    return _known(asked, changes if job.picture_side else {})
 
 
-def _one_step_from_states(n_step: Any, job: Job) -> int:
-    steps: int = 1 if job.is_plain else _evaluated({"n_step": n_step}, job)["n_step"]
-    return steps
+def _implied(asked: Config, config: Config, job: Job) -> dict[str, Any]:
+    """Call each part's `implied` on the request over `config`, and on what earlier parts imply."""
+    implied: dict[str, Any] = {}
+    for hook in asked.schema.hooks("implied"):
+        so_far = config.changed(**implied | asked.given)
+        implied |= asked.schema.read(_known(asked, hook(_settings(asked, so_far, job))))
+    return without_later_rules(asked.defaults, implied)
 
 
-def _twice_as_often(eval_every: Any, job: Job) -> int:
-    """An evaluation may end a run that has a target, so it repays more of its time."""
-    period: int = _evaluated({"eval_every": eval_every}, job)["eval_every"]
-    return period // 2
+def _settings(asked: Config, config: Config, job: Job) -> Settings:
+    typed = {name for name in asked.given if asked.set_by.get(name) is SetBy.USER}
+    settings = Settings(job, asked.given, typed, asked.schema.learner.on_policy)
+    settings.update(asked.schema.defaults() | config.given)
+    return settings
 
 
-def _until_critics_are_fit(settings: Mapping[str, Any], job: Job) -> float:
-    """Fresh critics would lead a trained actor astray."""
-    warmup = _evaluated({"warmup": settings.get("warmup", 0)}, job)["warmup"]
-    horizon = settings["horizon"] or job.steps
-    return round(min(max((warmup + CRITIC_STEPS) / horizon, 0.03), 0.4), 3)
+def _known(asked: Config, layer: Mapping[str, Any]) -> dict[str, Any]:
+    names = asked.schema.names
+    return {name: value for name, value in layer.items() if name in names}
 
 
 def _sized(asked: Config, job: Job) -> Job:
-    """With its budget and its environments, which the rest of a preset may depend on."""
+    """Fill in the job's budget and environments, which the rest of a preset may depend on."""
     preset, given = _preset(asked, job), asked.given
     from_episodes = (given.get("episodes") or 0) * (job.time_limit or 0)
     steps = job.steps or given.get("steps") or from_episodes or preset.get("steps", 100_000)
     job = replace(job, steps=steps)
     return replace(job, **_evaluated({"envs": given.get("envs", preset.get("envs", 1))}, job))
-
-
-def _loop(job: Job) -> str:
-    return "device" if job.device_loop else "host"
 
 
 def _evaluated(layer: Mapping[str, Any], job: Job) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from trimtab.agent.rewards import RewardScaler
 from trimtab.config import values
 from trimtab.config.settings import RunSettings, Watching
 from trimtab.core.errors import UsageError
-from trimtab.core.fields import Needs, Reference, Rules
+from trimtab.core.fields import Needs, Reference, Rules, Settings
 from trimtab.core.protocols import Learner, Presets
 from trimtab.envs.source import Source
 from trimtab.explore.action_noise import ActionNoise
@@ -111,6 +111,11 @@ class Schema:
                 if part is learner and "." in name:
                     self.shorthands[name.partition(".")[2]].append(name)
         self.shorthands = {k: v for k, v in self.shorthands.items() if k not in self.entries}
+
+    def hooks(self, name: str) -> list[Callable[[Settings], Any]]:
+        """Find the hooks of this name on the classes that declare settings. See `Settings`."""
+        owners = (entry.part for entry in self.entries.values())
+        return list(dict.fromkeys(getattr(each, name) for each in owners if hasattr(each, name)))
 
     def defaults(self) -> dict[str, Any]:
         return {name: entry.default for name, entry in self.entries.items()}

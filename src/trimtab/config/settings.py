@@ -1,15 +1,19 @@
 """The settings of a run as a whole, and of how it is watched."""
 
 import importlib.util
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from trimtab.core.errors import UsageError, require_extra
-from trimtab.core.fields import Needs, Reference, setting
-from trimtab.core.files import FORMATS
+from trimtab.core.fields import Needs, Reference, Settings, setting
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
 from trimtab.store.trackers import TRACKERS
+
+CRITIC_STEPS = 3_000
+"""Steps that fresh critics get to themselves, as they would lead a trained actor astray."""
 
 
 @dataclass(frozen=True)
@@ -20,15 +24,6 @@ class RunSettings:
         "fast",
         "fast: the soonest good policy. paper: as published. large: for a GPU's worth of envs.",
         common=True,
-        needs=Needs.NOTHING,
-    )
-    preset_version: int | None = setting(
-        None,
-        "Begin with the preset as it was in this format: 1 is trimtab 0.1.",
-        least=1,
-        most=FORMATS["sweep"],
-        adjustable=True,
-        is_bookkeeping=True,
         needs=Needs.NOTHING,
     )
     steps: int | None = setting(
@@ -148,8 +143,28 @@ class RunSettings:
         is_bookkeeping=True,
     )
 
+    @staticmethod
+    def implied(settings: Settings) -> dict[str, Any]:
+        implied: dict[str, Any] = {"steps": None} if settings["episodes"] else {}
+        if settings["curriculum"]:
+            implied["loop"] = "host"
+        if settings["solve_at"] is not None and settings.is_fast:  # An evaluation may end the run.
+            implied["eval_every"] = settings["eval_every"] // 2
+        if start := settings["init_from"]:
+            implied["random.during_warmup"] = False
+        if start and Path(start).is_file():
+            delay = (settings["warmup"] or 0) + CRITIC_STEPS
+            share = delay / (settings["horizon"] or settings.job.steps)
+            implied["actor.rate_delay"] = round(min(max(share, 0.03), 0.4), 3)
+        return implied
+
+    @staticmethod
+    def refusals(settings: Settings) -> Iterator[str]:
+        if not (settings["steps"] or settings["episodes"]):
+            yield "A run needs a budget: set steps or episodes."
+
     def target(self, description: Description) -> float | None:
-        """The return at which to stop."""
+        """Give the return at which the run stops, if any."""
         if self.solve_at != "env":
             return self.solve_at
         if description.reward_threshold is None:
@@ -193,7 +208,7 @@ class Watching:
     )
 
     def check(self, source: Source) -> None:
-        """What is sure to fail is refused before the run starts."""
+        """Refuse, before the run starts, a way of watching that is sure to fail."""
         for name in self.track:
             if importlib.util.find_spec(TRACKERS[name].module) is None:
                 require_extra(TRACKERS[name].module, name, f"track = {name}")

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, TypeAlias, TypeVar
 
+from trimtab.core.types import Job
+
 T = TypeVar("T")
 
 Reference: TypeAlias = Any
@@ -59,3 +61,28 @@ def setting(default: T, help: str, **rules: Any) -> T:
     """A field that users can set. `least` and `most` are inclusive bounds, `above` a strict one."""
     metadata = {"rules": Rules(help, **rules), "default": default}
     return field(default_factory=lambda: default, metadata=metadata)
+
+
+@dataclass(eq=False)
+class Settings(dict[str, Any]):
+    """A run's settings by full name, as hooks see them. One that the algorithm lacks is None.
+
+    Any class that declares settings may have two static hooks, which the resolver calls in the
+    order of the schema. `implied(settings)` returns values that beat the preset, but not the
+    request. `refusals(settings)` yields a message for each reason why the final values cannot work.
+    """
+
+    job: Job
+    requested: Mapping[str, Any]
+    """The values that come from the user, a stored run or a policy file."""
+    typed: set[str]
+    """The names of those that come from the user."""
+    on_policy: bool
+
+    def __missing__(self, name: str) -> None:
+        return None
+
+    @property
+    def is_fast(self) -> bool:
+        """Whether this is an online run under the preset `fast`."""
+        return self["preset"].lower() == "fast" and not self["offline"]

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from trimtab.core.backend import jax
-from trimtab.core.fields import setting
+from trimtab.core.fields import Settings, setting
 from trimtab.core.types import (
     Array,
     Batch,
@@ -81,8 +81,8 @@ class Learner(ABC):
     """More classes of settings that it takes."""
 
     @staticmethod
-    def implied(settings: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Defaults that follow from other settings."""
+    def implied(settings: Settings) -> Mapping[str, Any]:
+        """Return the defaults that follow from other settings."""
         return {}
 
     @staticmethod

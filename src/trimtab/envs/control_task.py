@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.errors import UsageError
-from trimtab.core.fields import Reference, setting
+from trimtab.core.fields import Needs, Reference, Settings, setting
 from trimtab.envs.simulators.base import Description
 from trimtab.policy.stages import STAGES, with_stages
 from trimtab.policy.stages.last_action import LastAction
@@ -24,18 +24,26 @@ WATCHED = ("limits", "follow", "log_info", "observation_names", "action_names")
 @dataclass(frozen=True, kw_only=True)
 class ControlTask:
     baseline: Reference | None = setting(
-        None, "Your controller, to compare with: a class, a factory or a function."
+        None,
+        "Your controller, to compare with: a class, a factory or a function.",
+        needs=Needs.NOTHING,
     )
     stages: tuple[Stage, ...] = STAGES
     """Every stage, on or off. Their settings count as this class's own."""
     smoothness: float = setting(
-        0.0, "The cost of moving an action; 1 is a sensible amount.", least=0, most=100
+        0.0,
+        "The cost of moving an action; 1 is a sensible amount.",
+        least=0,
+        most=100,
+        needs=Needs.NOTHING,
     )
     anticipate: bool = setting(
         False, "With memory, a residual or smoothness: also learn to expect a setpoint's steps."
     )
     limits: tuple[str, ...] = setting(
-        (), "Bounds to keep on the observation or on `info`, as in 'kelvin < 333'."
+        (),
+        "Bounds to keep on the observation or on `info`, as in 'kelvin < 333'.",
+        needs=Needs.NOTHING,
     )
     randomize: dict[str, Any] = setting(
         {},
@@ -57,10 +65,28 @@ class ControlTask:
         "A name for each number of the observation, with any unit in brackets.",
         adjustable=True,
         is_bookkeeping=True,
+        needs=Needs.NOTHING,
     )
     action_names: tuple[str, ...] = setting(
-        (), "The same for the action.", adjustable=True, is_bookkeeping=True
+        (), "The same for the action.", adjustable=True, is_bookkeeping=True, needs=Needs.NOTHING
     )
+
+    @staticmethod
+    def implied(settings: Settings) -> dict[str, Any]:
+        implied: dict[str, Any] = {}
+        if settings["baseline"] is not None:  # Fewer could hardly tell the policy from it.
+            implied["eval_episodes"] = max(settings["eval_episodes"], 8)
+        if (settings["limits"] or settings["residual"]) and settings["action_repeat"] > 1:
+            implied["action_repeat"] = 1
+        if not (settings["residual"] or settings["smoothness"]):
+            # Rewards tell more than the value of a partly hidden state.
+            return implied | ({"n_step": 3} if settings["memory"] and settings.is_fast else {})
+        # Both charge for actions, and more steps would charge for later exploration too.
+        if settings.is_fast and settings["n_step"]:
+            implied["n_step"] = 1 if settings.job.is_plain else settings["n_step"]
+        rates = (name for name in settings if name.endswith(".final_rate"))
+        # Small last steps leave less jitter.
+        return implied | {name: 0.05 for name in rates if settings[name] > 0.05}
 
     @property
     def control_settings(self) -> list[str]:
@@ -83,7 +109,7 @@ class ControlTask:
         return [stage for stage in self.stages if getattr(stage, stage.switch, None)]
 
     def with_signals(self, description: Description, env: Any) -> Description:
-        """With the names, the limits and what follows what. `env.metadata` may have the names."""
+        """Add the names, limits and `follow` to a description. `env.metadata` may give names."""
         stated = Stated.of_env(env, description.interface.action_repeat)
         observed = self.observation_names or stated.observation_names
         acted = self.action_names or stated.action_names
@@ -108,7 +134,7 @@ class ControlTask:
 
 
 def _is_in_info(env: Any, interface: Interface, key: str) -> bool:
-    """Takes a step to see. If that fails the answer is yes, which a later check may refuse."""
+    """Take a step to see if `info` has the key. If that fails, say yes: a later check decides."""
     if env is None:
         return False
     try:

@@ -1,12 +1,13 @@
 """Gaussian or Ornstein-Uhlenbeck noise on the action."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from trimtab.core.backend import jax, jnp
-from trimtab.core.fields import setting
+from trimtab.core.fields import Settings, setting
 from trimtab.core.protocols import Explorer
 from trimtab.core.types import Array, Clock, Spec, Tree, Weights
 
@@ -46,6 +47,16 @@ class ActionNoise(Explorer):
         above=0,
         idle_if={"kind": ["none", "gaussian"]},
     )
+
+    @staticmethod
+    def implied(settings: Settings) -> dict[str, Any]:
+        """Hold no OU noise: it is slow already, and held steps would enlarge it."""
+        return {"noise.hold": 1} if settings.requested.get("noise.kind") == "ou" else {}
+
+    @staticmethod
+    def refusals(settings: Settings) -> Iterator[str]:
+        if settings["noise.kind"] == "ou" and settings["noise.theta"] * settings["noise.dt"] >= 2:
+            yield "noise.theta × noise.dt must be below 2, or the noise grows without bound."
 
     def plan(self, state: Tree, weights: Weights, key: Array, clock: Clock) -> tuple[Weights, Tree]:
         scale: Array = self.scale

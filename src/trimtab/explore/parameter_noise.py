@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trimtab.core.backend import jax, jnp
-from trimtab.core.fields import setting
+from trimtab.core.fields import Settings, setting
 from trimtab.core.protocols import Explorer
 from trimtab.core.types import Array, Clock, Metrics, Spec, Transition, Tree, Weights
 
@@ -35,6 +35,10 @@ class ParameterNoise(Explorer):
     check_every: int = setting(
         50, "Transitions between checks of the distance.", least=1, counts_steps=True
     )
+
+    @staticmethod
+    def implied(settings: Settings) -> dict[str, Any]:
+        return {"layer_norm": True} if settings.requested.get("parameter_noise.distance") else {}
 
     def init(self, weights: Weights, rng: np.random.Generator) -> ParameterNoiseState:
         # LayerNorm is left alone: it is what makes one σ suit every layer. So are the weights

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from trimtab.core import references
 from trimtab.core.backend import jax, jnp, optax
 from trimtab.core.errors import UsageError
-from trimtab.core.fields import Reference, setting
+from trimtab.core.fields import Reference, Settings, setting
 from trimtab.core.protocols import Layer, Learner
 from trimtab.core.types import Array, Tree
 from trimtab.nets.kernels import shortcuts
@@ -83,6 +83,13 @@ class Network:
     adam_epsilon: float = setting(1e-8, "Added to Adam's denominator.", above=0)
     columns: Columns | None = None
     """The part of the observation that this network sees, when some of it is privileged."""
+
+    @staticmethod
+    def implied(settings: Settings) -> dict[str, Any]:
+        """Let a schedule that the user names end at 0, if the learner is off-policy."""
+        typed = () if settings.on_policy else settings.typed
+        named = [k for k in typed if k.endswith(".rate_schedule") and settings[k] != "constant"]
+        return {name.replace("rate_schedule", "final_rate"): 0.0 for name in named}
 
     def __post_init__(self) -> None:
         if len(self.hidden) > MOST_DEPTH:

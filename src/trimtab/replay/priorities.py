@@ -1,12 +1,13 @@
 """Prioritized replay (Schaul et al. 2015) and its loss-adjusted form, LAP (Fujimoto 2020)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from trimtab.core.backend import jnp
-from trimtab.core.fields import setting
+from trimtab.core.fields import Settings, setting
 from trimtab.core.types import Array, Batch
 from trimtab.replay import sum_tree
 
@@ -34,16 +35,29 @@ class Priorities:
         False, "per: weight the actor's loss as well as the critic's.", idle_if={"kind": ["lap"]}
     )
 
+    @staticmethod
+    def implied(settings: Settings) -> dict[str, Any]:
+        if settings["priority.kind"] != "lap":
+            return {}
+        if settings.requested.get("critic.atoms"):  # LAP needs the loss that atoms replace.
+            return {"priority.kind": "none"}
+        return {"priority.alpha": 0.4}
+
+    @staticmethod
+    def refusals(settings: Settings) -> Iterator[str]:
+        if settings["priority.kind"] == "lap" and settings["critic.atoms"]:
+            yield "lap needs the Huber loss, which atoms replace. Use priority.kind = per."
+
     def init(self, rows: int, present: int) -> PriorityState:
-        """For this many rows, of which the first are there from the start."""
+        """Make the state for `rows` rows, of which the first `present` are already stored."""
         return PriorityState(sum_tree.filled(rows, present), np.float32(1))
 
     def add(self, state: PriorityState, numbers: Array, real: Array) -> PriorityState:
-        """New rows get the largest priority, and those that are not `real` none."""
+        """Give new rows the largest priority so far, or 0 if they are not `real`."""
         return state._replace(tree=sum_tree.assign(state.tree, numbers, real * state.largest))
 
     def pick(self, state: PriorityState, uniform: Array, progress: Array) -> tuple[Array, Array]:
-        """One row from each of B equal parts of the total priority, and its weight."""
+        """Draw a row from each of B equal parts of the total priority, and give its weight."""
         shares = (np.arange(len(uniform), dtype=np.float32) + uniform) / len(uniform)
         numbers, priorities = sum_tree.find(state.tree, shares)
         beta = self.beta + (self.final_beta - self.beta) * progress

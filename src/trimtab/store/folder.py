@@ -70,6 +70,7 @@ def read_config(path: Path) -> dict[str, Any]:
         if re.search(r"\[-?\d+, -?\d+\]", str(config.get("randomize"))):
             config.setdefault("randomize_whole", "none")
         config.pop(CREDENTIALS, None)
+        config.pop("preset_version", None)  # The values that it chose are all in the file.
     return config
 
 

@@ -1,6 +1,7 @@
 """Brings what an earlier release stored up to today's format, in memory."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -56,8 +57,10 @@ def upgraded_checkpoint(arrays: Arrays, header: dict[str, Any]) -> Arrays:
     return arrays
 
 
-def earlier_defaults(version: int, learner: type[Learner], preset: str, job: Job) -> dict[str, Any]:
-    """The defaults of a format that differ from today's, for the runs that its sweeps still lack.
+def earlier_defaults(
+    version: int, learner: type[Learner], preset: str, job: Job, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the defaults of a sweep's format that differ from today's, for its remaining runs.
 
     A run itself needs none of this, as its config holds every setting. A setting that is missing
     there takes its field's default, so that must be what the code did before the setting existed.
@@ -71,11 +74,18 @@ def earlier_defaults(version: int, learner: type[Learner], preset: str, job: Job
         earlier |= _SAC_FAST_1
     if preset == "fast" and learner.presets is TD3.presets and job.is_plain:
         earlier |= _TD3_FAST_1
+        if given.get("normalize_observations") is False:  # In raw units it drowns the values' loss.
+            earlier["critic.prediction"] = 0.0
     return earlier
 
 
+def without_later_rules(version: int, implied: dict[str, Any]) -> dict[str, Any]:
+    """Drop the implied values that a sweep of this format did not have."""
+    return {name: value for name, value in implied.items() if version >= 2 or name != "eval_every"}
+
+
 def _bin_moments(arrays: Arrays, header: dict[str, Any]) -> Arrays:
-    """Format 1 kept a plain mean and variance of observations, for an agent or for each group."""
+    """Upgrade format 1, which kept a plain mean and variance for an agent or for each group."""
     upgraded = dict(arrays)
     for name in arrays:
         if match := re.fullmatch(r"(agent/moments/(?:\d+/)?)blocks", name):
@@ -111,4 +121,4 @@ def _add_stages(arrays: Arrays, header: dict[str, Any]) -> Arrays:
 
 
 _CHECKPOINT_UPGRADES = (_bin_moments, _add_stages)
-"""From format 1 to 2, and so on."""
+"""The first upgrades format 1 to 2, and so on."""

@@ -12,7 +12,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from trimtab.config.request import Config, SetBy
+from trimtab.config.request import Config
 from trimtab.config.schema import plain_name, settings_of
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import setting
@@ -137,9 +137,8 @@ class SweepPlan:
             for table in tables:
                 place = place.setdefault(table, {})
             place[key] = value
-        config = Config.of_settings(written, self.file.parent, {})
-        is_earlier = self.defaults < FORMATS["sweep"]
-        return config.under(SetBy.STORED, {"preset_version": self.defaults} if is_earlier else {})
+        defaults = written.pop("preset_version", self.defaults)  # Sweeps of 0.2.0 could name it.
+        return replace(Config.of_settings(written, self.file.parent, {}), defaults=defaults)
 
     def require_one_task(self) -> None:
         """A search ranks its trials, so all must be evaluated alike."""

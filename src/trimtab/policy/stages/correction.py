@@ -1,10 +1,13 @@
 """Makes the network's output a bounded correction to the user's own controller."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from trimtab.core.errors import UsageError
-from trimtab.core.fields import setting
+from trimtab.core.fields import Settings, setting
 from trimtab.core.types import Array, namespace
+from trimtab.spaces.actions import Bounds
 from trimtab.spaces.stage import FROM_ACTIONS, Stage, State
 
 
@@ -27,6 +30,18 @@ class Correction(Stage):
     switch = "residual"
     takes_baseline = True
 
+    @staticmethod
+    def implied(settings: Settings) -> dict[str, Any]:
+        """Start as the baseline, and with a memory, as the network cannot see its inner state."""
+        return {"memory": True, "actor.output_scale": 0.0} if settings["residual"] else {}
+
+    @staticmethod
+    def refusals(settings: Settings) -> Iterator[str]:
+        if settings["residual"] and settings["action_repeat"] > 1:
+            yield "residual needs action_repeat = 1, as the baseline acts at every step."
+        if settings["residual"] and "actor.output_scale" not in settings:
+            yield "residual needs an algorithm with an actor, such as auto, td3 or ppo."
+
     @property
     def sizes(self) -> dict[str, int]:
         return {"baseline": self.bounds.size}
@@ -36,6 +51,10 @@ class Correction(Stage):
         return (FROM_ACTIONS,) * self.bounds.size
 
     def check(self) -> None:
+        if not isinstance(self.bounds, Bounds):
+            raise UsageError("residual needs actions that are one Box.")
+        if self.bounds.is_whole:
+            raise UsageError("residual needs a Box of floats: rounding would pass its limit.")
         if not 0 < self.residual_limit <= 1:
             raise UsageError(f"residual_limit should be a share, got {self.residual_limit}.")
 
