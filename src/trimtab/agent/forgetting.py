@@ -13,13 +13,13 @@ from trimtab.core.types import Array, Batch
 from trimtab.spaces.stage import FROM_ACTIONS
 
 EVERY = 3
-"""One row in this many loses the trends of its observation too, which betray past actions."""
+"""One row in this many also loses the trends of its readings, which reveal past actions."""
 
 
 @dataclass(frozen=True)
 class Forgetting:
     sources: tuple[int, ...]
-    """For each number of a frame, as `Interface.sources` gives them."""
+    """The column that each number of a frame is made of; see `Interface.sources`."""
 
     def __call__(self, batch: Batch) -> Batch:
         """Return the raw rows with some features taken from the row before."""

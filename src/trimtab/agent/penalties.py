@@ -15,20 +15,20 @@ from trimtab.core.types import Array, Transition, Tree, clip
 from trimtab.spaces.signals import Limit
 
 TRAVEL_COST = 2.0
-"""Of moving an action by half its range, at a smoothness of 1."""
+"""The cost of moving an action by half its range, at a smoothness of 1."""
 CORRECTION_COST = 0.5
-"""Of a residual at its bound. Where the critic sees no clear gain, the baseline is left alone."""
+"""The cost of the largest correction, which leaves the baseline alone where gains are unclear."""
 TOLERATED = 0.003
 """The share of exploring steps that may breach a limit. Noise-free ones breach less often."""
 LEAST, FIRST, MOST = 0.5, 3.0, 30.0
-"""The cost of a breach."""
+"""The lowest, first and highest cost of a breach."""
 
 
 class Multipliers(NamedTuple):
     """A Lagrange multiplier for each of L limits."""
 
     share: Array
-    """[L] of recent steps that breached it."""
+    """[L] the share of recent steps that breached each limit."""
     log_cost: Array
 
 
@@ -36,10 +36,10 @@ class Multipliers(NamedTuple):
 class Penalties:
     smoothness: float
     last_action: slice
-    """Where a frame holds it."""
+    """The columns of a frame that hold the last action."""
     limits: tuple[Limit, ...]
     numbers: int
-    """Those of one frame."""
+    """How many numbers a frame has."""
     is_residual: bool
     patience: float
     """The transitions in which a multiplier can grow by a factor of e."""
@@ -59,7 +59,7 @@ class Penalties:
         return Multipliers(share, jnp.clip(log_cost, math.log(LEAST), math.log(MOST)))
 
     def charged(self, state: Tree, rows: Transition, is_standardized: bool) -> Transition:
-        """Single steps, less what they cost."""
+        """Subtract each single step's costs from its reward."""
         cost = jnp.zeros_like(rows.reward)
         unit = 1 if is_standardized else abs(rows.reward - rows.reward.mean()).mean()
         if self.smoothness:
@@ -80,7 +80,7 @@ class Penalties:
         return stacked[..., stacked.shape[-1] - self.numbers :]
 
     def _excess(self, rows: Transition) -> Array:
-        """[L, ...] 0 where a limit is kept."""
+        """Return how far [L, ...] each row is beyond each limit, or 0 where it keeps it."""
         frames = self._newest(rows.next_observation)
         beyond = jnp.stack([limit.excess(frames, rows.info) for limit in self.limits])
         return jnp.where((beyond > 0) & (rows.position >= 0), beyond, 0)

@@ -1,4 +1,4 @@
-"""Puts an environment through the trials, and gathers the findings."""
+"""Runs `trimtab check`: puts an environment through trials, and gathers the findings."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -43,11 +43,11 @@ class Checkup:
     steps_per_second: float | None = None
     random_return: float | None = None
     midpoint_return: float | None = None
-    """The returns are None where no episode ended in the time."""
+    """Either return is None if no episode ended in the time allowed."""
 
 
 def check(source: Source, seconds: float) -> Checkup:
-    """Plays random actions for that long, and midpoint actions too."""
+    """Play random actions for that long, and midpoint actions too, and report what is wrong."""
     result = Checkup()
     bounds = {name: getattr(source, name) or to for name, to in usual_bounds(source.env).items()}
     source = replace(source, workers=0, loop="host", refuses_masks=True, **bounds)

@@ -45,7 +45,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Around code that takes a file's content at its word."""
+    """Turn the errors of code that trusts a file's content into a UsageError that names it."""
     try:
         yield
     except TrimtabError:
@@ -89,7 +89,7 @@ def _replace(new: Path, path: Path) -> None:
 
 
 def discard(path: Path) -> None:
-    """Deletes a spent file. Windows refuses while it is open, so a later call has to do it."""
+    """Delete a spent file. Windows refuses while it is open, so a later call has to do it."""
     with suppress(PermissionError):
         path.unlink(missing_ok=True)
 
@@ -138,7 +138,7 @@ def load_tensors(
 
 
 def _other_kind(path: Path) -> str | None:
-    """What a file of another library is, by its name or its members' names. None is unpacked."""
+    """Name the kind of a foreign file from its suffix or its zip members, without unpacking it."""
     with suppress(OSError, zipfile.BadZipFile, ValueError), zipfile.ZipFile(path) as archive:
         names = {name.rpartition("/")[2] for name in archive.namelist()}
         if "_stable_baselines3_version" in names or {"data", "policy.pth"} <= names:

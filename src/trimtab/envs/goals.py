@@ -47,7 +47,7 @@ class GoalTask:
         self._info_keys: tuple[str, ...] = ()
 
     def info_needed(self) -> tuple[str, ...]:
-        """All the numbers in `info` if the functions read any, as they may read others later."""
+        """List the numbers of `info` to keep: all, if the functions read any, as that may vary."""
         observation, info = self._first_step()
         spy = _Spy(info or {})
         for name, function in self._functions.items():
@@ -58,7 +58,7 @@ class GoalTask:
         return tuple(name for key, shape in self._info.items() for name in _elements(key, shape))
 
     def goals(self, simulators: Simulators) -> Goals:
-        """Checks the functions against steps of the simulators, which must log `info_needed`."""
+        """Check the functions against the simulators, which must log `info_needed`."""
         self._info_keys = simulators.description.info_keys
         frames, rewards, ended, info = _trial(simulators)
         achieved, desired = (frames[:, span] for span in self._spans)
@@ -100,7 +100,7 @@ class GoalTask:
         return result[0], result[4]
 
     def _try_whole_batches(self, achieved: np.ndarray, desired: np.ndarray) -> None:
-        """Many functions take one goal only, or give one answer for a whole batch."""
+        """Find which functions answer a batch correctly. Many take only one goal at a time."""
         for name, function in self._functions.items():
             singly = self._call(name, achieved, desired, np.zeros((len(achieved), 0)))
             with suppress(Exception):
@@ -180,7 +180,7 @@ class _Spy(dict[str, Any]):
 
 
 class _Kept(dict[str, Any]):
-    """An `info` that never passes off an entry that was not kept as one that was absent."""
+    """An `info` that raises for an entry that replay did not keep, rather than call it absent."""
 
     def __missing__(self, key: str) -> NoReturn:
         raise LookupError(f"info[{key!r}] is not kept: it must be numbers, there at every step")
@@ -190,7 +190,7 @@ class _Kept(dict[str, Any]):
 
 
 def apart_from(env: Any, interface: Interface) -> Any:
-    """What to ask about goals for a live instance: itself, or a copy if asking changes it."""
+    """Return the live instance to ask about goals, or a copy if asking would change it."""
     if not _is_moved_by(env, env, interface):
         return env
     with suppress(Exception):
@@ -203,7 +203,7 @@ def apart_from(env: Any, interface: Interface) -> Any:
 
 
 def _is_moved_by(asked: Any, env: Any, interface: Interface) -> bool:
-    """Whether judging a goal as reached changes the one that the next step shows."""
+    """Tell whether judging a goal as reached changes the goal that the next step shows."""
     action = interface.bounds.decode(np.zeros(interface.bounds.sent_size))
 
     def moves(seed: int, names: tuple[str, ...]) -> bool:

@@ -24,7 +24,7 @@ class Trajectory(NamedTuple):
     """[T, K] the numbers chosen from `info`."""
 
     def equals(self, other: "Trajectory") -> bool:
-        """As far as both went, since a slow one is cut by the clock."""
+        """Compare two episodes over the steps that both took, as the clock may cut a slow one."""
         steps = min(len(self.rewards), len(other.rewards))
         same_end = len(self.rewards) == len(other.rewards) or not (self.ended and other.ended)
         return (
@@ -43,7 +43,7 @@ class Trajectory(NamedTuple):
 
 
 class Played(NamedTuple):
-    """A row for each episode."""
+    """The results of `play`, with a row for each episode."""
 
     returns: np.ndarray
     lengths: np.ndarray

@@ -17,7 +17,7 @@ class Remakable(Protocol):
     """Simulators whose environments can be replaced."""
 
     def remake(self, indices: list[int], changes: dict[str, Any]) -> None:
-        """Before a reset. It does nothing to those that already have these `env_kwargs`."""
+        """Make these environments anew before their reset, unless they have these `env_kwargs`."""
 
 
 @dataclass

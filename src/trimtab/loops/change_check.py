@@ -14,18 +14,18 @@ from trimtab.envs.remaking import Remakable
 from trimtab.envs.simulators.base import Outcome, Simulators
 
 MOST_STEPS, MOST_NUMBERS = 2_000, 2**16
-"""Of one episode."""
+"""The most steps, and the most numbers, that are kept of one episode."""
 INSTANCE_STEPS = 8
-"""Of one episode on an instance, which may be a real plant."""
+"""The most steps to replay of an episode on an instance, which may be a real plant."""
 ROUNDING = 1e-4
 """On another machine, differences that creep up to this share are put down to rounding."""
 _MIXED = 0
-"""The tag of episodes from several machines."""
+"""The machine's tag when the kept episodes come from several machines."""
 _NAMES = ("first", "last", "running")
 
 
 def packed(value: Any) -> np.ndarray:
-    """As JSON, for a checkpoint."""
+    """Encode a value as JSON in an array of bytes, which a checkpoint can hold."""
     return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
@@ -41,13 +41,13 @@ class Sample:
     frames: list[np.ndarray]
     actions: list[np.ndarray] = field(default_factory=list)
     results: list[tuple[float, bool, bool]] = field(default_factory=list)
-    """The reward, terminated and truncated."""
+    """The reward, terminated and truncated of each step."""
     changes: np.ndarray = field(default_factory=lambda: packed({}))
-    """To the environment's arguments."""
+    """The changes to the environment's arguments that the episode began with."""
 
     @property
     def table(self) -> np.ndarray:
-        """[steps + 1, F + 3]"""
+        """The readings and results as one array [steps + 1, F + 3]."""
         return np.column_stack([self.frames, np.array([(0, 0, 0), *self.results], float)])
 
     def add(self, action: np.ndarray, outcome: Outcome) -> None:
@@ -57,7 +57,7 @@ class Sample:
 
 
 def replayed(simulators: Simulators, seed: int, actions: list[np.ndarray]) -> np.ndarray:
-    """The table of a `Sample`, as far as the episode goes now."""
+    """Play these actions again, and return the table that a `Sample` of them would have."""
     sent = [np.tile(action, (simulators.count, 1)) for action in actions]
     episode = play(simulators, [seed], lambda step, _: sent[step], len(sent), record=True).first
     ends = np.zeros((len(episode.frames), 2))
@@ -66,7 +66,7 @@ def replayed(simulators: Simulators, seed: int, actions: list[np.ndarray]) -> np
 
 
 def differs(then: np.ndarray, now: np.ndarray, tolerance: float = 0.0) -> bool:
-    """Rounding errors take time to grow, whereas an edit shows soon or all at once."""
+    """Tell an edit, which shows soon or all at once, from rounding errors that grow slowly."""
     steps, sizes = min(len(then), len(now)), abs(then).max(0)
     errors = (abs(now[:steps] - then[:steps]) / (sizes + 1e-6 * sizes.max() + 1e-300)).max(1)
     for step in np.flatnonzero(errors > tolerance)[:1]:
@@ -110,8 +110,7 @@ class ChangeCheck:
             self._machine = _MIXED
 
     def sees_a_change(self, simulators: Simulators, is_fresh: bool, repeats: bool) -> bool:
-        """Replays the episodes. One that comes out differently proves a change only where chance
-        can be ruled out.
+        """Replay the kept episodes, and tell whether one differs where chance is ruled out.
 
         `is_fresh` says that the simulators are newly made, and `repeats` that a short trial has
         repeated on them.

@@ -31,7 +31,7 @@ class EpisodeRunner:
         seed: int,
         outside: Callable[..., Any] = operator.call,
     ) -> None:
-        """`outside` makes each call to the simulators. The run can be saved during any."""
+        """Make each call to the simulators through `outside`, during which the run can be saved."""
         self._outside, self.change_check = outside, ChangeCheck()
         self.simulators, self._seed, count = simulators, seed, simulators.count
         self._interface = simulators.description.interface
@@ -44,11 +44,11 @@ class EpisodeRunner:
         # Resets wait for the next step, so that the simulators can be borrowed between episodes.
         self._waiting = list(range(count))
         self._behind: np.ndarray | None = None
-        """[E] those that have yet to make this step, after a failure."""
+        """[E] the simulators that have yet to make this step, after a failure."""
         self.first_endings: list[Ending] = []
         """How the first episodes of environment 0 ended."""
         self.changes: dict[str, Any] = {}
-        """To the `env_kwargs` of the episodes that have yet to begin."""
+        """The changes to `env_kwargs` for episodes that have yet to begin."""
         self._began_with = [self.changes] * count
 
     def change(self, env_kwargs: dict[str, Any]) -> None:
@@ -59,7 +59,7 @@ class EpisodeRunner:
         self.changes = self.changes | json.loads(text)
 
     def start_episodes(self) -> None:
-        """Those that are due."""
+        """Reset the simulators whose last episode has ended."""
         if self._waiting:
             seeds = self._seeds(self._waiting)
             self._apply_changes()
@@ -98,13 +98,13 @@ class EpisodeRunner:
         return self._finish(ended, outcome) if np.count_nonzero(ended) else None
 
     def abandon(self, failure: EpisodeFailure) -> None:
-        """Ends the failed episodes at their last good step, and never starts them again."""
+        """End the failed episodes at their last good step, and never start them again."""
         failed = np.isin(range(self.simulators.count), list(failure.causes))
         self._episode[failed & (self.position <= 0)] += self.simulators.count
         self.cut(failed)
 
     def cut(self, chosen: np.ndarray) -> None:
-        """Ends the chosen [E] episodes. Their last rows keep their next state's value."""
+        """End the chosen [E] episodes as if they were truncated."""
         self._episode[chosen & (self.position > 0)] += self.simulators.count
         self.position[chosen] = 0
         self._totals = self._totals.without(chosen)
@@ -125,7 +125,7 @@ class EpisodeRunner:
         }
 
     def restore(self, saved: dict[str, np.ndarray]) -> int:
-        """Replays the saved episodes. Returns how many came out differently, and were cut."""
+        """Replay the saved episodes. Return how many came out differently, and were cut."""
         self.observation[...] = saved["observation"]
         self.position[...] = saved["position"]
         self._episode[...] = saved["episode"]

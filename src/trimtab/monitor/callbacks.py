@@ -26,7 +26,7 @@ class Live(Protocol):
 
     latest_metrics: dict[str, float]
     own_numbers: dict[str, list[float]]
-    """The sum and the count of each that a callback has logged since the last row."""
+    """The sum and the count of each number that a callback has logged since the last row."""
 
     @property
     def env_kwargs(self) -> dict[str, Any]: ...
@@ -59,11 +59,11 @@ class Event:
         return dict(self._run.env_kwargs)
 
     def policy(self) -> AnyPolicy:
-        """A copy of the policy as it is now."""
+        """Return a copy of the policy as it is now."""
         return self._run.policy()
 
     def log(self, **numbers: float) -> None:
-        """The mean of each goes into the next row of metrics.csv, as own.NAME."""
+        """Log numbers. The mean of each goes into the next row of metrics.csv, as own.NAME."""
         for name, value in numbers.items():
             is_number = np.size(value) == 1 and np.asarray(value).dtype.kind in "biuf"
             if not (re.fullmatch(r"[\w./]+", name) and is_number):
@@ -72,7 +72,7 @@ class Event:
             total[:] = total[0] + np.asarray(value, float).item(), total[1] + 1
 
     def set_env(self, **env_kwargs: Any) -> None:
-        """Each training episode that begins from now on is made with these arguments."""
+        """Make each training episode that begins from now on with these arguments."""
         self._run.set_env(env_kwargs)
 
 
@@ -123,7 +123,7 @@ class Listener:
 
 @dataclass(frozen=True)
 class Callbacks:
-    """Who is told of a run, and who may stop it."""
+    """Everything that is told of a run's progress, or that may stop it."""
 
     display: Display
     callback: Callback | None

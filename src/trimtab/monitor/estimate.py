@@ -23,7 +23,7 @@ LEAST_UPDATES = 2_000
 
 class Estimate(NamedTuple):
     estimated_return: float | None
-    """None where there is no figure to trust."""
+    """The policy's expected return, or None where there is no figure to trust."""
     logged_return: float
     stray: float
     """The root mean square of the distance to the logged actions, as a share of their range."""
@@ -45,7 +45,7 @@ class Estimator:
     def __init__(
         self, value: Valuer, interface: Interface, held_out: Sequence[Recording], doubt: str
     ) -> None:
-        """`doubt` is why the data can support no estimate, or empty."""
+        """Prepare the held-out rows. `doubt`, unless empty, is why they support no estimate."""
         self._value, self._doubt = value, doubt
         self._interface, self._episodes = interface, len(held_out)
         self._frames = np.concatenate([each.frames for each in held_out])

@@ -32,7 +32,7 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     successes: list[bool | None]
-    """None where the task did not report success."""
+    """Whether each episode succeeded, or None where the task did not say."""
     seeds: list[int]
     capped: list[bool]
     """Whether the episode was cut at `eval_max_steps`."""
@@ -49,7 +49,7 @@ class Evaluation:
     breaches: list[int]
     """The steps that ended beyond a limit. Empty if there are no limits."""
     traces: list[Trace]
-    """Empty unless they were asked for."""
+    """Every step of each episode, if traces were asked for."""
 
     @property
     def mean(self) -> float:
@@ -85,12 +85,12 @@ class Evaluation:
 
     @property
     def success_rate(self) -> float | None:
-        """An episode that says nothing counts as a failure, unless none says anything."""
+        """The share of successes, or None if no episode says. A silent episode counts as failed."""
         silent = all(success is None for success in self.successes)
         return None if silent else fmean(map(bool, self.successes))
 
     def scrubbed(self, settings: Mapping[str, Any]) -> "Evaluation":
-        """Without these settings' credentials in its errors."""
+        """Return a copy whose errors hide the credentials in these settings."""
         return replace(self, errors=[secrets.scrubbed(text, settings) for text in self.errors])
 
     @classmethod

@@ -16,7 +16,7 @@ from trimtab.spaces.observations import figure
 from trimtab.spaces.signals import Limit, Signal, Signals, action_names
 
 BAND, TAIL, SHORTEST = 0.05, 0.1, 10
-"""Of a step's size; of the time until the next; and the fewest steps in that time."""
+"""The settling band and the offset's window, as shares of a step, and its fewest samples."""
 LEAST_START = 0.25
 """An episode begins with no step if its first error is below this share of the peak."""
 MOST_LISTED = 24
@@ -28,7 +28,7 @@ class Trace:
 
     seed: int
     steps: np.ndarray
-    """Of the simulator, which differ from decisions under `action_repeat`."""
+    """The simulator's step numbers, which differ from decisions under `action_repeat`."""
     observations: dict[str, np.ndarray]
     actions: dict[str, np.ndarray]
     rewards: np.ndarray
@@ -60,10 +60,10 @@ class Trace:
 
 
 class Response(NamedTuple):
-    """Medians over the steps of a target. None where it never stayed put."""
+    """Median figures over the steps of a target. Each is None if the target never held still."""
 
     overshoot: float | None
-    """As a share of the step."""
+    """How far the signal passes its target, as a share of the step."""
     settling_time: float | None
     """Steps until the error stays within `BAND` of the step. None if it mostly never does."""
     offset: float | None
@@ -94,7 +94,7 @@ def responses(traces: Sequence[Trace]) -> dict[tuple[str, str | float], Response
 
 
 def travel(traces: Sequence[Trace]) -> dict[str, float]:
-    """How far each action moves in an episode, in its own units."""
+    """Return how far each action moves in an episode, in its own units."""
     return {
         name: float(np.mean([abs(np.diff(t.actions[name].astype(float))).sum() for t in traces]))
         for name in traces[0].actions
@@ -102,7 +102,7 @@ def travel(traces: Sequence[Trace]) -> dict[str, float]:
 
 
 def figure_rows(traces: Mapping[str, Sequence[Trace]]) -> list[list[str]]:
-    """A row for each figure of the responses and the travel: its name, and each controller's."""
+    """Make a table row for each figure: its name, and then its value for each controller."""
     rows = defaultdict(list)
     forms = {"overshoot": "{:.1%}", "settling time": "{:,.0f} steps", "offset": "{:.3g}"}
     for episodes in traces.values():
@@ -117,7 +117,7 @@ def figure_rows(traces: Mapping[str, Sequence[Trace]]) -> list[list[str]]:
 
 
 def as_csv(traces: Mapping[str, Sequence[Trace]]) -> bytes:
-    """By the name of the controller."""
+    """Write the traces of each named controller as one CSV table."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for controller, episodes in traces.items():

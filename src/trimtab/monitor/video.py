@@ -20,11 +20,11 @@ from trimtab.policy.loaded import AnyPolicy
 
 Screen = Callable[[np.ndarray], None]
 GIF_BYTES = 2**30
-"""A GIF is put together in memory."""
+"""The limit on a GIF's frames, which are put together in memory."""
 
 
 class VideoRecorder:
-    """An environment that draws."""
+    """Plays a policy in an environment that draws itself."""
 
     def __init__(self, source: Source) -> None:
         source = replace(source.usual(), workers=0, loop="host")
@@ -35,7 +35,7 @@ class VideoRecorder:
         self._rate: float = rate / source.action_repeat
 
     def screen(self, path: Path | None) -> AbstractContextManager[Screen | None]:
-        """A video file, or a window. Unity has one of its own."""
+        """Open a video file, or with no path a window. Unity has a window of its own."""
         if isinstance(self._env, TeamAdapter):
             return nullcontext()
         return _video(path, self._rate) if path else _window(self._rate)
@@ -84,7 +84,7 @@ def _window(frames_per_second: float) -> Iterator[Screen]:
 
 @contextmanager
 def _video(path: Path, frames_per_second: float) -> Iterator[Screen]:
-    """The file appears when it is whole."""
+    """Give a function that adds a picture to the video. The file appears once it is whole."""
     kind = path.suffix.lower()
     if kind not in (".mp4", ".gif"):
         raise UsageError(f"{path} should end in .mp4 or .gif, which chooses the format.")

@@ -23,7 +23,7 @@ MOST_PANELS, MAP_SIDE = 24, 60
 def from_checkpoint(
     folder: Path, dimensions: Sequence[int] | None, play: bool, trust: bool
 ) -> Iterator[Plot]:
-    """`dimensions` are those of the map. With `play`, the run's environment is imported and run."""
+    """Draw the plots, with a map over `dimensions`. With `play`, run the environment too."""
     if not (folder / LATEST).exists():
         yield Plot("policy", "The policy", "The run has saved no checkpoint yet.")
         return
@@ -88,13 +88,13 @@ def _origins(interface: Interface) -> np.ndarray:
 
 
 def _unit_actions(policy: Policy, states: np.ndarray) -> np.ndarray:
-    """For Wolpertinger, the actor's point."""
+    """Return the network's outputs [N, A], which for Wolpertinger are the actor's points."""
     actions: np.ndarray = forward(policy.layers, policy.weights, states.astype(np.float32))
     return actions.clip(-1, 1)
 
 
 def _in_box(policy: Policy, actions: np.ndarray) -> np.ndarray:
-    """With one number for each discrete choice, in place of its scores."""
+    """Replace the scores of each discrete choice by one number in [-1, 1]."""
     bounds = policy.interface.bounds
     return bounds.box.encode(bounds.values(actions)) if isinstance(bounds, Mixed) else actions
 

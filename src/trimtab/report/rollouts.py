@@ -31,12 +31,12 @@ class Rollouts(NamedTuple):
     actions: np.ndarray
     """[N, A] in [-1, 1] units."""
     predicted: np.ndarray
-    """Values of some of the steps, in the environment's reward units."""
+    """The critic's values for some of the steps, in the environment's reward units."""
     real: np.ndarray
 
 
 def replay_states(folder: Path, interface: Interface) -> np.ndarray | None:
-    """A sample [N, D] of the public numbers, if the run keeps a replay."""
+    """Return a sample [N, D] of the public numbers in replay, if the run keeps one."""
     pieces, samples = sorted(folder.glob("checkpoint/replay-*.safetensors")), []
     for path in pieces[:: len(pieces) // MOST_PIECES + 1]:
         with suppress(OSError), safetensors.safe_open(path, "numpy") as file:  # It may be training.
@@ -50,7 +50,7 @@ def replay_states(folder: Path, interface: Interface) -> np.ndarray | None:
 
 @as_guest()
 def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
-    """Imports the code that the run's config names, if the user trusts it."""
+    """Play fresh episodes beside the critic. This imports the run's code, if that is trusted."""
     with ExitStack() as stack:
         place = RunFolder(folder)
         opened = open_job(stored_config(folder, {}, trust), place, place.config(), True, stack)

@@ -1,4 +1,4 @@
-"""Where a flat observation keeps what."""
+"""The places of numbers and pictures in a flat observation."""
 
 import math
 from dataclasses import dataclass
@@ -27,20 +27,20 @@ class Layout:
         return self.privileged + self.numbers
 
     def public(self, stacked: Array) -> Array:
-        """[..., D], with or without its pictures, less the privileged numbers."""
+        """Drop the privileged numbers from observations [..., D], with or without pictures."""
         return _flat(self._frames(stacked)[..., self.privileged :]) if self.privileged else stacked
 
     def secret(self, stacked: Array) -> Array:
-        """The privileged numbers alone."""
+        """Return only the privileged numbers of observations [..., D]."""
         return _flat(self._frames(stacked)[..., : self.privileged])
 
     def split(self, stacked: Array) -> tuple[Array, Array]:
-        """[..., D] -> the numbers of all frames, and pixels [..., stack, P]."""
+        """Split observations [..., D] into the numbers of all frames and pixels [..., stack, P]."""
         frames = self._frames(stacked)
         return _flat(frames[..., : self.all_numbers]), frames[..., self.all_numbers :]
 
     def set_apart(self, rows: Transition) -> Transition:
-        """The rows with their pictures moved out of the observations, as bytes."""
+        """Move the rows' pictures out of their observations, as bytes."""
         if not self.pictures:
             return rows
         numbers, pixels = self.split(rows.observation)

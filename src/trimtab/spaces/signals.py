@@ -17,17 +17,17 @@ MOST_NAMED = 10_000
 @dataclass(frozen=True)
 class Signal:
     name: str
-    """As it is shown, with any unit."""
+    """The name to show, with any unit."""
     column: int
-    """In a frame, or among the numbers that are read from `info`."""
+    """The signal's place in a frame, or among the numbers that are read from `info`."""
     in_info: bool = False
     origin: float = 0.0
     choices: tuple[int, ...] = ()
-    """What its columns stand for, if it is one-hot."""
+    """The values that the signal's columns stand for, if it is one-hot."""
     spellings: tuple[str, ...] = ()
 
     def offset(self, frames: Array, info: Array) -> Array:
-        """[..., F], [..., K] -> [...], less the origin."""
+        """Read the signal [...], less its origin, from frames [..., F] or info [..., K]."""
         source = info if self.in_info else frames
         if not self.choices:
             return source[..., self.column]
@@ -44,7 +44,7 @@ class Limit:
     bound: float
 
     def excess(self, frames: Array, info: Array) -> Array:
-        """[...] above 0 where it is breached, and NaN where `info` lacks the number."""
+        """Return a number [...] that is above 0 at a breach, and NaN where `info` lacks it."""
         beyond = self.signal.offset(frames, info) - (self.bound - self.signal.origin)
         return beyond if self.is_upper else -beyond
 
@@ -60,14 +60,14 @@ class Signals:
         true_values: Mapping[int, str] | None = None,
         is_in_info: Callable[[str], bool] = lambda key: False,
     ) -> None:
-        """`true_values` has the keys of `info` that stand for noisy numbers, by their places."""
+        """Name the numbers. `true_values` maps a noisy one's place to its key in `info`."""
         self._is_in_info = is_in_info
         self.observed = _observed(interface, names)
         self.info_keys = list(info_keys)
         self._true_values = true_values or {}
 
     def find(self, name: str) -> Signal:
-        """An exact name wins, even in `info`, as `v` and `V` may be a speed and a voltage."""
+        """Look a name up. An exact one wins, even in `info`: `v` and `V` may be two signals."""
         name = name.strip()
         key = name.removeprefix("info.")
         if (place := self._place(name)) is not None:
@@ -82,7 +82,7 @@ class Signals:
         return Signal(f"info.{key}", self.info_keys.index(key), in_info=True)
 
     def _place(self, name: str) -> int | None:
-        """Among the observed numbers. A full name wins over a short one, and that over the rest."""
+        """Find an observed number by its full name, or else by ever looser spellings."""
         rules: list[Callable[[Signal], bool]] = [
             lambda signal: name == signal.name,
             lambda signal: name in signal.spellings,
@@ -101,7 +101,7 @@ class Signals:
         return None
 
     def limits(self, text: str) -> list[Limit]:
-        """From `x < 3`, `x >= 1` or `1 < x < 3`."""
+        """Parse the limits in a text such as `x < 3`, `x >= 1` or `1 < x < 3`."""
         parts = re.split(r"([<>])=?", text.replace("≤", "<").replace("≥", ">"))
         found = []
         for left, sign, right in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
@@ -162,7 +162,7 @@ def _require_count(setting: str, names: Sequence[str], count: int) -> None:
 
 
 def _plain(name: str) -> str:
-    """With an underscore for a space, and no quotes or spaces at brackets."""
+    """Replace spaces in a name by underscores, and drop quotes and spaces at brackets."""
     return re.sub(r"\s+", "_", re.sub(r"\s*([\[(])[\s'\"]*|[\s'\"]*([\])])", r"\1\2", name))
 
 

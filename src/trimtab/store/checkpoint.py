@@ -38,12 +38,12 @@ class Checkpoint:
         return (self.folder / STATE).exists()
 
     def digest(self) -> bytes | None:
-        """Changes with every save that changes the checkpoint."""
+        """Return a hash that changes with every save that changes the checkpoint."""
         state = self.folder / STATE
         return hashlib.sha256(state.read_bytes()).digest() if state.exists() else None
 
     def save(self, arrays: dict[str, Any], header: dict[str, Any], rows: Tree, tick: int) -> None:
-        """`rows` is a ring [ticks, E, ...] to which `tick` ticks have been written, or None."""
+        """Save arrays, and any ring of `rows` [ticks, E, ...] that has had `tick` writes."""
         pieces = [] if rows is None else self._save_rows(rows, tick)
         save_tensors(self.folder / STATE, "checkpoint", arrays, {**header, "pieces": pieces})
         self._pieces = pieces
@@ -74,7 +74,7 @@ class Checkpoint:
         return rows
 
     def read_rows(self) -> dict[str, np.ndarray]:
-        """The ring's fields [ticks, E, ...] by name, oldest first."""
+        """Return the ring's fields [ticks, E, ...] by name, oldest first."""
         self.load()
         pieces = [load_tensors(self._path(*piece), "replay")[0] for piece in self._pieces]
         names = pieces[0] if pieces else ()
@@ -127,7 +127,7 @@ def _write_window(rows: Tree, window: Tree, start: Array, stop: Array) -> Tree:
 
 
 def stored_reading(folder: Path) -> Interface | None:
-    """How the run in this folder, or the first of its seeds, has read observations so far."""
+    """Return the interface that the run in this folder, or its first seed, has used so far."""
     if folder.is_file():
         return stored_interface(folder)
     for place in folder, *sorted(folder.glob("seed-*")):

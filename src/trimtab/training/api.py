@@ -57,7 +57,7 @@ class Run:
     """A run folder, or one policy file."""
 
     def __init__(self, path: PathLike, *, trust: bool = False) -> None:
-        """With `trust`, code that the folder names may run even if you have never named it."""
+        """Open it. With `trust`, code that the folder names may run even if you never named it."""
         self._trust = trust
         self.path = Path(path).expanduser().absolute()
         self._file = self.path if self.path.is_file() else None
@@ -155,7 +155,7 @@ class Run:
         env_kwargs: dict[str, Any] | None = None,
         trace: bool = False,
     ) -> Evaluation:
-        """The run's baseline, or another, on the episodes that `evaluate` plays."""
+        """Play the run's baseline, or another, on the episodes that `evaluate` plays."""
         first = self.seeds[0]._with_objects(self._settings)
         run, source = evaluation_job(first, episodes, seed, env, env_kwargs)
         if baseline is None:
@@ -177,11 +177,11 @@ class Run:
         return self._critic[1](observation, action)
 
     def transitions(self) -> dict[str, Any]:
-        """Replay as raw arrays: one environment's steps in order, and then the next one's."""
+        """Return replay as raw arrays: one environment's steps in order, then the next one's."""
         return transitions(self.path)
 
     def _trained(self) -> list["Run"]:
-        """`seeds`, if each has a policy. It warns of those that are unfinished."""
+        """Return `seeds` if each has a policy, with a warning for any that are unfinished."""
         runs = self.seeds
         if runs != [self] and (text := self._unfinished()):
             if not all((run.path / LATEST).exists() for run in runs):
@@ -199,14 +199,14 @@ class Run:
         return f"These seeds are unfinished: {', '.join(states)}. {way}." * bool(states)
 
     def _with_objects(self, settings: dict[str, Any]) -> "Run":
-        """Remembers what the folder cannot name, or what an evaluation is to watch."""
+        """Keep the settings that the folder cannot name, or that an evaluation is to watch."""
         names = ("env", "eval_env", "wrappers", "candidates", "baseline", *WATCHED)
         self._settings |= {name: settings[name] for name in names if name in settings}
         return self
 
 
 def _run_of(file: Path) -> Path | None:
-    """The folder of the run that keeps this policy, which knows its environment."""
+    """Find the run folder that keeps this policy file, as that knows its environment."""
     folder = file.parent.parent if file.parent.name == "policies" else file.parent
     is_kept = file.name in (LATEST, BEST) or folder != file.parent
     return folder if is_kept and (folder / CONFIG).is_file() else None
@@ -215,7 +215,7 @@ def _run_of(file: Path) -> Path | None:
 def evaluation_job(
     of: Run, episodes: int, seed: int, env: Reference | None, env_kwargs: dict[str, Any] | None
 ) -> tuple[RunSettings, Source]:
-    """The checked settings of an evaluation, and its environment."""
+    """Return the checked settings of an evaluation, and its environment."""
     run = settings_of(RunSettings, of._settings | {"eval_episodes": episodes, "seed": seed})
     source = settings_of(Source, of._settings).with_env(run.eval_env, run.eval_env_kwargs)
     if env is None and source.env is None:
@@ -305,7 +305,7 @@ def execute(
 
 @contextmanager
 def _as_a_call() -> Iterator[None]:
-    """Ctrl-C stays a KeyboardInterrupt; any other signal ends the program, as it would have."""
+    """Run as a guest. Ctrl-C stays a KeyboardInterrupt, and other signals end the program."""
     try:
         with as_guest():
             yield

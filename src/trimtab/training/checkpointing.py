@@ -50,7 +50,7 @@ class RunState:
     standing: dict[str, Any] | None = None
     """The `Standing` of the last evaluation."""
     richest: dict[str, Any] | None = None
-    """That of the evaluation with the highest score, which need not be the best."""
+    """The `Standing` of the evaluation with the highest score, which need not be the best."""
     successes: list[list[float]] = field(default_factory=list)
     """The return and the length of the latest training episodes that ended in success."""
     longest: int = 0
@@ -58,12 +58,12 @@ class RunState:
     spent: int = 0
     """The steps that an instance has taken in checks and evaluations."""
     advantage: dict[str, Any] | None = None
-    """Over the baseline, at the last evaluation."""
+    """The advantage over the baseline at the last evaluation."""
     estimate: dict[str, Any] | None = None
-    """An offline run's last."""
+    """An offline run's last `Estimate`."""
     recent_returns: list[float] = field(default_factory=list)
     stage: int = -1
-    """Of a curriculum."""
+    """The curriculum's present stage."""
     own_numbers: dict[str, list[float]] = field(default_factory=dict)
     needs_confirming: bool = False
     confirmation_episodes: int = 0
@@ -71,7 +71,7 @@ class RunState:
     """Whether a confirmation has met a breach or a failure."""
     solved: dict[str, float] | None = None
     fingerprint: list[list[float]] | None = None
-    """Of a device environment: what it gave for a fixed seed and fixed actions."""
+    """What a device environment gave for a fixed seed and fixed actions."""
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
@@ -97,7 +97,7 @@ class CheckpointManager:
         return self.best is not None
 
     def start(self, seed: int, init_from: str | None) -> tuple[Start, RunState]:
-        """From the checkpoint if there is one, and else from the beginning."""
+        """Return the state to start from: the checkpoint's if there is one, or else a fresh one."""
         if not self._checkpoint.exists():
             return first_start(self._agent, seed, init_from), RunState()
         state = self._agent.init(seed)
@@ -130,7 +130,7 @@ class CheckpointManager:
             self.best = standing
 
     def offer_unrated(self, policy: AnyPolicy) -> None:
-        """With no simulator the latest is the best: choosing by estimates would favor errors."""
+        """Keep the latest policy as the best. Choosing by estimates would favor their errors."""
         save_policy(self._folder / BEST, policy)
 
     def keep(self, policy: AnyPolicy) -> None:
@@ -138,7 +138,7 @@ class CheckpointManager:
 
     @property
     def keeps_rows(self) -> bool:
-        """An on-policy learner is done with its rows when the block ends."""
+        """Whether replay is saved. An on-policy learner is done with its rows after each block."""
         return not self._agent.learner.on_policy
 
     def save(
@@ -169,7 +169,7 @@ def first_start(agent: AnyAgent, seed: int, init_from: str | None) -> Start:
 
 
 def require_checkpoint(folder: Path) -> None:
-    """Refuses a run that has lost it, as starting again would overwrite the policy."""
+    """Refuse a run that has lost its checkpoint, as starting again would overwrite the policy."""
     if (folder / LATEST).exists() and not Checkpoint(folder / "checkpoint").exists():
         raise UsageError(
             f"{folder} has a policy but no checkpoint, so it cannot be continued. "

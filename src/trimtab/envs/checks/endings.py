@@ -11,13 +11,13 @@ class EndingCheck:
     def __init__(
         self, endings: list[Ending], description: Description, longest: int, has_clock: bool
     ) -> None:
-        """`endings` grows as the run goes. `longest` and `has_clock` come from earlier trials."""
+        """Watch `endings`, a list that the run extends. The other facts are from earlier trials."""
         self._endings, self._limit, self._longest = endings, description.limit, longest
         self._judged = FIRST_ENDINGS if description.interface.team else 0
         self._watches_limit = not has_clock
 
     def __call__(self) -> list[Finding]:
-        """New warnings. It raises for a fault that makes every result wrong."""
+        """Return any new warnings, or raise for a fault that makes every result wrong."""
         if len(self._endings) <= self._judged:
             return []
         self._judged, found = len(self._endings), list[Finding]()

@@ -15,7 +15,7 @@ from trimtab.spaces.observations import Field
 
 PROBE_STEPS, CLOCK_STEPS = 30, 7
 ENOUGH_STEPS = 20
-"""Fewer say nothing of rewards, ranges or ends."""
+"""Fewer steps than this say nothing about rewards, ranges or endings."""
 
 
 class Finding(NamedTuple):
@@ -23,7 +23,7 @@ class Finding(NamedTuple):
     problem: str
     fix: str = ""
     level: str = "warning"
-    """An error would stop training."""
+    """"error" marks a fault that would stop training."""
 
     def __str__(self) -> str:
         return f"{self.problem} {self.fix}".strip()
@@ -65,7 +65,7 @@ def in_bounds(interface: Interface) -> Iterator[Finding]:
 
 
 def in_observations(label: str, field: Field, space: Any, values: np.ndarray) -> Iterator[Finding]:
-    """`values` [N, size] are those of one Box, in the user's units."""
+    """Find readings [N, size] of one Box that leave its space or have an awkward scale."""
 
     def named(index: Any) -> str:
         return f"{label}{field.name}[{index}]"
@@ -133,7 +133,7 @@ def in_limits(episodes: Sequence[Ending], limit: int | None) -> Iterator[Finding
 
 
 def in_resets(episodes: Sequence[Ending], longest: int = 0) -> Iterator[Finding]:
-    """`episodes` are one environment's, from its first. `longest` is that of earlier trials."""
+    """Find a reset that leaves episodes ending at once. `longest` is from earlier trials."""
     # A task that is easy to fail does this by chance, but not for long.
     if len(episodes) > 15 and (first := max(episodes[0].length, longest)) >= 5:
         later = episodes[1:]
@@ -148,7 +148,7 @@ def in_resets(episodes: Sequence[Ending], longest: int = 0) -> Iterator[Finding]
 
 
 def has_clock(episodes: Sequence[Trajectory]) -> bool:
-    """Whether the numbers that ignore the seed and the actions tell the steps apart."""
+    """Tell whether the numbers that ignore the seed and the actions differ at every step."""
     longer = [each.frames for each in episodes if len(each.rewards) > 1]
     if len(longer) < 2:
         return False
@@ -159,7 +159,7 @@ def has_clock(episodes: Sequence[Trajectory]) -> bool:
 
 
 def in_terminations(episodes: Sequence[Ending], limit: int | None) -> Iterator[Finding]:
-    """For an environment with no clock in its observation, which cannot foresee such an end."""
+    """Find a time limit that is reported as a termination, in a task that shows no clock."""
     ended = [each for each in episodes if each.terminated or each.truncated]
     longest = max(each.length for each in episodes)
     at_last = [each for each in ended if each.length == longest]

@@ -34,7 +34,7 @@ INSTANCE_EPISODES = 2
 
 
 class Preflight:
-    """Each method may change `source`. `finish` comes last."""
+    """Runs the trials. Each method may change `source`, and `finish` must come last."""
 
     def __init__(self, source: Source) -> None:
         self.source, self.env = source, source.make()
@@ -89,8 +89,10 @@ class Preflight:
             self.findings += [] if self.repeats else [faults.UNSEEDED]
 
     def finish(self) -> Any:
-        """Isolates copies that would disturb one another. Returns an environment to go on with,
-        which is a fresh one where that is possible."""
+        """Isolate copies that would disturb one another, and return an environment to go on with.
+
+        That environment is a fresh one where possible.
+        """
         source, env = self.source, self.env
         if not self._applies:
             return env
@@ -128,7 +130,7 @@ class Preflight:
                 self.env.close()
 
     def _processes_help(self) -> bool:
-        """Whether copies in processes of their own are independent, and act as they do here."""
+        """Tell whether copies in their own processes are independent, and act as they do here."""
         source = self.source
         try:
             pair = source.open(2)
@@ -152,7 +154,7 @@ class Preflight:
         return not sharing
 
     def _one(self, source: Source) -> Simulators:
-        """A user who asks for workers may do so because the simulator can crash or hang."""
+        """Open one simulator, in a worker if the user asked for any: it may crash or hang."""
         in_worker = source.workers and not (source.is_instance or isinstance(self.env, VectorEnv))
         return source.open(1) if in_worker else source.around(self.env, borrowed=True)
 
@@ -188,7 +190,7 @@ class Preflight:
         if not (isinstance(vector, SyncVectorEnv) and vector.num_envs > 1):
             return
         try:
-            description = self.source.describe(vector.envs[0])
+            description = replace(self.source, stages=()).describe(vector.envs[0])
         except TrimtabError:  # It is the vector's wrappers that make its spaces usable.
             return
         if _shares(LocalSimulators(vector.envs[:2], description, None, owned=False)):
@@ -199,7 +201,7 @@ class Preflight:
 
 
 def _shares(pair: Simulators) -> Sharing:
-    """Closes the pair."""
+    """Test whether two simulators share state, and close them."""
     try:
         return share_state(pair)
     except TrimtabError:

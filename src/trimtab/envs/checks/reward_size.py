@@ -3,11 +3,11 @@
 import numpy as np
 
 SMALLEST, LARGEST = 0.03, 100
-"""Below the first, penalties and the noise of fresh weights outweigh the rewards."""
+"""Usable sizes of a reward. Below them, penalties and the noise of fresh weights outweigh it."""
 
 
 def scale_advice(rewards: np.ndarray, scale: float = 1.0) -> tuple[str, str] | None:
-    """What is wrong and what to do, unless rewards [...] times `scale` are near enough to 1.
+    """Return a problem and its fix, unless rewards [...] times `scale` are near enough to 1.
 
     The size is the root mean square without zeros, so that a sparse reward counts in full.
     """

@@ -1,4 +1,4 @@
-"""Stands where simulators would, in a run that has only logs."""
+"""Takes the place of simulators in a run that has only logs."""
 
 from dataclasses import dataclass
 from typing import NoReturn

@@ -15,7 +15,7 @@ from trimtab.core.references import blame
 from trimtab.envs.simulators.base import Description, Outcome, Simulators
 
 Opener = Callable[[int, int], Simulators]
-"""Opens this many simulators, numbered from the second argument."""
+"""Takes a count and the first simulator's number, and opens those simulators."""
 
 
 class WorkerSimulators:
@@ -25,7 +25,7 @@ class WorkerSimulators:
     def __init__(
         self, opener: Opener, count: int, workers: int, timeout: float, in_turn: bool = False
     ) -> None:
-        """With `in_turn`, only one worker runs at a time, as copies may share a scratch file."""
+        """Start the workers. With `in_turn` one runs at a time, as copies may share a file."""
         self.count = count
         self._timeout, self._in_turn = timeout, in_turn
         shares = np.array_split(np.arange(count), min(workers, count))
@@ -75,7 +75,7 @@ class WorkerSimulators:
             yield worker
 
     def _replies(self, workers: Iterator[int]) -> list[Any]:
-        """`workers` sets each one to work as it yields its number."""
+        """Gather the workers' replies. Iterating over `workers` sends each one its request."""
         replies, causes = [], dict[int, TrimtabError]()
         for worker in workers if self._in_turn else list(workers):
             try:

@@ -60,13 +60,13 @@ class Recording(NamedTuple):
         )
 
     def history(self, interface: Interface) -> np.ndarray:
-        """[T + 1, stack] the frames that each observation is stacked from."""
+        """Return the frames' numbers [T + 1, stack] that each observation is stacked from."""
         return np.maximum(
             np.arange(len(self.frames))[:, None] + np.arange(1 - interface.stack, 1), 0
         )
 
     def rows(self, interface: Interface, info: int = 0) -> Transition:
-        """As replay stores them. It has none of the `info` numbers that a row keeps."""
+        """Return the episode as rows of replay, with NaN for each of `info` numbers."""
         position = np.arange(len(self.actions), dtype=np.int32)
         last = position == position[-1]
         numbers, pixels = np.hsplit(self.frames, [interface.layout.all_numbers])
@@ -86,7 +86,7 @@ class Recording(NamedTuple):
 
 
 def are_same(first: Sequence[Recording], second: Sequence[Recording]) -> bool:
-    """Whether the episodes are equal but for rounding, which differs between machines."""
+    """Tell whether the episodes are equal but for rounding, which differs between machines."""
     ends = [[(len(each.rewards), each.terminated) for each in side] for side in (first, second)]
     if ends[0] != ends[1]:
         return False
@@ -123,7 +123,7 @@ def archive_about(path: Path) -> dict[str, Any]:
 
 
 def load_recordings(path: Path, interface: Interface) -> list[Recording]:
-    """From an archive, or from that of a run folder or of each of its seeds."""
+    """Load an archive, or the archive of a run folder or of each of its seeds."""
     if path.is_dir():
         if not (files := archives_in(path)):
             raise UsageError(f"{path} has no {ELITE}. A run writes one if elite.episodes is set.")
@@ -140,7 +140,7 @@ def load_recordings(path: Path, interface: Interface) -> list[Recording]:
 def adopted(
     recordings: list[Recording], theirs: Interface, ours: Interface, source: str
 ) -> list[Recording]:
-    """Another run's episodes, with this one's origins and memory."""
+    """Convert another run's episodes to this run's origins and stages."""
     is_alike = theirs.describe_stages() == ours.describe_stages() or ours.takes_baseline
     bare = theirs if is_alike else replace(theirs, stages=ours.stages)
     bare.require_same_spaces(ours, source, "this environment")

@@ -28,7 +28,7 @@ def saved_interface(folder: Path) -> Interface:
 
 
 def saved_rows(folder: Path) -> tuple[Transition, Interface]:
-    """The rows [N, ...] of one environment after another's, oldest first."""
+    """Return the rows [N, ...] of one environment after another's, oldest first."""
     checkpoint, interface = Checkpoint(folder / "checkpoint"), saved_interface(folder)
     if not (arrays := checkpoint.read_rows()):
         raise UsageError(f"{folder} has no replay. PPO and offline runs keep none.")
@@ -43,7 +43,7 @@ def saved_rows(folder: Path) -> tuple[Transition, Interface]:
 
 
 def read_replay(folder: Path, interface: Interface) -> list[Recording]:
-    """Of a run, or of each of its seeds."""
+    """Return the episodes in the replay of a run, or of each of its seeds."""
     if seeds := sorted(folder.glob("seed-*")):
         return [each for seed in seeds for each in read_replay(seed, interface)]
     rows, theirs = saved_rows(folder)
