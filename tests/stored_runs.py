@@ -1,17 +1,20 @@
 """Small runs of every kind, as a release stores them.
 
 A new format gets its fixture from: python tests/stored_runs.py tests/formats/runs-N.zip
+That also writes golden-N.json.xz, which holds what the same release did with those runs.
 """
 
+import json
 import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+import golden
 import gymnasium
 import numpy as np
-from toys import Toy, box
+from toys import Spot, Toy, box
 
 import trimtab
 from trimtab.cli.main import main
@@ -38,6 +41,34 @@ COMMANDS = {
     "mixed": f"sac stored_runs:Pump {_OFF_POLICY} --curriculum length=4,8",
     "seeds": f"td3 {_PENDULUM} {_OFF_POLICY} --seeds 2",
 }
+
+# These stop in the middle of an episode, and of a block where their loop can.
+_SHORT = "--steps 38 --hidden 4 --batch-size 8 --eval-episodes 1"
+_MIDWAY = f"{_SHORT} --warmup 16 --block 4 --replay.capacity 64"
+_TEN = "--max-episode-steps 10"
+_SLIDE = f"toys:Slide {_TEN} {_MIDWAY}"
+_LOG = "--offline --demonstrations.load log.csv --action-low -1 --action-high 1"
+_PPO = f"ppo toys:Slide {_TEN} {_SHORT} --envs 2 --block 8 --epochs 2 --learning-rate 0.01"
+MIDWAY = {
+    "stack": f"td3 {_SLIDE} --stack 3",
+    "stack-device": f"ddpg trimtab/Pendulum-v0 --max-episode-steps 15 {_MIDWAY} --stack 2",
+    "stack-pictures": f"ddpg stored_runs:Film {_MIDWAY} {_PICTURES.replace('stack 1', 'stack 2')}",
+    "memory-device": f"ddpg stored_runs:Drift {_MIDWAY} --memory",
+    "memory-ppo": f"{_PPO} --memory --rate-limit 0.5",
+    "memory-mixed": f"sac stored_runs:Pump {_MIDWAY} --memory",
+    "memory-elite": f"ddpg stored_runs:Wave {_TEN} {_MIDWAY} --memory --elite.episodes 2",
+    "memory-privileged": f"ddpg stored_runs:Hinted {_MIDWAY} --memory --privileged secret",
+    "memory-log": f"td3 {_SHORT} {_LOG} --memory",
+}
+# No later format stores these. Format 2 ignored masks, and the settings are rarely used.
+ONLY_IN_FORMAT_2 = {
+    "mask-observed": f"sac stored_runs:ObservedMask {_MIDWAY}",
+    "mask-info": f"sac stored_runs:InfoMask {_MIDWAY}",
+    "weigh-actor": f"ddpg {_SLIDE} --priority.kind per --priority.weigh-actor",
+    "action-embedding": f"ddpg {_SLIDE} --action-embedding 3",
+    "preset-version": f"ddpg {_SLIDE} --preset-version 1",
+}
+CONTINUED = ["control", "stack-agent", *MIDWAY, *ONLY_IN_FORMAT_2]
 SWEEP = """
 algorithm = "ddpg"
 env = "Pendulum-v1"
@@ -73,23 +104,152 @@ class Pump(Toy):
         return float(action["on"] * action["valve"][0])
 
 
+class Wave(Toy):
+    """Its one number follows the actions, from a random start."""
+
+    def observe(self):
+        if not self.t:
+            self.x = self.np_random.uniform(-1, 1)
+        return np.float32([self.x])
+
+    def pay(self, action):
+        self.x += 0.25 * float(action[0])
+        return -abs(self.x)
+
+
+class Hinted(Wave):
+    observation_space = gymnasium.spaces.Dict({"seen": box(1, np.inf), "secret": box(1, 99)})
+
+    def observe(self):
+        return {"seen": super().observe(), "secret": np.float32([self.t])}
+
+
+class Film(Spot):
+    def __init__(self):
+        super().__init__(length=8)
+
+
+class Drift(trimtab.DeviceEnv):
+    """`Wave` in JAX. Its products are exact, so an episode replays alike on every machine."""
+
+    observation_space, action_space, max_episode_steps = box(1, np.inf), box(1), 8
+
+    def reset(self, key):
+        import jax
+
+        x = jax.random.uniform(key, (1,)) - 0.5
+        return x, x
+
+    def step(self, x, action, key):
+        x = x + 0.25 * action
+        return x, x, -abs(x[0]), False, {}
+
+
+class InfoMask(Wave):
+    """Forbids two of its three actions at each step, but takes any."""
+
+    action_space = gymnasium.spaces.Discrete(3)
+
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], self.info()
+
+    def pay(self, action):
+        return super().pay([action - 1])
+
+    def mask(self):
+        return np.eye(3, dtype=np.int8)[self.t % 3]
+
+    def info(self):
+        return {"action_mask": self.mask()}
+
+
+class ObservedMask(InfoMask):
+    observation_space = gymnasium.spaces.Dict(
+        {"observation": box(1, np.inf), "action_mask": gymnasium.spaces.MultiBinary(3)}
+    )
+
+    def observe(self):
+        return {"observation": super().observe(), "action_mask": self.mask()}
+
+    def info(self):
+        return {}
+
+
 def drive(agent, steps):
-    for step in range(steps):
-        action = agent.act([np.sin(step)])
-        agent.observe([np.sin(step + 1)], -abs(action[0]), False, step % 10 == 9)
+    """Go on from the agent's last step, in episodes of ten. Return its actions."""
+    actions = []
+    for step in range(agent.steps, agent.steps + steps):
+        actions.append(agent.act([np.sin(step)]))
+        agent.observe([np.sin(step + 1)], -abs(actions[-1][0]), False, step % 10 == 9)
         agent.learn()
+    return np.array(actions)
+
+
+def resume(name):
+    """Continue a run, with its log where that was unpacked. Return the exit status."""
+    config, log = Path(name, "config.toml"), json.dumps(os.path.abspath("log.csv"))
+    config.write_text(config.read_text().replace('"/log.csv"', log))
+    return main(["resume", name, "--steps", "92" if name == "control" else "48", "--trust"])
+
+
+def go_on(name):
+    """Continue a stored run past the end of its episode. Return what it did, by name."""
+    folder, did = Path(name), {}
+    before = golden.rows(folder)
+    if name == "stack-agent":
+        agent = trimtab.Agent.load(folder)
+        did["driven"] = drive(agent, 10)
+        agent.save(folder)
+    else:
+        assert resume(name) == 0
+    for field, rows in golden.rows(folder).items():
+        did[field] = rows[len(before[field]) :]
+    return did
+
+
+def write_log():
+    env, rng, lines = Wave(), np.random.default_rng(0), ["episode,obs_0,action,reward"]
+    for episode in range(4):
+        x = env.reset(seed=episode)[0][0]
+        for action in rng.uniform(-1, 1, 8):
+            (after,), reward, *_ = env.step([action])
+            lines.append(f"{episode},{x:.3f},{action:.3f},{reward:.3f}")
+            x = after
+    Path("log.csv").write_text("\n".join(lines) + "\n")
+
+
+def train(commands):
+    for name, command in commands.items():
+        assert main(["train", *command.split(), "--out", name, "--quiet"]) == 0
+        config = Path(name, "config.toml")  # It names its data by a path of this machine.
+        config.write_text(config.read_text().replace(os.getcwd(), ""))
+
+
+def save_agent(name, steps, **settings):
+    small = {"hidden": [4], "batch_size": 8, "warmup": 16, "replay": {"capacity": 200}}
+    agent = trimtab.Agent("sac", box(1), box(1), **small, **settings)
+    drive(agent, steps)
+    agent.save(name)
 
 
 def make():
-    for name, command in COMMANDS.items():
-        assert main(["train", *command.split(), "--out", name, "--quiet"]) == 0
+    write_log()
+    train(COMMANDS | MIDWAY)
     Path("sweep.toml").write_text(SWEEP)
     assert main(["sweep", "sweep.toml", "--out", "sweep", "--quiet"]) == 0
     Path("sweep/report.html").unlink()
-    small = {"hidden": [4], "batch_size": 8, "warmup": 16, "replay": {"capacity": 200}}
-    agent = trimtab.Agent("sac", box(1), box(1), **small)
-    drive(agent, 30)
-    agent.save("agent")
+    save_agent("agent", 30)
+    save_agent("stack-agent", 25, stack=2)
+
+
+def record(path):
+    """Write how the policies here act, and how the runs go on. That changes the runs."""
+    files = [file.as_posix() for file in golden.policy_files()]
+    policies, runs = {file: golden.play(file, Wave) for file in files}, {}
+    for name in filter(os.path.exists, CONTINUED):
+        did = go_on(name)
+        runs[name] = {"did": did, "played": golden.play(f"{name}/policy.safetensors", Wave)}
+    golden.save(path, {"policies": policies, "runs": runs})
 
 
 if __name__ == "__main__":
@@ -97,6 +257,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         make()
-        config = Path("offline/config.toml")  # It names its data by a path of this machine.
-        config.write_text(config.read_text().replace(folder, ""))
         shutil.make_archive(str(target), "zip")
+        record(target.with_name(target.name.replace("runs", "golden") + ".json.xz"))
