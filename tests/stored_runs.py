@@ -58,7 +58,7 @@ MIDWAY = {
     "memory-mixed": f"sac stored_runs:Pump {_MIDWAY} --memory",
     "memory-elite": f"ddpg stored_runs:Wave {_TEN} {_MIDWAY} --memory --elite.episodes 2",
     "memory-privileged": f"ddpg stored_runs:Hinted {_MIDWAY} --memory --privileged secret",
-    "memory-log": f"td3 {_SHORT} {_LOG} --memory",
+    "memory-log": f"td3 {_SHORT} {_LOG} --memory --learning-rate 0.05",
 }
 # No later format stores these. Format 2 ignored masks, and the settings are rarely used.
 ONLY_IN_FORMAT_2 = {
