@@ -6,6 +6,7 @@ from pathlib import Path
 from trimtab.config.request import Config
 from trimtab.core import references
 from trimtab.core.errors import UsageError
+from trimtab.envs.source import Source
 from trimtab.envs.spaces import ActionTable
 from trimtab.nets.chooser import ActionSet
 from trimtab.nets.index import IndexSearch
@@ -56,6 +57,8 @@ def build_search(config: Config, interface: Interface) -> tuple[Search, list[str
     for name in "actuator_noise", "privileged", "critic.atoms", "critic.prediction":
         if config[name]:
             raise UsageError(f"{name} does not apply to {config.algorithm}.")
+    for name in config.build(Source).control_settings:
+        raise UsageError(f"{name} does not work with a search among actions.")
     if wanted.grid and (isinstance(actions, Choices) or wanted.candidates):
         raise UsageError("grid applies to a Box, and not together with candidates.")
     if wanted.search != "auto" and (isinstance(actions, Bounds) or wanted.candidates):

@@ -38,8 +38,6 @@ from trimtab.spaces.interface import Interface
 
 MOST_TICKS = 2**31 - 2**20
 """Counters on the device have 32 bits."""
-MOST_DRAWS = 2**27
-"""The random numbers of a whole block are drawn at once."""
 HALF_RANGE = 250.0
 """What half of a value_range is in a learner's units. It suits rewards near 1."""
 
@@ -147,8 +145,7 @@ def _buffer(
     goals: Goals | None,
     margin: int | None,
 ) -> Buffer:
-    spec, given, steps = learner.spec, config.given, config.run.steps
-    interface = description.interface
+    spec, steps, interface = learner.spec, config.run.steps, description.interface
     stack = interface.stack if interface.layout.pictures else 0
     if config["offline"]:
         steps = 1  # The ring is never written.
@@ -160,32 +157,19 @@ def _buffer(
     if rows and spec.info and goals:
         raise UsageError("compute_reward reads info, which loaded episodes do not hold.")
     shown = config.build(Demonstrations, loaded=rows.get("demonstrations", ()))
-    buffer = config.build(
+    return config.build(
         Buffer,
         spec=spec,
         schedule=config.build(UpdateSchedule),
         returns=config.build(Returns, discount=learner.discount),
         steps=steps,
-        priorities=config.build(Priorities) if given["priority.kind"] != "none" else None,
+        priorities=config.build(Priorities) if config["priority.kind"] != "none" else None,
         hindsight=config.build(Hindsight, goals=goals) if goals else None,
         elite=_elite(config, description, rows.get("elite", [])),
         demonstrations=shown if shown.loaded else None,
         picture_stack=stack,
         margin=max(stack - 1, 0) if margin is None else margin,
     )
-    if buffer.counts[0] < 1:
-        raise UsageError("elite.share and demonstrations.share leave no row of a batch to replay.")
-    if buffer.schedule.most_updates(spec.envs) * config["batch_size"] > MOST_DRAWS:
-        raise UsageError(
-            f"A block would draw more than {MOST_DRAWS:,} rows. "
-            "Lower block, updates_per_step or batch_size."
-        )
-    needed = (buffer.elite.longest + buffer.block) * spec.envs if buffer.elite else 0
-    if buffer.capacity < needed:
-        raise UsageError(
-            f"Elite episodes are copied from replay: set replay.capacity to {needed:,} or more."
-        )
-    return buffer
 
 
 def _elite(config: Config, description: Description, loaded: list[Transition]) -> Elite | None:

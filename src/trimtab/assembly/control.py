@@ -1,4 +1,4 @@
-"""Refuses a control task that cannot work as it is set."""
+"""Finds a control task's setpoints, and refuses limits on signals that do not exist."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,6 @@ from trimtab.envs.checks.trials import Trials
 from trimtab.envs.setpoints import among, find_setpoints
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.source import Source
-from trimtab.nets.chooser import ActionSet
 from trimtab.spaces.signals import Signal, Signals
 from trimtab.store.datasets.recordings import Recording
 from trimtab.store.folder import RunFolder
@@ -21,22 +20,10 @@ from trimtab.store.folder import RunFolder
 TRIAL_STEPS, LOGGED_STEPS, MOST_SEARCHED = 10, 5_000, 100
 
 
-def check_control(config: Config, probe: Simulators) -> None:
-    if ActionSet in config.schema.parts:
-        for name in config.build(Source).control_settings:
-            raise UsageError(f"{name} does not work with a search among actions.")
-    for limit in probe.description.limits if config.given.get("offline") else ():
-        if limit.signal.in_info:
-            raise UsageError(
-                f"Offline, limits are on the observation. It has no {limit.signal.name}."
-            )
-    require_signals(probe)
-
-
 def unforeseen_setpoints(
     config: Config, probe: Simulators, logged: Sequence[Recording], folder: Path | None
 ) -> list[Signal]:
-    """An offline run finds them in what is `logged`. A run in `folder` keeps those that it had."""
+    """Find them by playing, or offline in `logged`. A continued run keeps those that it had."""
     description, source = probe.description, config.build(Source)
     interface = description.interface
     if not interface.added or source.anticipate or config.schema.learner.on_policy:
@@ -65,7 +52,7 @@ def unforeseen_setpoints(
 
 
 def require_signals(simulators: Simulators) -> None:
-    """A limit on a misspelled name would always be kept."""
+    """Refuse a name that `info` never has, since a limit on it would always seem to be kept."""
     description = simulators.description
     used = [limit.signal for limit in description.limits]
     used += [each for pair in description.follows for each in pair if isinstance(each, Signal)]

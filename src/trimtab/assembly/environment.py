@@ -1,7 +1,9 @@
 """Opens a job's environment, and settles the settings that depend on it."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from trimtab.assembly.machine.limits import MOST_WORKERS, require_fitting
 from trimtab.assembly.multi_agent import check_for_team, needs_lockstep
 from trimtab.assembly.warm_start import with_networks_of
 from trimtab.config import validate
-from trimtab.config.auto import as_learner, with_learner
+from trimtab.config.auto import with_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.config.resolve import job_of, provisional, resolve
 from trimtab.config.stored import continuing, with_stored
@@ -26,9 +28,12 @@ from trimtab.envs.simulators.base import Meter, Simulators
 from trimtab.envs.simulators.device import DeviceEnv, DeviceSimulators
 from trimtab.envs.source import Source
 from trimtab.envs.suites.catalog import usual_bounds
+from trimtab.learners import FOR_CHOICES
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import stored_reading
 from trimtab.store.folder import RunFolder
+
+Settle = Callable[[Config, Source, Simulators], tuple[Job, Config]]
 
 
 class Opened(NamedTuple):
@@ -40,10 +45,10 @@ class Opened(NamedTuple):
     repeats: bool
     longest: int
     """The most steps that an episode took in the checks."""
-    reader: Reader | None = None
-    """With any log that has been opened for its spaces."""
     has_clock: bool = False
     """Whether the checks found the step's number in the observation."""
+    reader: Reader | None = None
+    """Holds any log that has been opened for its spaces, so that it is read once."""
 
 
 def open_job(
@@ -53,15 +58,13 @@ def open_job(
     resuming: bool,
     stack: ExitStack,
 ) -> Opened:
-    """`stored` is the config that the folder holds, if any."""
-    asked = with_final_task(asked)
-    if stored:
-        asked = as_learner(asked, stored.get("algorithm"))
-        asked = with_stored(asked, stored, folder.record())
-    asked = asked.under(SetBy.IMPLIED, usual_bounds(asked["env"]))
-    asked, wiring = with_inputs(asked, folder.path if stored else None)
+    """Open and try out the environment. `stored` is the config that the folder holds, if any."""
+    asked, continued = with_final_task(asked), folder.path if stored else None
+    asked = with_stored(asked, stored, folder.record()) if stored else asked
+    asked, wiring = with_inputs(asked.under(SetBy.IMPLIED, usual_bounds(asked["env"])), continued)
+    settle = partial(_resolve, folder, stored, resuming)
     if asked.given.get("offline"):
-        return _open_offline(asked, wiring, folder, stored, resuming, stack)
+        return _open_offline(asked, wiring, continued, settle, stack)
     wiring["meter"] = Meter()
     preflight, reading = Preflight(provisional(asked).build(Source, **wiring)), wiring["reading"]
     with ExitStack() as on_error:
@@ -75,7 +78,7 @@ def open_job(
             asked = asked.changed(action_repeat=own_repeat)
             source = preflight.source = replace(source, action_repeat=own_repeat)
         with closing(source.around(preflight.env, borrowed=True)) as probe:
-            job, config = _resolve(asked, source, probe, folder, stored, resuming)
+            job, config = settle(asked, source, probe)
         if job.picture_side or probe.description.interface.team:  # The preset has a say in these.
             wiring |= {"reading": source.reading, "lockstep": needs_lockstep(config, job)}
             preflight.source = config.build(Source, **wiring)
@@ -94,27 +97,22 @@ def open_job(
             if asked.given.get("envs", 1) > 1 or config.run.seeds:
                 raise UsageError(f"{ONE_COPY.problem} Train with envs = 1, and one seed at a time.")
             with closing(source.around(env)) as probe:
-                job, config = _resolve(asked, source, probe, folder, stored, resuming)
+                job, config = settle(asked, source, probe)
         if source.isolated and config.run.envs > MOST_WORKERS:
             raise UsageError(f"envs is limited to {MOST_WORKERS}, as each needs a process.")
         on_error.pop_all()
     probe = stack.enter_context(closing(source.around(env)))
     warnings = [str(finding) for finding in preflight.findings if finding.name != "discrete"]
-    opened = Opened(job, config, source, probe, warnings, preflight.repeats, preflight.longest)
-    return opened._replace(has_clock=bool(preflight.has_clock))
+    found = preflight.repeats, preflight.longest, bool(preflight.has_clock)
+    return Opened(job, config, source, probe, warnings, *found)
 
 
 def _open_offline(
-    asked: Config,
-    wiring: dict[str, Any],
-    folder: RunFolder,
-    stored: dict[str, Any] | None,
-    resuming: bool,
-    stack: ExitStack,
+    asked: Config, wiring: dict[str, Any], continued: Path | None, settle: Settle, stack: ExitStack
 ) -> Opened:
-    """Any simulator gives its spaces. All else comes from the data."""
+    """Take the spaces from the simulator, if there is one, and all else from the data."""
     asked, warnings = offline.checked_request(asked)
-    reader = Reader(asked, folder.path if stored else None)
+    reader = Reader(asked, continued)
     reading = wiring["reading"] or offline.reading_of_data(reader)
     source = provisional(asked).build(Source, **wiring | {"reading": reading})
     env = None if source.env is None else source.make()
@@ -124,18 +122,20 @@ def _open_offline(
             return offline.without_simulator(source, reader)
         return stack.enter_context(closing(source.around(env, borrowed=borrowed)))
 
-    job, config = _resolve(asked, source, opened(source, True), folder, stored, resuming)
+    job, config = settle(asked, source, opened(source, True))
     reader.config, source = config, config.build(Source, **wiring | {"reading": reading})
-    interface = opened(source, True).description.interface
-    check_job(config, interface)
+    description = opened(source, True).description
+    check_job(config, interface := description.interface)
+    for signal in (limit.signal for limit in description.limits if limit.signal.in_info):
+        raise UsageError(f"Offline, limits are on the observation. It has no {signal.name}.")
     source = replace(source, reading=reading or offline.reading_of_data(reader, interface))
-    return Opened(job, config, source, opened(source, False), warnings, False, 0, reader)
+    return Opened(job, config, source, opened(source, False), warnings, False, 0, reader=reader)
 
 
 def with_inputs(asked: Config, folder: Path | None) -> tuple[Config, dict[str, Any]]:
-    """What a job takes from a continued run's folder, from `init_from` and from a file of actions.
+    """Take in what a continued run's folder, `init_from` and a file of actions say.
 
-    It returns the request, and the fields of its `Source` that are not settings.
+    Return the request, and the fields of its `Source` that are not settings.
     """
     reading = stored_reading(folder) if folder else None
     if init_from := asked["init_from"]:
@@ -148,32 +148,25 @@ def with_inputs(asked: Config, folder: Path | None) -> tuple[Config, dict[str, A
 
 
 def check_job(config: Config, interface: Interface) -> None:
-    if any(each.choices for each in interface.each):
-        _check_for_choices(config)
+    """Refuse a learner or settings that do not suit these spaces, or this machine."""
+    if any(each.choices for each in interface.each) and not config.schema.learner.takes_choices:
+        raise UsageError(
+            f"{config.schema.learner.__name__} needs continuous actions (a Box), and these have a "
+            f"discrete part. Use {FOR_CHOICES}."
+        )
     require_fitting(config, interface)
     validate.check_needs(config, interface)
     validate.check_switches(config)
     check_for_team(config, interface)
 
 
-def _check_for_choices(config: Config) -> None:
-    if not config.schema.learner.takes_choices:
-        raise UsageError(
-            f"{config.schema.learner.__name__} needs continuous actions (a Box), and these have a "
-            "discrete part. Use auto, sac or ppo, or for a very large Discrete space wolpertinger."
-        )
-    for name in "offline", "imitation", "actuator_noise":
-        if config.given.get(name):
-            raise UsageError(f"{name} does not apply to discrete actions.")
-
-
 def _resolve(
-    asked: Config,
-    source: Source,
-    probe: Simulators,
     folder: RunFolder,
     stored: dict[str, Any] | None,
     resuming: bool,
+    asked: Config,
+    source: Source,
+    probe: Simulators,
 ) -> tuple[Job, Config]:
     if source.is_instance or not probe.independent:  # It brings its own number of environments.
         if asked.given.get("envs", probe.count) != probe.count:

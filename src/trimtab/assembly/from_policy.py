@@ -1,6 +1,7 @@
 """What a policy file alone can give a run or an evaluation: settings, and an actor's weights."""
 
 import dataclasses
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ from trimtab.agent.observation_statistics import ObservationStatistics
 from trimtab.config.auto import as_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.core.errors import UsageError
+from trimtab.core.types import Tree, Weights
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
 from trimtab.policy.file import load_policy
 from trimtab.policy.loaded import Policy
+from trimtab.policy.ranges import EXTREMES
 from trimtab.policy.stages import STAGES
 from trimtab.spaces.interface import Interface
 from trimtab.store.trees import fill, flatten
@@ -72,21 +75,33 @@ def require_same_actor(path: Path, layers: tuple[Any, ...], interface: Interface
 def with_weights_in(path: Path, state: AgentState) -> AgentState:
     """The fresh state with the file's actor, statistics and encoder. Its critics stay fresh."""
     weights = _lone_policy(path).weights
-    own = {"learner": state.learner, "encoder": state.encoder}
-    arrays = flatten(own)
-    for key, array in arrays.items():
-        place, _, name = key.rpartition("/")
-        is_weight = place.endswith(("actor/weights", "target_actor", "encoder/weights"))
-        if is_weight and np.shape(weights.get(name, ())) == array.shape:
-            arrays[key] = weights[name]
-    state = state._replace(**fill(own, arrays))
+    state = state._replace(
+        learner=_filled(state.learner, weights), encoder=_filled(state.encoder, weights)
+    )
     if "observation.mean" not in weights:
         return state
     mean, scale = weights["observation.mean"], weights["observation.scale"]
     if mean.shape != state.moments.mean.shape:
         raise UsageError("With privileged observations, init_from needs a run folder.")
     variance = np.divide(1, scale, np.zeros_like(scale), where=scale > 0) ** 2
-    return state._replace(moments=ObservationStatistics.of_moments(SETTLED_BLOCKS, mean, variance))
+    moments = ObservationStatistics.of_moments(SETTLED_BLOCKS, mean, variance)
+    if weights.keys() >= set(EXTREMES):  # A file of format 1 has none.
+        moments = moments._replace(extremes=np.stack([weights[name] for name in EXTREMES]))
+    return state._replace(moments=moments)
+
+
+def _filled(tree: Tree, weights: Weights) -> Tree:
+    """Put the file's weights into each network that has all their names, so into targets too."""
+    arrays, networks = flatten(tree), defaultdict[str, Weights](dict)
+    for key, array in arrays.items():
+        place, _, name = key.rpartition("/")
+        is_weight = not {"optimizer", "mu", "nu"} & set(place.split("/"))
+        if is_weight and name in weights and weights[name].shape == array.shape:
+            networks[place][key] = weights[name]
+    most = max(map(len, networks.values()), default=0)  # A critic has only some of the names.
+    for own in networks.values():
+        arrays |= own if len(own) == most else {}
+    return fill(tree, arrays)
 
 
 def _lone_policy(path: Path) -> Policy:

@@ -13,6 +13,7 @@ from trimtab.envs.checks.reading import with_origins
 from trimtab.envs.simulators.absent import NoSimulators
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
+from trimtab.learners import FOR_OFFLINE
 from trimtab.learners.presets import OFFLINE_WITH_TERMINATIONS
 from trimtab.policy.stages.filters import Filters
 from trimtab.spaces.interface import Interface
@@ -48,7 +49,7 @@ _NEEDING_A_SIMULATOR = (
 def checked_request(asked: Config) -> tuple[Config, list[str]]:
     """Without what has no effect offline, and a warning for each of those."""
     if "imitation" not in asked.schema.entries:
-        raise UsageError(f"offline needs auto, sac or td3, not {asked.schema.learner.__name__}.")
+        raise UsageError(f"offline needs {FOR_OFFLINE}, not {asked.schema.learner.__name__}.")
     if not asked["demonstrations.load"]:
         raise UsageError("offline needs data: --demonstrations.load log.csv")
     if asked["episodes"]:

@@ -10,7 +10,7 @@ from trimtab.agent.team import AnyAgent
 from trimtab.assembly import offline
 from trimtab.assembly.agent import build_agent
 from trimtab.assembly.agreement import check_start
-from trimtab.assembly.control import check_control, unforeseen_setpoints
+from trimtab.assembly.control import require_signals, unforeseen_setpoints
 from trimtab.assembly.curriculum import check_stages
 from trimtab.assembly.datasets import Gathered, Reader
 from trimtab.assembly.environment import Opened
@@ -103,14 +103,12 @@ def prepare(
         raise UsageError("Each seed needs its own environment. Pass a class or a factory.")
     config.build(Watching).check(source.with_env(run.eval_env, run.eval_env_kwargs))
     spec = interface.spec(run.envs, probe.gaps)
-    check_control(config, probe)
+    require_signals(probe)
     check_stages(config, probe)
     if any(limit.signal.in_info for limit in probe.description.limits):
         spec = replace(spec, info=len(probe.description.info_keys))
     goals = task = None
     if config.given.get("hindsight.kind", "none") != "none":
-        if interface.action_repeat > 1:
-            raise UsageError("Hindsight cannot recompute a reward that action_repeat has summed.")
         asked = stack.enter_context(source.single())
         if source.is_instance and probe.independent:
             asked = apart_from(asked, interface)

@@ -1,5 +1,6 @@
 """Starting a new run from another's networks."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from trimtab.config.request import Config, SetBy
 from trimtab.config.stored import read_stored
 from trimtab.core import references
 from trimtab.core.errors import UsageError
+from trimtab.envs.source import Source
 from trimtab.learners.presets import ONLINE_AFTER_OFFLINE
 from trimtab.policy.file import stored_interface
 from trimtab.spaces.interface import Interface
@@ -23,6 +25,8 @@ from trimtab.store.trees import fill, flatten
 
 MOST_REWARD_BLOCKS = 200
 """How settled the reward statistics are taken to be. The new task's rewards may differ."""
+_OPTIONAL = r"/change\.|^agent/learner/(\d+/)?\w+$"
+"""Arrays that the other run may lack: a critic's head for predictions, and figures for the log."""
 
 
 def with_networks_of(run: Path, config: Config) -> Config:
@@ -38,10 +42,12 @@ def with_networks_of(run: Path, config: Config) -> Config:
     config = as_learner(config, stored["algorithm"])
     if _short(stored["algorithm"]) != _short(config.algorithm):
         return config
-    theirs, entries = read_stored(config, stored), config.schema.entries.items()
-    names = [name for name, entry in entries if entry.rules.shapes_weights and not entry.is_code]
-    names += ["critic.value_range"] * bool(theirs.get("critic.atoms"))
+    theirs, entries = read_stored(config, stored), config.schema.entries
+    names = [name for name in _shaping(config, theirs) if not entries[name].is_code]
     config = config.under(SetBy.STORED, {name: theirs[name] for name in names})
+    if theirs["smoothness"] and not config.build(Source).control_settings:
+        # It alone gave the other run's networks the last action as an input.
+        config = config.under(SetBy.STORED, {"smoothness": theirs["smoothness"]})
     if not theirs.get("offline") or config["offline"] or not own_copy(run).exists():
         return config
     # With its data gone and its actor free at once, the policy would first get worse.
@@ -64,10 +70,7 @@ def require_same_networks(config: Config, run: Path, agent: AnyAgent, interface:
     pairs = {"algorithm": (stored["algorithm"], config.algorithm)}
     if _short(stored["algorithm"]) == _short(config.algorithm):
         theirs = read_stored(config, stored)
-        entries = config.schema.entries.items()
-        pairs |= {k: (theirs[k], config[k]) for k, entry in entries if entry.rules.shapes_weights}
-        if config.given.get("critic.atoms"):  # It says what value each atom stands for.
-            pairs["value_range"] = theirs["critic.value_range"], config["critic.value_range"]
+        pairs |= {name: (theirs[name], config[name]) for name in _shaping(config, theirs)}
     for name, (there, here) in pairs.items():
         if _short(there) != _short(here):
             raise UsageError(
@@ -82,21 +85,27 @@ def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
         return from_policy.with_weights_in(run, state)
     own = {name: getattr(state, name) for name in ("learner", "moments", "rewards", "encoder")}
     arrays = Checkpoint(run / "checkpoint").load()[0]
-    was_offline = RunFolder(run).config().get("offline")
+    # An offline run had nothing to explore, so the fields that a learner explores by start afresh.
+    idle = getattr(state.learner, "exploring", ()) if RunFolder(run).config().get("offline") else ()
     for name, array in flatten(own, "agent/").items():
-        # An offline run had nothing to explore.
-        if "/optimizer/" in name or (was_offline and "/log_temperature/" in name):
+        if {"optimizer", *idle} & set(name.split("/")):
             arrays[name] = array
         elif name.startswith("agent/rewards/") and name.endswith("/blocks") and name in arrays:
             arrays[name] = np.minimum(arrays[name], np.uint32(MOST_REWARD_BLOCKS))
         elif array.shape == (envs,) != arrays.get(name, array).shape:  # One for each environment.
             arrays[name] = array
-        elif "/change." in name or name.endswith("/actor_metrics"):  # It may have had no use.
+        elif re.search(_OPTIONAL, name):
             arrays.setdefault(name, array)
     try:
         return state._replace(**fill(own, arrays, "agent/"))
     except UsageError as error:
         raise UsageError(f"init_from needs the same networks as {run}, but {error}.") from None
+
+
+def _shaping(config: Config, theirs: dict[str, Any]) -> list[str]:
+    """List the settings that decide what the weights mean. A range places a critic's atoms."""
+    names = [name for name, entry in config.schema.entries.items() if entry.rules.shapes_weights]
+    return names + ["critic.value_range"] * bool(theirs.get("critic.atoms"))
 
 
 def _short(value: Any) -> Any:

@@ -150,8 +150,8 @@ class Config:
         """Makes this config again in another process, which lacks this one's registrations."""
         names = self.given.get("env"), self.given.get("eval_env")
         entries = [gymnasium.registry.get(name) for name in names if isinstance(name, str)]
-        parts = self.algorithm, self.given, self.set_by, self.out
-        return partial(rebuild, *parts, self.complete, list(filter(None, entries)), self.defaults)
+        parts = self.algorithm, self.given, self.set_by, self.out, self.defaults
+        return partial(rebuild, *parts, self.complete, list(filter(None, entries)))
 
 
 def rebuild(
@@ -159,9 +159,9 @@ def rebuild(
     given: dict[str, Any],
     set_by: dict[str, SetBy],
     out: str | None,
+    defaults: int,
     complete: bool = False,
     entries: Sequence[Any] = (),
-    defaults: int = FORMATS["sweep"],
 ) -> Config:
     for entry in entries:
         register_extras(entry.id)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trimtab.config.auto import as_learner
 from trimtab.config.request import BUDGETS, Config, SetBy, as_written
 from trimtab.core import references
 from trimtab.core.errors import UsageError
@@ -30,6 +31,7 @@ def with_stored(asked: Config, stored: Mapping[str, Any], record: Mapping[str, A
     What was named then and is left out now does go back to its default, and so may differ.
     Code is never taken from the folder.
     """
+    asked = as_learner(asked, stored.get("algorithm"))
     named_before = record.get("named", ())
     if asked.complete:
         theirs = {*named_before, *(name for change in record.get("changes", ()) for name in change)}

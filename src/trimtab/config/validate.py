@@ -4,7 +4,7 @@ Those of a part that is off or absent are refused. Those that one value of anoth
 idle get a warning, since a sweep may vary that other setting.
 """
 
-from trimtab.config.request import Config
+from trimtab.config.request import Config, SetBy
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Needs
 from trimtab.spaces.interface import Interface
@@ -42,9 +42,12 @@ def check_needs(config: Config, interface: Interface) -> None:
         "pixels.render",
         Needs.TEAM: not interface.team and "has no effect, as the environment has one agent",
         Needs.ONE_AGENT: interface.team and "does not apply to an environment with several agents",
+        Needs.CONTINUOUS: any(member.choices for member in interface.each)
+        and "does not apply to discrete actions",
         Needs.UNITY: config["env"] != "unity" and "has no effect, as env is not unity",
     }
-    for name in config.changed_settings:
+    # Blame what the user typed before what follows from it.
+    for name in sorted(config.changed_settings, key=lambda k: config.set_by[k] is not SetBy.USER):
         for need in config.schema.entries[name].needs:
             if reason := lacking.get(need):
                 raise UsageError(f"{name} {reason}.")

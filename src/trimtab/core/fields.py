@@ -22,6 +22,7 @@ class Needs(Flag):
     TEAM = auto()
     PICTURES = auto()
     UNITY = auto()
+    CONTINUOUS = auto()
 
 
 @dataclass(frozen=True)

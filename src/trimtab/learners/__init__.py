@@ -23,3 +23,6 @@ AUTO = "auto"
 USUAL = "sac"
 """What `auto` is as a rule, and whose settings it takes."""
 NAMES = (AUTO, *LEARNERS)
+FOR_CHOICES = "auto, sac or ppo, or for a very large Discrete space wolpertinger"
+FOR_OFFLINE = "auto, sac or td3"
+"""What a refusal recommends."""

@@ -23,7 +23,7 @@ class Imitating(Learner):
         "How far the actor keeps to the actions in its batch: 1 only clones them.",
         least=0,
         most=1,
-        needs=Needs.ONE_AGENT,
+        needs=Needs.ONE_AGENT | Needs.CONTINUOUS,
     )
     imitation_fade: float | None = setting(
         None,

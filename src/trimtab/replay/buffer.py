@@ -11,6 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from trimtab.core.backend import jax, jnp
+from trimtab.core.errors import UsageError
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Replay, Scaling, unscaled
 from trimtab.core.types import Array, Batch, Clock, ReplayState, Spec, Transition, Tree
@@ -22,6 +23,9 @@ from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rows import Store, below, take, without_gaps
 from trimtab.replay.update_schedule import UpdateSchedule
+
+MOST_DRAWS = 2**27
+"""The random numbers of a whole block are drawn at once."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,22 @@ class Buffer(Replay):
         most=100,
         idle_if={"priority.kind": ["per", "lap"]},
     )
+
+    def __post_init__(self) -> None:
+        if self.counts[0] < 1:
+            raise UsageError(
+                "elite.share and demonstrations.share leave no row of a batch to replay."
+            )
+        if self.schedule.most_updates(self.spec.envs) * self.schedule.batch_size > MOST_DRAWS:
+            raise UsageError(
+                f"A block would draw more than {MOST_DRAWS:,} rows. "
+                "Lower block, updates_per_step or batch_size."
+            )
+        needed = (self.elite.longest + self.block) * self.spec.envs if self.elite else 0
+        if self.capacity < needed:
+            raise UsageError(
+                f"Elite episodes are copied from replay: set replay.capacity to {needed:,} or more."
+            )
 
     @property
     def block(self) -> int:  # type: ignore[override]

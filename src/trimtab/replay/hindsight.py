@@ -1,12 +1,13 @@
 """Hindsight (Andrychowicz et al. 2017): learn as if what was achieved had been the goal."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from trimtab.core.backend import jnp
-from trimtab.core.fields import Needs, setting
+from trimtab.core.fields import Needs, Settings, setting
 from trimtab.core.types import Array, Goals, Transition
 from trimtab.replay.returns import Window
 from trimtab.replay.rows import Store, below, take
@@ -22,6 +23,11 @@ class Hindsight:
         needs=Needs.SIMULATOR | Needs.ONE_AGENT,
     )
     share: float = setting(0.8, "The chance that a row is relabeled.", above=0, most=1)
+
+    @staticmethod
+    def refusals(settings: Settings) -> Iterator[str]:
+        if settings["hindsight.kind"] != "none" and settings["action_repeat"] > 1:
+            yield "Hindsight cannot recompute a reward that action_repeat has summed."
 
     def choose(self, store: Store, numbers: Array, uniform: Array) -> Array:
         """A goal [B, G] from each row's own episode, as far as the store holds it."""

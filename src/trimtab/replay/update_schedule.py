@@ -29,7 +29,7 @@ class UpdateSchedule:
     offline: bool = setting(
         False,
         "Learn from demonstrations.load alone. Steps then count updates.",
-        needs=Needs.SIMULATOR | Needs.ONE_AGENT,
+        needs=Needs.SIMULATOR | Needs.ONE_AGENT | Needs.CONTINUOUS,
     )
 
     @cached_property

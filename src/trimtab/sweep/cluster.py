@@ -70,7 +70,7 @@ class Cluster:
     def train(self, config: Config, display: Display, stop: threading.Event) -> str | None:
         folder, ray = RunFolder(Path(str(config.out))), self._ray
         inputs, start = self._inputs(config), transfer.below_root(Path.cwd())
-        job = config.algorithm, config.given, config.set_by, inputs, start
+        job = config.algorithm, config.given, config.set_by, config.defaults, inputs, start
         while True:
             leg = self._leg.remote(*job, transfer.pack_folder(folder.path), self._options)
             while not ray.wait([leg], timeout=0.2)[0]:
@@ -121,6 +121,7 @@ def _leg(
     algorithm: str,
     given: dict[str, Any],
     set_by: dict[str, SetBy],
+    defaults: int,
     inputs: bytes,
     start: str,
     saved: bytes,
@@ -140,7 +141,7 @@ def _leg(
 
         _rewrite_config(run, inward)
         moved = map_strings(given, inward)
-        config = partial(rebuild, inward(algorithm), moved, set_by, str(run.path))
+        config = partial(rebuild, inward(algorithm), moved, set_by, str(run.path), defaults)
         launch_there, timer = partial(_launch_in, root / start), _Timer()
         is_over = partial(timer.has_run, options.leg_seconds)
         outcome = parallel.supervise(launch_there, config, variables(options), timer, is_over)

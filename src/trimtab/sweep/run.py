@@ -15,6 +15,7 @@ from trimtab.assembly.machine.host_state import as_guest
 from trimtab.assembly.machine.workers import may_share_files
 from trimtab.assembly.setup import prepare
 from trimtab.config.request import Config, SetBy
+from trimtab.config.stored import with_stored
 from trimtab.config.trust import code_in, remember
 from trimtab.core.errors import Interrupted, RunError, UsageError, require_extra
 from trimtab.core.files import FORMATS, PARTIAL, read_json, reading, write_atomically, writing
@@ -23,7 +24,7 @@ from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.progress import Display, Shared
 from trimtab.monitor.standing import ranked
 from trimtab.report.reading import defines_task
-from trimtab.store.folder import LOCK, SWEEP, RunFolder, config_text
+from trimtab.store.folder import CONFIG, LOCK, SWEEP, RunFolder, config_text, read_config
 from trimtab.store.secrets import masked
 from trimtab.sweep.cluster import Cluster
 from trimtab.sweep.dispatch import Dispatcher
@@ -162,6 +163,14 @@ def _confirm(
     return winners
 
 
+def _with_presets(plan: SweepPlan, point: Point, folder: Path) -> Config:
+    """Return a point's config. Where earlier presets applied, add the values that they chose."""
+    config, runs = plan.config(point), folder / "runs" / plan.label(point)
+    files = runs.glob(f"seed-*/{CONFIG}") if config.defaults < FORMATS["sweep"] else ()
+    file = min(files, default=None)
+    return with_stored(config, read_config(file), {"named": ["horizon"]}) if file else config
+
+
 def _conclude(
     plan: SweepPlan, folder: Path, trials: list[Trial], winners: dict[str, Trial], display: Display
 ) -> dict[str, Any]:
@@ -171,7 +180,7 @@ def _conclude(
     best, lines = [], []
     for task, winner in winners.items():
         path = folder / (f"best-{task}.toml" if len(winners) > 1 else "best.toml")
-        settings = plan.config(winner.point).for_file()
+        settings = _with_presets(plan, winner.point, folder).for_file()
         settings[SetBy.USER.value].pop("seeds", None)
         text = f"# The best of a sweep. On fresh seeds: {_outcome(winner, plan).splitlines()[0]}\n"
         write_atomically(path, (text + config_text(settings)).encode())
