@@ -2,6 +2,7 @@
 
 import tomllib
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,9 @@ from trimtab.config.request import Config
 from trimtab.store.folder import RunFolder
 
 
-def resolved(env, algorithm="auto", **settings):
+def resolved(env, algorithm="auto", defaults=2, **settings):
     asked = Config.gather(None, {"algorithm": algorithm, "env": env, **settings})
+    asked = replace(asked, defaults=defaults)
     with ExitStack() as stack:
         return open_job(asked, RunFolder(Path("run")), None, False, stack).config
 
@@ -57,7 +59,7 @@ def test_a_target_is_looked_for_twice_as_often(algorithm):
 
     assert period(solve_at=0) == period() / 2
     assert period(solve_at=0, eval_every=300) == 300
-    for unchanged in {"preset": "paper"}, {"preset_version": 1}:
+    for unchanged in {"preset": "paper"}, {"defaults": 1}:
         assert period(solve_at=0, **unchanged) == period(**unchanged)
 
 

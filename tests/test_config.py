@@ -110,9 +110,9 @@ def test_a_setting_without_effect_is_warned_of(capsys):
 
 
 def test_tuned_settings_follow_the_job_and_give_way():
-    def chosen(job, **settings):
+    def chosen(job, defaults=2, **settings):
         config = Config.gather(None, {"algorithm": "td3"} | settings)
-        given = resolve(config, job).given
+        given = resolve(replace(config, defaults=defaults), job).given
         return [given[name] for name in ("envs", "critic.atoms", "priority.kind", "priority.alpha")]
 
     plain = Job(3, 1, 100_000, 4, False)
@@ -120,13 +120,13 @@ def test_tuned_settings_follow_the_job_and_give_way():
     assert chosen(replace(plain, steps=20_000, envs=1)) == [1, 63, "none", 0.6]
     assert chosen(replace(plain, is_plain=False)) == [1, None, "none", 0.6]
     assert chosen(plain, priority={"kind": "lap"}) == [4, None, "lap", 0.4]
-    assert chosen(plain, preset_version=1) == [4, None, "lap", 0.4]
-    assert chosen(plain, preset_version=1, atoms=11, value_range=[0, 1]) == [4, 11, "none", 0.6]
+    assert chosen(plain, defaults=1) == [4, None, "lap", 0.4]
+    assert chosen(plain, defaults=1, atoms=11, value_range=[0, 1]) == [4, 11, "none", 0.6]
 
 
 def test_the_first_releases_critics_predict_only_normalized_observations():
     def weight(algorithm="td3", **settings):
-        config = Config.gather(None, {"algorithm": algorithm, "preset_version": 1} | settings)
+        config = replace(Config.gather(None, {"algorithm": algorithm} | settings), defaults=1)
         return resolve(config, Job(3, 1, 100_000, 4, False)).given["critic.prediction"]
 
     assert weight() > 0

@@ -1,4 +1,4 @@
-"""Wolpertinger's actions: reads them, and picks the way to search them."""
+"""Reads Wolpertinger's actions, and picks the way to search them."""
 
 import math
 from pathlib import Path
@@ -26,7 +26,7 @@ from trimtab.spaces.interface import Interface
 
 
 def action_table(config: Config, folder: Path | None) -> ActionTable | None:
-    """The run's own copy comes first, so that a changed file cannot change a continued run."""
+    """Read the table of actions. A continued run uses its own copy, as the file may change."""
     if ActionSet not in config.schema.parts:
         return None
     wanted = config.build(ActionSet)
@@ -51,7 +51,7 @@ def action_table(config: Config, folder: Path | None) -> ActionTable | None:
 
 
 def build_search(config: Config, interface: Interface) -> tuple[Search, list[str]]:
-    """The search, and the notices about it."""
+    """Return the search, and the notices about it."""
     wanted, actions = config.build(ActionSet), interface.bounds
     assert isinstance(actions, Bounds | Choices)
     for name in "actuator_noise", "privileged", "critic.atoms", "critic.prediction":

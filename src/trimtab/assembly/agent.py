@@ -52,9 +52,9 @@ def build_agent(
     margin: int | None = None,
     **wiring: Any,
 ) -> ActorLearner:
-    """Adds to the notices what the user should know of it. `wiring` goes to the learner.
+    """Build the agent, and add to `notices` what the user should know of it.
 
-    `margin` is given for the agents of a team, whose rings must all be of one length.
+    `wiring` goes to the learner. `margin` gives the rings of a team's agents one length.
     """
     if ActionSet in config.schema.parts:
         wiring["search"], found = build_search(config, description.interface)
@@ -105,7 +105,7 @@ def _penalties(config: Config, description: Description) -> Penalties | None:
 
 
 def _with_atoms_placed(config: Config) -> tuple[Config, Units | None]:
-    """Atoms cannot move, so a range that the user gives them sets the units once and for all."""
+    """Fix the rewards' units by the user's `value_range`, since atoms cannot move later."""
     for name in (name for name, on in config.given.items() if name.endswith(".atoms") and on):
         name = name.replace(".atoms", ".value_range")
         bounds = config[name]

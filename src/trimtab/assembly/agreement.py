@@ -25,9 +25,9 @@ _RENAME = "If the run's names or units are the wrong ones, give observation_name
 def require_agreement(
     name: str, stated: Stated, ours: Stated, earlier: Mapping[str, Stated], config: Config
 ) -> Stated:
-    """Refuses a source that contradicts the simulator or an earlier source.
+    """Refuse a source that contradicts the simulator or an earlier source.
 
-    It returns what the source states, with its period in the simulator's unit of time.
+    Return what the source states, with its period in the simulator's unit of time.
     """
     steps = config.given.get("demonstrations.steps_per_row")
     if steps and ours.period and stated.period:
@@ -47,7 +47,7 @@ def require_agreement(
 def require_fit(
     about: Mapping[str, Any], source: Source, description: Description, is_another: bool
 ) -> None:
-    """Refuses to play a policy in an environment of other names, units, period or wrappers."""
+    """Refuse to play a policy in an environment of other names, units, period or wrappers."""
     if is_another:
         require_wrappers(about, [*source.wrappers, *description.wrappers])
     # The names among a run's settings are for the environment that it was trained on.
@@ -56,7 +56,7 @@ def require_fit(
 
 
 def require_wrappers(about: Mapping[str, Any], present: Collection[object]) -> None:
-    """Refuses an environment that lacks wrappers which the policy was trained behind."""
+    """Refuse an environment that lacks wrappers which the policy was trained behind."""
     names = [references.name_of(each).rpartition(":")[2] for each in present]
     missing = [each for each in about.get("wrappers", ()) if each.rpartition(":")[2] not in names]
     # A function's name leaves no trace in a factory, but the classes that it applies do.
@@ -71,7 +71,7 @@ def require_wrappers(about: Mapping[str, Any], present: Collection[object]) -> N
 def check_new_run(
     run: RunSettings, wrappers: Collection[str], training: Description, evaluation: Description
 ) -> None:
-    """Refuses an `init_from` file that lacks its wrappers, and an `eval_env` that disagrees."""
+    """Refuse an `init_from` file that lacks its wrappers, and an `eval_env` that disagrees."""
     if run.init_from and Path(run.init_from).is_file():
         require_wrappers(load_policy(run.init_from).about, wrappers)
     if run.eval_env is not None or run.eval_env_kwargs:
@@ -80,7 +80,7 @@ def check_new_run(
 
 
 def check_start(path: Path, ours: Stated, accepts_changes: bool) -> list[str]:
-    """Refuses `init_from` a policy that disagrees with the run, or warns if the user accepts it."""
+    """Refuse `init_from` a policy that disagrees with the run, or warn if the user accepts it."""
     about = load_policy(path).about if path.is_file() else stored_about(path)
     text = Stated.from_about(about).disagreement(ours, str(path), "this run")
     if text and not accepts_changes:
@@ -89,7 +89,7 @@ def check_start(path: Path, ours: Stated, accepts_changes: bool) -> list[str]:
 
 
 def stated_by_run(path: Path) -> Stated:
-    """What an archive states, or the policy of a run folder or of its first seed."""
+    """Read what an archive states, or the policy of a run folder or of its first seed."""
     if path.is_file():
         return Stated.from_about(archive_about(path))
     policies = filter(is_whole, [path / LATEST, *sorted(path.glob(f"seed-*/{LATEST}"))])

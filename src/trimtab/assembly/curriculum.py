@@ -11,7 +11,7 @@ MOST_STAGES = 100
 
 
 def with_final_task(asked: Config) -> Config:
-    """The last stage is the task: that of every evaluation, now or later."""
+    """Check the curriculum, and put its last stage in `env_kwargs` for every evaluation."""
     stages = asked["curriculum"]
     if not stages:
         if asked["promote_at"] is not None:
@@ -41,7 +41,7 @@ def with_final_task(asked: Config) -> Config:
 
 
 def stages_of(curriculum: dict[str, Any]) -> list[dict[str, Any]]:
-    """The `env_kwargs` of each."""
+    """List the `env_kwargs` of each stage."""
     rows = zip(*curriculum.values(), strict=True)
     return [dict(zip(curriculum, row, strict=True)) for row in rows]
 

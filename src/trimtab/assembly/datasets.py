@@ -1,4 +1,4 @@
-"""The episodes that a run is given: demonstrations, and the elite of earlier runs."""
+"""Reads the episodes that a run is given: demonstrations, and the elite of earlier runs."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from trimtab.store.datasets.controller_log import Log
 
 Experience = dict[str, list[Recording]]
-"""By the name of the part that takes them."""
+"""Episodes, by the name of the part that takes them."""
 
 TRIAL_STEPS, TRIAL_SECONDS = 300, 1.0
 _TABLES = (".csv", ".tsv", ".txt", ".lvm", ".xlsx", ".parquet", ".npz")
@@ -58,16 +58,16 @@ class Reader:
 
     config: Config
     folder: Path | None
-    """That of a run which is being continued."""
+    """The run's folder, if the run is being continued."""
     simulators: Simulators | None = None
-    """Those that may be played, to see what values they give."""
+    """Simulators that may be played, to see what values they give."""
     accepts_changes: bool = True
     """Whether a continued run may go on with its own copy of logs that have changed."""
     notices: list[str] = field(default_factory=list)
     _logs: dict[str, "Log"] = field(default_factory=dict)
 
     def gather(self, description: Description) -> Gathered:
-        """Reads every source and compares what they state. A continued run takes its own copy."""
+        """Read every source and compare what they state. A continued run takes its own copy."""
         experience, sources, interface = Gathered(), dict[str, Stated](), description.interface
         for part in "demonstrations", "elite":
             if not (names := self.config.given.get(f"{part}.load")):
@@ -94,7 +94,7 @@ class Reader:
         return experience
 
     def log(self, name: str, interface: Interface | None = None) -> "Log | None":
-        """None unless the name is that of a table."""
+        """Open a table once, or return None if the name is not that of a table."""
         path = Path(name)
         if path.suffix == ".safetensors" or not (path.is_file() or path.suffix.lower() in _TABLES):
             return None
@@ -111,7 +111,7 @@ class Reader:
     def _checked(
         self, name: str, part: str, description: Description, sources: dict[str, Stated]
     ) -> list[Recording]:
-        """The episodes of one source. What it states is compared with `sources`, and added."""
+        """Read one source's episodes. Compare what it states with `sources`, and add it there."""
         interface = description.interface
         recordings, log = self._read(name, part, interface)
         stated = (
@@ -149,7 +149,7 @@ class Reader:
     def _require_unchanged(
         self, counts: Sequence[int], kept: list[Recording], interface: Interface
     ) -> None:
-        """Reads the logs again, which also shows an edit to anything that their rewards use."""
+        """Read the logs again, which also reveals an edit to anything their rewards use."""
         can_read = not self.accepts_changes and references.can_be_found(self._settings.reward)
         names, again = self.config["demonstrations.load"], Reader(self.config, None)
         for name, count, stop in zip(names, counts, accumulate(counts), strict=False):
@@ -182,7 +182,7 @@ class Reader:
 
     @cached_property
     def _played(self) -> np.ndarray | None:
-        """Frames under random actions, and under the lowest and the highest."""
+        """Collect frames under random actions, and under the lowest and the highest."""
         if self.simulators is None:
             return None
         trials, frames = Trials(self.simulators, 4 * TRIAL_SECONDS), []

@@ -20,7 +20,7 @@ from trimtab.policy.layers import require_portable
 
 
 def dry_run(agent: ActorLearner, rows: int) -> ActorLearner:
-    """The agent, without the C kernels if it takes derivatives that they lack."""
+    """Try the agent's learner, and turn off the C kernels if it needs derivatives they lack."""
     learner, block = agent.learner, agent.empty_block()
     seen = np.zeros((*block.position.shape, learner.spec.observations), np.float32)
     block = block._replace(observation=seen, next_observation=seen)

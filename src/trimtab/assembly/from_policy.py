@@ -1,4 +1,4 @@
-"""What a policy file alone can give a run or an evaluation: settings, and an actor's weights."""
+"""Takes settings and an actor's weights from a policy file, for a run or an evaluation."""
 
 import dataclasses
 from collections import defaultdict
@@ -26,7 +26,7 @@ SETTLED_BLOCKS = 1_000
 
 
 def task_settings(interface: Interface, about: dict[str, Any]) -> dict[str, Any]:
-    """Those under which an environment shows itself to a policy as it did in training."""
+    """Return the settings under which a policy sees an environment as it did in training."""
     first = interface.each[0]
     settings: dict[str, Any] = {"stack": first.stack, "action_repeat": first.action_repeat}
     for camera in (field.camera for field in first.fields if field.camera):
@@ -39,7 +39,7 @@ def task_settings(interface: Interface, about: dict[str, Any]) -> dict[str, Any]
 
 
 def with_actor_of(path: Path, config: Config) -> Config:
-    """Unless they are set, the learner and the actor's shape are the file's."""
+    """Take the learner and the actor's shape from the file, unless they are set."""
     policy = _lone_policy(path)
     config = as_learner(config, policy.about["algorithm"])
     widths = [layer.width for layer in policy.actor if isinstance(layer, Dense)]
@@ -57,7 +57,7 @@ def with_actor_of(path: Path, config: Config) -> Config:
 
 
 def require_same_actor(path: Path, layers: tuple[Any, ...], interface: Interface) -> None:
-    """`layers` lead from a raw observation to the new run's action."""
+    """Refuse a file whose layers, from raw observation to action, are not these."""
     policy = _lone_policy(path)
     policy.interface.require_same_spaces(interface.public, str(path), "this environment")
 
@@ -73,7 +73,7 @@ def require_same_actor(path: Path, layers: tuple[Any, ...], interface: Interface
 
 
 def with_weights_in(path: Path, state: AgentState) -> AgentState:
-    """The fresh state with the file's actor, statistics and encoder. Its critics stay fresh."""
+    """Give a fresh state the file's actor, statistics and encoder. Critics stay fresh."""
     weights = _lone_policy(path).weights
     state = state._replace(
         learner=_filled(state.learner, weights), encoder=_filled(state.encoder, weights)

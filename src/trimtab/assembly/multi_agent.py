@@ -23,7 +23,7 @@ def check_for_team(config: Config, interface: Interface) -> None:
 
 
 def needs_lockstep(config: Config, job: Job) -> str | None:
-    """What, if anything, needs all agents to decide at the same times."""
+    """Name the feature, if any, that needs all agents to decide at the same times."""
     if config.schema.learner.centralized:
         return "a centralized critic"
     stacked = job.picture_side and config["stack"] > 1
@@ -71,7 +71,7 @@ def _centralized(config: Config, description: Description, notices: list[str]) -
 
 
 def _scaled(config: Config, agents: int) -> Config:
-    """Settings count the team's steps, each of which gives a group one row for each agent."""
+    """Convert counts of the team's steps to rows, of which a step gives one for each agent."""
     names = [name for name, entry in config.schema.entries.items() if entry.rules.counts_steps]
     scaled = {name: config[name] * agents for name in names if config[name]}
     if "updates_per_step" in config.given:

@@ -1,4 +1,4 @@
-"""What a run that learns from data alone takes from that data: spaces, origins and a test set."""
+"""Takes the spaces, origins and a test set of an offline run from its data."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -47,7 +47,7 @@ _NEEDING_A_SIMULATOR = (
 
 
 def checked_request(asked: Config) -> tuple[Config, list[str]]:
-    """Without what has no effect offline, and a warning for each of those."""
+    """Check an offline request. Drop the settings that have no effect, and warn of each."""
     if "imitation" not in asked.schema.entries:
         raise UsageError(f"offline needs {FOR_OFFLINE}, not {asked.schema.learner.__name__}.")
     if not asked["demonstrations.load"]:
@@ -67,7 +67,7 @@ def checked_request(asked: Config) -> tuple[Config, list[str]]:
 
 
 def reading_of_data(reader: Reader, interface: Interface | None = None) -> Interface | None:
-    """How the first of the data has been read, or with an `interface`, how a log should be."""
+    """Return how the first source was read by its run, or fit `interface` to a log."""
     name = reader.config["demonstrations.load"][0]
     if reader.folder and own_copy(reader.folder).exists():
         name = str(own_copy(reader.folder))
@@ -102,7 +102,7 @@ def without_simulator(source: Source, reader: Reader) -> NoSimulators:
 
 
 def suited_to(recordings: list[Recording], config: Config) -> Config:
-    """With more careful defaults if episodes can terminate, which small errors may add up to."""
+    """Choose more careful defaults if episodes can terminate, as small errors then add up."""
     if not any(each.terminated and len(each.rewards) > 1 for each in recordings):
         return config
     careful = OFFLINE_WITH_TERMINATIONS.items()
@@ -110,7 +110,7 @@ def suited_to(recordings: list[Recording], config: Config) -> Config:
 
 
 def doubt_about(learned: list[Recording], held_out: list[Recording], interface: Interface) -> str:
-    """Why these data can support no estimate of a policy's return, or an empty text."""
+    """Say why these data support no estimate of a policy's return, or return an empty text."""
     static, dynamic, with_less = unpredicted(
         learned, interface.layout.all_numbers - interface.added
     )
@@ -140,7 +140,7 @@ def notices_about(held_out: list[Recording], doubt: str) -> list[str]:
 
 
 def held_out(recordings: list[Recording]) -> tuple[list[Recording], list[Recording]]:
-    """Those to learn from, and about a tenth to judge by: whole episodes, or else their ends."""
+    """Split off about a tenth of the data to judge by: whole episodes, or else their ends."""
     total = sum(len(each.rewards) for each in recordings)
     if total < LEAST_STEPS:
         return recordings, []

@@ -45,7 +45,7 @@ class Setup:
     held_out: list[Recording]
     """Demonstrations that an offline run does not learn from."""
     doubt: str
-    """Why those can support no estimate, if they cannot."""
+    """Why the held-out data can support no estimate, or an empty text."""
     device: Any
     device_reason: str
     notices: list[str]
@@ -96,7 +96,7 @@ def assemble(
 def prepare(
     opened: Opened, folder: Path | None, stack: ExitStack, accepts_changes: bool = False
 ) -> tuple[Opened, Setup]:
-    """`assemble` for a simulator, which hindsight may have to open again."""
+    """Check and assemble a job on a simulator, which hindsight may have to open again."""
     config, source, probe = opened.config, opened.source, opened.probe
     run, interface = config.run, probe.description.interface
     if run.seeds is not None and source.is_instance:
@@ -141,7 +141,7 @@ def _notices(interface: Interface) -> Iterator[str]:
 
 
 def open_simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simulators, Simulators]:
-    """Those to train on and those to evaluate on, which may be the same."""
+    """Open the simulators to train on and those to evaluate on, which may be the same."""
     run, source, probe = opened.config.run, opened.source, opened.probe
     training = probe
     if isinstance(probe, NoSimulators):

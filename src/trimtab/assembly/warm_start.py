@@ -1,4 +1,4 @@
-"""Starting a new run from another's networks."""
+"""Starts a new run from the networks of another."""
 
 import re
 from pathlib import Path
@@ -30,10 +30,7 @@ _OPTIONAL = r"/change\.|^agent/learner/(\d+/)?\w+$"
 
 
 def with_networks_of(run: Path, config: Config) -> Config:
-    """Unless they are set, networks and units are the other run's, whatever today's defaults are.
-
-    Code is never taken from the folder.
-    """
+    """Take networks and units from the other run, unless they are set. Never take code."""
     if run.is_file() and not config.complete:
         return from_policy.with_actor_of(run, config)
     stored = RunFolder(run).stored_config() if (run / CONFIG).is_file() else None
@@ -80,7 +77,7 @@ def require_same_networks(config: Config, run: Path, agent: AnyAgent, interface:
 
 
 def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
-    """The fresh state with another run's networks and statistics, but its own optimizers."""
+    """Give a fresh state another run's networks and statistics, but not its optimizers."""
     if run.is_file():
         return from_policy.with_weights_in(run, state)
     own = {name: getattr(state, name) for name in ("learner", "moments", "rewards", "encoder")}
@@ -109,6 +106,6 @@ def _shaping(config: Config, theirs: dict[str, Any]) -> list[str]:
 
 
 def _short(value: Any) -> Any:
-    """Code counts by its name alone, as its file may have moved."""
+    """Reduce a reference to code to its name alone, as its file may have moved."""
     is_code = isinstance(value, str) or callable(value)
     return references.name_of(value).rpartition(":")[2] if is_code else value

@@ -1,4 +1,4 @@
-"""`auto`: the learner that suits a job."""
+"""Chooses the learner that `auto` stands for."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +16,7 @@ MOST_CENTRALIZED = 8
 
 
 def with_learner(asked: Config, description: Description, device_loop: bool) -> Config:
-    """With the first suitable learner that has every setting that was given."""
+    """Replace `auto` by the first suitable learner that has every requested setting."""
     if asked.algorithm == AUTO:
         for name in _suitable(asked, description, device_loop):
             asked = as_learner(asked, name)
@@ -24,7 +24,7 @@ def with_learner(asked: Config, description: Description, device_loop: bool) -> 
 
 
 def as_learner(asked: Config, name: object, by: SetBy = SetBy.IMPLIED) -> Config:
-    """Unchanged unless it is still `auto`, and that is a built-in learner with its settings."""
+    """Replace `auto` by the named built-in learner, if that has every requested setting."""
     if asked.algorithm != AUTO or not isinstance(name, str) or name not in LEARNERS:
         return asked
     schema = schema_of(LEARNERS[name])

@@ -1,4 +1,4 @@
-"""What the user asked for: a config file under flags or keywords, read and checked."""
+"""Reads and checks what the user asked for: a config file, and flags or keywords that beat it."""
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
@@ -63,7 +63,7 @@ class Config:
     algorithm: Reference
     schema: Schema
     given: dict[str, Any]
-    """By full name. After `resolve`, every setting."""
+    """The values by full name. After `resolve`, every setting has one."""
     set_by: dict[str, SetBy] = field(default_factory=dict)
     complete: bool = False
     """Whether the preset is already in `given`, as it is in a file that trimtab wrote."""
@@ -73,7 +73,7 @@ class Config:
 
     @classmethod
     def gather(cls, file: Path | None, keywords: Mapping[str, Any]) -> "Config":
-        """The file's settings under the keywords. Both may name `algorithm` and `out`."""
+        """Read a file's settings, which the keywords beat. Both may name `algorithm` and `out`."""
         if file is None:
             return cls.of_settings({}, Path.cwd(), keywords)
         return cls.of_settings(read_config(file), file.parent, keywords, f"{file}: ")
@@ -82,7 +82,7 @@ class Config:
     def of_settings(
         cls, written: dict[str, Any], folder: Path, keywords: Mapping[str, Any], origin: str = ""
     ) -> "Config":
-        """As `gather`, for settings that were read from a file in that folder."""
+        """Do what `gather` does, for settings that were read from a file in `folder`."""
         complete = written.pop("format", None) is not None
         filed_algorithm, filed_out, written = _split(written, folder)
         algorithm, out, keywords = _split(keywords, Path.cwd())
@@ -118,7 +118,7 @@ class Config:
 
     @property
     def changed_settings(self) -> list[str]:
-        """Those that differ from their field's default."""
+        """List the settings that differ from their field's default."""
         defaults = self.schema.defaults()
         return [name for name, value in self.given.items() if value != defaults[name]]
 
@@ -130,11 +130,11 @@ class Config:
         return replace(self, given=self.given | settings, set_by=set_by)
 
     def under(self, by: SetBy, settings: Mapping[str, Any]) -> "Config":
-        """With these values for the settings that it does not have yet."""
+        """Add a layer of values beneath those that the config already has."""
         return self.changed(by, **{k: v for k, v in settings.items() if k not in self.given})
 
     def for_file(self) -> Sections:
-        """TOML has no null, so a None is left out or written as "none"."""
+        """Group the settings by origin. TOML has no null, so None is left out or is "none"."""
         sections: Sections = {by.value: {} for by in SetBy}
         by = self.set_by.get("algorithm", SetBy.USER)
         sections[by.value]["algorithm"] = references.name_of(self.algorithm)
@@ -147,7 +147,7 @@ class Config:
         return sections
 
     def for_child(self) -> Callable[[], "Config"]:
-        """Makes this config again in another process, which lacks this one's registrations."""
+        """Return a recipe for this config in another process, which lacks our registrations."""
         names = self.given.get("env"), self.given.get("eval_env")
         entries = [gymnasium.registry.get(name) for name in names if isinstance(name, str)]
         parts = self.algorithm, self.given, self.set_by, self.out, self.defaults
@@ -178,14 +178,14 @@ def algorithm_in(settings: Mapping[str, Any], folder: Path) -> Reference:
 
 
 def _split(settings: Mapping[str, Any], folder: Path) -> tuple[Reference, Any, dict[str, Any]]:
-    """The algorithm, the output folder, and the rest."""
+    """Separate the algorithm and the output folder from the other settings."""
     out = {plain_name(key): value for key, value in settings.items()}.get("out")
     rest = {k: v for k, v in settings.items() if plain_name(k) not in ("algorithm", "out")}
     return algorithm_in(settings, folder), out, rest
 
 
 def _anchored(schema: Schema, settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """With absolute paths, so that the run can be continued from any directory."""
+    """Make paths absolute, so that the run can be continued from any directory."""
 
     def anchor(value: Any) -> Any:
         if isinstance(value, tuple):

@@ -1,4 +1,4 @@
-"""All the settings of one algorithm under their dotted names, gathered from its parts' fields."""
+"""Gathers the settings of one algorithm from its parts' fields, under their dotted names."""
 
 import dataclasses
 import difflib
@@ -40,7 +40,7 @@ COMMON_PARTS: dict[type, str] = {
     **dict.fromkeys((RunSettings, Watching, Source, ActorLearner, Preprocessor, RewardScaler), ""),
     Encoder: "encoder.",
 }
-"""With the prefix of each one's settings."""
+"""The parts of every algorithm, each with the prefix of its settings."""
 OFF_POLICY_PARTS: dict[type, str] = {
     UpdateSchedule: "",
     Returns: "",
@@ -121,13 +121,13 @@ class Schema:
         return {name: entry.default for name, entry in self.entries.items()}
 
     def entry(self, name: str) -> Entry:
-        """Of a setting or a shorthand."""
+        """Look up a setting or a shorthand."""
         if name not in self.entries and name not in self.shorthands:
             raise self.unknown(name)
         return self.entries[self.shorthands.get(name, [name])[0]]
 
     def read(self, raw: Mapping[str, Any]) -> dict[str, Any]:
-        """Checked values by full name, from nested or dotted ones. Full names beat shorthands."""
+        """Check nested or dotted values, and key them by full name. Those beat shorthands."""
         given: dict[str, Any] = {}
         for name, value in self._flatten(raw):
             entry = self.entry(name)
@@ -138,7 +138,7 @@ class Schema:
         return spread | {name: value for name, value in given.items() if name in self.entries}
 
     def shortened(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings with a shorthand wherever all networks agree."""
+        """Rename settings to their shorthand wherever all networks agree."""
         names = {
             full: short
             for short, members in self.shorthands.items()
@@ -148,7 +148,7 @@ class Schema:
         return {names.get(name, name): value for name, value in settings.items()}
 
     def build(self, part: type[Part], settings: Mapping[str, Any], **wiring: Any) -> Part:
-        """The part, from its settings and the fields that are not settings."""
+        """Make a part from its settings. `wiring` gives its other fields."""
         own = {name: settings[self.parts[part] + name] for name, _ in _entries(part)}
         return _assemble(part, own | wiring)
 
@@ -181,7 +181,7 @@ class Schema:
 
     @property
     def common(self) -> set[str]:
-        """The settings that most people need, and those that a user's own algorithm adds."""
+        """Name the settings that most people need, and those that a user's algorithm adds."""
         built_in = [self.learner] if self.learner in LEARNERS.values() else LEARNERS.values()
         added = self.names.difference(*(schema_of(learner).names for learner in built_in))
         return self.where(lambda entry: entry.rules.common) | added
@@ -196,7 +196,7 @@ class Schema:
 
 
 def settings_of(part: type[Part], stored: Mapping[str, Any]) -> Part:
-    """A part with no prefix from a stored config, with no need to load the run's algorithm."""
+    """Make an unprefixed part from a stored config, without loading the run's algorithm."""
     tables = {k: v for k, v in stored.items() if isinstance(v, dict)}
     flat = {**stored, **{f"{k}.{name}": v[name] for k, v in tables.items() for name in v}}
     return _assemble(part, {k: entry.read(k, flat[k]) for k, entry in _entries(part) if k in flat})
@@ -204,7 +204,7 @@ def settings_of(part: type[Part], stored: Mapping[str, Any]) -> Part:
 
 @cache
 def common_rules(name: str) -> Rules:
-    """Those of a dotted key of any algorithm's config. One that not all have gets blank ones."""
+    """Find the rules of a setting that every algorithm has. Any other key gets blank ones."""
     for part, prefix in COMMON_PARTS.items():
         for key, entry in _entries(part):
             if f"{name}.".startswith(f"{prefix}{key}."):

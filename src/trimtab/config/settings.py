@@ -53,6 +53,7 @@ class RunSettings:
         "Every random number comes from this.",
         least=0,
         most=2**62,
+        adjustable=False,
         common=True,
         needs=Needs.NOTHING,
         is_bookkeeping=True,
@@ -62,7 +63,6 @@ class RunSettings:
         "Train this many seeds from `seed` on, in OUT/seed-N.",
         least=1,
         most=1_000,
-        adjustable=True,
         common=True,
         is_bookkeeping=True,
     )
@@ -70,12 +70,7 @@ class RunSettings:
         1, "Environments for each seed.", least=1, most=2**18, common=True, counts_steps=True
     )
     device: Literal["auto", "cpu", "gpu"] = setting(
-        "auto",
-        "Where to learn.",
-        adjustable=True,
-        common=True,
-        needs=Needs.NOTHING,
-        is_bookkeeping=True,
+        "auto", "Where to learn.", common=True, needs=Needs.NOTHING, is_bookkeeping=True
     )
     init_from: str | None = setting(
         None,
@@ -93,7 +88,6 @@ class RunSettings:
         10_000,
         "Transitions between evaluations; 0: only at the end.",
         least=0,
-        adjustable=True,
         common=True,
         is_bookkeeping=True,
     )
@@ -126,21 +120,13 @@ class RunSettings:
         20, "Fresh episodes that must confirm it.", least=1, most=100_000, adjustable=True
     )
     log_every: int = setting(
-        1_000, "Transitions between rows of metrics.", least=1, adjustable=True, is_bookkeeping=True
+        1_000, "Transitions between rows of metrics.", least=1, is_bookkeeping=True
     )
     checkpoint_every: int = setting(
-        20_000,
-        "Transitions between checkpoints; 0: only at the end.",
-        least=0,
-        adjustable=True,
-        is_bookkeeping=True,
+        20_000, "Transitions between checkpoints; 0: only at the end.", least=0, is_bookkeeping=True
     )
     keep_every: int = setting(
-        0,
-        "Transitions between numbered policies in OUT/policies.",
-        least=0,
-        adjustable=True,
-        is_bookkeeping=True,
+        0, "Transitions between numbered policies in OUT/policies.", least=0, is_bookkeeping=True
     )
 
     @staticmethod
@@ -179,32 +165,17 @@ class Watching:
     needs = Needs.SIMULATOR
 
     track: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = setting(
-        (),
-        "Mirror metrics.csv to tensorboard, wandb or mlflow.",
-        adjustable=True,
-        is_bookkeeping=True,
+        (), "Mirror metrics.csv to tensorboard, wandb or mlflow.", is_bookkeeping=True
     )
-    project: str = setting(
-        "trimtab", "The W&B project or MLflow experiment.", adjustable=True, is_bookkeeping=True
-    )
+    project: str = setting("trimtab", "The W&B project or MLflow experiment.", is_bookkeeping=True)
     histograms: bool = setting(
-        False,
-        "Track the policy's weights too, at each evaluation.",
-        adjustable=True,
-        is_bookkeeping=True,
+        False, "Track the policy's weights too, at each evaluation.", is_bookkeeping=True
     )
     video: Literal["none", "mp4", "gif"] = setting(
-        "none",
-        "Record an episode at each evaluation, in OUT/videos.",
-        adjustable=True,
-        is_bookkeeping=True,
+        "none", "Record an episode at each evaluation, in OUT/videos.", is_bookkeeping=True
     )
     watch_from: int | None = setting(
-        None,
-        "From this step on, a window shows the newest policy.",
-        least=0,
-        adjustable=True,
-        is_bookkeeping=True,
+        None, "From this step on, a window shows the newest policy.", least=0, is_bookkeeping=True
     )
 
     def check(self, source: Source) -> None:

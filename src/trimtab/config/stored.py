@@ -1,4 +1,4 @@
-"""A request beside the settings of a stored run: what it keeps of them, and what may change."""
+"""Compares a request with a stored run: what it keeps of that run, and what may change."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,23 +13,23 @@ from trimtab.store.secrets import masked
 
 
 def read_stored(config: Config, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Every setting of a stored run of the same algorithm."""
+    """Read every setting of a stored run of the same algorithm."""
     rest = {key: value for key, value in stored.items() if key not in ("algorithm", "format")}
     return config.schema.defaults() | config.schema.read(rest)
 
 
 def changes_from(config: Config, stored: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Each setting but credentials that differs from a stored run's, as [there, here]."""
+    """Map each setting that differs from a stored run's to [there, here], credentials aside."""
     before = read_stored(config, stored)
     pairs = {k: [masked(as_written(x)) for x in (before[k], v)] for k, v in config.given.items()}
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def with_stored(asked: Config, stored: Mapping[str, Any], record: Mapping[str, Any]) -> Config:
-    """With a stored run's values in place of defaults, which may have changed since it began.
+    """Put a stored run's values in place of defaults, which may have changed since it began.
 
-    What was named then and is left out now does go back to its default, and so may differ.
-    Code is never taken from the folder.
+    A setting that the user named then and leaves out now goes back to its default, and so may
+    differ. Code is never taken from the folder.
     """
     asked = as_learner(asked, stored.get("algorithm"))
     named_before = record.get("named", ())
@@ -45,7 +45,7 @@ def with_stored(asked: Config, stored: Mapping[str, Any], record: Mapping[str, A
 
 
 def continuing(config: Config, stored: Mapping[str, Any], folder: Path, resuming: bool) -> Config:
-    """The settings as the continuation of a stored run, or an error with the difference."""
+    """Return the settings for continuing a stored run, or refuse and list the differences."""
     theirs, ours = stored.get("algorithm"), references.name_of(config.algorithm)
     if theirs != ours:
         raise UsageError(f"{folder} holds a {theirs} run, not {ours}. Choose another folder.")

@@ -4,6 +4,7 @@ What a user names in a command is remembered in their data folder, as one empty 
 """
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -31,7 +32,7 @@ def code_in(config: Config) -> list[str]:
 
 
 def trusted_config(folder: Path, settings: Mapping[str, Any], trust: bool) -> Config:
-    """A stored run's settings under the user's. Even reading them loads the algorithm."""
+    """Read a stored run's settings beneath the user's, once the code they name is trusted."""
     stored = RunFolder(folder).config()
     if "algorithm" not in settings:
         require_trusted(folder, {"algorithm": algorithm_in(stored, folder)}, trust)
@@ -56,12 +57,12 @@ def remember_reference(typed: Reference | None) -> Reference | None:
 
 
 def require_trusted(folder: Path, code: Config | Mapping[str, Any], trust: bool) -> None:
-    """`code` is a config, or settings that may name code. With `trust`, the user vouches for it."""
+    """Refuse code that this user has never named, unless they vouch for it with `trust`."""
     names = code_in(code) if isinstance(code, Config) else _code(code)
     if trust:
         remember(names)
-    unknown = [name for name in names if not (_mark(name) in _named_here or _is_marked(name))]
-    if unknown:
+    marks = {name: _mark(name) for name in names}
+    if unknown := [k for k, m in marks.items() if not (m in _named_here or os.path.exists(m))]:
         raise UsageError(
             f"{folder} names code that you have not: {', '.join(map(ascii, unknown))}. It was not "
             "run. If you trust it, pass --trust, or trust=True in Python."
@@ -84,12 +85,6 @@ def _names(setting: str, value: Any) -> Iterator[str]:
             and not (setting == "algorithm" and name in _BUILT_IN)
         ):
             yield name
-
-
-def _is_marked(name: str) -> bool:
-    with suppress(OSError):
-        return _mark(name).exists()
-    return False
 
 
 def _mark(name: str) -> Path:

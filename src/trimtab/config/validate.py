@@ -1,7 +1,7 @@
-"""Settings that the user gave, and that would have no effect.
+"""Finds settings that the user gave, and that would have no effect.
 
-Those of a part that is off or absent are refused. Those that one value of another setting leaves
-idle get a warning, since a sweep may vary that other setting.
+A setting of a part that is off or absent is refused. One that another setting's value leaves idle
+only gets a warning, since a sweep may vary that other setting.
 """
 
 from trimtab.config.request import Config, SetBy
@@ -30,7 +30,7 @@ def check_switches(config: Config) -> None:
 
 
 def check_needs(config: Config, interface: Interface) -> None:
-    """Refuses settings for what the environment does not have."""
+    """Refuse settings for what the environment does not have."""
     fields = [field for member in interface.each for field in member.fields]
     for key in config["privileged"]:
         if not any(field.is_under(key) for field in fields):

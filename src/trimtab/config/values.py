@@ -34,14 +34,14 @@ class DecimalComma(ValueError):
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
-    """The members of a union, with None first so that "none" is never read as a name."""
+    """List the members of a union, with None first so that "none" is never read as a name."""
     is_union = typing.get_origin(kind) in (Union, types.UnionType)
     members = typing.get_args(kind) if is_union else [kind]
     return tuple(sorted(members, key=lambda member: member is not type(None)))
 
 
 def describe(kind: Any) -> str:
-    """What a type takes, in words."""
+    """Say in words which values a type takes."""
     if len(members := alternatives(kind)) > 1:
         return " or ".join(map(describe, reversed(members)))
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
@@ -53,7 +53,7 @@ def describe(kind: Any) -> str:
 
 
 def convert(value: Any, kind: Any, rules: Rules) -> Any:
-    """Raises a ValueError that says what the value should have been."""
+    """Read a value as `kind`, or raise a ValueError that says what it should have been."""
     for member in alternatives(kind):
         try:
             converted = _as(value, member)

@@ -38,18 +38,18 @@ class Rules:
     adjustable: bool = False
     """It may be changed when a run is continued."""
     tunable: bool = False
-    """Likewise, but it changes what is learned, so only `resume` may change it."""
+    """Only `resume` may change it, since it changes what is learned."""
     needs: Needs | None = None
-    """If None, what the attribute `needs` of its class says."""
+    """What the job must have. If None, the attribute `needs` of the setting's class says."""
     idle_if: Mapping[str, list[Any]] = field(default_factory=dict)
     """Other settings, and those of their values under which this one has no effect."""
     is_switch: bool = False
     """The rest of its group is off until this is set."""
     is_path: bool = False
     is_program: bool = False
-    """A path that is run."""
+    """It is the path of a program that is run."""
     is_bookkeeping: bool = False
-    """Runs that differ in it are still the same experiment."""
+    """Runs that differ in it are still the same experiment, so by default it is adjustable."""
     defines_task: bool = False
     """Returns can be compared only where it is the same."""
     shapes_weights: bool = False
@@ -59,7 +59,8 @@ class Rules:
 
 
 def setting(default: T, help: str, **rules: Any) -> T:
-    """A field that users can set. `least` and `most` are inclusive bounds, `above` a strict one."""
+    """Declare a field that users can set. `least` and `most` are inclusive, `above` strict."""
+    rules.setdefault("adjustable", rules.get("is_bookkeeping", False))
     metadata = {"rules": Rules(help, **rules), "default": default}
     return field(default_factory=lambda: default, metadata=metadata)
 

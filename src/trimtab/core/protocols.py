@@ -42,7 +42,7 @@ class Layer(Protocol):
     """One step of a network. All layers of a network keep their weights in one flat dict."""
 
     def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
-        """The layer's first weights, and the size of its output."""
+        """Return the layer's first weights, and the size of its output."""
 
     def __call__(self, weights: Weights, x: Array) -> Array:
         """[..., inputs] -> [..., outputs]"""
@@ -87,50 +87,47 @@ class Learner(ABC):
 
     @staticmethod
     def workspace(actions: int) -> int:
-        """How many numbers an update holds beside its networks, if that can be many."""
+        """Count the numbers that an update holds beside its networks, if they can be many."""
         return 0
 
     @abstractmethod
     def init(self, rng: np.random.Generator) -> Tree:
-        """The first state, as NumPy arrays: initializing them in JAX would cost a compilation."""
+        """Return the first state as NumPy arrays, since making it in JAX costs a compilation."""
 
     @property
     @abstractmethod
     def policy(self) -> Sequence[Layer]:
-        """The layers that lead from a normalized observation to the noise-free action."""
+        """Give the layers that lead from a normalized observation to the noise-free action."""
 
     @abstractmethod
     def weights(self, state: Tree) -> Weights:
-        """The weights that `policy` and `propose` read."""
+        """Return the weights that `policy` and `propose` read."""
 
     @abstractmethod
     def update(
         self, state: Tree, batch: Batch, key: Array, clock: Clock
     ) -> tuple[Tree, Array, Metrics]:
-        """One gradient step. Returns the new state, the TD errors [B] and scalar metrics."""
+        """Take one gradient step. Return the new state, the TD errors [B] and scalar metrics."""
 
     def propose(self, weights: Weights, observation: Array, noise: Array) -> Array:
-        """The action [E, A] to take in training, given standard normal noise [E, A].
-
-        It runs on NumPy arrays as well as on JAX's.
-        """
+        """Choose the action [E, A] for training from standard normal noise, in NumPy or JAX."""
         return forward(self.policy, weights, observation)
 
     def exported(self, weights: Weights) -> list[tuple[Sequence[Layer], Weights]]:
-        """The layers and weights for a policy file; if it is centralized, those of each agent."""
+        """Return the layers and weights of a policy file: one pair, or one for each agent."""
         return [(self.policy, weights)]
 
     @property
     def chooser(self) -> Any:
-        """What turns an action into one of a finite set, for a learner that has such a set."""
+        """Give the part that picks among a finite set of actions, if the learner has one."""
         return None
 
     def annotate(self, state: Tree, block: Transition) -> tuple[Tree, Tree]:
-        """The new state, and extras [T, E, ...] that batches will carry for these rows."""
+        """Return the new state, and extras [T, E, ...] that batches will carry for these rows."""
         return state, ()
 
     def predict(self, state: Tree, observation: Array, action: Array) -> Array | None:
-        """The discounted return [B] that it expects, for reports. None if it cannot say."""
+        """Estimate the discounted return [B] for reports, or return None if it cannot."""
         return None
 
 
@@ -152,33 +149,33 @@ class Replay(ABC):
     @property
     @abstractmethod
     def ticks(self) -> int:
-        """Steps of each environment that the ring holds, a multiple of `block`."""
+        """Count the steps of each environment that the ring holds, a multiple of `block`."""
 
     def kept(self, block: Transition) -> Transition:
-        """What is stored of these rows."""
+        """Return the part of these rows that is stored."""
         return block
 
     @property
     def size(self) -> int:
-        """The rows of all its stores."""
+        """Count the rows of all stores."""
         return self.ticks * self.spec.envs
 
     @abstractmethod
     def updates_between(self, before: int, after: int) -> int:
-        """The updates earned by a block that took the run from one step count to the other."""
+        """Count the updates that a block earns by taking the run between two step counts."""
 
     @abstractmethod
     def draw(self, stores: ReplayState, key: Array, clock: Clock) -> Tree:
-        """The random numbers [U, ...] of as many updates as a block can earn."""
+        """Draw the random numbers [U, ...] for as many updates as a block can earn."""
 
     @abstractmethod
     def read(
         self, stores: ReplayState, drawn: Tree, clock: Clock, scaled: Scaling = unscaled
     ) -> tuple[Batch, Array]:
-        """The raw batch for one update's part of `draw`, and the numbers of its rows."""
+        """Return the raw batch for one update's part of `draw`, and the numbers of its rows."""
 
     def init(self, block: Transition) -> ReplayState:
-        """As NumPy arrays, whose pages take no memory until they are used."""
+        """Make empty stores as NumPy arrays, whose pages take no memory until they are used."""
         kept = jax.eval_shape(self.kept, block)
         rows = jax.tree.map(lambda new: np.zeros((self.ticks, *new.shape[1:]), new.dtype), kept)
         return ReplayState(rows, (), {})
@@ -191,24 +188,24 @@ class Replay(ABC):
 
     @abstractmethod
     def found_rows(self, stores: ReplayState, drawn: Tree) -> Array:
-        """Whether `draw` came upon anything but gaps."""
+        """Tell whether `draw` came upon any row that is not a gap."""
 
     def update_priorities(self, own: Tree, numbers: Array, errors: Array) -> Tree:
-        """`ReplayState.own` after an update that had these TD errors."""
+        """Return `ReplayState.own` after an update that had these TD errors."""
         return own
 
     def variants(self, block: Transition) -> list[Transition]:
-        """The forms in which batches will show these rows."""
+        """List the forms in which batches will show these rows."""
         return [block]
 
     @property
     def given(self) -> Sequence[Transition]:
-        """The episodes that it holds before the run has any."""
+        """List the episodes that the replay holds before the run has played any."""
         return ()
 
     @property
     def is_offline(self) -> bool:
-        """Whether those are all that it will ever hold."""
+        """Tell whether the `given` episodes are all that the replay will ever hold."""
         return False
 
 
@@ -230,27 +227,27 @@ class Explorer:
         key: Array,
         clock: Clock,
     ) -> Tree:
-        """The state after a block. `actions` gives a policy's actions on a batch from replay."""
+        """Return the state after a block. `actions` runs a policy on a batch from replay."""
         return state
 
     def plan(self, state: Tree, weights: Weights, key: Array, clock: Clock) -> tuple[Weights, Tree]:
-        """The weights to act with in the coming block, and its random numbers [T, E, ...]."""
+        """Return the weights to act with in the next block, and its random numbers [T, E, ...]."""
         return weights, ()
 
     def start(self) -> Tree:
-        """What `act` carries from step to step, before the first."""
+        """Return the first value of what `act` carries from step to step."""
         return ()
 
     def act(
         self, action: Array, carry: Tree, draws: Tree, t: Array, position: Array
     ) -> tuple[Array, Tree]:
-        """The changed action [E, A] at step t of the block. It runs on NumPy arrays too."""
+        """Change the action [E, A] at step t of the block, in NumPy or JAX."""
         return action, carry
 
     def is_random(self, draws: Tree, t: Array) -> Array:
-        """For which environments [E] `act` replaces the action at step t by a random one."""
+        """Tell for which environments [E] `act` replaces the action at step t by a random one."""
         return False
 
     def gauges(self, state: Tree) -> Metrics:
-        """Scalars to log."""
+        """Return scalars to log."""
         return {}

@@ -63,12 +63,11 @@ class ControlTask:
     observation_names: tuple[str, ...] = setting(
         (),
         "A name for each number of the observation, with any unit in brackets.",
-        adjustable=True,
         is_bookkeeping=True,
         needs=Needs.NOTHING,
     )
     action_names: tuple[str, ...] = setting(
-        (), "The same for the action.", adjustable=True, is_bookkeeping=True, needs=Needs.NOTHING
+        (), "The same for the action.", is_bookkeeping=True, needs=Needs.NOTHING
     )
 
     @staticmethod

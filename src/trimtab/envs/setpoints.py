@@ -1,6 +1,6 @@
 """Finds the observed numbers that are setpoints, and that step with no warning.
 
-Such steps are rare and dear. A critic that tries to foresee them learns only noise, and a policy
+Such steps are rare and costly. A critic that tries to foresee them learns only noise, and a policy
 then upsets the plant, as the next step seldom comes while it is still recovering from the last.
 """
 
@@ -21,7 +21,7 @@ MOST_CHANGES = 0.1
 def find_setpoints(
     simulators: Simulators, signals: list[Signal], steps: int, stated: list[int] | None
 ) -> list[Signal]:
-    """Plays that many steps twice, on the same episodes and with other random actions."""
+    """Find setpoints by playing the same episodes twice, with different random actions."""
     trials, columns = Trials(simulators, math.inf), [signal.column for signal in signals]
     befores, afters, rewards = list[np.ndarray](), list[np.ndarray](), list[float]()
     is_outside = np.ones(len(signals), bool)
@@ -49,9 +49,10 @@ def among(
     stated: list[int] | None,
     is_outside: np.ndarray | None = None,
 ) -> list[Signal]:
-    """By their values [N, S] around N steps. `is_outside` [S] says which no action moves.
+    """Pick out the setpoints by the signals' values [N, S] before and after N steps.
 
-    `stated` has the columns that the user has named as setpoints. Without it, the rewards tell.
+    `is_outside` [S] marks the signals that no action moves. `stated` has the columns that the user
+    has named as setpoints. Without it, the rewards decide.
     """
     changes = (before != after).mean(0)
     is_outside = changes <= MOST_CHANGES if is_outside is None else is_outside
@@ -68,7 +69,7 @@ def among(
 
 
 def _is_followed(target: np.ndarray, measured: np.ndarray, rewards: np.ndarray) -> bool:
-    """Whether rewards fall with the distance to it, and more so than with that to a constant."""
+    """Tell whether rewards fall with the distance to `target`, more than to a constant."""
 
     def unexplained(by: np.ndarray) -> float:
         ranks = np.stack([-abs(measured - by), rewards]).argsort(kind="stable").argsort()

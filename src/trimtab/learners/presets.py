@@ -21,7 +21,7 @@ OFF_POLICY_FAST: dict[str, Any] = {
 
 
 def without_atoms(settings: Mapping[str, Any]) -> Mapping[str, Any]:
-    """For settings under which the atoms of `fast` would not fit the values, or the loss."""
+    """Turn off the atoms of `fast` where they would not fit the values, or the loss."""
     needs_plain_critic = (
         settings["priority.kind"] == "lap"
         or settings["critic.value_range"]
@@ -42,12 +42,12 @@ def for_every_learner(preset: str) -> dict[str, Any]:
 
 
 def _envs(job: Job) -> int:
-    """Up to four, as long as each gets through 25 episodes."""
+    """Use up to four environments, as long as each gets through 25 episodes."""
     return min(max(job.steps // (25 * _episode_steps(job)), 1), 4)
 
 
 def _eval_every(job: Job) -> int:
-    """Often enough to notice a good policy soon, at about a tenth of the time."""
+    """Evaluate often enough to notice a good policy soon, in about a tenth of the time."""
     return max(min(20 * _episode_steps(job), job.steps // 10, 20_000), 2_000)
 
 
@@ -56,13 +56,15 @@ def _episode_steps(job: Job) -> int:
 
 
 def _hold(job: Job) -> int:
-    """Held noise finds sparse rewards and moves slow plants. But it throws a body of many joints on
-    its back, and a held choice keeps a lander from learning to touch down."""
+    """Hold noise to find sparse rewards and move slow plants, but not where it does harm.
+
+    Held noise topples a body of many joints, and a held choice keeps a lander from touching down.
+    """
     return 1 if job.actions > 4 or job.has_choices else 8
 
 
 def _warmup(job: Job) -> int:
-    """Random steps soon try every discrete option."""
+    """Warm up less with discrete actions, as random steps soon try every option."""
     return min(1_000 if job.has_choices else 5_000, job.steps // 20)
 
 
@@ -71,8 +73,10 @@ def _is_small(job: Job) -> bool:
 
 
 def _pessimism(job: Job) -> str:
-    """It keeps a body from falling, but a lander from trying to land. With few actions to choose
-    from, replay has tried enough of them that the critics' mean is safe."""
+    """Trust the lower critic only with many actions, of which replay has tried too few.
+
+    Pessimism keeps a body from falling, but it also keeps a lander from trying to land.
+    """
     return "never" if _is_small(job) or job.actions <= 2 else "terminations"
 
 
@@ -80,7 +84,7 @@ def _pessimism(job: Job) -> str:
 OFF_POLICY_TUNED: dict[str, Any] = {
     "overlap": True,
     "envs": _envs,
-    # One environment means a short budget, an instance or a robot, so its steps are dear.
+    # One environment means a short budget, an instance or a robot, so its steps are costly.
     "updates_per_step": lambda job: 1.0 if job.envs == 1 else 0.5,
     "block": lambda job: max(1, 32 // job.envs),
     "warmup": _warmup,
@@ -102,7 +106,7 @@ OFFLINE: dict[str, Any] = {
     **{"envs": 1, "block": 1, "updates_per_step": 1.0, "warmup": 0, "overlap": False},
     "steps": 20_000,
     "eval_every": lambda job: max(2_000, job.steps // 5),
-    "imitation": 0.72,  # At 0.65, Hopper often fell, from logs in which it never had.
+    "imitation": 0.72,  # With less, a policy often fails where the logs never did.
     "priority.kind": "none",
     "critic.layer_norm": True,  # It bounds values where the data has no actions (Ball et al. 2023).
     "critic.pessimism": "always",
@@ -112,7 +116,7 @@ OFFLINE: dict[str, Any] = {
     "temperature": 1e-3,
     "temperature_rate": 0.0,
 }
-# At 0.72, Hopper often fell sooner than its logged controller, if that ever had.
+# Where logged episodes end in failure, straying from the data is riskier, so imitate more closely.
 OFFLINE_WITH_TERMINATIONS: dict[str, Any] = {"imitation": 0.8}
 ONLINE_AFTER_OFFLINE: dict[str, Any] = {"imitation_fade": 0.3, "demonstrations.share": 0.25}
 
@@ -164,7 +168,7 @@ _LEAN: dict[str, Any] = {
 
 
 def for_pictures(preset: str, on_policy: bool) -> dict[str, Any]:
-    """What changes in a preset where the observation has pictures."""
+    """Return the changes to a preset for an observation with pictures."""
     changes: dict[str, Any] = {"stack": 3, "replay.capacity": 100_000}
     if preset == "paper":
         changes |= {"pixels.size": 84, "action_repeat": 2} | ({} if on_policy else _DRQ)

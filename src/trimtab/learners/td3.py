@@ -109,14 +109,14 @@ class TD3(Imitating):
         return self.smoothed(action, key)
 
     def smoothed(self, action: Array, key: Array) -> Array:
-        """Noise keeps the actor from exploiting a narrow, false peak of the critic."""
+        """Add noise to a target action, so that the actor cannot exploit a narrow, false peak."""
         if not self.target_noise:
             return action
         noise = self.target_noise * normal(key, action.shape)
         return clip(action + clip(noise, self.target_noise_clip), 1)
 
     def penalty(self, unsquashed: Array) -> Array:
-        """What the actor pays beside -Q, given the input [..., A] of its last tanh."""
+        """Return what the actor pays beside -Q, given the input [..., A] of its last tanh."""
         terms = (self.action_penalty, jnp.tanh(unsquashed)), (self.saturation_penalty, unsquashed)
         return sum(weight * (x**2).mean(-1) for weight, x in terms if weight)
 
@@ -147,7 +147,7 @@ AS_DDPG = {"critics": 1, "policy_delay": 1, "target_noise": 0.0}
 
 
 class DDPG(TD3):
-    """TD3 without the twin, the delay and the smoothing."""
+    """TD3 without the second critic, the delayed actor and the noise on the target action."""
 
     presets: ClassVar[Presets] = {
         "paper": {**TD3.presets["paper"], **AS_DDPG, "block": 1},

@@ -34,15 +34,15 @@ class Wiring(NamedTuple):
         return self._replace(joint=(*self.joint, *layers))
 
     def apply(self, weights: Weights, observation: Array, action: Array) -> Array:
-        """[..., D], [..., A] -> [..., outputs], in NumPy or JAX."""
+        """Rate observations [..., D] and actions [..., A] as [..., outputs], in NumPy or JAX."""
         seen = forward(self.observation, weights, observation)
         sides = [seen, forward(self.action, weights, action)]
         return forward(self.joint, weights, namespace(action).concatenate(sides, axis=-1))
 
     def apply_split(self, weights: Weights, observation: Array, action: Array) -> Array:
-        """`apply` without joining the two, whose leading axes may then broadcast.
+        """Do what `apply` does without joining the inputs, so that their leading axes broadcast.
 
-        It is faster where many actions meet one observation, or only the action needs a gradient.
+        This is faster where many actions meet one observation, or only the action needs a gradient.
         """
         first, *rest = self.joint
         seen = forward(self.observation, weights, observation)
@@ -130,17 +130,17 @@ class Critic(Network):
         return {f"q{index}": one() for index in range(self.critics)}
 
     def values(self, weights: Tree, observation: Array, action: Array) -> Array:
-        """[B, D], [B, A] -> [critics, B]"""
+        """Return each critic's values [critics, B] of observations [B, D] and actions [B, A]."""
         wiring, fixed = self._valuing
         each = [wiring.apply(own | fixed, observation, action) for own in weights.values()]
         return jnp.stack(each)[..., 0]
 
     def combined(self, values: Array, batch: Batch) -> Array:
-        """[critics, B] -> [B]"""
+        """Reduce values [critics, B] to their minimum or mean [B], as `pessimism` says."""
         return self._by_pessimism(batch, values.min(0), values.mean(0))
 
     def first_value(self, weights: Tree, observation: Array, action: Array) -> Array:
-        """[B, D], [B, A] -> [B]"""
+        """Return the first critic's values [B] of observations [B, D] and actions [B, A]."""
         wiring, fixed = self._valuing
         is_wide = observation.shape[-1] > 64  # Else joining is cheaper than a second product.
         apply = wiring.apply_split if is_wide else wiring.apply
@@ -155,7 +155,7 @@ class Critic(Network):
         progress: Array,
         bonus: Array = 0.0,
     ) -> Fit:
-        """One step toward r + γ(1 - d)·(Q′(s′, a′) + bonus), with the critics `combined`."""
+        """Take one step toward r + γ(1 - d)·(Q′(s′, a′) + bonus), with the critics `combined`."""
         wiring = self.wiring.then(Softmax()) if self.atoms else self.wiring
         ahead = [wiring.apply(own, batch.next_observation, next_action) for own in targets.values()]
         next_values = jnp.stack([self._mean(each) for each in ahead])
@@ -181,9 +181,9 @@ class Critic(Network):
     def loss(
         self, weights: Tree, batch: Batch, target: Array, wanted: Array | None
     ) -> tuple[Array, tuple[Array, Array, Array]]:
-        """Toward values [B], or with atoms toward a distribution [B, atoms].
+        """Return the loss against target values [B], or with atoms a distribution [B, atoms].
 
-        It also gives the errors [B], the loss to log, and the mean value.
+        With it come the errors [B], the loss to log, and the mean value.
         """
         pairs = [self._predicting(own, batch) for own in weights.values()]
         outputs, misprediction = [pair[0] for pair in pairs], sum(pair[1] for pair in pairs)
@@ -212,7 +212,7 @@ class Critic(Network):
 
     @cached_property
     def _valuing(self) -> tuple[Wiring, Weights]:
-        """Layers that end in one value, and the weights of those that are not learned."""
+        """Give layers that end in one value, and the weights of those that are not learned."""
         layers, fixed = self._atoms.averaging if self.atoms else ((), {})
         return self.wiring.then(*layers), fixed
 
@@ -222,7 +222,7 @@ class Critic(Network):
         return of_lowest if self.pessimism == "always" else of_all
 
     def _predicting(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
-        """One critic's value [B, 1] or log-probabilities [B, atoms], and its error in s′ - s.
+        """Return a critic's value [B, 1] or log-probabilities [B, atoms], and its error in s′ - s.
 
         A reward is one number a step. The change has many, so hidden layers learn sooner from it.
         """
@@ -238,5 +238,5 @@ class Critic(Network):
         return forward(ending, weights, outputs), error
 
     def _mean(self, outputs: Array) -> Array:
-        """Of probabilities [B, atoms], or of a value [B, 1]."""
+        """Return the values [B] that probabilities [B, atoms] or outputs [B, 1] stand for."""
         return self._atoms.mean(outputs) if self.atoms else outputs[..., 0]

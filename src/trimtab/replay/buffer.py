@@ -92,7 +92,7 @@ class Buffer(Replay):
 
     @cached_property
     def counts(self) -> tuple[int, int, int]:
-        """The rows of a batch that come from replay, from the elite and from demonstrations."""
+        """Split a batch into the rows from replay, from the elite and from demonstrations."""
         shares = [part.share or 0 if part else 0 for part in (self.elite, self.demonstrations)]
         elite, shown = (math.ceil(round(share * self.schedule.batch_size, 6)) for share in shares)
         return self.schedule.batch_size - elite - shown, elite, shown
@@ -190,7 +190,7 @@ class Buffer(Replay):
         return (newest - filled + ranks) % super().size
 
     def _pick(self, stores: ReplayState, ring: Array, uniform: Array, clock: Clock) -> Tree:
-        """Row numbers [B], and their importance weights."""
+        """Choose row numbers [B], and give their importance weights."""
         ordinary, elite, shown = self.counts
         if self.is_offline:
             return ring, jnp.ones(ordinary)

@@ -30,7 +30,7 @@ class Hindsight:
             yield "Hindsight cannot recompute a reward that action_repeat has summed."
 
     def choose(self, store: Store, numbers: Array, uniform: Array) -> Array:
-        """A goal [B, G] from each row's own episode, as far as the store holds it."""
+        """Pick a goal [B, G] from each row's own episode, as far as the store holds it."""
         ticks = after = store.rows_after(numbers)
         if self.kind != "final":
             before = store.rows_before(numbers) if self.kind == "episode" else 0
@@ -59,7 +59,7 @@ class Hindsight:
         return Window(relabeled, within)
 
     def as_achieved(self, rows: Transition) -> Transition:
-        """The rows [T, E, ...] with what each achieved as its goal."""
+        """Return the rows [T, E, ...] with what each achieved as its goal."""
         goal, real = self._achieved(rows.next_observation), rows.position >= 0
         reward, terminated = self.goals.evaluator(goal, goal, rows.info, real)
         observation = self._aimed_at(rows.observation, goal, real)

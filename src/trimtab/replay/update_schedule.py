@@ -38,9 +38,9 @@ class UpdateSchedule:
         return Fraction(self.updates_per_step).limit_denominator(10**9)
 
     def updates_by(self, step: int) -> int:
-        """All the updates that this many transitions have earned."""
+        """Count all the updates that this many transitions have earned."""
         return max(step - self.warmup, 0) * self._ratio.numerator // self._ratio.denominator
 
     def most_updates(self, envs: int) -> int:
-        """The most that one block can earn."""
+        """Return the most updates that one block can earn."""
         return math.ceil(self.block * envs * self._ratio)

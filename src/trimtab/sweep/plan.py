@@ -93,13 +93,13 @@ class SweepPlan:
 
     @property
     def points(self) -> list[Point]:
-        """Of the grid."""
+        """List the points of the grid."""
         combinations = itertools.product(*self.grid.values())
         return [dict(zip(self.grid, values, strict=True)) for values in combinations]
 
     @property
     def corners(self) -> list[Point]:
-        """Points that between them have every listed value, and both ends of every range."""
+        """List points that between them have every listed value, and both ends of every range."""
         varied = self.grid | self.search
         ends = {k: v[:2] if isinstance(v, Range) else v for k, v in varied.items()}
         first = {name: values[0] for name, values in ends.items()}
@@ -116,13 +116,13 @@ class SweepPlan:
 
     @property
     def fresh_seeds(self) -> range:
-        """Far off, so that they stay fresh if the sweep gets more seeds."""
+        """Give the seeds that confirm a winner, far enough off to stay fresh if seeds are added."""
         first = self.seeds.start + MOST_RUNS
         return range(first, first + self.options.confirm_seeds)
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What may not change when the sweep is continued."""
+        """Give the settings that may not change when the sweep is continued."""
         fixed = {name: value for name, value in self.base.items() if name not in ("seeds", "out")}
         of_sweep: dict[str, Any] = {"sweep.search": self.search, "sweep.score": self.options.score}
         if self.search:  # A finished trial cannot be scored again.
@@ -141,7 +141,7 @@ class SweepPlan:
         return replace(Config.of_settings(written, self.file.parent, {}), defaults=defaults)
 
     def require_one_task(self) -> None:
-        """A search ranks its trials, so all must be evaluated alike."""
+        """Refuse a search that varies the task, since it ranks its trials against each other."""
         fixed = self.base.get("eval_env_kwargs", {})
         for name in filter(defines_task, self.search):
             kind, _, key = name.partition(".")
@@ -154,7 +154,7 @@ class SweepPlan:
                 )
 
     def label(self, point: Point) -> str:
-        """Format 1 left credentials in it, and its folders keep their names."""
+        """Name a point's folder. Format 1 left credentials in the name, and those names stay."""
         return label(point, masked(point) if self.defaults > 1 else point)
 
     def run(self, point: Point, seed: int, folder: Path) -> Config:
@@ -173,7 +173,7 @@ class SweepPlan:
 
 
 def label(point: Point, shown: Point) -> str:
-    """A folder's name that tells the point, and is no other point's."""
+    """Make a folder name that shows the point, and that no other point has."""
     words = (Path(str(v)).name if name == "env" else f"{name}={v}" for name, v in shown.items())
     text = re.sub(r"[^\w=.,-]+", "_", ",".join(words).replace(", ", "-"), flags=re.ASCII)
     digest = hashlib.sha256(json.dumps(point, sort_keys=True, default=str).encode()).hexdigest()
@@ -181,7 +181,7 @@ def label(point: Point, shown: Point) -> str:
 
 
 def _respelled(table: dict[str, Any]) -> dict[str, Any]:
-    """With plain, undotted keys, but for those that belong to an environment."""
+    """Turn keys into plain, undotted ones, except the keys of an environment's arguments."""
     result: dict[str, Any] = {}
     for key, value in table.items():
         name, _, rest = key.partition(".")

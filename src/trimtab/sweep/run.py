@@ -1,4 +1,4 @@
-"""A sweep from its file to its report."""
+"""Runs a sweep, from its file to its report."""
 
 import json
 import math
@@ -38,7 +38,7 @@ REPORT = "report.html"
 def run_sweep(
     plan: SweepPlan, folder: Path, address: str | None, display: Display
 ) -> dict[str, Any]:
-    """Returns what sweep.json holds in the end."""
+    """Run or continue the sweep, and return what sweep.json holds in the end."""
     require_extra("matplotlib", "sweep", "A sweep")
     if plan.search:
         require_extra("optuna", "sweep", "A search")
@@ -83,7 +83,7 @@ def run_sweep(
 
 
 def one_run(plan: SweepPlan, folder: Path, number: int) -> Config:
-    """A grid's run by its number, for a scheduler's array job."""
+    """Return a grid's run by its number, for a scheduler's array job."""
     runs = [(point, seed) for point in plan.points for seed in plan.seeds]
     if plan.search or not 0 <= number < len(runs):
         wanted = "a grid" if plan.search else f"a number from 0 to {len(runs) - 1}"
@@ -97,7 +97,7 @@ def one_run(plan: SweepPlan, folder: Path, number: int) -> Config:
 
 
 def _continuing(plan: SweepPlan, folder: Path) -> SweepPlan:
-    """The plan under the defaults that its folder began with, or an error if it holds another."""
+    """Return the plan with the defaults that its folder began with, or refuse another sweep."""
     if not (folder / SWEEP).exists():
         names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
         if folder.is_file() or any(n not in (LOCK, "runs") and PARTIAL not in n for n in names):
@@ -117,7 +117,7 @@ def _continuing(plan: SweepPlan, folder: Path) -> SweepPlan:
 
 
 def _dry_run(plan: SweepPlan, folder: Path) -> bool:
-    """Builds each algorithm on each environment, so that a bad file costs no run.
+    """Build each algorithm on each environment, so that a bad file costs no run.
 
     Settings that clash only in some combinations are left to fail as trials. It returns whether
     runs at the same time might share a scratch file.
@@ -145,7 +145,7 @@ def _dry_run(plan: SweepPlan, folder: Path) -> bool:
 
 
 def _task(point: Point) -> str:
-    """Scores can be compared only where this is the same."""
+    """Name a point's task. Scores can be compared only within one task."""
     defining = {k: v for k, v in point.items() if defines_task(k)}
     return label(defining, masked(defining)) if defining else ""
 
@@ -153,7 +153,7 @@ def _task(point: Point) -> str:
 def _confirm(
     plan: SweepPlan, dispatcher: Dispatcher, folder: Path, trials: list[Trial]
 ) -> dict[str, Trial]:
-    """The best trial of each task, on fresh seeds. Its first score was inflated by being picked."""
+    """Retrain each task's best trial on fresh seeds, as being picked inflated its first score."""
     finished = [t for t in trials if t.state == "complete" and math.isfinite(t.score(plan))]
     leaders: dict[str, Trial] = {}
     for trial in ranked(finished, lambda trial: trial.standing(plan)):
@@ -163,9 +163,9 @@ def _confirm(
     return winners
 
 
-def _with_presets(plan: SweepPlan, point: Point, folder: Path) -> Config:
-    """Return a point's config. Where earlier presets applied, add the values that they chose."""
-    config, runs = plan.config(point), folder / "runs" / plan.label(point)
+def _with_presets(plan: SweepPlan, trial: Trial, folder: Path) -> Config:
+    """Return a trial's config. Where earlier presets applied, add the values that they chose."""
+    config, runs = plan.config(trial.point), folder / "runs" / trial.name
     files = runs.glob(f"seed-*/{CONFIG}") if config.defaults < FORMATS["sweep"] else ()
     file = min(files, default=None)
     return with_stored(config, read_config(file), {"named": ["horizon"]}) if file else config
@@ -180,7 +180,7 @@ def _conclude(
     best, lines = [], []
     for task, winner in winners.items():
         path = folder / (f"best-{task}.toml" if len(winners) > 1 else "best.toml")
-        settings = _with_presets(plan, winner.point, folder).for_file()
+        settings = _with_presets(plan, winner, folder).for_file()
         settings[SetBy.USER.value].pop("seeds", None)
         text = f"# The best of a sweep. On fresh seeds: {_outcome(winner, plan).splitlines()[0]}\n"
         write_atomically(path, (text + config_text(settings)).encode())

@@ -1,4 +1,4 @@
-"""From a request to a trained folder. Every check that can come before the folder is made does."""
+"""Takes a request to a trained folder. All checks that can run before the folder is made do so."""
 
 import itertools
 import time
@@ -32,7 +32,7 @@ from trimtab.training.runner import train_here
 def launch(
     asked: Config, callbacks: Callbacks, resuming: bool = False, accepts_changes: bool = False
 ) -> tuple[RunFolder, Config]:
-    """Starts the run, or continues it if its folder exists. Returns its folder and settings."""
+    """Start the run, or continue it if its folder exists. Return its folder and settings."""
     folder = RunFolder(Path(asked.out).expanduser() if asked.out else _usual_path(asked))
     found = folder.stored_config() if asked.out else None
     stored = None if found and not resuming and folder.is_false_start() else found
@@ -115,7 +115,7 @@ def _is_done(config: Config, folder: RunFolder, probe: Simulators, resuming: boo
 
 
 def _shares_a_program(opened: Opened, setup: Setup) -> bool:
-    """Whether seeds train in one `vmap`. On a CPU, a process for each core is faster."""
+    """Tell whether seeds train in one `vmap`. On a CPU, a process for each is faster."""
     on_gpu = setup.config["loop"] == "device" and setup.device.platform == "gpu"
     probe = opened.probe
     return on_gpu and isinstance(probe, DeviceSimulators) and not probe.batch.env._shares_buffers
@@ -154,7 +154,7 @@ def _usual_path(asked: Config) -> Path:
 
 @contextmanager
 def _new_folder(usual: Path) -> Iterator[RunFolder]:
-    """Makes the first free one of name, name-2 and so on. It is removed if it stays empty."""
+    """Make the first free folder of name, name-2 and so on. Remove it if it stays empty."""
     for number in itertools.count(1):
         path = usual.with_name(f"{usual.name}-{number}") if number > 1 else usual
         try:

@@ -20,8 +20,8 @@ GPU_SIMULATORS = 64
 
 
 def choose_device(wanted: str, work: float, simulators: int) -> tuple[Any, str]:
-    """The device, and why."""
-    gpu, cpu = _first_device("gpu"), _first_device("cpu")
+    """Return the device to learn on, and the reason for it."""
+    gpu, cpu = first_device("gpu"), first_device("cpu")
     if wanted == "cpu":
         if cpu is None:
             raise UsageError("device is cpu, but JAX_PLATFORMS leaves it out. Add cpu to that.")
@@ -42,7 +42,7 @@ def choose_device(wanted: str, work: float, simulators: int) -> tuple[Any, str]:
     return gpu, "the job is large enough to gain from it"
 
 
-def _first_device(platform: str) -> Any:
+def first_device(platform: str) -> Any:
     if default := [device for device in jax.devices() if device.platform == platform]:
         return default[0]
     with suppress(RuntimeError):  # JAX has no such backend.
@@ -51,7 +51,7 @@ def _first_device(platform: str) -> Any:
 
 
 def kernel_warning(settings: Mapping[str, Any], device: Any) -> str | None:
-    """Says so if the C kernels should run and cannot."""
+    """Return a warning if the C kernels should run and cannot."""
     wanted = settings["c_kernels"] and loading.suit(device)
     cause = loading.obstacle() if wanted else None
     return cause and f"Learning is slower without the C kernels: {cause}"
@@ -68,7 +68,7 @@ def require_room(device: Any, needed: int) -> None:
 
 
 def free_memory() -> int:
-    """On the host, within the limits of its container and its process."""
+    """Return the host's free bytes, within the limits of the container and the process."""
     free, process = psutil.virtual_memory().available, psutil.Process()
     with suppress(OSError, ValueError):  # No control group, or "max".
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -79,13 +79,13 @@ def free_memory() -> int:
 
 
 def matmul_precision(device: Any) -> str | None:
-    """Left alone, a GPU multiplies in TF32, with ten bits, which can unsettle training."""
+    """Ask a GPU for full precision, since its ten-bit TF32 can unsettle training."""
     chosen = jax.config.values["jax_default_matmul_precision"]
     return chosen or ("highest" if device.platform == "gpu" else None)
 
 
 def compiler_options(agent: AnyAgent) -> dict[str, str | bool]:
-    """For the device that is in use. A GPU's scatters otherwise add up in any order."""
+    """Return XLA's options. On a GPU they keep scatters from adding up in any order."""
     device = jax.config.values["jax_default_device"]
     on_gpu = getattr(device, "platform", "") == "gpu"
     exact = {"xla_gpu_exclude_nondeterministic_ops": True} if on_gpu else {}

@@ -20,7 +20,7 @@ _calls = 0
 
 @contextmanager
 def as_guest() -> Iterator[None]:
-    """Calls may nest, or run in several threads. The last to end restores all."""
+    """Set JAX up for a call. Calls may nest or run in threads, and the last restores all."""
     global _calls
     with _lock:
         _calls += 1
@@ -35,9 +35,9 @@ def as_guest() -> Iterator[None]:
 
 
 def use_compilation_cache() -> str | None:
-    """Keeps compiled programs between runs, unless the user has set that up already.
+    """Keep compiled programs between runs, unless the user has set that up already.
 
-    Call it within `as_guest`. Returns a warning if there is nowhere to keep them.
+    Call this within `as_guest`. It returns a warning if there is nowhere to keep them.
     """
     is_set_up = bool(jax.config.values["jax_compilation_cache_dir"])
     from jax.experimental.compilation_cache.compilation_cache import reset_cache
@@ -66,9 +66,9 @@ def use_compilation_cache() -> str | None:
 
 
 def _drop_damaged(folder: Path) -> None:
-    """JAX never replaces an entry, and one without a time stamp stops all later writes.
+    """Delete cache entries that are empty, lack a time stamp, or changed after it.
 
-    It writes the stamp after the entry, so an entry that is newer has been changed since.
+    JAX never replaces an entry, and one without a time stamp stops all later writes.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with suppress(filelock.Timeout), filelock.FileLock(folder / ".lockfile", timeout=10):

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
-from trimtab.assembly.machine.hardware import free_memory
+from trimtab.assembly.machine.hardware import first_device, free_memory
 from trimtab.config.request import Config
-from trimtab.core.backend import jax
 from trimtab.core.errors import UsageError
 from trimtab.spaces.interface import Interface
 
@@ -25,7 +24,7 @@ def require_fitting(config: Config, interface: Interface) -> None:
 
 
 def _needs(config: Config, interface: Interface) -> Iterator[tuple[str, float]]:
-    """The settings behind each large part, and roughly how many numbers it holds on the host."""
+    """Yield the settings behind each large part, and about how many numbers it holds."""
     given, each = config.given, interface.each
     numbers = sum(own.stack * own.layout.all_numbers for own in each)
     actions = sum(agent.action_size for agent in each)
@@ -34,7 +33,7 @@ def _needs(config: Config, interface: Interface) -> Iterator[tuple[str, float]]:
     if config.schema.learner.on_policy:
         batch = min(batch, given["block"] * given["envs"] * len(each))
     # A GPU holds the batch itself, and says so if it cannot.
-    batch *= given["device"] == "cpu" or not _has_gpu()
+    batch *= given["device"] == "cpu" or not first_device("gpu")
     rows = given["block"] * given["envs"] * (on_host or bool(batch))
     yield "block, envs or stack", 4 * rows * (numbers + pixels + actions + 8)
     yield "stack", 800 * numbers * given["normalize_observations"]
@@ -54,7 +53,7 @@ def _needs(config: Config, interface: Interface) -> Iterator[tuple[str, float]]:
 
 
 def _for_options(config: Config, agent: Interface, batch: int) -> int:
-    """The numbers that discrete choices add. Each option has its own continuous action."""
+    """Count the numbers that choices add. Each option has its own continuous action."""
     if not (options := sum(agent.choices)):
         return 0
     given, outputs = config.given, options * (1 + agent.action_size - options)
@@ -65,7 +64,3 @@ def _for_options(config: Config, agent: Interface, batch: int) -> int:
     critic = sum(given.get("critic.hidden", ())) + (given.get("critic.atoms") or 1)
     critic += agent.stack * agent.layout.all_numbers + agent.action_size
     return int(head + options * batch * (outputs + 2 * given.get("critic.critics", 1) * critic))
-
-
-def _has_gpu() -> bool:
-    return any(device.platform == "gpu" for device in jax.devices())

@@ -1,4 +1,4 @@
-"""Whether a simulator would gain from running several times at once, and whether it must not.
+"""Tells whether copies of a simulator would gain from running at once, and whether they must not.
 
 Workers are never started unasked: no trial can show that copies may run at once.
 """
@@ -23,7 +23,7 @@ TRIAL_STEPS, TRIAL_SECONDS = 10, 0.2
 
 
 def advice(source: Source, probe: Simulators, envs: int, steps: int | None) -> list[str]:
-    """A notice if the simulator is slow and `workers` is unset. Call it within `as_guest`."""
+    """Suggest `workers` if it is unset and the simulator is slow. Call this within `as_guest`."""
     count = min(envs, int(os.environ["PJRT_NPROC"]))  # Its share, beside other seeds.
     if count < 2 or source.workers is not None or source.env == "unity":
         return []
@@ -36,7 +36,7 @@ def advice(source: Source, probe: Simulators, envs: int, steps: int | None) -> l
 
 
 def may_share_files(source: Source, probe: Simulators) -> bool:
-    """Whether most steps write something, and the user has not asked for workers all the same."""
+    """Tell whether most steps write something, unless the user has asked for workers."""
     process = psutil.Process()
     if source.workers or source.env == "unity" or not hasattr(process, "io_counters"):
         return False
@@ -47,7 +47,7 @@ def may_share_files(source: Source, probe: Simulators) -> bool:
 
 
 def _rises(source: Source, probe: Simulators, read: Callable[[], float]) -> np.ndarray:
-    """How much a count rose in each step of a short trial. Empty where no trial can be made."""
+    """Measure how much a count rises in each step of a short trial, if one can be made."""
     is_plain = probe.independent and not isinstance(probe, DeviceSimulators)
     if source.env is None or source.is_instance or not is_plain:
         return np.zeros(0)

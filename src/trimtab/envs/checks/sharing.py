@@ -1,4 +1,4 @@
-"""Whether anything but its seed and its actions decides an episode: chance, or another copy."""
+"""Tests whether chance or another copy decides an episode, beside its seed and its actions."""
 
 import math
 from contextlib import suppress
@@ -28,7 +28,7 @@ class Sharing(IntEnum):
 
 
 def repeats(simulators: Simulators, tries: int = TRIES) -> bool:
-    """Whether a seed and the same actions give the same episode again, with another in between."""
+    """Tell whether a seed and the same actions repeat an episode, with another in between."""
     trials = Trials(simulators, math.inf)
     with suppress(TrimtabError):
         played = [trials.play(1, trials.random(0), STEPS)]
@@ -42,7 +42,7 @@ def repeats(simulators: Simulators, tries: int = TRIES) -> bool:
 
 
 def share_state(pair: Simulators) -> Sharing:
-    """Compares the first copy alone with the first while the second is in use."""
+    """Compare the first copy alone with the first while the second is in use."""
     trials = Trials(pair, math.inf)
 
     def disturb(step: int) -> None:
@@ -65,7 +65,7 @@ def share_state(pair: Simulators) -> Sharing:
 
 
 def _feels_pushes(pair: Simulators, trials: Trials) -> bool:
-    """Whether a number of the first copy moves with the second's action, in every round.
+    """Tell whether a number of the first copy moves with the second's action in every round.
 
     The actions come in a random order, so chance does that to one number in 20 million.
     """
@@ -89,7 +89,7 @@ def _feels_pushes(pair: Simulators, trials: Trials) -> bool:
 
 
 def _feels_resets(pair: Simulators, trials: Trials) -> bool:
-    """Whether the first copy goes on from where a reset has put the second."""
+    """Tell whether the first copy goes on from where a reset has put the second."""
     if not (suspects := _jumps(pair, trials, interrupts=True)).any():
         return False
     # A number that jumps there by itself, as a touch sensor's does, says nothing.
@@ -99,7 +99,7 @@ def _feels_resets(pair: Simulators, trials: Trials) -> bool:
 def _jumps(
     pair: Simulators, trials: Trials, interrupts: bool, share: float = 0.7, margin: float = 8
 ) -> np.ndarray:
-    """[F] which numbers of the first copy land nearer to the second's start than to their past.
+    """Mark [F] the numbers of the first copy that land nearer the second's start than their past.
 
     The second is reset just before that step if it `interrupts`, and otherwise after it.
     """
