@@ -17,7 +17,7 @@ from trimtab.core.backend import jax
 from trimtab.core.files import load_tensors
 from trimtab.core.types import Batch, Spec
 from trimtab.learners import TD3
-from trimtab.spaces.control import Control
+from trimtab.spaces.stage import FROM_ACTIONS
 from trimtab.store.datasets.recordings import Recording
 
 BRIEF = {"offline": True, "steps": 60, "hidden": [16], "batch_size": 16, "quiet": True}
@@ -70,7 +70,7 @@ def test_past_actions_come_from_another_row_and_now_and_then_trends_do():
     # A privileged number, an observed one, the last action, and the trend of each of the last two.
     rows = np.repeat(np.arange(4.0)[:, None], 5, 1)
     batch = Batch(*[rows] * (len(Batch._fields) - len(Batch._field_defaults)))
-    mixed = Forgetting(Control(numbers=1, actions=1, filters=(1.0,)))(batch)
+    mixed = Forgetting((0, 1, FROM_ACTIONS, 1, FROM_ACTIONS))(batch)
     expected = [[0, 0, 3, 3, 3], [1, 1, 0, 1, 0], [2, 2, 1, 2, 1], [3, 3, 2, 2, 2]]
     assert mixed.observation.tolist() == mixed.next_observation.tolist() == expected
 

@@ -75,6 +75,9 @@ class Entry:
     default: Any
     rules: Rules
     part: type
+    """The class under whose heading help shows the setting."""
+    owner: type
+    """The class that declares the setting: the part itself, or one of its stages."""
 
     @property
     def is_code(self) -> bool:
@@ -82,7 +85,7 @@ class Entry:
 
     @property
     def needs(self) -> Needs:
-        inherited = getattr(self.part, "needs", Needs.NOTHING)
+        inherited = getattr(self.owner, "needs", Needs.NOTHING)
         return inherited if self.rules.needs is None else self.rules.needs
 
     def read(self, name: str, value: Any) -> Any:
@@ -114,7 +117,7 @@ class Schema:
 
     def hooks(self, name: str) -> list[Callable[[Settings], Any]]:
         """Find the hooks of this name on the classes that declare settings. See `Settings`."""
-        owners = (entry.part for entry in self.entries.values())
+        owners = (entry.owner for entry in self.entries.values())
         return list(dict.fromkeys(getattr(each, name) for each in owners if hasattr(each, name)))
 
     def defaults(self) -> dict[str, Any]:
@@ -248,9 +251,10 @@ def _entries(part: type) -> list[tuple[str, Entry]]:
     for field in dataclasses.fields(part):
         if "rules" in field.metadata:
             default, rules = field.metadata["default"], field.metadata["rules"]
-            found.append((field.name, Entry(kinds[field.name], default, rules, part)))
+            found.append((field.name, Entry(kinds[field.name], default, rules, part, part)))
         elif field.name in _tables(part):
-            found += [pair for each in getattr(part, field.name) for pair in _entries(type(each))]
+            inner = (pair for each in getattr(part, field.name) for pair in _entries(type(each)))
+            found += [(name, dataclasses.replace(entry, part=part)) for name, entry in inner]
         elif dataclasses.is_dataclass(nested := field.default):
             if isinstance(nested, type):
                 raise UsageError(f"The default of {field.name} should be {nested.__name__}().")

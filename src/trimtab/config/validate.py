@@ -25,7 +25,7 @@ def check_switches(config: Config) -> None:
     changed = config.changed_settings
     for switch, entry in config.schema.entries.items():
         for name in changed if entry.rules.is_switch and switch not in changed else ():
-            if config.schema.entries[name].part is entry.part:
+            if config.schema.entries[name].owner is entry.owner:
                 raise UsageError(f"{name} has no effect while {switch} is off. Leave it out.")
 
 
