@@ -3,6 +3,7 @@
 import json
 import shutil
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -99,10 +100,12 @@ def test_a_sweep_gives_its_later_runs_the_same_defaults(version):
 
 @pytest.mark.parametrize("version", [1], indirect=True)
 @pytest.mark.parametrize("run", ["sac", "td3"])
-def test_the_defaults_kept_for_sweeps_are_those_of_the_release(version, run):
-    assert main(["train", *COMMANDS[run].split(), "--preset-version", "1", "--out", "new"]) == 0
-    old, new = all_settings(run), all_settings("new")
-    assert {name for name in new if new[name] != old[name]} == {"preset_version"}
+def test_the_defaults_kept_for_sweeps_are_those_of_the_release(monkeypatch, version, run):
+    read = Config.of_settings
+    with monkeypatch.context() as patch:
+        patch.setattr(Config, "of_settings", lambda *given: replace(read(*given), defaults=1))
+        assert main(["train", *COMMANDS[run].split(), "--out", "new"]) == 0
+    assert all_settings("new") == all_settings(run)
 
 
 def test_a_saved_agent_goes_on(version):

@@ -91,7 +91,7 @@ class ActorLearner:
         0.0,
         "σ of a noise on training actions that the learner is not told of.",
         least=0,
-        needs=Needs.SIMULATOR,
+        needs=Needs.SIMULATOR | Needs.CONTINUOUS,
     )
     mixed_precision: bool = setting(False, "On a GPU, multiply in bfloat16 while learning.")
     c_kernels: bool = setting(

@@ -38,6 +38,9 @@ class SACState(NamedTuple):
     actor_metrics: Tree = ()
     """Its loss and entropy, kept for the log where it does not learn on every update."""
 
+    exploring = ("log_temperature",)  # type: ignore[misc]
+    """Fields that start afresh in a run that goes on from an offline one."""
+
 
 @dataclass(frozen=True)
 class SAC(Imitating):
