@@ -1,6 +1,7 @@
-"""The set-up of a `trimtab.Agent`, which has spaces and no environment."""
+"""Sets up a `trimtab.Agent`, which has spaces and no environment."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from trimtab.core.errors import UsageError
 from trimtab.core.fields import Needs, Reference
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
+from trimtab.policy.file import load_policy, stored_about
 from trimtab.spaces.interface import Interface
 from trimtab.store.folder import RunFolder
 
@@ -24,32 +26,49 @@ from trimtab.store.folder import RunFolder
 def describe(
     algorithm: Reference, observed: Any, acted: Any, settings: dict[str, Any]
 ) -> tuple[Config, Interface]:
+    """Resolve a new agent's settings, and find its interface from the spaces."""
     asked = Config.gather(None, {"algorithm": algorithm, **settings})
     remember(code_in(asked))
     refused = [name for name in asked.given if Needs.SIMULATOR in asked.schema.entry(name).needs]
-    refused += asked.build(Source).control_settings
     for name in refused + ["out"] * bool(asked.out):
         raise UsageError(f"{name} does not apply to an Agent, as the loop is yours.")
     asked, wiring = with_inputs(asked.under(SetBy.IMPLIED, {"envs": 1}), None)
+    if start := wiring["reading"]:
+        asked = asked.under(SetBy.IMPLIED, _kept_from(Path(asked["init_from"]), start))
     first = Description(asked.build(Source, **wiring).interface(observed, acted), None, None, ())
     asked = with_learner(asked, first, device_loop=False)
     if not asked.schema.learner.on_policy:  # So `learn` uses every row, and `act` the new weights.
         asked = asked.under(SetBy.IMPLIED, {"block": 1, "overlap": False})
     config = resolve(asked, job_of(asked, first, device_loop=False))
+    if config["baseline"] is not None and not config["residual"]:
+        text = "Without residual=True an Agent never calls the baseline. Only evaluations use it."
+        warnings.warn(text, stacklevel=3)
     for warning in validate.warnings_about(asked, config):
         warnings.warn(warning, stacklevel=3)
     return config, config.build(Source, **wiring).interface(observed, acted)
 
 
 def stored(folder: Path, settings: dict[str, Any], trust: bool) -> Config:
+    """Return a saved agent's settings, with those that the user gives again."""
     config = trusted_config(folder, settings, trust)
     config = config.under(SetBy.DEFAULT, config.schema.defaults())
     return continuing(config, RunFolder(folder).config(), folder, resuming=True)
 
 
-def build(config: Config, interface: Interface, folder: Path | None, space: Any) -> Setup:
+def build(
+    config: Config, interface: Interface, folder: Path | None, space: Any
+) -> tuple[Description, Setup]:
+    """Check the settings, look up the signals that limits name, and build the agent."""
     check_job(config, interface)
-    description = Description(
-        interface, config["max_episode_steps"], None, (), observation_space=space
-    )
-    return assemble(config, description, interface.spec(), Reader(config, folder))
+    plain = Description(interface, config["max_episode_steps"], None, (), observation_space=space)
+    description = config.build(Source).with_signals(plain, None)
+    spec = replace(interface.spec(), info=len(description.info_keys))
+    return description, assemble(config, description, spec, Reader(config, folder))
+
+
+def _kept_from(path: Path, start: Interface) -> dict[str, Any]:
+    """Return the smoothness and names that an agent takes over from `init_from`."""
+    about = load_policy(path).about if path.is_file() else stored_about(path)
+    # A policy lacks the names of privileged numbers.
+    names = ["smoothness", "action_names"] + ["observation_names"] * (not start.layout.privileged)
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in about.items() if k in names}

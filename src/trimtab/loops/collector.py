@@ -25,7 +25,7 @@ class Decision(NamedTuple):
     output: np.ndarray
     """[E, A] what the policy's stages get."""
     applied: np.ndarray
-    """[E, A] what they send to the plant."""
+    """[E, A] what the stages send to the plant."""
     carry: Tree
 
 
@@ -44,10 +44,10 @@ class Collector:
         self.position = np.zeros(agent.spec.envs, np.int32)
         self.carry: Tree = agent.start()
         self.filled = 0
-        """Rows of the block in hand."""
+        """How many rows of the current block have been written."""
 
     def decide(self, plan: Tree) -> Decision:
-        """It changes nothing, so a step that fails can be made again."""
+        """Choose the actions. Nothing changes, so a step that fails can be made again."""
         token = rewriting.set(self._rewriting)
         try:
             now = self.filled, self.carry, self.observation, self.position

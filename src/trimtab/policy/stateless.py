@@ -21,7 +21,7 @@ class RepeatCheck:
     """
 
     def __init__(self, fresh: Callable[[], Any], ask: Callable[[Any, Any], Any]) -> None:
-        """`fresh` gives a new episode's controller, and `ask` its action for an observation."""
+        """Take a function that makes a new controller, and one that asks it for an action."""
         self._fresh, self._ask = fresh, ask
         self._answers: list[tuple[Any, Any]] = []
         self._generators: dict[Any, Any] = {}
@@ -32,7 +32,7 @@ class RepeatCheck:
         return len(self._answers) == MOST_KEPT
 
     def repeats(self, observation: Any) -> bool:
-        """Notes the answer to this observation, and compares that to an earlier one."""
+        """Note the answer to this observation, and say whether an earlier answer repeats."""
         if not self._answers:
             self._find_generators()
         if not self.is_full:
@@ -41,14 +41,14 @@ class RepeatCheck:
         if np.allclose(self._answer(earlier), then, rtol=1e-9, atol=0):
             return True
         self._answers.clear()
-        return self._find_generators()  # One that was made since may be the cause.
+        return self._find_generators()  # A generator that was made since may explain it.
 
     def _answer(self, observation: Any) -> Any:
         with _held_at(self._generators):
             return self._ask(self._fresh(), copy.deepcopy(observation))
 
     def _find_generators(self) -> bool:
-        """Returns whether any is new."""
+        """Note the state of each random generator in reach, and say whether any is new."""
         found = _generators_in([self._fresh(), np.random.random, random.random])
         before, self._generators = self._generators, {each: _state(each) for each in found}
         return not self._generators.keys() <= before.keys()
@@ -79,7 +79,7 @@ def _restore(states: dict[Any, Any]) -> None:
 
 
 def _generators_in(reached: list[Any]) -> Iterator[Any]:
-    """Searches attributes, closures and the globals that code names, nearest first."""
+    """Yield the random generators among attributes, closures and named globals, nearest first."""
     seen = set(map(id, reached))
     for each in reached:
         kind = type(each)

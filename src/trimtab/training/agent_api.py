@@ -5,11 +5,14 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from trimtab.agent.actor_learner import ActorLearner
 from trimtab.assembly import datasets, from_spaces
 from trimtab.assembly.machine import hardware
 from trimtab.assembly.machine.host_state import as_guest
@@ -19,7 +22,7 @@ from trimtab.core import references
 from trimtab.core.backend import jax
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Reference
-from trimtab.core.types import Transition, Tree
+from trimtab.core.types import Transition, Tree, Weights
 from trimtab.envs.checks.reading import has_origins, with_origins
 from trimtab.envs.simulators.base import Outcome
 from trimtab.envs.simulators.results import read_flag, read_reward
@@ -28,21 +31,29 @@ from trimtab.loops.collector import Collector, Decision
 from trimtab.loops.packing import assign
 from trimtab.monitor.advice import Advisor
 from trimtab.nets.network import networks_of
+from trimtab.policy.baseline import RewindingBaseline
 from trimtab.policy.chain import Chain
 from trimtab.policy.file import stored_table
-from trimtab.policy.loaded import AnyPolicy
+from trimtab.policy.loaded import AnyPolicy, Policy
+from trimtab.policy.ranges import TrainedRanges
 from trimtab.policy.stored import read_interface
 from trimtab.spaces.interface import Interface
-from trimtab.spaces.mixed import Mixed
-from trimtab.spaces.observations import show
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.folder import RunFolder
 from trimtab.store.trees import fill, flatten
+from trimtab.training import agent_inputs
+from trimtab.training.agent_inputs import LearningScreen, Screened
 from trimtab.training.backlog import Backlog
 from trimtab.training.checkpointing import CheckpointManager, RunState, first_start
 from trimtab.training.exported_policy import policy_of
 
 ADVICE_STEPS = 500
+RANGE_STEPS = 1_000
+"""Each time that this many steps have been learned from, the screen takes the policy's ranges."""
+BASELINE_DIFFERS = (
+    "Replaying the episode did not bring the baseline back to its last action. It is another "
+    "controller or a random one, or the episode is too long to keep. Its action may jump."
+)
 
 
 class _class_only(classmethod):  # type: ignore[type-arg]
@@ -63,10 +74,15 @@ class Agent:
     Another thread may call `learn`, `policy` and `save` at any time.
     """
 
+    outside = 0
+    """0, or 1 + the index of the last reading's first input that was far outside its range."""
+    rejected = 0
+    """0, or 1 + the index of the last reading's first input that was replaced as impossible."""
+    _has_warned = False
     _block: Transition
     _steps: int
     _decision: Decision | None
-    """The last one, until it has been observed."""
+    """The last decision, until it has been observed."""
     _acting_thread: int | None = None
     _is_outdated = False
     """Whether an on-policy learner has learned since that decision."""
@@ -83,7 +99,7 @@ class Agent:
     def load(
         cls: Any, path: str | os.PathLike[str], *, trust: bool = False, **settings: Any
     ) -> "Agent":
-        """The agent as it was saved. Pass again any setting that was given as an object."""
+        """Return the agent as it was saved. Pass again any setting that was given as an object."""
         folder = Path(path).expanduser().absolute()
         config = from_spaces.stored(folder, settings, trust)
         arrays, header = Checkpoint(folder / "checkpoint").load()
@@ -100,18 +116,20 @@ class Agent:
         return self._steps
 
     def act(self, observation: Any) -> Any:
-        """An exploring action, in the environment's units. It makes no call to JAX."""
+        """Return an exploring action, in the environment's units. It makes no call to JAX."""
         with self._backlog.lock:
             self._acting_thread = threading.get_ident()
             self._require_idle("act")
-            frame, collector = self._encode(observation, "act"), self._collector
-            stages = collector.stages
-            # The reading may be fresher than the one that `observe` got.
-            before = stages.tracked if collector.position[0] else stages.chain.start(1)
-            stages.observation[...], stages.state = stages.chain.observe(before, frame[None])
-            self._decision, self._is_outdated = collector.decide(self._backlog.plan), False
-            self._first = None if self._steps else copy.deepcopy(observation)
-            return self._interface.bounds.decode(self._decision.applied[0])
+            stages, position = self._collector.stages, int(self._collector.position[0])
+            with _as_part_of("act"):  # The reading may be fresher than the one that `observe` got.
+                screened, reading = self._read(observation, self._screen.last, position)
+            before = stages.tracked if position else stages.chain.start(1)
+            stages.observation[...], stages.state = stages.chain.observe(before, reading)
+            decision = self._collector.decide(self._backlog.plan)
+            self._decision, self._screened, self._is_outdated = decision, screened, False
+            self._first = None if self._steps else (copy.deepcopy(observation), reading)
+        self._tell(screened)
+        return self._interface.bounds.decode(decision.applied[0])
 
     def observe(
         self,
@@ -120,24 +138,33 @@ class Agent:
         terminated: Any,
         truncated: Any,
         action: Any = None,
+        info: Any = None,
     ) -> None:
-        """What came of the last action. Pass `action` if another was really applied."""
+        """Record what came of the last action.
+
+        Pass `action` if another was really applied, and `info` if `limits` names a number in it.
+        """
         if (decision := self._decision) is None:
             raise UsageError("observe() tells what came of an action, so call act() first.")
-        if not self._steps:
-            self._find_origins(next_observation)
-        frame, collector = self._encode(next_observation, "observe"), self._collector
-        try:
-            ends = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
-            outcome = Outcome(frame[None], read_reward(reward), *ends, info=())
-            applied = None if action is None else self._applied(action)
-        except TrimtabError as error:
-            raise UsageError(f"observe(): {error}.") from None
-        # A policy gradient needs the action that was drawn. What changed it is part of the plant.
-        if applied is not None and not self._core.learner.on_policy:
-            decision = decision._replace(action=applied)
+        collector, stages = self._collector, self._collector.stages
         with self._backlog.lock:
-            collector.record(self._block, decision, outcome)
+            with _as_part_of("observe"):
+                ends = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
+                keys = self._description.info_keys
+                rest = read_reward(reward), *ends, agent_inputs.read_limited(info, keys)
+                if action is not None:
+                    applied = agent_inputs.read_applied(action, self._interface.bounds)
+                    decision = decision._replace(applied=applied)
+                    # A policy gradient needs the action that was drawn, whatever changed it later.
+                    if not self._core.learner.on_policy:
+                        undone = stages.chain.undo(stages.state, applied)
+                        decision = decision._replace(action=undone)
+                position = int(collector.position[0]) + 1
+                screened, reading = self._read(next_observation, self._screened, position)
+            if not self._steps:
+                self._find_origins(next_observation, reading)
+            collector.record(self._block, decision, Outcome(reading, *rest))
+            self._screen.keep(self._screened)
             self._steps, self._decision = self._steps + 1, None
             if any(ends):
                 self.reset()
@@ -148,14 +175,15 @@ class Agent:
                 if not (self._backlog.blocks and self._core.learner.on_policy):
                     self._backlog.add(self._block)
                     self._block = self._core.empty_block()
+        self._tell(screened)
 
     def reset(self) -> None:
-        """Abandons the episode, and any action that has not been observed."""
+        """Abandon the episode and any action not yet observed. The stages and baseline restart."""
         with self._backlog.lock:
             self._collector.position[0], self._decision = 0, None
 
     def learn(self) -> dict[str, float]:
-        """Makes the updates that were earned before this call, and returns their metrics."""
+        """Make the updates that were earned before this call, and return their metrics."""
         self._require_idle("learn")
         counters, learner = self._backlog.counters, self._core.learner
         total, learned = self._core.empty_sums(), len(self._backlog.blocks)
@@ -172,13 +200,16 @@ class Agent:
         return metrics
 
     def policy(self) -> AnyPolicy:
-        """A noise-free copy of the present policy."""
+        """Return a noise-free copy of the present policy, with its own copy of any baseline."""
         with self._backlog.between_updates():
             about = self._about | {"step": self._backlog.counters.step}
-            return policy_of(self._core, self._interface, self._backlog.train_step.state, about)
+            policy = policy_of(self._core, self._interface, self._backlog.train_step.state, about)
+        if self._baseline and isinstance(policy, Policy):
+            policy.correcting(self._baseline.source())
+        return policy
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Into a new folder, or one that it has been saved to or loaded from."""
+        """Write the agent into a new folder, or one that it has been saved to or loaded from."""
         self._require_idle("save")
         with self._backlog.between_updates():
             self._save(RunFolder(Path(path).expanduser().absolute()))
@@ -198,7 +229,9 @@ class Agent:
             datasets.keep(self._experience, self._interface, folder.path)
             backlog = self._backlog
             with backlog.lock:
-                snapshot = copy.deepcopy(flatten(self._in_hand(len(backlog.blocks))))
+                snapshot = flatten(self._in_hand(len(backlog.blocks)))
+                if self._baseline:
+                    snapshot["baseline"] = self._baseline.past(int(self._collector.position[0]))
             try:
                 checkpoints.save(backlog.train_step.state, backlog.counters, snapshot, RunState())
             finally:
@@ -211,7 +244,10 @@ class Agent:
     def _begin(
         self, config: Config, interface: Interface, folder: Path | None, space: Any = None
     ) -> None:
-        setup = from_spaces.build(config, interface, folder, space)
+        self._baseline = None
+        if interface.takes_baseline:
+            self._baseline = RewindingBaseline(references.load(config["baseline"]), interface)
+        self._description, setup = from_spaces.build(config, interface, folder, space)
         for notice in setup.notices:
             print(notice, file=sys.stderr)
         for warning in setup.warnings:
@@ -219,6 +255,8 @@ class Agent:
         self._config, self._horizon = config, config["horizon"]
         self._core, self._experience, self._device = setup.agent, setup.experience, setup.device
         self._about: dict[str, Any] = {"algorithm": references.name_of(config.algorithm)}
+        self._about |= {"smoothness": config["smoothness"]} if config["smoothness"] else {}
+        self._about |= setup.experience.stated.public(interface).as_about()
         self._checkpoints: dict[Path, tuple[CheckpointManager, bytes | None]] = {}
         self._advisor, self._advice_due = Advisor(self._core, interface, config.given), 0
         run = config.run
@@ -230,36 +268,80 @@ class Agent:
             else:
                 start = first_start(self._core, run.seed, run.init_from)
             self._backlog = Backlog(self._core, start, self._horizon, self._device)
-        self._collector = collector = Collector(self._core, interface)
+        self._collector, self._screen = Collector(self._core, interface), LearningScreen(interface)
         self._block = self._core.empty_block()
         self._decision, self._steps = None, 0
+        if run.init_from or start.counters.step >= RANGE_STEPS:
+            self._refresh_ranges()
         if start.saved is not None:
-            saved = fill(self._in_hand(len(start.saved["waiting/reward"]) - 1), start.saved)
-            *self._backlog.blocks, self._block = (
-                jax.tree.map(lambda field, n=n: field[n].copy(), saved["waiting"])
-                for n in range(len(saved["waiting"].reward))
-            )
-            collector.stages.tracked, collector.carry = saved["stages"], saved["carry"]
-            self._steps, collector.filled, collector.position[0] = saved["counts"].tolist()
-            assign(self._backlog.plan, saved["plan"])
+            self._restore(start.saved)
 
-    def _find_origins(self, second: Any) -> None:
-        """From the first step, as nothing is stored yet."""
+    def _restore(self, arrays: Weights) -> None:
+        collector, template = self._collector, self._in_hand(len(arrays["waiting/reward"]) - 1)
+        # Format 2 has no screen, which then starts as it is.
+        saved = fill(template, flatten(template["screen"], "screen/") | arrays)
+        *self._backlog.blocks, self._block = (
+            jax.tree.map(lambda field, n=n: field[n].copy(), saved["waiting"])
+            for n in range(len(saved["waiting"].reward))
+        )
+        collector.stages.tracked, collector.carry = saved["stages"], saved["carry"]
+        self._steps, collector.filled, collector.position[0] = saved["counts"].tolist()
+        assign(self._backlog.plan, saved["plan"])
+        self._screen.last = Screened(*saved["screen"]["last"])
+        self._screen.use(saved["screen"]["ends"])
+        if self._baseline and (position := int(collector.position[0])):
+            last = self._baseline.replay(arrays["baseline"], position)
+            if not np.array_equal([last], saved["stages"]["baseline"]):
+                warnings.warn(BASELINE_DIFFERS, stacklevel=6)
+
+    def _read(
+        self, observation: Any, before: Screened, position: int
+    ) -> tuple[Screened, np.ndarray]:
+        """Screen an observation, and return its reading [1, R] too. A step may be read again."""
+        screened = self._screen(self._interface.encode(observation), before, not position)
+        if not self._baseline:
+            return screened, screened.frame[None]
+        if screened.rejected:
+            observation = agent_inputs.with_stand_ins(self._interface, observation, screened.frame)
+        action = self._baseline.at(position, observation)
+        return screened, np.concatenate([screened.frame, action])[None]
+
+    def _tell(self, screened: Screened) -> None:
+        self.outside, self.rejected = screened.outside, screened.rejected
+        if self.rejected and not self._has_warned:
+            self._has_warned, names = True, self._about.get("observation_names", ())
+            name = TrainedRanges(self._interface.public, {}, names).inputs[self.rejected - 1].name
+            warnings.warn(
+                f"{name} was impossibly far from all that the agent has seen, and was replaced. "
+                "A value that persists is believed. agent.rejected tells of each such step.",
+                stacklevel=3,
+            )
+
+    def _refresh_ranges(self) -> None:
+        assert isinstance(self._core, ActorLearner)
+        weights = self._core.policy_weights(self._backlog.train_step.state)
+        with self._backlog.lock:
+            self._screen.follow(weights)
+
+    def _find_origins(self, second: Any, reading: np.ndarray) -> None:
+        """Look for origins in the first step, before any row is stored, and encode it by them."""
         settings, interface = self._config.given, self._interface
-        if not settings["normalize_observations"] or settings["init_from"]:
+        if not (settings["normalize_observations"] and self._first) or settings["init_from"]:
             return
-        self._encode(second, "observe")
-        pair = self._first, second
+        pair, readings = (self._first[0], second), (self._first[1], reading)
         found = with_origins(interface, lambda agent: np.stack([agent.encode(x) for x in pair]))
         if not has_origins(found):
             return
-        # Loaded episodes are in float32 already, and would not match.
-        if self._experience or self._checkpoints:
+        # Loaded episodes are in float32 already, and limits are compiled. Neither would match.
+        limited = [x.signal.column for x in self._description.limits if not x.signal.in_info]
+        if self._experience or self._checkpoints or found.origins[limited].any():
             text = "float32 rounds a number that is far from zero. Subtract its typical value."
             warnings.warn(text, stacklevel=3)
             return
-        self._collector.stages.chain = Chain(found)
-        self._collector.stages.begin([0], found.encode(self._first)[None])
+        for observation, row in zip(pair, readings, strict=True):
+            row[0, : found.fields_size] = found.encode(observation)
+        self._collector.stages.chain, self._screen = Chain(found), LearningScreen(found)
+        self._collector.stages.begin([0], readings[0])
         self._advisor = Advisor(self._core, found, settings)
 
     def _advise(self, metrics: dict[str, float]) -> None:
@@ -279,6 +361,7 @@ class Agent:
             "stages": self._collector.stages.tracked,
             "carry": self._collector.carry,
             "plan": self._backlog.plan,
+            "screen": {"last": self._screen.last[:2], "ends": self._screen.ends},
         }
 
     def _learn_block(self) -> np.ndarray:
@@ -287,37 +370,27 @@ class Agent:
             if not backlog.blocks:  # Another thread has taken it.
                 return self._core.empty_sums()
             try:
-                return backlog.learn(self._acting_thread != threading.get_ident())
+                sums = backlog.learn(self._acting_thread != threading.get_ident())
+                if backlog.counters.step % RANGE_STEPS < self._core.block:
+                    self._refresh_ranges()
+                return sums
             finally:
                 with backlog.lock:
                     backlog.finish()
                     if self._core.learner.on_policy:  # Later rows are from a policy that is gone.
                         self._collector.filled, self._is_outdated = 0, True
 
-    def _applied(self, action: Any) -> np.ndarray:
-        actions = self._interface.bounds
-        wanted = (
-            f"be {actions}" if isinstance(actions, Mixed) else f"have the shape {actions.shape}"
-        )
-        try:
-            flat = actions.flat(action)
-        except (TypeError, ValueError, LookupError):
-            raise UsageError(f"action should {wanted}, got {show(action)}") from None
-        for index in np.flatnonzero(~actions.allows(flat)).tolist():
-            raise UsageError(
-                f"action[{index}] is {flat[index]:g}, not {actions.describe_range(index)}"
-            )
-        return actions.encode(flat)
-
-    def _encode(self, observation: Any, method: str) -> np.ndarray:
-        try:
-            return self._interface.encode(observation)
-        except TrimtabError as error:
-            raise UsageError(f"{method}(): {error}.") from None
-
     def _require_idle(self, method: str) -> None:
         if self._decision is not None and self._acting_thread == threading.get_ident():
             raise UsageError(f"Call observe() for the last action before {method}(), or reset().")
+
+
+@contextmanager
+def _as_part_of(method: str) -> Iterator[None]:
+    try:
+        yield
+    except TrimtabError as error:
+        raise UsageError(f"{method}(): {str(error).rstrip('.')}.") from error.__cause__
 
 
 def _digest(folder: Path) -> bytes | None:

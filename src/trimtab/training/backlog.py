@@ -35,14 +35,14 @@ class Backlog:
         """Guards `plan` and `blocks`. It is never held during an update."""
         self._state_lock, self._queue = threading.Lock(), threading.Lock()
         self._spares: list[Tree] | None = None
-        """None unless an update is running."""
+        """The plans for blocks that arrive during an update, or None if no update is running."""
         self._arrived = 0
-        """The blocks that were added during the latest update."""
+        """How many blocks were added during the latest update."""
 
     @contextmanager
     def between_updates(self) -> Iterator[None]:
-        """Within it, the caller alone may use the state and the counters."""
-        with self._queue:  # Or a thread that learns without a pause would always be first.
+        """Wait for any update to end, and give the caller sole use of the state and counters."""
+        with self._queue:  # Otherwise a thread that never pauses learning would starve the rest.
             self._state_lock.acquire()
         try:
             with hardware.placed_on(self._device):
@@ -51,7 +51,7 @@ class Backlog:
             self._state_lock.release()
 
     def add(self, block: Transition) -> None:
-        """Queues a full block, and gives the next one fresh random numbers. Hold `lock`."""
+        """Queue a full block, and give the next one fresh random numbers. Hold `lock`."""
         self.blocks.append(block)
         if self._spares is None:
             assign(self.plan, self._planned(len(self.blocks)))
@@ -61,7 +61,7 @@ class Backlog:
         self._arrived += 1
 
     def learn(self, is_concurrent: bool) -> np.ndarray:
-        """Learns from the oldest block, and returns the metric sums. Call `finish` after it."""
+        """Learn from the oldest block, and return the metric sums. Call `finish` after it."""
         with self.lock:
             spares: list[Tree] = []
             wanted, ahead = min(2 * self._arrived + 2, MOST_SPARE_PLANS), len(self.blocks)
@@ -73,7 +73,7 @@ class Backlog:
         return self.train_step.learn().copy()
 
     def finish(self) -> None:
-        """Drops the block that was learned from, and lets acting see the result. Hold `lock`."""
+        """Drop the block that was learned from, and let acting see the result. Hold `lock`."""
         self._spares = None
         self.blocks.pop(0)
         if not self.blocks:  # Otherwise `add` or a later update brings the new weights.
@@ -82,7 +82,7 @@ class Backlog:
             assign(self.plan, self._planned(len(self.blocks)))
 
     def _planned(self, blocks: int) -> Tree:
-        """The plan for that many blocks after those learned from. The next call overwrites it."""
+        """Return the plan for that many blocks ahead of learning. The next call overwrites it."""
         ahead, now = blocks * self._agent.block, self.counters
         later = Counters(now.step + ahead, now.learned + ahead, now.tick + ahead, now.updates)
         with hardware.placed_on(self._device):

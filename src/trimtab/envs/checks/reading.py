@@ -1,4 +1,4 @@
-"""Settles what a space does not say: a far number's origin, and whether an array is a picture."""
+"""Finds the origin of a number that is far from zero, and tells tables from pictures."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -14,9 +14,9 @@ from trimtab.spaces.observations import Field
 FAR = 2**18
 """At this many times its spread from zero, a number has about 50 values left in float32."""
 NEAR = 10
-"""Below this, a number that barely moves is mostly a body at rest."""
+"""A smaller number that barely moves is usually a body at rest, and needs no origin."""
 FAINTEST = 8
-"""Of 255 levels. A picture that uses fewer is nearly blank."""
+"""A picture that spans fewer than this many of its 255 levels is nearly blank."""
 
 Key = tuple[int, tuple[str | int, ...]]
 """A field's group of agents and its path."""
@@ -25,7 +25,7 @@ Key = tuple[int, tuple[str | int, ...]]
 def columns(
     interface: Interface, frames: np.ndarray
 ) -> Iterator[tuple[str | int | None, int, Field, np.ndarray]]:
-    """For each agent and field: its name, its group, the field and its values [N, size]."""
+    """Yield each agent's name and group, with each of its fields and the values [N, size]."""
     each: list[tuple[Any, ...]] = [(None, 0, interface, frames)] if not interface.team else []
     for (name, group, agent), seat in zip(interface.team, interface.seat_numbers, strict=True):
         seats = interface.roster.seats(frames)[group]
@@ -37,7 +37,7 @@ def columns(
 
 
 def with_origins(interface: Interface, sample: Callable[[Interface], np.ndarray]) -> Interface:
-    """`sample` gives frames [N, F] as an interface encodes them."""
+    """Give an origin to each number that float32 would round, judging by `sample`'s frames."""
     # Seen in float32, such a number seems constant. Its digits show once an origin is taken off.
     tentative = _shifted(interface, sample(interface), _is_steady)
     if not has_origins(tentative):
@@ -58,7 +58,7 @@ def _is_doubtful(field: Field) -> bool:
 
 
 def without_blank_pictures(interface: Interface, frames: np.ndarray) -> Interface:
-    """An array that fills little of loose bounds is a table, and would be rounded away."""
+    """Read an array that fills little of its bounds as a table, since pixels would round it."""
     blank = {
         (group, field.path)
         for _, group, field, values in columns(interface, frames)
@@ -76,7 +76,7 @@ def _shifted(
     encoded_by: Interface | None = None,
 ) -> Interface:
     def shared(key: Key) -> Key:
-        """Hindsight puts the one goal in the other's place, so they need one origin."""
+        """Give both goals one key, as hindsight swaps them and so needs one origin."""
         return (key[0], ("desired_goal",)) if key[1] == ("achieved_goal",) else key
 
     seen = defaultdict(list)
@@ -95,7 +95,7 @@ def _shifted(
 
 
 def _spread(values: np.ndarray) -> np.ndarray:
-    """Of most of the values [N, size], so that a dropout does not count."""
+    """Return the spread of most of the values [N, size], so that a dropout does not count."""
     return np.quantile(abs(values - np.median(values, 0)), 0.65, axis=0)
 
 

@@ -1,0 +1,104 @@
+"""Checks and screens what the user's loop tells a `trimtab.Agent`."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trimtab.core.errors import UsageError
+from trimtab.core.types import Weights
+from trimtab.envs.simulators.results import read_info
+from trimtab.policy.ranges import EXTREMES, TRAINED, TrainedRanges
+from trimtab.policy.stages.screen import Screen
+from trimtab.spaces.interface import Actions, Interface
+from trimtab.spaces.mixed import Mixed
+from trimtab.spaces.observations import LARGEST, nested, show
+
+BELIEVED_AT = 5
+"""A number that is impossibly far out for this many steps in a row has really changed."""
+
+
+class Screened(NamedTuple):
+    frame: np.ndarray
+    """The encoded fields, with a stand-in for each number that was rejected."""
+    streaks: np.ndarray
+    """For each public number, the steps in a row in which it has been impossibly far out."""
+    outside: int = 0
+    rejected: int = 0
+
+
+class LearningScreen:
+    """Screens readings as a policy does, but believes a value that persists."""
+
+    def __init__(self, interface: Interface) -> None:
+        self._public = interface.public
+        self._span = slice(interface.layout.privileged, interface.features.start)
+        size = self._span.stop - self._span.start
+        self.last = Screened(np.zeros(interface.fields_size, np.float32), np.zeros(size, np.int32))
+        """The reading of the last step that was observed."""
+        self.use(np.full((4, size), [[-LARGEST], [LARGEST]] * 2, np.float32))
+
+    def use(self, ends: np.ndarray) -> None:
+        """Screen by these ends [4, F]: the range of training, and then its extremes."""
+        ranges = TrainedRanges(self._public, dict(zip((*TRAINED, *EXTREMES), ends, strict=True)))
+        self.ends, self._screen = ends, Screen(ranges, True, signals=ends.shape[1])
+
+    def follow(self, weights: Weights) -> None:
+        """Screen by the ranges among a policy's weights, if it has any."""
+        if TRAINED[0] in weights:
+            rows = np.array([weights[name] for name in (*TRAINED, *EXTREMES)])
+            self.use(rows[:, -self._public.layout.numbers :][:, : self.ends.shape[1]])
+
+    def __call__(self, frame: np.ndarray, before: Screened, is_first: bool) -> Screened:
+        """Screen the frame that follows `before`. Nothing changes until it is passed to `keep`."""
+        state = {"started": np.bool_(not is_first), "held": before.frame[self._span]}
+        kept, flags = self._screen.observe(state, signals := frame[self._span])
+        if not flags["rejected"][0]:
+            return Screened(frame, 0 * before.streaks, int(flags["outside"][0]))
+        streaks = (before.streaks + 1) * (kept != signals)
+        is_rejected, frame = (streaks > 0) & (streaks < BELIEVED_AT), frame.copy()
+        frame[self._span] = np.where(is_rejected, kept, signals)
+        rejected = min(self._screen.ranges.owners[is_rejected], default=0)
+        return Screened(frame, streaks, int(flags["outside"][0]), int(rejected))
+
+    def keep(self, screened: Screened) -> None:
+        """Count a reading as a step's own, and widen the ranges to any value that it made real."""
+        self.last = screened
+        if screened.outside and (is_real := screened.streaks >= BELIEVED_AT).any():
+            ends, values = self.ends.copy(), screened.frame[self._span]
+            np.minimum(ends[::2], values, out=ends[::2], where=is_real)
+            np.maximum(ends[1::2], values, out=ends[1::2], where=is_real)
+            self.use(ends)
+
+
+def with_stand_ins(interface: Interface, observation: Any, frame: np.ndarray) -> Any:
+    """Return the observation in the user's form, with the numbers of its screened frame."""
+    parts = {}
+    for field, span in interface.spans:
+        is_same = np.array_equal(field.encode(observation, (), ""), frame[span])
+        parts[field.path] = field.find(observation) if is_same else field.decode(frame[span])
+    return nested(parts)
+
+
+def read_limited(info: Any, keys: tuple[str, ...]) -> np.ndarray:
+    """Return the numbers in `info` that limits are set on, as an `Outcome` holds them."""
+    numbers = read_info(info if keys else {}, keys)
+    for key, number in zip(keys, numbers[1:], strict=True):
+        if not math.isfinite(number):
+            raise UsageError(
+                f"limits names {key}, which is neither among observation_names nor a finite number "
+                f"in info={show(info)}. Correct the name, or pass it in info at every step"
+            )
+    return np.array([numbers])
+
+
+def read_applied(action: Any, actions: Actions) -> np.ndarray:
+    """Check an action in the environment's form, and return it as [1, A] in [-1, 1] units."""
+    wanted = f"be {actions}" if isinstance(actions, Mixed) else f"have the shape {actions.shape}"
+    try:
+        flat = actions.flat(action)
+    except (TypeError, ValueError, LookupError):
+        raise UsageError(f"action should {wanted}, got {show(action)}") from None
+    for index in np.flatnonzero(~actions.allows(flat)).tolist():
+        raise UsageError(f"action[{index}] is {flat[index]:g}, not {actions.describe_range(index)}")
+    return actions.encode(flat)[None]
