@@ -19,32 +19,16 @@ static void dense(const float *weight, const float *bias, const float *RESTRICT 
     }
     for (int j = 0; j < outputs; j++) y[j] += bias[j];
 }""",
-    "layer_norm": """
-static void layer_norm(const float *gain, const float *shift, float epsilon, float *x, int size)
+    "norm": """
+static void norm(const float *gain, const float *shift, const float *x, int size, float *y,
+                 float epsilon)
 {
     float mean = 0.0f, variance = 0.0f;
     for (int i = 0; i < size; i++) mean += x[i];
     mean /= (float)size;
     for (int i = 0; i < size; i++) variance += (x[i] - mean) * (x[i] - mean);
     const float scale = 1.0f / sqrtf(variance / (float)size + epsilon);
-    for (int i = 0; i < size; i++) x[i] = (x[i] - mean) * scale * gain[i] + shift[i];
-}""",
-    "standardize": """
-static void standardize(const float *mean, const float *scale, float limit, float *x, int size)
-{
-    for (int i = 0; i < size; i++) {
-        const float value = (x[i] - mean[i]) * scale[i];
-        x[i] = value < -limit ? -limit : value > limit ? limit : value;
-    }
-}""",
-    "pick": """
-static void pick(const float *counts, int groups, const float *scores, float *picks)
-{
-    for (int g = 0; g < groups; scores += (int)counts[g++]) {
-        int best = 0;
-        for (int n = 1; n < (int)counts[g]; n++) if (scores[n] > scores[best]) best = n;
-        picks[g] = (float)best;
-    }
+    for (int i = 0; i < size; i++) y[i] = (x[i] - mean) * scale * gain[i] + shift[i];
 }""",
     "offer": """
 /* Finds the place of a cost in a rising list of at most K, or returns -1 if it has none. */
@@ -105,11 +89,8 @@ static void nearest_on_grid(const float *counts, const float *point, float (*row
         }
     }
 }""",
-}
-
-ACTIVATIONS = {
-    "relu": "X < 0.0f ? 0.0f : X",
-    "tanh": "tanhf(X)",
-    "elu": "X > 0.0f ? X : expm1f(X)",
-    "silu": "X * (0.5f + 0.5f * tanhf(0.5f * X))",
+} | {  # Unlike fmaxf and fminf, these need no call to libm, and pass on a NaN in `a`.
+    f"{name}_{t}": f"static {t} {name}_{t}({t} a, {t} b) {{ return a {sign} b ? b : a; }}"
+    for name, sign in (("max", "<"), ("min", ">"))
+    for t in ("float", "double", "long", "int")
 }

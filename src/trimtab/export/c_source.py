@@ -3,21 +3,21 @@
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from trimtab.core.backend import jnp
 from trimtab.core.errors import UsageError
 from trimtab.core.files import write_atomically
+from trimtab.core.types import Array
 from trimtab.core.version import __version__
-from trimtab.export import c_control
-from trimtab.export.c_program import Program, Vector, literal
-from trimtab.nets.chooser import Chooser, critic_weights
-from trimtab.nets.search import GridSearch
+from trimtab.export.c_program import Program
+from trimtab.export.step import decode, encode, trace
+from trimtab.export.tracing import Node, fused
 from trimtab.policy.loaded import Policy
 from trimtab.policy.ranges import MARGIN, Input
-from trimtab.spaces.actions import Bounds, Choices
-from trimtab.spaces.interface import Actions, Interface
+from trimtab.spaces.actions import Choices
+from trimtab.spaces.interface import Actions
 from trimtab.spaces.mixed import Mixed
 
 MOST_NUMBERS = 20_000_000
@@ -30,7 +30,7 @@ HEADER = """\
 {observation}
  * Action:
 {action}
- * Hold each action for {hold} step(s) of the environment.
+ * Hold each action for {hold} step(s) of the environment.{stages}
  * Memory: {constants:,} bytes of constants, {state:,} of state, at most {stack:,} of stack.
  */
 #ifndef {NAME}_H_INCLUDED
@@ -48,16 +48,14 @@ typedef {real} {name}_real;
 
 /* What the policy remembers. Keep one for each plant that you control. */
 typedef struct {{
-{arrays}
-    int started;
-    int outside;
+{members}
 }} {name}_state;
 
 /* Call it before the first action of each episode. */
 void {name}_reset({name}_state *state);
 
 /* Returns 0. If an input is not finite or not one of its choices, or the action would be NaN,
- * it returns 1 and leaves the action as it was.{notes} */
+ * it returns 1 and leaves the action and the state as they were.{notes} */
 {signature};
 
 #ifdef __cplusplus
@@ -73,6 +71,7 @@ SOURCE = """\
 
 #include <float.h>
 #include <math.h>
+#include <string.h>
 
 #if defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
 #error "-ffast-math would remove the checks for NaN. Add -fno-finite-math-only for this file."
@@ -88,7 +87,7 @@ SOURCE = """\
 
 void {name}_reset({name}_state *state)
 {{
-    state->started = state->outside = 0;
+    memset(state, 0, sizeof *state);
 }}
 
 {signature}
@@ -109,10 +108,9 @@ OUTSIDE = """
  * It sets state->outside to 0, or to 1 + the index of the first input that is beyond its trained
  * range by more than {:.0%} of that range's width. The action is then a guess: fall back on another
  * controller, and call the reset function before you hand back."""
-BASELINE = """
- *
- * baseline is your own controller's action for this observation. The policy corrects it by at most
- * {:g}% of each action's range{}."""
+REJECTED = """ It sets state->rejected likewise for an
+ * impossible input, in whose place it used the last good one."""
+BASELINE = "\n *\n * baseline is your own controller's action for this observation."
 
 
 def write_c(policy: Policy, source: Path, header: Path) -> str:
@@ -127,142 +125,69 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
         raise UsageError(
             f"C is limited to {MOST_NUMBERS:,} weights and embeddings. Export to .onnx."
         )
-    program, real = Program(), _real(actions)
-    reading = "double" if interface.origins.any() else "float"
-    control, ranges = interface.control, policy.ranges
-    frame = _frame(program, interface)
-    c_control.check_ranges(program, ranges, frame)
-    if control:
-        c_control.observe(program, control, actions.box, frame, real)
-    else:
-        _push(program, frame, interface.observation_size)
-    stacked = Vector("state->frames", interface.observation_size)
-    seen = program.through(policy.preprocessor, policy.weights, stacked)
-    sent = program.through(policy.actor, policy.weights, seen)
-    program.each(sent.size, f"if (isnan({sent.name}[i])) return 1")
-    sent = c_control.act(program, control, sent) if control else sent
-    if policy.chooser:
-        sent = _chosen(program, policy.chooser, policy, seen, sent)
-    _decoded(program, actions, sent, real)
+    real, reading = _real(actions), "double" if interface.origins.any() else "float"
+    # Whole actions are computed as floats, which count only to 2^24.
+    is_large = isinstance(actions, Mixed) and np.abs(actions.box.arrays[:2]).max() > 2**24
+    doubles, ranges = "double" in (real, reading) or bool(is_large), policy.ranges
+    arrays = {name: size for name, size in policy.chain.sizes.items() if name != "started"}
+    flags = ["started", *(flag for flag in policy.chain.flags if flag != "outside"), "outside"]
+    forms = {f"state->{k}": (size, "f") for k, size in (arrays | {"started": 1}).items()}
+    forms["observation"] = len(ranges.inputs), reading[0]
+    forms |= (
+        {"baseline": (actions.size, "f" if real == "float" else "d")} if policy.is_residual else {}
+    )
+    names = {"typical": ranges.typical, "input": ranges.owners} | policy.weights
+    for kind, ends in ("usual", ranges.usual), ("possible", ranges.possible):
+        names |= {f"{kind} low": ends[0], f"{kind} high": ends[1]}
+    program = Program(trace(_step, policy, forms, doubles), names, [f"state->{n}" for n in flags])
 
     name = re.sub(r"^(?![a-zA-Z])", "policy_", re.sub(r"\W", "_", source.stem))
     inputs, outputs = list(map(_describe, ranges.inputs)), _describe_actions(policy)
-    arrays = {"frames": stacked.size} | (c_control.members(control) if control else {})
     given = (
         f"const {reading} *observation" + f",\n    const {name}_real *baseline" * policy.is_residual
     )
     signature = f"int {name}_act({name}_state *state, {given}, {name}_real *action)"
-    notes = OUTSIDE.format(MARGIN) * ranges.are_known
-    if control and control.residual:
-        but = ", before the rate limit" * bool(control.rate_limit)
-        notes += BASELINE.format(50 * control.residual, but)
+    notes = (OUTSIDE.format(MARGIN) + REJECTED * bool(arrays)) * ranges.are_known
+    notes += BASELINE * policy.is_residual
+    members = [f"float {k}[{size}]" for k, size in arrays.items()] + [f"int {k}" for k in flags]
     text = HEADER.format(
         version=__version__, algorithm=_inert(policy.about["algorithm"].rpartition(":")[2]),
         step=int(policy.about["step"]), name=name, NAME=name.upper(), real=real,
         observation=_listing(inputs), action=_listing(outputs), hold=int(policy.action_repeat),
         observations=len(inputs), actions=len(outputs), signature=signature, notes=notes,
-        arrays="\n".join(f"    float {member}[{size}];" for member, size in arrays.items()),
+        members="\n".join(f"    {member};" for member in members),
+        stages=f"\n * It has {_inert(interface.describe_stages())}." * bool(interface.stages),
         constants=program.constant_bytes, stack=program.stack_bytes,
-        state=4 * sum(arrays.values()) + 8,
+        state=4 * (sum(arrays.values()) + len(flags)),
         wrapped=_wrapped(policy.about.get("wrappers", ())),
     )  # fmt: skip
     write_atomically(header, text.encode())
     text = SOURCE.format(
         version=__version__, header=header.name, name=name, signature=signature,
-        doubles=DOUBLES * _needs_doubles(actions, real, reading),
-        definitions="\n\n".join(program.definitions + program.routines),
-        body="\n".join(f"    {line}" for line in program.lines),
+        doubles=DOUBLES * doubles, definitions="\n\n".join(program.definitions), body=program.body,
     )  # fmt: skip
     write_atomically(source, text.encode())
     return f"Call {name}_reset, then {name}_act. {header.name} gives the order and the bounds."
 
 
-def _frame(program: Program, interface: Interface) -> Vector:
-    count = sum(math.prod(field.shape) for field in interface.fields if field.constant is None)
-    program.each(count, "if (!isfinite(observation[i])) return 1")
-    (frame, size), source, place = program.vector(interface.frame_size - interface.added), 0, 0
-    for field in interface.fields:
-        if not field.choices:
-            value = f"observation[{source} + i]"
-            if field.origin:
-                value = f"{value} - {program.constant(field.origin, 'double')}[i]"
-            program.each(field.size, f"{frame}[{place} + i] = (float)({value})")
-            source, place = source + field.size, place + field.size
-        for choices, first in zip(field.choices, field.starts, strict=True):
-            value = f"observation[{source}]" if field.constant is None else literal(field.constant)
-            if field.constant is None:
-                inside = f"{value} >= {literal(first)} && {value} < {literal(first + choices)}"
-                program.lines.append(f"if (!({inside}) || {value} != floorf({value})) return 1;")
-            program.each(choices, f"{frame}[{place} + i] = {value} == (float)({first:d} + i)")
-            source, place = source + (field.constant is None), place + choices
-    return Vector(frame, size)
-
-
-def _push(program: Program, newest: Vector, total: int) -> None:
-    frame, size = newest
-    kept = f"state->started && i < {total - size} ? state->frames[i + {size}]" * (total > size)
-    program.each(total, f"state->frames[i] = {kept}{' : ' * bool(kept)}{frame}[i % {size}]")
-    program.lines.append("state->started = 1;")
-
-
-def _chosen(
-    program: Program, chooser: Chooser, policy: Policy, seen: Vector, point: Vector
-) -> Vector:
-    search, actions = chooser.search, policy.interface.bounds
-    critic = critic_weights(policy.weights)
-    width = point.size + isinstance(actions, Choices)
-    program.definitions.append(f"enum {{ K = {search.k:d}, WIDTH = {width} }};")
-    program.lines.append("float rows[K][WIDTH] = {{0}}, highest = -INFINITY;")
-    program.stack_bytes += 8 * search.k * (width + 1)
-    arguments: tuple[Any, ...]
-    if isinstance(actions, Choices):
-        arguments = "nearest_listed", program.constant(actions.units), actions.count
-    else:
-        assert isinstance(search, GridSearch)
-        arguments = "nearest_on_grid", program.constant(search.counts)
-    program.call(*arguments, point.name, "rows", also=["offer"])
-    observed = program.through(chooser.critic.observation, critic, seen)
-    program.lines += ["int best = 0;", "for (int n = 0; n < K; n++) {"]
-    first = len(program.lines)
-    embedded = program.through(chooser.critic.action, critic, Vector("rows[n]", point.size))
-    joint = program.vector(observed.size + embedded.size)
-    program.each(observed.size, f"{joint.name}[i] = {observed.name}[i]")
-    program.each(embedded.size, f"{joint.name}[{observed.size} + i] = {embedded.name}[i]")
-    value = program.through(chooser.critic.joint, critic, joint).name
-    program.lines.append(f"if ({value}[0] > highest) highest = {value}[0], best = n;")
-    program.lines[first:] = [*(f"    {line}" for line in program.lines[first:]), "}"]
-    return Vector("rows[best]", width)
-
-
-def _decoded(program: Program, actions: Actions, sent: Vector, real: str) -> None:
-    if isinstance(actions, Mixed):
-        scores = f"{sent.name} + {actions.numbers}"
-        picks = program.picks(actions.groups, scores).name if actions.groups.size else ""
-        each = zip(actions.order, actions.is_discrete, *actions.box.arrays, strict=True)
-        for index, (place, is_discrete, low, high, center, radius) in enumerate(each):
-            value = f"fmin(fmax({center} + {radius} * {sent.name}[{place}], {low}), {high})"
-            value = f"rint({value})" if actions.is_rounded[index] else value
-            value = f"({low} + {picks}[{place - actions.numbers}])" if is_discrete else value
-            program.lines.append(f"action[{index}] = ({real}){value};")
-        return
-    if isinstance(actions, Bounds):
-        low, high, center, radius = (program.constant(each, real) for each in actions.arrays)
-        least, most = ("fminf", "fmaxf") if real == "float" else ("fmin", "fmax")
-        scaled = f"{center}[i] + {radius}[i] * {sent.name}[i]"
-        if actions.is_whole:
-            scaled = f"{'rintf' if real == 'float' else 'rint'}({scaled})"
-        program.each(sent.size, f"action[i] = {least}({most}({scaled}, {low}[i]), {high}[i])")
-        return
-    number = f"(long){sent.name}[WIDTH - 1]"
-    if actions.first is None:
-        table = program.constant(actions.table, real)
-        program.each(actions.size, f"action[i] = {table}[{number} * {actions.size} + i]")
-    else:
-        program.lines.append(f"action[0] = {actions.first:d}L + {number};")
+def _step(policy: Policy, given: dict[str, Array]) -> dict[str, Array]:
+    """Map what the C function reads to what it writes, both under their names in C."""
+    chain, fields = policy.chain, [f for f in policy.interface.fields if f.constant is None]
+    values = jnp.split(given["observation"], np.cumsum([math.prod(f.shape) for f in fields])[:-1])
+    values += [given["baseline"]] if policy.is_residual else []
+    reading, is_valid = encode(policy.interface, values)
+    fused(Node("require", 0), is_valid)
+    sent, state = policy.step({name: given[f"state->{name}"] for name in chain.sizes}, reading)
+    fused(Node("require", 0), ~jnp.isnan(sent))
+    # Later stages tend to read the arrays of earlier ones, so this order needs the fewest copies.
+    state |= {"started": np.ones(1, int)}
+    order = dict.fromkeys([*chain.flags, *reversed(chain.sizes), "started"])
+    action = decode(policy.interface.bounds, sent)
+    return {f"state->{name}": state[name] for name in order} | {"action": action}
 
 
 def _real(actions: Actions) -> str:
-    """The C type of an action: float, unless that is too coarse for a narrow range far from 0."""
+    """Return the C type of an action. A float is too coarse for a narrow range far from 0."""
     if isinstance(actions, Choices) and actions.first is not None:
         return "long"
     if isinstance(actions, Mixed) and not actions.numbers:
@@ -271,27 +196,15 @@ def _real(actions: Actions) -> str:
     return "double" if ((abs(center) > 20 * radius) & (radius > 0)).any() else "float"
 
 
-def _needs_doubles(actions: Actions, *types: str) -> bool:
-    """Whole actions pass through a double too, and a float counts only to 2^24."""
-    is_large = isinstance(actions, Mixed) and np.abs(actions.box.arrays[:2]).max() > 2**24
-    return "double" in types or bool(is_large)
-
-
 def _describe_actions(policy: Policy) -> list[str]:
-    bounds, control = policy.interface.bounds, policy.interface.control
+    bounds = policy.interface.bounds
     parts = bounds.parts if isinstance(bounds, Mixed) else ()
     usual = [
         p.name + "".join(f"[{n}]" for n in at) for p in parts for at in np.ndindex(p.bounds.shape)
     ]
-    names, lines = iter(policy.about.get("action_names") or usual), []
-    for index in range(math.prod(bounds.shape)):
-        line = ", ".join(filter(None, [next(names, None), bounds.describe_range(index)]))
-        if control and control.rate_limit:
-            line += (
-                f", moving by at most {control.rate_limit[index] * bounds.box.arrays[3][index]:g}"
-            )
-        lines.append(line)
-    return lines
+    names = iter(policy.about.get("action_names") or usual)
+    ranges = map(bounds.describe_range, range(math.prod(bounds.shape)))
+    return [", ".join(filter(None, [next(names, None), text])) for text in ranges]
 
 
 def _describe(given: Input) -> str:
@@ -309,7 +222,7 @@ def _describe(given: Input) -> str:
 
 
 def _wrapped(names: list[str]) -> str:
-    """Whatever the wrappers did, the caller has to do."""
+    """Tell the caller which wrappers' work is left to them."""
     note = f" (it and the action are those of its WRAPPERS: {_inert(', '.join(names))})"
     return note if names else ""
 
@@ -319,7 +232,7 @@ def _listing(entries: list[str]) -> str:
 
 
 def _inert(text: str) -> str:
-    """Nothing in it can end a comment, join lines or form a trigraph, as no * ? or \\ is left."""
+    """Replace every * ? and \\, so that the text cannot end a comment or join lines."""
     return re.sub(
         r"[^\w \[\]'\",.:+()%/^-]",
         lambda odd: UNITS.get(odd[0], f"<U+{ord(odd[0]):04X}>"),
