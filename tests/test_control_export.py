@@ -1,9 +1,10 @@
-"""C, ONNX and `load_policy` over whole episodes, for policies that keep a state."""
+"""C, ONNX and `load_policy` over whole episodes, for policies with stages."""
 
 import ctypes
 import re
 import shutil
 import subprocess
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,52 +12,234 @@ import onnxruntime
 import pytest
 from helpers import ROOT
 from test_export import STRICT
+from test_export_targets import PLAIN, WHOLE, by_hand, mixed
 from toy_plants import PI, Tank, episode
 
+import trimtab
 from trimtab.cli.main import main
+from trimtab.core.types import namespace
+from trimtab.export import export
+from trimtab.policy.stages import Filters, LastAction, with_stages
+from trimtab.spaces.camera import Camera
+from trimtab.spaces.observations import Field
+from trimtab.spaces.stage import Stage
 
 RANGES = np.array([10, 4])
-WHOLE = {"baseline": PI, "residual": True, "memory": True, "rate_limit": [0.7, 0.1]}
-
-
-class State(ctypes.Structure):
-    _fields_ = (("room", ctypes.c_int * 200),)
+SETTINGS = {"baseline": PI, "residual": True, "memory": True, "rate_limit": [0.7, 0.1]}
+GLITCH, GAP = 5, 9
+"""The steps at which the second reading is 9999, and NaN."""
 
 
 class InC:
-    def __init__(self, is_residual):
-        subprocess.run([*STRICT, "-shared", "-fPIC", "policy.c", "-o", "p.so", "-lm"], check=True)
-        self.library, self.state = ctypes.CDLL(Path("p.so").absolute()), ctypes.byref(State())
-        self.baseline = PI() if is_residual else None
-        size = re.search(r"([\d,]+) of state", Path("policy.h").read_text())[1]
-        self.outside = lambda: self.state._obj.room[int(size) // 4 - 1]
+    """Builds the exported C, and lays its state out as the header declares it."""
+
+    def __init__(self):
+        checks = ["-fsanitize=undefined", "-fno-sanitize-recover"]
+        build = [*STRICT, *checks, "-shared", "-fPIC", "policy.c", "-o", "p.so", "-lm"]
+        subprocess.run(build, check=True)
+        self.library, header = ctypes.CDLL(Path("p.so").absolute()), Path("policy.h").read_text()
+        members = re.findall(r"^    (float|int) (\w+)(?:\[(\d+)\])?;", header, re.MULTILINE)
+        self.state = np.ones((), [(k, f"{t[0]}4", (int(n),) if n else ()) for t, k, n in members])
+        assert f"{self.state.nbytes:,} of state" in header
+        self.size = int(re.search(r"_ACTION_SIZE (\d+)", header)[1])
+        self.reset()
 
     def reset(self):
-        self.library.policy_reset(self.state)
-        if self.baseline:
-            self.baseline.reset()
+        self.library.policy_reset(self.state.ctypes)
+        assert not any(self.state.tobytes())
 
-    def __call__(self, observation):
-        given = [observation, *([self.baseline(observation)] if self.baseline else []), [0, 0]]
-        arrays = [(ctypes.c_float * 2)(*each) for each in given]
-        return None if self.library.policy_act(self.state, *arrays) else list(arrays[-1])
+    def __call__(self, *given):
+        arrays, before = [*map(np.float32, given), np.full(self.size, 77, "f")], self.state.copy()
+        if not self.library.policy_act(self.state.ctypes, *(each.ctypes for each in arrays)):
+            return arrays[-1]
+        assert (arrays[-1] == 77).all()
+        assert self.state == before
+        return None
 
 
 class InOnnx:
-    def __init__(self, is_residual):
-        self.session = onnxruntime.InferenceSession("policy.onnx")
-        self.baseline = PI() if is_residual else None
+    """Runs the model on two rows, of which the second always gets a sound reading."""
 
-    def reset(self):
-        self.state = np.zeros((1, self.session.get_inputs()[-1].shape[1]), np.float32)
-        if self.baseline:
-            self.baseline.reset()
+    def __init__(self, policy):
+        self.session, self.depth = onnxruntime.InferenceSession("policy.onnx"), 0
+        self.names = [each.name for each in self.session.get_inputs()]
+        if "state" not in self.names and policy.interface.stack > 1:
+            self.depth = policy.interface.stack
+        self.past, self.state = [], np.zeros((2, sum(policy.chain.sizes.values())), "f")
 
-    def __call__(self, observation):
-        inputs = {"observation": observation[None], "state": self.state}
-        inputs |= {"baseline": np.float32([self.baseline(observation)])} if self.baseline else {}
-        action, self.state = self.session.run(["action", "next_state"], inputs)
-        return action[0]
+    def __call__(self, observation, *baseline):
+        past = [*self.past, observation]
+        if self.depth:
+            observation = np.array([past[0]] * self.depth + past)[-self.depth :]
+        rows = [np.float32([x, np.nan_to_num(x)]) for x in (observation, *baseline)]
+        inputs = dict(zip(self.names, [*rows, self.state], strict=False))
+        names = [each.name for each in self.session.get_outputs()]
+        found = dict(zip(names, self.session.run(None, inputs), strict=True))
+        assert names[-2:] == ["outside", "rejected"]
+        self.flags, state = [found.pop(k) for k in names[-2:]], found.pop("next_state", self.state)
+        if all(np.isfinite(x).all() for x in rows):
+            self.past = past
+        else:
+            assert (state[0] == self.state[0]).all()
+            assert not self.flags[1][1]
+            assert "state" not in inputs or (state[1] != self.state[1]).any()
+        self.state = state
+        return np.hstack([x[0] for x in found.values()])
+
+
+@dataclass(frozen=True)
+class Lag(Stage):
+    """Keeps arrays on both sides of the network. Two of them swap, and one moves to the right."""
+
+    @property
+    def sizes(self):
+        return {"even": 2, "odd": 2, "trail": 3, "total": 1}
+
+    @property
+    def sources(self):
+        return (0,) * 5
+
+    def observe(self, state, signals):
+        xp = namespace(signals)
+        trail = xp.concatenate([signals[..., :1], state["trail"][..., :-1]], axis=-1)
+        features = xp.concatenate([signals, state["odd"], trail], axis=-1)
+        return features, {
+            "even": state["odd"] + signals[..., :2] / 9,
+            "odd": state["even"],
+            "trail": trail,
+        }
+
+    def act(self, state, action):
+        return action - 0.1 * state["total"]
+
+    def track(self, state, applied):
+        return {"total": 0.9 * state["total"] + applied}
+
+
+@dataclass(frozen=True)
+class Features(Stage):
+    """Appends what a function makes of the signals."""
+
+    function: object
+
+    @property
+    def sources(self):
+        return (0,) * len(self.function(np, np.ones(self.signals, "f")))
+
+    def observe(self, state, signals):
+        xp = namespace(signals)
+        return xp.concatenate([signals, self.function(xp, signals)], axis=-1), {}
+
+
+def everything(xp, x):
+    y, rows = xp.tile(xp.clip(x, -3, 3), 3)[..., :6], {"axis": -1, "keepdims": True}
+    table, is_high = y.reshape((*x.shape[:-1], 2, 3)), y > 0.2
+    parts = [
+        xp.sign(y) * xp.sqrt(abs(y)) + xp.exp(-(y**2)) - xp.log(1 + y**4) + (4 + y) ** -2,
+        xp.floor(y) + xp.round(2 * y) + xp.ceil(y) + xp.sin(y) * xp.cos(y) + (4 + y) ** 0.3,
+        xp.where(is_high, y < 1, (y != 0) ^ ~xp.isfinite(y)) | (y <= -1),
+        xp.maximum(y, y[..., ::-1]) + xp.cumsum(y, axis=-1) + y[..., np.array([4, 0, 1, 1, 5, 2])],
+        table.sum(-2) + table.min(-2) + table.argmax(-2) + xp.cumsum(table, axis=-2)[..., 1, :],
+        table.max(-1) + table.argmin(-1) + table.mean(-1) + xp.roll(x[..., :2], 1, axis=-1),
+        xp.any(is_high, **rows),
+        xp.all(is_high, **rows) + is_high.sum(**rows),
+        xp.tanh(y @ np.arange(12, dtype="f").reshape(6, 2) / 30),
+    ]
+    return xp.concatenate([part.astype("f") / 9 for part in parts], axis=-1)
+
+
+INTERFACES = {
+    "plain": PLAIN,
+    "whole": with_stages(PLAIN, WHOLE),
+    "stack": replace(PLAIN, stack=3),
+    "deep stack": replace(PLAIN, stack=1_000),
+    "stack and memory": with_stages(replace(PLAIN, stack=4), [LastAction(), Filters(True)]),
+    "mixed with memory": with_stages(mixed(-1.0), [LastAction(), Filters(True)]),
+    "own stage": with_stages(PLAIN, [LastAction(), Lag()]),
+    "every operation": with_stages(PLAIN, [LastAction(), Features(everything)]),
+}
+
+
+SLOW = {"deep stack": pytest.mark.slow}
+
+
+@pytest.mark.parametrize("name", [pytest.param(k, marks=SLOW.get(k, ())) for k in INTERFACES])
+def test_all_agree_over_an_episode_with_a_glitch_and_a_gap(name):
+    policy, rng = by_hand(INTERFACES[name]), np.random.default_rng(0)
+    for file in "policy.c", "policy.onnx":
+        export(policy, Path(file), overwrite=False)
+    in_c, in_onnx, actions = InC(), InOnnx(policy), []
+    readings = np.float32(rng.uniform(-1, 1, (20, 2)))
+    readings[[2, GLITCH, GAP], 1] = 3, 9999, np.nan
+    for step, reading in enumerate(readings):
+        baseline = [np.float32(rng.uniform(3, 7, 1))] * policy.is_residual
+        theirs = in_c(reading, *baseline), in_onnx(reading, *baseline)
+        flags = [flag[0] for flag in in_onnx.flags]
+        if step == GAP:
+            assert theirs[0] is None
+            assert flags == [2, 2]
+            assert np.isfinite(theirs[1]).all()
+            assert "last" not in policy.chain.sizes or (theirs[1] == actions[-1]).all()
+            continue
+        ours = policy(reading, baseline_action=baseline[0] if baseline else None)
+        ours, actions = policy.interface.bounds.flat(ours), [*actions, theirs[1]]
+        assert abs(theirs[0] - ours).max() < 1e-4
+        # A window that begins with the glitch has no earlier reading to hold in its place.
+        assert abs(theirs[1] - ours).max() < 1e-4 or step == GLITCH + in_onnx.depth - 1
+        wanted = [2 * (step in (2, GLITCH)), 2 * (step == GLITCH and policy.interface.has_state)]
+        assert flags == [in_c.state["outside"], in_c.state["rejected"]] == wanted
+        assert [policy.outside, policy.rejected] == wanted
+    assert np.ptp(actions, axis=0).max() > 0.1
+
+
+def test_a_baseline_that_is_not_finite_changes_nothing():
+    policy = by_hand(INTERFACES["whole"])
+    for file in "policy.c", "policy.onnx":
+        export(policy, Path(file), overwrite=False)
+    in_onnx = InOnnx(policy)
+    assert InC()([0, 0], [np.inf]) is None
+    first = in_onnx([0, 0], [np.nan])
+    assert [flag[0] for flag in in_onnx.flags] == [3, 3]
+    assert first == pytest.approx(policy(np.zeros(2), baseline_action=[5]), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["whole", "mixed with memory"])
+def test_a_nan_action_leaves_the_state_of_the_c_untouched(name):
+    policy = by_hand(INTERFACES[name])
+    policy.weights["out.bias"][0] = np.nan
+    export(policy, Path("policy.c"), overwrite=False)
+    assert InC()([0.5, 0.5], *[[5]] * policy.is_residual) is None
+
+
+@pytest.mark.parametrize("file", ["policy.c", "policy.onnx"])
+def test_an_unknown_operation_is_named(file):
+    policy = by_hand(with_stages(PLAIN, [Features(lambda xp, x: xp.sort(x))]))
+    with pytest.raises(trimtab.UsageError, match="'sort'"):
+        export(policy, Path(file), overwrite=False)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("stages", [[], [LastAction(), Filters(True)]], ids=["stack", "memory"])
+def test_pictures_agree_over_an_episode(stages):
+    camera = Camera((12, 10, 3), 0, (0, 1), (1, 0, 10, 10), (8, 7), False)
+    fields = Field(("x",), (2,)), Field(("eye",), camera.shape, camera=camera)
+    policy = by_hand(with_stages(replace(PLAIN, fields=fields, stack=2), stages))
+    export(policy, Path("policy.onnx"), overwrite=False)
+    session, rng = onnxruntime.InferenceSession("policy.onnx"), np.random.default_rng(0)
+    seen = {"x": rng.random((6, 2), "f"), "eye": rng.random((6, *camera.shape), "f")}
+    seen["x"][2, 0], seen["eye"][5, 3, 3, 1] = 9999, np.inf
+    state = [np.zeros((1, sum(policy.chain.sizes.values())), "f")]
+    for step in range(6):
+        at = step if stages else [max(step - 1, 0), step]
+        inputs = {f"observation.{key}": x[None, at] for key, x in seen.items()}
+        inputs |= {"state": state[0]} if stages else {}
+        action, *state, _, rejected = session.run(None, inputs)
+        assert rejected == {2: 1, 5: 3}.get(step, 0)
+        if step < 5:
+            ours = policy({key: x[step] for key, x in seen.items()})
+            assert abs(action - ours) < 1e-4 or (step == 3 and not stages)
+    assert np.isfinite(action)
+    assert not stages or (state[0] == inputs["state"]).all()
 
 
 def exported(run):
@@ -65,40 +248,31 @@ def exported(run):
     return run.policy()
 
 
-@pytest.mark.parametrize("settings", [WHOLE, {"memory": True}, {"smoothness": 1}])
-def test_all_agree_over_whole_episodes(train, settings):
-    policy = exported(train("sac", Tank, **settings))
-    for controller in InC(policy.is_residual), InOnnx(policy.is_residual):
-        for seed in range(3):
-            # All get the same readings, since a loop that oscillates would amplify any rounding.
-            seen, ours, _ = episode(Tank(length=80), policy, seed)
-            controller.reset()
-            theirs = np.array([controller(observation) for observation in seen])
-            assert (np.ptp(ours, axis=0) > 1e-3).all()
-            assert (abs(ours - theirs) <= 1e-5 * RANGES).all()
-
-
-def test_the_c_knows_its_range(train):
-    exported(train(env=Tank, **WHOLE))
-    header, controller = Path("policy.h").read_text(), InC(True)
+def test_the_c_of_a_trained_policy_agrees_and_knows_its_range(train):
+    policy = exported(train(env=Tank, **SETTINGS))
+    header, in_c, baseline = Path("policy.h").read_text(), InC(), PI()
+    # All get the same readings, since a loop that oscillates would amplify any rounding.
+    seen, ours, _ = episode(Tank(length=80), policy, 0)
+    for controller in in_c, InOnnx(policy):
+        baseline.reset()
+        assert (abs(ours - [controller(x, baseline(x)) for x in seen]) <= 1e-5 * RANGES).all()
     assert "[0] inflow (l/s), within [0, 10], moving by at most 0.7" in header
     low, high = map(
         float, re.search(r"\[1\] target \(m\), trained on (.+) to (.+)", header).groups()
     )
     assert 3 <= low < high <= 6
     for share, outside in (-0.3, 2), (-0.2, 0), (1.2, 0), (1.3, 2):
-        controller.reset()
-        assert controller([1, low + share * (high - low)])
-        assert controller.outside() == outside
-    assert controller([3e38, 4])
-    assert controller.outside() == 1
-    assert controller([np.nan, 4]) is None
+        in_c.reset()
+        assert in_c([1, low + share * (high - low)], [1, 1]) is not None
+        assert in_c.state["outside"] == outside
+    assert in_c([3e38, 4], [1, 1]) is not None
+    assert in_c.state["outside"] == 1
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("qemu-system-arm"), reason="needs QEMU")
 def test_it_runs_on_a_cortex_m4(train):
-    policy = exported(train("auto", Tank, hidden=[64, 64], **WHOLE))
+    policy = exported(train("auto", Tank, hidden=[64, 64], **SETTINGS))
     seen = np.vstack([episode(Tank(), policy, 0)[0], [1, 50]])
     baseline = PI()
     for each in policy, baseline:

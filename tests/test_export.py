@@ -18,8 +18,7 @@ from toys import Spot, Toy, box
 
 import trimtab
 from trimtab.cli.main import main
-from trimtab.export import export
-from trimtab.nets.layers import Columns
+from trimtab.export.operations import ELEMENTWISE
 from trimtab.parts import Activation, Dense, LayerNorm, Residual
 
 RNG = np.random.default_rng(0)
@@ -129,16 +128,6 @@ def test_residual_bodies_agree(train, algorithm, settings):
         assert (abs(theirs - ours) <= 1e-5 * np.array([10, 0.04, 0])).all()
 
 
-@pytest.mark.parametrize("file", ["policy.c", "policy.onnx"])
-@pytest.mark.parametrize("layer", [Columns(0, 1), Residual([Columns(0, 1)])])
-def test_an_unknown_layer_is_not_skipped(file, layer):
-    policy = trimtab.load_policy(ROOT / "tests" / "formats" / "1")
-    policy.actor += (layer,)
-    with pytest.raises(trimtab.UsageError, match="Columns"):
-        export(policy, Path(file), overwrite=False)
-    assert not list(Path().iterdir())
-
-
 @pytest.mark.slow
 def test_listed_actions_agree(train):
     np.save("menu.npy", RNG.normal(size=(40, 3)))
@@ -200,10 +189,7 @@ def test_the_header_and_what_is_refused(train, capsys, monkeypatch):
         assert main(["export", str(run.path), file]) == 2
         assert message in capsys.readouterr().err
     assert main(["export", str(run.path), "policy.c", "--force"]) == 0
-    monkeypatch.setattr(
-        "trimtab.export.onnx_model._through",
-        lambda g, layers, w, x: g.cut(x, 1, 0, 6 if len(layers) == 1 else 3),
-    )
+    monkeypatch.setitem(ELEMENTWISE, "tanh", ("Sigmoid", ""))
     assert main(["export", str(run.path), "wrong.onnx"]) == 1
     assert not Path("wrong.onnx").exists()
 

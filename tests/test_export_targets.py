@@ -13,10 +13,11 @@ from helpers import ROOT
 import trimtab
 from trimtab.export import export
 from trimtab.nets.hybrid import Choose
-from trimtab.nets.layers import Activation, Dense
+from trimtab.nets.layers import Activation, Dense, Standardize, init_layers
+from trimtab.nets.vision import Vision
 from trimtab.policy.loaded import Policy
+from trimtab.policy.stages import Correction, Filters, LastAction, RateLimit, with_stages
 from trimtab.spaces.actions import Bounds
-from trimtab.spaces.control import Control
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.mixed import Mixed, Part
 from trimtab.spaces.observations import Field
@@ -24,6 +25,7 @@ from trimtab.spaces.observations import Field
 VALVE = Bounds((0.0,), (10.0,), (1,), "float32")
 NARROW = Bounds((1800.1,), (1800.2,), (1,), "float32")
 PLAIN = Interface((Field((), (2,)),), VALVE)
+WHOLE = [LastAction(), RateLimit((1.5,)), Correction(True), Filters(True)]
 
 
 def mixed(first):
@@ -33,8 +35,8 @@ def mixed(first):
 
 INTERFACES = {
     "plain": PLAIN,
-    "residual": replace(PLAIN, control=Control(2, 1, (1.0, 0.4), 0.5, (0.3,))),
-    "narrow": replace(PLAIN, bounds=NARROW, control=Control(2, 1, (), 0.5)),
+    "residual": with_stages(PLAIN, WHOLE),
+    "narrow": with_stages(replace(PLAIN, bounds=NARROW), [LastAction(), Correction(True)]),
     "mixed": mixed(-1.0),
     "far choices": mixed(2.0**30 + 1),
     "far reading": replace(PLAIN, fields=(Field((), (2,), origin=(1.7e9, 0.0)),)),
@@ -47,11 +49,23 @@ def policy_for(name):
     if name in STORED:
         shutil.unpack_archive(ROOT / "tests" / "formats" / "runs-2.zip")
         return trimtab.load_policy(name)
-    interface = INTERFACES[name]
+    return by_hand(INTERFACES[name])
+
+
+def by_hand(interface):
+    """Return a policy with random weights, as if trained on readings from -1 to 1."""
+    layout, numbers = interface.layout, interface.layout.numbers * interface.stack
     last = Choose(1, interface.choices, True) if interface.choices else Activation("tanh")
-    dense = Dense("out", last.inputs if interface.choices else 1)
-    weights = dense.init(np.random.default_rng(0), interface.observation_size)[0]
-    return Policy(interface, [dense, last], weights, {"algorithm": "td3", "step": 1})
+    layers = [Standardize("observation", 10), Dense("in", 8), Activation("elu")]
+    layers += [Dense("out", last.inputs if interface.choices else 1), last]
+    if layout.pictures:
+        layers.insert(0, Vision("eye", layout.stack, layout.numbers, layout.pictures, 2, (2, 1), 3))
+    weights = init_layers(layers, np.random.default_rng(0), interface.observation_size)
+    ones = np.ones(numbers, np.float32)
+    weights |= Standardize("observation", 10).weights(0.1 * ones, 2 * ones)
+    for low, high in ("low", "high"), ("min", "max"):
+        weights |= {f"observation.{low}": -ones, f"observation.{high}": ones}
+    return Policy(interface, layers, weights, {"algorithm": "td3", "step": 1})
 
 
 @pytest.mark.parametrize("name", [*INTERFACES, *STORED])

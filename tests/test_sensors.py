@@ -107,7 +107,7 @@ def test_a_far_number_keeps_its_signal_in_training_and_in_every_export():
         run.policy()(np.float32(inputs[0]))
     for file in "p.onnx", "p.c":
         assert main(["export", str(run.path), file]) == 0
-    (found,) = onnxruntime.InferenceSession("p.onnx").run(None, {"observation": inputs})
+    (found,) = onnxruntime.InferenceSession("p.onnx").run(["action"], {"observation": inputs})
     np.testing.assert_allclose(found, wanted, atol=2e-5)
     assert "const double *observation" in Path("p.h").read_text()
     subprocess.run(["cc", "-shared", "-fPIC", "-Werror", "p.c", "-o", "p.so", "-lm"], check=True)

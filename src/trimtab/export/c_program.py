@@ -22,6 +22,8 @@ ARRAY_BYTES = 64
 """For an array's alignment, and the counters of the loops around it."""
 MOST_RECOMPUTED = 5
 """The state may be large, so this many operations on it are done again in place of being stored."""
+MOST_COPIED = 64
+"""A dense layer with more inputs from the state reads them where they are, to spare the stack."""
 TYPES = {"float32": "float", "float64": "double", "int64": "long", "bool": "int"}
 
 
@@ -61,9 +63,15 @@ class Program:
         self._now += 1
         self._write_outputs()
         arrays = [f"    {TYPES[b.dtype.name]} {b.name}[{b.size}];" for b in self._buffers]
+        self.stack_bytes += sum(
+            max(b.dtype.itemsize, 4) * b.size + ARRAY_BYTES for b in self._buffers
+        )
         self.body = "\n".join(arrays + self._lines)
-        used = [text for name, text in ROUTINES.items() if re.search(rf"\b{name}\(", self.body)]
-        self.definitions += [text.strip() for text in used]
+        routines = ""
+        for name, text in reversed(ROUTINES.items()):  # A routine calls only those before it.
+            if f"{name}(" in self.body + routines:
+                routines = f"{text.strip()}\n\n{routines}"
+        self.definitions.append(routines.strip())
 
     def _choose_inlined(self) -> None:
         trace = self._trace
@@ -75,10 +83,12 @@ class Program:
             if node.operation in ELEMENTWISE and node.operation != "copy":
                 operands = [trace.sources([places]) for places in node.inputs]
                 cost = 1 + sum(max(self._inlined.get(n, 0) for n in each) for each in operands)
-                leaves = (leaf for x in node.inputs for leaf, *_ in self._leaves(x))
-                of_state = any(n.operation == "input" and "->" in n.detail for n in leaves)
-                if reads[node].max() == 1 or (of_state and cost <= MOST_RECOMPUTED):
+                is_cheap = cost <= MOST_RECOMPUTED and any(map(self._reads_state, node.inputs))
+                if is_cheap or reads[node].max() == 1:
                     self._inlined[node] = cost
+
+    def _reads_state(self, places: np.ndarray) -> bool:
+        return any(n.operation == "input" and "->" in n.detail for n, *_ in self._leaves(places))
 
     def _leaves(self, places: np.ndarray, first: int = 0) -> Iterator[tuple[Node, np.ndarray, int]]:
         """Yield each array that a loop over the places reads, the indices, and the first `i`."""
@@ -91,8 +101,8 @@ class Program:
 
     def _write(self, node: Node) -> None:
         operation, x, until = node.operation, node.inputs[0], self._last_read.get(node, 0)
-        if operation == "require":
-            self._loop(np.unique(x), "if (!(@)) return 1;")
+        if operation == "refuse":
+            self._loop(x, "if (@) return 1;")
         elif operation in ELEMENTWISE:
             self._inlined[node] = 0
             stored = self._store(self._trace.places(node), until)
@@ -100,6 +110,11 @@ class Program:
             self._stored[node] = stored
         elif operation in REDUCTIONS:
             self._reduce(node, self._result(node, operation.removeprefix("reduce_")))
+        elif operation == "dense" and x.size > MOST_COPIED and self._reads_state(x):
+            (layer, weight, bias), size = node.detail, node.size
+            name = self._result(node, layer.name)
+            self._line(f"memcpy({name}, {self._table(bias)}, {size} * sizeof(float));")
+            self._loop(x, f"add_row({self._table(weight)} + {size}L * #, @, {name}, {size});")
         elif operation in ("dense", "norm"):
             layer, *arrays = node.detail
             arguments = ", ".join([*map(self._table, arrays), self._array(x), str(x.size)])
@@ -117,23 +132,26 @@ class Program:
 
     def _reduce(self, node: Node, name: str) -> None:
         (x,), length = node.inputs, node.detail
-        row, column = ("0", "i") if length == x.size else (f"i / {length}", f"i % {length}")
-        dtype = next(self._trace.runs(x))[0].dtype
-        if node.operation == "argmax":
-            best = self._allocate("highest", dtype, 1, self._now)[0] + "[0]"
-            step = f"if (!({column}) || x > {best}) {best} = x, {name}[{row}] = {column};"
-            step = "if (isnan(x)) return 1; " * (dtype.kind == "f") + step  # A pick would hide it.
-        else:
-            new, old = ("i", "i - 1") if node.operation == "cumsum" else (row, row)
-            total = _filled(REDUCTIONS[node.operation][1], dtype, "x", f"{name}[{old}]")
-            step = f"{name}[{new}] = {column} ? {total} : x;"
-        self._loop(x, f"{{ const {TYPES[dtype.name]} x = @; {step} }}")
+        dtype, combine = next(self._trace.runs(x))[0].dtype, REDUCTIONS[node.operation][1]
+        rows = [(x, f"i / {length}", f"i % {length}")]
+        if node.size <= 8 and node.operation != "cumsum":  # A loop for each needs no division.
+            rows = [(own, str(row), "i") for row, own in enumerate(x.reshape(-1, length))]
+        best = "" if combine else self._allocate("highest", dtype, 1, self._now)[0] + "[0]"
+        for places, row, column in rows:
+            if combine:
+                new, old = ("i", "i - 1") if node.operation == "cumsum" else (row, row)
+                total = _filled(combine, dtype, "x", f"{name}[{old}]")
+                step = f"{name}[{new}] = {column} ? {total} : x;"
+            else:  # A pick would hide a NaN.
+                step = "if (isnan(x)) return 1;\n    " * (dtype.kind == "f")
+                step += f"if ({column} == 0 || x > {best}) {best} = x, {name}[{row}] = {column};"
+            self._loop(places, f"{{\n    const {TYPES[dtype.name]} x = @;\n    {step}\n}}")
 
     def _search(self, node: Node) -> None:
         """Find the nearest actions, and open the loop in which the critic rates each."""
         search, (observed, point) = node.detail, node.inputs
         width = point.size + (not isinstance(search, GridSearch))
-        self.definitions += [f"enum {{ K = {search.k:d}, WIDTH = {width} }};", ROUTINES["offer"]]
+        self.definitions.append(f"enum {{ K = {search.k:d}, WIDTH = {width} }};")
         self.stack_bytes += 8 * search.k * (width + 1)
         if isinstance(search, GridSearch):
             call = f"nearest_on_grid({self._table(np.array(search.counts, np.float32))}"
@@ -161,15 +179,9 @@ class Program:
                     early[target] = self._store(places, math.inf, may_overwrite=False)[0]
         self._lines += ["", "    /* The step has succeeded. */"]
         for target, places in outputs.items():
-            if target in self._scalars:
-                self._loop(
-                    places,
-                    f"{target} = (int)({f'{early[target]}[0]' if target in early else '@'});",
-                )
-            else:
-                self._loop(
-                    places, f"{target}[#] = {f'{early[target]}[#]' if target in early else '@'};"
-                )
+            value = f"{early[target]}[#]" if target in early else "@"
+            form = "{} = (int)({});" if target in self._scalars else "{}[#] = {};"
+            self._loop(places, form.format(target, value))
 
     def _array(self, places: np.ndarray, may_overwrite: bool = True) -> str:
         """Return a pointer to the numbers, which are stored unless they lie in a row already."""
@@ -205,13 +217,13 @@ class Program:
     def _allocate(self, hint: str, dtype: np.dtype, size: int, until: float) -> tuple[str, Buffer]:
         name = _identifier(hint, len(self._lines) + len(self._buffers))
         free = [b for b in self._buffers if b.until < self._now and b.dtype == dtype]
-        if buffer := min((b for b in free if b.size >= size), key=lambda b: b.size, default=None):
+        fitting = [b for b in free if b.size <= 4 * size]  # Large ones are kept for large values.
+        if buffer := min(fitting, key=lambda b: (b.size < size, abs(b.size - size)), default=None):
             self._line(f"{TYPES[dtype.name]} *const {name} = {buffer.name};")
-            buffer.until = until
+            buffer.size, buffer.until = max(buffer.size, size), until
             self.stack_bytes += 8
         else:
             self._buffers.append(buffer := Buffer(name, dtype, size, until))
-            self.stack_bytes += max(dtype.itemsize, 4) * size + ARRAY_BYTES
         return name, buffer
 
     def _loop(self, places: np.ndarray, statement: str) -> None:
@@ -262,14 +274,15 @@ class Program:
         kind, content = TYPES[array.dtype.name], array.tobytes()
         if (kind, content) not in self._tables:
             name = _identifier(self._names.get(content, "table"), f"t{len(self._tables)}")
-            rows = _wrapped(", ".join(map(literal, array.ravel())), "    ", "    ")
+            rows = _wrapped(", ".join(map(literal, array.ravel())), "    ")
             self.definitions.append(f"static const {kind} {name}[{array.size}] = {{\n{rows}\n}};")
             self.constant_bytes += array.size * max(array.itemsize, 4)
             self._tables[kind, content] = name
         return self._tables[kind, content]
 
     def _line(self, text: str) -> None:
-        self._lines.append(_wrapped(text, self._indent, self._indent + "    "))
+        text = re.sub(r"\(\(float\)(state->started) > 0.0f\)", r"\1", text)
+        self._lines += [_wrapped(line, self._indent, 8 * " ") for line in text.split("\n")]
 
 
 def literal(value: Any) -> str:
@@ -288,17 +301,9 @@ def _filled(operation: str, dtype: np.dtype, *operands: str, table: str = "") ->
 
 def _identifier(text: str, number: object) -> str:
     """Make a C name of any text. The number keeps it apart from keywords and other names."""
-    return (
-        re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_").lstrip("0123456789_") or "x"
-    ) + f"_{number}"
+    return "_".join([*(re.findall("[a-z][a-z0-9]*", text.lower()) or ["x"]), str(number)])
 
 
-def _wrapped(text: str, first: str, later: str) -> str:
-    return textwrap.fill(
-        text,
-        100,
-        initial_indent=first,
-        subsequent_indent=later,
-        break_on_hyphens=False,
-        break_long_words=False,
-    )
+def _wrapped(text: str, indent: str, hanging: str = "") -> str:
+    lines = textwrap.wrap(text, 88, break_on_hyphens=False, break_long_words=False)
+    return indent + f"\n{indent}{hanging}".join(lines)

@@ -1,22 +1,24 @@
 """The C functions that an exported policy is put together from. Only those in use are written."""
 
 ROUTINES = {
+    "add_row": """
+static inline void add_row(const float *RESTRICT row, float x, float *RESTRICT y, int size)
+{
+    int j = 0;
+    for (; j + 4 <= size; j += 4) { /* In fours, which compilers vectorize at -O2. */
+        y[j] += x * row[j];
+        y[j + 1] += x * row[j + 1];
+        y[j + 2] += x * row[j + 2];
+        y[j + 3] += x * row[j + 3];
+    }
+    for (; j < size; j++) y[j] += x * row[j];
+}""",
     "dense": """
 static void dense(const float *weight, const float *bias, const float *RESTRICT x, int inputs,
                   float *RESTRICT y, int outputs)
 {
     for (int j = 0; j < outputs; j++) y[j] = 0.0f;
-    for (int i = 0; i < inputs; i++) {
-        const float *row = weight + (long)i * outputs;
-        int j = 0;
-        for (; j + 4 <= outputs; j += 4) { /* In fours, which compilers vectorize at -O2. */
-            y[j] += x[i] * row[j];
-            y[j + 1] += x[i] * row[j + 1];
-            y[j + 2] += x[i] * row[j + 2];
-            y[j + 3] += x[i] * row[j + 3];
-        }
-        for (; j < outputs; j++) y[j] += x[i] * row[j];
-    }
+    for (int i = 0; i < inputs; i++) add_row(weight + (long)i * outputs, x[i], y, outputs);
     for (int j = 0; j < outputs; j++) y[j] += bias[j];
 }""",
     "norm": """

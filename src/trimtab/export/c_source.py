@@ -16,6 +16,7 @@ from trimtab.export.step import decode, encode, trace
 from trimtab.export.tracing import Node, fused
 from trimtab.policy.loaded import Policy
 from trimtab.policy.ranges import MARGIN, Input
+from trimtab.policy.stages import Correction, RateLimit
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Actions
 from trimtab.spaces.mixed import Mixed
@@ -30,7 +31,7 @@ HEADER = """\
 {observation}
  * Action:
 {action}
- * Hold each action for {hold} step(s) of the environment.{stages}
+ * Hold each action for {hold} step(s) of the environment.
  * Memory: {constants:,} bytes of constants, {state:,} of state, at most {stack:,} of stack.
  */
 #ifndef {NAME}_H_INCLUDED
@@ -108,9 +109,12 @@ OUTSIDE = """
  * It sets state->outside to 0, or to 1 + the index of the first input that is beyond its trained
  * range by more than {:.0%} of that range's width. The action is then a guess: fall back on another
  * controller, and call the reset function before you hand back."""
-REJECTED = """ It sets state->rejected likewise for an
- * impossible input, in whose place it used the last good one."""
-BASELINE = "\n *\n * baseline is your own controller's action for this observation."
+REJECTED = """
+ * It sets state->rejected likewise for an impossible input, which the last good one replaces."""
+BASELINE = """
+ *
+ * baseline is your own controller's action for this observation. The policy corrects it by at most
+ * {:g}% of each action's range, before any rate limit."""
 
 
 def write_c(policy: Policy, source: Path, header: Path) -> str:
@@ -148,7 +152,11 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
     )
     signature = f"int {name}_act({name}_state *state, {given}, {name}_real *action)"
     notes = (OUTSIDE.format(MARGIN) + REJECTED * bool(arrays)) * ranges.are_known
-    notes += BASELINE * policy.is_residual
+    notes += "".join(
+        BASELINE.format(100 * s.residual_limit)
+        for s in interface.stages
+        if isinstance(s, Correction)
+    )
     members = [f"float {k}[{size}]" for k, size in arrays.items()] + [f"int {k}" for k in flags]
     text = HEADER.format(
         version=__version__, algorithm=_inert(policy.about["algorithm"].rpartition(":")[2]),
@@ -156,7 +164,6 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
         observation=_listing(inputs), action=_listing(outputs), hold=int(policy.action_repeat),
         observations=len(inputs), actions=len(outputs), signature=signature, notes=notes,
         members="\n".join(f"    {member};" for member in members),
-        stages=f"\n * It has {_inert(interface.describe_stages())}." * bool(interface.stages),
         constants=program.constant_bytes, stack=program.stack_bytes,
         state=4 * (sum(arrays.values()) + len(flags)),
         wrapped=_wrapped(policy.about.get("wrappers", ())),
@@ -176,9 +183,9 @@ def _step(policy: Policy, given: dict[str, Array]) -> dict[str, Array]:
     values = jnp.split(given["observation"], np.cumsum([math.prod(f.shape) for f in fields])[:-1])
     values += [given["baseline"]] if policy.is_residual else []
     reading, is_valid = encode(policy.interface, values)
-    fused(Node("require", 0), is_valid)
+    fused(Node("refuse", 0), ~is_valid)
     sent, state = policy.step({name: given[f"state->{name}"] for name in chain.sizes}, reading)
-    fused(Node("require", 0), ~jnp.isnan(sent))
+    fused(Node("refuse", 0), jnp.isnan(sent))
     # Later stages tend to read the arrays of earlier ones, so this order needs the fewest copies.
     state |= {"started": np.ones(1, int)}
     order = dict.fromkeys([*chain.flags, *reversed(chain.sizes), "started"])
@@ -203,7 +210,11 @@ def _describe_actions(policy: Policy) -> list[str]:
         p.name + "".join(f"[{n}]" for n in at) for p in parts for at in np.ndindex(p.bounds.shape)
     ]
     names = iter(policy.about.get("action_names") or usual)
-    ranges = map(bounds.describe_range, range(math.prod(bounds.shape)))
+    ranges = list(map(bounds.describe_range, range(math.prod(bounds.shape))))
+    for stage in policy.interface.stages:
+        if isinstance(stage, RateLimit):
+            moves = zip(ranges, stage.most_change * bounds.box.arrays[3], strict=True)
+            ranges = [f"{text}, moving by at most {move:g}" for text, move in moves]
     return [", ".join(filter(None, [next(names, None), text])) for text in ranges]
 
 

@@ -74,6 +74,7 @@ class Trace:
     ) -> None:
         self.nodes: list[Node] = []
         self._starts, self._doubles = [0], doubles
+        self._copies: list[dict[int, int]] = []
         given = [self._add(Node("input", *form, name)) for name, form in inputs.items()]
         forms = OrderedDict((k, jax.ShapeDtypeStruct((n,), t)) for k, (n, t) in inputs.items())
         with jax.enable_x64():
@@ -84,7 +85,7 @@ class Trace:
             self.outputs = dict(zip(names, results, strict=True))
         needed = self.sources(self.outputs.values())
         for node in reversed(self.nodes):
-            if node in needed or node.operation == "require":
+            if node in needed or node.operation == "refuse":
                 needed |= {node, *self.sources(node.inputs)}
         self.needed = [node for node in self.nodes if node in needed]
 
@@ -193,13 +194,14 @@ class Trace:
         return np.arange(*self._starts[-2:])
 
     def _gathered(self, places: np.ndarray) -> np.ndarray:
-        """Copy parts that repeat many times into one node, so that one loop can read them."""
-        distinct, runs = dict.fromkeys(places.tolist()), list(self.runs(places))
-        if len(runs) <= 4 or len(distinct) > len(places) / 2:
-            return places
-        copy = self._add(Node("copy", len(distinct), runs[0][0].dtype), np.array(list(distinct)))
-        moved = dict(zip(distinct, copy, strict=True))
-        return np.array([moved[place] for place in places.tolist()])
+        """Join parts that repeat many times into one node, from which later nodes read them too."""
+        listed = places.tolist()
+        distinct, runs = dict.fromkeys(listed), list(self.runs(places))
+        moved = next((each for each in self._copies if each.keys() <= distinct.keys()), {})
+        if not moved and len(runs) > 4 and len(distinct) <= len(places) / 2:
+            copy = self._add(Node("copy", len(distinct), runs[0][0].dtype), np.array([*distinct]))
+            self._copies.append(moved := dict(zip(distinct, copy, strict=True)))
+        return self._gathered(np.array([moved.get(n, n) for n in listed])) if moved else places
 
     def _held(self, dtype: Any) -> np.dtype:
         is_double = self._doubles and dtype == np.float64
