@@ -41,6 +41,13 @@ INTERFACES = {
     "far choices": mixed(2.0**30 + 1),
     "far reading": replace(PLAIN, fields=(Field((), (2,), origin=(1.7e9, 0.0)),)),
     "float64 action": replace(PLAIN, bounds=replace(VALVE, dtype="float64")),
+    "float16 action": replace(PLAIN, bounds=replace(VALVE, dtype="float16")),
+    "whole action": replace(PLAIN, bounds=replace(VALVE, dtype="int32")),
+    "choices alone": replace(PLAIN, bounds=Mixed(mixed(1.0).bounds.parts[:1])),
+    "numbers alone": replace(PLAIN, bounds=Mixed(mixed(1.0).bounds.parts[1:])),
+    "gear and identity": replace(
+        PLAIN, fields=(Field((), (), (3,), (-1,)), Field((), (), (2,), (0,), constant=1)), stack=2
+    ),
 }
 STORED = ["sac", "wolpertinger", "table"]
 
@@ -55,7 +62,9 @@ def policy_for(name):
 def by_hand(interface):
     """Return a policy with random weights, as if trained on readings from -1 to 1."""
     layout, numbers = interface.layout, interface.layout.numbers * interface.stack
-    last = Choose(1, interface.choices, True) if interface.choices else Activation("tanh")
+    last = Activation("tanh")
+    if interface.choices:
+        last = Choose(interface.bounds.numbers, interface.choices, True)
     layers = [Standardize("observation", 10), Dense("in", 8), Activation("elu")]
     layers += [Dense("out", last.inputs if interface.choices else 1), last]
     if layout.pictures:
@@ -78,7 +87,7 @@ def test_onnx_has_float64_only_where_it_is_needed(name):
     assert (onnx.TensorProto.DOUBLE in types) == is_needed
 
 
-@pytest.mark.parametrize("name", ["residual", "mixed", "far reading", "wolpertinger", "table"])
+@pytest.mark.parametrize("name", [*INTERFACES, "wolpertinger", "table"])
 def test_the_c_is_cpp_too(name):
     export(policy_for(name), Path("p.c"), overwrite=False)
     strict = "g++ -x c++ -std=c++11 -Wall -Wextra -pedantic -Werror -c p.c"

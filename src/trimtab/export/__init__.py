@@ -10,7 +10,7 @@ from trimtab.policy.loaded import AnyPolicy, TeamPolicy
 
 
 def export(policy: AnyPolicy, path: Path, overwrite: bool) -> tuple[list[Path], str]:
-    """The files that were written, and what to tell the user."""
+    """Write the policy in the format of the path's suffix. Return the files and a message."""
     if isinstance(policy, TeamPolicy):
         if len(policy.agents) > 1:
             names = ", ".join(map(str, policy.agents))

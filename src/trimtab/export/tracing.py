@@ -107,7 +107,7 @@ class Trace:
         if any(node.operation != "constant" for node in self.sources([places])):
             return None
         parts = [node.detail[indices] for node, indices in self.runs(places)]
-        return np.concatenate(parts or [[]]).reshape(places.shape)
+        return np.concatenate(parts or [places]).reshape(places.shape)
 
     def _run(self, program: Any, given: list[np.ndarray]) -> list[np.ndarray]:
         jaxpr = program.jaxpr

@@ -17,7 +17,7 @@ Nonlinearity = Literal["relu", "tanh", "elu", "silu"]
 
 @dataclass(frozen=True)
 class Dense:
-    """x @ weight + bias.
+    """A layer that computes x @ weight + bias.
 
     `scale` bounds uniform weights and biases (by default 1/√inputs), or is the gain of orthogonal
     weights (by default √2), whose biases start at 0.
@@ -86,7 +86,7 @@ class Activation:
 
 @dataclass(frozen=True)
 class Softmax:
-    """Over the last axis. It is for critics: a policy file cannot hold it."""
+    """A softmax over the last axis, for critics. A policy file cannot hold it."""
 
     log: bool = False
 
@@ -99,7 +99,7 @@ class Softmax:
 
 @dataclass(frozen=True)
 class Standardize:
-    """(x - mean) * scale, clipped. Inputs beyond those with statistics pass unchanged."""
+    """A layer that clips (x - mean) * scale. Later inputs, with no statistics, pass unchanged."""
 
     name: str
     limit: float
@@ -120,7 +120,7 @@ class Standardize:
 
 @dataclass(frozen=True)
 class Columns:
-    """Keeps a range of the inputs."""
+    """A layer that keeps a range of its inputs."""
 
     start: int
     stop: int
@@ -134,7 +134,7 @@ class Columns:
 
 @dataclass(frozen=True)
 class Residual:
-    """x + layers(x), [..., width] -> [..., width]. The layers may include other Residuals."""
+    """A layer that computes x + layers(x). The layers keep the width, and may be Residuals too."""
 
     layers: Sequence[Layer]
 
@@ -154,7 +154,7 @@ class Residual:
 def forward_heads(
     layers: Sequence[Layer], heads: Sequence[Dense], weights: Weights, x: Array
 ) -> list[Array]:
-    """The output of each head that reads the last layer's."""
+    """Run the layers, and return what each head makes of their output."""
     if namespace(x) is np:
         features = forward(layers, weights, x)
         return [head(weights, features) for head in heads]
@@ -170,7 +170,7 @@ def forward_heads(
 def init_layers(
     layers: Sequence[Layer], rng: np.random.Generator, inputs: int, heads: Sequence[Layer] = ()
 ) -> Weights:
-    """Weights for layers in a row, and for heads that each read the last one's output."""
+    """Draw weights for layers in a row, and for heads that each read the last one's output."""
     return _init_row(layers, rng, inputs, heads)[0]
 
 

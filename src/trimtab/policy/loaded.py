@@ -8,7 +8,7 @@ import numpy as np
 
 from trimtab.core.errors import RunError, TrimtabError, UsageError
 from trimtab.core.protocols import Layer, forward
-from trimtab.core.types import Array
+from trimtab.core.types import Array, namespace
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.layers import Standardize
 from trimtab.nets.vision import Vision
@@ -162,7 +162,7 @@ class Policy:
         if isinstance(actions, np.ndarray) and np.count_nonzero(np.isnan(actions)):
             raise RunError("The policy's action is NaN, and was not sent.")
         if self.chooser is not None:
-            seen, stacked, point = np.atleast_2d(seen, stacked, actions)
+            seen, stacked, point = namespace(actions).atleast_2d(seen, stacked, actions)
             sent = self.chooser(self.weights, seen, stacked, point)[1]
             actions = sent.reshape((*actions.shape[:-1], -1))
         return actions
