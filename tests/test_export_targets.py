@@ -13,10 +13,11 @@ from helpers import ROOT
 import trimtab
 from trimtab.export import export
 from trimtab.nets.hybrid import Choose
-from trimtab.nets.layers import Activation, Dense
+from trimtab.nets.layers import Activation, Dense, Standardize, init_layers
+from trimtab.nets.vision import Vision
 from trimtab.policy.loaded import Policy
+from trimtab.policy.stages import Correction, Filters, LastAction, RateLimit, with_stages
 from trimtab.spaces.actions import Bounds
-from trimtab.spaces.control import Control
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.mixed import Mixed, Part
 from trimtab.spaces.observations import Field
@@ -24,6 +25,7 @@ from trimtab.spaces.observations import Field
 VALVE = Bounds((0.0,), (10.0,), (1,), "float32")
 NARROW = Bounds((1800.1,), (1800.2,), (1,), "float32")
 PLAIN = Interface((Field((), (2,)),), VALVE)
+WHOLE = [LastAction(), RateLimit((1.5,)), Correction(True), Filters(True)]
 
 
 def mixed(first):
@@ -33,12 +35,19 @@ def mixed(first):
 
 INTERFACES = {
     "plain": PLAIN,
-    "residual": replace(PLAIN, control=Control(2, 1, (1.0, 0.4), 0.5, (0.3,))),
-    "narrow": replace(PLAIN, bounds=NARROW, control=Control(2, 1, (), 0.5)),
+    "residual": with_stages(PLAIN, WHOLE),
+    "narrow": with_stages(replace(PLAIN, bounds=NARROW), [LastAction(), Correction(True)]),
     "mixed": mixed(-1.0),
     "far choices": mixed(2.0**30 + 1),
     "far reading": replace(PLAIN, fields=(Field((), (2,), origin=(1.7e9, 0.0)),)),
     "float64 action": replace(PLAIN, bounds=replace(VALVE, dtype="float64")),
+    "float16 action": replace(PLAIN, bounds=replace(VALVE, dtype="float16")),
+    "whole action": replace(PLAIN, bounds=replace(VALVE, dtype="int32")),
+    "choices alone": replace(PLAIN, bounds=Mixed(mixed(1.0).bounds.parts[:1])),
+    "numbers alone": replace(PLAIN, bounds=Mixed(mixed(1.0).bounds.parts[1:])),
+    "gear and identity": replace(
+        PLAIN, fields=(Field((), (), (3,), (-1,)), Field((), (), (2,), (0,), constant=1)), stack=2
+    ),
 }
 STORED = ["sac", "wolpertinger", "table"]
 
@@ -47,11 +56,25 @@ def policy_for(name):
     if name in STORED:
         shutil.unpack_archive(ROOT / "tests" / "formats" / "runs-2.zip")
         return trimtab.load_policy(name)
-    interface = INTERFACES[name]
-    last = Choose(1, interface.choices, True) if interface.choices else Activation("tanh")
-    dense = Dense("out", last.inputs if interface.choices else 1)
-    weights = dense.init(np.random.default_rng(0), interface.observation_size)[0]
-    return Policy(interface, [dense, last], weights, {"algorithm": "td3", "step": 1})
+    return by_hand(INTERFACES[name])
+
+
+def by_hand(interface):
+    """Return a policy with random weights, as if trained on readings from -1 to 1."""
+    layout, numbers = interface.layout, interface.layout.numbers * interface.stack
+    last = Activation("tanh")
+    if interface.choices:
+        last = Choose(interface.bounds.numbers, interface.choices, True)
+    layers = [Standardize("observation", 10), Dense("in", 8), Activation("elu")]
+    layers += [Dense("out", last.inputs if interface.choices else 1), last]
+    if layout.pictures:
+        layers.insert(0, Vision("eye", layout.stack, layout.numbers, layout.pictures, 2, (2, 1), 3))
+    weights = init_layers(layers, np.random.default_rng(0), interface.observation_size)
+    ones = np.ones(numbers, np.float32)
+    weights |= Standardize("observation", 10).weights(0.1 * ones, 2 * ones)
+    for low, high in ("low", "high"), ("min", "max"):
+        weights |= {f"observation.{low}": -ones, f"observation.{high}": ones}
+    return Policy(interface, layers, weights, {"algorithm": "td3", "step": 1})
 
 
 @pytest.mark.parametrize("name", [*INTERFACES, *STORED])
@@ -64,7 +87,7 @@ def test_onnx_has_float64_only_where_it_is_needed(name):
     assert (onnx.TensorProto.DOUBLE in types) == is_needed
 
 
-@pytest.mark.parametrize("name", ["residual", "mixed", "far reading", "wolpertinger", "table"])
+@pytest.mark.parametrize("name", [*INTERFACES, "wolpertinger", "table"])
 def test_the_c_is_cpp_too(name):
     export(policy_for(name), Path("p.c"), overwrite=False)
     strict = "g++ -x c++ -std=c++11 -Wall -Wextra -pedantic -Werror -c p.c"
