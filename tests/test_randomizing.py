@@ -1,6 +1,7 @@
 """Which arguments are drawn as whole numbers, and at which values a policy is evaluated."""
 
 from collections import deque
+from functools import cache
 from pathlib import Path
 
 import control
@@ -8,9 +9,11 @@ import numpy as np
 import pytest
 from plant_tools import respond, source_of
 from toy_plants import Tank
+from toys import DeviceToy
 
 from trimtab import UsageError
 from trimtab.config.request import Config
+from trimtab.core.backend import jax, jnp
 from trimtab.envs.source import Source
 
 TASK = {"plant": {"reward": "y", "step": 0.1}}
@@ -74,3 +77,86 @@ NONLINEAR = control.nlsys(
 def test_a_system_is_evaluated_at_its_defaults(system):
     usual = source_of(system, randomize={"gain": [0.9, 3.0]}, **TASK).usual()
     assert respond(usual.make(), [1] * 200)[1][-1] == pytest.approx(1, abs=1e-4)
+
+
+class Geared(DeviceToy):
+    """Shows its gain and its gear, in reset() and in step() alike."""
+
+    def __init__(self, gain=1.0, gear: int = 1):
+        self.shown = jnp.array([gain * float(jnp.ones(())), jnp.array([0, 10, 20, 30])[gear]])
+
+    def reset(self, key):
+        return 0.0, self.shown
+
+    def step(self, state, action, key):
+        return state, self.shown, 0.0, False, {}
+
+
+def test_each_episode_in_jax_keeps_a_draw_of_its_own():
+    source = Source(Geared, randomize={"gain": [2, 3], "gear": [1, 3]})
+    simulators, everyone = source.open(64), list(range(64))
+    first = simulators.reset(everyone, everyone)
+    assert len(set(first[:, 0])) == 64
+    assert 2 <= first[:, 0].min() < 2.2 < 2.8 < first[:, 0].max() <= 3
+    assert set(first[:, 1]) == {10, 20, 30}
+    assert (simulators.reset([0], [5]) == first[5]).all()
+    assert (simulators.step(np.zeros((64, 1), np.float32)).frame == first[[5, *everyone[1:]]]).all()
+    assert source.usual().open(1).reset([0], [0]).tolist() == [[1, 10]]
+
+
+def limited(gear=1):
+    env = DeviceToy()
+    env.max_episode_steps = gear
+    return env
+
+
+class Counting(Geared):
+    def __init__(self, gear=1):
+        super().__init__(gain=gear)
+        self.calls = 0
+
+    def reset(self, key):
+        self.calls += 1
+        return super().reset(key)
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (lambda gear: Geared(float(gear)), "gear as a traced array.*\n.*env_kwargs"),
+        (lambda gear: Geared(jnp.ones(int(gear)).sum()), "gear as a traced array"),
+        (lambda gear: Geared(gear=gear), "real numbers for gear"),
+        (limited, "gear as a traced array"),
+        (cache(lambda gear: Geared(gear)), "gear as a traced array"),
+        (lambda gear, kept={}: kept.setdefault(0, Geared(gear)), "gear, but neither"),
+        (Counting, r"changes self\.calls"),
+    ],
+    ids=["float", "shape", "index", "time limit", "cache", "singleton", "counter"],
+)
+def test_a_draw_that_cannot_reach_an_environment_in_jax_is_refused(env, message):
+    with pytest.raises(UsageError, match=message):
+        Source(env, randomize={"gear": [1, 3]}).open(1).reset([0], [0])
+
+
+@pytest.mark.parametrize(
+    ("env", "name"),
+    [
+        ("trimtab/Pendulum-v0", "g"),
+        ("trimtab/CartPoleContinuous-v0", "pole_mass"),
+        ("trimtab/DoubleLink-v0", "damping"),
+        pytest.param("gymnax/Pendulum-v1", "m", marks=pytest.mark.slow),
+    ],
+)
+def test_a_task_in_jax_steps_as_if_made_with_its_draw(env, name):
+    pytest.importorskip(env.partition("/")[0])
+    drawn = Source(env, randomize={name: [0.5, 2.0]}).make()
+    key, action = jax.random.key(0), jnp.ones(drawn.action_space.shape)
+    state = drawn.reset(key)[0]
+    fixed = Source(env, {name: float(state[0][name])}).make()
+    ours, theirs = jax.jit(drawn.step)(state, action, key), fixed.step(state[1], action, key)
+    np.testing.assert_allclose(ours[1], theirs[1], atol=1e-5)
+    assert abs(ours[1] - Source(env).make().step(state[1], action, key)[1]).max() > 1e-4
+
+
+def test_a_built_in_task_is_evaluated_at_its_defaults():
+    assert Source("trimtab/Pendulum-v0", randomize={"g": [9, 15]}).usual().make().task.g == 10

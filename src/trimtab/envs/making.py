@@ -1,4 +1,4 @@
-"""From the name of an environment to what makes it."""
+"""Finds what makes an environment from its name, and calls that."""
 
 import importlib
 import inspect
@@ -28,7 +28,7 @@ _IN_JAX: dict[str, Any] = {"playground": PlaygroundEnv, "gymnax": GymnaxEnv, "br
 
 
 def find(env: Reference, time_limit: int | None, on_device: bool) -> Any:
-    """An environment, or what makes one from keyword arguments."""
+    """Return an environment, or what makes one from keyword arguments."""
     if env is None:
         raise UsageError("Name an environment, as in: trimtab train td3 Pendulum-v1")
     if isinstance(env, str) and env not in gymnasium.registry:
@@ -50,7 +50,7 @@ def find(env: Reference, time_limit: int | None, on_device: bool) -> Any:
 
 
 def call(make: Callable[..., Any], doing: str, /, *args: Any, **kwargs: Any) -> Any:
-    """The environment that a factory or a wrapper gives, or an error that says what it did."""
+    """Call a factory or a wrapper, and raise a UsageError unless it gives an environment."""
     try:
         env = make(*args, **kwargs)
     except TrimtabError:
@@ -74,7 +74,7 @@ def takes_render_mode(make: Callable[..., Any]) -> bool:
 
 
 def register_extras(name: str) -> None:
-    """Lets installed extras register their ids, if this one is not known yet."""
+    """Let installed extras register their ids, if this one is not known yet."""
     if name in gymnasium.registry:
         return
     # Importing it prints a notice about tasks that may have nothing to do with this one.
@@ -96,7 +96,7 @@ def _is_in_the_zoo(name: str) -> bool:
 
 
 def _names_code(name: str) -> bool:
-    """Tells `module:name` from Gymnasium's `Name-v0` and `module:Name-v0`."""
+    """Tell `module:name` from Gymnasium's `Name-v0` and `module:Name-v0`."""
     source, colon, attribute = name.rpartition(":")
     if name.endswith(".py"):
         raise UsageError(f"Say which class or function of {name} to use: {name}:NAME")

@@ -12,12 +12,17 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
+from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
 from trimtab.core.randomness import Stream, generator
 from trimtab.core.references import blame
+from trimtab.core.types import Array, Tree
+from trimtab.envs.simulators.device import DeviceEnv, call_pure
 
 Ranges = dict[str, tuple[float, float]]
 """A range of ints gives whole numbers."""
+_INHERITED = "max_episode_steps", "reward_threshold", "_action_repeat", "_shares_buffers", "_where"
+"""What `DeviceEnv` defines, so that a wrapper's `__getattr__` is never asked for it."""
 
 
 class Argument(NamedTuple):
@@ -31,7 +36,7 @@ class Argument(NamedTuple):
 
 
 def read_ranges(setting: str, given: Mapping[str, Any], whole: Collection[str]) -> Ranges:
-    """A range is of whole numbers if `whole` has its name, and its ends are written as such."""
+    """Check the ranges. One is of whole numbers if `whole` names it and its ends are ints."""
     ranges: Ranges = {}
     for name, ends in given.items():
         is_pair = isinstance(ends, list | tuple) and len(ends) == 2
@@ -47,7 +52,7 @@ def read_ranges(setting: str, given: Mapping[str, Any], whole: Collection[str]) 
 
 
 def arguments_of(make: Callable[..., Any]) -> dict[str, Argument]:
-    """The keyword arguments of what makes an environment, as far as can be told."""
+    """Return the keyword arguments of what makes an environment, as far as can be told."""
     with suppress(TypeError, ValueError, gymnasium.error.Error):
         if isinstance(make, partial) and make.func is gymnasium.make:
             named = make.args[0]
@@ -63,7 +68,7 @@ def arguments_of(make: Callable[..., Any]) -> dict[str, Argument]:
 
 
 def _is_integer(annotation: Any) -> bool:
-    """Read as text, since an annotation may be a string that names what is not imported."""
+    """Judge an annotation by its text, since it may be a string that names nothing imported."""
     words = set(re.findall(r"\w+", inspect.formatannotation(annotation)))
     return words - {"typing", "Optional", "Union", "None"} in ({"int"}, {"bool"})
 
@@ -80,7 +85,7 @@ def draw(ranges: Ranges, rng: np.random.Generator) -> dict[str, float]:
 
 
 class Randomized:
-    """The episode's seed decides the draw, so that a replayed episode meets the same plant."""
+    """An environment that each reset makes anew. The seed decides the draw, so episodes replay."""
 
     def __init__(self, make: Callable[[dict[str, float]], Any], ranges: Ranges) -> None:
         self._make, self._ranges = make, ranges
@@ -102,7 +107,7 @@ class Randomized:
         return self._hinting(self.env.step, action)
 
     def _hinting(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Says how to ask for whole numbers, if a call fails that may have needed them."""
+        """Make a call. If it fails and may have needed whole numbers, say how to ask for them."""
         try:
             return call(*args, **kwargs)
         except (UsageError, TypeError, IndexError) as error:
@@ -116,3 +121,66 @@ class Randomized:
                 f"numbers for {', '.join(names)}. If one must be whole, name it in "
                 "randomize_whole, or annotate it as int."
             ) from error
+
+
+class RandomizedOnDevice(DeviceEnv):
+    """An environment in JAX whose state holds the episode's draw, from which each call makes it."""
+
+    def __init__(self, first: Randomized) -> None:
+        self.env, self._make, self._ranges = first.env, first._make, first._ranges
+        for name in _INHERITED:
+            setattr(self, name, getattr(self.env, name))
+        for name in self._ranges:
+            first._hinting(self._require_traced, name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def reset(self, key: Array) -> tuple[Tree, Any]:
+        key, *keys = jax.random.split(key, 1 + len(self._ranges))
+        drawn = {
+            name: jax.random.randint(own, (), low, high + 1)
+            if type(low) is int
+            else jax.random.uniform(own, minval=low, maxval=high)
+            for own, (name, (low, high)) in zip(keys, sorted(self._ranges.items()), strict=True)
+        }
+        state, observation = call_pure(self._made(drawn), "reset", key)
+        return (drawn, state), observation
+
+    def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, Any, Array, Array, Any]:
+        drawn, inner = state
+        inner, *results = call_pure(self._made(drawn), "step", inner, action, key)
+        return (drawn, inner), *results
+
+    def _made(self, drawn: dict[str, Any]) -> Any:
+        with jax.ensure_compile_time_eval():  # What does not depend on the draw stays a constant.
+            return self._make(drawn)
+
+    def _require_traced(self, name: str) -> None:
+        """Raise a UsageError unless the argument can be traced, and reaches the results."""
+        from jax.interpreters.partial_eval import dce_jaxpr
+
+        drawn = draw(self._ranges, np.random.default_rng(0))
+
+        def first_step(value: Array, key: Array, action: Array) -> Tree:
+            env = self._made(drawn | {name: value})
+            int(env.max_episode_steps or 0)  # All episodes have one time limit.
+            start = env.reset(key)
+            return start, env.step(jax.tree.map(jnp.asarray, start[0]), action, key)
+
+        arguments = drawn[name], jax.random.key(0), self.action_space.sample()
+        try:
+            program = jax.make_jaxpr(first_step)(*arguments).jaxpr
+        except Exception as error:
+            cause = blame(error.__cause__ or error).partition("\n")[0]  # JAX's own text is long.
+            raise UsageError(
+                f"randomize makes an environment in JAX with {name} as a traced array, which "
+                f"failed: {cause}\nCompute with {name} in jax.numpy, and let it decide no shape, "
+                "space, time limit, `if` or cache. Or fix it in env_kwargs, or write the "
+                "environment for Gymnasium."
+            ) from error
+        if not dce_jaxpr(program, [True] * len(program.outvars))[1][0]:
+            raise UsageError(
+                f"randomize draws {name}, but neither reset() nor step() depends on it. Have each "
+                f"call of the class or factory use the {name} that it gets, and cache nothing."
+            )

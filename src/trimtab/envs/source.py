@@ -15,7 +15,7 @@ from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Reference
 from trimtab.core.randomness import Stream, episode_seed
-from trimtab.envs import making
+from trimtab.envs import making, randomizing
 from trimtab.envs.multi_agent.adapter import adapted
 from trimtab.envs.multi_agent.team import TeamSimulators
 from trimtab.envs.multi_agent.unity import UnityAdapter
@@ -29,6 +29,7 @@ from trimtab.envs.simulators.hosted import Hosted
 from trimtab.envs.simulators.local import LocalSimulators
 from trimtab.envs.simulators.vector import VectorSimulators
 from trimtab.envs.simulators.workers import WorkerSimulators
+from trimtab.envs.tasks import TASKS
 from trimtab.policy.baseline import Baseline
 from trimtab.spaces.interface import Interface
 
@@ -38,11 +39,23 @@ class Source(EnvSettings):
     isolated: bool = False
     """Whether each copy needs a process of its own."""
     seed: int = 0
-    """For a simulator that takes one only when it starts."""
+    """The seed of a simulator that takes one only when it starts."""
+    is_hosted: bool | None = None
+    """Whether an environment in JAX is stepped as one in Python is, which gives other episodes.
+
+    It is decided once, so that a copy with other stages, as for the baseline, has the same ones.
+    """
 
     _made: weakref.WeakValueDictionary[int, Any] = field(
         default_factory=weakref.WeakValueDictionary, init=False, compare=False
     )
+
+    def __post_init__(self) -> None:
+        if self.is_hosted is None:
+            # A built-in task steps in NumPy in less time than a call back to its baseline takes.
+            is_faster = self.loop == "auto" and self.residual and self._task is not None
+            is_asked = self.loop == "host" and bool(self.control_settings)
+            object.__setattr__(self, "is_hosted", is_faster or is_asked)
 
     @property
     def is_instance(self) -> bool:
@@ -56,7 +69,7 @@ class Source(EnvSettings):
         return making.is_env(self._target) and not isinstance(self._target, DeviceEnv)
 
     def open(self, count: int, in_workers: bool = True) -> Simulators:
-        """This many simulators, or as many as a vector environment brings."""
+        """Open this many simulators, or as many as a vector environment brings."""
         if self.is_instance and self.workers:
             raise UsageError("Workers make their own environments. Pass a class or a factory.")
         workers = count if self.isolated else self.workers
@@ -66,7 +79,7 @@ class Source(EnvSettings):
         return WorkerSimulators(opener, count, workers, self.worker_timeout, not self.workers)
 
     def for_child(self) -> Callable[[], "Source"]:
-        """Makes it again in another process, which lacks this one's registrations."""
+        """Return what makes this source in another process, where no id is registered."""
         is_registered = isinstance(self.env, str) and self.env in gymnasium.registry
         env = gymnasium.registry[self.env] if is_registered else self.env  # type: ignore[index]
         settings: dict[str, Any] = {
@@ -77,7 +90,7 @@ class Source(EnvSettings):
 
     @contextmanager
     def single(self) -> Iterator[Any]:
-        """One environment as the user's code made it, even where that makes a vector of them."""
+        """Yield one environment as the user's code made it, even if that makes a vector of them."""
         with ExitStack() as stack:
             env = self.make()
             if not self.is_instance and hasattr(env, "close"):
@@ -89,7 +102,7 @@ class Source(EnvSettings):
             yield env
 
     def with_env(self, env: Reference | None, env_kwargs: dict[str, Any] | None) -> "Source":
-        """The same settings on another environment, or on this one with other arguments."""
+        """Return the same settings on another environment, or on this one with other arguments."""
         if env is not None:
             other = replace(self, env=env, env_kwargs=env_kwargs or {}, randomize={})
             return replace(other, loop="auto", workers=0, isolated=False, meter=Meter())
@@ -116,7 +129,7 @@ class Source(EnvSettings):
         return ranges
 
     def usual(self) -> "Source":
-        """With nothing drawn. An argument that has no usual value gets the middle of its range."""
+        """Return this with nothing drawn. An argument with no default gets its range's middle."""
         if not self.randomize:
             return self
         known = [name for name, each in self._arguments.items() if each.has_default]
@@ -126,7 +139,7 @@ class Source(EnvSettings):
     def around(
         self, env: Any, count: int = 1, first_index: int = 0, borrowed: bool = False
     ) -> Simulators:
-        """Simulators in this process, of which the first is this result of `make`.
+        """Return simulators in this process, of which the first is this result of `make`.
 
         Closing them leaves a `borrowed` environment open.
         """
@@ -137,23 +150,20 @@ class Source(EnvSettings):
             if isinstance(env, UnityAdapter):
                 env.close()
             raise
+        baselines = partial(self._baselines, description)
         if isinstance(env, DeviceEnv):
             self._refuse("a device environment", "workers", "wrappers")
             limit = self.max_episode_steps or env.max_episode_steps
-            if self.residual or (self.control_settings and self.loop == "host"):
-                hosted, baselines = (
-                    [Hosted(env) for _ in range(count)],
-                    self.baselines(description, count),
-                )
-                return LocalSimulators(hosted, description, limit, baselines=baselines)
-            return DeviceSimulators(DeviceBatch(env, description, limit), count)
+            if self.is_hosted:
+                hosted = [Hosted(env) for _ in range(count)]
+                return LocalSimulators(hosted, description, limit, baselines=baselines(count))
+            batch = DeviceBatch(env, description, limit, baselines if self.residual else None)
+            return DeviceSimulators(batch, count)
         if self.loop == "device":
             raise UsageError("loop = device needs an environment written in JAX (a DeviceEnv).")
         if isinstance(env, VectorEnv):
             self._refuse("a vector environment", "workers", "max_episode_steps", "action_repeat")
-            return VectorSimulators(
-                env, description, owned, self.baselines(description, env.num_envs)
-            )
+            return VectorSimulators(env, description, owned, baselines(env.num_envs))
         if self.is_instance and count > 1:
             raise UsageError(f"An instance is one environment, not {count}. Pass a factory.")
         envs = [env, *(self.make() for _ in range(count - 1))]
@@ -163,7 +173,7 @@ class Source(EnvSettings):
             simulators = TeamSimulators(adapters, description, self.team, owned, first_index)
         else:
             limit, observe = self.max_episode_steps, self.pixels.observe
-            options = owned, first_index, observe, self.baselines(description, count)
+            options = owned, first_index, observe, baselines(count)
             simulators = LocalSimulators(envs, description, limit, *options)
         if not self.is_instance:
             simulators.remaker.make = partial(self._remade, description.interface)
@@ -177,13 +187,13 @@ class Source(EnvSettings):
         return adapted(env) if interface.team else env
 
     def make(self, render_mode: str | None = None) -> Any:
-        """One environment inside its wrappers."""
+        """Make one environment inside its wrappers."""
         if not self.randomize:
             return self._make(render_mode, {})
         env = Randomized(partial(self._make, render_mode), self.ranges)
-        if isinstance(env.env, DeviceEnv | VectorEnv):
-            raise UsageError("randomize needs single environments that run in Python.")
-        return env
+        if isinstance(env.env, VectorEnv):
+            raise UsageError("randomize needs a class or a factory of single environments.")
+        return randomizing.RandomizedOnDevice(env) if isinstance(env.env, DeviceEnv) else env
 
     def _make(self, render_mode: str | None, drawn: dict[str, Any]) -> Any:
         env = self._target
@@ -200,7 +210,7 @@ class Source(EnvSettings):
             env = making.call(references.load(wrapper), f"The wrapper {wrapper}", env)
         return env
 
-    def baselines(self, description: Description, count: int) -> list[Baseline]:
+    def _baselines(self, description: Description, count: int) -> list[Baseline]:
         """Make a copy of the baseline for each simulator, if readings must bring its action."""
         if not self.residual:
             return []
@@ -209,7 +219,14 @@ class Source(EnvSettings):
 
     @cached_property
     def _arguments(self) -> dict[str, Argument]:
-        return self.plant.arguments(self._found) if self._is_plant else arguments_of(self._found)
+        if self._is_plant:
+            return self.plant.arguments(self._found)
+        return arguments_of(self._task or self._found)
+
+    @property
+    def _task(self) -> type | None:
+        """The built-in task that `env` names, if any."""
+        return TASKS.get(self.env) if isinstance(self.env, str) else None
 
     @property
     def _is_plant(self) -> bool:
@@ -229,8 +246,7 @@ class Source(EnvSettings):
         if self.env == "unity":
             self._refuse("Unity", "env_kwargs", "wrappers")
             return partial(UnityAdapter, self.unity, episode_seed(self.seed, Stream.SIMULATE, 0))
-        needs_host: Any = self.workers or self.wrappers or self.pixels.render != "none"
-        needs_host = needs_host or self.baseline or self.randomize
+        needs_host = self.workers or self.wrappers or self.is_hosted or self.pixels.render != "none"
         on_device = self.loop == "device" or (self.loop == "auto" and not needs_host)
         if references.is_fmu(self.env):
             return self.env

@@ -50,7 +50,7 @@ class DeviceLoop:
         updates = max(agent.updates_between(later, later + self._block_steps), 1)
         self._blocks = max(min(CALL_TRANSITIONS // self._block_steps, CALL_UPDATES // updates), 1)
 
-        self.episodes_cut = 0
+        self.episodes_cut, self._baselines = 0, envs.baselines(agent.spec.envs)
         self._new_world, self._slice = jax.jit(self._first_world), jax.jit(_of_lane)
         lanes = [(start.state, self._world_at(start)) for start in starts]
         self._lanes = jax.tree.map(lambda *x: jnp.stack(x), *lanes) if self._stacked else lanes[0]
@@ -77,13 +77,14 @@ class DeviceLoop:
         return own
 
     def snapshot(self, lane: int) -> dict[str, np.ndarray]:
-        return flatten(self._of_lane(self._lanes[1], lane))
+        world = flatten(self._of_lane(self._lanes[1], lane))
+        return world | self._baselines.snapshot() if self._baselines else world
 
     def _of_lane(self, tree: Tree, lane: int) -> Tree:
         return self._slice(tree, lane) if self._stacked else tree
 
     def _schedule(self, count: int) -> tuple[Tree, Array]:
-        """Moves the counters past `count` blocks, and gives the clock and updates of each."""
+        """Move the counters past `count` blocks, and return the clock and updates of each."""
         clocks = Clock(*(np.zeros(self._blocks, part.dtype) for part in self.counters.clock(1)))
         updates = np.zeros(self._blocks, np.int32)
         for index in range(count):
@@ -100,7 +101,10 @@ class DeviceLoop:
             return world
         world = self._new_world(start.state.keys, start.saved["episodes/key"][:, 1] + count)
         try:
-            world = jax.device_put(fill(world, start.saved))
+            # Making the world has called the baselines, which must end before they are restored.
+            world = jax.device_put(fill(jax.block_until_ready(world), start.saved))
+            if self._baselines:
+                self._baselines.restore(start.saved)
         except UsageError:  # The state has another form, as Playground's has on another device.
             self.episodes_cut = count
         return world
@@ -110,9 +114,10 @@ class DeviceLoop:
         # An episode's key is a word of the seed's, and the episode's number.
         word = jnp.full(count, keys[int(Stream.SIMULATE), 0])
         episodes, frames = self._envs.reset(jnp.stack([word, numbers], 1))
+        readings = self._readings(frames, episodes, np.ones(count, bool))
         return World(
             episodes,
-            *self._chain.observe(self._chain.start(count), frames),
+            *self._chain.observe(self._chain.start(count), readings),
             np.zeros(count, np.int32),
             Totals.zeros(count, description, np.float32),
             self._agent.start(),
@@ -147,7 +152,8 @@ class DeviceLoop:
         )
         applied = chain.act(world.stages, output)
         episodes, outcome = self._envs.step(world.episodes, applied)
-        observation, stages = chain.observe(chain.track(world.stages, applied), outcome.frame)
+        readings = self._readings(outcome.frame, episodes, np.ones(len(action), bool))
+        observation, stages = chain.observe(chain.track(world.stages, applied), readings)
         row = Transition(
             world.observation, action, outcome.reward, observation,
             outcome.terminated, outcome.truncated, world.position,
@@ -160,7 +166,10 @@ class DeviceLoop:
 
         def restart() -> Tree:
             fresh, frames = self._envs.reset(episodes.key + np.array([0, len(ended)], np.uint32))
-            begun = fresh, *chain.observe(chain.start(len(ended)), frames)
+            begun = (
+                fresh,
+                *chain.observe(chain.start(len(ended)), self._readings(frames, fresh, ended)),
+            )
             return self._envs.select(ended, begun, (episodes, observation, stages))
 
         # Resetting can cost as much as stepping, and most steps end no episode.
@@ -171,10 +180,17 @@ class DeviceLoop:
         world = World(episodes, observation, stages, position, totals.without(ended), carry, fault)
         return world, (row, table)
 
+    def _readings(self, frames: Array, episodes: EpisodeState, chosen: Array) -> Array:
+        """Append any baseline's actions to frames [E, F]. Only the chosen [E] are asked for one."""
+        if not self._baselines:
+            return frames
+        actions = self._baselines.called_back(chosen, episodes.elapsed, episodes.raw)
+        return jnp.hstack([frames, actions])
+
     def _explain(self, fault: np.ndarray) -> str | None:
         tick, env, field = fault.tolist()
         if tick < 0:
-            return None
+            return self._baselines and self._baselines.error
         step = tick * self._agent.spec.envs + env + 1
         return f"At step {step:,}, the {FIELDS[field]} of environment {env} is not finite"
 

@@ -30,7 +30,7 @@ class _Blind(NamedTuple):
 
 
 def blind_actors(simulators: Simulators, seed: int) -> dict[str, Actor]:
-    """Random actions, the action nearest to 0, and the middle of a Box if that is another."""
+    """Return actors that send random actions, the action nearest to 0, and a Box's middle."""
     trials = Trials(simulators, math.inf)
     draw, spaces = trials.random(seed), [agent.bounds for agent in trials.interface.each]
     nothing = np.concatenate([_nearest_to_zero(space) for space in spaces])
@@ -44,7 +44,7 @@ def blind_actors(simulators: Simulators, seed: int) -> dict[str, Actor]:
 
 
 def _nearest_to_zero(space: Actions) -> np.ndarray:
-    if isinstance(space, Choices):  # They are sent by their number.
+    if isinstance(space, Choices):  # A choice is sent by its number.
         return np.array([abs(space.table).sum(1).argmin()])
     low, high, *_ = space.box.arrays
     return space.encode(np.clip(0, low, high))
@@ -58,7 +58,7 @@ def evaluate_baseline(
     record: bool = False,
     most_steps: float = math.inf,
 ) -> Evaluation:
-    """Plays the user's controller, free of the policy's action repeat and rate limit."""
+    """Play the user's controller, free of the policy's action repeat and rate limit."""
     if source.baseline is None:
         raise UsageError("The run has no baseline. Name one: --baseline file.py:name")
     alone = replace(source, stages=(Correction(residual=True),), action_repeat=1, stack=1)

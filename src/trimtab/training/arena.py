@@ -26,19 +26,19 @@ Player = Callable[[Sequence[int]], Evaluation | None]
 
 @dataclass
 class Evaluator:
-    """The simulators to evaluate on. Where they are training's own, it must lend them."""
+    """The simulators to evaluate on, which may be borrowed from training."""
 
     simulators: Simulators
     source: Source
-    """What makes them."""
+    """What makes the simulators."""
     target: float | None
     instance: Description | None = None
-    """That of training's environment, if every step of it counts toward the budget."""
+    """The description of training's environment, if all of its steps count toward the budget."""
     is_borrowed: bool = False
     given: Collection[str] = ()
     """The settings that the user gave."""
     estimate: Callable[[Actor, Any], Any] | None = None
-    """From an offline run's policy and state to an `Estimate`."""
+    """Makes an `Estimate` from an offline run's policy and state."""
     is_free: Callable[[], bool] = lambda: True
     give_back: Callable[[], None] = lambda: None
 
@@ -63,7 +63,7 @@ class Arena:
     allowance: Allowance
 
     def play(self, seeds: Sequence[int], share: float = 1) -> Evaluation | None:
-        """Plays the latest policy."""
+        """Play the latest policy."""
         actor, simulators = self.session.policy(), self.evaluator.simulators
         play = partial(evaluate, actor, simulators, cap=self.run.eval_max_steps)
         try:
@@ -78,7 +78,7 @@ class Arena:
     def _within_budget(
         self, play: Callable[..., Evaluation], seeds: Sequence[int], share: float = 1
     ) -> Evaluation | None:
-        """On an instance it plays only the whole episodes that fit in a share of the steps left."""
+        """Play the episodes. On an instance, play those that fit in a share of the steps left."""
         if self.left == math.inf:
             return self._outside(play, seeds, math.inf)
         parts, kept = [], self.left * (1 - share)
@@ -94,7 +94,7 @@ class Arena:
     def _outside(
         self, play: Callable[..., Evaluation], seeds: Sequence[int], most_steps: float
     ) -> Evaluation:
-        """Runs the user's code where a signal can stop it, and then returns lent simulators."""
+        """Play where a signal can stop the user's code, then give borrowed simulators back."""
         play = partial(play, each_step=self.interruption.check, most_steps=most_steps)
         with self.run_state.timing("eval"):
             evaluation: Evaluation = self.interruption.outside(play, seeds)
@@ -103,7 +103,7 @@ class Arena:
         return evaluation
 
     def rivals(self, policy: Evaluation, stack: ExitStack) -> dict[str, Player]:
-        """The rivals that may play here, by their keys in a `Verdict`."""
+        """Return the rivals that may play here, by their keys in a `Verdict`."""
         source, simulators = self.evaluator.source, self.evaluator.simulators
         rivals: dict[str, Player] = {"baseline": self.play_baseline} if source.baseline else {}
         # Unless it had to spare the plant, training has itself begun with random actions there.
@@ -114,11 +114,11 @@ class Arena:
         if source.residual:
             others = tuple(stage for stage in source.stages if not stage.takes_baseline)
             simulators = stack.enter_context(closing(replace(source, stages=others).open(1)))
-        # Where the policy's episodes end and theirs never do, a part of theirs shows enough.
+        # If a rival's episodes never end where the policy's do, a part of each shows enough.
         cap = min(self.run.eval_max_steps, max(10 * max(policy.lengths), 1_000))
 
         def play(actor: Actor, seeds: Sequence[int]) -> Evaluation | None:
-            with suppress(TrimtabError):  # Whatever they do to the simulator, the run stands.
+            with suppress(TrimtabError):  # A rival that breaks the simulator must not fail the run.
                 return self._within_budget(partial(evaluate, actor, simulators, cap=cap), seeds)
             return None
 
@@ -126,7 +126,7 @@ class Arena:
         return rivals | {name: partial(play, actor) for name, actor in actors.items()}
 
     def topped_up(self, played: Evaluation | None, play: Player, count: int) -> Evaluation | None:
-        """With further evaluation episodes, up to that count, if an instance has the steps."""
+        """Add evaluation episodes up to `count`, unless an instance has too few steps left."""
         first = len(played.seeds) if played else 0
         if first >= count or self.left < (count - first) * self.allowance.episode:
             return played
@@ -135,7 +135,7 @@ class Arena:
 
     @property
     def is_done(self) -> bool:
-        """A real plant plays no further episodes outside its budget, or after a stop."""
+        """Whether play must end, as it must on a real plant outside its budget or after a stop."""
         return self._may_be_real and (self.left == math.inf or self._was_stopped)
 
     @property

@@ -1,9 +1,10 @@
-"""Trains seeds in this process: picks the loop, and turns it until they end."""
+"""Trains seeds in this process: picks the loop, and runs it until they end."""
 
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ def train_here(
     commit: Callable[[RunFolder], None],
     accepts_changes: bool,
 ) -> list[TrimtabError]:
-    """Trains a seed in each folder; more than one only in the device loop. Returns the failures.
+    """Train a seed in each folder (several only in the device loop), and return the failures.
 
     `commit` is called for a folder once nothing can refuse the run any more.
     """
@@ -91,8 +92,10 @@ def train_here(
     failures = []
     # Seeds that were saved at different steps cannot share their counters.
     sessions.sort(key=lambda session: session.start.counters.step)
-    for step, together in itertools.groupby(sessions, lambda s: s.start.counters.step):
-        group = list(together)
+    groups = [list(g) for _, g in itertools.groupby(sessions, lambda s: s.start.counters.step)]
+    # Calls back to a baseline cannot run in a `vmap`.
+    for group in [[session] for session in sessions] if opened.source.residual else groups:
+        step = group[0].start.counters.step
         opening = _opening(setup, step)
         for session in group:
             session.show(opening)
@@ -130,7 +133,7 @@ def train_here(
 
 
 def _wrapper_names(source: Source, description: Description) -> list[str]:
-    """Those inside the environment, and then those of the setting."""
+    """Name the wrappers inside the environment, and then those of the setting `wrappers`."""
     named = [Path(references.name_of(each)).name for each in source.wrappers]
     inner = [each for each in description.wrappers if not any(each in name for name in named)]
     return inner + named
@@ -160,15 +163,18 @@ def _has_changed(
     training: Simulators,
     evaluator: Evaluator,
 ) -> bool:
-    """Whether the simulator differs from the one that the checkpoint was made with."""
+    """Return whether the simulator differs from the one that the checkpoint was made with."""
     if runner is None:
         simulators = evaluator.simulators  # Their programs are compiled in any case.
         if getattr(simulators, "batch", None) is not getattr(training, "batch", ()):
             return False
         size = training.description.interface.bounds.sent_size
         actions = np.random.default_rng(0).uniform(0, 1, (FINGERPRINT_STEPS, size))
+        replay = partial(replayed, simulators, 0, list(actions.astype(np.float32)))
         try:
-            table = replayed(simulators, 0, list(actions.astype(np.float32)))
+            table = replay()
+            if opened.source.residual and not np.array_equal(table, replay()):
+                return False  # The baseline is random.
         except NotFinite:  # The run will say where.
             return False
         table = table[:, -FINGERPRINT_NUMBERS:]

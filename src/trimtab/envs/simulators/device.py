@@ -2,6 +2,7 @@
 
 import pickle
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from trimtab.core.references import blame
 from trimtab.core.types import Array, Tree
 from trimtab.envs import masks
 from trimtab.envs.simulators.base import Description, Outcome, Simulators, look_up, success_key
+from trimtab.envs.simulators.device_baselines import DeviceBaselines
+from trimtab.policy.baseline import Baseline
 
 MOST_AT_ONCE = 1024
 
@@ -26,20 +29,20 @@ class DeviceEnv(ABC):
     max_episode_steps: int | None = None
     reward_threshold: float | None = None
     _action_repeat = 1
-    """The default for that setting."""
+    """The default of the setting `action_repeat`."""
     _shares_buffers = False
     """Whether parts of its state belong to a whole batch, so that batches cannot be nested."""
 
     @abstractmethod
     def reset(self, key: Array) -> tuple[Tree, Any]:
-        """Returns (state, observation)."""
+        """Return (state, observation)."""
 
     @abstractmethod
     def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, Any, Array, Array, Any]:
-        """Returns (state, observation, reward, terminated, info)."""
+        """Return (state, observation, reward, terminated, info)."""
 
     def _where(self, chosen: Array, new: Tree, old: Tree) -> Tree:
-        """For one environment, and any tree that holds its state."""
+        """Return `new` if chosen, or else `old`. Both are trees with one environment's state."""
         return jax.tree.map(lambda new, old: jnp.where(chosen, new, old), new, old)
 
 
@@ -48,6 +51,8 @@ class EpisodeState(NamedTuple):
     key: Array
     """The data of a JAX key."""
     elapsed: Array
+    raw: Array | None
+    """The latest observation, flattened, if a baseline needs it."""
 
 
 @dataclass(frozen=True)
@@ -57,36 +62,34 @@ class DeviceBatch:
     env: DeviceEnv
     description: Description
     time_limit: int | None
+    make_baselines: Callable[[int], list[Baseline]] | None = None
+    """Makes copies of the baseline, if readings must bring its action. Frames here lack that."""
+
+    def baselines(self, count: int) -> DeviceBaselines | None:
+        return self.make_baselines and DeviceBaselines(self.make_baselines(count), self.description)
 
     def reset(self, keys: Array) -> tuple[EpisodeState, Array]:
-        """Key data [E, 2] -> new episodes and their first frames [E, F]."""
+        """Start episodes from key data [E, 2], and return them with their first frames [E, F]."""
         return self._traced("reset", self._reset, keys)
 
     def step(self, episodes: EpisodeState, actions: Array) -> tuple[EpisodeState, Outcome]:
         return self._traced("step", self._step, episodes, actions)
 
     def select(self, chosen: Array, new: Tree, old: Tree) -> Tree:
-        """`new` for the environments that are chosen [E], and `old` for the rest."""
+        """Return `new` for the environments that are chosen [E], and `old` for the rest."""
         return jax.vmap(self.env._where)(chosen, new, old)
 
     def _traced(self, name: str, function: Any, *arguments: Any) -> Any:
-        before = _hidden_state(self.env)
         try:
-            result = jax.vmap(function)(*arguments)
+            return jax.vmap(function)(*arguments)
         except Exception as error:
             cause = error if isinstance(error, TrimtabError) else blame(error)
             raise UsageError(f"{name}() of the device environment failed: {cause}") from error
-        for key, value in _hidden_state(self.env).items():
-            if before.get(key, value) != value:
-                raise UsageError(
-                    f"{name}() changes {key}, but runs only once, to be compiled. Keep what "
-                    "changes in the state, and draw random numbers from the key."
-                )
-        return result
 
     def _reset(self, data: Array) -> tuple[EpisodeState, Array]:
-        state, observation = self.env.reset(jax.random.fold_in(as_key(data), 0))
-        return EpisodeState(_firm(state), data, jnp.zeros((), jnp.int32)), self._encode(observation)
+        state, observation = call_pure(self.env, "reset", jax.random.fold_in(as_key(data), 0))
+        frame, raw = self._encode(observation)
+        return EpisodeState(_firm(state), data, jnp.zeros((), jnp.int32), raw), frame
 
     def _step(self, episode: EpisodeState, unit: Array) -> tuple[EpisodeState, Outcome]:
         action = self.description.interface.bounds.decode(unit)
@@ -105,7 +108,8 @@ class DeviceBatch:
     def _physical_step(self, episode: EpisodeState, action: Array) -> tuple[EpisodeState, Outcome]:
         elapsed = episode.elapsed + 1
         key = jax.random.fold_in(as_key(episode.key), elapsed)
-        state, observation, reward, terminated, info = self.env.step(episode.state, action, key)
+        result = call_pure(self.env, "step", episode.state, action, key)
+        state, observation, reward, terminated, info = result
         state = _firm(state)
         if (kept := _layout(episode.state)) != (changed := _layout(state)):
             raise UsageError(f"the state must keep its form, but went from {kept} to {changed}")
@@ -115,26 +119,30 @@ class DeviceBatch:
         if self.description.refuses_masks:
             masks.require_none_in_info(info)
         numbers = [look_up(info, key) for key in (success_key(info), *self.description.info_keys)]
+        frame, raw = self._encode(observation)
         outcome = Outcome(
-            self._encode(observation),
+            frame,
             _scalar(reward, np.float32),
             _scalar(terminated, bool),
             _scalar(self.time_limit is not None and elapsed >= self.time_limit, bool),
             jnp.stack([_scalar(number, np.float32) for number in numbers]),
         )
-        return EpisodeState(state, episode.key, elapsed), outcome
+        return EpisodeState(state, episode.key, elapsed, raw), outcome
 
-    def _encode(self, observation: Any) -> Array:
-        parts = []
+    def _encode(self, observation: Any) -> tuple[Array, Array | None]:
+        """Return an observation's frame [F], and its `EpisodeState.raw`."""
+        parts, raw = [], []
         for field in self.description.interface.fields:
             value = jnp.asarray(field.find(observation))
             if value.squeeze().shape != tuple(length for length in field.shape if length != 1):
                 raise UsageError(f"{field.name} should have shape {field.shape}, got {value.shape}")
+            raw.append(value.ravel().astype(np.float32))
             if field.camera:
                 value = field.camera(value.reshape(field.shape))
             flat = value.ravel()
             parts.append(field.one_hot(flat) if field.choices else field.from_origin(flat))
-        return jnp.concatenate(parts, dtype=np.float32)
+        frame = jnp.concatenate(parts, dtype=np.float32)
+        return frame, jnp.concatenate(raw) if self.make_baselines else None
 
 
 class DeviceSimulators:
@@ -148,6 +156,7 @@ class DeviceSimulators:
         self.description = batch.description
         self.count = count
         self._episodes: Tree = None
+        self._baselines = batch.baselines(count)
         self._reset = jax.jit(batch.reset)
         self._step = jax.jit(batch.step)
         self._select = jax.jit(batch.select)
@@ -156,10 +165,11 @@ class DeviceSimulators:
         keys = np.zeros((self.count, 2), np.uint32)
         keys[indices, 0] = seeds
         episodes, frames = self._reset(keys)
+        chosen = np.isin(range(self.count), indices)
         if self._episodes is not None and len(indices) < self.count:
-            episodes = self._select(np.isin(range(self.count), indices), episodes, self._episodes)
+            episodes = self._select(chosen, episodes, self._episodes)
         self._episodes = episodes
-        return np.asarray(frames)[indices]
+        return self._readings(np.asarray(frames), chosen)[indices]
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
         episodes, outcome = self._step(self._episodes, actions)
@@ -171,14 +181,32 @@ class DeviceSimulators:
         for name, values in ("observation", on_host.frame), ("reward", on_host.reward[:, None]):
             for index in np.flatnonzero(running & ~np.isfinite(values).all(1)):
                 raise NotFinite(f"step() of environment {index}: {name} is not finite")
-        return on_host
+        return on_host._replace(frame=self._readings(on_host.frame, running))
 
     def close(self) -> None:
         self._episodes = None
 
+    def _readings(self, frames: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        if not self._baselines:
+            return frames
+        actions = self._baselines.actions(chosen, self._episodes.elapsed, self._episodes.raw)
+        return np.hstack([frames, actions])
+
+
+def call_pure(env: DeviceEnv, method: str, *arguments: Any) -> Any:
+    """Call `reset` or `step`, and raise a UsageError if that has a side effect."""
+    before, result = _hidden_state(env), getattr(env, method)(*arguments)
+    for key, value in _hidden_state(env).items():
+        if before.get(key, value) != value:
+            raise UsageError(
+                f"it changes {key}, but runs only once, to be compiled. Keep what changes in the "
+                "state, and draw random numbers from the key."
+            )
+    return result
+
 
 def _hidden_state(env: DeviceEnv) -> dict[str, Any]:
-    """What a function that is not pure most often changes."""
+    """Return what a function that is not pure most often changes."""
     counters = {f"self.{k}": v for k, v in vars(env).items() if isinstance(v, int)}
     return counters | {"numpy.random": pickle.dumps(np.random.get_state())}
 
@@ -188,7 +216,7 @@ def _scalar(value: Any, dtype: type) -> Array:
 
 
 def _firm(state: Tree) -> Tree:
-    """Python numbers as arrays of a settled type, so that each step has the same signature."""
+    """Turn Python numbers into arrays of a fixed type, so that every step has one signature."""
     arrays = jax.tree.map(jnp.asarray, state)
     return jax.tree.map(lambda x: jnp.array(x, x.dtype) if jax.typeof(x).weak_type else x, arrays)
 
@@ -198,7 +226,7 @@ def _layout(state: Tree) -> list[str]:
 
 
 def widened(simulators: Simulators, episodes: int) -> Simulators:
-    """A device environment plays all episodes at once. Any other stays as it is."""
+    """Return simulators that play these episodes at once if they are in JAX, or else the same."""
     if isinstance(simulators, DeviceSimulators):
         return DeviceSimulators(simulators.batch, min(episodes, MOST_AT_ONCE))
     return simulators

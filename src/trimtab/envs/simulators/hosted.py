@@ -1,4 +1,7 @@
-"""An environment in JAX behind Gymnasium's calls, for what needs its observations in Python."""
+"""An environment in JAX behind Gymnasium's calls, for a policy with stages in the host loop.
+
+Its keys are not those of `DeviceSimulators`. Stored runs need them to replay their episodes.
+"""
 
 from typing import Any
 

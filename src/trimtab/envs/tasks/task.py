@@ -26,11 +26,11 @@ class Task(ABC):
 
     @abstractmethod
     def advance(self, state: Array, action: Array) -> tuple[Array, Array, Array]:
-        """The next state, the reward, and whether the episode has terminated."""
+        """Return the next state, the reward, and whether the episode has terminated."""
 
     @abstractmethod
     def draw(self, state: np.ndarray) -> list[Stroke]:
-        """A picture within [-1, 1]², with y upward."""
+        """Return a picture within [-1, 1]², with y upward."""
 
     def observe(self, state: Array) -> Array:
         return state
@@ -39,7 +39,7 @@ class Task(ABC):
         return {}
 
     def start(self, uniform: Array) -> Array:
-        """The first state, from numbers uniform in [0, 1)."""
+        """Return the first state, from numbers uniform in [0, 1)."""
         return (2 * uniform - 1) * np.array(self.start_range, np.float32)
 
     def spaces(self) -> tuple[spaces.Box, spaces.Box]:
