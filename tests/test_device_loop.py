@@ -135,7 +135,8 @@ class Integrating:
 
 
 CONTROL = {"baseline": Integrating, "residual": True, "rate_limit": [0.5], "smoothness": 1}
-CONTROL |= {"stack": 2, "limits": ["observation[0] < 0.8"], "envs": 2, "randomize": {"gain": [0.1, 0.5]}}
+CONTROL |= {"stack": 2, "limits": ["observation[0] < 0.8"], "envs": 2}
+CONTROL |= {"randomize": {"gain": [0.1, 0.5]}}
 
 
 def assert_rows_follow_the_numpy_chain(run, baseline=None):

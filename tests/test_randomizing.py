@@ -129,9 +129,10 @@ class Counting(Geared):
         (limited, "gear as a traced array"),
         (cache(lambda gear: Geared(gear)), "gear as a traced array"),
         (lambda gear, kept={}: kept.setdefault(0, Geared(gear)), "gear, but neither"),
+        (lambda gear: type("Broken", (Geared,), {"step": None})(gear), "^The device environment"),
         (Counting, r"changes self\.calls"),
     ],
-    ids=["float", "shape", "index", "time limit", "cache", "singleton", "counter"],
+    ids=["float", "shape", "index", "time limit", "cache", "singleton", "broken", "counter"],
 )
 def test_a_draw_that_cannot_reach_an_environment_in_jax_is_refused(env, message):
     with pytest.raises(UsageError, match=message):

@@ -147,7 +147,7 @@ class RandomizedOnDevice(DeviceEnv):
         state, observation = call_pure(self._made(drawn), "reset", key)
         return (drawn, state), observation
 
-    def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, Any, Array, Array, Any]:
+    def step(self, state: Tree, action: Array, key: Array) -> Any:
         drawn, inner = state
         inner, *results = call_pure(self._made(drawn), "step", inner, action, key)
         return (drawn, inner), *results
@@ -172,6 +172,10 @@ class RandomizedOnDevice(DeviceEnv):
         try:
             program = jax.make_jaxpr(first_step)(*arguments).jaxpr
         except Exception as error:
+            try:  # The draw is to blame only if a plain number works.
+                jax.eval_shape(partial(first_step, drawn[name]), *arguments[1:])
+            except Exception as other:
+                raise UsageError(f"The device environment failed: {blame(other)}") from other
             cause = blame(error.__cause__ or error).partition("\n")[0]  # JAX's own text is long.
             raise UsageError(
                 f"randomize makes an environment in JAX with {name} as a traced array, which "

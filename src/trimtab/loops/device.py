@@ -190,7 +190,7 @@ class DeviceLoop:
     def _explain(self, fault: np.ndarray) -> str | None:
         tick, env, field = fault.tolist()
         if tick < 0:
-            return self._baselines and self._baselines.error
+            return self._baselines.error if self._baselines else None
         step = tick * self._agent.spec.envs + env + 1
         return f"At step {step:,}, the {FIELDS[field]} of environment {env} is not finite"
 

@@ -31,7 +31,7 @@ class DeviceBaselines:
     def actions(self, chosen: Array, elapsed: Array, raw: Array) -> np.ndarray:
         """Return actions [E, A] for the chosen [E] environments, with zeros for the rest."""
         actions, elapsed, raw = np.zeros(self._shape, np.float32), np.array(elapsed), np.array(raw)
-        for index in np.flatnonzero(np.asarray(chosen) & np.isfinite(raw).all(1)):
+        for index in np.flatnonzero(np.asarray(chosen) & np.isfinite(raw).all(1)).tolist():
             actions[index] = self._action(index, raw[index].copy(), not elapsed[index])
         return actions
 
