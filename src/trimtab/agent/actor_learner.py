@@ -163,8 +163,8 @@ class ActorLearner:
         for explorer, own, draws in zip(self.explorers, carry, plan.draws, strict=True):
             action, own = explorer.act(action, own, draws, t, position)
             carried.append(own)
-        if self.explorers and self.spec.choices:
-            action = self._groups.hardened(action)
+        if (self.explorers and self.spec.choices) or self.spec.mask is not None:
+            action = self._groups.hardened(action, self.spec.mask_in(seen))
         # A critic must see the action that was applied; a policy gradient, the one that was drawn.
         if not self.learner.on_policy:
             action = clip(action, 1)

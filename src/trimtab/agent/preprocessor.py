@@ -14,7 +14,7 @@ from trimtab.agent.observation_statistics import ObservationStatistics
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Learner
-from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights
+from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, namespace
 from trimtab.nets.layers import Standardize
 from trimtab.nets.network import value_network
 from trimtab.nets.vision import Encoder
@@ -76,7 +76,7 @@ class Preprocessor:
         """Those that `layers` read."""
         weights = dict(preprocessing.encoder.weights) if self.encoder else {}
         if self._standardize in self.layers:
-            statistics = preprocessing.moments.mean, preprocessing.moments.scale
+            statistics = self._statistics(preprocessing.moments)
             weights |= self._standardize.weights(*map(self.layout.public, statistics))
         return weights
 
@@ -146,6 +146,14 @@ class Preprocessor:
     def _standardize(self) -> Standardize:
         return Standardize("observation", self.observation_clip)
 
+    def _statistics(self, moments: Tree) -> tuple[Array, Array]:
+        """Return the mean and the scale. An action mask stays raw, as learners read it there."""
+        layout, mean, scale = self.layout, moments.mean, moments.scale
+        if not layout.mask:
+            return mean, scale
+        is_mask = np.tile(np.isin(range(layout.all_numbers), layout.mask), layout.stack)
+        return namespace(mean).where(is_mask, 0, mean), namespace(scale).where(is_mask, 1, scale)
+
     def _viewed(
         self, preprocessing: PreprocessorState, rows: Tree, features: Tree, successors: Tree
     ) -> Tree:
@@ -153,8 +161,7 @@ class Preprocessor:
 
         def view(numbers: Array, features: Tree) -> Array:
             if preprocessing.moments:
-                moments = preprocessing.moments
-                statistics = self._standardize.weights(moments.mean, moments.scale)
+                statistics = self._standardize.weights(*self._statistics(preprocessing.moments))
                 numbers = self._standardize(statistics, numbers)
             parts = [self.layout.public(numbers), *features[:1]]
             if self.layout.privileged:

@@ -21,12 +21,12 @@ Metrics: TypeAlias = dict[str, Array]
 
 
 def namespace(array: Array) -> Any:
-    """`numpy` or `jax.numpy`, whichever the array belongs to."""
+    """Return `numpy` or `jax.numpy`, whichever the array belongs to."""
     return np if type(array) is np.ndarray else array.__array_namespace__()
 
 
 def clip(array: Array, limit: Array) -> Array:
-    """Clips to ±limit. On the small arrays of one step this is thrice as fast as `numpy.clip`."""
+    """Clip to ±limit. On the small arrays of one step this is thrice as fast as `numpy.clip`."""
     xp = namespace(array)
     return xp.minimum(xp.maximum(array, -limit), limit)
 
@@ -46,11 +46,19 @@ class Spec:
     """The shape of a row's reward and flags: [N] where one learner serves N agents."""
     choices: tuple[int, ...] = ()
     """The options of each discrete choice. An action ends on a 1 or a 0 for each option."""
+    mask: int | None = None
+    """The column at which a learner's observation has the action mask, if the task has one."""
 
     @property
     def numbers(self) -> int:
-        """The continuous ones of an action."""
+        """How many numbers of an action are continuous."""
         return self.actions - sum(self.choices)
+
+    def mask_in(self, observation: Array) -> Array:
+        """Return the action mask [..., N] in a learner's observation, or None if it has none."""
+        if self.mask is None:
+            return None
+        return observation[..., self.mask : self.mask + sum(self.choices)]
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,7 @@ class Job:
     envs: int
     device_loop: bool
     picture_side: int = 0
-    """The shortest of any picture in the observation, or 0 if there is none."""
+    """The shortest side of any picture in the observation, or 0 if there is none."""
     time_limit: int | None = None
     is_plain: bool = True
     """Whether one agent learns from states, and without hindsight."""
@@ -146,7 +154,7 @@ class Batch(NamedTuple):
     pictures: Tree = ()
     """[B, 2, stack, P] as replay gives them. A learner gets their features instead."""
     raw_next_observation: Array = ()
-    """Its numbers as the environment gave them."""
+    """The numbers of the next observation, as the environment gave them."""
     units: Units = Units()
     has_terminated: Array = True
     """Whether any episode of the run may have ended by termination."""

@@ -1,6 +1,7 @@
 """The settings of an environment, and how its spaces and limits are read under them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -17,10 +18,12 @@ from trimtab.envs.pixels import Pixels
 from trimtab.envs.plants.plant import Plant
 from trimtab.envs.simulators.base import Description, Meter
 from trimtab.envs.simulators.device import DeviceEnv
+from trimtab.envs.simulators.hosted import Hosted
 from trimtab.envs.simulators.vector import require_not_batched
 from trimtab.envs.spaces import ActionTable, action_set, observation_fields
 from trimtab.envs.wrappers import changing_wrappers, time_limit
 from trimtab.spaces.interface import MOST_OBSERVED, Interface
+from trimtab.spaces.observations import ABSENT
 
 
 @dataclass(frozen=True)
@@ -102,17 +105,28 @@ class EnvSettings(ControlTask):
     action_table: ActionTable | None = None
     lockstep: str | None = None
     reading: Interface | None = None
-    """Its fields say which arrays are pictures, and what origins numbers have."""
+    """An interface whose fields settle the pictures, the origins of numbers and any mask."""
     meter: Meter = field(default_factory=Meter, compare=False, repr=False)
     refuses_masks: bool = False
-    """True for a new run. A stored one goes on as it began."""
+    """Whether a mask that is not obeyed is an error. A stored run goes on as it began."""
+    resets_for_masks: bool = False
+    """Whether `describe` resets the environment, to see if its `info` has an action mask."""
 
     def describe(self, env: Any) -> Description:
         description = self._describe(env)
-        if not (self.refuses_masks and masks.is_maskable(description.interface)):
-            return description
-        masks.require_no_method(env)
-        return replace(description, refuses_masks=not masks.is_only_a_hint(env))
+        refuses = self.refuses_masks and masks.is_maskable(description.interface)
+        return replace(description, refuses_masks=refuses and not description.interface.mask)
+
+    def _gives_mask(self, env: Any, agent: str | int | None, info: Mapping[Any, Any]) -> bool:
+        """Return whether a mask comes beside the observation, judging by a first `info`."""
+        if masks.has_method(env):
+            return True
+        if agent is None:
+            return masks.in_info(info) is not ABSENT
+        found = masks.by_agent(env, info)
+        # An agent that joins later is taken to be like those that are there.
+        own = [found[agent]] if agent in found else found.values()
+        return any(mask is not ABSENT for mask in own)
 
     def _describe(self, env: Any) -> Description:
         if is_team(env):
@@ -130,7 +144,9 @@ class EnvSettings(ControlTask):
         if isinstance(env, DeviceEnv | VectorEnv) and self.pixels.render != "none":
             raise UsageError("pixels.render needs single environments that run in Python.")
         observed = self.observation_spaces(env)[None]
-        interface = self.interface(observed, getattr(env, f"{prefix}action_space"))
+        interface = self.interface(
+            observed, getattr(env, f"{prefix}action_space"), env=env, info=self._first_info(env)
+        )
         if isinstance(env, DeviceEnv):
             limit, threshold = self.max_episode_steps or env.max_episode_steps, env.reward_threshold
         else:
@@ -146,7 +162,7 @@ class EnvSettings(ControlTask):
         return self.with_signals(replace(plain, observation_space=observed), env)
 
     def observation_spaces(self, env: Any) -> dict[Any, Any]:
-        """By agent, or under None for the only one."""
+        """Return the observation spaces by agent, or under None for the only one."""
         if is_team(env):
             return {name: pair[0] for name, pair in adapted(env).spaces.items()}
         is_vector = isinstance(env, VectorEnv)
@@ -155,16 +171,25 @@ class EnvSettings(ControlTask):
     def _describe_team(self, adapter: TeamAdapter) -> Description:
         if self.pixels.render != "none":
             raise UsageError("pixels.render does not apply to several agents, who would see alike.")
-        each = {}
+        each, env = {}, getattr(adapter, "env", None)
+        info = self._first_info(env)
         for name, spaces in adapter.spaces.items():
             try:
-                each[name] = self.interface(*spaces, agent=name)
+                each[name] = self.interface(*spaces, agent=name, env=env, info=info)
             except UsageError as error:
                 raise UsageError(f"{name}: {error}") from None
         limit = self.max_episode_steps and math.ceil(self.max_episode_steps / self.action_repeat)
         return Description(self.team.interface(each), limit, None, self.log_info, self.lockstep)
 
-    def interface(self, observed: Any, acted: Any, agent: str | int | None = None) -> Interface:
+    def interface(
+        self,
+        observed: Any,
+        acted: Any,
+        agent: str | int | None = None,
+        env: Any = None,
+        info: Mapping[Any, Any] = {},
+    ) -> Interface:
+        """Return one agent's interface. `env` and its first `info` may show an action mask."""
         team = self.reading.team if self.reading else ()
         members = {member.name: member.interface for member in team}
         like = self.reading if agent is None else members.get(agent)
@@ -175,9 +200,16 @@ class EnvSettings(ControlTask):
         # A picture is judged once the preset has shrunk it.
         if self.stack * interface.layout.all_numbers > MOST_OBSERVED:
             raise UsageError(f"The stacked observations are limited to {MOST_OBSERVED:,} numbers.")
-        if self.refuses_masks:
-            masks.require_none_observed(interface)
+        is_new = self.refuses_masks or (interface.choices and not like)
+        if (is_new and masks.is_maskable(interface)) or (like and like.mask):
+            is_beside = bool(like and like.mask_is_beside) or self._gives_mask(env, agent, info)
+            interface = masks.with_mask(interface, is_beside)
         return self.staged(interface)
+
+    def _first_info(self, env: Any) -> Any:
+        if not self.resets_for_masks:
+            return {}
+        return masks.first_info(Hosted(env) if isinstance(env, DeviceEnv) else env)
 
     def _refuse(self, kind: str, *names: str, fix: str = " Build it into the environment.") -> None:
         for name in names:

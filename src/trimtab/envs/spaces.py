@@ -19,16 +19,16 @@ from trimtab.spaces.observations import Field
 UNBOUNDED = 1e10
 """Simulators write this, or more, for "no limit"."""
 MOST_ONE_HOT = 100
-"""Discrete actions that can do without embeddings."""
+"""The most discrete actions that can do without embeddings."""
 _DISCRETE = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
 def observation_fields(
     space: Any, pixels: Pixels, privileged: Sequence[str], known: Sequence[Field] = ()
 ) -> tuple[Field, ...]:
-    """The arrays in an observation, in the order of a `Layout` and else by their sorted keys.
+    """Return the arrays in an observation, in the order of a `Layout` and else by sorted keys.
 
-    One that is among the `known` keeps its origin, and stays a picture or numbers.
+    An array that is among the `known` keeps its origin, and stays a picture or numbers.
     """
     by_place = {(field.path, field.shape): field for field in known if not field.choices}
     fields = [
@@ -50,11 +50,11 @@ class ActionTable(NamedTuple):
     rows: np.ndarray | None
     file: str
     setting: str | None = None
-    """The one that named the file, where that is known."""
+    """The setting that named the file, where that is known."""
     others: tuple[np.ndarray, ...] = ()
     """Further ways to read the file, among which the space may decide."""
     doubt: str = ""
-    """What to say if it does not, unless the first is then to be taken."""
+    """The error to give if the space fits several readings. If empty, the first is taken."""
     notices: Mapping[tuple[int, ...], str] = {}
     """What was understood of the file, by the shape of each reading."""
 
@@ -152,10 +152,10 @@ def _allowed(space: Any, table: ActionTable) -> Choices:
 
 
 def declared_range(space: Any, fields: Sequence[Field]) -> np.ndarray:
-    """[2, F] the lowest and the highest value that the space allows for each number of a frame."""
+    """Return the lowest and highest value [2, F] that the space allows for each number."""
     parts = []
     for field in fields:
-        part = functools.reduce(operator.getitem, field.path, space)
+        part = None if field.mask else functools.reduce(operator.getitem, field.path, space)
         is_box = isinstance(part, spaces.Box) and not field.camera
         ends = (part.low.ravel(), part.high.ravel()) if is_box else ([-np.inf], [np.inf])
         parts.append(np.broadcast_to(np.array(ends, float), (2, field.size)))
@@ -165,7 +165,7 @@ def declared_range(space: Any, fields: Sequence[Field]) -> np.ndarray:
 def action_bounds(
     space: Any, low: tuple[float, ...] | None = None, high: tuple[float, ...] | None = None
 ) -> Bounds:
-    """The space's bounds, narrowed by the user's `low` and `high`."""
+    """Return the space's bounds, narrowed by the user's `low` and `high`."""
     if isinstance(space, _DISCRETE):
         raise UsageError(f"The actions are {space}, which auto, sac and ppo take.")
     if not isinstance(space, spaces.Box) or space.dtype is None or space.dtype.kind not in "fiu":

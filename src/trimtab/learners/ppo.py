@@ -59,7 +59,7 @@ class PPOState(NamedTuple):
     actor: Trainable
     critic: Trainable
     discounted_return: Array
-    """[E] of each episode so far. Rewards are divided by its deviation."""
+    """[E] the return of each episode so far. Rewards are divided by its deviation."""
     return_moments: Moments
 
 
@@ -162,7 +162,7 @@ class PPO(Learner):
         }
 
     def critic_loss(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
-        """The loss, and the errors [B]."""
+        """Return the loss and the errors [B]."""
         errors = self.value(weights, batch.observation) - batch.extras[2]
         return (errors**2).mean(), errors
 
@@ -173,7 +173,8 @@ class PPO(Learner):
     def distribution(self, weights: Weights, observation: Array) -> Gaussian | Hybrid:
         *body, last = self.policy
         if isinstance(last, Choose):
-            return Hybrid(last, forward(body, weights, observation), weights["log_std"])
+            outputs, mask = forward(body, weights, observation), self.spec.mask_in(observation)
+            return Hybrid(last, outputs, weights["log_std"], mask)
         return Gaussian(forward(self.policy, weights, observation), weights["log_std"])
 
     def _normalize(self, state: PPOState, block: Transition) -> tuple[PPOState, Array]:

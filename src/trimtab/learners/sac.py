@@ -22,12 +22,12 @@ from trimtab.learners.presets import (
 )
 from trimtab.nets.critic import Critic
 from trimtab.nets.distributions import LOG_STD_RANGE, Gaussian, Squashed
-from trimtab.nets.hybrid import Choose, Hybrid, with_gumbel
+from trimtab.nets.hybrid import Choose, Hybrid, even_chances, with_gumbel
 from trimtab.nets.layers import Activation, Dense, forward_heads, init_layers
 from trimtab.nets.network import Network, Trainable, soft_update
 
 CHOICE_ENTROPY = 0.3
-"""The target for discrete choices, as a share of the most that they can have."""
+"""The target entropy of discrete choices, as a share of the most that they can have."""
 
 
 class SACState(NamedTuple):
@@ -36,7 +36,7 @@ class SACState(NamedTuple):
     target_critics: Tree
     log_temperature: Trainable
     actor_metrics: Tree = ()
-    """Its loss and entropy, kept for the log where it does not learn on every update."""
+    """The actor's loss and entropy, kept for the log if it does not learn on every update."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class SAC(Imitating):
 
     @cached_property
     def entropy_target(self) -> Array:
-        """With choices [2]: they have a temperature of their own, as their entropy is bounded."""
+        """The entropy to keep. Choices add a second one, as their own entropy is bounded."""
         own = self.target_entropy * self.spec.numbers
         most = np.log(self.spec.choices).sum()
         return np.array([own, CHOICE_ENTROPY * most], np.float32) if self.choose else own
@@ -142,14 +142,14 @@ class SAC(Imitating):
     def distribution(self, weights: Weights, observation: Array) -> Squashed | Hybrid:
         mean, log_std = forward_heads(self.actor.layers, self.heads, weights, observation)
         log_std = namespace(mean).clip(log_std, *LOG_STD_RANGE)
-        return (
-            Hybrid(self.choose, mean, log_std) if self.choose else Squashed(Gaussian(mean, log_std))
-        )
+        if self.choose:
+            return Hybrid(self.choose, mean, log_std, self.spec.mask_in(observation))
+        return Squashed(Gaussian(mean, log_std))
 
     def actor_loss(
         self, weights: Weights, state: SACState, batch: Batch, noise: Array, clock: Clock
     ) -> tuple[Array, Array]:
-        """The loss, and the entropy."""
+        """Return the loss and the entropy."""
         policy = self.distribution(weights, batch.observation)
         if isinstance(policy, Hybrid):
             return self._loss_over_options(policy, state, batch, noise)
@@ -164,11 +164,11 @@ class SAC(Imitating):
     def _update_actor_and_targets(
         self, state: SACState, batch: Batch, noise: Array, clock: Clock
     ) -> tuple[SACState, Array]:
-        """The new state, and the actor's loss and entropy [2]."""
+        """Return the new state, and the actor's loss and entropy [2]."""
         differentiated = jax.value_and_grad(self.actor_loss, has_aux=True)
         (loss, entropy), gradient = differentiated(state.actor.weights, state, batch, noise, clock)
         # The gradient of -log α·(log π + target entropy) with respect to log α.
-        surplus = entropy - self.entropy_target
+        surplus = entropy - self._entropy_target_for(batch)
         cooling, critics = self.temperature_optimizer, state.critics.weights
         state = state._replace(
             actor=self.actor.descend(state.actor, gradient, clock.progress),
@@ -177,10 +177,17 @@ class SAC(Imitating):
         )
         return state, jnp.stack([loss, entropy.sum()])
 
+    def _entropy_target_for(self, batch: Batch) -> Array:
+        """Count only allowed options, or the temperature would chase an entropy out of reach."""
+        if not self.choose or (mask := self.spec.mask_in(batch.observation)) is None:
+            return self.entropy_target
+        most = jax.scipy.special.entr(even_chances(self.choose.groups, mask)).sum(-1).mean()
+        return jnp.stack([self.entropy_target[0], CHOICE_ENTROPY * most])
+
     def _loss_over_options(
         self, policy: Hybrid, state: SACState, batch: Batch, noise: Array
     ) -> tuple[Array, Array]:
-        """No gradient passes through a draw of a choice, so the critics rate every option."""
+        """Have the critics rate every option, as no gradient passes through a drawn choice."""
         actions, log_pi = policy.each_option(noise)
         observations = jnp.tile(batch.observation, (len(actions), 1))
         rated = actions.reshape((len(observations), -1))

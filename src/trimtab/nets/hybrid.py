@@ -35,8 +35,8 @@ class Choose:
     def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
         return {}, self.numbers + self.groups.size
 
-    def __call__(self, weights: Weights, x: Array) -> Array:
-        xp, chosen = namespace(x), self.groups.hardened(self.scores(x))
+    def __call__(self, weights: Weights, x: Array, mask: Array = None) -> Array:
+        xp, chosen = namespace(x), self.groups.hardened(self.scores(x), mask)
         if not self.numbers:
             return chosen
         means = self.means(x, chosen)
@@ -46,13 +46,13 @@ class Choose:
         return x[..., : self.groups.size]
 
     def means(self, x: Array, chosen: Array) -> Array:
-        """[..., C] the mean of the shares of the `chosen` options [..., N]."""
+        """Return the mean [..., C] of the shares of the `chosen` options [..., N]."""
         shares = x[..., self.groups.size :].reshape((*x.shape[:-1], self.groups.size, self.numbers))
         return (chosen[..., None] * shares).sum(-2) / len(self.counts)
 
 
 def with_gumbel(noise: Array, spec: Spec) -> Array:
-    """Standard normal noise [..., A], whose entries for options become standard Gumbel."""
+    """Turn the entries for options in standard normal noise [..., A] into Gumbel noise."""
     if not spec.choices:
         return noise
     numbers, options = jnp.split(noise, [spec.numbers], axis=-1)
@@ -68,9 +68,11 @@ class Hybrid:
     """What the layer takes."""
     log_std: Array
     """[..., C], or longer."""
+    mask: Array = None
+    """[..., N] the action mask, if any. A forbidden option has a chance of exactly 0."""
 
     def sample(self, noise: Array) -> Array:
-        """From the noise [..., A] of `with_gumbel`. It runs on NumPy arrays too."""
+        """Turn the noise [..., A] of `with_gumbel` into an action, in NumPy or in JAX."""
         chosen = self._chosen(noise)
         if not self.layer.numbers:
             return chosen
@@ -78,32 +80,35 @@ class Hybrid:
         return namespace(noise).concatenate([numbers, chosen], axis=-1)
 
     def sample_and_log_density(self, noise: Array) -> tuple[Array, Array]:
-        """The log densities [..., 2] are of the continuous part, and of the choices."""
+        """Return an action, and the log densities [..., 2] of its numbers and its choices."""
         return self._completed(self._chosen(noise), noise)
 
     def each_option(self, noise: Array) -> tuple[Array, Array]:
-        """Samples [N, B, A] that each take one option for sure, and log densities [N, B, 2]."""
+        """Return samples [N, B, A] that each force one option, and log densities [N, B, 2]."""
         forced = np.eye(self.layer.groups.size, dtype=np.float32)[:, None]
         return self._completed(jnp.where(self._rivals[:, None], forced, self._chosen(noise)), noise)
 
     def expected(self, losses: Array) -> Array:
-        """The expectation [B] of the losses [N, B] of `each_option`.
+        """Return the expectation [B] of the losses [N, B] of `each_option`.
 
-        Its slope trains the continuous part for all options alike, or a rare one would stay poor.
+        The gradient trains the numbers of all allowed options alike, or a rare one would stay poor.
         """
         groups, chances = self.layer.groups, jnp.exp(self.log_chances)
         by_chance = (chances * jax.lax.stop_gradient(losses.T)).sum(-1)
-        alike = losses.T @ (1 / np.array(groups.counts, np.float32))[groups.group]
+        if self.mask is None:
+            alike = losses.T @ (1 / np.array(groups.counts, np.float32))[groups.group]
+        else:
+            alike = (losses.T * even_chances(groups, self.mask)).sum(-1)
         loss = by_chance + alike / len(groups.counts)
         return loss + jax.lax.stop_gradient(by_chance / len(groups.counts) - loss)
 
     def log_density(self, action: Array) -> Array:
-        """Of an action whose continuous part is not squashed."""
+        """Return the log density of an action whose continuous part is not squashed."""
         numbers, chosen = jnp.split(action, [self.layer.numbers], axis=-1)
         return self._gaussian(chosen).log_density(numbers) + (chosen * self.log_chances).sum(-1)
 
     def entropy(self) -> Array:
-        """The mean over rows, if the deviation is the same for all."""
+        """Return the mean entropy of the rows, which must share one deviation."""
         return self._gaussian(jnp.exp(self.log_chances)).entropy() + self.entropy_of_choices()
 
     def entropy_of_choices(self) -> Array:
@@ -111,8 +116,9 @@ class Hybrid:
 
     @cached_property
     def log_chances(self) -> Array:
-        """[..., N]"""
-        groups, scores = self.layer.groups, self.layer.scores(self.outputs)
+        """The log probability [..., N] of each option within its choice."""
+        groups = self.layer.groups
+        scores = groups.masked(self.layer.scores(self.outputs), self.mask)
         is_own = np.arange(groups.places.shape[1]) < np.array(groups.counts)[:, None]
         # No place is read twice, or the gradient would be a scatter that a GPU runs serially.
         beyond = groups.size + np.arange(is_own.size).reshape(is_own.shape)
@@ -127,7 +133,7 @@ class Hybrid:
 
     def _chosen(self, noise: Array) -> Array:
         scores = self.layer.scores(self.outputs) + noise[..., self.layer.numbers :]
-        return self.layer.groups.hardened(scores)
+        return self.layer.groups.hardened(scores, self.mask)
 
     def _gaussian(self, chosen: Array) -> Gaussian:
         log_std = self.log_std[..., : self.layer.numbers]
@@ -143,6 +149,13 @@ class Hybrid:
         return jnp.concatenate([numbers, chosen], -1), jnp.stack([log_density, log_chance], -1)
 
 
+def even_chances(groups: Groups, mask: Array) -> Array:
+    """Return each option's chance [..., N] if a choice is drawn evenly from its allowed ones."""
+    allowed = groups.allowed(mask).astype(np.float32)
+    members = np.eye(len(groups.counts), dtype=np.float32)[groups.group]
+    return allowed / (allowed @ members)[..., groups.group]
+
+
 def _gathered(x: Array, places: np.ndarray) -> Array:
-    """`x[..., places]` for distinct places. Those past the end give minus infinity."""
+    """Return `x[..., places]` for distinct places. Those past the end give minus infinity."""
     return jnp.asarray(x).at[..., places].get(mode="fill", fill_value=-np.inf, unique_indices=True)

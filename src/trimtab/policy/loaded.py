@@ -10,6 +10,7 @@ from trimtab.core.errors import RunError, TrimtabError, UsageError
 from trimtab.core.protocols import Layer, forward
 from trimtab.core.types import Array
 from trimtab.nets.chooser import Chooser
+from trimtab.nets.hybrid import Choose
 from trimtab.nets.layers import Standardize
 from trimtab.nets.vision import Vision
 from trimtab.policy.baseline import Baseline, flat_action
@@ -67,23 +68,30 @@ class Policy:
         return self.interface.takes_baseline
 
     def correcting(self, baseline: Any) -> "Policy":
-        """Gives a residual policy the controller that it was trained on."""
+        """Give a residual policy the controller that it was trained on."""
         if not self.is_residual:
             raise UsageError("baseline applies only to a policy that was trained with residual.")
         self._baseline = Baseline(baseline, self.interface.bounds)
         return self
 
-    def __call__(self, observation: Any, *, baseline_action: Any = None) -> Any:
-        """Return the noise-free action. `baseline_action` saves a residual asking its baseline."""
-        return self._act(observation, baseline_action, None)
+    def __call__(
+        self, observation: Any, *, baseline_action: Any = None, action_mask: Any = None
+    ) -> Any:
+        """Return the noise-free action. `baseline_action` saves a residual asking its baseline.
 
-    def sample(self, observation: Any, rng: np.random.Generator | None = None) -> Any:
+        `action_mask` is needed if the task has a mask that is not in its observation.
+        """
+        return self._act(observation, baseline_action, action_mask, None)
+
+    def sample(
+        self, observation: Any, rng: np.random.Generator | None = None, *, action_mask: Any = None
+    ) -> Any:
         """Draw an action from the distribution of SAC's or PPO's policy."""
         if not {"log_std", "log_std.weight"} & self.weights.keys():
             raise UsageError(
                 f"A policy of {self.about['algorithm']} has no distribution to sample."
             )
-        return self._act(observation, None, np.random.default_rng(rng))
+        return self._act(observation, None, action_mask, np.random.default_rng(rng))
 
     def step(
         self, state: State, reading: Array, rng: np.random.Generator | None = None
@@ -96,9 +104,12 @@ class Policy:
         action = self.chain.act(state, self.unit_actions(observation, rng))
         return action, self.chain.track(state, action)
 
-    def _act(self, observation: Any, baseline_action: Any, rng: np.random.Generator | None) -> Any:
+    def _act(
+        self, observation: Any, baseline_action: Any, mask: Any, rng: np.random.Generator | None
+    ) -> Any:
         try:
-            reading = self.interface.encode(observation)
+            reading = self.interface.encode(observation, mask=mask)
+            self.interface.require_options(reading)
             for field in self._far:
                 if getattr(field.find(observation), "dtype", None) == np.float32:
                     raise UsageError(
@@ -125,13 +136,14 @@ class Policy:
             )
         return self._baseline(observation)
 
-    def batch(self, observations: Any) -> Any:
-        """Many actions at once. Each array of the observations has a first axis of N."""
+    def batch(self, observations: Any, *, action_mask: Any = None) -> Any:
+        """Return N actions at once. Each array that is passed has a first axis of N."""
         interface = self.interface
         if interface.has_state:
             raise UsageError("This policy remembers earlier steps, so call it once for each.")
         try:
-            frames = interface.encode_many(observations)
+            frames = interface.encode_many(observations, action_mask)
+            interface.require_options(frames)
         except TrimtabError as error:
             raise UsageError(f"This policy cannot take the observations: {error}.") from None
         self._warn_of_new_values(frames)
@@ -147,7 +159,7 @@ class Policy:
             )
 
     def reset(self) -> None:
-        """Forgets the past, and resets any baseline. Call it when an episode starts."""
+        """Forget the past, and reset any baseline. Call it when an episode starts."""
         self._state = self.chain.start()
         if self._baseline:
             self._baseline.reset()
@@ -155,10 +167,16 @@ class Policy:
     def unit_actions(
         self, stacked: np.ndarray, rng: np.random.Generator | None = None
     ) -> np.ndarray:
-        """Flat, stacked observations [..., D] -> what the interface decodes into actions."""
+        """Map flat, stacked observations [..., D] to what the interface decodes into actions."""
         seen = forward(self.preprocessor, self.weights, stacked)
-        arguments = self.actor, self.weights, seen
-        actions: np.ndarray = forward(*arguments) if rng is None else drawn_action(*arguments, rng)
+        mask, last = self.interface.mask_in(stacked), self.actor[-1]
+        actions: np.ndarray
+        if rng is not None:
+            actions = drawn_action(self.actor, self.weights, seen, rng, mask)
+        elif isinstance(last, Choose):
+            actions = last(self.weights, forward(self.actor[:-1], self.weights, seen), mask)
+        else:
+            actions = forward(self.actor, self.weights, seen)
         if isinstance(actions, np.ndarray) and np.count_nonzero(np.isnan(actions)):
             raise RunError("The policy's action is NaN, and was not sent.")
         if self.chooser is not None:
@@ -168,7 +186,7 @@ class Policy:
         return actions
 
     def act_in(self, theirs: Interface, stacked: np.ndarray) -> np.ndarray:
-        """`unit_actions` for simulators, whose observations may have privileged parts."""
+        """Return `unit_actions` for simulators, whose observations may have privileged parts."""
         return self.unit_actions(theirs.layout.public(stacked))
 
 
@@ -194,16 +212,24 @@ class TeamPolicy:
     def action_repeat(self) -> int:
         return self.interface.action_repeat
 
-    def __call__(self, observations: Mapping[str | int, Any]) -> dict[str | int, np.ndarray]:
-        if not isinstance(observations, Mapping):
+    def __call__(
+        self,
+        observations: Mapping[str | int, Any],
+        *,
+        action_mask: Mapping[str | int, Any] | None = None,
+    ) -> dict[str | int, np.ndarray]:
+        masks = {} if action_mask is None else action_mask
+        if not (isinstance(observations, Mapping) and isinstance(masks, Mapping)):
             raise UsageError(
                 f"This policy is for {show(list(self.agents))}. Give it a dict of observations by "
-                "agent, or load one agent's with load_policy(path, agent=name)."
+                "agent, and any masks likewise, or load one agent's with "
+                "load_policy(path, agent=name)."
             )
         actions: dict[str | int, np.ndarray] = {}
         for name, observation in observations.items():
             try:
-                actions |= {} if name == "__all__" else {name: self.of(name)(observation)}
+                if name != "__all__":
+                    actions[name] = self.of(name)(observation, action_mask=masks.get(name))
             except UsageError as error:
                 raise UsageError(f"{name}: {error}") from None
         return actions

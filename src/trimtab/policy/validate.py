@@ -47,13 +47,15 @@ def check_interface(interface: Interface) -> None:
         paths = [".".join(map(str, f.path)) for f in agent.fields if f.constant is None]
         require(0 < len(paths) == len(set(paths)), "fields share a path")
         _check_actions(agent.bounds)
+        masks = [field.size for field in agent.fields if field.mask]
+        require(masks in ([], [sum(agent.choices)]), "the action mask does not fit")
         require(not (interface.team and agent.stages), "a team has stages")
     size = sum(agent.observation_size for agent in interface.each)
     require(size <= MOST_OBSERVED, f"it claims observations of over {MOST_OBSERVED:,} numbers")
 
 
 def check_policy(policy: Policy) -> None:
-    """Follows the sizes through the layers."""
+    """Check that the sizes fit from each layer to the next."""
     interface, weights = policy.interface, policy.weights
     perceives = all(isinstance(layer, Vision | Standardize) for layer in policy.preprocessor)
     body = policy.actor[:-1] if interface.choices else policy.actor
@@ -94,7 +96,7 @@ def _check_shape(shape: tuple[int, ...], most: int) -> int:
 
 def _check_field(field: Field) -> None:
     count = _check_shape(field.shape, MOST_AT_ONCE * 2 if field.camera else MOST_OBSERVED)
-    kinds = field.choices, field.camera, field.origin
+    kinds = field.choices, field.camera, field.origin, field.mask
     require(sum(map(bool, kinds)) <= 1 and not field.privileged, f"{field.name} is of two kinds")
     require(len(field.origin) in (0, count), f"the origin of {field.name} does not fit")
     fits = len(field.starts) == len(field.choices) in (0, count)

@@ -7,6 +7,9 @@ import numpy as np
 
 from trimtab.core.types import Array, namespace
 
+FORBIDDEN = -1e20
+"""The score of a forbidden option. Its chance is exactly 0, and unlike -inf it makes no NaN."""
+
 
 @dataclass(frozen=True)
 class Groups:
@@ -25,7 +28,7 @@ class Groups:
 
     @cached_property
     def group(self) -> np.ndarray:
-        """[N] that of each option."""
+        """[N] the group of each option."""
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
     @cached_property
@@ -35,7 +38,7 @@ class Groups:
 
     @cached_property
     def places(self) -> np.ndarray:
-        """[G, most options] a shorter group repeats its last, which cannot then come first."""
+        """[G, most options] the places of each group's options, padded with its last one."""
         ranks = np.arange(max(self.counts, default=1))
         return self.starts[:, None] + np.minimum(ranks, np.array(self.counts, int)[:, None] - 1)
 
@@ -47,8 +50,25 @@ class Groups:
         """[..., G] -> [..., N]"""
         return (picks[..., self.group] == self.rank).astype(np.float32)
 
-    def hardened(self, action: Array) -> Array:
-        """[..., A] with ones and zeros in place of the N scores that it ends on."""
+    def allowed(self, mask: Array) -> Array:
+        """Return which options [..., N] a mask allows.
+
+        A choice with none left, as at an episode's end, keeps them all, so values stay finite.
+        """
+        return mask >= mask[..., self.places].max(-1)[..., self.group]
+
+    def is_unusable(self, mask: Array) -> Array:
+        """Return whether [...] a mask [..., N] leaves a choice no option, or is not 0s and 1s."""
+        return (mask[..., self.places].max(-1).min(-1) < 1) | (mask != (mask > 0)).any(-1)
+
+    def masked(self, scores: Array, mask: Array) -> Array:
+        """Return scores [..., N] with which no option can win that the mask, if any, forbids."""
+        if mask is None:
+            return scores
+        return namespace(scores).where(self.allowed(mask), scores, np.float32(FORBIDDEN))
+
+    def hardened(self, action: Array, mask: Array = None) -> Array:
+        """Replace the N scores that end an action [..., A] by a 1 for each pick, and zeros."""
         border = action.shape[-1] - self.size
-        hard = self.one_hot(self.picks(action[..., border:]))
+        hard = self.one_hot(self.picks(self.masked(action[..., border:], mask)))
         return namespace(action).concatenate([action[..., :border], hard], -1) if border else hard

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trimtab.core.errors import UsageError
-from trimtab.core.types import Spec
+from trimtab.core.types import Array, Spec
 from trimtab.spaces.actions import Bounds, Choices
+from trimtab.spaces.groups import Groups
 from trimtab.spaces.layout import Layout
 from trimtab.spaces.mixed import Mixed
 from trimtab.spaces.observations import Field, nested, show
@@ -21,7 +22,7 @@ from trimtab.spaces.roster import Group, Roster
 from trimtab.spaces.stage import FROM_ACTIONS, Stage
 
 MOST_OBSERVED, MOST_ACTIONS, MOST_AGENTS = 2**24, 10_000, 1_000
-"""The first two count numbers: in all agents' stacked observations, and in one action."""
+"""Limits on the numbers in all stacked observations, on those in one action, and on agents."""
 
 Actions = Bounds | Choices | Mixed
 
@@ -41,7 +42,7 @@ class Interface:
     stack: int = 1
     action_repeat: int = 1
     team: tuple[Member, ...] = ()
-    """Its agents, by group. A team's one field is a `Roster`'s frame."""
+    """A team's agents, by group. A team's one field is a `Roster`'s frame."""
     stages: tuple[Stage, ...] = ()
     """What lies between the plant and the network. Their features follow a frame's numbers."""
 
@@ -74,7 +75,7 @@ class Interface:
 
     @property
     def each(self) -> list["Interface"]:
-        """That of each agent, even if there is one."""
+        """The interface of each agent, even if there is only one."""
         return [member.interface for member in self.team] or [self]
 
     @cached_property
@@ -82,11 +83,41 @@ class Interface:
         privileged = sum(field.size for field in self.fields if field.privileged)
         numbers = sum(field.size for field in self.fields if not field.camera)
         pictures = tuple(field.camera.output for field in self.fields if field.camera)
-        return Layout(self.stack, privileged, numbers + self.added - privileged, pictures)
+        mask = tuple(n for f, span in self.spans if f.mask for n in range(span.start, span.stop))
+        return Layout(self.stack, privileged, numbers + self.added - privileged, pictures, mask)
+
+    @cached_property
+    def mask(self) -> Field | None:
+        """The field that holds the action mask, if the policy obeys one."""
+        return next((field for field in self.fields if field.mask), None)
+
+    @cached_property
+    def mask_is_beside(self) -> bool:
+        """Whether the action mask has to be passed beside the observation."""
+        return any(field.mask == "beside" for field in self.fields)
+
+    def mask_in(self, frames: Array) -> Array:
+        """Return the mask [..., N] of readings, or of a stack's newest frame. None if unmasked."""
+        if not self.mask:
+            return None
+        first = max(frames.shape[-1] - self.frame_size, 0) + self.layout.mask[0]
+        return frames[..., first : first + self.mask.size]
+
+    def obeying(self, sent: Array, frames: Array) -> Array:
+        """Return the actions [..., A] with the best allowed option in place of a forbidden one."""
+        return self.groups.hardened(sent, self.mask_in(frames)) if self.mask else sent
+
+    def require_options(self, frames: np.ndarray) -> None:
+        """Raise a UsageError unless the masks of these readings or stacks leave an action."""
+        if self.mask and np.count_nonzero(self.groups.is_unusable(self.mask_in(frames))):
+            raise UsageError(
+                f"{self.mask.name} is missing or allows no option, where an action is needed. "
+                "Give 0s and 1s that allow one, such as waiting, or end the episode there"
+            )
 
     @property
     def public(self) -> "Interface":
-        """What a policy needs of it."""
+        """The interface without its privileged fields, which a policy does not take."""
         if self.team:
             return self.of_team([m._replace(interface=m.interface.public) for m in self.team])
         return replace(self, fields=tuple(f for f in self.fields if not f.privileged))
@@ -156,25 +187,49 @@ class Interface:
         """The options of each discrete choice, whose scores end a learner's action."""
         return self.bounds.groups.counts if isinstance(self.bounds, Mixed) else ()
 
+    @cached_property
+    def groups(self) -> Groups:
+        return Groups(self.choices)
+
     def spec(self, envs: int = 1, gaps: bool = False) -> Spec:
-        return Spec(self.observation_size, self.action_size, envs, gaps, choices=self.choices)
+        layout, sizes = self.layout, (self.observation_size, self.action_size)
+        newest = (self.stack - 1) * layout.numbers - layout.privileged
+        mask = newest + layout.mask[0] if self.mask else None
+        return Spec(*sizes, envs, gaps, choices=self.choices, mask=mask)
 
     def encode(
-        self, observation: Any, lead: tuple[int, ...] = (), axis: str = "environment"
+        self,
+        observation: Any,
+        lead: tuple[int, ...] = (),
+        axis: str = "environment",
+        mask: Any = None,
     ) -> np.ndarray:
-        """An observation, or a batch with the leading axes `lead`, as frames [*lead, size]."""
-        if len(self.fields) == 1:
+        """Flatten an observation, or a batch with the leading axes `lead`, to [*lead, size].
+
+        `mask` is the action mask, which takes the place of any in the observation.
+        """
+        if mask is None and self.mask_is_beside:
+            raise UsageError("the task has an action mask, so action_mask is needed beside it")
+        if mask is not None and not self.mask:
+            raise UsageError("action_mask applies only to a policy that was trained with one")
+        if len(self.fields) == 1 and mask is None:
             return self.fields[0].encode(observation, lead, axis)
-        parts = [field.encode(observation, lead, axis) for field in self.fields]
+        parts = [
+            field.encode_array(mask, lead)
+            if field.mask and mask is not None
+            else field.encode(observation, lead, axis)
+            for field in self.fields
+        ]
         return np.concatenate(parts, axis=-1)
 
-    def encode_many(self, observations: Any) -> np.ndarray:
-        """[N, size], where N is the first axis of the observations' arrays."""
-        first = next(field for field in self.fields if field.constant is None).find(observations)
+    def encode_many(self, observations: Any, mask: Any = None) -> np.ndarray:
+        """Flatten a batch to [N, size], where N is the first axis of its arrays."""
+        given = (field for field in self.fields if field.constant is None)
+        first = min(given, key=lambda field: bool(field.mask)).find(observations)
         count = len(first) if getattr(first, "ndim", hasattr(first, "__len__")) else 1
         if not count:
             raise UsageError("the batch is empty")
-        return self.encode(observations, (count,), "row")
+        return self.encode(observations, (count,), "row", mask)
 
     def without_features(self, stacked: np.ndarray) -> np.ndarray:
         """Drop the features of stages from rows [N, ...] of one frame or several."""
@@ -182,9 +237,10 @@ class Interface:
         return np.delete(frames, self.features, -1).reshape(len(stacked), -1)
 
     def decode(self, stacked: np.ndarray) -> Any:
-        """A stack [..., D] with no pictures -> its newest observation, in the user's form."""
+        """Return the newest observation of a stack [..., D] with no pictures, as users see it."""
         frame = stacked[..., stacked.shape[-1] - self.frame_size :]
-        return nested({field.path: field.decode(frame[..., span]) for field, span in self.spans})
+        spans = ((field, span) for field, span in self.spans if field.mask != "beside")
+        return nested({field.path: field.decode(frame[..., span]) for field, span in spans})
 
     @cached_property
     def origins(self) -> np.ndarray:
@@ -201,6 +257,11 @@ class Interface:
             )
         for (name, _, agent), member in zip(self.team, other.team, strict=True):
             agent.require_same_spaces(member.interface, f"{mine} for {name}", theirs)
+        if other.mask and not self.mask:
+            raise UsageError(
+                f"{mine} was made without an action mask, but {theirs} has one, which changes "
+                "what the networks take. Train anew, or hide the mask with a wrapper."
+            )
         if self.fields != other.fields:
             taken, given = self.describe_fields(), other.describe_fields()
             raise UsageError(f"{mine} takes {taken}, but {theirs} has {given}.")

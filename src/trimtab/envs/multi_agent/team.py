@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Literal
@@ -20,7 +20,7 @@ from trimtab.envs.simulators.results import for_each, read_info
 from trimtab.policy.chain import Chain
 from trimtab.spaces.actions import one_of
 from trimtab.spaces.interface import MOST_AGENTS, Interface, Member
-from trimtab.spaces.observations import Field
+from trimtab.spaces.observations import ABSENT, Field
 
 SCORES: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "sum": math.fsum, "max": max}
 
@@ -41,7 +41,7 @@ class Teamwork:
     )
 
     def interface(self, agents: dict[Name, Interface]) -> Interface:
-        """The team's, from that of each agent."""
+        """Return the team's interface, given that of each agent."""
         if not 0 < len(agents) <= MOST_AGENTS:
             raise UsageError(f"There should be 1 to {MOST_AGENTS:,} agents, not {len(agents):,}.")
         groups: dict[Any, list[Name]] = {}
@@ -75,20 +75,26 @@ class TeamSimulators:
         self._rules, self._owned, self._first = rules, owned, first
         self._outcome = Outcome.empty(self.count, description)
         self._episodes = [_Episode(description.interface, frame) for frame in self._outcome.frame]
+        self._seats = description.interface.roster.seats(self._outcome.frame)
+        self._has_masks = any(agent.mask_is_beside for agent in description.interface.each)
+        team = description.interface.team
+        self._unmasked = [name for name, _, own in team if masks.is_maskable(own) and not own.mask]
 
     def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
         seed_of = dict(zip(indices, seeds, strict=True))
 
         def reset(index: int) -> None:
-            self._episodes[index].begin(self._checked(self._adapters[index].reset(seed_of[index])))
+            turn = self._adapters[index].reset(seed_of[index])
+            self._episodes[index].begin(turn, self._masks(index, turn))
 
         for_each(indices, self._first, "reset", reset)
         return self._outcome.frame[indices]
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
-        decoded, start = {}, 0
-        for name, _, interface in self.description.interface.team:
+        decoded, start, team = {}, 0, self.description.interface
+        for (name, group, interface), seat in zip(team.team, team.seat_numbers, strict=True):
             sent = actions[:, start : (start := start + interface.bounds.sent_size)]
+            sent = interface.obeying(sent, self._seats[group].observation[:, seat])
             decoded[name] = interface.bounds.decode(sent)
         indices = range(self.count) if running is None else np.flatnonzero(running).tolist()
         for_each(indices, self._first, "step", lambda index: self._step(index, decoded))
@@ -101,18 +107,26 @@ class TeamSimulators:
         for adapter in self._adapters if self._owned else ():
             adapter.close()
 
-    def _checked(self, turn: Turn) -> Turn:
-        for info in (turn.infos, *turn.infos.values()) if self.description.refuses_masks else ():
-            masks.require_none_in_info(info)
-        return turn
+    def _masks(self, index: int, turn: Turn) -> Mapping[Name, Any]:
+        """Return the action masks that came beside the agents' observations."""
+        for name in self._unmasked if self.description.refuses_masks else ():
+            masks.require_none_in_info(None if self._has_masks else turn.infos)
+            masks.require_none_in_info(turn.infos.get(name))
+        if not self._has_masks:
+            return {}
+        env = getattr(
+            self._adapters[index], "env", None
+        )  # Its method may fail once all have ended.
+        return masks.by_agent(env if turn.deciding else None, turn.infos)
 
     def _step(self, index: int, actions: dict[Name, np.ndarray]) -> None:
         adapter, episode, outcome = self._adapters[index], self._episodes[index], self._outcome
+        episode.require_options()
         chosen = {name: one_of(actions[name], index) for name in episode.deciding}
         interface = self.description.interface
-        turn = self._checked(adapter.hold(chosen, interface.action_repeat))
+        turn = adapter.hold(chosen, interface.action_repeat)
         before = fmean(episode.returns.values())
-        episode.advance(turn, first_lives_only=adapter.respawns)
+        episode.advance(turn, self._masks(index, turn), first_lives_only=adapter.respawns)
         returns = list(episode.returns.values())
         over = episode.ended >= episode.returns.keys() if adapter.respawns else not turn.deciding
         over = over or bool(self._rules.ends == "any" and episode.ended)
@@ -143,15 +157,16 @@ class _Episode:
         self.ended: set[Name] = set()
         self.steps = 0
 
-    def begin(self, turn: Turn) -> None:
+    def begin(self, turn: Turn, given: Mapping[Name, Any]) -> None:
         if not turn.deciding:
             raise UsageError("no agent is there to act")
         self._frame[:] = 0
         self.returns, self.living, self.ended, self.steps = {}, set(), set(), -1
-        self.advance(turn, False)
+        self.advance(turn, given, False)
 
-    def advance(self, turn: Turn, first_lives_only: bool) -> None:
-        self.steps += 1
+    def advance(self, turn: Turn, given: Mapping[Name, Any], first_lives_only: bool) -> None:
+        """Take in a turn, with the action masks `given` beside its observations."""
+        self.steps, self._given = self.steps + 1, given
         for seats in self._groups:
             for flags in seats.deciding, *seats[4:]:
                 flags[:] = 0
@@ -181,18 +196,29 @@ class _Episode:
                 self.returns.setdefault(name, 0.0)
         self.deciding = list(turn.deciding)
 
+    def require_options(self) -> None:
+        for name in self.deciding:
+            chain, seats, seat = self._places[name]
+            try:
+                if chain.interface.mask:
+                    chain.interface.require_options(seats.observation[seat])
+            except UsageError as error:
+                raise UsageError(f"{name}: {error}") from None
+
     def _stacked(self, name: Name, earlier: Array, observation: Any, has_started: bool) -> Array:
         """Return an agent's observation [D]. Its seat holds its stack, as agents move in turns."""
         chain = self._places[name][0]
+        interface, mask = chain.interface, self._given.get(name)
+        mask = ABSENT if mask is None else mask
         try:
-            reading = chain.interface.encode(observation)
+            reading = interface.encode(observation, mask=mask if interface.mask_is_beside else None)
         except TrimtabError as error:
             raise type(error)(f"{name}: {error}") from None
         return chain.observe({"frames": earlier, "started": np.array(has_started)}, reading)[0]
 
 
 def _pooled(turn: Turn, keys: tuple[str, ...]) -> list[float]:
-    """Success if no agent reports a failure, and the mean over agents of each other number."""
+    """Return success if no agent reports a failure, and the agents' mean of each other number."""
     rows = [read_info(turn.infos[name], keys) for name in turn.arrivals if turn.infos.get(name)]
     columns = range(1 + len(keys))
     success, *others = ([row[n] for row in rows if not math.isnan(row[n])] for n in columns)

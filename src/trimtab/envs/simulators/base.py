@@ -18,7 +18,7 @@ def success_key(info: Mapping[str, Any]) -> str:
 
 
 def look_up(info: Mapping[str, Any], name: str, lead: tuple[int, ...] = ()) -> Any:
-    """The entry `key`, or the element `key[3]` of an array, or NaN where there is none."""
+    """Return the entry `key`, or the element `key[3]` of an array, or NaN if there is none."""
     key, _, index = name.removesuffix("]").rpartition("[")
     if name not in info and index.isdecimal() and info.get(key) is not None:
         xp = namespace(info[key]) if hasattr(info[key], "__array_namespace__") else np
@@ -45,16 +45,16 @@ class Description:
     lockstep: str | None = None
     """What, if anything, needs all agents of a team to decide at the same times."""
     wrappers: tuple[str, ...] = ()
-    """Those that may change observations or actions."""
+    """The wrappers that may change observations or actions."""
     observation_names: tuple[str, ...] = ()
     action_names: tuple[str, ...] = ()
     limits: tuple[Limit, ...] = ()
     follows: tuple[tuple[Signal, Signal | float], ...] = ()
     """Signals, each with what it should follow."""
     setpoints: tuple[Signal, ...] = ()
-    """Those whose steps a learner is not to expect."""
+    """The signals whose sudden steps a learner should not learn to expect."""
     refuses_masks: bool = False
-    """Whether an action mask in `info` is an error."""
+    """Whether an action mask that turns up in `info` is an error, as the policy takes none."""
     observation_space: Any = field(default=None, compare=False, repr=False)
     meter: Meter = field(default_factory=Meter, compare=False, repr=False)
     stated: Stated = Stated()
@@ -62,7 +62,7 @@ class Description:
 
     @property
     def told(self) -> Stated:
-        """Its period, with the names that the run uses."""
+        """The environment's period, with the names that the run uses."""
         return Stated(self.observation_names, self.action_names, self.stated.period)
 
     @property
@@ -106,6 +106,9 @@ class Simulators(Protocol):
         """Return their first readings, or None if the next step will bring them."""
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
-        """Applies actions [E, A] in [-1, 1] units. Only rows that are `running` mean anything."""
+        """Apply actions [E, A] in [-1, 1] units. Only rows that are `running` mean anything.
+
+        No forbidden option reaches a plant, even from a check that steps blindly.
+        """
 
     def close(self) -> None: ...

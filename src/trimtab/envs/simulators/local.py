@@ -13,7 +13,7 @@ from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.envs.simulators.results import for_each, read_flag, read_info, read_reward, read_start
 from trimtab.policy.baseline import Baseline
 from trimtab.spaces.actions import one_of
-from trimtab.spaces.observations import show
+from trimtab.spaces.observations import ABSENT, show
 
 
 class LocalSimulators:
@@ -40,6 +40,7 @@ class LocalSimulators:
         self._observe, self._baselines = observe, baselines
         self._elapsed = [0] * self.count
         self._outcome = Outcome.empty(self.count, description)
+        self._latest = np.zeros((self.count, self._interface.fields_size), np.float32)
 
     def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
         frames, seed_of = [], dict(zip(indices, seeds, strict=True))
@@ -47,15 +48,13 @@ class LocalSimulators:
         def reset(index: int) -> None:
             self._elapsed[index] = 0
             observation, info = read_start(self._envs[index], seed_of[index])
-            if self.description.refuses_masks:
-                masks.require_none_in_info(info)
-            frames.append(self._frame(index, observation))
+            frames.append(self._frame(index, observation, info))
 
         for_each(indices, self._first_index, "reset", reset)
         return np.stack(frames)
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
-        actions = self._interface.bounds.decode(actions)
+        actions = self._interface.bounds.decode(self._interface.obeying(actions, self._latest))
         indices = range(self.count) if running is None else np.flatnonzero(running).tolist()
         for_each(indices, self._first_index, "step", lambda n: self._step(n, actions))
         return self._outcome
@@ -68,8 +67,23 @@ class LocalSimulators:
             if hasattr(env, "close"):
                 env.close()
 
-    def _frame(self, index: int, observation: Any) -> np.ndarray:
-        encoded = self._interface.encode(self._observe(self._envs[index], observation))
+    def _frame(
+        self,
+        index: int,
+        observation: Any,
+        info: Any,
+        terminated: bool = False,
+        truncated: bool = False,
+    ) -> np.ndarray:
+        env, interface, mask = self._envs[index], self._interface, None
+        if interface.mask_is_beside:  # Nothing follows a termination, where the method may fail.
+            mask = ABSENT if terminated else masks.beside(env, info)
+        elif self.description.refuses_masks:
+            masks.require_none_in_info(info)
+        encoded = interface.encode(self._observe(env, observation), mask=mask)
+        if interface.mask and not (terminated or truncated):
+            interface.require_options(encoded)
+            self._latest[index] = encoded
         if not self._baselines:
             return encoded
         return self._baselines[index].completed(encoded, observation, not self._elapsed[index])
@@ -84,8 +98,6 @@ class LocalSimulators:
                     f"time limit reported as truncated, but returned {show(result)}"
                 )
             observation, reward, terminated, truncated, info = result
-            if self.description.refuses_masks:
-                masks.require_none_in_info(info)
             total += read_reward(reward)
             self._elapsed[index] += 1
             terminated = read_flag(terminated, "terminated")
@@ -94,7 +106,7 @@ class LocalSimulators:
             if terminated or truncated:
                 break
         outcome = self._outcome
-        outcome.frame[index] = self._frame(index, observation)
+        outcome.frame[index] = self._frame(index, observation, info, terminated, truncated)
         outcome.reward[index] = total
         outcome.terminated[index] = terminated
         outcome.truncated[index] = truncated

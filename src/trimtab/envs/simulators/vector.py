@@ -22,7 +22,7 @@ _MODES = (
 
 
 def require_not_batched(env: Any) -> None:
-    """Refuses several environments behind the interface of one, as Isaac Lab's are."""
+    """Refuse several environments behind the interface of one, as Isaac Lab's are."""
     inner = getattr(env, "unwrapped", env)
     if isinstance(env, VectorEnv) or not getattr(inner, "is_vector_env", False):
         return
@@ -46,6 +46,7 @@ class VectorSimulators:
         self._env = env
         self._owned, self._baselines = owned, baselines
         self._mode = _mode_of(env)
+        self._calls_for_masks = description.interface.mask_is_beside and masks.has_method(env)
         self.gaps = self._mode is AutoresetMode.NEXT_STEP and self.count > 1
         self._frames = np.zeros((self.count, description.interface.reading_size), np.float32)
         self._ended = np.zeros(self.count, bool)
@@ -92,26 +93,27 @@ class VectorSimulators:
         if self._stays_pending:  # Each gets a step that is no end, which leaves nothing pending.
             self._settle()
         observation, info = self._env.reset(**copy.deepcopy(arguments))  # Gymnasium pops the mask.
-        if self.description.refuses_masks:
-            masks.require_none_in_info(info)
         fresh = arguments.get("options", {}).get("reset_mask", np.ones(self.count, bool))
-        self._frames[fresh] = self._readings(observation, fresh, fresh)[fresh]
+        self._frames[fresh] = self._readings(observation, info, fresh, fresh)[fresh]
         self._ended[:] = False
 
     def _settle(self) -> None:
-        still = np.zeros((self.count, self.description.interface.bounds.sent_size))
+        interface, nobody = self.description.interface, np.zeros(self.count, bool)
+        still = np.zeros((self.count, interface.bounds.sent_size))
         for _ in range(100):
-            self._env.reset()
-            if not np.any(self._env.step(self.description.interface.bounds.decode(still))[2:4]):
+            observation, info = self._env.reset()
+            sent = interface.obeying(still, self._readings(observation, info, nobody, nobody))
+            if not np.any(self._env.step(interface.bounds.decode(sent))[2:4]):
                 return
         raise RunError("its autoresets cannot be cleared. Make it with shared_memory=True")
 
     def _step(self, actions: np.ndarray) -> Outcome:
         interface = self.description.interface
-        decoded = interface.bounds.decode(actions)
+        is_same_step = self._mode is AutoresetMode.SAME_STEP
+        if interface.mask:  # An environment that is about to reset ignores its action.
+            interface.require_options(self._frames[~self._ended | is_same_step])
+        decoded = interface.bounds.decode(interface.obeying(actions, self._frames))
         observation, reward, terminated, truncated, info = self._env.step(decoded)
-        if self.description.refuses_masks:
-            masks.require_none_in_info(info)
         outcome = Outcome(
             np.zeros_like(self._frames),
             np.asarray(reward, float).reshape(self.count),
@@ -122,7 +124,6 @@ class VectorSimulators:
         for index in np.flatnonzero(~(abs(outcome.reward) <= LARGEST_REWARD)):
             raise RunError(f"reward of environment {index} is {outcome.reward[index]}")
         fresh, self._ended = self._ended, outcome.terminated | outcome.truncated
-        is_same_step = self._mode is AutoresetMode.SAME_STEP
         if is_same_step and self._ended.any():
             final = info.get("final_obs", info.get("final_observation"))
             if final is None:
@@ -130,22 +131,33 @@ class VectorSimulators:
                     "an episode ended with a same-step autoreset, and its last observation is "
                     "lost. Give it in info['final_obs'], or reset at the next step"
                 )
+            given = None
+            if (
+                interface.mask and interface.mask_is_beside
+            ):  # A method already shows the next start.
+                given = interface.mask.encode_array(
+                    masks.in_info(info.get("final_info")), (self.count,)
+                )
             for row in np.flatnonzero(self._ended).tolist():
-                last = _row(final, row)
-                encoded, own = interface.encode(last), self._baselines[row : row + 1]
+                last, mask = _row(final, row), None if given is None else given[row]
+                encoded, own = interface.encode(last, mask=mask), self._baselines[row : row + 1]
                 outcome.frame[row] = own[0].completed(encoded, last, False) if own else encoded
             outcome.info[self._ended] = self._numbers(info.get("final_info", {}))[self._ended]
-        self._frames = self._readings(observation, self._ended if is_same_step else fresh)
+        self._frames = self._readings(observation, info, self._ended if is_same_step else fresh)
         goes_on = ~(self._ended & is_same_step)
         outcome.frame[goes_on] = self._frames[goes_on]
         return outcome
 
     def _readings(
-        self, batch: Any, fresh: np.ndarray, asked: np.ndarray | None = None
+        self, batch: Any, info: Any, fresh: np.ndarray, asked: np.ndarray | None = None
     ) -> np.ndarray:
         """Read a batch [E, ...]. Only `asked` baselines act, and `fresh` ones start anew."""
-        interface = self.description.interface
-        encoded = interface.encode(batch, (self.count,))
+        interface, mask = self.description.interface, None
+        if interface.mask_is_beside:
+            mask = masks.from_method(self._env) if self._calls_for_masks else masks.in_info(info)
+        elif self.description.refuses_masks:
+            masks.require_none_in_info(info)
+        encoded = interface.encode(batch, (self.count,), mask=mask)
         if not self._baselines:
             return encoded
         readings = np.zeros((self.count, interface.reading_size), np.float32)
@@ -171,7 +183,7 @@ def _mode_of(env: Any) -> AutoresetMode:
 
 
 def _row(batch: Any, index: int) -> Any:
-    """One environment's observation, from a list of them or from a batch."""
+    """Return one environment's observation, from a list of them or from a batch."""
     if isinstance(batch, Mapping):
         return {key: _row(part, index) for key, part in batch.items()}
     return tuple(_row(part, index) for part in batch) if isinstance(batch, tuple) else batch[index]
