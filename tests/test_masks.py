@@ -129,19 +129,19 @@ class GatedTeam(Game):
 
 
 class GatedDevice(DeviceToy):
-    """Forbids one action in turn, and pays NaN for it, which stops a run."""
+    """Forbids one action in turn, and pays NaN for it, which stops a run. A share of episodes jams."""
 
     action_space = spaces.Discrete(3)
 
-    def __init__(self, where, shut=1):
-        self.where, self.shut = where, shut
+    def __init__(self, where, jams=0.0):
+        self.where, self.jams = where, jams
         if where == "observation":
             self.observation_space = spaces.Dict(x=box(1), action_mask=spaces.MultiBinary(3))
         if where == "method":
             self.action_masks = self.mask
 
     def mask(self, state):
-        return (jnp.arange(3) - state[1]) % 3 >= self.shut
+        return (jnp.arange(3) != state[1] % 3) & (state[0] >= self.jams)
 
     def shown(self, state):
         given = {"action_mask": self.mask(state)}
@@ -153,7 +153,7 @@ class GatedDevice(DeviceToy):
         return state, *self.shown(state)[: 1 + (self.where == "info")]
 
     def step(self, state, action, key):
-        reward = jnp.where(self.mask(state)[action] | (self.shut == 3), 1.0, np.nan)
+        reward = jnp.where(self.mask(state)[action] | (self.jams > 0), 1.0, np.nan)
         seen, info = self.shown(state := state.at[1].add(1))
         return state, seen, reward, False, info
 
@@ -362,8 +362,8 @@ def test_the_device_loop_obeys(train, algorithm, where):
 
 @pytest.mark.slow
 def test_the_device_loop_explains_an_empty_mask(train):
-    with pytest.raises(trimtab.TrimtabError, match="allows no option"):
-        train("ppo", GatedDevice, env_kwargs={"where": "method", "shut": 3})
+    with pytest.raises(trimtab.RunError, match="At step .* allows no option"):
+        train("ppo", GatedDevice, env_kwargs={"where": "method", "jams": 0.1}, steps=2_000)
 
 
 @pytest.mark.slow

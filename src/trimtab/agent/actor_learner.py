@@ -41,7 +41,7 @@ from trimtab.nets.network import networks_of
 from trimtab.spaces.groups import Groups
 
 MOST_COUNTED, USUAL_BLOCK = 500_000, 32
-"""Rows: of given episodes that statistics are taken from, and of a block."""
+"""The most rows of given episodes that statistics are taken from, and a usual block's rows."""
 
 
 class AgentState(NamedTuple):
@@ -59,7 +59,7 @@ class AgentState(NamedTuple):
         return PreprocessorState(self.moments, self.encoder)
 
     def without_rows(self) -> "AgentState":
-        """All but the stores that are too large to copy at every save."""
+        """Return the state without the stores that are too large to copy at every save."""
         return self._replace(stores=ReplayState((), (), self.stores.own))
 
 
@@ -104,7 +104,7 @@ class ActorLearner:
     )
 
     def init(self, seed: int) -> AgentState:
-        """The first state, as NumPy arrays."""
+        """Return the first state, as NumPy arrays."""
         rng = generator(seed, Stream.INIT)
         learner = self.learner.init(rng)
         weights = self.learner.weights(learner)
@@ -129,11 +129,11 @@ class ActorLearner:
         return blank_block(self.block, self.spec)
 
     def empty_sums(self) -> np.ndarray:
-        """The sum of each of the learner's metrics, then the number of updates in those sums."""
+        """Return zeros for the sum of each of the learner's metrics, and the count of updates."""
         return np.zeros(len(self.learner.metrics) + 1, np.float32)
 
     def start(self) -> tuple[Tree, ...]:
-        """What `act` carries from step to step, before the first."""
+        """Return the first value of what `act` carries from step to step."""
         return tuple(explorer.start() for explorer in self.explorers)
 
     def plan(self, state: AgentState, clock: Clock) -> Plan:
@@ -155,7 +155,7 @@ class ActorLearner:
     def act(
         self, plan: Plan, t: Array, carry: tuple[Tree, ...], observation: Array, position: Array
     ) -> tuple[Array, Array, tuple[Tree, ...]]:
-        """Step t of a block: the action to record [E, A], the action to send, and the carry."""
+        """Act at step t of a block. Return the actions [E, A] to record and to send, and carry."""
         public = self.preprocessor.layout.public(observation)
         seen = forward(self.preprocessor.layers, plan.weights, public)
         action = self.learner.propose(plan.weights, seen, plan.noise[t])
@@ -177,7 +177,7 @@ class ActorLearner:
     def learn(
         self, state: AgentState, block: Transition, clock: Clock, updates: Array, sums: Array
     ) -> tuple[AgentState, Array]:
-        """Records a block [T, E, ...], makes that many updates, and adds them to the sums."""
+        """Record a block [T, E, ...], make that many updates, and add their metrics to `sums`."""
         shown = self._as_shown(self.preprocessor.layout.set_apart(block))
         rewards = self._count_rewards(state.rewards, shown)
         state = state._replace(rewards=rewards)
@@ -203,7 +203,7 @@ class ActorLearner:
     def learn_offline(
         self, state: AgentState, first: Array, updates: Array, horizon: int
     ) -> tuple[AgentState, Array]:
-        """That many updates from number `first` on, with no new rows, and their sums."""
+        """Make that many updates from number `first` on, with no new rows. Return their sums."""
 
         def pick(index: Array) -> tuple[Tree, Clock]:
             now = Clock(0, first + index, jnp.minimum((first + index) / float(horizon), 1))
@@ -213,7 +213,7 @@ class ActorLearner:
         return self._updated(state, pick, updates, self.empty_sums())
 
     def from_raw(self, layers: Sequence[Layer]) -> tuple[Layer, ...]:
-        """A learner's layers, made to begin at the public part of a raw, flat observation."""
+        """Make a learner's layers begin at the public part of a raw, flat observation."""
         return (*self.preprocessor.layers, *(x for x in layers if not isinstance(x, Columns)))
 
     @property
@@ -224,7 +224,7 @@ class ActorLearner:
 
     @property
     def multiplications(self) -> int:
-        """Roughly how many the policy makes for one action."""
+        """Roughly how many multiplications the policy makes for one action."""
         weights = self.learner.weights(self.learner.init(np.random.default_rng(0)))
         total = sum(array.size for array in weights.values())
         if encoder := self.preprocessor.encoder:
@@ -236,7 +236,7 @@ class ActorLearner:
         return compiler_options() if self.preprocessor.encoder else {}
 
     def policy_weights(self, state: AgentState) -> dict[str, np.ndarray]:
-        """A copy on the host. A view would keep the next block from reusing the buffers."""
+        """Copy the weights to the host. A view would keep the next block from reusing buffers."""
         preprocessing = PreprocessorState(jax.tree.map(np.array, state.moments), state.encoder)
         weights = self.learner.weights(state.learner) | self.preprocessor.weights(preprocessing)
         weights |= self.preprocessor.trained_range(preprocessing.moments) or self._logged_range
@@ -253,7 +253,7 @@ class ActorLearner:
         updates: Array,
         sums: Array,
     ) -> tuple[AgentState, Array]:
-        """`pick` gives the random numbers of each update, and its clock."""
+        """Make that many updates. `pick` gives the random numbers and the clock of each."""
         stores, rewards, scaled = state.stores, state.rewards, partial(self._scaled, state)
         units, has_terminated = self.scaler.units(rewards), self.scaler.has_terminated(rewards)
 
@@ -306,7 +306,7 @@ class ActorLearner:
         return RandomPicks(chosen, 16 * plan.noise[t, :, 0] % 1)
 
     def _scaled(self, state: AgentState, rows: Transition) -> Transition:
-        """Single steps, with the rewards that the learner gets."""
+        """Give rows of single steps the scaled and penalized rewards that the learner gets."""
         rows = self.scaler.scaled(state.rewards, rows)
         if not self.penalties:
             return rows
@@ -315,14 +315,14 @@ class ActorLearner:
     def _annotated(
         self, scaled: Scaling, learner: Tree, preprocessing: PreprocessorState, block: Transition
     ) -> tuple[Tree, Transition]:
-        """The learner's state after seeing a raw block, and the block as replay takes it."""
+        """Show the learner a raw block. Return its state, and the block as replay takes it."""
         block = self.preprocessor.layout.set_apart(block)
         seen = self.preprocessor.prepared(preprocessing, scaled(block))
         learner, extras = self.learner.annotate(learner, seen)
         return learner, block._replace(extras=extras)
 
     def _as_shown(self, block: Transition) -> Transition:
-        """The rows [T′, E, ...] that statistics are taken from."""
+        """Return the rows [T′, E, ...] that statistics are taken from."""
         variants = self.replay.variants(block._replace(pictures=()))
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), *variants)
 
@@ -338,7 +338,7 @@ class ActorLearner:
         return self.scaler.observe(rewards, rows, valid)
 
     def _with_given(self, moments: Tree, rewards: Tree) -> tuple[Tree, Tree]:
-        """The statistics of the episodes that replay begins with, as if the run had made them."""
+        """Add the episodes that replay begins with to the statistics, as if the run made them."""
         if not self.replay.given:
             return moments, rewards
         total = sum(len(episode.reward) for episode in self.replay.given)

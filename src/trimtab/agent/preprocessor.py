@@ -52,13 +52,13 @@ class Preprocessor:
 
     @property
     def size(self) -> int:
-        """With privileged numbers a learner gets the actor's view, and then the critic's."""
+        """The size of a learner's input: the actor's view, then any privileged critic's."""
         secret = self.layout.stack * self.layout.privileged
         return 2 * self.actor_size + secret if secret else self.actor_size
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
-        """From the public part of a raw, flat observation to the actor's view."""
+        """The layers from the public part of a raw, flat observation to the actor's view."""
         layers: list[Layer] = [self.encoder.layer] if self.encoder else []
         if self.normalize_observations and self.layout.numbers:
             layers.append(self._standardize)
@@ -73,7 +73,7 @@ class Preprocessor:
         return PreprocessorState(moments, value_network(learner).trainable(weights))
 
     def weights(self, preprocessing: PreprocessorState) -> Weights:
-        """Those that `layers` read."""
+        """Return the weights that `layers` read."""
         weights = dict(preprocessing.encoder.weights) if self.encoder else {}
         if self._standardize in self.layers:
             statistics = self._statistics(preprocessing.moments)
@@ -81,7 +81,7 @@ class Preprocessor:
         return weights
 
     def trained_range(self, moments: Tree) -> Weights:
-        """Of each public number so far, as far as the network can tell readings apart."""
+        """Return each public number's range, as far as the network can tell readings apart."""
         if self._standardize not in self.layers or not moments.blocks:
             return {}
         reach = self.observation_clip / np.where(moments.scale, moments.scale, np.inf)
@@ -94,7 +94,7 @@ class Preprocessor:
         return dict(zip((*TRAINED, *EXTREMES), rows, strict=True))
 
     def prepared(self, preprocessing: PreprocessorState, rows: Tree) -> Tree:
-        """Rows [T, E, ...] or a batch as the learner sees them, with no augmentation."""
+        """Return rows [T, E, ...] or a batch as the learner sees them, with no augmentation."""
         if not self.encoder:
             return self._viewed(preprocessing, rows, (), ())
         layer = self.encoder.layer
@@ -118,7 +118,7 @@ class Preprocessor:
         key: Array,
         clock: Clock,
     ) -> tuple[tuple[Tree, Array, Metrics], Tree]:
-        """The results of the learner's update on a raw batch, and the encoder's new state."""
+        """Update the learner on a raw batch. Return its results and the encoder's new state."""
         batch = batch._replace(raw_next_observation=batch.next_observation)
         if not self.encoder:
             return learner.update(state, self.prepared(preprocessing, batch), key, clock), ()
@@ -157,7 +157,7 @@ class Preprocessor:
     def _viewed(
         self, preprocessing: PreprocessorState, rows: Tree, features: Tree, successors: Tree
     ) -> Tree:
-        """Features come as a pair, the actor's and the critic's, or not at all."""
+        """Build the learner's inputs. Any features are a pair: the actor's and the critic's."""
 
         def view(numbers: Array, features: Tree) -> Array:
             if preprocessing.moments:

@@ -63,7 +63,7 @@ class Team:
         return self.groups[0].agent.empty_sums()
 
     def start(self) -> Tree:
-        """Each group's own carry, and the actions whose transitions have not ended yet."""
+        """Return each group's carry, and the actions whose transitions have not ended yet."""
         return tuple((agent.start(), agent.empty_block().action[0]) for agent, _ in self.groups)
 
     def plan(self, state: AgentState, clock: Clock) -> Tree:
@@ -114,6 +114,6 @@ AnyAgent = ActorLearner | Team
 
 
 def _joined(states: list[AgentState]) -> AgentState:
-    """One state whose every part is a tuple by group, so that it is saved like any other."""
+    """Join states into one whose parts are tuples by group, so it is saved like any other."""
     joined = AgentState(*zip(*states, strict=True))  # type: ignore[arg-type]
     return joined._replace(stores=ReplayState(*zip(*joined.stores, strict=True)))  # type: ignore[arg-type]

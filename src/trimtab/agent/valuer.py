@@ -14,7 +14,7 @@ from trimtab.core.protocols import Learner
 from trimtab.core.types import Array, Transition, Tree
 
 ROWS = 256
-"""In each call, so that one program serves any number."""
+"""The rows in each compiled call, so that one program serves any number of them."""
 
 
 class Learned(NamedTuple):
@@ -38,7 +38,7 @@ class Valuer:
         return Learned(self.learner.init(rng), moments, self.scaler.init(), encoder)
 
     def __call__(self, state: Any, stacked: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """[N, D] and [N, A] in [-1, 1] units -> [N] discounted returns."""
+        """Return the values [N] of observations [N, D] and actions [N, A] in [-1, 1] units."""
         learned, values = Learned._make(getattr(state, name) for name in Learned._fields), []
         for first in range(0, len(stacked), ROWS):
             rows = np.minimum(first + np.arange(ROWS), len(stacked) - 1)

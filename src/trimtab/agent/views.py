@@ -16,10 +16,10 @@ class View(Protocol):
         """How many of the learner's environments each real one makes."""
 
     def now(self, seats: list[Seats], position: Array) -> tuple[Array, Array, Array]:
-        """For acting: observations, positions, and whether each needs an action."""
+        """Return observations, positions, and whether each needs an action."""
 
     def rows(self, before: list[Seats], after: list[Seats], joint: Transition) -> Transition:
-        """The learner's block. `joint` has only the actions of this view's agents."""
+        """Return the learner's block. `joint` has only the actions of this view's agents."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from trimtab.nets.critic import Wiring
 from trimtab.nets.search import Query, Search
 
 PREFIX = "critic/"
-"""Of the critic's weights among a policy's."""
+"""The prefix of the critic's weights among a policy's."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Chooser:
     def best(
         self, critic: Weights, seen: Array, query: Query, picks: RandomPicks | None = None
     ) -> tuple[Array, Array]:
-        """The embedding [B, A] of the candidate that is rated highest, and what to send for it."""
+        """Return the embedding [B, A] of the best-rated candidate, and what to send for it."""
         units, sent = self.search(query)
         rows, k, _ = units.shape
         if k == 1:
@@ -86,7 +86,7 @@ class Chooser:
         point: Array,
         picks: RandomPicks | None = None,
     ) -> tuple[Array, Array]:
-        """`best`, with a policy's weights."""
+        """Call `best` with a policy's weights."""
         query = Query(point, raw, np.ones(len(point), bool))
         return self.best(critic_weights(weights), seen, query, picks)
 

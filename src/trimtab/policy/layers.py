@@ -25,7 +25,7 @@ MOST_NESTING = 8
 
 
 def flattened(layers: Sequence[Layer], depth: int = 0) -> Iterator[Layer]:
-    """Each layer, followed by those inside it."""
+    """Yield each layer, followed by those inside it."""
     if depth > MOST_NESTING:
         raise ValueError(f"Residual layers nest over {MOST_NESTING} deep")
     for layer in layers:
@@ -71,7 +71,7 @@ def read_layers(stored: list[dict[str, Any]]) -> tuple[Layer, ...]:
 
 
 def write_chooser(chooser: Chooser) -> dict[str, Any]:
-    """An index is left out: a loaded policy searches exactly."""
+    """Describe a chooser for the header. An index is left out, as loaded policies need none."""
     search = chooser.search
     return {
         "critic": {side: write_layers(layers) for side, layers in chooser.critic._asdict().items()},

@@ -12,7 +12,7 @@ from trimtab.core.types import Array, clip, namespace
 
 
 def one_of(actions: Any, index: int) -> Any:
-    """A Box's action is an array even with no axes, and a Discrete one a number that hashes."""
+    """Return one action of a batch: an array for a Box, and a hashable number for Discrete."""
     if isinstance(actions, np.ndarray):
         return (actions[index, ...] if actions.dtype.kind == "f" else actions[index]).copy()
     if isinstance(actions, dict):
@@ -24,7 +24,7 @@ class _OneArray:
     shape: tuple[int, ...]
 
     def flat(self, action: Any, lead: tuple[int, ...] = ()) -> np.ndarray:
-        """From the environment's form to [*lead, M]."""
+        """Flatten actions in the environment's form to [*lead, M]."""
         return np.asarray(action, float).reshape(*lead, math.prod(self.shape))
 
 
@@ -59,7 +59,7 @@ class Bounds(_OneArray):
         return np.dtype(self.dtype).kind in "iu"
 
     def matches(self, other: object) -> bool:
-        """Bounds that were typed in match an environment's, whatever its precision."""
+        """Compare bounds loosely, so that typed ones match an environment's at any precision."""
         if not isinstance(other, Bounds) or self.shape != other.shape:
             return False
         is_close = np.allclose(self.low + self.high, other.low + other.high, 1e-6, 0)
@@ -94,20 +94,20 @@ class Bounds(_OneArray):
         return set(self.low) == {-1} and set(self.high) == {1}
 
     def as_learned(self, sent: np.ndarray) -> np.ndarray:
-        """What `decode` takes -> the action [..., A] that a critic is shown for it."""
+        """Return the action [..., A] that a critic is shown for one that `decode` takes."""
         return clip(sent, 1)
 
     def from_learned(self, learned: np.ndarray) -> Any:
-        """From what replay holds to the environment's form."""
+        """Turn actions from replay into the environment's form."""
         return self.decode(learned)
 
     def encode(self, action: np.ndarray) -> np.ndarray:
-        """The inverse of `decode`, for flat actions [..., A]."""
+        """Invert `decode`, for flat actions [..., A]."""
         _, _, center, radius = self.arrays
         return clip((action - center) / np.where(radius > 0, radius, 1), 1).astype(np.float32)
 
     def allows(self, action: np.ndarray) -> np.ndarray:
-        """Which numbers of flat actions [..., A] are in bounds, but for a log's rounding."""
+        """Return which numbers of flat actions [..., A] are in bounds, but for rounding."""
         _, _, center, radius = self.arrays
         return abs(action - center) <= 1.001 * radius + 1e-6 * abs(center)
 
@@ -137,7 +137,7 @@ class Choices(_OneArray):
 
     @cached_property
     def box(self) -> Bounds:
-        """The smallest around the embeddings. Scaling to it makes their units irrelevant."""
+        """The smallest box around the embeddings. Scaling to it makes their units irrelevant."""
         low, high = (tuple(bound.tolist()) for bound in (self.table.min(0), self.table.max(0)))
         return Bounds(low, high, (len(low),), "float64")
 
@@ -174,7 +174,7 @@ class Choices(_OneArray):
         return np.broadcast_to(self.numbers(action)[..., None] >= 0, action.shape)
 
     def numbers(self, action: np.ndarray) -> np.ndarray:
-        """Of flat actions [..., M], and -1 for any that is not in the set, but for rounding."""
+        """Return the number of each flat action [..., M], or -1 if it is not near any listed."""
         if self.first is not None:
             number = action[..., 0] - self.first
             valid = (number >= 0) & (number < self.count) & (number == np.floor(number))

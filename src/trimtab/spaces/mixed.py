@@ -15,7 +15,7 @@ from trimtab.spaces.groups import Groups
 from trimtab.spaces.observations import nested
 
 MOST_OPTIONS = 256
-"""Of all choices together. An off-policy actor asks its critic about each."""
+"""The most options of all choices together. An off-policy actor asks its critic about each."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Mixed:
 
     @cached_property
     def box(self) -> Bounds:
-        """Around flat actions."""
+        """The bounds of flat actions."""
         low, high = (
             sum((getattr(p.bounds, end) for p in self.parts), ()) for end in ("low", "high")
         )
@@ -48,7 +48,7 @@ class Mixed:
 
     @cached_property
     def is_discrete(self) -> np.ndarray:
-        """[M]"""
+        """[M] which values are discrete."""
         return np.concatenate([np.full(part.bounds.size, part.is_discrete) for part in self.parts])
 
     @cached_property
@@ -64,7 +64,7 @@ class Mixed:
 
     @cached_property
     def numbers(self) -> int:
-        """C"""
+        """C: how many values are continuous."""
         return int((~self.is_discrete).sum())
 
     @cached_property
@@ -131,7 +131,7 @@ class Mixed:
         return self.decode(learned)
 
     def flat(self, action: Any, lead: tuple[int, ...] = ()) -> np.ndarray:
-        """From the environment's form to [*lead, M]."""
+        """Flatten actions in the environment's form to [*lead, M]."""
         arrays = (np.asarray(reduce(getitem, part.path, action), float) for part in self.parts)
         sizes = (math.prod(part.bounds.shape) for part in self.parts)
         return np.concatenate([x.reshape(*lead, n) for x, n in zip(arrays, sizes, strict=True)], -1)

@@ -31,7 +31,7 @@ SCALARS = len(Seats._fields) - 2
 
 
 class Group(NamedTuple):
-    """Like agents."""
+    """Agents that share their spaces and their policy."""
 
     agents: int
     observations: int
@@ -47,7 +47,7 @@ class Roster:
         return sum(group.agents * (2 * group.observations + SCALARS) for group in self.groups)
 
     def seats(self, frames: Array) -> list[Seats]:
-        """Views into frames [..., F], one for each group."""
+        """Return views into frames [..., F], one for each group."""
         seats, start = [], 0
         for agents, size, _ in self.groups:
             block = frames[..., start : (start := start + agents * (2 * size + SCALARS))]

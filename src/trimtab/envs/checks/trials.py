@@ -36,7 +36,7 @@ class Trials:
         return lambda step: np.full(self.size, value)
 
     def several(self, rule: Callable[[int], Rule], most: int = 20) -> list[Trajectory]:
-        """As many episodes as fit in the time, and at least one."""
+        """Play as many episodes as fit in the time, and at least one."""
         deadline, episodes = time.perf_counter() + self.seconds, list[Trajectory]()
         while len(episodes) < most and (left := deadline - time.perf_counter()) > 0:
             episodes.append(self.play(len(episodes), rule(len(episodes)), seconds=left))
@@ -45,7 +45,7 @@ class Trials:
         return episodes
 
     def sent(self, unit: np.ndarray) -> np.ndarray:
-        """An action [A] in [-1, 1] units, as every simulator is to be sent it [E, A]."""
+        """Turn an action [A] in [-1, 1] units into what all simulators are sent [E, A]."""
         number = np.minimum((unit + 1) / 2 * self._counts // 1, self._counts - 1)
         sent = np.where(self._counts, number, unit).astype(np.float32)
         return np.tile(sent, (self._simulators.count, 1))
@@ -58,7 +58,7 @@ class Trials:
         seconds: float = 0,
         before: Callable[[int], None] = lambda step: None,
     ) -> Trajectory:
-        """An episode of the first simulator. `before` is called ahead of each step."""
+        """Play an episode on the first simulator. `before` is called ahead of each step."""
         deadline = time.perf_counter() + (seconds or self.seconds / 4)
 
         def act(step: int, _: np.ndarray) -> np.ndarray | None:

@@ -48,7 +48,7 @@ class TeamAdapter(ABC):
     def close(self) -> None: ...
 
     def hold(self, actions: dict[Name, Any], steps: int) -> Turn:
-        """Repeats the actions for that many steps, or until an agent comes or goes."""
+        """Repeat the actions for that many steps, or until an agent comes or goes."""
         turn = self.step(actions)
         for _ in range(steps - 1):
             steady = turn.deciding.keys() == turn.arrivals.keys() == actions.keys()
@@ -121,7 +121,7 @@ def _entry(table: Any, name: Name, what: str) -> Any:
 
 
 def _ends(terminations: Any, truncations: Any, name: Name, present: bool) -> tuple[bool, bool]:
-    """An agent's own flags, or else the whole team's. One that just vanishes was cut short."""
+    """Return an agent's end flags, or else the team's. An agent that vanishes is truncated."""
     for key in name, "__all__":
         terminated = read_flag(terminations.get(key, False), "terminated")
         truncated = read_flag(truncations.get(key, False), "truncated")

@@ -156,6 +156,7 @@ class _Episode:
         self.living: set[Name] = set()
         self.ended: set[Name] = set()
         self.steps = 0
+        self._given: Mapping[Name, Any] = {}
 
     def begin(self, turn: Turn, given: Mapping[Name, Any]) -> None:
         if not turn.deciding:

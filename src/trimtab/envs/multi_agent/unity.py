@@ -111,7 +111,7 @@ class UnityAdapter(TeamAdapter):
         return observed, spaces.Box(-1, 1, (behavior["continuous"],))
 
     def _until_needed(self, actions: dict[str, np.ndarray] | None) -> Turn:
-        """Steps until an agent needs an action or none is left. Ends can come in between."""
+        """Step until an agent needs an action or none is left. Agents may end in between."""
         turn = Turn({}, {}, {})
         for _ in range(MOST_IDLE_STEPS):
             for key, behavior in self._exchange(actions).items():
@@ -137,7 +137,7 @@ class UnityAdapter(TeamAdapter):
             turn.deciding[name] = _row(decisions, row)[0]
 
     def _name(self, key: str, agent: int) -> Name:
-        """A new id takes the name of one that has ended."""
+        """Return an agent's name. A new id takes the name of an agent that has ended."""
         if (key, agent) not in self._names:
             free = [name for name in self._seats.get(key, ()) if name not in self._waiting]
             if not free:

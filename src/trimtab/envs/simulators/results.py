@@ -15,7 +15,7 @@ LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 def explain(error: BaseException, who: str, method: str) -> TrimtabError:
-    """Adds to an error whose call it came from."""
+    """Return the error with the name of the call that raised it."""
     if isinstance(error, TrimtabError):
         return type(error)(f"{method}() of {who}: {error}")
     if isinstance(error, SystemExit):
@@ -24,7 +24,7 @@ def explain(error: BaseException, who: str, method: str) -> TrimtabError:
 
 
 def for_each(indices: Iterable[int], first: int, method: str, call: Callable[[int], None]) -> None:
-    """Calls each simulator, even after one has failed. `first` is the user's number for 0."""
+    """Call each simulator, even after one has failed. `first` is the user's number for 0."""
     causes: dict[int, TrimtabError] = {}
     for index in indices:
         try:
@@ -44,7 +44,7 @@ def read_reset(env: Any, seed: int) -> Any:
 
 
 def read_start(env: Any, seed: int) -> tuple[Any, Mapping[Any, Any] | None]:
-    """Resets the environment, and returns its observation and info."""
+    """Reset the environment, and return its observation and info."""
     try:
         result = env.reset(seed=seed)
     except TypeError as error:
