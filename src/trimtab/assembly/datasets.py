@@ -137,6 +137,11 @@ class Reader:
             return load_recordings(path, interface), None
         if self.config["residual"]:
             raise UsageError(f"residual cannot learn from {name}, which holds no corrections.")
+        if interface.mask_is_beside:
+            raise UsageError(
+                f"{name} holds no action masks, which this task gives beside its observation. "
+                "Put the mask in the observation of both, or load episodes of a trimtab run."
+            )
         if log:
             recordings = self._logs.pop(name).recordings(interface)
             self.notices.append(log.notice)

@@ -19,7 +19,6 @@ from trimtab.config.resolve import job_of, resolve
 from trimtab.config.stored import continuing, with_stored
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Job
-from trimtab.envs import masks
 from trimtab.envs.checks.faults import ONE_COPY
 from trimtab.envs.checks.preflight import Preflight
 from trimtab.envs.simulators.base import Meter, Simulators
@@ -71,6 +70,7 @@ def open_job(
         on_error.callback(preflight.abandon)
         if not stored:
             preflight.require_plain_observations()
+        preflight.find_masks()
         if not reading:
             preflight.tell_tables_from_pictures()
         source, own_repeat = preflight.source, getattr(preflight.env, "_action_repeat", 1)
@@ -83,9 +83,6 @@ def open_job(
             wiring |= {"reading": source.reading, "lockstep": needs_lockstep(config, job)}
             preflight.source = config.build(Source, **wiring)
         check_job(config, preflight.source.describe(preflight.env).interface)
-        if probe.description.refuses_masks and not source.workers:  # With workers it may crash.
-            with closing(preflight.source.around(preflight.env, borrowed=True)) as one:
-                masks.require_none_at_reset(one)
         if not reading and config["normalize_observations"]:
             preflight.find_origins()
         if not stored:

@@ -58,6 +58,7 @@ def check(source: Source, seconds: float) -> Checkup:
             table = ActionTable(np.arange(space.n)[:, None], "")
             preflight.source = replace(source, action_table=table)
         preflight.require_plain_observations()
+        preflight.find_masks()
         preflight.tell_tables_from_pictures()
         preflight.find_origins()
         env, source = preflight.finish(), preflight.source

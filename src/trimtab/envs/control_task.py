@@ -4,14 +4,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference, setting
+from trimtab.envs import masks
 from trimtab.envs.simulators.base import Description
 from trimtab.policy.stages import STAGES, with_stages
 from trimtab.policy.stages.last_action import LastAction
-from trimtab.spaces.actions import one_of
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.signals import Signals, action_names, number_in, without_unit
 from trimtab.spaces.stage import Stage
@@ -112,8 +110,6 @@ def _is_in_info(env: Any, interface: Interface, key: str) -> bool:
     if env is None:
         return False
     try:
-        env.reset(seed=0)
-        middle = interface.bounds.decode(np.zeros((1, interface.bounds.sent_size)))
-        return key in env.step(one_of(middle, 0))[4]
+        return key in env.step(masks.middle_action(env, interface, *env.reset(seed=0)))[4]
     except Exception:
         return True

@@ -14,6 +14,7 @@ from trimtab.core.errors import UsageError
 from trimtab.core.references import blame
 from trimtab.core.types import Array, Goals
 from trimtab.envs.checks.trials import Trials
+from trimtab.envs.masks import middle_action
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceEnv
 from trimtab.spaces.interface import Interface
@@ -90,13 +91,12 @@ class GoalTask:
         )
 
     def _first_step(self) -> tuple[Any, Any]:
-        action = self._interface.bounds.decode(np.zeros(self._interface.bounds.sent_size))
         if isinstance(self._env, DeviceEnv):
+            action = self._interface.bounds.decode(np.zeros(self._interface.bounds.sent_size))
             key = jax.random.key(0)
             result = self._env.step(self._env.reset(key)[0], jax.tree.map(jnp.asarray, action), key)
             return result[1], result[4]
-        self._env.reset(seed=0)
-        result = self._env.step(action)
+        result = self._env.step(middle_action(self._env, self._interface, *self._env.reset(seed=0)))
         return result[0], result[4]
 
     def _try_whole_batches(self, achieved: np.ndarray, desired: np.ndarray) -> None:
@@ -204,14 +204,14 @@ def apart_from(env: Any, interface: Interface) -> Any:
 
 def _is_moved_by(asked: Any, env: Any, interface: Interface) -> bool:
     """Tell whether judging a goal as reached changes the goal that the next step shows."""
-    action = interface.bounds.decode(np.zeros(interface.bounds.sent_size))
 
     def moves(seed: int, names: tuple[str, ...]) -> bool:
-        env.reset(seed=seed)
+        action = middle_action(env, interface, *env.reset(seed=seed))
         observation, _, *ends, info = copy.deepcopy(env.step(action))
         reached = observation["achieved_goal"]
         for name in names:
             _guarded(name, _method(asked, name) or (lambda *_: None), reached, reached, info)
+        action = middle_action(env, interface, observation, info)
         goal = observation["desired_goal"] if any(ends) else env.step(action)[0]["desired_goal"]
         return not np.array_equal(goal, observation["desired_goal"])
 

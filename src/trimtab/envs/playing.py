@@ -92,7 +92,7 @@ def play(
     for step in range(most_steps):
         if not running.any() or (output := act(step, observation)) is None:
             break
-        sent = stages.act(output)
+        sent = interface.obeying(stages.act(output), observation)
         simulators.description.meter.steps += interface.action_repeat
         try:
             outcome = simulators.step(sent, running)

@@ -22,7 +22,7 @@ from trimtab.store.trees import fill, flatten
 # One call cannot be interrupted, so its work is bounded.
 CALL_TRANSITIONS, CALL_UPDATES = 2**16, 2**9
 
-FIELDS = ("action", "observation", "reward")
+FIELDS = ("action", "observation", "reward", "action mask")
 
 
 class World(NamedTuple):
@@ -167,7 +167,10 @@ class DeviceLoop:
         going_on = episodes, observation, stages
         episodes, observation, stages = jax.lax.cond(ended.any(), restart, lambda: going_on)
         position = jnp.where(ended, 0, world.position + 1)
-        fault = _first_fault(world.fault, tick, action, outcome.frame, outcome.reward[:, None])
+        checked = [action, outcome.frame, outcome.reward[:, None]]
+        if (mask := chain.interface.mask_in(world.observation)) is not None:
+            checked.append(jnp.where(chain.interface.groups.is_unusable(mask), np.nan, 0)[:, None])
+        fault = _first_fault(world.fault, tick, *checked)
         world = World(episodes, observation, stages, position, totals.without(ended), carry, fault)
         return world, (row, table)
 
@@ -176,7 +179,8 @@ class DeviceLoop:
         if tick < 0:
             return None
         step = tick * self._agent.spec.envs + env + 1
-        return f"At step {step:,}, the {FIELDS[field]} of environment {env} is not finite"
+        flaw = "allows no option, or is not 0s and 1s" if field == 3 else "is not finite"
+        return f"At step {step:,}, the {FIELDS[field]} of environment {env} {flaw}"
 
 
 def _of_lane(tree: Tree, lane: Array) -> Tree:

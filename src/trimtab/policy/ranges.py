@@ -63,9 +63,9 @@ class TrainedRanges:
         self.owners = np.zeros(size, np.float32)
         """For each column of a frame, 1 + the index of its input."""
         for field, span in interface.spans:
-            if field.constant is not None:
+            if field.constant is not None or field.mask:
                 ends[:, span] = [[0], [1]]
-            elif not field.camera:
+            if field.constant is None and not field.camera:
                 widths = field.choices or [1] * math.prod(field.shape)
                 self.owners[span] = len(self.inputs) + 1 + np.repeat(range(len(widths)), widths)
                 pairs = _own_ranges(field, ends[:, span])

@@ -89,6 +89,8 @@ def _origins(interface: Interface) -> np.ndarray:
 
 def _unit_actions(policy: Policy, states: np.ndarray) -> np.ndarray:
     """Return the network's outputs [N, A], which for Wolpertinger are the actor's points."""
+    if policy.interface.mask:
+        return policy.unit_actions(states.astype(np.float32)).clip(-1, 1)
     actions: np.ndarray = forward(policy.layers, policy.weights, states.astype(np.float32))
     return actions.clip(-1, 1)
 

@@ -16,6 +16,8 @@ class Layout:
     privileged: int
     numbers: int
     pictures: tuple[tuple[int, int, int], ...] = ()
+    mask: tuple[int, ...] = ()
+    """The columns of a frame that hold an action mask."""
 
     @property
     def pixels(self) -> int:

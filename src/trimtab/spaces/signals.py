@@ -134,7 +134,7 @@ def action_names(interface: Interface, names: Sequence[str]) -> list[str]:
 
 
 def _observed(interface: Interface, names: Sequence[str]) -> list[Signal]:
-    spans = [(field, span) for field, span in interface.spans if not field.camera]
+    spans = [(f, span) for f, span in interface.spans if not (f.camera or f.mask == "beside")]
     if (count := sum(math.prod(field.shape) for field, _ in spans)) > MOST_NAMED:
         raise UsageError(f"Names, limits and traces are for at most {MOST_NAMED:,} numbers.")
     _require_count("observation_names", names, count)

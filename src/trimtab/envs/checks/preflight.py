@@ -14,7 +14,8 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from trimtab.core.errors import EpisodeFailure, SimulatorError, TrimtabError, UsageError
+from trimtab.core.errors import EpisodeFailure, RunError, SimulatorError, TrimtabError, UsageError
+from trimtab.envs import masks
 from trimtab.envs.checks import faults, reading
 from trimtab.envs.checks.faults import Finding
 from trimtab.envs.checks.sharing import STEPS, TRIES, Sharing, repeats, share_state
@@ -56,6 +57,17 @@ class Preflight:
                 "neither evaluation nor the policy. Remove it: normalize_observations does the "
                 "same, and is on unless the preset is paper."
             )
+
+    def find_masks(self) -> None:
+        """Look for an action mask in the `info` of a reset. Call it before any action is sent."""
+        source = replace(self.source, limits=(), follow={})  # These may take a step.
+        agents = source.describe(self.env).interface.each
+        is_open = any(masks.is_maskable(agent) and not agent.mask for agent in agents)
+        if not (is_open and (source.refuses_masks or not source.reading)):
+            return
+        with suppress(RunError), closing(self._one(replace(source, resets_for_masks=True))) as one:
+            if any(agent.mask for agent in one.description.interface.each):
+                self.source = replace(self.source, reading=one.description.interface)
 
     def tell_tables_from_pictures(self) -> None:
         interface = self.source.describe(self.env).interface
@@ -178,8 +190,10 @@ class Preflight:
     def _check_vector(self, vector: Any) -> None:
         if isinstance(vector, AsyncVectorEnv) and vector.autoreset_mode is AutoresetMode.SAME_STEP:
             with closing(vector.env_fns[0]()) as single:
-                single.reset(seed=0)
-                final = single.step(single.action_space.sample())[0]
+                start, action = single.reset(seed=0), single.action_space.sample()
+                if (interface := self.source.describe(self.env).interface).mask:
+                    action = masks.middle_action(single, interface, *start)
+                final = single.step(action)[0]
                 kept = copy.deepcopy(final)
                 single.reset(seed=1)
             if not data_equivalence(final, kept, exact=True):

@@ -14,6 +14,7 @@ from trimtab.core.references import blame
 from trimtab.core.types import Array, Tree
 from trimtab.envs import masks
 from trimtab.envs.simulators.base import Description, Outcome, Simulators, look_up, success_key
+from trimtab.spaces.observations import flat_mask
 
 MOST_AT_ONCE = 1024
 
@@ -32,7 +33,7 @@ class DeviceEnv(ABC):
 
     @abstractmethod
     def reset(self, key: Array) -> tuple[Tree, Any]:
-        """Returns (state, observation)."""
+        """Returns (state, observation), and then an info if that holds an action mask."""
 
     @abstractmethod
     def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, Any, Array, Array, Any]:
@@ -85,8 +86,9 @@ class DeviceBatch:
         return result
 
     def _reset(self, data: Array) -> tuple[EpisodeState, Array]:
-        state, observation = self.env.reset(jax.random.fold_in(as_key(data), 0))
-        return EpisodeState(_firm(state), data, jnp.zeros((), jnp.int32)), self._encode(observation)
+        state, observation, *info = self.env.reset(jax.random.fold_in(as_key(data), 0))
+        frame = self._encode(observation, state, *info)
+        return EpisodeState(_firm(state), data, jnp.zeros((), jnp.int32)), frame
 
     def _step(self, episode: EpisodeState, unit: Array) -> tuple[EpisodeState, Outcome]:
         action = self.description.interface.bounds.decode(unit)
@@ -116,7 +118,7 @@ class DeviceBatch:
             masks.require_none_in_info(info)
         numbers = [look_up(info, key) for key in (success_key(info), *self.description.info_keys)]
         outcome = Outcome(
-            self._encode(observation),
+            self._encode(observation, state, info),
             _scalar(reward, np.float32),
             _scalar(terminated, bool),
             _scalar(self.time_limit is not None and elapsed >= self.time_limit, bool),
@@ -124,10 +126,14 @@ class DeviceBatch:
         )
         return EpisodeState(state, episode.key, elapsed), outcome
 
-    def _encode(self, observation: Any) -> Array:
+    def _encode(self, observation: Any, state: Tree, info: Any = None) -> Array:
         parts = []
         for field in self.description.interface.fields:
-            value = jnp.asarray(field.find(observation))
+            is_beside = field.mask == "beside"
+            value = masks.beside(self.env, info, state) if is_beside else field.find(observation)
+            if field.mask and (value := flat_mask(value)).size == field.size:
+                value = value.reshape(field.shape)
+            value = jnp.asarray(value)
             if value.squeeze().shape != tuple(length for length in field.shape if length != 1):
                 raise UsageError(f"{field.name} should have shape {field.shape}, got {value.shape}")
             if field.camera:
@@ -159,6 +165,7 @@ class DeviceSimulators:
         if self._episodes is not None and len(indices) < self.count:
             episodes = self._select(np.isin(range(self.count), indices), episodes, self._episodes)
         self._episodes = episodes
+        self.description.interface.require_options(np.asarray(frames)[indices])
         return np.asarray(frames)[indices]
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
@@ -171,6 +178,9 @@ class DeviceSimulators:
         for name, values in ("observation", on_host.frame), ("reward", on_host.reward[:, None]):
             for index in np.flatnonzero(running & ~np.isfinite(values).all(1)):
                 raise NotFinite(f"step() of environment {index}: {name} is not finite")
+        if (interface := self.description.interface).mask:
+            goes_on = running & ~(on_host.terminated | on_host.truncated)
+            interface.require_options(on_host.frame[goes_on])
         return on_host
 
     def close(self) -> None:
