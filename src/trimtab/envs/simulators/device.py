@@ -17,6 +17,7 @@ from trimtab.envs import masks
 from trimtab.envs.simulators.base import Description, Outcome, Simulators, look_up, success_key
 from trimtab.envs.simulators.device_baselines import DeviceBaselines
 from trimtab.policy.baseline import Baseline
+from trimtab.spaces.observations import flat_mask
 
 MOST_AT_ONCE = 1024
 
@@ -35,7 +36,7 @@ class DeviceEnv(ABC):
 
     @abstractmethod
     def reset(self, key: Array) -> tuple[Tree, Any]:
-        """Return (state, observation)."""
+        """Return (state, observation), and then an info if that holds an action mask."""
 
     @abstractmethod
     def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, Any, Array, Array, Any]:
@@ -87,8 +88,9 @@ class DeviceBatch:
             raise UsageError(f"{name}() of the device environment failed: {cause}") from error
 
     def _reset(self, data: Array) -> tuple[EpisodeState, Array]:
-        state, observation = call_pure(self.env, "reset", jax.random.fold_in(as_key(data), 0))
-        frame, raw = self._encode(observation)
+        key = jax.random.fold_in(as_key(data), 0)
+        state, observation, *info = call_pure(self.env, "reset", key)
+        frame, raw = self._encode(observation, state, *info)
         return EpisodeState(_firm(state), data, jnp.zeros((), jnp.int32), raw), frame
 
     def _step(self, episode: EpisodeState, unit: Array) -> tuple[EpisodeState, Outcome]:
@@ -119,7 +121,7 @@ class DeviceBatch:
         if self.description.refuses_masks:
             masks.require_none_in_info(info)
         numbers = [look_up(info, key) for key in (success_key(info), *self.description.info_keys)]
-        frame, raw = self._encode(observation)
+        frame, raw = self._encode(observation, state, info)
         outcome = Outcome(
             frame,
             _scalar(reward, np.float32),
@@ -129,11 +131,15 @@ class DeviceBatch:
         )
         return EpisodeState(state, episode.key, elapsed, raw), outcome
 
-    def _encode(self, observation: Any) -> tuple[Array, Array | None]:
+    def _encode(self, observation: Any, state: Tree, info: Any = None) -> tuple[Array, Array | None]:
         """Return an observation's frame [F], and its `EpisodeState.raw`."""
         parts, raw = [], []
         for field in self.description.interface.fields:
-            value = jnp.asarray(field.find(observation))
+            is_beside = field.mask == "beside"
+            value = masks.beside(self.env, info, state) if is_beside else field.find(observation)
+            if field.mask and (value := flat_mask(value)).size == field.size:
+                value = value.reshape(field.shape)
+            value = jnp.asarray(value)
             if value.squeeze().shape != tuple(length for length in field.shape if length != 1):
                 raise UsageError(f"{field.name} should have shape {field.shape}, got {value.shape}")
             raw.append(value.ravel().astype(np.float32))
@@ -169,6 +175,7 @@ class DeviceSimulators:
         if self._episodes is not None and len(indices) < self.count:
             episodes = self._select(chosen, episodes, self._episodes)
         self._episodes = episodes
+        self.description.interface.require_options(np.asarray(frames)[indices])
         return self._readings(np.asarray(frames), chosen)[indices]
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
@@ -181,6 +188,9 @@ class DeviceSimulators:
         for name, values in ("observation", on_host.frame), ("reward", on_host.reward[:, None]):
             for index in np.flatnonzero(running & ~np.isfinite(values).all(1)):
                 raise NotFinite(f"step() of environment {index}: {name} is not finite")
+        if (interface := self.description.interface).mask:
+            goes_on = running & ~(on_host.terminated | on_host.truncated)
+            interface.require_options(on_host.frame[goes_on])
         return on_host._replace(frame=self._readings(on_host.frame, running))
 
     def close(self) -> None:
