@@ -1,6 +1,5 @@
 """C, ONNX and `load_policy` over whole episodes, for policies with stages."""
 
-import ctypes
 import re
 import shutil
 import subprocess
@@ -10,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+from controllers import InC, InOnnx
 from helpers import ROOT
-from test_export import STRICT
 from test_export_targets import PLAIN, WHOLE, by_hand, mixed
 from toy_plants import PI, Tank, episode
 
@@ -28,63 +27,6 @@ RANGES = np.array([10, 4])
 SETTINGS = {"baseline": PI, "residual": True, "memory": True, "rate_limit": [0.7, 0.1]}
 GLITCH, GAP = 5, 9
 """The steps at which the second reading is 9999, and NaN."""
-
-
-class InC:
-    """Builds the exported C, and lays its state out as the header declares it."""
-
-    def __init__(self):
-        checks = ["-fsanitize=undefined", "-fno-sanitize-recover"]
-        build = [*STRICT, *checks, "-shared", "-fPIC", "policy.c", "-o", "p.so", "-lm"]
-        subprocess.run(build, check=True)
-        self.library, header = ctypes.CDLL(Path("p.so").absolute()), Path("policy.h").read_text()
-        members = re.findall(r"^    (float|int) (\w+)(?:\[(\d+)\])?;", header, re.MULTILINE)
-        self.state = np.ones((), [(k, f"{t[0]}4", (int(n),) if n else ()) for t, k, n in members])
-        assert f"{self.state.nbytes:,} of state" in header
-        self.size = int(re.search(r"_ACTION_SIZE (\d+)", header)[1])
-        self.reset()
-
-    def reset(self):
-        self.library.policy_reset(self.state.ctypes)
-        assert not any(self.state.tobytes())
-
-    def __call__(self, *given):
-        arrays, before = [*map(np.float32, given), np.full(self.size, 77, "f")], self.state.copy()
-        if not self.library.policy_act(self.state.ctypes, *(each.ctypes for each in arrays)):
-            return arrays[-1]
-        assert (arrays[-1] == 77).all()
-        assert self.state == before
-        return None
-
-
-class InOnnx:
-    """Runs the model on two rows, of which the second always gets a sound reading."""
-
-    def __init__(self, policy):
-        self.session, self.depth = onnxruntime.InferenceSession("policy.onnx"), 0
-        self.names = [each.name for each in self.session.get_inputs()]
-        if "state" not in self.names and policy.interface.stack > 1:
-            self.depth = policy.interface.stack
-        self.past, self.state = [], np.zeros((2, sum(policy.chain.sizes.values())), "f")
-
-    def __call__(self, observation, *baseline):
-        past = [*self.past, observation]
-        if self.depth:
-            observation = np.array([past[0]] * self.depth + past)[-self.depth :]
-        rows = [np.float32([x, np.nan_to_num(x)]) for x in (observation, *baseline)]
-        inputs = dict(zip(self.names, [*rows, self.state], strict=False))
-        names = [each.name for each in self.session.get_outputs()]
-        found = dict(zip(names, self.session.run(None, inputs), strict=True))
-        assert names[-2:] == ["outside", "rejected"]
-        self.flags, state = [found.pop(k) for k in names[-2:]], found.pop("next_state", self.state)
-        if all(np.isfinite(x).all() for x in rows):
-            self.past = past
-        else:
-            assert (state[0] == self.state[0]).all()
-            assert not self.flags[1][1]
-            assert "state" not in inputs or (state[1] != self.state[1]).any()
-        self.state = state
-        return np.hstack([x[0] for x in found.values()])
 
 
 @dataclass(frozen=True)

@@ -386,3 +386,32 @@ def test_a_run_that_ignored_its_mask_goes_on_but_starts_no_other(train, monkeypa
     assert not trimtab.load_policy(run.path).interface.mask
     with pytest.raises(trimtab.UsageError, match="made without an action mask"):
         train("ppo", out="other", init_from=str(run.path), **own)
+
+
+@pytest.mark.parametrize(("algorithm", "where"), [("sac", "info"), ("ppo", "observation")])
+def test_an_agent_obeys_and_is_saved_with_its_mask(algorithm, where):
+    env, is_beside = Gated(where, last="absent"), where == "info"
+    small = {"warmup": 10} if algorithm == "sac" else {"block": 8, "epochs": 1}
+    spaces_of = algorithm, env.observation_space, env.action_space
+    agent = trimtab.Agent(*spaces_of, action_mask=is_beside, hidden=[8], batch_size=8, **small)
+    for episode in range(4):
+        (observation, info), ends = env.reset(seed=episode), []
+        while not any(ends):
+            action = agent.act(observation, action_mask=info.get("action_masks"))
+            observation, reward, *ends, info = env.step(action)
+            agent.observe(observation, reward, *ends, action_mask=info.get("action_masks"))
+            agent.learn()
+    agent.save("agent")
+    agent, observation = trimtab.Agent.load("agent"), env.reset(seed=9)[0]
+    assert agent.act(observation, action_mask=[0, 0, 0, 1, 0]) == 5
+    assert agent.policy()(observation, action_mask=[0, 1, 0, 0, 0]) == 3
+    agent.reset()
+    with pytest.raises(trimtab.UsageError, match="allows no option"):
+        agent.act(observation, action_mask=np.zeros(5))
+
+
+def test_an_agent_explains_a_mask_that_it_was_not_made_for():
+    with pytest.raises(trimtab.UsageError, match="discrete part"):
+        trimtab.Agent("sac", box(1), box(1), action_mask=True)
+    with pytest.raises(trimtab.UsageError, match="action_mask=True"):
+        trimtab.Agent("sac", box(1), spaces.Discrete(2), hidden=[4]).act([0], action_mask=[0, 1])

@@ -90,6 +90,20 @@ def test_an_impossible_reading_is_replaced_by_the_last_good_one(interface, glitc
     assert played(policy, [[30, glitch], [40, 0.2]]) == [(typical[0][0], 2, 2), typical[1]]
 
 
+def test_a_baseline_is_not_shown_an_impossible_reading():
+    class Watching:
+        def reset(self):
+            seen.clear()
+
+        def __call__(self, observation):
+            seen.append(list(observation))
+            return [5.0]
+
+    seen, policy = [], by_hand(with_stages(PLAIN, [LastAction(), Correction(True)]))
+    played(policy.correcting(Watching), [[30, 0.5], [9999, 0.25], [100, 0.5]])
+    assert seen == [[30, 0.5], [30, 0.25], [100, 0.5]]
+
+
 def test_a_reading_that_is_not_finite_changes_nothing():
     policy = by_hand(REMEMBERING)
     clean = played(policy, [[30, 0.1], [40, 0.2]])
@@ -206,8 +220,7 @@ policy = trimtab.load_policy("run")
 assert "Leaky(leak=0.8)" in policy.interface.describe_stages()
 seen, ours, rewards = episode(Tank(), policy, (played := trimtab.Run("run").evaluate(1)).seeds[0])
 assert np.isclose(rewards.sum(), played.mean) and np.ptp(ours, axis=0).min() > 1e-3
-for exported in InC(policy), InOnnx(policy):
-    exported.reset()
+for exported in InC(), InOnnx(policy):
     np.testing.assert_allclose([exported(each) for each in seen], ours, atol=1e-4)
 """
 
@@ -221,4 +234,6 @@ def test_a_new_stage_needs_only_its_file_and_the_table():
     paths = os.pathsep.join([str(Path("copy").absolute()), str(ROOT / "tests")])
     run = partial(subprocess.run, check=True, env=os.environ | {"PYTHONPATH": paths})
     run([*COMMAND, "train", "sac", "toy_plants:Tank", *flags(leak=0.8, out="run"), "--memory"])
+    for file in "policy.c", "policy.onnx":
+        run([*COMMAND, "export", "run", file])
     run([sys.executable, "-c", AGREES])

@@ -24,7 +24,7 @@ from trimtab.store.folder import RunFolder
 
 
 def describe(
-    algorithm: Reference, observed: Any, acted: Any, settings: dict[str, Any]
+    algorithm: Reference, observed: Any, acted: Any, has_mask: bool, settings: dict[str, Any]
 ) -> tuple[Config, Interface]:
     """Resolve a new agent's settings, and find its interface from the spaces."""
     asked = Config.gather(None, {"algorithm": algorithm, **settings})
@@ -35,7 +35,14 @@ def describe(
     asked, wiring = with_inputs(asked.under(SetBy.IMPLIED, {"envs": 1}), None)
     if start := wiring["reading"]:
         asked = asked.under(SetBy.IMPLIED, _kept_from(Path(asked["init_from"]), start))
-    first = Description(asked.build(Source, **wiring).interface(observed, acted), None, None, ())
+
+    def interface(config: Config) -> Interface:
+        info = {"action_mask": [1]} if has_mask else {}
+        return config.build(Source, **wiring).interface(observed, acted, info=info)
+
+    first = Description(interface(asked), None, None, ())
+    if has_mask and not first.interface.mask:
+        raise UsageError("action_mask needs actions with a discrete part.")
     asked = with_learner(asked, first, device_loop=False)
     if not asked.schema.learner.on_policy:  # So `learn` uses every row, and `act` the new weights.
         asked = asked.under(SetBy.IMPLIED, {"block": 1, "overlap": False})
@@ -45,7 +52,7 @@ def describe(
         warnings.warn(text, stacklevel=3)
     for warning in validate.warnings_about(asked, config):
         warnings.warn(warning, stacklevel=3)
-    return config, config.build(Source, **wiring).interface(observed, acted)
+    return config, interface(config)
 
 
 def stored(folder: Path, settings: dict[str, Any], trust: bool) -> Config:

@@ -80,9 +80,8 @@ def _needs_doubles(policy: Policy) -> bool:
     actions = policy.interface.bounds
     each = [part.bounds for part in actions.parts] if isinstance(actions, Mixed) else [actions]
     is_numbered = isinstance(actions, Choices) and actions.first is not None
-    return (
-        bool(policy.interface.origins.any())
-        or not is_numbered
+    return bool(policy.interface.origins.any()) or (
+        not is_numbered
         and any(
             b.dtype == "float64"
             or (np.dtype(b.dtype).kind != "f" and np.abs(b.box.arrays[:2]).max() > 2**22)

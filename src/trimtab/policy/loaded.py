@@ -17,6 +17,7 @@ from trimtab.policy.baseline import Baseline, flat_action
 from trimtab.policy.chain import Chain
 from trimtab.policy.ranges import TrainedRanges
 from trimtab.policy.sampling import drawn_action
+from trimtab.policy.stages.screen import Screen, with_stand_ins
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import show
 from trimtab.spaces.stage import State
@@ -118,13 +119,14 @@ class Policy:
         except TrimtabError as error:
             raise UsageError(f"This policy cannot take the observation: {error}.") from None
         if self.is_residual or baseline_action is not None:
-            reading = np.concatenate([reading, self._baseline_action(observation, baseline_action)])
+            theirs = self._baseline_action(observation, reading, baseline_action)
+            reading = np.concatenate([reading, theirs])
         action, self._state = self.step(self._state, reading, rng)
         if self.outside:
             self._warn_of_new_values(reading)
         return self.interface.bounds.decode(action)
 
-    def _baseline_action(self, observation: Any, given: Any) -> np.ndarray:
+    def _baseline_action(self, observation: Any, frame: np.ndarray, given: Any) -> np.ndarray:
         if not self.is_residual:
             raise UsageError("baseline_action applies only to a policy trained with residual.")
         if given is not None:
@@ -134,6 +136,10 @@ class Policy:
                 "This policy corrects your controller, and a file holds no code. "
                 "Pass the controller: load_policy(path, baseline=PID())"
             )
+        if isinstance(screen := self.chain.stages[0], Screen):
+            kept, flags = screen.observe(self._state, frame[: screen.signals])
+            if flags["rejected"][0]:
+                observation = with_stand_ins(self.interface, observation, kept)
         return self._baseline(observation)
 
     def batch(self, observations: Any, *, action_mask: Any = None) -> Any:

@@ -36,8 +36,10 @@ from trimtab.policy.chain import Chain
 from trimtab.policy.file import stored_table
 from trimtab.policy.loaded import AnyPolicy, Policy
 from trimtab.policy.ranges import TrainedRanges
+from trimtab.policy.stages.screen import with_stand_ins
 from trimtab.policy.stored import read_interface
 from trimtab.spaces.interface import Interface
+from trimtab.spaces.observations import ABSENT
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.folder import RunFolder
 from trimtab.store.trees import fill, flatten
@@ -71,6 +73,7 @@ class Agent:
     """Call `act` and `observe` in turn, and `learn` whenever there is time.
 
     `settings` are those of `trimtab.train`, as far as they need no environment.
+    `action_mask` says that `act` and `observe` will get a mask beside each observation.
     Another thread may call `learn`, `policy` and `save` at any time.
     """
 
@@ -88,10 +91,16 @@ class Agent:
     """Whether an on-policy learner has learned since that decision."""
 
     def __init__(
-        self, algorithm: Reference, observation_space: Any, action_space: Any, **settings: Any
+        self,
+        algorithm: Reference,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        action_mask: bool = False,
+        **settings: Any,
     ) -> None:
         with as_guest():
-            spaces = observation_space, action_space
+            spaces = observation_space, action_space, action_mask
             self._begin(*from_spaces.describe(algorithm, *spaces, settings), None, spaces[0])
 
     @_class_only
@@ -115,14 +124,17 @@ class Agent:
         """The transitions observed so far."""
         return self._steps
 
-    def act(self, observation: Any) -> Any:
+    def act(self, observation: Any, *, action_mask: Any = None) -> Any:
         """Return an exploring action, in the environment's units. It makes no call to JAX."""
         with self._backlog.lock:
             self._acting_thread = threading.get_ident()
             self._require_idle("act")
             stages, position = self._collector.stages, int(self._collector.position[0])
             with _as_part_of("act"):  # The reading may be fresher than the one that `observe` got.
-                screened, reading = self._read(observation, self._screen.last, position)
+                screened, reading = self._read(
+                    observation, action_mask, self._screen.last, position
+                )
+                self._interface.require_options(reading)
             before = stages.tracked if position else stages.chain.start(1)
             stages.observation[...], stages.state = stages.chain.observe(before, reading)
             decision = self._collector.decide(self._backlog.plan)
@@ -139,10 +151,12 @@ class Agent:
         truncated: Any,
         action: Any = None,
         info: Any = None,
+        action_mask: Any = None,
     ) -> None:
         """Record what came of the last action.
 
         Pass `action` if another was really applied, and `info` if `limits` names a number in it.
+        `action_mask` is that of the next observation, and may be left out at an episode's end.
         """
         if (decision := self._decision) is None:
             raise UsageError("observe() tells what came of an action, so call act() first.")
@@ -160,7 +174,11 @@ class Agent:
                         undone = stages.chain.undo(stages.state, applied)
                         decision = decision._replace(action=undone)
                 position = int(collector.position[0]) + 1
-                screened, reading = self._read(next_observation, self._screened, position)
+                if action_mask is None and any(ends) and self._interface.mask_is_beside:
+                    action_mask = ABSENT
+                screened, reading = self._read(
+                    next_observation, action_mask, self._screened, position
+                )
             if not self._steps:
                 self._find_origins(next_observation, reading)
             collector.record(self._block, decision, Outcome(reading, *rest))
@@ -295,14 +313,17 @@ class Agent:
                 warnings.warn(BASELINE_DIFFERS, stacklevel=6)
 
     def _read(
-        self, observation: Any, before: Screened, position: int
+        self, observation: Any, mask: Any, before: Screened, position: int
     ) -> tuple[Screened, np.ndarray]:
         """Screen an observation, and return its reading [1, R] too. A step may be read again."""
-        screened = self._screen(self._interface.encode(observation), before, not position)
+        if mask is not None and not self._interface.mask:
+            raise UsageError("action_mask needs an agent that was made with action_mask=True")
+        frame = self._interface.encode(observation, mask=mask)
+        screened = self._screen(frame, before, not position)
         if not self._baseline:
             return screened, screened.frame[None]
         if screened.rejected:
-            observation = agent_inputs.with_stand_ins(self._interface, observation, screened.frame)
+            observation = with_stand_ins(self._interface, observation, screened.frame)
         action = self._baseline.at(position, observation)
         return screened, np.concatenate([screened.frame, action])[None]
 
@@ -328,8 +349,12 @@ class Agent:
         settings, interface = self._config.given, self._interface
         if not (settings["normalize_observations"] and self._first) or settings["init_from"]:
             return
-        pair, readings = (self._first[0], second), (self._first[1], reading)
-        found = with_origins(interface, lambda agent: np.stack([agent.encode(x) for x in pair]))
+        steps = self._first, (second, reading)
+
+        def frames(agent: Interface) -> np.ndarray:
+            return np.stack([agent.encode(x, mask=interface.mask_in(row[0])) for x, row in steps])
+
+        found = with_origins(interface, frames)
         if not has_origins(found):
             return
         # Loaded episodes are in float32 already, and limits are compiled. Neither would match.
@@ -338,10 +363,10 @@ class Agent:
             text = "float32 rounds a number that is far from zero. Subtract its typical value."
             warnings.warn(text, stacklevel=3)
             return
-        for observation, row in zip(pair, readings, strict=True):
-            row[0, : found.fields_size] = found.encode(observation)
+        for (_, row), frame in zip(steps, frames(found), strict=True):
+            row[0, : found.fields_size] = frame
         self._collector.stages.chain, self._screen = Chain(found), LearningScreen(found)
-        self._collector.stages.begin([0], readings[0])
+        self._collector.stages.begin([0], self._first[1])
         self._advisor = Advisor(self._core, found, settings)
 
     def _advise(self, metrics: dict[str, float]) -> None:

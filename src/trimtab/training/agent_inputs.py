@@ -12,7 +12,7 @@ from trimtab.policy.ranges import EXTREMES, TRAINED, TrainedRanges
 from trimtab.policy.stages.screen import Screen
 from trimtab.spaces.interface import Actions, Interface
 from trimtab.spaces.mixed import Mixed
-from trimtab.spaces.observations import LARGEST, nested, show
+from trimtab.spaces.observations import LARGEST, show
 
 BELIEVED_AT = 5
 """A number that is impossibly far out for this many steps in a row has really changed."""
@@ -69,15 +69,6 @@ class LearningScreen:
             np.minimum(ends[::2], values, out=ends[::2], where=is_real)
             np.maximum(ends[1::2], values, out=ends[1::2], where=is_real)
             self.use(ends)
-
-
-def with_stand_ins(interface: Interface, observation: Any, frame: np.ndarray) -> Any:
-    """Return the observation in the user's form, with the numbers of its screened frame."""
-    parts = {}
-    for field, span in interface.spans:
-        is_same = np.array_equal(field.encode(observation, (), ""), frame[span])
-        parts[field.path] = field.find(observation) if is_same else field.decode(frame[span])
-    return nested(parts)
 
 
 def read_limited(info: Any, keys: tuple[str, ...]) -> np.ndarray:

@@ -131,7 +131,9 @@ class DeviceBatch:
         )
         return EpisodeState(state, episode.key, elapsed, raw), outcome
 
-    def _encode(self, observation: Any, state: Tree, info: Any = None) -> tuple[Array, Array | None]:
+    def _encode(
+        self, observation: Any, state: Tree, info: Any = None
+    ) -> tuple[Array, Array | None]:
         """Return an observation's frame [F], and its `EpisodeState.raw`."""
         parts, raw = [], []
         for field in self.description.interface.fields:

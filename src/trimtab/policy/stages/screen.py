@@ -1,11 +1,14 @@
 """Flags readings that training never saw, and keeps impossible ones out of the state."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from trimtab.core.types import Array, namespace
 from trimtab.policy.ranges import TrainedRanges
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.observations import nested
 from trimtab.spaces.stage import Stage, State
 
 
@@ -46,6 +49,18 @@ class Screen(Stage):
             return np.zeros((*signals.shape[:-1], 1), np.float32)
         first = xp.where(is_within, none, self.ranges.owners).min(axis=-1, keepdims=True)
         return xp.where(first < none, first, 0)
+
+
+def with_stand_ins(interface: Interface, observation: Any, frame: np.ndarray) -> Any:
+    """Return the observation in the user's form, with the numbers of its screened frame.
+
+    A baseline gets this, since an impossible reading would wind up its integral too.
+    """
+    parts = {}
+    for field, span in interface.spans:
+        is_same = field.camera or np.array_equal(field.encode(observation, (), ""), frame[span])
+        parts[field.path] = field.find(observation) if is_same else field.decode(frame[span])
+    return nested(parts)
 
 
 def _is_within(signals: Array, ends: np.ndarray) -> Array:
