@@ -17,6 +17,7 @@ from toy_plants import PI, Tank, episode
 import trimtab
 from trimtab.cli.main import main
 from trimtab.core.types import namespace
+from trimtab.envs.masks import with_mask
 from trimtab.export import export
 from trimtab.policy.stages import Filters, LastAction, with_stages
 from trimtab.spaces.camera import Camera
@@ -143,6 +144,21 @@ def test_a_baseline_that_is_not_finite_changes_nothing():
     first = in_onnx([0, 0], [np.nan])
     assert [flag[0] for flag in in_onnx.flags] == [3, 3]
     assert first == pytest.approx(policy(np.zeros(2), baseline_action=[5]), abs=1e-4)
+
+
+@pytest.mark.parametrize("mask", [[0, 0, 0], [0, 2, 0], [1, 0.5, 0]])
+def test_exports_obey_a_mask_and_refuse_one_that_is_unusable(mask):
+    interface = with_stages(with_mask(mixed(-1.0), is_beside=True), [LastAction()])
+    export(policy := by_hand(interface), Path("policy.c"), overwrite=False)
+    export(policy, Path("policy.onnx"), overwrite=False)
+    in_c, in_onnx = InC(), InOnnx(policy)
+    assert in_onnx.names == ["observation", "action_mask", "state"]
+    for gear, only in enumerate(np.eye(3), -1):
+        assert in_c([0, 0, *only])[0] == in_onnx([0, 0], only)[0] == gear
+    assert in_onnx([np.nan, 0], [1, 0, 0])[0] == -1  # The last action would be forbidden.
+    assert in_c([0, 0, *mask]) is None
+    assert np.isfinite(in_onnx([0, 0], mask)).all()
+    assert [flag[0] for flag in in_onnx.flags] == [3, 3]
 
 
 @pytest.mark.parametrize("name", ["whole", "mixed with memory"])

@@ -129,7 +129,7 @@ class GatedTeam(Game):
 
 
 class GatedDevice(DeviceToy):
-    """Forbids one action in turn, and pays NaN for it, which stops a run. A share of episodes jams."""
+    """Forbids one action in turn, and stops a run with a NaN for it. A share of episodes jams."""
 
     action_space = spaces.Discrete(3)
 
@@ -362,7 +362,7 @@ def test_the_device_loop_obeys(train, algorithm, where):
 
 @pytest.mark.slow
 def test_the_device_loop_explains_an_empty_mask(train):
-    with pytest.raises(trimtab.RunError, match="At step .* allows no option"):
+    with pytest.raises(trimtab.RunError, match=r"At step .* allows no option"):
         train("ppo", GatedDevice, env_kwargs={"where": "method", "jams": 0.1}, steps=2_000)
 
 

@@ -155,7 +155,7 @@ def declared_range(space: Any, fields: Sequence[Field]) -> np.ndarray:
     """Return the lowest and highest value [2, F] that the space allows for each number."""
     parts = []
     for field in fields:
-        part = None if field.mask else functools.reduce(operator.getitem, field.path, space)
+        part: Any = None if field.mask else functools.reduce(operator.getitem, field.path, space)
         is_box = isinstance(part, spaces.Box) and not field.camera
         ends = (part.low.ravel(), part.high.ravel()) if is_box else ([-np.inf], [np.inf])
         parts.append(np.broadcast_to(np.array(ends, float), (2, field.size)))

@@ -197,10 +197,10 @@ class Program:
         dtype, leaves = next(self._trace.runs(places))[0].dtype, list(self._leaves(places))
         moved = {n for n, at, first in leaves if (at != first + np.arange(len(at))).any()}
         own = (self._stored[n] for n, *_ in leaves if n in self._stored and n not in moved)
-        for name, buffer in own if may_overwrite else ():
-            if buffer.until == self._now and buffer.dtype == dtype and buffer.size >= places.size:
-                buffer.until = until
-                break
+        spent = ((k, b) for k, b in own if b.until == self._now and b.dtype == dtype)
+        if may_overwrite and (fitting := [(k, b) for k, b in spent if b.size >= places.size]):
+            name, buffer = fitting[0]
+            buffer.until = until
         else:
             outputs = self._trace.outputs.items()
             targets = (f"next {k.split('>')[-1]}" for k, x in outputs if np.array_equal(x, places))
@@ -243,7 +243,7 @@ class Program:
         if node.operation == "input" and node.detail in self._scalars:
             return f"(float){node.detail}"
         if node not in self._inlined:
-            name = self._stored[node][0] if node.inputs else node.detail
+            name: Any = self._stored[node][0] if node.inputs else node.detail
             name = self._table(name) if node.operation == "constant" else name
             return f"{name}[{self._index(indices, first)}]"
         is_call = ELEMENTWISE[node.operation][1].endswith(")")
@@ -295,7 +295,7 @@ def literal(value: Any) -> str:
 
 
 def _filled(operation: str, dtype: np.dtype, *operands: str, table: str = "") -> str:
-    text = "{0} != 0" if (operation, dtype) == ("cast", bool) else ELEMENTWISE[operation][1]
+    text = "{0} != 0" if (operation, dtype.kind) == ("cast", "b") else ELEMENTWISE[operation][1]
     return text.format(*operands, type=TYPES[dtype.name], f="f" * (dtype == "f4"), table=table)
 
 

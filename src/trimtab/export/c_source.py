@@ -16,7 +16,8 @@ from trimtab.export.step import decode, encode, trace
 from trimtab.export.tracing import Node, fused
 from trimtab.policy.loaded import Policy
 from trimtab.policy.ranges import MARGIN, Input
-from trimtab.policy.stages import Correction, RateLimit
+from trimtab.policy.stages.correction import Correction
+from trimtab.policy.stages.rate_limit import RateLimit
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Actions
 from trimtab.spaces.mixed import Mixed
@@ -220,6 +221,8 @@ def _describe_actions(policy: Policy) -> list[str]:
 
 def _describe(given: Input) -> str:
     text, field, element, trained = given
+    if field.mask:
+        return f"{text}, 1 if that option is allowed and 0 if not"
     if field.choices:
         first = field.starts[element]
         text += f", a whole number from {first} to {first + field.choices[element] - 1}"

@@ -21,7 +21,7 @@ from trimtab.spaces.stage import State
 
 def input_names(policy: Policy) -> dict[str, Field]:
     fields = (field for field in policy.interface.fields if field.constant is None)
-    return {".".join(map(str, ("observation", *field.path))): field for field in fields}
+    return {".".join(map(str, ("observation",) * (f.mask != "beside") + f.path)): f for f in fields}
 
 
 def input_dtype(field: Field) -> type:
@@ -115,7 +115,8 @@ def _step(policy: Policy, given: dict[str, Array]) -> dict[str, Array]:
     sent, after = policy.step(before, reading)
     found = {flag: jnp.where(invalid > 0, invalid, after[flag]) for flag in chain.flags}
     if "last" in before:
-        sent = jnp.where((invalid > 0) & (before["started"] > 0), before["last"], sent)
+        held = policy.interface.obeying(before["last"], reading)
+        sent = jnp.where((invalid > 0) & (before["started"] > 0), held, sent)
     if before:
         state = jnp.concatenate([after[name] for name in before], dtype=np.float32)
         found["next_state"] = jnp.where(invalid > 0, given["state"], state)

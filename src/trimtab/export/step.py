@@ -42,10 +42,13 @@ def encode(interface: Interface, given: Sequence[Array]) -> tuple[Array, Array]:
 
     `given` has a vector for each field of the observation, and then any baseline's action.
     """
-    values, parts = iter(given), []
+    values, parts = iter(given), list[tuple[Array, Array]]()
     for field in interface.fields:
         if field.constant is not None:
             parts.append((field.encode(None, (), ""), np.ones(field.size, bool)))
+        elif field.mask:
+            x = next(values)
+            parts.append((x, jnp.tile(~interface.groups.is_unusable(x), field.size)))
         elif field.choices:
             x, first = next(values), np.array(field.starts)
             is_valid = (x >= first) & (x < first + field.choices) & (x == jnp.floor(x))
@@ -87,8 +90,8 @@ def _through(layer: Layer, weights: Weights, x: Array) -> Array:
         return jnp.concatenate([numbers, forward(layer.trunk, weights, jnp.concatenate(parts))])
     if not isinstance(layer, Dense | LayerNorm) or x.ndim > 1:
         return layer(weights, x)
-    name, parts = ("dense", "weight bias") if isinstance(layer, Dense) else ("norm", "gain shift")
-    arrays = [weights[f"{layer.name}.{part}"] for part in parts.split()]
+    name, own = ("dense", "weight bias") if isinstance(layer, Dense) else ("norm", "gain shift")
+    arrays = [weights[f"{layer.name}.{part}"] for part in own.split()]
     return fused(Node(name, len(arrays[1]), detail=(layer, *arrays)), x)
 
 

@@ -64,7 +64,7 @@ def _errors(policy: Policy, session: Any, trials: int) -> np.ndarray:
         if "next_state" in found:
             # Both go on from the model's state, or feedback would amplify any rounding.
             ours, state = state, split_state(chain.sizes, found.pop("next_state"))
-            wrong += [~np.isclose(x, ours[name], 1e-3, 1e-3).all(1) for name, x in state.items()]
+            wrong += [~np.all(np.isclose(x, ours[k], 1e-3, 1e-3), 1) for k, x in state.items()]
         actual = [part.reshape(trials, -1) for part in found.values()]
         error = abs(np.hstack(actual).astype(float) - bounds.flat(bounds.decode(sent), (trials,)))
         # An action with few digits, such as a float16, may round either way.
@@ -85,6 +85,9 @@ def _trial_observations(policy: Policy, trials: int) -> dict[str, np.ndarray]:
         shape = (trials, STEPS, *field.shape)
         if field.camera:
             values = rng.uniform(*field.camera.levels, shape)
+        elif field.mask:  # About half of the options, and at least one of each choice.
+            draws = rng.random((*shape[:2], field.size))
+            values = np.maximum(draws > 0.5, interface.groups.hardened(draws))
         elif field.choices:
             picks = rng.integers(field.choices, size=(*shape[:2], len(field.choices)))
             values = field.starts + picks

@@ -38,8 +38,10 @@ class SACState(NamedTuple):
     actor_metrics: Tree = ()
     """The actor's loss and entropy, kept for the log if it does not learn on every update."""
 
-    exploring = ("log_temperature",)  # type: ignore[misc]
-    """Fields that start afresh in a run that goes on from an offline one."""
+    @property
+    def exploring(self) -> tuple[str, ...]:
+        """The fields that start afresh in a run that goes on from an offline one."""
+        return ("log_temperature",)
 
 
 @dataclass(frozen=True)
