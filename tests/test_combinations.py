@@ -38,7 +38,6 @@ MEANINGLESS = [
     {"masks", "rate_limit"},
     {"masks", "td3"},
     {"hindsight", "ppo"},  # It has no replay to relabel.
-    {"hindsight", "agent"},  # It has no compute_reward to call.
 ]
 
 
@@ -167,15 +166,16 @@ def drive_twice(features):
     algorithm, own = settings_of(features)
     own = {name: value for name, value in own.items() if not name.startswith("eval")}
     env = OnHost(features)
+    judges = {"compute_reward": env.compute_reward} if "hindsight" in features else {}
     given = algorithm, env.observation_space, env.action_space
     for name in "whole", "cut":
-        agent = trimtab.Agent(*given, action_mask="masks" in features, **own)
+        agent = trimtab.Agent(*given, action_mask="masks" in features, **judges, **own)
         for step in range(STEPS):
             if not step % LENGTH:
                 seen, info = env.reset(seed=step)
             if (name, step) == ("cut", KILLED_AT + 1):
                 agent.save("killed")
-                agent = trimtab.Agent.load("killed", trust=True)
+                agent = trimtab.Agent.load("killed", trust=True, **judges)
             action = agent.act(seen, action_mask=info.get("action_mask"))
             seen, *results, info = env.step(action)
             agent.observe(seen, *results, info=info, action_mask=info.get("action_mask"))

@@ -264,7 +264,7 @@ def test_a_box_of_integers_is_rounded_to_the_nearest():
 
 
 def test_rounding_may_not_pass_a_rate_limit(train):
-    with pytest.raises(trimtab.UsageError, match="need a Box of floats"):
+    with pytest.raises(trimtab.UsageError, match="needs a Box of floats"):
         train(env=Panel, env_kwargs={"kind": "counts"}, rate_limit=1.5)
 
 

@@ -1,4 +1,5 @@
 import signal
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -68,7 +69,8 @@ class ReadsInfo(Reach):
 def test_reward_functions_of_every_form_are_called_rightly(env, rewards):
     task = GoalTask(env(), Source(env).open(1).description.interface)
     keys = task.info_needed()
-    goals = task.goals(Source(env, log_info=keys).open(1))
+    task.try_on(Source(env, log_info=keys).open(1))
+    goals = task.goals()
     info = np.float32([[5 * (key == "effort[1]") for key in keys]] * 2)
     result = goals.evaluator(np.float32([[0, 0], [1, 0]]), np.zeros((2, 2)), info, np.ones(2, bool))
     assert [part.tolist() for part in result] == [rewards, [True, False]]
@@ -107,3 +109,27 @@ def test_no_part_of_replay_is_copied_by_an_update(train, monkeypatch, env):
     # The smallest of replay's arrays has a byte for each of its million rows.
     compiled = getattr(loops[0], "_train_step", loops[0])._compiled
     assert compiled.memory_analysis().temp_size_in_bytes < 500_000
+
+
+def test_an_agent_relabels_by_the_functions_that_it_is_given():
+    env, asked = Reach(), []
+
+    def compute_reward(achieved, desired, info):
+        asked.append((achieved, desired))
+        return env.compute_reward(achieved, desired, info)
+
+    make = partial(trimtab.Agent, "td3", env.observation_space, env.action_space, hidden=[4])
+    with pytest.raises(trimtab.UsageError, match="needs compute_reward"):
+        make(hindsight={"kind": "final"})
+    with pytest.raises(trimtab.UsageError, match="is for hindsight"):
+        make(compute_reward=compute_reward)
+    agent = make(hindsight={"kind": "final"}, compute_reward=compute_reward, warmup=4)
+    seen = env.reset(seed=0)[0]
+    for _ in range(env.length):
+        seen, reward, *ends, _ = env.step(agent.act(seen))
+        with pytest.raises(trimtab.UsageError, match="would learn from wrong rewards"):
+            agent.observe(seen, reward + 1, *ends)
+        agent.observe(seen, reward, *ends)
+    asked.clear()
+    agent.learn()
+    assert (asked[-1][1] == seen["achieved_goal"]).all()

@@ -145,9 +145,8 @@ def test_a_glitch_costs_a_trained_policy_nothing_in_evaluation(train):
 
 def test_a_relabeled_goal_has_no_trend():
     source = Source(env=Reach, stages=(Filters(memory=True),), stack=2)
-    simulators = source.open(1)
-    interface = simulators.description.interface
-    goals = GoalTask(source.make(), interface).goals(simulators)
+    interface = source.describe(env := source.make()).interface
+    goals = GoalTask(env, interface).goals()
     rows = Transition(*[np.ones((1, 1, interface.observation_size), np.float32)] * 8)
     rows = rows._replace(position=np.zeros((1, 1), int), info=np.zeros((1, 1, 0)))
     relabeled = jax.device_get(Hindsight(goals).as_achieved(rows).observation).reshape(2, -1, 8)

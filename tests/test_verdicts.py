@@ -24,6 +24,8 @@ from trimtab.monitor.verdict import Advantage, Verdict, confirm
 
 
 class Fixed:
+    ranges = None
+
     def __init__(self, action):
         self.action = action
 

@@ -3,7 +3,10 @@
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from trimtab.assembly.datasets import Reader
 from trimtab.assembly.environment import check_job, with_inputs
@@ -16,6 +19,7 @@ from trimtab.config.stored import continuing
 from trimtab.config.trust import code_in, remember, trusted_config
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Needs, Reference
+from trimtab.envs.goals import GoalTask
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
 from trimtab.policy.file import load_policy, stored_about
@@ -24,7 +28,11 @@ from trimtab.store.folder import RunFolder
 
 
 def describe(
-    algorithm: Reference, observed: Any, acted: Any, has_mask: bool, settings: dict[str, Any]
+    algorithm: Reference,
+    observed: Any,
+    acted: Any,
+    settings: dict[str, Any],
+    has_mask: bool = False,
 ) -> tuple[Config, Interface]:
     """Resolve a new agent's settings, and find its interface from the spaces."""
     asked = Config.gather(None, {"algorithm": algorithm, **settings})
@@ -62,15 +70,29 @@ def stored(folder: Path, settings: dict[str, Any], trust: bool) -> Config:
     return continuing(config, RunFolder(folder).config(), folder, resuming=True)
 
 
+def goal_task(config: Config, interface: Interface, functions: dict[str, Any]) -> GoalTask | None:
+    """Return what judges goals by the user's functions, if the agent learns by hindsight."""
+    if config.given.get("hindsight.kind", "none") == "none":
+        for name in functions:
+            raise UsageError(f'{name} is for hindsight. Add hindsight={{"kind": "future"}}.')
+        return None
+    shapes = {field.path[0]: np.zeros(field.shape) for field in interface.fields if field.path}
+    return GoalTask(SimpleNamespace(observation_space=shapes, **functions), interface)
+
+
 def build(
-    config: Config, interface: Interface, folder: Path | None, space: Any
+    config: Config,
+    interface: Interface,
+    folder: Path | None,
+    space: Any,
+    task: GoalTask | None = None,
 ) -> tuple[Description, Setup]:
     """Check the settings, look up the signals that limits name, and build the agent."""
     check_job(config, interface)
     plain = Description(interface, config["max_episode_steps"], None, (), observation_space=space)
     description = config.build(Source).with_signals(plain, None)
     spec = replace(interface.spec(), info=len(description.info_keys))
-    return description, assemble(config, description, spec, Reader(config, folder))
+    return description, assemble(config, description, spec, Reader(config, folder), task=task)
 
 
 def _kept_from(path: Path, start: Interface) -> dict[str, Any]:

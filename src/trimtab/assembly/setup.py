@@ -23,7 +23,7 @@ from trimtab.config.settings import Watching
 from trimtab.core.backend import jax
 from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import UsageError
-from trimtab.core.types import Goals, Spec
+from trimtab.core.types import Spec
 from trimtab.envs.checks import faults
 from trimtab.envs.goals import GoalTask, apart_from
 from trimtab.envs.simulators.absent import NoSimulators
@@ -58,7 +58,7 @@ def assemble(
     spec: Spec,
     reader: Reader,
     probe: Simulators | None = None,
-    goals: Goals | None = None,
+    task: GoalTask | None = None,
 ) -> Setup:
     run, interface, folder = config.run, description.interface, reader.folder
     warnings, given, notices = [use_compilation_cache()], reader.gather(description), reader.notices
@@ -73,11 +73,15 @@ def assemble(
     setpoints = tuple(unforeseen_setpoints(config, probe, logged, folder)) if probe else ()
     description = replace(description, setpoints=setpoints)
     notices += [f"{s.name} is taken for a setpoint that steps with no warning." for s in setpoints]
+    if task and not task.ends_on_goals:
+        notices.append("With no compute_terminated, episodes are taken not to end on goals.")
     agent: AnyAgent
     if interface.team:
         agent = build_team(config, description, notices)
     else:
-        agent = build_agent(config, spec, description, notices, learned, goals)
+        agent = build_agent(
+            config, spec, description, notices, learned, task.goals() if task else None
+        )
     device, reason = _choose_device(config, agent)
     if run.init_from is not None and not (folder and (folder / "checkpoint").exists()):
         require_same_networks(config, Path(run.init_from), agent, interface)
@@ -107,7 +111,7 @@ def prepare(
     check_stages(config, probe)
     if any(limit.signal.in_info for limit in probe.description.limits):
         spec = replace(spec, info=len(probe.description.info_keys))
-    goals = task = None
+    task = None
     if config.given.get("hindsight.kind", "none") != "none":
         asked = stack.enter_context(source.single())
         if source.is_instance and probe.independent:
@@ -118,16 +122,14 @@ def prepare(
             source = replace(source, log_info=tuple(dict.fromkeys(source.log_info + needed)))
             probe = _opened(source, 1, stack, in_workers=False)
             spec = replace(spec, info=len(probe.description.info_keys))
-        goals = task.goals(probe)
+        task.try_on(probe)
     reader = opened.reader or Reader(config, folder)
     reader.accepts_changes = accepts_changes
     # An instance may be a real plant, which is not to be driven to its bounds.
     reader.simulators = None if source.is_instance or not probe.independent else probe
-    setup = assemble(config, probe.description, spec, reader, probe, goals)
+    setup = assemble(config, probe.description, spec, reader, probe, task)
     if source.action_table and isinstance(actions := interface.each[0].bounds, Choices):
         setup.notices[:0] = filter(None, [source.action_table.notices.get(actions.table.shape)])
-    if task and not task.ends_on_goals:
-        setup.notices.append("With no compute_terminated, episodes are taken not to end on goals.")
     setup.notices.extend(workers.advice(source, probe, run.envs, run.steps))
     setup.warnings.extend(dict.fromkeys(opened.warnings))
     return opened._replace(config=setup.config, source=source, probe=probe), setup

@@ -28,7 +28,7 @@ class GoalTask:
     """Calls `compute_reward` and `compute_terminated` of one environment."""
 
     def __init__(self, env: Any, interface: Interface) -> None:
-        self._env, self._interface = env, interface
+        self._env, self._interface, self._is_in_jax = env, interface, isinstance(env, DeviceEnv)
         self._spans = [_span(interface, key) for key in ("achieved_goal", "desired_goal")]
         spaces = env.observation_space["achieved_goal"], env.observation_space["desired_goal"]
         if spaces[0].shape != spaces[1].shape:
@@ -38,7 +38,8 @@ class GoalTask:
         reward, terminated = _method(env, REWARD), _method(env, TERMINATED)
         if reward is None:
             raise UsageError(
-                f"Hindsight needs the environment's {REWARD}(achieved, desired, info)."
+                f"Hindsight needs {REWARD}(achieved, desired, info), as a method of the "
+                "environment or as an argument of an Agent."
             )
         self.ends_on_goals = terminated is not None
         self._functions = {REWARD: reward, TERMINATED: terminated or (lambda *_: False)}
@@ -58,13 +59,19 @@ class GoalTask:
         self._info = {key: np.shape(value) for key, value in numeric.items() if spy.was_read}
         return tuple(name for key, shape in self._info.items() for name in _elements(key, shape))
 
-    def goals(self, simulators: Simulators) -> Goals:
+    def try_on(self, simulators: Simulators) -> None:
         """Check the functions against the simulators, which must log `info_needed`."""
         self._info_keys = simulators.description.info_keys
-        frames, rewards, ended, info = _trial(simulators)
+        frames, *results = _trial(simulators)
+        self.check(frames, *results)
+        if not (self._is_in_jax or self._info):
+            achieved, desired = (frames[:, span] for span in self._spans)
+            self._try_whole_batches(np.tile(achieved, (2, 1)), np.concatenate([desired, achieved]))
+
+    def check(self, frames: Array, rewards: Array, ended: Array, info: Array) -> None:
+        """Raise a UsageError unless the functions explain N steps, which led to these frames."""
         achieved, desired = (frames[:, span] for span in self._spans)
-        on_device = isinstance(self._env, DeviceEnv)
-        evaluator = self._on_device if on_device else self._on_host
+        evaluator = self._on_device if self._is_in_jax else self._on_host
         needed = np.ones_like(ended)
         computed, reached = map(np.asarray, evaluator(achieved, desired, info, needed))
         for row in np.flatnonzero(~np.isclose(computed, rewards, rtol=1e-3, atol=1e-4)):
@@ -77,21 +84,20 @@ class GoalTask:
         others = (evaluator(achieved, achieved + away, info, needed) for away in (0, 100))
         if all((computed == other).all() for other, _ in others):
             raise UsageError(f"{REWARD} should depend on the desired goal that it is given.")
-        if not (on_device or self._info):
-            self._try_whole_batches(np.tile(achieved, (2, 1)), np.concatenate([desired, achieved]))
 
+    def goals(self) -> Goals:
         size, stack = self._interface.layout.all_numbers, self._interface.stack
         is_trend = np.isin(self._interface.sources, np.r_[self._spans[1]])
         is_trend[self._spans[1]] = False
         return Goals(
             _moved(self._spans[0], (stack - 1) * size),
             tuple(_moved(self._spans[1], frame * size) for frame in range(stack)),
-            evaluator if on_device else self._called_back,
+            self._on_device if self._is_in_jax else self._called_back,
             tuple(np.flatnonzero(np.tile(is_trend, stack)).tolist()),
         )
 
     def _first_step(self) -> tuple[Any, Any]:
-        if isinstance(self._env, DeviceEnv):
+        if self._is_in_jax:
             action = self._interface.bounds.decode(np.zeros(self._interface.bounds.sent_size))
             key = jax.random.key(0)
             result = self._env.step(self._env.reset(key)[0], jax.tree.map(jnp.asarray, action), key)

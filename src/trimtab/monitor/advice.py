@@ -65,7 +65,7 @@ class Advisor:
         if not self._is_offline:
             targets = [to for _, to in description.follows if isinstance(to, Signal)]
             columns = [to.column - hidden for to in targets if not to.in_info]
-            inputs = [inputs[ranges.owners[n] - 1] for n in sorted(set(columns)) if n >= 0]
+            inputs = [inputs[int(ranges.owners[n]) - 1] for n in sorted(set(columns)) if n >= 0]
         found = [f"{each.name} was always {each.constant}" for each in inputs if each.constant]
         if not found:
             return []

@@ -20,7 +20,7 @@ class Hindsight:
         "none",
         "Relabel with a goal achieved later in the episode, at its end, or at any time.",
         is_switch=True,
-        needs=Needs.SIMULATOR | Needs.ONE_AGENT,
+        needs=Needs.ONE_AGENT,
     )
     share: float = setting(0.8, "The chance that a row is relabeled.", above=0, most=1)
 

@@ -24,6 +24,7 @@ from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Reference
 from trimtab.core.types import Transition, Tree, Weights
 from trimtab.envs.checks.reading import has_origins, with_origins
+from trimtab.envs.goals import REWARD, TERMINATED, TRIAL_STEPS
 from trimtab.envs.simulators.base import Outcome
 from trimtab.envs.simulators.results import read_flag, read_reward
 from trimtab.loops.base import Report
@@ -74,6 +75,7 @@ class Agent:
 
     `settings` are those of `trimtab.train`, as far as they need no environment.
     `action_mask` says that `act` and `observe` will get a mask beside each observation.
+    Hindsight needs `compute_reward` among them, and may have `compute_terminated`.
     Another thread may call `learn`, `policy` and `save` at any time.
     """
 
@@ -100,8 +102,9 @@ class Agent:
         **settings: Any,
     ) -> None:
         with as_guest():
-            spaces = observation_space, action_space, action_mask
-            self._begin(*from_spaces.describe(algorithm, *spaces, settings), None, spaces[0])
+            spaces, judges = (observation_space, action_space), _take_judges(settings)
+            config, interface = from_spaces.describe(algorithm, *spaces, settings, action_mask)
+            self._begin(config, interface, judges, None, observation_space)
 
     @_class_only
     @as_guest()
@@ -109,14 +112,14 @@ class Agent:
         cls: Any, path: str | os.PathLike[str], *, trust: bool = False, **settings: Any
     ) -> "Agent":
         """Return the agent as it was saved. Pass again any setting that was given as an object."""
-        folder = Path(path).expanduser().absolute()
+        folder, judges = Path(path).expanduser().absolute(), _take_judges(settings)
         config = from_spaces.stored(folder, settings, trust)
         arrays, header = Checkpoint(folder / "checkpoint").load()
         if "loop/waiting/reward" not in arrays:
             raise UsageError(f"{folder} was made by train, not by Agent.save. Use init_from.")
         agent = cls.__new__(cls)
         table = stored_table(folder) if "count" in header["interface"]["bounds"] else None
-        agent._begin(config, read_interface(header["interface"], table), folder)
+        agent._begin(config, read_interface(header["interface"], table), judges, folder)
         return agent
 
     @property
@@ -179,6 +182,8 @@ class Agent:
                 screened, reading = self._read(
                     next_observation, action_mask, self._screened, position
                 )
+                if self._goals and self._steps < TRIAL_STEPS:
+                    self._goals.check(reading, np.array(rest[:1]), np.array(ends[:1]), rest[3])
             if not self._steps:
                 self._find_origins(next_observation, reading)
             collector.record(self._block, decision, Outcome(reading, *rest))
@@ -260,12 +265,12 @@ class Agent:
         return self._collector.stages.chain.interface
 
     def _begin(
-        self, config: Config, interface: Interface, folder: Path | None, space: Any = None
+        self, config: Config, interface: Interface, judges: Any, folder: Any, space: Any = None
     ) -> None:
-        self._baseline = None
+        self._baseline, self._goals = None, from_spaces.goal_task(config, interface, judges)
         if interface.takes_baseline:
             self._baseline = RewindingBaseline(references.load(config["baseline"]), interface)
-        self._description, setup = from_spaces.build(config, interface, folder, space)
+        self._description, setup = from_spaces.build(config, interface, folder, space, self._goals)
         for notice in setup.notices:
             print(notice, file=sys.stderr)
         for warning in setup.warnings:
@@ -357,9 +362,9 @@ class Agent:
         found = with_origins(interface, frames)
         if not has_origins(found):
             return
-        # Loaded episodes are in float32 already, and limits are compiled. Neither would match.
+        # Loaded episodes are in float32 already, and limits and goals are compiled.
         limited = [x.signal.column for x in self._description.limits if not x.signal.in_info]
-        if self._experience or self._checkpoints or found.origins[limited].any():
+        if self._experience or self._checkpoints or self._goals or found.origins[limited].any():
             text = "float32 rounds a number that is far from zero. Subtract its typical value."
             warnings.warn(text, stacklevel=3)
             return
@@ -416,6 +421,10 @@ def _as_part_of(method: str) -> Iterator[None]:
         yield
     except TrimtabError as error:
         raise UsageError(f"{method}(): {str(error).rstrip('.')}.") from error.__cause__
+
+
+def _take_judges(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: settings.pop(name) for name in (REWARD, TERMINATED) if name in settings}
 
 
 def _digest(folder: Path) -> bytes | None:
