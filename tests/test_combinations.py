@@ -4,6 +4,7 @@ import itertools
 import random
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import gymnasium
 import jax
@@ -18,6 +19,7 @@ from toys import box
 
 import trimtab
 from trimtab.cli.main import main
+from trimtab.training.checkpointing import CheckpointManager
 
 LENGTH, STEPS, KILLED_AT = 11, 96, 48
 SETTINGS = {
@@ -148,11 +150,14 @@ def train_twice(features):
     if env is vector:
         del own["envs"]
 
-    def copy(event):
-        if event.kind == "log" and event.step == KILLED_AT + 16:
+    def copy_and_save(manager, state, counters, *rest):
+        if counters.step > KILLED_AT and not Path("cut").exists():
             shutil.copytree("whole", "cut")
+        save(manager, state, counters, *rest)
 
-    trimtab.train(algorithm, env, out="whole", callback=copy, **own)
+    save = CheckpointManager.save
+    with patch.object(CheckpointManager, "save", copy_and_save):
+        trimtab.train(algorithm, env, out="whole", **own)
     assert trimtab.Run("cut").record["steps"] == KILLED_AT
     if env is vector:  # Its episodes cannot be replayed, so it can only go on alike each time.
         shutil.rmtree("whole")

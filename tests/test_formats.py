@@ -19,7 +19,7 @@ from trimtab.core.files import FORMATS
 from trimtab.learners import TD3
 
 
-@pytest.fixture(params=range(1, FORMATS["checkpoint"]))
+@pytest.fixture(params=range(1, FORMATS["checkpoint"] + 1))
 def version(request):
     shutil.unpack_archive(ROOT / "tests" / "formats" / f"runs-{request.param}.zip")
     return request.param

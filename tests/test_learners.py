@@ -136,7 +136,7 @@ def test_mixed_precision_asks_for_bfloat16_only_in_products(mixed):
     """A CPU does not heed the request, so it is read from the program."""
     spaces = Aim().observation_space, Aim().action_space
     own = {"mixed_precision": mixed, "preset": "paper", "hidden": [4], "batch_size": 4}
-    agent = from_spaces.build(*from_spaces.describe("td3", *spaces, own), None, None).agent
+    agent = from_spaces.build(*from_spaces.describe("td3", *spaces, own), None, None)[1].agent
     arguments = agent.init(0), agent.empty_block(), Clock(0, 0, 0.0), 1, agent.empty_sums()
     lines = jax.jit(agent.learn).lower(*arguments).as_text().splitlines()
     products = [line for line in lines if "dot_general" in line]

@@ -74,7 +74,7 @@ from trimtab.store.programs.identity import digest
 
 def built(algorithm="sac", **settings):
     box = gymnasium.spaces.Box(-1, 1, (2,))
-    return from_spaces.build(*from_spaces.describe(algorithm, box, box, settings), None, None).agent
+    return from_spaces.build(*from_spaces.describe(algorithm, box, box, settings), None, None)[1].agent
 
 agent = built()
 first = digest(agent)

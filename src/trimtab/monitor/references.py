@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.core.errors import UsageError
+from trimtab.core.types import Array
 from trimtab.envs.checks.trials import Trials
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.source import Source
@@ -16,6 +17,7 @@ from trimtab.monitor.evaluation import Actor, Evaluation, evaluate
 from trimtab.policy.stages.correction import Correction
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.interface import Actions, Interface
+from trimtab.spaces.stage import State
 
 
 class _Blind(NamedTuple):
@@ -27,6 +29,16 @@ class _Blind(NamedTuple):
 
     def act_in(self, theirs: Interface, stacked: np.ndarray) -> np.ndarray:
         return np.array([self.action() for _ in stacked], np.float32)
+
+
+class _Uncorrected(Correction):
+    """A stage that sends the baseline's action as it is, and so suits discrete actions too."""
+
+    def check(self) -> None:
+        pass
+
+    def act(self, state: State, action: Array) -> Array:
+        return state["baseline"]
 
 
 def blind_actors(simulators: Simulators, seed: int) -> dict[str, Actor]:
@@ -61,7 +73,7 @@ def evaluate_baseline(
     """Play the user's controller, free of the policy's action repeat and rate limit."""
     if source.baseline is None:
         raise UsageError("The run has no baseline. Name one: --baseline file.py:name")
-    alone = replace(source, stages=(Correction(residual=True),), action_repeat=1, stack=1)
+    alone = replace(source, stages=(_Uncorrected(residual=True),), action_repeat=1, stack=1)
     with closing(alone.open(1)) as simulators:
         no_correction = np.zeros(simulators.description.interface.action_size)
         actor, repeat = _Blind(lambda: no_correction), source.action_repeat

@@ -144,7 +144,7 @@ class DeviceBatch:
             value = jnp.asarray(value)
             if value.squeeze().shape != tuple(length for length in field.shape if length != 1):
                 raise UsageError(f"{field.name} should have shape {field.shape}, got {value.shape}")
-            raw.append(value.ravel().astype(np.float32))
+            raw += [] if is_beside else [value.ravel().astype(np.float32)]
             if field.camera:
                 value = field.camera(value.reshape(field.shape))
             flat = value.ravel()

@@ -20,7 +20,8 @@ class DeviceBaselines:
     """
 
     def __init__(self, baselines: Sequence[Baseline], description: Description) -> None:
-        self._baselines, self._fields = baselines, description.interface.fields
+        self._baselines = baselines
+        self._fields = [field for field in description.interface.fields if field.mask != "beside"]
         self._shape = len(baselines), description.interface.bounds.size
         self._ends = np.cumsum([math.prod(field.shape) for field in self._fields])
         self._dtypes = [field.find(description.observation_space).dtype for field in self._fields]
