@@ -53,7 +53,7 @@ def policy_in(file):
 
 
 def play(file, default_env):
-    """Return two seeded episodes of (observation, action), and the widest range of an action."""
+    """Return two episodes of (observation, action, any mask), and the actions' widest range."""
     name, policy, episodes = _setting(file, "env"), policy_in(file), []
     if not name:
         env = default_env()
@@ -64,12 +64,13 @@ def play(file, default_env):
     is_team = hasattr(env, "possible_agents")
     for seed in range(2):
         policy.reset()
-        observation, steps, is_over = env.reset(seed=seed)[0], [], False
+        (observation, info), steps, is_over = env.reset(seed=seed), [], False
         while not is_over and len(steps) < MOST_STEPS:
             if is_team:
                 observation = {agent: observation[agent] for agent in env.agents}
-            steps.append((observation, policy(observation)))
-            observation, _, terminated, truncated, _ = env.step(steps[-1][1])
+            mask = {"action_mask": info["action_mask"]} if policy.interface.mask_is_beside else {}
+            steps.append((observation, policy(observation, **mask), *mask.values()))
+            observation, _, terminated, truncated, info = env.step(steps[-1][1])
             is_over = not env.agents if is_team else terminated or truncated
         episodes.append(steps)
     spaces = map(env.action_space, env.possible_agents) if is_team else [env.action_space]

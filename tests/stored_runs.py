@@ -59,16 +59,13 @@ MIDWAY = {
     "memory-elite": f"ddpg stored_runs:Wave {_TEN} {_MIDWAY} --memory --elite.episodes 2",
     "memory-privileged": f"ddpg stored_runs:Hinted {_MIDWAY} --memory --privileged secret",
     "memory-log": f"td3 {_SHORT} {_LOG} --memory --learning-rate 0.05",
-}
-# No later format stores these. Format 2 ignored masks, and the settings are rarely used.
-ONLY_IN_FORMAT_2 = {
-    "mask-observed": f"sac stored_runs:ObservedMask {_MIDWAY}",
+    "mask-observed": f"sac stored_runs:ObservedMask {_MIDWAY}",  # Format 2 ignored masks.
     "mask-info": f"sac stored_runs:InfoMask {_MIDWAY}",
     "weigh-actor": f"ddpg {_SLIDE} --priority.kind per --priority.weigh-actor",
     "action-embedding": f"ddpg {_SLIDE} --action-embedding 3",
-    "preset-version": f"ddpg {_SLIDE} --preset-version 1",
 }
-CONTINUED = ["control", "stack-agent", *MIDWAY, *ONLY_IN_FORMAT_2]
+CONTINUED = ["control", "stack-agent", *MIDWAY, "preset-version"]
+"""The last is only in format 2, which had that setting."""
 SWEEP = """
 algorithm = "ddpg"
 env = "Pendulum-v1"

@@ -37,9 +37,10 @@ def assert_acts_alike(file, played, tolerance):
     policy, tolerance = golden.policy_in(file), tolerance * max(played["range"], 1)
     for number, steps in enumerate(played["episodes"]):
         policy.reset()
-        for step, (observation, action) in enumerate(steps):
+        for step, (observation, action, *mask) in enumerate(steps):
             where = f"{file}, episode {number}, step {step}"
-            assert_close(policy(observation), action, tolerance, where)
+            given = {"action_mask": mask[0]} if mask else {}
+            assert_close(policy(observation, **given), action, tolerance, where)
 
 
 @pytest.mark.parametrize("version", GOLDEN)

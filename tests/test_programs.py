@@ -74,7 +74,8 @@ from trimtab.store.programs.identity import digest
 
 def built(algorithm="sac", **settings):
     box = gymnasium.spaces.Box(-1, 1, (2,))
-    return from_spaces.build(*from_spaces.describe(algorithm, box, box, settings), None, None)[1].agent
+    described = from_spaces.describe(algorithm, box, box, settings)
+    return from_spaces.build(*described, None, None)[1].agent
 
 agent = built()
 first = digest(agent)
