@@ -17,7 +17,7 @@ from trimtab.envs.checks.preflight import Preflight
 from trimtab.envs.checks.trials import Trials
 from trimtab.envs.playing import Trajectory
 from trimtab.envs.simulators.local import LocalSimulators
-from trimtab.envs.simulators.results import read_reset
+from trimtab.envs.simulators.results import read_start
 from trimtab.envs.source import Source
 from trimtab.envs.spaces import ActionTable
 from trimtab.envs.suites.catalog import usual_bounds
@@ -124,7 +124,8 @@ def _in_episodes(
 
 
 def _in_types(source: Source, env: Any, interface: Interface) -> Iterator[Finding]:
-    space, observation = source.pixels.space(env), source.pixels.observe(env, read_reset(env, 0))
+    space = source.pixels.space(env)
+    observation = source.pixels.observe(env, read_start(env, 0)[0])
     for part in interface.fields:
         if isinstance(part.find(space), spaces.Box):
             yield from faults.in_types(part, part.find(space), part.find(observation))

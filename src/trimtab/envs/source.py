@@ -155,8 +155,8 @@ class Source(EnvSettings):
             self._refuse("a device environment", "workers", "wrappers")
             limit = self.max_episode_steps or env.max_episode_steps
             if self.is_hosted:
-                hosted = [Hosted(env) for _ in range(count)]
-                return LocalSimulators(hosted, description, limit, baselines=baselines(count))
+                hosted, own = [Hosted(env) for _ in range(count)], baselines(count)
+                return LocalSimulators(hosted, description, time_limit=limit, baselines=own)
             batch = DeviceBatch(env, description, limit, baselines if self.residual else None)
             return DeviceSimulators(batch, count)
         if self.loop == "device":
@@ -167,17 +167,11 @@ class Source(EnvSettings):
         if self.is_instance and count > 1:
             raise UsageError(f"An instance is one environment, not {count}. Pass a factory.")
         envs = [env, *(self.make() for _ in range(count - 1))]
-        simulators: TeamSimulators | LocalSimulators
+        make = None if self.is_instance else partial(self._remade, description.interface)
+        shared = description, owned, first_index, make
         if description.interface.team:
-            adapters = [adapted(each) for each in envs]
-            simulators = TeamSimulators(adapters, description, self.team, owned, first_index)
-        else:
-            limit, observe = self.max_episode_steps, self.pixels.observe
-            options = owned, first_index, observe, baselines(count)
-            simulators = LocalSimulators(envs, description, limit, *options)
-        if not self.is_instance:
-            simulators.remaker.make = partial(self._remade, description.interface)
-        return simulators
+            return TeamSimulators([adapted(each) for each in envs], *shared, self.team)
+        return LocalSimulators(envs, *shared, self.max_episode_steps, self.pixels, baselines(count))
 
     def _remade(self, interface: Interface, changes: dict[str, Any]) -> Any:
         source = replace(self.with_env(None, changes), reading=interface)

@@ -207,7 +207,7 @@ class Preflight:
             description = replace(self.source, stages=()).describe(vector.envs[0])
         except TrimtabError:  # It is the vector's wrappers that make its spaces usable.
             return
-        if _shares(LocalSimulators(vector.envs[:2], description, None, owned=False)):
+        if _shares(LocalSimulators(vector.envs[:2], description, owned=False)):
             raise UsageError(
                 "The environments of this SyncVectorEnv drive one simulator. Pass the class or a "
                 "factory of one environment, and each copy gets a process of its own."

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Literal
@@ -14,9 +14,8 @@ from trimtab.core.fields import Needs, setting
 from trimtab.core.types import Array
 from trimtab.envs import masks
 from trimtab.envs.multi_agent.adapter import Name, TeamAdapter, Turn
-from trimtab.envs.remaking import Remaker
-from trimtab.envs.simulators.base import Description, Outcome
-from trimtab.envs.simulators.results import for_each, read_info
+from trimtab.envs.simulators.local import InProcess
+from trimtab.envs.simulators.results import read_info
 from trimtab.policy.chain import Chain
 from trimtab.spaces.actions import one_of
 from trimtab.spaces.interface import MOST_AGENTS, Interface, Member
@@ -58,54 +57,31 @@ class Teamwork:
         return Interface.of_team(members)
 
 
-class TeamSimulators:
-    independent = True
-    gaps = False
+@dataclass(eq=False)
+class TeamSimulators(InProcess):
+    envs: list[TeamAdapter]
+    rules: Teamwork = Teamwork()
 
-    def __init__(
-        self,
-        adapters: Sequence[TeamAdapter],
-        description: Description,
-        rules: Teamwork,
-        owned: bool,
-        first: int,
-    ) -> None:
-        self.description, self.count = description, len(adapters)
-        self._adapters, self.remaker = list(adapters), Remaker()
-        self._rules, self._owned, self._first = rules, owned, first
-        self._outcome = Outcome.empty(self.count, description)
-        self._episodes = [_Episode(description.interface, frame) for frame in self._outcome.frame]
-        self._seats = description.interface.roster.seats(self._outcome.frame)
-        self._has_masks = any(agent.mask_is_beside for agent in description.interface.each)
-        team = description.interface.team
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._episodes = [_Episode(self._interface, frame) for frame in self._outcome.frame]
+        self._seats = self._interface.roster.seats(self._outcome.frame)
+        self._has_masks = any(agent.mask_is_beside for agent in self._interface.each)
+        team = self._interface.team
         self._unmasked = [name for name, _, own in team if masks.is_maskable(own) and not own.mask]
 
-    def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
-        seed_of = dict(zip(indices, seeds, strict=True))
+    def _reset(self, index: int, seeds: dict[int, int]) -> np.ndarray:
+        turn = self.envs[index].reset(seeds[index])
+        self._episodes[index].begin(turn, self._masks(index, turn))
+        return self._outcome.frame[index]
 
-        def reset(index: int) -> None:
-            turn = self._adapters[index].reset(seed_of[index])
-            self._episodes[index].begin(turn, self._masks(index, turn))
-
-        for_each(indices, self._first, "reset", reset)
-        return self._outcome.frame[indices]
-
-    def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
-        decoded, start, team = {}, 0, self.description.interface
+    def _decoded(self, actions: np.ndarray) -> dict[Name, Any]:
+        decoded, start, team = {}, 0, self._interface
         for (name, group, interface), seat in zip(team.team, team.seat_numbers, strict=True):
             sent = actions[:, start : (start := start + interface.bounds.sent_size)]
             sent = interface.obeying(sent, self._seats[group].observation[:, seat])
             decoded[name] = interface.bounds.decode(sent)
-        indices = range(self.count) if running is None else np.flatnonzero(running).tolist()
-        for_each(indices, self._first, "step", lambda index: self._step(index, decoded))
-        return self._outcome
-
-    def remake(self, indices: list[int], changes: dict[str, Any]) -> None:
-        self.remaker(self._adapters, indices, changes)
-
-    def close(self) -> None:
-        for adapter in self._adapters if self._owned else ():
-            adapter.close()
+        return decoded
 
     def _masks(self, index: int, turn: Turn) -> Mapping[Name, Any]:
         """Return the action masks that came beside the agents' observations."""
@@ -114,22 +90,20 @@ class TeamSimulators:
             masks.require_none_in_info(turn.infos.get(name))
         if not self._has_masks:
             return {}
-        env = getattr(
-            self._adapters[index], "env", None
-        )  # Its method may fail once all have ended.
+        env = getattr(self.envs[index], "env", None)
+        # The environment's method may fail once all agents have ended.
         return masks.by_agent(env if turn.deciding else None, turn.infos)
 
     def _step(self, index: int, actions: dict[Name, np.ndarray]) -> None:
-        adapter, episode, outcome = self._adapters[index], self._episodes[index], self._outcome
+        adapter, episode, outcome = self.envs[index], self._episodes[index], self._outcome
         episode.require_options()
         chosen = {name: one_of(actions[name], index) for name in episode.deciding}
-        interface = self.description.interface
-        turn = adapter.hold(chosen, interface.action_repeat)
+        turn = adapter.hold(chosen, self._interface.action_repeat)
         before = fmean(episode.returns.values())
         episode.advance(turn, self._masks(index, turn), first_lives_only=adapter.respawns)
         returns = list(episode.returns.values())
         over = episode.ended >= episode.returns.keys() if adapter.respawns else not turn.deciding
-        over = over or bool(self._rules.ends == "any" and episode.ended)
+        over = over or bool(self.rules.ends == "any" and episode.ended)
         over = over or episode.steps >= (self.description.limit or math.inf)
         lockstep = self.description.lockstep
         if lockstep and not over and episode.living - turn.deciding.keys():
@@ -137,9 +111,9 @@ class TeamSimulators:
         # These rewards add up to the mean of the agents' returns, even as agents join.
         outcome.reward[index] = fmean(returns) - before
         outcome.truncated[index] = over
-        each = (episode.returns.get(member.name, math.nan) for member in interface.team)
+        each = (episode.returns.get(member.name, math.nan) for member in self._interface.team)
         numbers = _pooled(turn, self.description.info_keys)
-        outcome.info[index] = [*numbers, SCORES[self._rules.score](returns), *each]
+        outcome.info[index] = [*numbers, SCORES[self.rules.score](returns), *each]
 
 
 class _Episode:
@@ -189,9 +163,8 @@ class _Episode:
             _, seats, seat = self._places[name]
             seats.deciding[seat] = 1
             if name not in self.living:
-                seats.observation[seat] = self._stacked(
-                    name, seats.observation[seat], observation, False
-                )
+                seen = seats.observation[seat]
+                seen[:] = self._stacked(name, seen, observation, has_started=False)
                 seats.position[seat] = 0
                 self.living.add(name)
                 self.returns.setdefault(name, 0.0)

@@ -1,7 +1,7 @@
 """Reads what a simulator written by hand returns, and says what is wrong with it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,12 @@ def explain(error: BaseException, who: str, method: str) -> TrimtabError:
     return SimulatorError(f"{method}() of {who} raised {blame(error)}")
 
 
-def for_each(indices: Iterable[int], first: int, method: str, call: Callable[[int], None]) -> None:
-    """Call each simulator, even after one has failed. `first` is the user's number for 0."""
-    causes: dict[int, TrimtabError] = {}
+def for_each(indices: Iterable[int], first: int, method: str, call: Any, given: Any) -> list[Any]:
+    """Run `call(index, given)` for each, even after a failure. `first` is the user's index of 0."""
+    results, causes = [], dict[int, TrimtabError]()
     for index in indices:
         try:
-            call(index)
+            results.append(call(index, given))
         except (Exception, SystemExit) as error:
             cause = explain(error, f"environment {first + index}", method)
             cause.__cause__, is_gone = error, isinstance(error, SystemExit | SimulatorError)
@@ -37,10 +37,7 @@ def for_each(indices: Iterable[int], first: int, method: str, call: Callable[[in
             causes[index] = cause
     if causes:
         raise EpisodeFailure.of(causes)
-
-
-def read_reset(env: Any, seed: int) -> Any:
-    return read_start(env, seed)[0]
+    return results
 
 
 def read_start(env: Any, seed: int) -> tuple[Any, Mapping[Any, Any] | None]:
