@@ -18,8 +18,7 @@ from trimtab.core.errors import TrimtabError, UsageError, require_extra
 from trimtab.core.fields import Reference
 from trimtab.envs.plants.system import is_system
 from trimtab.envs.suites import catalog
-from trimtab.envs.suites.in_jax import BraxEnv, GymnaxEnv
-from trimtab.envs.suites.playground import PlaygroundEnv
+from trimtab.envs.suites.in_jax import BraxEnv, GymnaxEnv, PlaygroundEnv
 from trimtab.envs.tasks import TASKS
 from trimtab.envs.tasks.task import DeviceTask
 from trimtab.spaces.observations import show

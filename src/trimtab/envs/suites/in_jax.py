@@ -1,4 +1,4 @@
-"""The tasks of gymnax and Brax as device environments.
+"""The tasks of gymnax, Brax and MuJoCo Playground as device environments.
 
 The suites' auto-reset is not used: it loses an episode's final observation, or repeats its start.
 """
@@ -27,9 +27,7 @@ class GymnaxEnv(DeviceEnv):
         self._task, usual = gymnax.make(name, **{k: options[k] for k in options.keys() - names})
         self._parameters = usual.replace(**{k: options[k] for k in options.keys() & names})
         self.max_episode_steps = int(self._parameters.max_steps_in_episode)
-        # Several tasks declare the wrong observation shape, so take it from `reset`.
-        observation = jax.eval_shape(self.reset, jax.random.key(0))[1]
-        self.observation_space = spaces.Box(-np.inf, np.inf, observation.shape)
+        self.observation_space = _observed(self)  # Several tasks declare the wrong shape.
         actions = self._task.action_space(self._parameters)
         self.action_space = gymnax.environments.spaces.gymnax_space_to_gym_space(actions)
 
@@ -43,23 +41,68 @@ class GymnaxEnv(DeviceEnv):
         return after, observation, *results
 
 
-class BraxEnv(DeviceEnv):
-    max_episode_steps = 1_000
+class _BraxStyleEnv(DeviceEnv):
+    """A task whose state holds its observation, its reward and whether it is done."""
 
-    def __init__(self, name: str, **options: Any) -> None:
-        with contextlib.redirect_stdout(sys.stderr):
-            envs = require_extra("brax.envs", "brax", f"brax/{name}")
-        self._task = envs.get_environment(known_task(name, envs._envs, "brax"), **options)
-        observation = jax.eval_shape(self.reset, jax.random.key(0))[1]
-        self.observation_space = spaces.Box(-np.inf, np.inf, observation.shape)
-        self.action_space = spaces.Box(-1, 1, (self._task.action_size,))
+    def __init__(self, task: Any) -> None:
+        self._task = task
+        self.observation_space = _observed(self)
+        self.action_space = spaces.Box(-1, 1, (task.action_size,))
 
     def reset(self, key: Array) -> tuple[Tree, Array]:
         state = self._task.reset(key)
-        return state, state.obs
+        return state, _sensors(state)
 
     def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, Array, Array, Array, Any]:
         # Tasks write into these dicts, which must not change the state that was passed in.
         state = state.replace(info=dict(state.info), metrics=dict(state.metrics))
         state = self._task.step(state, action)
-        return state, state.obs, state.reward, state.done > 0, state.metrics
+        return state, _sensors(state), state.reward, state.done > 0, state.metrics
+
+
+class BraxEnv(_BraxStyleEnv):
+    max_episode_steps = 1_000
+
+    def __init__(self, name: str, **options: Any) -> None:
+        with contextlib.redirect_stdout(sys.stderr):
+            envs = require_extra("brax.envs", "brax", f"brax/{name}")
+        super().__init__(envs.get_environment(known_task(name, envs._envs, "brax"), **options))
+
+
+class PlaygroundEnv(_BraxStyleEnv):
+    def __init__(self, name: str, **overrides: Any) -> None:
+        with contextlib.redirect_stdout(sys.stderr):
+            suite = require_extra("mujoco_playground", "playground", f"playground/{name}").registry
+        config = suite.get_default_config(known_task(name, suite.ALL_ENVS, "playground"))
+        on_gpu = any(device.platform == "gpu" for device in jnp.zeros(()).devices())
+        overrides = {"impl": "warp" if on_gpu else "jax", **overrides}
+        super().__init__(suite.load(name, config, overrides))
+        self._shares_buffers = overrides["impl"] == "warp"
+        # Playground repeats actions only in its training wrapper, which is not used here.
+        self._action_repeat = int(overrides.get("action_repeat", config.get("action_repeat", 1)))
+        self.max_episode_steps = int(overrides.get("episode_length", config.episode_length))
+
+    def reset(self, key: Array) -> tuple[Tree, Array]:
+        # Tasks keep the key in their state, and expect JAX's default kind of key.
+        return super().reset(jax.random.bits(key, (2,)))
+
+    def _where(self, chosen: Array, new: Tree, old: Tree) -> Tree:
+        """Select `new` where chosen. MJX selects its own data, as Warp shares some buffers."""
+        from mujoco import mjx
+
+        def pick(new: Any, old: Any) -> Any:
+            if isinstance(old, mjx.Data):
+                return new.where(~chosen, old)
+            return jnp.where(chosen, new, old)
+
+        return jax.tree.map(pick, new, old, is_leaf=lambda node: isinstance(node, mjx.Data))
+
+
+def _sensors(state: Tree) -> Array:
+    """Return what a robot could measure, without the privileged state that some tasks add."""
+    return state.obs["state"] if isinstance(state.obs, dict) else state.obs
+
+
+def _observed(env: DeviceEnv) -> spaces.Box:
+    """Return an unbounded space for the observations that `reset` gives."""
+    return spaces.Box(-np.inf, np.inf, jax.eval_shape(env.reset, jax.random.key(0))[1].shape)
