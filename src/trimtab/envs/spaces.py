@@ -1,9 +1,9 @@
 """Turns Gymnasium's spaces into an `Interface`, refusing those that cannot be learned."""
 
-import functools
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ UNBOUNDED = 1e10
 """Simulators write this, or more, for "no limit"."""
 MOST_ONE_HOT = 100
 """The most discrete actions that can do without embeddings."""
+Path = tuple[str | int, ...]
 _DISCRETE = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
@@ -31,11 +32,8 @@ def observation_fields(
     An array that is among the `known` keeps its origin, and stays a picture or numbers.
     """
     by_place = {(field.path, field.shape): field for field in known if not field.choices}
-    fields = [
-        replace(field, privileged=any(map(field.is_under, privileged)))
-        for field in _walk(space, (), pixels, by_place)
-        if field.size
-    ]
+    found = (_field(path, leaf, pixels, by_place) for path, leaf in _leaves(space))
+    fields = [replace(f, privileged=any(map(f.is_under, privileged))) for f in found if f.size]
     if all(field.privileged for field in fields):
         raise UsageError(f"The observation space {space} leaves the policy nothing to see.")
     for field in fields:
@@ -89,7 +87,7 @@ def action_set(
 def _mixed(space: Any, low: tuple[float, ...] | None, high: tuple[float, ...] | None) -> Mixed:
     if low or high:
         raise UsageError(f"action_low and action_high apply to a Box, not to {space}.")
-    mixed = Mixed(tuple(_parts(space, ())))
+    mixed = Mixed(tuple(_part(path, leaf) for path, leaf in _leaves(space)))
     if not mixed.parts or mixed.shape[0] > MOST_ACTIONS:
         raise UsageError(f"An action needs from 1 to {MOST_ACTIONS:,} numbers, got {space}.")
     if mixed.groups.size > MOST_OPTIONS:
@@ -100,29 +98,30 @@ def _mixed(space: Any, low: tuple[float, ...] | None, high: tuple[float, ...] | 
     return mixed
 
 
-def _parts(space: Any, path: tuple[str | int, ...]) -> Iterator[Part]:
-    def whole_numbers(first: Any, counts: Any) -> Part:
-        shape = tuple(map(int, space.shape))
-        low, high = (
-            tuple((np.zeros(shape) + x).ravel().tolist()) for x in (first, first + counts - 1)
-        )
-        return Part(path, Bounds(low, high, shape, space.dtype.name), True)
+def _leaves(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield the spaces nested in Dicts and Tuples with their paths, in the order of sorted keys."""
+    if isinstance(space, spaces.Dict):
+        for key in sorted(space.spaces, key=str):
+            yield from _leaves(space[key], (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            yield from _leaves(part, (*path, index))
+    else:
+        yield path, space
 
-    match space:
-        case spaces.Dict():
-            for key in sorted(space.spaces, key=str):
-                yield from _parts(space[key], (*path, key))
-        case spaces.Tuple():
-            for index, part in enumerate(space.spaces):
-                yield from _parts(part, (*path, index))
-        case spaces.Discrete():
-            yield whole_numbers(space.start, space.n)
-        case spaces.MultiDiscrete():
-            yield whole_numbers(space.start, space.nvec)
-        case spaces.MultiBinary():
-            yield whole_numbers(0, 2)
-        case _:
-            yield Part(path, action_bounds(space), False)
+
+def _part(path: Path, space: Any) -> Part:
+    if isinstance(space, spaces.Discrete):
+        ends: Any = space.start, space.start + space.n - 1
+    elif isinstance(space, spaces.MultiDiscrete):
+        ends = space.start, space.start + space.nvec - 1
+    elif isinstance(space, spaces.MultiBinary):
+        ends = 0, 1
+    else:
+        return Part(path, action_bounds(space), False)
+    shape = tuple(map(int, space.shape))
+    low, high = (tuple((np.zeros(shape) + end).ravel().tolist()) for end in ends)
+    return Part(path, Bounds(low, high, shape, np.dtype(space.dtype).name), True)
 
 
 def _embedded(space: Any, table: ActionTable) -> Choices:
@@ -155,7 +154,7 @@ def declared_range(space: Any, fields: Sequence[Field]) -> np.ndarray:
     """Return the lowest and highest value [2, F] that the space allows for each number."""
     parts = []
     for field in fields:
-        part: Any = None if field.mask else functools.reduce(operator.getitem, field.path, space)
+        part: Any = None if field.mask else reduce(getitem, field.path, space)
         is_box = isinstance(part, spaces.Box) and not field.camera
         ends = (part.low.ravel(), part.high.ravel()) if is_box else ([-np.inf], [np.inf])
         parts.append(np.broadcast_to(np.array(ends, float), (2, field.size)))
@@ -205,28 +204,20 @@ def _override(declared: np.ndarray, given: tuple[float, ...] | None, name: str) 
     return np.broadcast_to(np.array(given, float if is_whole else declared.dtype), declared.shape)
 
 
-def _walk(
-    space: Any, path: tuple[str | int, ...], pixels: Pixels, known: dict[Any, Field]
-) -> Iterator[Field]:
+def _field(path: Path, space: Any, pixels: Pixels, known: dict[Any, Field]) -> Field:
     match space:
-        case spaces.Dict():
-            for key in sorted(space.spaces, key=str):
-                yield from _walk(space[key], (*path, key), pixels, known)
-        case spaces.Tuple():
-            for index, part in enumerate(space.spaces):
-                yield from _walk(part, (*path, index), pixels, known)
         case spaces.Discrete():
-            yield Field(path, (), (int(space.n),), (int(space.start),))
+            return Field(path, (), (int(space.n),), (int(space.start),))
         case spaces.MultiDiscrete():
             choices, starts = space.nvec.ravel().tolist(), space.start.ravel().tolist()
-            yield Field(path, space.shape, tuple(choices), tuple(starts))
+            return Field(path, space.shape, tuple(choices), tuple(starts))
         case spaces.Box():
             like = known.get((path, space.shape))
             camera = pixels.camera(space, Field(path, ()).name, bool(like.camera) if like else None)
             shape = tuple(map(int, space.shape))
-            yield Field(path, shape, camera=camera, origin=like.origin if like else ())
+            return Field(path, shape, camera=camera, origin=like.origin if like else ())
         case spaces.MultiBinary():
-            yield Field(path, tuple(int(length) for length in space.shape))
+            return Field(path, tuple(int(length) for length in space.shape))
         case _:
             raise UsageError(
                 f"{Field(path, ()).name} has the space {space!r}. Observations may be Box, "
