@@ -14,6 +14,9 @@ from trimtab.envs.randomizing import Argument
 
 
 class Fmu:
+    """`inputs` has each input's bounds, which are infinite where none are stated. `read` accepts
+    the `variables`, of which `arrays` are elements of arrays. `env_kwargs` sets `arguments`."""
+
     def __init__(self, path: str, parameters: Mapping[str, Any]) -> None:
         self._fmpy = fmpy = require_extra("fmpy", "plants", "An FMU")
         if not Path(path).is_file():
@@ -63,6 +66,7 @@ class Fmu:
         self._is_running = False
 
     def start(self, values: Mapping[str, float], duration: float) -> None:
+        """Begin an episode with these initial values of states, parameters and inputs."""
         # Many FMUs reset only in part or not at all, so each episode has a new instance.
         self._free()
         self._fmu = fmu = self._instantiate()
@@ -91,6 +95,7 @@ class Fmu:
             self._call("set", variable)([variable.valueReference], values)
 
     def advance(self, time: float, until: float) -> bool:
+        """Simulate up to `until`, in episode time. Return whether the model ended the episode."""
         now, fmi2 = self._begins + time, self._fmpy.fmi2
         try:
             result = self._fmu.doStep(now, self._begins + until - now)
@@ -107,6 +112,7 @@ class Fmu:
         return [float(self._get(variable)[place or 0]) for variable, place in places]
 
     def is_lost(self, largest: Mapping[str, float]) -> bool:
+        """Return whether it must run away under inputs up to these sizes. An FMU cannot tell."""
         return False
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import gymnasium
@@ -15,7 +16,6 @@ from trimtab.core.errors import UsageError, did_you_mean
 from trimtab.core.fields import Needs, setting
 from trimtab.envs.plants.fmu import Fmu
 from trimtab.envs.plants.formula import Formula
-from trimtab.envs.plants.model import Model
 from trimtab.envs.plants.runaway import LARGEST_REWARD, Growth, last_reward
 from trimtab.envs.plants.system import System, is_system
 from trimtab.envs.randomizing import Argument, arguments_of, draw, read_ranges
@@ -24,6 +24,8 @@ from trimtab.spaces.observations import show
 STEPS, JUMPS = 200, 3
 """The default length of an episode, and how often a varied signal jumps in one on average."""
 
+Model = Fmu | System
+"""Both have the same attributes and methods, which `Fmu` explains."""
 Bounds = tuple[tuple[float, ...] | None, tuple[float, ...] | None]
 """`action_low` and `action_high`."""
 
@@ -172,9 +174,7 @@ class PlantEnv(gymnasium.Env[np.ndarray, np.ndarray]):
             reward, terminated = last_reward(reward, self.max_episode_steps - self._elapsed), True
         if self._vary and not terminated:
             chances = self.np_random.random(len(self._vary)) * self.max_episode_steps
-            jumping = {
-                k: v for (k, v), n in zip(self._vary.items(), chances, strict=True) if n < JUMPS
-            }
+            jumping = dict(compress(self._vary.items(), chances < JUMPS))
             self._varied |= draw(jumping, self.np_random)
             self._model.set(self._disturbances() if jumping else {})
         return self._observation(info | self._varied), reward, terminated, False, info
