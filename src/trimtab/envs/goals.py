@@ -226,7 +226,7 @@ def _is_moved_by(asked: Any, env: Any, interface: Interface) -> bool:
 
 def _trial(simulators: Simulators) -> list[np.ndarray]:
     """Return the readings, rewards, terminations and info of some random steps."""
-    trials, parts = Trials(simulators, math.inf), list[list[np.ndarray]]()
+    trials, parts = Trials(simulators), list[list[np.ndarray]]()
     while (left := TRIAL_STEPS - sum(len(part[0]) for part in parts)) > 0:
         episode = trials.play(len(parts), trials.random(len(parts)), left)
         ended = episode.terminated & (np.arange(len(episode.rewards)) == len(episode.rewards) - 1)

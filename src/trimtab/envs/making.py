@@ -30,17 +30,16 @@ def find(env: Reference, time_limit: int | None, on_device: bool) -> Any:
     """Return an environment, or what makes one from keyword arguments."""
     if env is None:
         raise UsageError("Name an environment, as in: trimtab train td3 Pendulum-v1")
+    if isinstance(env, str) and env in TASKS and on_device:
+        return partial(DeviceTask, TASKS[env])
     if isinstance(env, str) and env not in gymnasium.registry:
         suite, slash, task = env.partition("/")
         if slash and suite in _IN_JAX and ":" not in task:
             return partial(_IN_JAX[suite], task)
-    if isinstance(env, str) and env in TASKS and on_device:
-        return partial(DeviceTask, TASKS[env])
-    if isinstance(env, str) and _is_in_the_zoo(env):
-        # The particle tasks have both kinds of action, and default to discrete ones.
-        options = {"continuous_actions": True} if env.startswith("mpe/") else {}
-        return partial(importlib.import_module("pettingzoo").make, "parallel", env, **options)
-    if isinstance(env, str) and env not in gymnasium.registry:
+        if not _names_code(env) and _is_in_the_zoo(env):
+            # The particle tasks have both kinds of action, and default to discrete ones.
+            options = {"continuous_actions": True} if env.startswith("mpe/") else {}
+            return partial(importlib.import_module("pettingzoo").make, "parallel", env, **options)
         env = catalog.spec_of(env) or env
     if isinstance(env, EnvSpec) or (isinstance(env, str) and not _names_code(env)):
         register_extras(env if isinstance(env, str) else env.id)
@@ -86,8 +85,6 @@ def is_env(thing: Any) -> bool:
 
 
 def _is_in_the_zoo(name: str) -> bool:
-    if name in gymnasium.registry or _names_code(name):
-        return False
     if name.startswith(("mpe/", "sisl/", "butterfly/")):
         require_extra("mpe2" if name.startswith("mpe/") else "pettingzoo", "multiagent", name)
         return True

@@ -1,6 +1,6 @@
 """Finds a task's action mask: in the observation, from `action_masks()`, or else in `info`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -118,11 +118,8 @@ def middle_action(env: Any, interface: Interface, observation: Any, info: Any) -
 
 
 def _holder(env: Any) -> Any:
-    return next((each for each in _layers(env) if hasattr(each, "action_masks")), None)
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    """Yield the wrappers from the outermost in, and then the environment."""
-    yield env
-    if getattr(env, "unwrapped", env) is not env and hasattr(env, "env"):
-        yield from _layers(env.env)
+    """Return the outermost wrapper that has `action_masks`, or else the environment, or None."""
+    if hasattr(env, "action_masks"):
+        return env
+    is_wrapper = getattr(env, "unwrapped", env) is not env and hasattr(env, "env")
+    return _holder(env.env) if is_wrapper else None

@@ -22,7 +22,7 @@ from trimtab.envs.simulators.device import DeviceEnv, call_pure
 Ranges = dict[str, tuple[float, float]]
 """A range of ints gives whole numbers."""
 _INHERITED = "max_episode_steps", "reward_threshold", "_action_repeat", "_shares_buffers", "_where"
-"""What `DeviceEnv` defines, so that a wrapper's `__getattr__` is never asked for it."""
+"""Attributes that a wrapper must copy: `DeviceEnv` defines them, so `__getattr__` is not asked."""
 
 
 class Argument(NamedTuple):

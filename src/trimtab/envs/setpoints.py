@@ -4,7 +4,6 @@ Such steps are rare and costly. A critic that tries to foresee them learns only 
 then upsets the plant, as the next step seldom comes while it is still recovering from the last.
 """
 
-import math
 from contextlib import suppress
 
 import numpy as np
@@ -22,7 +21,7 @@ def find_setpoints(
     simulators: Simulators, signals: list[Signal], steps: int, stated: list[int] | None
 ) -> list[Signal]:
     """Find setpoints by playing the same episodes twice, with different random actions."""
-    trials, columns = Trials(simulators, math.inf), [signal.column for signal in signals]
+    trials, columns = Trials(simulators), [signal.column for signal in signals]
     befores, afters, rewards = list[np.ndarray](), list[np.ndarray](), list[float]()
     is_outside = np.ones(len(signals), bool)
     with suppress(EpisodeFailure):

@@ -17,8 +17,7 @@ from trimtab.envs.multi_agent.unity import Unity
 from trimtab.envs.pixels import Pixels
 from trimtab.envs.plants.plant import Plant
 from trimtab.envs.simulators.base import Description, Meter
-from trimtab.envs.simulators.device import DeviceEnv
-from trimtab.envs.simulators.hosted import Hosted
+from trimtab.envs.simulators.device import DeviceEnv, Hosted
 from trimtab.envs.simulators.vector import require_not_batched
 from trimtab.envs.spaces import ActionTable, action_set, observation_fields
 from trimtab.envs.wrappers import changing_wrappers, time_limit
@@ -132,9 +131,8 @@ class EnvSettings(ControlTask):
         if is_team(env):
             for name in self.control_settings:
                 raise UsageError(f"{name} does not apply to several agents.")
-            self._refuse(
-                "several agents", "baseline", "limits", "follow", "observation_names", fix=""
-            )
+            names = "baseline", "limits", "follow", "observation_names"
+            self._refuse("several agents", *names, fix="")
             return replace(self._describe_team(adapted(env)), wrappers=changing_wrappers(env))
         prefix = "single_" if isinstance(env, VectorEnv) else ""
         for name in ("observation_space", "action_space"):
@@ -143,10 +141,8 @@ class EnvSettings(ControlTask):
         require_not_batched(env)
         if isinstance(env, DeviceEnv | VectorEnv) and self.pixels.render != "none":
             raise UsageError("pixels.render needs single environments that run in Python.")
-        observed = self.observation_spaces(env)[None]
-        interface = self.interface(
-            observed, getattr(env, f"{prefix}action_space"), env=env, info=self._first_info(env)
-        )
+        observed, acted = self.observation_spaces(env)[None], getattr(env, f"{prefix}action_space")
+        interface = self.interface(observed, acted, env=env, info=self._first_info(env))
         if isinstance(env, DeviceEnv):
             limit, threshold = self.max_episode_steps or env.max_episode_steps, env.reward_threshold
         else:

@@ -24,8 +24,7 @@ from trimtab.envs.plants.system import is_system
 from trimtab.envs.randomizing import Argument, Randomized, Ranges, arguments_of, middle, read_ranges
 from trimtab.envs.settings import EnvSettings
 from trimtab.envs.simulators.base import Description, Meter, Simulators
-from trimtab.envs.simulators.device import DeviceBatch, DeviceEnv, DeviceSimulators
-from trimtab.envs.simulators.hosted import Hosted
+from trimtab.envs.simulators.device import DeviceBatch, DeviceEnv, DeviceSimulators, Hosted
 from trimtab.envs.simulators.local import LocalSimulators
 from trimtab.envs.simulators.vector import VectorSimulators
 from trimtab.envs.simulators.workers import WorkerSimulators
@@ -64,9 +63,8 @@ class Source(EnvSettings):
 
     @property
     def is_given(self) -> bool:
-        if self.env is None:
-            return False
-        return making.is_env(self._target) and not isinstance(self._target, DeviceEnv)
+        target = None if self.env is None else self._target
+        return making.is_env(target) and not isinstance(target, DeviceEnv)
 
     def open(self, count: int, in_workers: bool = True) -> Simulators:
         """Open this many simulators, or as many as a vector environment brings."""
@@ -80,12 +78,9 @@ class Source(EnvSettings):
 
     def for_child(self) -> Callable[[], "Source"]:
         """Return what makes this source in another process, where no id is registered."""
-        is_registered = isinstance(self.env, str) and self.env in gymnasium.registry
-        env = gymnasium.registry[self.env] if is_registered else self.env  # type: ignore[index]
-        settings: dict[str, Any] = {
-            each.name: getattr(self, each.name) for each in fields(self) if each.init
-        }
-        settings["env"] = env
+        settings = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+        if isinstance(self.env, str) and self.env in gymnasium.registry:
+            settings["env"] = gymnasium.registry[self.env]
         return partial(Source, **settings)
 
     @contextmanager
@@ -240,10 +235,10 @@ class Source(EnvSettings):
         if self.env == "unity":
             self._refuse("Unity", "env_kwargs", "wrappers")
             return partial(UnityAdapter, self.unity, episode_seed(self.seed, Stream.SIMULATE, 0))
-        needs_host = self.workers or self.wrappers or self.is_hosted or self.pixels.render != "none"
-        on_device = self.loop == "device" or (self.loop == "auto" and not needs_host)
         if references.is_fmu(self.env):
             return self.env
+        needs_host = self.workers or self.wrappers or self.is_hosted or self.pixels.render != "none"
+        on_device = self.loop == "device" or (self.loop == "auto" and not needs_host)
         return making.find(self.env, self.max_episode_steps, on_device)
 
     def _require_new(self, env: Any) -> None:

@@ -20,7 +20,7 @@ UNBOUNDED = 1e10
 """Simulators write this, or more, for "no limit"."""
 MOST_ONE_HOT = 100
 """The most discrete actions that can do without embeddings."""
-Path = tuple[str | int, ...]
+Keys = tuple[str | int, ...]
 _DISCRETE = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
@@ -98,7 +98,7 @@ def _mixed(space: Any, low: tuple[float, ...] | None, high: tuple[float, ...] | 
     return mixed
 
 
-def _leaves(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _leaves(space: Any, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     """Yield the spaces nested in Dicts and Tuples with their paths, in the order of sorted keys."""
     if isinstance(space, spaces.Dict):
         for key in sorted(space.spaces, key=str):
@@ -110,7 +110,7 @@ def _leaves(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, space
 
 
-def _part(path: Path, space: Any) -> Part:
+def _part(path: Keys, space: Any) -> Part:
     if isinstance(space, spaces.Discrete):
         ends: Any = space.start, space.start + space.n - 1
     elif isinstance(space, spaces.MultiDiscrete):
@@ -204,7 +204,7 @@ def _override(declared: np.ndarray, given: tuple[float, ...] | None, name: str) 
     return np.broadcast_to(np.array(given, float if is_whole else declared.dtype), declared.shape)
 
 
-def _field(path: Path, space: Any, pixels: Pixels, known: dict[Any, Field]) -> Field:
+def _field(path: Keys, space: Any, pixels: Pixels, known: dict[Any, Field]) -> Field:
     match space:
         case spaces.Discrete():
             return Field(path, (), (int(space.n),), (int(space.start),))

@@ -45,10 +45,8 @@ class Bounds(_OneArray):
         """A: the numbers in an action as a learner sees it."""
         return len(self.low)
 
-    @property
-    def sent_size(self) -> int:
-        """The numbers that `decode` takes."""
-        return self.size
+    sent_size = size
+    """The numbers that `decode` takes."""
 
     @property
     def box(self) -> "Bounds":
@@ -97,9 +95,8 @@ class Bounds(_OneArray):
         """Return the action [..., A] that a critic is shown for one that `decode` takes."""
         return clip(sent, 1)
 
-    def from_learned(self, learned: np.ndarray) -> Any:
-        """Turn actions from replay into the environment's form."""
-        return self.decode(learned)
+    from_learned = decode
+    """Turns actions from replay into the environment's form."""
 
     def encode(self, action: np.ndarray) -> np.ndarray:
         """Invert `decode`, for flat actions [..., A]."""

@@ -35,7 +35,7 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class Interface:
-    """What a policy takes and gives."""
+    """The observations that a policy takes, its stages, and the actions that it gives."""
 
     fields: tuple[Field, ...]
     bounds: Actions
@@ -44,7 +44,7 @@ class Interface:
     team: tuple[Member, ...] = ()
     """A team's agents, by group. A team's one field is a `Roster`'s frame."""
     stages: tuple[Stage, ...] = ()
-    """What lies between the plant and the network. Their features follow a frame's numbers."""
+    """The steps between plant and network. In a frame, their features follow the numbers."""
 
     @classmethod
     def of_team(cls, members: Sequence[Member]) -> "Interface":
@@ -244,7 +244,7 @@ class Interface:
 
     @cached_property
     def origins(self) -> np.ndarray:
-        """[F] what was taken off each number of a frame."""
+        """[F] the `Field.origin` that was subtracted from each number of a frame."""
         parts = [field.raw(np.zeros(field.size)) for field in self.fields]
         return np.concatenate([*parts, np.zeros(self.added)])  # Like features, pixels have none.
 

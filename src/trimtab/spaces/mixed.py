@@ -1,6 +1,5 @@
 """Actions that are discrete, or a Dict or Tuple of discrete and continuous parts."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import accumulate
@@ -41,9 +40,8 @@ class Mixed:
     @cached_property
     def box(self) -> Bounds:
         """The bounds of flat actions."""
-        low, high = (
-            sum((getattr(p.bounds, end) for p in self.parts), ()) for end in ("low", "high")
-        )
+        low = tuple(end for part in self.parts for end in part.bounds.low)
+        high = tuple(end for part in self.parts for end in part.bounds.high)
         return Bounds(low, high, (len(low),), "float64")
 
     @cached_property
@@ -86,9 +84,7 @@ class Mixed:
     def size(self) -> int:
         return self.numbers + self.groups.size
 
-    @property
-    def sent_size(self) -> int:
-        return self.size
+    sent_size = size
 
     @property
     def spans(self) -> list[tuple[Part, slice]]:
@@ -127,14 +123,12 @@ class Mixed:
     def as_learned(self, sent: np.ndarray) -> np.ndarray:
         return clip(self.groups.hardened(sent), 1)
 
-    def from_learned(self, learned: np.ndarray) -> Any:
-        return self.decode(learned)
+    from_learned = decode
 
     def flat(self, action: Any, lead: tuple[int, ...] = ()) -> np.ndarray:
         """Flatten actions in the environment's form to [*lead, M]."""
-        arrays = (np.asarray(reduce(getitem, part.path, action), float) for part in self.parts)
-        sizes = (math.prod(part.bounds.shape) for part in self.parts)
-        return np.concatenate([x.reshape(*lead, n) for x, n in zip(arrays, sizes, strict=True)], -1)
+        arrays = [part.bounds.flat(reduce(getitem, part.path, action), lead) for part in self.parts]
+        return np.concatenate(arrays, -1)
 
     def encode(self, action: np.ndarray) -> np.ndarray:
         """Flat actions [..., M] -> [..., A]"""

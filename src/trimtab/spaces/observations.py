@@ -125,7 +125,11 @@ class Field:
         if self.mask:
             return self._encode_mask(value, lead)
         is_usual = type(value) is np.ndarray and value.shape == self.shape and not lead
-        if is_usual and self._is_plain and value.dtype.kind == "f":
+        if (
+            is_usual
+            and value.dtype.kind == "f"
+            and not (self.camera or self.choices or self.origin)
+        ):
             flat = value.ravel()  # One product shows that most need no closer look.
             is_tame = float(np.vdot(flat, flat)) <= LARGEST
             return flat.astype(np.float32) if is_tame else self._bounded(flat, axis)
@@ -199,10 +203,6 @@ class Field:
                 raise NotFinite(f"{self.name}[{element}]{where} is {array[*row, element]}")
             array = array.clip(-LARGEST, LARGEST)
         return array.astype(np.float32)
-
-    @cached_property
-    def _is_plain(self) -> bool:
-        return not (self.camera or self.choices or self.origin)
 
     @cached_property
     def _origin(self) -> np.ndarray:

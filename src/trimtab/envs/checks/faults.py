@@ -196,10 +196,9 @@ def in_seeding_and_effects(trials: Trials) -> Iterator[Finding]:
             "Draw the start from self.np_random, if it varies in reality.",
         )
     sets = (agent.bounds for agent in trials.interface.each)
-    varying = [
-        np.less(s.low, s.high) if isinstance(s, Bounds) else [True] * s.sent_size for s in sets
-    ]
-    free = np.concatenate(varying)
+    free = np.concatenate(
+        [np.less(s.low, s.high) if isinstance(s, Bounds) else [True] * s.sent_size for s in sets]
+    )
     # A slow simulator gets as many dimensions as fit in the time.
     affordable = max(int(trials.seconds / seconds), 2)
     tried = np.flatnonzero(free)[: affordable * is_whole].tolist()

@@ -4,7 +4,6 @@ A fault that stops a trial is left for the run to meet, which names the step and
 """
 
 import copy
-import math
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -21,7 +20,6 @@ from trimtab.envs.checks.faults import Finding
 from trimtab.envs.checks.sharing import STEPS, TRIES, Sharing, repeats, share_state
 from trimtab.envs.checks.trials import Trials
 from trimtab.envs.plants.plant import Plant
-from trimtab.envs.playing import Trajectory
 from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import DeviceEnv
 from trimtab.envs.simulators.local import LocalSimulators
@@ -106,11 +104,9 @@ class Preflight:
         That environment is a fresh one where possible.
         """
         source, env = self.source, self.env
-        if not self._applies:
-            return env
         if isinstance(env, VectorEnv):
             self._check_vector(env.unwrapped)
-        if source.is_instance or isinstance(env, VectorEnv):
+        if not self._applies or source.is_instance or isinstance(env, VectorEnv):
             return env
         try:
             pair = replace(source, workers=1).open(2) if source.workers else source.around(env, 2)
@@ -126,13 +122,8 @@ class Preflight:
         if self._processes_help():
             self.findings.append(faults.SHARED_STATE)
         else:  # One copy is right whether copies share anything or not.
-            made: dict[str, Any] = {
-                "env_kwargs": {},
-                "wrappers": (),
-                "randomize": {},
-                "plant": Plant(),
-            }
-            self.source, self.is_alone = replace(source, env=self.env, workers=0, **made), True
+            bare = replace(source, env_kwargs={}, wrappers=(), randomize={}, plant=Plant())
+            self.source, self.is_alone = replace(bare, env=self.env, workers=0), True
             self.findings.append(faults.ONE_COPY)
         return self.env
 
@@ -153,7 +144,7 @@ class Preflight:
         if self.repeats and not source.workers:
             # A process imports modules anew, without what the program has set in them since.
             with suppress(TrimtabError), closing(self._one(source)) as here:
-                ours, theirs = (Trials(each, math.inf) for each in (here, pair))
+                ours, theirs = (Trials(each) for each in (here, pair))
                 played = [t.play(0, t.random(0), CONFIRMING_STEPS) for t in (ours, theirs)]
                 if not played[0].equals(played[1]):
                     pair.close()
@@ -171,10 +162,9 @@ class Preflight:
         return source.open(1) if in_worker else source.around(self.env, borrowed=True)
 
     def _frames(self, interface: Interface, steps: int = STEPS) -> np.ndarray:
-        source = replace(self.source, reading=interface)
+        source, episodes = replace(self.source, reading=interface), []
         with closing(self._one(source)) as simulators:
-            trials = Trials(simulators, math.inf)
-            episodes: list[Trajectory] = []
+            trials = Trials(simulators)
             wanted = INSTANCE_EPISODES if source.is_instance else EPISODES
             for seed in range(wanted + 2 if source.is_instance else 10 * wanted):
                 with suppress(EpisodeFailure):

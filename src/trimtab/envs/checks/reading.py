@@ -64,9 +64,7 @@ def without_blank_pictures(interface: Interface, frames: np.ndarray) -> Interfac
         for _, group, field, values in columns(interface, frames)
         if _is_doubtful(field) and np.ptp(values) < FAINTEST
     }
-    return _changed(
-        interface, lambda key, field: replace(field, camera=None) if key in blank else field
-    )
+    return _changed(interface, lambda key, f: replace(f, camera=None) if key in blank else f)
 
 
 def _shifted(

@@ -1,6 +1,5 @@
 """Tests whether chance or another copy decides an episode, beside its seed and its actions."""
 
-import math
 from contextlib import suppress
 from enum import IntEnum
 from functools import partial
@@ -29,7 +28,7 @@ class Sharing(IntEnum):
 
 def repeats(simulators: Simulators, tries: int = TRIES) -> bool:
     """Tell whether a seed and the same actions repeat an episode, with another in between."""
-    trials = Trials(simulators, math.inf)
+    trials = Trials(simulators)
     with suppress(TrimtabError):
         played = [trials.play(1, trials.random(0), STEPS)]
         for between in range(2, 2 + tries):
@@ -43,7 +42,7 @@ def repeats(simulators: Simulators, tries: int = TRIES) -> bool:
 
 def share_state(pair: Simulators) -> Sharing:
     """Compare the first copy alone with the first while the second is in use."""
-    trials = Trials(pair, math.inf)
+    trials = Trials(pair)
 
     def disturb(step: int) -> None:
         with suppress(EpisodeFailure):
@@ -106,9 +105,7 @@ def _jumps(
     rounds, steps = [], max(min(STEPS, trials.longest - 1), 1)
 
     def reset_other(seed: int) -> np.ndarray:
-        others = pair.reset([1], [100 + seed])
-        assert others is not None
-        return np.array(others[0])
+        return np.array(pair.reset([1], [100 + seed]))[0]
 
     for seed in range(ROUNDS):
         push = trials.constant((-1) ** seed)
@@ -116,9 +113,8 @@ def _jumps(
             if not (episode := trials.play(seed, push, steps)).ended:
                 other = reset_other(seed) if interrupts else None
                 onward = pair.step(trials.sent(push(0)), FIRST).frame[0].copy()
-                rounds.append(
-                    [episode.frames[-1], reset_other(seed) if other is None else other, onward]
-                )
+                other = reset_other(seed) if other is None else other
+                rounds.append([episode.frames[-1], other, onward])
     if len(rounds) < ROUNDS // 2:
         return np.zeros(trials.interface.reading_size, bool)
     left, put, reached = np.array(rounds, float).swapaxes(0, 1)

@@ -1,5 +1,6 @@
 """Plays an environment under fixed rules, and keeps all that it returns."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -14,7 +15,7 @@ Rule = Callable[[int], np.ndarray]
 
 
 class Trials:
-    def __init__(self, simulators: Simulators, seconds: float) -> None:
+    def __init__(self, simulators: Simulators, seconds: float = math.inf) -> None:
         self._simulators, self.seconds = simulators, seconds
         self.interface = simulators.description.interface
         self.longest = 0
@@ -35,10 +36,10 @@ class Trials:
     def constant(self, value: float) -> Rule:
         return lambda step: np.full(self.size, value)
 
-    def several(self, rule: Callable[[int], Rule], most: int = 20) -> list[Trajectory]:
-        """Play as many episodes as fit in the time, and at least one."""
+    def several(self, rule: Callable[[int], Rule]) -> list[Trajectory]:
+        """Play as many episodes as fit in the time: at least one, and at most 20."""
         deadline, episodes = time.perf_counter() + self.seconds, list[Trajectory]()
-        while len(episodes) < most and (left := deadline - time.perf_counter()) > 0:
+        while len(episodes) < 20 and (left := deadline - time.perf_counter()) > 0:
             episodes.append(self.play(len(episodes), rule(len(episodes)), seconds=left))
             if sum(len(each.rewards) for each in episodes) >= self._most_steps:
                 break

@@ -174,8 +174,7 @@ class _Episode:
         for name in self.deciding:
             chain, seats, seat = self._places[name]
             try:
-                if chain.interface.mask:
-                    chain.interface.require_options(seats.observation[seat])
+                chain.interface.require_options(seats.observation[seat])
             except UsageError as error:
                 raise UsageError(f"{name}: {error}") from None
 

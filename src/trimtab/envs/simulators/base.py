@@ -67,7 +67,7 @@ class Description:
 
     @property
     def team_keys(self) -> tuple[str, ...]:
-        """What a team's outcomes tell beside `info`."""
+        """The names of the columns that a team adds to `Outcome.info`."""
         names = [f"return.{member.name}" for member in self.interface.team]
         return ("score", *names) if names else ()
 

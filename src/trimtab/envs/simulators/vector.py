@@ -132,12 +132,9 @@ class VectorSimulators:
                     "lost. Give it in info['final_obs'], or reset at the next step"
                 )
             given = None
-            if (
-                interface.mask and interface.mask_is_beside
-            ):  # A method already shows the next start.
-                given = interface.mask.encode_array(
-                    masks.in_info(info.get("final_info")), (self.count,)
-                )
+            if interface.mask and interface.mask_is_beside:
+                masked = masks.in_info(info.get("final_info"))  # A method shows the next start.
+                given = interface.mask.encode_array(masked, (self.count,))
             for row in np.flatnonzero(self._ended).tolist():
                 last, mask = _row(final, row), None if given is None else given[row]
                 encoded, own = interface.encode(last, mask=mask), self._baselines[row : row + 1]

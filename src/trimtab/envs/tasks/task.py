@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from trimtab.core.backend import jax
-from trimtab.core.types import Array
+from trimtab.core.types import Array, Tree
 from trimtab.envs.simulators.device import DeviceEnv
 from trimtab.envs.tasks.drawing import PictureWindow, Stroke, paint
 
@@ -59,9 +59,7 @@ class GymTask(gymnasium.Env[np.ndarray, np.ndarray]):
         self._limit = np.array(task.action_limit, np.float32)
         self._window = PictureWindow(task.frames_per_second) if render_mode == "human" else None
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
         super().reset(seed=seed)
         self.state = self.task.start(self.np_random.random(len(self.task.start_range), np.float32))
         return self._observe(), {}
@@ -95,8 +93,6 @@ class DeviceTask(DeviceEnv):
         state = self.task.start(jax.random.uniform(key, (len(self.task.start_range),)))
         return state, self.task.observe(state)
 
-    def step(
-        self, state: Array, action: Array, key: Array
-    ) -> tuple[Array, Array, Array, Array, Any]:
+    def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, Array, Array, Array, Any]:
         state, reward, terminated = self.task.advance(state, action)
         return state, self.task.observe(state), reward, terminated, self.task.info(state)
