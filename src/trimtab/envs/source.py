@@ -24,8 +24,7 @@ from trimtab.envs.plants.system import is_system
 from trimtab.envs.randomizing import Argument, Randomized, Ranges, arguments_of, middle, read_ranges
 from trimtab.envs.settings import EnvSettings
 from trimtab.envs.simulators.base import Description, Meter, Simulators
-from trimtab.envs.simulators.device import DeviceBatch, DeviceEnv, DeviceSimulators
-from trimtab.envs.simulators.hosted import Hosted
+from trimtab.envs.simulators.device import DeviceBatch, DeviceEnv, DeviceSimulators, Hosted
 from trimtab.envs.simulators.local import LocalSimulators
 from trimtab.envs.simulators.vector import VectorSimulators
 from trimtab.envs.simulators.workers import WorkerSimulators
@@ -64,9 +63,8 @@ class Source(EnvSettings):
 
     @property
     def is_given(self) -> bool:
-        if self.env is None:
-            return False
-        return making.is_env(self._target) and not isinstance(self._target, DeviceEnv)
+        target = None if self.env is None else self._target
+        return making.is_env(target) and not isinstance(target, DeviceEnv)
 
     def open(self, count: int, in_workers: bool = True) -> Simulators:
         """Open this many simulators, or as many as a vector environment brings."""
@@ -80,12 +78,9 @@ class Source(EnvSettings):
 
     def for_child(self) -> Callable[[], "Source"]:
         """Return what makes this source in another process, where no id is registered."""
-        is_registered = isinstance(self.env, str) and self.env in gymnasium.registry
-        env = gymnasium.registry[self.env] if is_registered else self.env  # type: ignore[index]
-        settings: dict[str, Any] = {
-            each.name: getattr(self, each.name) for each in fields(self) if each.init
-        }
-        settings["env"] = env
+        settings = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+        if isinstance(self.env, str) and self.env in gymnasium.registry:
+            settings["env"] = gymnasium.registry[self.env]
         return partial(Source, **settings)
 
     @contextmanager
@@ -155,8 +150,8 @@ class Source(EnvSettings):
             self._refuse("a device environment", "workers", "wrappers")
             limit = self.max_episode_steps or env.max_episode_steps
             if self.is_hosted:
-                hosted = [Hosted(env) for _ in range(count)]
-                return LocalSimulators(hosted, description, limit, baselines=baselines(count))
+                hosted, own = [Hosted(env) for _ in range(count)], baselines(count)
+                return LocalSimulators(hosted, description, time_limit=limit, baselines=own)
             batch = DeviceBatch(env, description, limit, baselines if self.residual else None)
             return DeviceSimulators(batch, count)
         if self.loop == "device":
@@ -167,17 +162,11 @@ class Source(EnvSettings):
         if self.is_instance and count > 1:
             raise UsageError(f"An instance is one environment, not {count}. Pass a factory.")
         envs = [env, *(self.make() for _ in range(count - 1))]
-        simulators: TeamSimulators | LocalSimulators
+        make = None if self.is_instance else partial(self._remade, description.interface)
+        shared = description, owned, first_index, make
         if description.interface.team:
-            adapters = [adapted(each) for each in envs]
-            simulators = TeamSimulators(adapters, description, self.team, owned, first_index)
-        else:
-            limit, observe = self.max_episode_steps, self.pixels.observe
-            options = owned, first_index, observe, baselines(count)
-            simulators = LocalSimulators(envs, description, limit, *options)
-        if not self.is_instance:
-            simulators.remaker.make = partial(self._remade, description.interface)
-        return simulators
+            return TeamSimulators([adapted(each) for each in envs], *shared, self.team)
+        return LocalSimulators(envs, *shared, self.max_episode_steps, self.pixels, baselines(count))
 
     def _remade(self, interface: Interface, changes: dict[str, Any]) -> Any:
         source = replace(self.with_env(None, changes), reading=interface)
@@ -246,10 +235,10 @@ class Source(EnvSettings):
         if self.env == "unity":
             self._refuse("Unity", "env_kwargs", "wrappers")
             return partial(UnityAdapter, self.unity, episode_seed(self.seed, Stream.SIMULATE, 0))
-        needs_host = self.workers or self.wrappers or self.is_hosted or self.pixels.render != "none"
-        on_device = self.loop == "device" or (self.loop == "auto" and not needs_host)
         if references.is_fmu(self.env):
             return self.env
+        needs_host = self.workers or self.wrappers or self.is_hosted or self.pixels.render != "none"
+        on_device = self.loop == "device" or (self.loop == "auto" and not needs_host)
         return making.find(self.env, self.max_episode_steps, on_device)
 
     def _require_new(self, env: Any) -> None:
