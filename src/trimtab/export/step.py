@@ -85,7 +85,7 @@ def _through(layer: Layer, weights: Weights, x: Array) -> Array:
         start, parts = 0, []
         for index, shape in enumerate(layer.pictures):
             own = pixels[:, start : (start := start + math.prod(shape))]
-            size = layer.channels * layer.side(shape[0]) * layer.side(shape[1])
+            size = layer.flat_sizes[index]
             parts.append(fused(Node("convolutions", size, detail=(layer, weights, index)), own))
         return jnp.concatenate([numbers, forward(layer.trunk, weights, jnp.concatenate(parts))])
     if not isinstance(layer, Dense | LayerNorm) or x.ndim > 1:

@@ -1,7 +1,7 @@
 """The layer that turns pictures into features, and the settings that shape it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -32,16 +32,23 @@ class Vision:
 
     def init(self, rng: np.random.Generator, inputs: int) -> tuple[Weights, int]:
         weights: Weights = {}
-        flat = 0
-        for index, (height, width, depth) in enumerate(self.pictures):
-            channels = depth * self.stack
-            for name in self.convolutions(index):
-                own, _ = Dense(name, self.channels, "orthogonal").init(rng, KERNEL**2 * channels)
-                kernel = own[f"{name}.weight"].reshape((KERNEL, KERNEL, channels, -1))
-                weights |= own | {f"{name}.weight": kernel}
-                channels = self.channels
-            flat += channels * self.side(height) * self.side(width)
-        return weights | init_layers(self.trunk, rng, flat), self.stack * self.numbers + self.width
+        for name, shape in self.kernels():
+            own, _ = Dense(name, self.channels, "orthogonal").init(rng, math.prod(shape[:-1]))
+            weights |= own | {f"{name}.weight": own[f"{name}.weight"].reshape(shape)}
+        weights |= init_layers(self.trunk, rng, sum(self.flat_sizes))
+        return weights, self.stack * self.numbers + self.width
+
+    def kernels(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """Yield the name of each convolution, and the shape of its weight."""
+        for index, (_, _, depth) in enumerate(self.pictures):
+            for place, name in enumerate(self.convolutions(index)):
+                inputs = self.channels if place else depth * self.stack
+                yield name, (KERNEL, KERNEL, inputs, self.channels)
+
+    @property
+    def flat_sizes(self) -> list[int]:
+        """How many numbers the convolutions leave of each picture."""
+        return [self.channels * self.side(h) * self.side(w) for h, w, _ in self.pictures]
 
     def __call__(self, weights: Weights, x: Array) -> Array:
         numbers, pixels = Layout(self.stack, 0, self.numbers).split(x)
@@ -111,15 +118,8 @@ class Encoder:
     def layer(self) -> Vision:
         strides = tuple(2 if index < self.strided else 1 for index in range(self.depth))
         layout, channels = self.layout, math.ceil(32 * self.width)
-        layer = Vision(
-            "encoder",
-            layout.stack,
-            layout.numbers,
-            layout.pictures,
-            channels,
-            strides,
-            self.features,
-        )
+        frames = layout.stack, layout.numbers, layout.pictures
+        layer = Vision("encoder", *frames, channels, strides, self.features)
         for height, width, _ in layout.pictures:
             if layer.side(min(height, width)) < 1:
                 raise UsageError(

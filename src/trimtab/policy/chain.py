@@ -23,7 +23,7 @@ LOG_CHUNK = 512
 
 @dataclass(frozen=True)
 class Chain:
-    """Its methods take any leading axes, and run on NumPy and JAX arrays alike."""
+    """A policy's stages. Methods take any leading axes, and run on NumPy and JAX arrays alike."""
 
     interface: Interface
     ranges: TrainedRanges | None = None
@@ -31,7 +31,7 @@ class Chain:
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
-        """Those that work on the public numbers, which is all but the stack."""
+        """The stages that work on the public numbers, which are all but the stack."""
         interface = self.interface
         if not (self.ranges and (size := len(self.ranges.owners))):
             return interface.stages
@@ -131,9 +131,8 @@ class RunningChain:
 
     def begin(self, rows: Any, readings: np.ndarray) -> None:
         """Start these episodes anew, each on its reading."""
-        self.observation[rows], fresh = self.chain.observe(
-            self.chain.start(len(readings)), readings
-        )
+        start = self.chain.start(len(readings))
+        self.observation[rows], fresh = self.chain.observe(start, readings)
         self.state = {name: self.state[name].copy() for name in self.chain.sizes}
         for name, array in self.state.items():
             array[rows] = fresh[name]

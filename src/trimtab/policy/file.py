@@ -12,6 +12,7 @@ import numpy as np
 from trimtab.core.errors import UsageError
 from trimtab.core.files import load_tensors, reading, save_tensors
 from trimtab.core.stored import typed
+from trimtab.core.types import Weights
 from trimtab.policy.layers import read_chooser, read_layers, write_chooser, write_layers
 from trimtab.policy.loaded import AnyPolicy, Policy, TeamPolicy
 from trimtab.policy.stored import known_extremes, read_interface
@@ -79,9 +80,10 @@ def needs_candidates(path: Path, best: bool) -> bool:
         return bool(header.get("chooser", {}).get("own_candidates"))
 
 
-def stored_about(folder: Path) -> dict[str, Any]:
-    with reading(folder / LATEST):
-        return dict(load_tensors(folder / LATEST, "policy")[1]["about"])
+def stored_about(path: Path) -> dict[str, Any]:
+    """Return the `about` of a policy file, or of a run's latest policy."""
+    with reading(file := _latest(path)):
+        return dict(load_tensors(file, "policy")[1]["about"])
 
 
 def is_whole(path: Path) -> bool:
@@ -93,16 +95,20 @@ def is_whole(path: Path) -> bool:
 
 
 def stored_interface(path: Path) -> Interface:
-    """That of a policy file, or of a run's latest."""
-    tensors, header = load_tensors(file := path if path.is_file() else path / LATEST, "policy")
+    """Return the interface of a policy file, or of a run's latest policy."""
+    tensors, header = load_tensors(file := _latest(path), "policy")
     with reading(file):
         check_interface(interface := read_interface(header["interface"], tensors.get(TABLE)))
     return interface
 
 
 def stored_table(path: Path) -> np.ndarray | None:
-    """The embeddings of the actions that a policy file, or a run's latest, chooses from."""
-    return load_tensors(path if path.is_file() else path / LATEST, "policy")[0].get(TABLE)
+    """Return the embeddings of the actions that a policy file, or a run's latest, chooses from."""
+    return load_tensors(_latest(path), "policy")[0].get(TABLE)
+
+
+def _latest(path: Path) -> Path:
+    return path if path.is_file() else path / LATEST
 
 
 def _file(path: Path, best: bool) -> Path:
@@ -119,10 +125,8 @@ def _networks(policy: Policy) -> dict[str, Any]:
     return {"layers": write_layers(policy.layers), **chooser}
 
 
-def _team(
-    interface: Interface, tensors: dict[str, np.ndarray], header: dict[str, Any]
-) -> TeamPolicy:
-    weights: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+def _team(interface: Interface, tensors: Weights, header: dict[str, Any]) -> TeamPolicy:
+    weights: dict[str, Weights] = defaultdict(dict)
     for name, array in tensors.items():
         owner, _, rest = name.partition("/")
         weights[f"{owner}/"][rest] = array
@@ -134,11 +138,7 @@ def _team(
 
 
 def _policy(
-    interface: Interface,
-    weights: dict[str, np.ndarray],
-    header: dict[str, Any],
-    about: dict[str, Any],
-    candidates: Candidates | None,
+    interface: Interface, weights: Weights, header: Any, about: Any, candidates: Candidates | None
 ) -> Policy:
     layers = read_layers(header["layers"])
     chooser = None

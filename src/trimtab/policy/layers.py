@@ -43,20 +43,12 @@ def require_portable(layers: Sequence[Layer]) -> None:
             )
 
 
-def write_layers(layers: Sequence[Layer]) -> list[dict[str, Any]]:
-    return [
-        {"type": type(layer).__name__}
-        | (
-            {"layers": write_layers(layer.layers)}
-            if isinstance(layer, Residual)
-            else _fields(layer)
-        )
-        for layer in layers
-    ]
-
-
-def _fields(layer: Any) -> dict[str, Any]:
-    return {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
+def write_layers(layers: Sequence[Any]) -> list[dict[str, Any]]:
+    stored = []
+    for layer in layers:
+        inner = {"layers": write_layers(layer.layers)} if isinstance(layer, Residual) else {}
+        stored.append({"type": type(layer).__name__} | (inner or dataclasses.asdict(layer)))
+    return stored
 
 
 def read_layers(stored: list[dict[str, Any]]) -> tuple[Layer, ...]:

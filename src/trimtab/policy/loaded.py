@@ -10,13 +10,13 @@ from trimtab.core.errors import RunError, TrimtabError, UsageError
 from trimtab.core.protocols import Layer, forward
 from trimtab.core.types import Array, namespace
 from trimtab.nets.chooser import Chooser
-from trimtab.nets.hybrid import Choose
-from trimtab.nets.layers import Standardize
+from trimtab.nets.distributions import LOG_STD_RANGE, Gaussian, Squashed
+from trimtab.nets.hybrid import Choose, Hybrid
+from trimtab.nets.layers import Dense, Standardize
 from trimtab.nets.vision import Vision
 from trimtab.policy.baseline import Baseline, flat_action
 from trimtab.policy.chain import Chain
 from trimtab.policy.ranges import TrainedRanges
-from trimtab.policy.sampling import drawn_action
 from trimtab.policy.stages.screen import Screen, with_stand_ins
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import show
@@ -170,15 +170,12 @@ class Policy:
         if self._baseline:
             self._baseline.reset()
 
-    def unit_actions(
-        self, stacked: np.ndarray, rng: np.random.Generator | None = None
-    ) -> np.ndarray:
+    def unit_actions(self, stacked: Array, rng: np.random.Generator | None = None) -> Array:
         """Map flat, stacked observations [..., D] to what the interface decodes into actions."""
         seen = forward(self.preprocessor, self.weights, stacked)
         mask, last = self.interface.mask_in(stacked), self.actor[-1]
-        actions: np.ndarray
         if rng is not None:
-            actions = drawn_action(self.actor, self.weights, seen, rng, mask)
+            actions = self._drawn(seen, rng, mask)
         elif isinstance(last, Choose):
             actions = last(self.weights, forward(self.actor[:-1], self.weights, seen), mask)
         else:
@@ -190,6 +187,21 @@ class Policy:
             sent = self.chooser(self.weights, seen, stacked, point)[1]
             actions = sent.reshape((*actions.shape[:-1], -1))
         return actions
+
+    def _drawn(self, seen: np.ndarray, rng: np.random.Generator, mask: Array) -> Array:
+        """Draw an action [A]. The last Dense layer gives the mean, before any tanh or `Choose`."""
+        layers, weights = self.actor, self.weights
+        head = max(place for place, layer in enumerate(layers) if isinstance(layer, Dense))
+        features, last = forward(layers[:head], weights, seen), layers[-1]
+        outputs, log_std = layers[head](weights, features), weights.get("log_std")
+        if log_std is None:
+            log_std = features @ weights["log_std.weight"] + weights["log_std.bias"]
+            log_std = log_std.clip(*LOG_STD_RANGE)
+        if isinstance(last, Choose):
+            noise = np.append(rng.normal(size=last.numbers), rng.gumbel(size=last.groups.size))
+            return Hybrid(last, outputs, log_std, mask).sample(noise)
+        gaussian, noise = Gaussian(outputs, log_std), rng.normal(size=outputs.shape)
+        return (gaussian if last is layers[head] else Squashed(gaussian)).sample(noise)
 
     def act_in(self, theirs: Interface, stacked: np.ndarray) -> np.ndarray:
         """Return `unit_actions` for simulators, whose observations may have privileged parts."""

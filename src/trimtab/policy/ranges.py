@@ -54,9 +54,8 @@ class TrainedRanges:
         def of_newest_frame(pair: tuple[str, str]) -> np.ndarray:
             if not weights.keys() >= set(pair):
                 return unbounded.copy()
-            return np.array([weights[n] for n in pair], float)[:, -interface.layout.numbers :][
-                :, :size
-            ]
+            stacked = np.array([weights[name] for name in pair], float)
+            return stacked[:, -interface.layout.numbers :][:, :size]
 
         ends = of_newest_frame(TRAINED)
         self.inputs: list[Input] = []
@@ -90,7 +89,7 @@ class TrainedRanges:
 
 
 def _own_ranges(field: Field, ends: np.ndarray) -> list[tuple[float, float]]:
-    """From its columns' [2, size]. Those of a choice that was seen, however seldom, are widened."""
+    """Return each element's range. In `ends` [2, size], widen any option that was seen to 0..1."""
     if not field.choices:
         return list(zip(*field.raw(ends).tolist(), strict=True))
     ends[:, ends[0] < ends[1]] = [[0], [1]]

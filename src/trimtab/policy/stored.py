@@ -33,9 +33,8 @@ def read_interface(stored: dict[str, Any], table: Array = None) -> Interface:
         bounds = from_json(Choices, actions, table=table)
     rest = {key: stored[key] for key in ("fields", "stack", "action_repeat")}
     interface = from_json(Interface, rest, bounds=bounds)
-    listed = (
-        _as_stages(stored["control"], bounds) if stored.get("control") else stored.get("stages")
-    )
+    control = stored.get("control")
+    listed = _as_stages(control, bounds) if control else stored.get("stages")
     if not listed:
         return interface
     check_interface(interface.public)  # The stages' sizes follow from it.

@@ -10,7 +10,6 @@ import numpy as np
 from trimtab.core.protocols import Layer
 from trimtab.core.types import Weights
 from trimtab.nets.chooser import Chooser, critic_weights
-from trimtab.nets.convolution import KERNEL
 from trimtab.nets.hybrid import Choose
 from trimtab.nets.layers import Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import MOST_ON_AN_AXIS, MOST_RATED, GridSearch
@@ -124,10 +123,8 @@ def _check_camera(camera: Camera, shape: tuple[int, ...]) -> None:
 def _check_parts(actions: Mixed) -> None:
     paths = [part.path for part in actions.parts]
     pairs = ((a, b) for n, a in enumerate(paths) for m, b in enumerate(paths) if n != m)
-    require(
-        0 < len(paths) <= MOST_LAYERS and all(a != b[: len(a)] for a, b in pairs),
-        "parts share a path",
-    )
+    are_apart = 0 < len(paths) <= MOST_LAYERS and all(a != b[: len(a)] for a, b in pairs)
+    require(are_apart, "parts share a path")
     for part in actions.parts:
         bounds = part.bounds
         _check_actions(replace(bounds, dtype="float64") if part.is_discrete else bounds)
@@ -213,16 +210,12 @@ def _output(
             case Vision():
                 strides = layer.strides
                 require(0 < len(strides) <= 20 and set(strides) <= {1, 2}, "a stride is impossible")
-                flat = 0
-                for index, (height, width, depth) in enumerate(layer.pictures):
-                    channels = depth * layer.stack
-                    patches = height * width * max(channels, layer.channels)
+                for height, width, depth in layer.pictures:
+                    patches = height * width * max(depth * layer.stack, layer.channels)
                     fits = patches <= MOST_AT_ONCE and layer.side(min(height, width)) > 0
                     require(fits, "a picture does not fit")
-                    for name in layer.convolutions(index):
-                        kernel = (KERNEL, KERNEL, channels, layer.channels)
-                        has(name, weight=kernel, bias=(layer.channels,))
-                        channels = layer.channels
-                    flat += channels * layer.side(height) * layer.side(width)
+                for name, shape in layer.kernels():
+                    has(name, weight=shape, bias=(layer.channels,))
+                flat = sum(layer.flat_sizes)
                 size = layer.stack * layer.numbers + _output(layer.trunk, weights, flat)
     return size

@@ -14,7 +14,7 @@ from trimtab.spaces.stage import Stage, State
 
 @dataclass(frozen=True)
 class Screen(Stage):
-    """Comes first. Each flag is 0, or 1 + the index of the first input that it applies to.
+    """The first stage. Each flag is 0, or 1 + the index of the first input that it applies to.
 
     `outside` marks a reading far outside the range of training. `rejected` marks an impossible
     one, in whose place the last good reading was used, or at an episode's start a typical one.

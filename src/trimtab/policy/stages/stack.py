@@ -8,7 +8,7 @@ from trimtab.spaces.stage import Stage, State
 
 @dataclass(frozen=True)
 class Stack(Stage):
-    """Comes last, and takes whole frames. The first frame stands in for those before it."""
+    """The last stage, which takes whole frames. The first frame stands in for those before it."""
 
     depth: int
 
