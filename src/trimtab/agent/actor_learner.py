@@ -170,7 +170,10 @@ class ActorLearner:
             action = clip(action, 1)
         sent = clip(action, 1) + plan.actuator_noise[t] if self.actuator_noise else action
         if chooser := self.learner.chooser:
-            picks = self._random_picks(plan, t)
+            pairs = zip(self.explorers, plan.draws, strict=True)
+            chosen = sum(explorer.is_random(draws, t) for explorer, draws in pairs) > 0
+            # The later digits of a normal number are uniform.
+            picks = RandomPicks(chosen, 16 * plan.noise[t, :, 0] % 1)
             action, sent = chooser(plan.weights, seen, observation, action, picks)
         return action, sent, tuple(carried)
 
@@ -298,12 +301,6 @@ class ActorLearner:
     @cached_property
     def _groups(self) -> Groups:
         return Groups(self.spec.choices)
-
-    def _random_picks(self, plan: Plan, t: Array) -> RandomPicks:
-        pairs = zip(self.explorers, plan.draws, strict=True)
-        chosen = sum(explorer.is_random(draws, t) for explorer, draws in pairs) > 0
-        # The later digits of a normal number are uniform.
-        return RandomPicks(chosen, 16 * plan.noise[t, :, 0] % 1)
 
     def _scaled(self, state: AgentState, rows: Transition) -> Transition:
         """Give rows of single steps the scaled and penalized rewards that the learner gets."""

@@ -63,9 +63,8 @@ class Penalties:
         cost = jnp.zeros_like(rows.reward)
         unit = 1 if is_standardized else abs(rows.reward - rows.reward.mean()).mean()
         if self.smoothness:
-            moves = self._newest(abs(rows.next_observation - rows.observation))[
-                ..., self.last_action
-            ]
+            changes = self._newest(abs(rows.next_observation - rows.observation))
+            moves = changes[..., self.last_action]
             cost += TRAVEL_COST * self.smoothness * moves.mean(-1) * (rows.position > 0)
         if self.is_residual:
             cost += CORRECTION_COST * abs(clip(rows.action, 1)).mean(-1)

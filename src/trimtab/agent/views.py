@@ -48,8 +48,7 @@ class PerAgentView:
             jnp.zeros((*moved.shape, 0)),
         )
         lead = (len(moved), moved.shape[1] * self.columns)
-        merged: Transition = jax.tree.map(lambda x: x.reshape(lead + x.shape[3:]), rows)
-        return merged
+        return jax.tree.map(lambda x: x.reshape(lead + x.shape[3:]), rows)
 
 
 @dataclass(frozen=True)

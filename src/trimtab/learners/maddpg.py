@@ -147,16 +147,11 @@ class MATD3(TD3):
             "units": Units(*(jnp.broadcast_to(each, len(present)) for each in batch.units)),
         }
         critics, errors, loss, q = jax.vmap(fit)(state.critics, state.target_critics, by_agent)
-        state = state._replace(critics=critics)
-        state = jax.lax.cond(
-            (clock.update + 1) % self.policy_delay == 0,
-            lambda: self._update_actors_and_targets(state, batch, clock),
-            lambda: state,
-        )
+        state = self._update_actor_if_due(state._replace(critics=critics), batch, clock)
         metrics = {"critic_loss": loss.mean(), "actor_loss": state.actor_loss, "q": q.mean()}
         return state, (present * errors).max(0), metrics
 
-    def _update_actors_and_targets(self, state: TD3State, batch: Batch, clock: Clock) -> TD3State:
+    def _update_actor_and_targets(self, state: TD3State, batch: Batch, clock: Clock) -> TD3State:
         results, first, column = [], 0, 0
         for index, observations in enumerate(self.actors.observations(batch.observation)):
             agents, _, size = self.groups[index]
@@ -172,11 +167,10 @@ class MATD3(TD3):
             first, column = first + agents, column + agents * size
         actors: Tree = tuple(actor for actor, _ in results)
         loss = jnp.concatenate([losses for _, losses in results]).mean()
-        state = state._replace(actor=actors, actor_loss=loss)
-        online = self.weights(state), state.critics.weights
+        online = Actors.joined(actor.weights for actor in actors), state.critics.weights
         targets = state.target_actor, state.target_critics
         target_actor, target_critics = soft_update(targets, online, self.tau)
-        return state._replace(target_actor=target_actor, target_critics=target_critics)
+        return TD3State(actors, state.critics, target_actor, target_critics, loss)
 
     def _improve(
         self, layers: tuple[Layer, ...], batch: Batch, clock: Clock, own: Tree

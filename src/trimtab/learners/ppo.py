@@ -134,9 +134,8 @@ class PPO(Learner):
     def update(
         self, state: PPOState, batch: Batch, key: Array, clock: Clock
     ) -> tuple[PPOState, Array, Metrics]:
-        actor_gradient, metrics = jax.grad(self.actor_loss, has_aux=True)(
-            state.actor.weights, batch
-        )
+        actor = state.actor.weights
+        actor_gradient, metrics = jax.grad(self.actor_loss, has_aux=True)(actor, batch)
         differentiated = jax.value_and_grad(self.critic_loss, has_aux=True)
         (loss, errors), critic_gradient = differentiated(state.critic.weights, batch)
         state = state._replace(

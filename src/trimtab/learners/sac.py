@@ -104,10 +104,8 @@ class SAC(Imitating):
     def init(self, rng: np.random.Generator) -> SACState:
         actor = init_layers(self.actor.layers, rng, self.spec.observations, self.heads)
         critics = self.critic.init(rng, self.spec)
-        first = np.float32(math.log(self.temperature))
-        temperature = self.temperature_optimizer.trainable(
-            np.full(2, first) if self.choose else first
-        )
+        first = np.full(2 if self.choose else (), math.log(self.temperature), np.float32)
+        temperature = self.temperature_optimizer.trainable(first)
         trainables = self.actor.trainable(actor), self.critic.trainable(critics)
         kept = np.zeros(2, np.float32) if self.policy_delay > 1 else ()
         return SACState(*trainables, critics, temperature, kept)

@@ -1,7 +1,7 @@
 """TD3 (Fujimoto et al. 2018), and DDPG (Lillicrap et al. 2015) as its settings."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -78,13 +78,8 @@ class TD3(Imitating):
     def init(self, rng: np.random.Generator) -> TD3State:
         actor = init_layers(self.policy, rng, self.spec.observations)
         critics = self.critic.init(rng, self.spec)
-        return TD3State(
-            self.actor.trainable(actor),
-            self.critic.trainable(critics),
-            target_actor=actor,
-            target_critics=critics,
-            actor_loss=np.float32(0),
-        )
+        trainables = self.actor.trainable(actor), self.critic.trainable(critics)
+        return TD3State(*trainables, actor, critics, actor_loss=np.float32(0))
 
     def weights(self, state: TD3State) -> Weights:
         return state.actor.weights
@@ -96,12 +91,7 @@ class TD3(Imitating):
         critics, errors, loss, q = self.critic.fit(
             state.critics, state.target_critics, batch, next_action, clock.progress
         )
-        state = state._replace(critics=critics)
-        state = jax.lax.cond(
-            (clock.update + 1) % self.policy_delay == 0,
-            lambda: self._update_actor_and_targets(state, batch, clock),
-            lambda: state,
-        )
+        state = self._update_actor_if_due(state._replace(critics=critics), batch, clock)
         return state, errors, {"critic_loss": loss, "actor_loss": state.actor_loss, "q": q}
 
     def target_action(self, state: TD3State, batch: Batch, key: Array) -> Array:
@@ -132,6 +122,10 @@ class TD3(Imitating):
         else:  # An actor finds the errors of a single critic.
             value = self.critic.combined(self.critic.values(*rated), batch)
         return (batch.actor_weight * (self.penalty(unsquashed) - value)).mean()
+
+    def _update_actor_if_due(self, state: TD3State, batch: Batch, clock: Clock) -> TD3State:
+        learn = partial(self._update_actor_and_targets, state, batch, clock)
+        return jax.lax.cond((clock.update + 1) % self.policy_delay == 0, learn, lambda: state)
 
     def _update_actor_and_targets(self, state: TD3State, batch: Batch, clock: Clock) -> TD3State:
         differentiated = jax.value_and_grad(self.actor_loss)

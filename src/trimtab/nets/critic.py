@@ -66,13 +66,7 @@ class Fit(NamedTuple):
 class Critic(Network):
     """Independent networks Q(observation, action) of one shape."""
 
-    critics: int = setting(
-        2,
-        "How many; see pessimism.",
-        least=1,
-        most=100,
-        shapes_weights=True,
-    )
+    critics: int = setting(2, "How many; see pessimism.", least=1, most=100, shapes_weights=True)
     pessimism: Literal["always", "terminations", "never"] = setting(
         "always",
         "When the critics' smallest value counts, and not their mean. Terminations means once the "
@@ -173,9 +167,8 @@ class Critic(Network):
             moved = first + batch.discount[:, None] * self._atoms.values
             wanted = self._atoms.project(mixture, moved)
 
-        gradient, figures = jax.grad(self.loss, has_aux=True)(
-            critics.weights, batch, target, wanted
-        )
+        differentiated = jax.grad(self.loss, has_aux=True)
+        gradient, figures = differentiated(critics.weights, batch, target, wanted)
         return Fit(self.descend(critics, gradient, progress), *figures)
 
     def loss(

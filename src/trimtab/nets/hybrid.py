@@ -65,7 +65,7 @@ class Hybrid:
 
     layer: Choose
     outputs: Array
-    """What the layer takes."""
+    """[..., N + N·C] the network's outputs, before `layer`."""
     log_std: Array
     """[..., C], or longer."""
     mask: Array = None
@@ -76,7 +76,9 @@ class Hybrid:
         chosen = self._chosen(noise)
         if not self.layer.numbers:
             return chosen
-        numbers = self._continuous(chosen).sample(noise[..., : self.layer.numbers])
+        gaussian = self._gaussian(chosen)
+        continuous = Squashed(gaussian) if self.layer.squashes else gaussian
+        numbers = continuous.sample(noise[..., : self.layer.numbers])
         return namespace(noise).concatenate([numbers, chosen], axis=-1)
 
     def sample_and_log_density(self, noise: Array) -> tuple[Array, Array]:
@@ -85,8 +87,10 @@ class Hybrid:
 
     def each_option(self, noise: Array) -> tuple[Array, Array]:
         """Return samples [N, B, A] that each force one option, and log densities [N, B, 2]."""
-        forced = np.eye(self.layer.groups.size, dtype=np.float32)[:, None]
-        return self._completed(jnp.where(self._rivals[:, None], forced, self._chosen(noise)), noise)
+        groups = self.layer.groups
+        forced = np.eye(groups.size, dtype=np.float32)[:, None]
+        are_rivals = groups.group[:, None] == groups.group
+        return self._completed(jnp.where(are_rivals[:, None], forced, self._chosen(noise)), noise)
 
     def expected(self, losses: Array) -> Array:
         """Return the expectation [B] of the losses [N, B] of `each_option`.
@@ -126,11 +130,6 @@ class Hybrid:
         table -= jax.nn.logsumexp(table, -1, keepdims=True)
         return _gathered(table.reshape((*scores.shape[:-1], -1)), np.flatnonzero(is_own))
 
-    @property
-    def _rivals(self) -> np.ndarray:
-        """[N, N] whether two options are of one group."""
-        return self.layer.groups.group[:, None] == self.layer.groups.group
-
     def _chosen(self, noise: Array) -> Array:
         scores = self.layer.scores(self.outputs) + noise[..., self.layer.numbers :]
         return self.layer.groups.hardened(scores, self.mask)
@@ -138,9 +137,6 @@ class Hybrid:
     def _gaussian(self, chosen: Array) -> Gaussian:
         log_std = self.log_std[..., : self.layer.numbers]
         return Gaussian(self.layer.means(self.outputs, chosen), log_std)
-
-    def _continuous(self, chosen: Array) -> Gaussian | Squashed:
-        return Squashed(self._gaussian(chosen)) if self.layer.squashes else self._gaussian(chosen)
 
     def _completed(self, chosen: Array, noise: Array) -> tuple[Array, Array]:
         continuous = Squashed(self._gaussian(chosen))

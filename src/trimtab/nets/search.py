@@ -196,5 +196,4 @@ def on_host(search: Search, query: Query, sent_size: int) -> Candidates:
         point, observation, needed = map(np.asarray, query)
         return search(Query(np.nan_to_num(point), observation, needed))
 
-    found: Candidates = jax.pure_callback(call, shapes, query, vmap_method="sequential")
-    return found
+    return jax.pure_callback(call, shapes, query, vmap_method="sequential")

@@ -219,7 +219,7 @@ class Buffer(Replay):
         numbers: Array,
         clock: Clock,
     ) -> Tree:
-        """What `read` finds for each row, in the store that its number belongs to."""
+        """Call `read` for each row, on the store that its number belongs to."""
 
         def within(store: Store, start: int) -> Tree:
             return read(store, jnp.clip(numbers - start, 0, store.rows.position.size - 1))
