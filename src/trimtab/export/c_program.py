@@ -38,7 +38,7 @@ class Buffer:
 
 
 class Program:
-    """The trace's inputs and outputs are named as C names them, and `scalars` take no index.
+    """The C for a trace whose inputs and outputs have their C names. `scalars` take no index.
 
     Elementwise operations are written into the loops that read them. Outputs are written last.
     """
@@ -105,9 +105,8 @@ class Program:
             self._loop(x, "if (@) return 1;")
         elif operation in ELEMENTWISE:
             self._inlined[node] = 0
-            stored = self._store(self._trace.places(node), until)
+            self._stored[node] = self._store(self._trace.places(node), until)
             del self._inlined[node]
-            self._stored[node] = stored
         elif operation in REDUCTIONS:
             self._reduce(node, self._result(node, operation.removeprefix("reduce_")))
         elif operation == "dense" and x.size > MOST_COPIED and self._reads_state(x):

@@ -138,9 +138,8 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
     flags = ["started", *(flag for flag in policy.chain.flags if flag != "outside"), "outside"]
     forms = {f"state->{k}": (size, "f") for k, size in (arrays | {"started": 1}).items()}
     forms["observation"] = len(ranges.inputs), reading[0]
-    forms |= (
-        {"baseline": (actions.size, "f" if real == "float" else "d")} if policy.is_residual else {}
-    )
+    if policy.is_residual:
+        forms["baseline"] = actions.size, "f" if real == "float" else "d"
     names = {"typical": ranges.typical, "input": ranges.owners} | policy.weights
     for kind, ends in ("usual", ranges.usual), ("possible", ranges.possible):
         names |= {f"{kind} low": ends[0], f"{kind} high": ends[1]}
@@ -148,16 +147,13 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
 
     name = re.sub(r"^(?![a-zA-Z])", "policy_", re.sub(r"\W", "_", source.stem))
     inputs, outputs = list(map(_describe, ranges.inputs)), _describe_actions(policy)
-    given = (
-        f"const {reading} *observation" + f",\n    const {name}_real *baseline" * policy.is_residual
-    )
+    given = f"const {reading} *observation"
+    given += f",\n    const {name}_real *baseline" * policy.is_residual
     signature = f"int {name}_act({name}_state *state, {given}, {name}_real *action)"
     notes = (OUTSIDE.format(MARGIN) + REJECTED * bool(arrays)) * ranges.are_known
-    notes += "".join(
-        BASELINE.format(100 * s.residual_limit)
-        for s in interface.stages
-        if isinstance(s, Correction)
-    )
+    for stage in interface.stages:
+        if isinstance(stage, Correction):
+            notes += BASELINE.format(100 * stage.residual_limit)
     members = [f"float {k}[{size}]" for k, size in arrays.items()] + [f"int {k}" for k in flags]
     text = HEADER.format(
         version=__version__, algorithm=_inert(policy.about["algorithm"].rpartition(":")[2]),

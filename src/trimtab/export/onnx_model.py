@@ -45,9 +45,10 @@ def build_onnx(policy: Policy) -> bytes:
     size = 0 if past else sum(policy.chain.sizes.values())
     if size:
         given["state"] = graph.input("state", np.float32, (size,))
-    found = (
-        _along_history(graph, policy, given) if past else _run(graph, _step, policy, given, size)
-    )
+    if past:
+        found = _along_history(graph, policy, given)
+    else:
+        found = _run(graph, _step, policy, given, size)
     parts: list[Any] = [("action", actions, slice(0, math.prod(actions.shape)))]
     if isinstance(actions, Mixed):
         parts = [(part.name, part.bounds, span) for part, span in actions.spans]
@@ -79,15 +80,13 @@ def _needs_doubles(policy: Policy) -> bool:
     """Tell whether float32 is too coarse. It is used otherwise, as some runtimes lack float64."""
     actions = policy.interface.bounds
     each = [part.bounds for part in actions.parts] if isinstance(actions, Mixed) else [actions]
-    is_numbered = isinstance(actions, Choices) and actions.first is not None
-    return bool(policy.interface.origins.any()) or (
-        not is_numbered
-        and any(
-            b.dtype == "float64"
-            or (np.dtype(b.dtype).kind != "f" and np.abs(b.box.arrays[:2]).max() > 2**22)
-            for b in each
-        )
-    )
+    if policy.interface.origins.any():
+        return True
+    if isinstance(actions, Choices) and actions.first is not None:
+        return False
+    whole = (b for b in each if np.dtype(b.dtype).kind != "f")
+    is_large = any(np.abs(b.box.arrays[:2]).max() > 2**22 for b in whole)
+    return is_large or any(b.dtype == "float64" for b in each)
 
 
 def _screened(policy: Policy, given: dict[str, Array]) -> tuple[Array, Array]:
@@ -157,6 +156,5 @@ def _along_history(graph: Graph, policy: Policy, given: dict[str, str]) -> dict[
         start, *given.values(), body=body.finished(), num_scan_inputs=count, results=2, **axes
     )
     forms = {"state": (size, np.float32), "frames": (interface.observation_size, np.float32)}
-    return graph.run(
-        trace(act, policy, forms, _needs_doubles(policy)), {"state": state, "frames": frames}
-    )
+    acting = trace(act, policy, forms, _needs_doubles(policy))
+    return graph.run(acting, {"state": state, "frames": frames})

@@ -78,9 +78,8 @@ class Trace:
         given = [self._add(Node("input", *form, name)) for name, form in inputs.items()]
         forms = OrderedDict((k, jax.ShapeDtypeStruct((n,), t)) for k, (n, t) in inputs.items())
         with jax.enable_x64():
-            program, names = jax.make_jaxpr(lambda x: OrderedDict(function(x)), return_shape=True)(
-                forms
-            )
+            traced = jax.make_jaxpr(lambda x: OrderedDict(function(x)), return_shape=True)
+            program, names = traced(forms)
             results = map(np.ravel, self._run(program, given))
             self.outputs = dict(zip(names, results, strict=True))
         needed = self.sources(self.outputs.values())
@@ -138,9 +137,8 @@ class Trace:
             operands: list[Any] = list(inputs)
             operands[indices] = known[indices]
             return jax.tree.map(np.asarray, equation.primitive.bind(*operands, **params))
-        if name == "convert_element_type" and self._held(forms[0].dtype) == self._held(
-            result.dtype
-        ):
+        name = "cast" if name == "convert_element_type" else name
+        if name == "cast" and self._held(forms[0].dtype) == self._held(result.dtype):
             return inputs[0]
         if all(x is not None for x in known):
             operands = [np.asarray(x, form.dtype) for x, form in zip(known, forms, strict=True)]
@@ -154,12 +152,10 @@ class Trace:
             last = range(-len(axes), 0)
             rows = np.moveaxis(inputs[0], axes, last)
             if name != "cumsum":
-                return self._add(
-                    Node(name, result.size, result.dtype, rows.size // result.size), rows
-                )
+                length = rows.size // result.size
+                return self._add(Node(name, result.size, result.dtype, length), rows)
             sums = self._add(Node(name, rows.size, result.dtype, rows.shape[-1]), rows)
             return np.moveaxis(sums.reshape(rows.shape), last, axes)
-        name = "cast" if name == "convert_element_type" else name
         is_bitwise = name in ("and", "or", "xor", "not") and result.dtype != bool
         if name not in ELEMENTWISE or is_bitwise or params.get("rounding_method") == 0:
             raise UsageError(
