@@ -38,7 +38,7 @@ def action_table(config: Config, folder: Path | None) -> ActionTable | None:
         return ActionTable(None, "")
     policies = [*folder.glob(LATEST), *folder.glob(f"seed-*/{LATEST}")] if folder else []
     own = min(policies, default=None)
-    rows = stored_table(own.parent) if own and is_whole(own) else None
+    rows = stored_table(own) if own and is_whole(own) else None
     if rows is not None:
         return ActionTable(rows, file, named[0])
     from trimtab.store.tables.matrix import read_matrix  # Polars is slow to import.

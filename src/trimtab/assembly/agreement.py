@@ -81,8 +81,7 @@ def check_new_run(
 
 def check_start(path: Path, ours: Stated, accepts_changes: bool) -> list[str]:
     """Refuse `init_from` a policy that disagrees with the run, or warn if the user accepts it."""
-    about = load_policy(path).about if path.is_file() else stored_about(path)
-    text = Stated.from_about(about).disagreement(ours, str(path), "this run")
+    text = Stated.from_about(stored_about(path)).disagreement(ours, str(path), "this run")
     if text and not accepts_changes:
         raise UsageError(f"{text} To start from it all the same, pass --accept-changed-env.")
     return [text] * bool(text)
@@ -93,4 +92,4 @@ def stated_by_run(path: Path) -> Stated:
     if path.is_file():
         return Stated.from_about(archive_about(path))
     policies = filter(is_whole, [path / LATEST, *sorted(path.glob(f"seed-*/{LATEST}"))])
-    return next((Stated.from_about(stored_about(file.parent)) for file in policies), Stated())
+    return next((Stated.from_about(stored_about(file)) for file in policies), Stated())

@@ -23,14 +23,14 @@ TRIAL_STEPS, LOGGED_STEPS, MOST_SEARCHED = 10, 5_000, 100
 def unforeseen_setpoints(
     config: Config, probe: Simulators, logged: Sequence[Recording], folder: Path | None
 ) -> list[Signal]:
-    """Find them by playing, or offline in `logged`. A continued run keeps those that it had."""
+    """Find setpoints by playing, or offline in `logged`. A continued run keeps those it had."""
     description, source = probe.description, config.build(Source)
     interface = description.interface
     if not interface.added or source.anticipate or config.schema.learner.on_policy:
         return []
     if interface.layout.numbers - interface.added > MOST_SEARCHED:
         return []
-    observed = Signals(description.interface, description.observation_names).observed
+    observed = Signals(interface, description.observation_names).observed
     signals = [signal for signal in observed if not signal.choices]
     if folder and (kept := RunFolder(folder).record().get("setpoints")) is not None:
         return [signal for signal in signals if signal.column in kept]

@@ -114,15 +114,13 @@ class Reader:
         """Read one source's episodes. Compare what it states with `sources`, and add it there."""
         interface = description.interface
         recordings, log = self._read(name, part, interface)
-        stated = (
-            stated_by_run(Path(name)) if is_from_a_run(name) else log.stated if log else Stated()
-        )
+        stated = log.stated if log else Stated()
+        if from_a_run := is_from_a_run(name):
+            stated = stated_by_run(Path(name))
         sources[name] = require_agreement(name, stated, description.told, sources, self.config)
         if log and self._settings.check_range:
             self._check(name, log.observed, recordings, description)
-        return (
-            recordings if is_from_a_run(name) else [x.with_features(interface) for x in recordings]
-        )
+        return recordings if from_a_run else [each.with_features(interface) for each in recordings]
 
     def _read(
         self, name: str, part: str, interface: Interface

@@ -22,7 +22,7 @@ from trimtab.core.fields import Needs, Reference
 from trimtab.envs.goals import GoalTask
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
-from trimtab.policy.file import load_policy, stored_about
+from trimtab.policy.file import stored_about
 from trimtab.spaces.interface import Interface
 from trimtab.store.folder import RunFolder
 
@@ -97,7 +97,7 @@ def build(
 
 def _kept_from(path: Path, start: Interface) -> dict[str, Any]:
     """Return the smoothness and names that an agent takes over from `init_from`."""
-    about = load_policy(path).about if path.is_file() else stored_about(path)
+    about = stored_about(path)
     # A policy lacks the names of privileged numbers.
     names = ["smoothness", "action_names"] + ["observation_names"] * (not start.layout.privileged)
     return {k: tuple(v) if isinstance(v, list) else v for k, v in about.items() if k in names}

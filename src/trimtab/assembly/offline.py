@@ -73,13 +73,10 @@ def reading_of_data(reader: Reader, interface: Interface | None = None) -> Inter
         name = str(own_copy(reader.folder))
     if is_from_a_run(name):
         return stored_reading(Path(name)) if Path(name).is_dir() else archive_interface(Path(name))
-    if (
-        interface
-        and reader.config["normalize_observations"]
-        and (log := reader.log(name, interface))
-    ):
-        return with_origins(interface, log.sample)
-    return None
+    if not (interface and reader.config["normalize_observations"]):
+        return None
+    log = reader.log(name, interface)
+    return with_origins(interface, log.sample) if log else None
 
 
 def without_simulator(source: Source, reader: Reader) -> NoSimulators:
@@ -111,9 +108,8 @@ def suited_to(recordings: list[Recording], config: Config) -> Config:
 
 def doubt_about(learned: list[Recording], held_out: list[Recording], interface: Interface) -> str:
     """Say why these data support no estimate of a policy's return, or return an empty text."""
-    static, dynamic, with_less = unpredicted(
-        learned, interface.layout.all_numbers - interface.added
-    )
+    numbers = interface.layout.all_numbers - interface.added
+    static, dynamic, with_less = unpredicted(learned, numbers)
     can_move = interface.bounds.box.arrays[3] > 0
     if (dynamic < LEAST_NOISE)[can_move].any():
         return NO_TEST_SIGNAL
@@ -133,10 +129,8 @@ def doubt_about(learned: list[Recording], held_out: list[Recording], interface: 
 def notices_about(held_out: list[Recording], doubt: str) -> list[str]:
     steps = sum(len(each.rewards) for each in held_out)
     text = f"{steps:,} of those steps are held out, to judge the policy by."
-    notices = [
-        text if steps else "There are too few steps to hold any out, so there is no estimate."
-    ]
-    return notices + [f"Warning: {NO_NOISE}"] * (doubt == NO_TEST_SIGNAL)
+    text = text if steps else "There are too few steps to hold any out, so there is no estimate."
+    return [text] + [f"Warning: {NO_NOISE}"] * (doubt == NO_TEST_SIGNAL)
 
 
 def held_out(recordings: list[Recording]) -> tuple[list[Recording], list[Recording]]:

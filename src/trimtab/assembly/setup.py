@@ -1,7 +1,7 @@
 """Checks a job, and builds all that it needs, before it has a folder."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from trimtab.assembly.multi_agent import build_team
 from trimtab.assembly.warm_start import require_same_networks, with_weights_of
 from trimtab.config.request import Config
 from trimtab.config.settings import Watching
+from trimtab.core import references
 from trimtab.core.backend import jax
 from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import UsageError
@@ -29,7 +30,6 @@ from trimtab.envs.goals import GoalTask, apart_from
 from trimtab.envs.simulators.absent import NoSimulators
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.envs.simulators.device import DeviceSimulators, widened
-from trimtab.envs.source import Source
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 from trimtab.store.datasets.recordings import Recording
@@ -50,6 +50,13 @@ class Setup:
     device_reason: str
     notices: list[str]
     warnings: list[str]
+
+    def about(self, interface: Interface, wrappers: Sequence[str] = ()) -> dict[str, Any]:
+        """Return what a policy file says of its origin. `init_from` reads the smoothness."""
+        about = {"algorithm": references.name_of(self.config.algorithm), "wrappers": wrappers}
+        about["smoothness"] = self.config["smoothness"]
+        stated = self.experience.stated.public(interface).as_about()
+        return {name: value for name, value in about.items() if value} | stated
 
 
 def assemble(
@@ -120,7 +127,7 @@ def prepare(
         if needed := task.info_needed():
             probe.close()
             source = replace(source, log_info=tuple(dict.fromkeys(source.log_info + needed)))
-            probe = _opened(source, 1, stack, in_workers=False)
+            probe = stack.enter_context(closing(source.open(1, in_workers=False)))
             spec = replace(spec, info=len(probe.description.info_keys))
         task.try_on(probe)
     reader = opened.reader or Reader(config, folder)
@@ -149,31 +156,22 @@ def open_simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simu
     if isinstance(probe, NoSimulators):
         return probe, probe
     if isinstance(probe, DeviceSimulators):
-        # A task may choose its physics by the device that it is made on.
-        same_device = device.platform == jax.default_backend()
-        training = (
-            DeviceSimulators(probe.batch, run.envs)
-            if same_device
-            else _opened(source, run.envs, stack)
-        )
+        if device.platform == jax.default_backend():
+            training = DeviceSimulators(probe.batch, run.envs)
+        else:  # A task may choose its physics by the device that it is made on.
+            training = stack.enter_context(closing(source.open(run.envs)))
     elif probe.count != run.envs or source.workers or source.isolated:
         probe.close()
-        training = _opened(source, run.envs, stack)
+        training = stack.enter_context(closing(source.open(run.envs)))
     episodes = max(run.eval_episodes, run.solve_episodes if run.solve_at is not None else 0)
     other = source.with_env(run.eval_env, run.eval_env_kwargs)
     if other is source and (source.is_instance or isinstance(probe, DeviceSimulators)):
         return training, widened(training, episodes)
     count = 1 if other.is_instance or source.isolated else min(run.envs, run.eval_episodes)
-    evaluation = _opened(other, count, stack)
+    evaluation = stack.enter_context(closing(other.open(count)))
     trained, evaluated = (each.description.interface.public for each in (training, evaluation))
     trained.require_same_spaces(evaluated, "The policy", "eval_env")
     return training, widened(evaluation, episodes)
-
-
-def _opened(source: Source, count: int, stack: ExitStack, in_workers: bool = True) -> Simulators:
-    simulators = source.open(count, in_workers)
-    stack.callback(simulators.close)
-    return simulators
 
 
 def _choose_device(config: Config, agent: AnyAgent) -> tuple[Any, str]:

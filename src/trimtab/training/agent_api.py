@@ -5,8 +5,6 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +18,11 @@ from trimtab.config.request import Config
 from trimtab.config.stored import changes_from
 from trimtab.core import references
 from trimtab.core.backend import jax
-from trimtab.core.errors import TrimtabError, UsageError
+from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference
 from trimtab.core.types import Transition, Tree, Weights
 from trimtab.envs.checks.reading import has_origins, with_origins
-from trimtab.envs.goals import REWARD, TERMINATED, TRIAL_STEPS
+from trimtab.envs.goals import TRIAL_STEPS
 from trimtab.envs.simulators.base import Outcome
 from trimtab.envs.simulators.results import read_flag, read_reward
 from trimtab.loops.base import Report
@@ -45,7 +43,7 @@ from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.folder import RunFolder
 from trimtab.store.trees import fill, flatten
 from trimtab.training import agent_inputs
-from trimtab.training.agent_inputs import LearningScreen, Screened
+from trimtab.training.agent_inputs import LearningScreen, Screened, as_part_of, take_judges
 from trimtab.training.backlog import Backlog
 from trimtab.training.checkpointing import CheckpointManager, RunState, first_start
 from trimtab.training.exported_policy import policy_of
@@ -102,7 +100,7 @@ class Agent:
         **settings: Any,
     ) -> None:
         with as_guest():
-            spaces, judges = (observation_space, action_space), _take_judges(settings)
+            spaces, judges = (observation_space, action_space), take_judges(settings)
             config, interface = from_spaces.describe(algorithm, *spaces, settings, action_mask)
             self._begin(config, interface, judges, None, observation_space)
 
@@ -112,7 +110,7 @@ class Agent:
         cls: Any, path: str | os.PathLike[str], *, trust: bool = False, **settings: Any
     ) -> "Agent":
         """Return the agent as it was saved. Pass again any setting that was given as an object."""
-        folder, judges = Path(path).expanduser().absolute(), _take_judges(settings)
+        folder, judges = Path(path).expanduser().absolute(), take_judges(settings)
         config = from_spaces.stored(folder, settings, trust)
         arrays, header = Checkpoint(folder / "checkpoint").load()
         if "loop/waiting/reward" not in arrays:
@@ -133,10 +131,9 @@ class Agent:
             self._acting_thread = threading.get_ident()
             self._require_idle("act")
             stages, position = self._collector.stages, int(self._collector.position[0])
-            with _as_part_of("act"):  # The reading may be fresher than the one that `observe` got.
-                screened, reading = self._read(
-                    observation, action_mask, self._screen.last, position
-                )
+            last = self._screen.last
+            with as_part_of("act"):  # The reading may be fresher than the one that `observe` got.
+                screened, reading = self._read(observation, action_mask, last, position)
                 self._interface.require_options(reading)
             before = stages.tracked if position else stages.chain.start(1)
             stages.observation[...], stages.state = stages.chain.observe(before, reading)
@@ -165,7 +162,7 @@ class Agent:
             raise UsageError("observe() tells what came of an action, so call act() first.")
         collector, stages = self._collector, self._collector.stages
         with self._backlog.lock:
-            with _as_part_of("observe"):
+            with as_part_of("observe"):
                 ends = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
                 keys = self._description.info_keys
                 rest = read_reward(reward), *ends, agent_inputs.read_limited(info, keys)
@@ -176,12 +173,10 @@ class Agent:
                     if not self._core.learner.on_policy:
                         undone = stages.chain.undo(stages.state, applied)
                         decision = decision._replace(action=undone)
-                position = int(collector.position[0]) + 1
+                before, position = self._screened, int(collector.position[0]) + 1
                 if action_mask is None and any(ends) and self._interface.mask_is_beside:
                     action_mask = ABSENT
-                screened, reading = self._read(
-                    next_observation, action_mask, self._screened, position
-                )
+                screened, reading = self._read(next_observation, action_mask, before, position)
                 if self._goals and self._steps < TRIAL_STEPS:
                     self._goals.check(reading, np.array(rest[:1]), np.array(ends[:1]), rest[3])
             if not self._steps:
@@ -214,7 +209,7 @@ class Agent:
             total += self._learn_block()
             Report(sums=total).require_sound(learner.metrics, counters.step)
         stalls = any(network.stops_learning for network in networks_of(learner))
-        if learned and stalls and counters.step > self._horizon:
+        if learned and stalls and counters.step > self._config["horizon"]:
             warnings.warn("The learning rate has fallen to 0: steps was too low.", stacklevel=2)
         means = (total[:-1] / max(total[-1], 1)).tolist()
         metrics = dict(zip(learner.metrics, means, strict=True)) if total[-1] else {}
@@ -275,14 +270,11 @@ class Agent:
             print(notice, file=sys.stderr)
         for warning in setup.warnings:
             warnings.warn(warning, stacklevel=3)
-        self._config, self._horizon = config, config["horizon"]
+        self._config, run = config, config.run
         self._core, self._experience, self._device = setup.agent, setup.experience, setup.device
-        self._about: dict[str, Any] = {"algorithm": references.name_of(config.algorithm)}
-        self._about |= {"smoothness": config["smoothness"]} if config["smoothness"] else {}
-        self._about |= setup.experience.stated.public(interface).as_about()
+        self._about = setup.about(interface)
         self._checkpoints: dict[Path, tuple[CheckpointManager, bytes | None]] = {}
         self._advisor, self._advice_due = Advisor(self._core, interface, config.given), 0
-        run = config.run
         with hardware.placed_on(self._device):
             if folder:
                 checkpoints = CheckpointManager(folder, self._core, interface, self._about)
@@ -290,7 +282,7 @@ class Agent:
                 start = checkpoints.start(run.seed, None)[0]
             else:
                 start = first_start(self._core, run.seed, run.init_from)
-            self._backlog = Backlog(self._core, start, self._horizon, self._device)
+            self._backlog = Backlog(self._core, start, config["horizon"], self._device)
         self._collector, self._screen = Collector(self._core, interface), LearningScreen(interface)
         self._block = self._core.empty_block()
         self._decision, self._steps = None, 0
@@ -384,6 +376,7 @@ class Agent:
             warnings.warn(text, stacklevel=3)
 
     def _in_hand(self, waiting: int) -> Tree:
+        """Return what a save holds beside the state, with this many full blocks waiting."""
         blocks = (self._backlog.blocks + [self._block] * (waiting + 1))[: waiting + 1]
         return {
             "waiting": jax.tree.map(lambda *fields: np.stack(fields), *blocks),
@@ -413,18 +406,6 @@ class Agent:
     def _require_idle(self, method: str) -> None:
         if self._decision is not None and self._acting_thread == threading.get_ident():
             raise UsageError(f"Call observe() for the last action before {method}(), or reset().")
-
-
-@contextmanager
-def _as_part_of(method: str) -> Iterator[None]:
-    try:
-        yield
-    except TrimtabError as error:
-        raise UsageError(f"{method}(): {str(error).rstrip('.')}.") from error.__cause__
-
-
-def _take_judges(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: settings.pop(name) for name in (REWARD, TERMINATED) if name in settings}
 
 
 def _digest(folder: Path) -> bytes | None:

@@ -1,12 +1,15 @@
 """Checks and screens what the user's loop tells a `trimtab.Agent`."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trimtab.core.errors import UsageError
+from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.types import Weights
+from trimtab.envs.goals import REWARD, TERMINATED
 from trimtab.envs.simulators.results import read_info
 from trimtab.policy.ranges import EXTREMES, TRAINED, TrainedRanges
 from trimtab.policy.stages.screen import Screen
@@ -69,6 +72,20 @@ class LearningScreen:
             np.minimum(ends[::2], values, out=ends[::2], where=is_real)
             np.maximum(ends[1::2], values, out=ends[1::2], where=is_real)
             self.use(ends)
+
+
+@contextmanager
+def as_part_of(method: str) -> Iterator[None]:
+    """Report an error in the inputs as a misuse of this method."""
+    try:
+        yield
+    except TrimtabError as error:
+        raise UsageError(f"{method}(): {str(error).rstrip('.')}.") from error.__cause__
+
+
+def take_judges(settings: dict[str, Any]) -> dict[str, Any]:
+    """Remove the functions that judge goals from the settings, and return them."""
+    return {name: settings.pop(name) for name in (REWARD, TERMINATED) if name in settings}
 
 
 def read_limited(info: Any, keys: tuple[str, ...]) -> np.ndarray:

@@ -36,13 +36,7 @@ from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.progress import choose_display
 from trimtab.monitor.references import evaluate_baseline
-from trimtab.policy.file import (
-    BEST,
-    LATEST,
-    load_policy,
-    needs_candidates,
-    stored_table,
-)
+from trimtab.policy.file import BEST, LATEST, load_policy, needs_candidates, stored_table
 from trimtab.policy.loaded import AnyPolicy, Policy
 from trimtab.store.checkpoint import stored_reading
 from trimtab.store.folder import CONFIG, ENDED, RunFolder
@@ -116,7 +110,7 @@ class Run:
         trace: bool = False,
         accept_changed_env: bool = False,
     ) -> Evaluation:
-        """Plays fresh noise-free episodes, which no training or choice of `best` has seen.
+        """Play fresh noise-free episodes, which no training or choice of `best` has seen.
 
         With several seeds, each plays that many, and the result holds them all. With `trace`
         it has every step. `accept_changed_env` allows other wrappers, names, units or period.
@@ -248,7 +242,7 @@ def train(
     accept_changed_env: bool = False,
     **settings: Any,
 ) -> Run:
-    """Trains a policy, or continues the run in `out` if it has the same settings.
+    """Train a policy, or continue the run in `out` if it has the same settings.
 
     `env` is a name, a class, a factory or an instance. `settings` override the TOML file `config`;
     a group is given as a dict, as in `noise={"kind": "ou"}`.
@@ -269,7 +263,7 @@ def resume(
     accept_changed_env: bool = False,
     **settings: Any,
 ) -> Run:
-    """Continues a run. `steps` or `episodes` gives the new total."""
+    """Continue a run. `steps` or `episodes` gives the new total."""
     with _as_a_call():
         config = stored_config(Path(path), settings, trust)
         return execute(config, callback, quiet, True, accept_changed_env)

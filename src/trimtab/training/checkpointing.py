@@ -92,10 +92,6 @@ class CheckpointManager:
         found = best_standing(folder) if has_best else None
         self.best = found[0] if found else None
 
-    @property
-    def has_best(self) -> bool:
-        return self.best is not None
-
     def start(self, seed: int, init_from: str | None) -> tuple[Start, RunState]:
         """Return the state to start from: the checkpoint's if there is one, or else a fresh one."""
         if not self._checkpoint.exists():
@@ -142,11 +138,7 @@ class CheckpointManager:
         return not self._agent.learner.on_policy
 
     def save(
-        self,
-        state: AgentState,
-        counters: Counters,
-        snapshot: Weights,
-        run_state: RunState,
+        self, state: AgentState, counters: Counters, snapshot: Weights, run_state: RunState
     ) -> None:
         arrays = flatten(state.without_rows(), "agent/")
         _require_finite(arrays, counters.step)
@@ -179,8 +171,7 @@ def require_checkpoint(folder: Path) -> None:
 
 def _to_device(state: AgentState) -> AgentState:
     # Each leaf gets a buffer of its own: one that is shared, as with a target, cannot be donated.
-    on_device: AgentState = jax.device_put(state, may_alias=False)
-    return on_device
+    return jax.device_put(state, may_alias=False)
 
 
 def _require_finite(arrays: dict[str, np.ndarray], step: int) -> None:

@@ -1,12 +1,7 @@
 """Decides which `env_kwargs` training uses at each step. Evaluation stays on the final task."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from trimtab.assembly.curriculum import stages_of
 from trimtab.config.settings import RunSettings
-from trimtab.envs.remaking import Remakable
-from trimtab.envs.simulators.base import Simulators
 
 SCHEDULED_SHARE = 0.5
 """The share of the horizon that the earlier stages take. The final task gets the rest."""
@@ -30,14 +25,3 @@ class Curriculum:
 
     def is_on_trial(self, stage: int) -> bool:
         return self.promote_at is not None and stage < len(self.stages) - 1
-
-    @contextmanager
-    def staged(self, simulators: Simulators, stage: int) -> Iterator[None]:
-        """Put the evaluation's simulators at this stage, and back at the final task afterwards."""
-        assert isinstance(simulators, Remakable)
-        every = list(range(simulators.count))
-        simulators.remake(every, self.stages[stage])
-        try:
-            yield
-        finally:
-            simulators.remake(every, {})

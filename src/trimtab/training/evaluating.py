@@ -4,9 +4,11 @@ import math
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from trimtab.config.settings import RunSettings
 from trimtab.core.randomness import Stream
+from trimtab.envs.remaking import Remakable
 from trimtab.envs.simulators.absent import NoSimulators
 from trimtab.monitor.evaluation import Evaluation, episode_seeds
 from trimtab.monitor.standing import Standing
@@ -23,7 +25,6 @@ from trimtab.monitor.verdict import (
 from trimtab.policy.file import BEST
 from trimtab.training.arena import Arena, Evaluated, Evaluator
 from trimtab.training.checkpointing import CheckpointManager, RunState
-from trimtab.training.curriculum import Curriculum
 
 
 @dataclass
@@ -37,16 +38,13 @@ class EvaluationManager:
     checkpoints: CheckpointManager
     arena: Arena
     baseline: Evaluation | None = None
-    lacks_best: bool = False
     _latest: tuple[int, Evaluation | None] | None = None
 
     def __post_init__(self) -> None:
         if self.run_state.solved and self.run_state.solved["target"] != self.evaluator.target:
             self.run_state.solved = None
-
-    def begin(self) -> None:
         was_evaluated = self._can_play and self.run_state.evaluated_at >= 0
-        self.lacks_best = was_evaluated and not self.checkpoints.has_best
+        self.lacks_best = was_evaluated and self.checkpoints.best is None
 
     def restore_best(self) -> None:
         self.lacks_best = False
@@ -75,7 +73,7 @@ class EvaluationManager:
             self._latest = session.step, None
             if run_state.evaluated_at != session.step:
                 run_state.standing = run_state.eval_return = run_state.advantage = None
-            if not self.checkpoints.has_best:
+            if self.checkpoints.best is None:
                 self.checkpoints.offer_unrated(session.policy())
             run_state.evaluated_at = session.step
             return None
@@ -91,10 +89,16 @@ class EvaluationManager:
             self.consider(evaluation.score)
         return evaluation
 
-    def score_on_stage(self, curriculum: Curriculum) -> Standing:
-        """Evaluate the policy on the stage that is being trained."""
-        with curriculum.staged(self.evaluator.simulators, self.run_state.stage):
+    def score_on_stage(self, env_kwargs: dict[str, Any]) -> Standing:
+        """Evaluate the policy on a stage of the curriculum, then go back to the final task."""
+        simulators = self.evaluator.simulators
+        assert isinstance(simulators, Remakable)
+        every = list(range(simulators.count))
+        simulators.remake(every, env_kwargs)
+        try:
             played = self.arena.play(self._seeds)
+        finally:
+            simulators.remake(every, {})
         assert played  # Only an instance can run out of steps, and it has no curriculum.
         return Standing.of(played)
 
@@ -165,9 +169,8 @@ class EvaluationManager:
                     more = episodes_wanted(name, outcome, room)
                     wanted = more if more > wanted else 0
         if missing:
-            cause = (
-                "too few steps are left" if self.arena.left < math.inf else "the simulator failed"
-            )
+            is_limited = self.arena.left < math.inf
+            cause = "too few steps are left" if is_limited else "the simulator failed"
             self.session.say(f"There is no comparison with {listed(missing)}, as {cause}.")
         if len(policy.seeds) > count:
             self.session.say(f"step {self.session.step:,}, with more episodes: {policy}")

@@ -18,8 +18,6 @@ from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.progress import Display, Progress
 
 Launcher = Callable[[Config, Callbacks], object]
-
-
 T = TypeVar("T")
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -65,12 +64,8 @@ def train_here(
     # A vector of copies is no real plant, and an offline run's steps are updates.
     if opened.source.is_instance and training.independent and not config.given.get("offline"):
         evaluator.instance, evaluator.is_borrowed = training.description, evaluation is training
-    about: dict[str, Any] = {"algorithm": references.name_of(config.algorithm)}
-    if wrappers := _wrapper_names(opened.source, training.description):
-        about["wrappers"] = wrappers
-    if config["smoothness"]:  # For a run that starts from the file.
-        about["smoothness"] = config["smoothness"]
-    about |= setup.experience.stated.public(training.description.interface).as_about()
+    wrappers = _wrapper_names(opened.source, training.description)
+    about = setup.about(training.description.interface, wrappers)
     is_new = not any((folder.path / "checkpoint").exists() for folder in folders.values())
     if is_new and not accepts_changes:
         check_new_run(config.run, wrappers, training.description, evaluation.description)

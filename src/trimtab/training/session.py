@@ -106,7 +106,6 @@ class Session:
         self._loggers.begin(self.say)
         if is_continued and not is_whole(path / LATEST):
             self.save()
-        self._evaluations.begin()
 
     def sees_a_change(self, table: np.ndarray) -> bool:
         """Store a device environment's sample. Return whether it differs from the last stored."""
@@ -161,7 +160,8 @@ class Session:
             self.save()
         if self.status == "running":
             self._loggers.show(step, self.policy)
-        self._show_progress()
+        share = self._share() if self.status == "running" else 1
+        self._callbacks.display.progress(run.seed, Progress(share, step, run_state.latest_return))
 
     def _finish(self) -> None:
         """Evaluate, save, judge and close the run. It goes on if judging shows it is not solved."""
@@ -284,9 +284,10 @@ class Session:
 
     def _try_stage(self) -> float:
         """Score the policy on the current stage, promote it if it passes, and return the score."""
-        needed, found = self._run.promote_at, self._evaluations.score_on_stage(self._curriculum)
+        needed, stage = self._run.promote_at, self._run_state.stage
+        found = self._evaluations.score_on_stage(self._curriculum.stages[stage])
         if needed is not None and found.score >= needed and not found.failure_rate:
-            self._enter(self._run_state.stage + 1)
+            self._enter(stage + 1)
         return found.score
 
     def _log(self, evaluation: Evaluation | None, may_promote: bool = False) -> None:
@@ -341,11 +342,6 @@ class Session:
     def _long_unsaved(self) -> bool:
         elapsed = time.perf_counter() - self._saved_when
         return self._run.checkpoint_every > 0 and elapsed > SAVE_SECONDS
-
-    def _show_progress(self) -> None:
-        share = self._share() if self.status == "running" else 1
-        progress = Progress(share, self.step, self._run_state.latest_return)
-        self._callbacks.display.progress(self._run.seed, progress)
 
     def state(self) -> AgentState:
         return self.loop.state(self.lane)
