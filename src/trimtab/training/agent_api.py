@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.actor_learner import ActorLearner
-from trimtab.assembly import datasets, from_spaces
+from trimtab.assembly import from_spaces
 from trimtab.assembly.machine import hardware
 from trimtab.assembly.machine.host_state import as_guest
 from trimtab.config.request import Config
-from trimtab.config.stored import changes_from
 from trimtab.core import references
 from trimtab.core.backend import jax
 from trimtab.core.errors import UsageError
@@ -40,12 +39,12 @@ from trimtab.policy.stored import read_interface
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import ABSENT
 from trimtab.store.checkpoint import Checkpoint
-from trimtab.store.folder import RunFolder
 from trimtab.store.trees import fill, flatten
 from trimtab.training import agent_inputs
+from trimtab.training.agent_folders import AgentFolders
 from trimtab.training.agent_inputs import LearningScreen, Screened, as_part_of, take_judges
 from trimtab.training.backlog import Backlog
-from trimtab.training.checkpointing import CheckpointManager, RunState, first_start
+from trimtab.training.checkpointing import first_start
 from trimtab.training.exported_policy import policy_of
 
 ADVICE_STEPS = 500
@@ -229,31 +228,13 @@ class Agent:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the agent into a new folder, or one that it has been saved to or loaded from."""
         self._require_idle("save")
-        with self._backlog.between_updates():
-            self._save(RunFolder(Path(path).expanduser().absolute()))
-
-    def _save(self, folder: RunFolder) -> None:
-        # A save writes only the new rows, so the folder must be as this agent left it.
-        checkpoints, left = self._checkpoints.get(folder.path, (None, None))
-        if checkpoints is None or left != _digest(folder.path):
-            if folder.stored_config() is not None:
-                raise UsageError(
-                    f"{folder.path} holds another agent or run. Load it, or save elsewhere."
-                )
-            checkpoints = CheckpointManager(folder.path, self._core, self._interface, self._about)
-        with folder.claimed():
-            if not (stored := folder.stored_config()) or changes_from(self._config, stored):
-                folder.write_config(self._config.for_file())
-            datasets.keep(self._experience, self._interface, folder.path)
-            backlog = self._backlog
+        folder, backlog = Path(path).expanduser().absolute(), self._backlog
+        with backlog.between_updates():
             with backlog.lock:
                 snapshot = flatten(self._in_hand(len(backlog.blocks)))
                 if self._baseline:
                     snapshot["baseline"] = self._baseline.past(int(self._collector.position[0]))
-            try:
-                checkpoints.save(backlog.train_step.state, backlog.counters, snapshot, RunState())
-            finally:
-                self._checkpoints[folder.path] = checkpoints, _digest(folder.path)
+            self._folders.save(folder, self._interface, backlog, snapshot)
 
     @property
     def _interface(self) -> Interface:
@@ -270,19 +251,15 @@ class Agent:
             print(notice, file=sys.stderr)
         for warning in setup.warnings:
             warnings.warn(warning, stacklevel=3)
-        self._config, run = config, config.run
-        self._core, self._experience, self._device = setup.agent, setup.experience, setup.device
-        self._about = setup.about(interface)
-        self._checkpoints: dict[Path, tuple[CheckpointManager, bytes | None]] = {}
+        self._config, self._core, self._experience = config, setup.agent, setup.experience
+        self._about, self._folders, run = setup.about(interface), AgentFolders(setup), config.run
         self._advisor, self._advice_due = Advisor(self._core, interface, config.given), 0
-        with hardware.placed_on(self._device):
+        with hardware.placed_on(setup.device):
             if folder:
-                checkpoints = CheckpointManager(folder, self._core, interface, self._about)
-                self._checkpoints[folder] = checkpoints, _digest(folder)
-                start = checkpoints.start(run.seed, None)[0]
+                start = self._folders.load(folder, interface)
             else:
                 start = first_start(self._core, run.seed, run.init_from)
-            self._backlog = Backlog(self._core, start, config["horizon"], self._device)
+            self._backlog = Backlog(self._core, start, config["horizon"], setup.device)
         self._collector, self._screen = Collector(self._core, interface), LearningScreen(interface)
         self._block = self._core.empty_block()
         self._decision, self._steps = None, 0
@@ -356,7 +333,7 @@ class Agent:
             return
         # Loaded episodes are in float32 already, and limits and goals are compiled.
         limited = [x.signal.column for x in self._description.limits if not x.signal.in_info]
-        if self._experience or self._checkpoints or self._goals or found.origins[limited].any():
+        if self._experience or self._folders.known or self._goals or found.origins[limited].any():
             text = "float32 rounds a number that is far from zero. Subtract its typical value."
             warnings.warn(text, stacklevel=3)
             return
@@ -406,7 +383,3 @@ class Agent:
     def _require_idle(self, method: str) -> None:
         if self._decision is not None and self._acting_thread == threading.get_ident():
             raise UsageError(f"Call observe() for the last action before {method}(), or reset().")
-
-
-def _digest(folder: Path) -> bytes | None:
-    return Checkpoint(folder / "checkpoint").digest()
