@@ -154,6 +154,7 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
     for stage in interface.stages:
         if isinstance(stage, Correction):
             notes += BASELINE.format(100 * stage.residual_limit)
+    wrappers = _inert(", ".join(policy.about.get("wrappers", ())))
     members = [f"float {k}[{size}]" for k, size in arrays.items()] + [f"int {k}" for k in flags]
     text = HEADER.format(
         version=__version__, algorithm=_inert(policy.about["algorithm"].rpartition(":")[2]),
@@ -163,7 +164,7 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
         members="\n".join(f"    {member};" for member in members),
         constants=program.constant_bytes, stack=program.stack_bytes,
         state=4 * (sum(arrays.values()) + len(flags)),
-        wrapped=_wrapped(policy.about.get("wrappers", ())),
+        wrapped=f" (it and the action are those of its WRAPPERS: {wrappers})" if wrappers else "",
     )  # fmt: skip
     write_atomically(header, text.encode())
     text = SOURCE.format(
@@ -229,12 +230,6 @@ def _describe(given: Input) -> str:
     if trained and not field.choices:
         return f"{text}, trained on {' to '.join(map(given.shown, trained))}"
     return text
-
-
-def _wrapped(names: list[str]) -> str:
-    """Tell the caller which wrappers' work is left to them."""
-    note = f" (it and the action are those of its WRAPPERS: {_inert(', '.join(names))})"
-    return note if names else ""
 
 
 def _listing(entries: list[str]) -> str:
