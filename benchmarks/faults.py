@@ -69,12 +69,12 @@ FAULTS = {
         "(size**self.alpha) ** self.alpha",
         "test_priorities.py::test_frequencies_match_the_priorities",
     ),
-    "larger-twin": Fault("nets/critic.py", "return values.min(0)", "return values.max(0)", TD3),
+    "larger-twin": Fault("nets/critic.py", "batch, values.min(0)", "batch, values.max(0)", TD3),
     "online-critic-in-target": Fault(
-        "nets/critic.py", "self._outputs(targets,", "self._outputs(critics.weights,", TD3
+        "nets/critic.py", "own in targets.values()", "own in critics.weights.values()", TD3
     ),
     "target-moves-the-wrong-share": Fault(
-        "learners/sac.py", "target_critics, self.tau)", "target_critics, 1 - self.tau)", SAC
+        "learners/sac.py", "critics, self.tau)", "critics, 1 - self.tau)", SAC
     ),
     "discount-added": Fault(
         "nets/losses.py",
@@ -107,7 +107,7 @@ FAULTS = {
 
 def run_tests(faults: list[Fault], **variables: str) -> subprocess.CompletedProcess[str]:
     tests = {f"tests/{fault.test}" for fault in faults}
-    command = [sys.executable, "-m", "pytest", "-xn0", "-m", "", "--tb=line", *sorted(tests)]
+    command = [sys.executable, "-m", "pytest", "-x", "-n0", "-m", "", "--tb=line", *sorted(tests)]
     env = os.environ | variables
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
