@@ -59,13 +59,13 @@ class InOnnx:
         inputs = dict(zip(self.names, [*rows, self.state], strict=False))
         names = [each.name for each in self.session.get_outputs()]
         found = dict(zip(names, self.session.run(None, inputs), strict=True))
-        assert names[-2:] == ["outside", "rejected"]
-        self.flags, state = [found.pop(k) for k in names[-2:]], found.pop("next_state", self.state)
+        self.flags = [found.pop(name) for name in ("outside", "rejected") if name in found]
+        state = found.pop("next_state", self.state)
         if all(np.isfinite(x).all() for x in rows):
             self.past = past
         else:
             assert (state[0] == self.state[0]).all()
-            assert not self.flags[1][1]
+            assert not (self.flags and self.flags[1][1])
             assert "state" not in inputs or (state[1] != self.state[1]).any()
         self.state = state
         return np.hstack([x[0] for x in found.values()])

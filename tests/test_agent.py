@@ -119,7 +119,7 @@ def test_calls_out_of_order_raise():
             call()
     with pytest.raises(trimtab.UsageError, match="reward is nan"):
         agent.observe([0], np.nan, False, False)
-    for settings in {"eval_every": 5}, {"envs": 2}, {"hindsight.kind": "future"}:
+    for settings in {"eval_every": 5}, {"envs": 2}:
         with pytest.raises(trimtab.UsageError, match="does not apply to an Agent"):
             make(Aim(), **settings)
 

@@ -138,7 +138,7 @@ def test_a_load_goes_on_exactly_despite_refused_calls(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"baseline": Summing, "residual": True}], ids=["plain", "pid"]
+    "settings", [{"memory": True}, {"baseline": Summing, "residual": True}], ids=["memory", "pid"]
 )
 def test_a_glitch_is_kept_out_and_a_lasting_change_is_believed(monkeypatch, settings):
     monkeypatch.setattr(agent_api, "RANGE_STEPS", 20)
@@ -157,8 +157,31 @@ def test_a_glitch_is_kept_out_and_a_lasting_change_is_believed(monkeypatch, sett
         levels[step] = levels[step - 1]
     rows = rows_of(agent)["observation"]
     np.testing.assert_allclose(rows[:, 0], levels[:44, 0], 1e-6)
-    if settings:
+    if "baseline" in settings:
         np.testing.assert_allclose(rows[:34, 2], np.cumsum(0.1 * levels[:34]), 0, 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*impossibly")
+def test_a_stuck_sensor_does_not_make_its_value_possible(monkeypatch):
+    monkeypatch.setattr(agent_api, "RANGE_STEPS", 20)
+    agent, levels = make(memory=True), np.tile(LEVELS[:45], (2, 1))
+    levels[30:38] = levels[-1] = 9999
+    drive(agent, levels[:38])
+    assert (agent.outside, agent.rejected) == (1, 0)
+    drive(agent, levels[37:])
+    assert agent.rejected == 1
+
+
+@pytest.mark.parametrize(("bound", "memory"), [(np.inf, False), (100, True)])
+def test_a_brief_event_is_learned_from_if_it_is_declared_or_harmless(monkeypatch, bound, memory):
+    monkeypatch.setattr(agent_api, "RANGE_STEPS", 20)
+    agent, levels = (
+        trimtab.Agent("td3", box(1, bound), box(1), memory=memory, **SMALL),
+        LEVELS[:30].copy(),
+    )
+    levels[25] = 90
+    drive(agent, levels)
+    assert rows_of(agent)["observation"][25, 0] == 90
 
 
 def test_limits_read_the_observation_and_info():

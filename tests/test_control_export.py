@@ -120,8 +120,8 @@ def test_all_agree_over_an_episode_with_a_glitch_and_a_gap(name):
         flags = [flag[0] for flag in in_onnx.flags]
         if step == GAP:
             assert theirs[0] is None
-            assert flags == [2, 2]
-            assert np.isfinite(theirs[1]).all()
+            assert flags == ([] if name == "plain" else [2, 2])
+            assert np.isfinite(theirs[1]).all() == bool(flags)
             assert "last" not in policy.chain.sizes or (theirs[1] == actions[-1]).all()
             continue
         ours = policy(reading, baseline_action=baseline[0] if baseline else None)
@@ -130,7 +130,8 @@ def test_all_agree_over_an_episode_with_a_glitch_and_a_gap(name):
         # A window that begins with the glitch has no earlier reading to hold in its place.
         assert abs(theirs[1] - ours).max() < 1e-4 or step == GLITCH + in_onnx.depth - 1
         wanted = [2 * (step in (2, GLITCH)), 2 * (step == GLITCH and policy.interface.has_state)]
-        assert flags == [in_c.state["outside"], in_c.state["rejected"]] == wanted
+        assert [in_c.state["outside"], in_c.state["rejected"]] == wanted
+        assert flags == wanted * (name != "plain")
         assert [policy.outside, policy.rejected] == wanted
     assert np.ptp(actions, axis=0).max() > 0.1
 

@@ -1,6 +1,7 @@
 """Action masks: the arithmetic, and that no forbidden action is ever sent."""
 
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import gymnasium
@@ -20,6 +21,7 @@ from trimtab.envs.checks.preflight import Preflight
 from trimtab.envs.checks.trials import Trials
 from trimtab.envs.source import Source
 from trimtab.learners.sac import CHOICE_ENTROPY, SAC
+from trimtab.monitor.references import evaluate_baseline
 from trimtab.nets.hybrid import Choose, Hybrid
 from trimtab.nets.network import Network
 
@@ -300,6 +302,30 @@ def test_trials_obey_in_a_team_and_on_a_device(where):
     team = play_randomly(partial(GatedTeam, where))
     assert [bool(agent.mask) for agent in team.each] == [where != "info", True]
     assert play_randomly(partial(GatedDevice, where)).mask
+
+
+@pytest.mark.parametrize("where", ["info", "method"])
+def test_a_randomized_environment_in_jax_has_the_mask_of_its_draw(where):
+    class Drawn(GatedDevice):
+        def __init__(self, shut=0):
+            super().__init__(where)
+            self.shut = shut
+
+        def mask(self, state):
+            return jnp.arange(3) != self.shut
+
+    with opened(Drawn, randomize={"shut": (0, 2)}, randomize_whole=("shut",)) as simulators:
+        trials = Trials(simulators)
+        played = [trials.play(seed, trials.random(seed), 8) for seed in range(6)]
+    assert len({each.frames[0, -3:].argmin() for each in played}) > 1
+
+
+def test_a_baseline_may_not_break_the_mask():
+    source = Source(Gated, {"where": "observation"}, baseline=lambda seen: 2, refuses_masks=True)
+    with pytest.raises(trimtab.UsageError, match="baseline chose an option"):
+        evaluate_baseline(source, [0], 99)
+    obeying = replace(source, baseline=lambda seen: 2 + seen["action_mask"].argmax())
+    assert evaluate_baseline(obeying, [0], 99).lengths == [8]
 
 
 def test_taxi_is_obeyed_but_not_a_hidden_mask_or_one_of_continuous_actions():

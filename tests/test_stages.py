@@ -13,17 +13,19 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers import COMMAND, ROOT, flags, replay
 from toy_plants import PI, Tank, episode
-from toys import Reach
+from toys import Reach, box
 
 import trimtab
 from trimtab.core.backend import jax
 from trimtab.core.types import Transition
 from trimtab.envs.goals import GoalTask
 from trimtab.envs.source import Source
+from trimtab.monitor.evaluation import evaluate
 from trimtab.nets.layers import Dense
 from trimtab.policy.chain import LOG_CHUNK, Chain
 from trimtab.policy.loaded import Policy
 from trimtab.policy.stages import Correction, Filters, LastAction, RateLimit, with_stages
+from trimtab.policy.stages.screen import with_stand_ins
 from trimtab.policy.stored import known_extremes
 from trimtab.replay.hindsight import Hindsight
 from trimtab.spaces.actions import Bounds
@@ -100,8 +102,27 @@ def test_a_baseline_is_not_shown_an_impossible_reading():
             return [5.0]
 
     seen, policy = [], by_hand(with_stages(PLAIN, [LastAction(), Correction(True)]))
-    played(policy.correcting(Watching), [[30, 0.5], [9999, 0.25], [100, 0.5]])
+    with pytest.warns(UserWarning, match=r"observation\[0\] is impossibly far"):
+        played(policy.correcting(Watching), [[30, 0.5], [9999, 0.25], [100, 0.5]])
     assert seen == [[30, 0.5], [30, 0.25], [100, 0.5]]
+    assert played(policy, [[30, 0.5]] + [[500, 0.5]] * 6)[-1][1:] == (1, 1)
+    assert [level for level, _ in seen] == [30] * 5 + [500] * 2  # It may be a new setpoint.
+
+
+def test_stand_ins_leave_the_rest_of_an_observation_as_it_is():
+    interface = replace(PLAIN, fields=(Field(("sensors", 1), (2,)),))
+    given = {"secret": "kept", "sensors": (7, [9999, 1])}
+    shown = with_stand_ins(interface, given, np.float32([5, 1]))
+    np.testing.assert_equal(shown, {"secret": "kept", "sensors": (7, np.float32([5, 1]))})
+    assert given["sensors"][1] == [9999, 1]
+
+
+def test_an_evaluation_counts_the_steps_at_which_the_policy_was_blind():
+    policy = by_hand(REMEMBERING, low=[0, 0], high=[1, 0.01], min=[0, 0], max=[1e3, 0.01])
+    env = type("OneValve", (Tank,), {"action_space": box(1), "metadata": {}})
+    found = evaluate(policy, Source(env, stages=(Filters(True),)).open(2), [0, 1, 2], 99)
+    assert found.rejections == [30] * 3
+    assert "At 90 steps the policy ignored" in found.endings
 
 
 def test_a_reading_that_is_not_finite_changes_nothing():

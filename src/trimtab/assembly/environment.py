@@ -99,7 +99,7 @@ def open_job(
             raise UsageError(f"envs is limited to {MOST_WORKERS}, as each needs a process.")
         on_error.pop_all()
     probe = stack.enter_context(closing(source.around(env)))
-    warnings = [str(finding) for finding in preflight.findings if finding.name != "discrete"]
+    warnings = list(map(str, preflight.findings))
     found = preflight.repeats, preflight.longest, bool(preflight.has_clock)
     return Opened(job, config, source, probe, warnings, *found)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.core.errors import EpisodeFailure
+from trimtab.core.errors import EpisodeFailure, UsageError
 from trimtab.envs.episodes import Ending
 from trimtab.envs.simulators.base import Outcome, Simulators
 from trimtab.policy.chain import Chain, RunningChain
@@ -54,6 +54,7 @@ class Played(NamedTuple):
     terminated: np.ndarray
     last_rewards: np.ndarray
     last_observations: np.ndarray
+    rejections: np.ndarray
     failures: dict[int, str]
     """Why the simulator failed, by the episode's row."""
     first: Trajectory
@@ -88,11 +89,18 @@ def play(
     frames, actions, rewards, infos, ends = [first[0].copy()], [], [], [], (False, False)
     limits, breaches = simulators.description.limits, np.zeros(count, int)
     terminated, last_rewards = np.zeros(count, bool), np.zeros(count)
-    failures: dict[int, str] = {}
+    rejections, failures = np.zeros(count, int), dict[int, str]()
     for step in range(most_steps):
         if not running.any() or (output := act(step, observation)) is None:
             break
-        sent = interface.obeying(stages.act(output), observation)
+        sent = interface.obeying(wanted := stages.act(output), observation)
+        if interface.takes_baseline and interface.mask and (sent != wanted)[running].any():
+            raise UsageError(
+                "The baseline chose an option that the action mask forbids. Make it obey the "
+                "mask, which it can read if you put it in the observation as action_mask."
+            )
+        if "rejected" in stages.state:
+            rejections += running & (stages.state["rejected"][:, 0] > 0)
         simulators.description.meter.steps += interface.action_repeat
         try:
             outcome = simulators.step(sent, running)
@@ -121,4 +129,4 @@ def play(
     steps = np.array(frames), np.array(actions), np.array(rewards)
     totals = returns, lengths, running, finals, breaches, terminated, last_rewards, observation
     episode = Trajectory(*steps, *ends, np.array(infos))
-    return Played._make([*(each[:used] for each in totals), failures, episode])
+    return Played._make([*(each[:used] for each in (*totals, rejections)), failures, episode])

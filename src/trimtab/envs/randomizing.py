@@ -17,6 +17,7 @@ from trimtab.core.errors import UsageError
 from trimtab.core.randomness import Stream, generator
 from trimtab.core.references import blame
 from trimtab.core.types import Array, Tree
+from trimtab.envs import masks
 from trimtab.envs.simulators.device import DeviceEnv, call_pure
 
 Ranges = dict[str, tuple[float, float]]
@@ -113,7 +114,7 @@ class Randomized:
         except (UsageError, TypeError, IndexError) as error:
             ranges = self._ranges.items()
             names = [k for k, (a, b) in ranges if type(a) is float and a % 1 == b % 1 == 0]
-            is_making = call is self._make and error.__cause__
+            is_making = call is self._make and error.__cause__ and "keyword" not in str(error)
             if not (names and (is_making or re.search(r"\bint(eger)?s?\b", str(error)))):
                 raise
             raise UsageError(
@@ -130,13 +131,15 @@ class RandomizedOnDevice(DeviceEnv):
         self.env, self._make, self._ranges = first.env, first._make, first._ranges
         for name in _INHERITED:
             setattr(self, name, getattr(self.env, name))
+        if masks.has_method(self.env):
+            self.action_masks = lambda state: masks.from_method(self._made(state[0]), state[1])
         for name in self._ranges:
             first._hinting(self._require_traced, name)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
 
-    def reset(self, key: Array) -> tuple[Tree, Any]:
+    def reset(self, key: Array) -> Any:
         key, *keys = jax.random.split(key, 1 + len(self._ranges))
         drawn = {
             name: jax.random.randint(own, (), low, high + 1)
@@ -144,8 +147,8 @@ class RandomizedOnDevice(DeviceEnv):
             else jax.random.uniform(own, minval=low, maxval=high)
             for own, (name, (low, high)) in zip(keys, sorted(self._ranges.items()), strict=True)
         }
-        state, observation = call_pure(self._made(drawn), "reset", key)
-        return (drawn, state), observation
+        state, *results = call_pure(self._made(drawn), "reset", key)
+        return (drawn, state), *results
 
     def step(self, state: Tree, action: Array, key: Array) -> Any:
         drawn, inner = state

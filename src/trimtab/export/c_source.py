@@ -115,7 +115,8 @@ REJECTED = """
 BASELINE = """
  *
  * baseline is your own controller's action for this observation. The policy corrects it by at most
- * {:g}% of each action's range, before any rate limit."""
+ * {:g}% of each action's range, before any rate limit. When state->rejected turns on, your
+ * controller has seen that reading too: take its step back, or its integral will wind up."""
 
 
 def write_c(policy: Policy, source: Path, header: Path) -> str:

@@ -13,7 +13,7 @@ from trimtab.export.graph import Graph
 from trimtab.export.onnx_layers import filmed
 from trimtab.export.step import decode, encode, trace
 from trimtab.policy.loaded import Policy
-from trimtab.spaces.actions import Choices
+from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.mixed import Mixed
 from trimtab.spaces.observations import Field
 from trimtab.spaces.stage import State
@@ -34,6 +34,13 @@ def history(policy: Policy) -> tuple[int, ...]:
     """Return the inputs' axis of past observations, which only a policy with just a stack has."""
     interface = policy.interface
     return (interface.stack,) * (interface.stack > 1 and not any(s.sizes for s in interface.stages))
+
+
+def flag_names(policy: Policy) -> list[str]:
+    """Return the flags among the outputs. Where a NaN action can tell all, there are none."""
+    bounds = policy.interface.bounds
+    is_real = isinstance(bounds, Bounds) and not bounds.is_whole
+    return [] if is_real and not policy.interface.has_state else policy.chain.flags
 
 
 def build_onnx(policy: Policy) -> bytes:
@@ -57,7 +64,7 @@ def build_onnx(policy: Policy) -> bytes:
         graph.output(name, graph.reshape(action, -1, *bounds.shape), bounds.dtype, bounds.shape)
     if size:
         graph.output("next_state", found["next_state"], np.float32, (size,))
-    for flag in policy.chain.flags:
+    for flag in flag_names(policy):
         graph.output(flag, graph.reshape(graph.cast(found[flag], np.int64), -1), np.int64, ())
     about = policy.about | {"action_repeat": policy.action_repeat, "stack": policy.interface.stack}
     return graph.model({k: v if isinstance(v, str) else json.dumps(v) for k, v in about.items()})
@@ -113,6 +120,8 @@ def _step(policy: Policy, given: dict[str, Array]) -> dict[str, Array]:
     before = split_state(chain.sizes, given.get("state"))
     sent, after = policy.step(before, reading)
     found = {flag: jnp.where(invalid > 0, invalid, after[flag]) for flag in chain.flags}
+    if not flag_names(policy):
+        sent = jnp.where(invalid > 0, np.nan, sent)
     if "last" in before:
         held = policy.interface.obeying(before["last"], reading)
         sent = jnp.where((invalid > 0) & (before["started"] > 0), held, sent)

@@ -7,7 +7,14 @@ import numpy as np
 
 from trimtab.core.errors import RunError, require_extra
 from trimtab.core.files import write_atomically
-from trimtab.export.onnx_model import build_onnx, history, input_dtype, input_names, split_state
+from trimtab.export.onnx_model import (
+    build_onnx,
+    flag_names,
+    history,
+    input_dtype,
+    input_names,
+    split_state,
+)
 from trimtab.policy.loaded import Policy
 from trimtab.spaces.actions import Choices
 
@@ -60,7 +67,7 @@ def _errors(policy: Policy, session: Any, trials: int) -> np.ndarray:
             inputs["state"] = np.hstack([state[name] for name in chain.sizes], dtype=np.float32)
         found = dict(zip(names, session.run(None, inputs), strict=True))
         sent, state = policy.step(state, readings[:, step])
-        wrong = [found.pop(flag) != state[flag][:, 0] for flag in chain.flags]
+        wrong = [found.pop(flag) != state[flag][:, 0] for flag in flag_names(policy)]
         if "next_state" in found:
             # Both go on from the model's state, or feedback would amplify any rounding.
             ours, state = state, split_state(chain.sizes, found.pop("next_state"))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Protocol
 
@@ -50,6 +50,8 @@ class Evaluation:
     """The steps that ended beyond a limit. Empty if there are no limits."""
     traces: list[Trace]
     """Every step of each episode, if traces were asked for."""
+    rejections: list[int] = field(default_factory=list)
+    """The steps at which the policy ignored a reading as impossible."""
 
     @property
     def mean(self) -> float:
@@ -118,6 +120,8 @@ class Evaluation:
         text += ", ".join(f"{n:,} of {len(self.seeds):,} {how}" for how, n in counts.items() if n)
         if self.success_rate is not None:
             text += f", and {self.success_rate:.0%} ended in success"
+        if blind := sum(self.rejections):
+            text += f". At {blind:,} steps the policy ignored a reading as impossible"
         cause = next(filter(None, self.errors), "").rstrip(".")
         return f"{text}." + f" The first failure: {cause}." * bool(cause)
 
@@ -213,6 +217,7 @@ def _as_evaluation(
         ],
         failures=[int(bool(error)) for error in errors],
         errors=errors,
+        rejections=played.rejections.tolist(),
         terminated=terminated.tolist(),
         last_rewards=played.last_rewards.tolist(),
         breaches=played.breaches.tolist() if description.limits else [],

@@ -125,7 +125,8 @@ class RunningChain:
 
     def __init__(self, chain: Chain, count: int) -> None:
         self.chain = chain
-        self.state = self.tracked = chain.start(count)
+        flags = {name: np.zeros((count, 1), np.float32) for name in chain.flags}
+        self.state = self.tracked = chain.start(count) | flags
         """`tracked` is the state before the latest reading."""
         self.observation = np.zeros((count, chain.interface.observation_size), np.float32)
 
@@ -133,7 +134,7 @@ class RunningChain:
         """Start these episodes anew, each on its reading."""
         start = self.chain.start(len(readings))
         self.observation[rows], fresh = self.chain.observe(start, readings)
-        self.state = {name: self.state[name].copy() for name in self.chain.sizes}
+        self.state = {name: array.copy() for name, array in self.state.items()}
         for name, array in self.state.items():
             array[rows] = fresh[name]
 
@@ -151,6 +152,4 @@ class RunningChain:
             self.observation[...], self.state = observation, state
             return
         np.copyto(self.observation, observation, where=running[:, None])
-        self.state = {
-            k: np.where(running[:, None], state[k], self.state[k]) for k in self.chain.sizes
-        }
+        self.state = {k: np.where(running[:, None], state[k], x) for k, x in self.state.items()}

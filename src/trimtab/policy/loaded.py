@@ -17,7 +17,7 @@ from trimtab.nets.vision import Vision
 from trimtab.policy.baseline import Baseline, flat_action
 from trimtab.policy.chain import Chain
 from trimtab.policy.ranges import TrainedRanges
-from trimtab.policy.stages.screen import Screen, with_stand_ins
+from trimtab.policy.stages.screen import BELIEVED_AT, Screen, with_stand_ins
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import show
 from trimtab.spaces.stage import State
@@ -47,7 +47,9 @@ class Policy:
         self._state = self.chain.start()
         self._baseline: Baseline | None = None
         self._far = [field for field in interface.fields if field.origin]
-        self._has_warned = False
+        self._warned_of: set[str] = set()
+        self._streak = 0
+        """The steps in a row that have had a rejected reading."""
 
     @property
     def outside(self) -> int:
@@ -124,6 +126,13 @@ class Policy:
         action, self._state = self.step(self._state, reading, rng)
         if self.outside:
             self._warn_of_new_values(reading)
+        if self.rejected and "rejected" not in self._warned_of:
+            self._warned_of.add("rejected")
+            warnings.warn(
+                f"{self.ranges.inputs[self.rejected - 1].name} is impossibly far from its range in "
+                "training, so the policy ignores it. policy.rejected tells of each such step.",
+                stacklevel=3,
+            )
         return self.interface.bounds.decode(action)
 
     def _baseline_action(self, observation: Any, frame: np.ndarray, given: Any) -> np.ndarray:
@@ -138,7 +147,8 @@ class Policy:
             )
         if isinstance(screen := self.chain.stages[0], Screen):
             kept, flags = screen.observe(self._state, frame[: screen.signals])
-            if flags["rejected"][0]:
+            self._streak = (self._streak + 1) * bool(flags["rejected"][0])
+            if 0 < self._streak < BELIEVED_AT:  # It may be a new setpoint, which a PID can follow.
                 observation = with_stand_ins(self.interface, observation, kept)
         return self._baseline(observation)
 
@@ -156,8 +166,8 @@ class Policy:
         return interface.bounds.decode(self.unit_actions(frames))
 
     def _warn_of_new_values(self, frames: np.ndarray) -> None:
-        if not self._has_warned and (moved := self.ranges.first_moved(frames)):
-            self._has_warned = True
+        if "moved" not in self._warned_of and (moved := self.ranges.first_moved(frames)):
+            self._warned_of.add("moved")
             warnings.warn(
                 f"{moved.name} was always {moved.constant} in training, and has another value "
                 "now. The policy has not learned to respond to it.",
@@ -166,7 +176,7 @@ class Policy:
 
     def reset(self) -> None:
         """Forget the past, and reset any baseline. Call it when an episode starts."""
-        self._state = self.chain.start()
+        self._state, self._streak = self.chain.start(), 0
         if self._baseline:
             self._baseline.reset()
 

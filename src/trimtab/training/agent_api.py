@@ -22,6 +22,7 @@ from trimtab.core.fields import Reference
 from trimtab.core.types import Transition, Tree, Weights
 from trimtab.envs.checks.reading import has_origins, with_origins
 from trimtab.envs.goals import TRIAL_STEPS
+from trimtab.envs.masks import in_info
 from trimtab.envs.simulators.base import Outcome
 from trimtab.envs.simulators.results import read_flag, read_reward
 from trimtab.loops.base import Report
@@ -110,6 +111,7 @@ class Agent:
     ) -> "Agent":
         """Return the agent as it was saved. Pass again any setting that was given as an object."""
         folder, judges = Path(path).expanduser().absolute(), take_judges(settings)
+        settings.pop("action_mask", None)  # The saved interface has it.
         config = from_spaces.stored(folder, settings, trust)
         arrays, header = Checkpoint(folder / "checkpoint").load()
         if "loop/waiting/reward" not in arrays:
@@ -173,6 +175,8 @@ class Agent:
                         undone = stages.chain.undo(stages.state, applied)
                         decision = decision._replace(action=undone)
                 before, position = self._screened, int(collector.position[0]) + 1
+                if self._interface.choices and action_mask is None and in_info(info) is not ABSENT:
+                    action_mask = in_info(info)
                 if action_mask is None and any(ends) and self._interface.mask_is_beside:
                     action_mask = ABSENT
                 screened, reading = self._read(next_observation, action_mask, before, position)
@@ -181,8 +185,7 @@ class Agent:
             if not self._steps:
                 self._find_origins(next_observation, reading)
             collector.record(self._block, decision, Outcome(reading, *rest))
-            self._screen.keep(self._screened)
-            self._steps, self._decision = self._steps + 1, None
+            self._steps, self._decision, self._screen.last = self._steps + 1, None, self._screened
             if any(ends):
                 self.reset()
             if self._is_outdated:
@@ -260,7 +263,8 @@ class Agent:
             else:
                 start = first_start(self._core, run.seed, run.init_from)
             self._backlog = Backlog(self._core, start, config["horizon"], setup.device)
-        self._collector, self._screen = Collector(self._core, interface), LearningScreen(interface)
+        self._collector = Collector(self._core, interface)
+        self._screen = LearningScreen(interface, space)
         self._block = self._core.empty_block()
         self._decision, self._steps = None, 0
         if run.init_from or start.counters.step >= RANGE_STEPS:
@@ -291,7 +295,7 @@ class Agent:
     ) -> tuple[Screened, np.ndarray]:
         """Screen an observation, and return its reading [1, R] too. A step may be read again."""
         if mask is not None and not self._interface.mask:
-            raise UsageError("action_mask needs an agent that was made with action_mask=True")
+            raise UsageError("an action mask needs an agent that was made with action_mask=True")
         frame = self._interface.encode(observation, mask=mask)
         screened = self._screen(frame, before, not position)
         if not self._baseline:
@@ -339,7 +343,8 @@ class Agent:
             return
         for (_, row), frame in zip(steps, frames(found), strict=True):
             row[0, : found.fields_size] = frame
-        self._collector.stages.chain, self._screen = Chain(found), LearningScreen(found)
+        self._collector.stages.chain = Chain(found)
+        self._screen = LearningScreen(found, self._description.observation_space)
         self._collector.stages.begin([0], self._first[1])
         self._advisor = Advisor(self._core, found, settings)
 

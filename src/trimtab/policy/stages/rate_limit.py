@@ -38,7 +38,7 @@ class RateLimit(Stage):
         if self.bounds.is_whole:
             raise UsageError("rate_limit needs a Box of floats: rounding would pass the limit.")
         if len(limits) not in (1, self.bounds.size) or min(limits) < 0:
-            raise UsageError(f"rate_limit needs one number or {self.bounds.size}, got {limits}.")
+            raise UsageError(f"rate_limit needs one number, or one for each action, got {limits}.")
 
     def act(self, state: State, action: Array) -> Array:
         limited = state["last"] + clip(action - state["last"], self.most_change)

@@ -1,5 +1,6 @@
 """Flags readings that training never saw, and keeps impossible ones out of the state."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 from trimtab.core.types import Array, namespace
 from trimtab.policy.ranges import TrainedRanges
 from trimtab.spaces.interface import Interface
-from trimtab.spaces.observations import nested
 from trimtab.spaces.stage import Stage, State
+
+BELIEVED_AT = 5
+"""A baseline, or an agent that learns, is shown an impossible reading once it lasts this long."""
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,19 @@ def with_stand_ins(interface: Interface, observation: Any, frame: np.ndarray) ->
 
     A baseline gets this, since an impossible reading would wind up its integral too.
     """
-    parts = {}
     for field, span in interface.spans:
-        is_same = field.camera or np.array_equal(field.encode(observation, (), ""), frame[span])
-        parts[field.path] = field.find(observation) if is_same else field.decode(frame[span])
-    return nested(parts)
+        if not (field.camera or np.array_equal(field.encode(observation, (), ""), frame[span])):
+            observation = _replaced(observation, field.path, field.decode(frame[span]))
+    return observation
+
+
+def _replaced(whole: Any, path: tuple[Any, ...], part: Any) -> Any:
+    if not path:
+        return part
+    inner = _replaced(whole[path[0]], path[1:], part)
+    if isinstance(whole, Mapping):
+        return {**whole, path[0]: inner}
+    return (*whole[: path[0]], inner, *whole[path[0] + 1 :])
 
 
 def _is_within(signals: Array, ends: np.ndarray) -> Array:
