@@ -30,7 +30,6 @@ from trimtab.store.folder import CONFIG, METRICS, RunFolder, toml_value
 from trimtab.store.trees import map_strings
 from trimtab.sweep import transfer
 from trimtab.sweep.plan import SweepOptions, SweepPlan
-from trimtab.sweep.runners import variables
 from trimtab.training import parallel
 from trimtab.training.launch import launch
 
@@ -144,7 +143,7 @@ def _leg(
         config = partial(rebuild, inward(algorithm), moved, set_by, str(run.path), defaults)
         launch_there, timer = partial(_launch_in, root / start), _Timer()
         is_over = partial(timer.has_run, options.leg_seconds)
-        outcome = parallel.supervise(launch_there, config, variables(options), timer, is_over)
+        outcome = parallel.supervise(launch_there, config, options.variables, timer, is_over)
         _rewrite_config(run, lambda text: text.removeprefix(str(root)))
         unfinished = isinstance(outcome, Interrupted)
         failure = None if unfinished or outcome is None else str(outcome).replace(str(root), "")

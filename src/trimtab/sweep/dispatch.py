@@ -1,32 +1,60 @@
-"""Hands runs to a runner, and shows one line of progress for all of them."""
+"""Hands runs to this machine or a cluster, and shows one line of progress for all of them."""
 
 import itertools
 import math
+import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import filelock
+
+from trimtab.config.request import Config
+from trimtab.core.children import GRACE_SECONDS
+from trimtab.core.cores import allocated_cores
 from trimtab.core.errors import TrimtabError
 from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.progress import Display, Progress
 from trimtab.monitor.shortfall import last_standing
 from trimtab.monitor.standing import Standing
-from trimtab.store.folder import RunFolder
+from trimtab.store.folder import LOCK, RunFolder
 from trimtab.store.secrets import scrubbed
-from trimtab.sweep.plan import Point, SweepPlan
-from trimtab.sweep.runners import Runner
-from trimtab.training.parallel import RunPool
+from trimtab.sweep.cluster import Cluster
+from trimtab.sweep.plan import Point, SweepOptions, SweepPlan
+from trimtab.training import parallel
+from trimtab.training.launch import launch
 
 _DONE = "finished", "unfinished", "solved"
 
 
 class SeedResult(NamedTuple):
-    """The outcome of one seed's run."""
-
     score: float | None
     """The return, or the time to the target (infinite if not reached). None after a failure."""
     failure: str | None = None
     standing: Standing | None = None
+
+
+class LocalRunner:
+    """Trains each run in a process of its own on this machine."""
+
+    def __init__(self, options: SweepOptions) -> None:
+        self._options = options
+        self.slots = 1 if options.gpus else max(allocated_cores() // options.cpus, 1)
+
+    def train(self, config: Config, display: Display, stop: threading.Event) -> str | None:
+        """Train or continue the run in `config.out`. Return the cause if it failed."""
+        # If an earlier sweep was killed, wait for its run to save and release the folder.
+        if (lock := Path(str(config.out), LOCK)).exists():
+            with suppress(filelock.Timeout), filelock.FileLock(lock, timeout=3 * GRACE_SECONDS):
+                pass
+        recipe, environment = config.for_child(), self._options.variables
+        outcome = parallel.supervise(launch, recipe, environment, display, stop.is_set)
+        return None if outcome is None else str(outcome)
+
+
+Runner = LocalRunner | Cluster
+"""Each has `slots`, the runs that fit at once, and a blocking `train` that many threads call."""
 
 
 class Dispatcher:
@@ -35,7 +63,7 @@ class Dispatcher:
     ) -> None:
         self.slots = plan.options.parallel or runner.slots
         self._plan, self._runner, self._display = plan, runner, display
-        self.pool = RunPool(self.slots, interruption)
+        self.pool = parallel.RunPool(self.slots, interruption)
         self._numbers = itertools.count()
 
     def submit(self, point: Point, seed: int, group: Path) -> Future[SeedResult]:

@@ -21,6 +21,7 @@ from trimtab.report.reading import defines_task
 from trimtab.spaces.observations import show
 from trimtab.store.folder import read_config
 from trimtab.store.secrets import masked
+from trimtab.training import parallel
 
 Point = dict[str, Any]
 """A value for each setting that is varied."""
@@ -48,6 +49,11 @@ class SweepOptions:
     leg_seconds: float = setting(
         300.0, "With Ray: how long a run trains before its checkpoint comes back.", above=0
     )
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """A run's environment variables. They fix the thread count, which affects results."""
+        return parallel.variables(self.cpus, on_cpu=not self.gpus)
 
 
 class Range(NamedTuple):

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,9 +27,8 @@ from trimtab.report.reading import defines_task
 from trimtab.store.folder import CONFIG, LOCK, SWEEP, RunFolder, config_text, read_config
 from trimtab.store.secrets import masked
 from trimtab.sweep.cluster import Cluster
-from trimtab.sweep.dispatch import Dispatcher
+from trimtab.sweep.dispatch import Dispatcher, LocalRunner
 from trimtab.sweep.plan import Point, SweepPlan, label
-from trimtab.sweep.runners import LocalRunner, Runner
 from trimtab.sweep.trials import Trial, run_grid, run_search, run_trials
 
 REPORT = "report.html"
@@ -60,14 +59,13 @@ def run_sweep(
         said.say(f"{trial.name}{point}: {_outcome(trial, plan)}")
 
     with ExitStack() as stack:
-        runner: Runner = Cluster(address, plan) if address else LocalRunner(plan.options)
-        stack.callback(runner.close)
-        if isinstance(runner, Cluster) and not runner.fitting:
+        cluster = stack.enter_context(closing(Cluster(address, plan))) if address else None
+        if cluster and not cluster.fitting:
             display.say("No node has the CPUs and GPUs for a run. Waiting for one to join.")
         stack.enter_context(RunFolder(folder).claimed())
         _write_record(plan, folder, {"status": "running"})
         stack.enter_context(interruption.listening())
-        dispatcher = Dispatcher(plan, runner, said, interruption)
+        dispatcher = Dispatcher(plan, cluster or LocalRunner(plan.options), said, interruption)
         stack.callback(dispatcher.pool.close)
         count = plan.options.trials if plan.search else len(plan.points)
         tasks = len({_task(point) for point in plan.points})
