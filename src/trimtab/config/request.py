@@ -150,24 +150,19 @@ class Config:
         """Return a recipe for this config in another process, which lacks our registrations."""
         names = self.given.get("env"), self.given.get("eval_env")
         entries = [gymnasium.registry.get(name) for name in names if isinstance(name, str)]
-        parts = self.algorithm, self.given, self.set_by, self.out, self.defaults
-        return partial(rebuild, *parts, self.complete, list(filter(None, entries)))
+        return partial(rebuild, self.portable, list(filter(None, entries)))
+
+    @property
+    def portable(self) -> dict[str, Any]:
+        """The fields that `rebuild` needs. The schema holds classes, so it is found again there."""
+        return {name: value for name, value in vars(self).items() if name != "schema"}
 
 
-def rebuild(
-    algorithm: Reference,
-    given: dict[str, Any],
-    set_by: dict[str, SetBy],
-    out: str | None,
-    defaults: int,
-    complete: bool = False,
-    entries: Sequence[Any] = (),
-) -> Config:
+def rebuild(portable: Mapping[str, Any], entries: Sequence[Any] = ()) -> Config:
     for entry in entries:
         register_extras(entry.id)
         gymnasium.registry.setdefault(entry.id, entry)
-    schema = schema_of(find_learner(algorithm))
-    return Config(algorithm, schema, given, set_by, complete, out, defaults)
+    return Config(**portable, schema=schema_of(find_learner(portable["algorithm"])))
 
 
 def algorithm_in(settings: Mapping[str, Any], folder: Path) -> Reference:

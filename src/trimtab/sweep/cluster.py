@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trimtab.config.request import Config, SetBy, rebuild
+from trimtab.config.request import Config, rebuild
 from trimtab.config.settings import Watching
 from trimtab.core.errors import Interrupted, UsageError, require_extra
 from trimtab.core.files import write_atomically
@@ -69,7 +69,7 @@ class Cluster:
     def train(self, config: Config, display: Display, stop: threading.Event) -> str | None:
         folder, ray = RunFolder(Path(str(config.out))), self._ray
         inputs, start = self._inputs(config), transfer.below_root(Path.cwd())
-        job = config.algorithm, config.given, config.set_by, config.defaults, inputs, start
+        job = config.portable, inputs, start
         while True:
             leg = self._leg.remote(*job, transfer.pack_folder(folder.path), self._options)
             while not ray.wait([leg], timeout=0.2)[0]:
@@ -117,14 +117,7 @@ class _Timer(Display):
 
 
 def _leg(
-    algorithm: str,
-    given: dict[str, Any],
-    set_by: dict[str, SetBy],
-    defaults: int,
-    inputs: bytes,
-    start: str,
-    saved: bytes,
-    options: SweepOptions,
+    portable: dict[str, Any], inputs: bytes, start: str, saved: bytes, options: SweepOptions
 ) -> tuple[bytes, Progress | None, str | None, bool]:
     """Train a leg. Return the packed folder, the progress, any failure, and whether to go on."""
     with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
@@ -139,8 +132,7 @@ def _leg(
             return str(root / transfer.below_root(Path(text))) if is_sent else text
 
         _rewrite_config(run, inward)
-        moved = map_strings(given, inward)
-        config = partial(rebuild, inward(algorithm), moved, set_by, str(run.path), defaults)
+        config = partial(rebuild, map_strings(portable, inward) | {"out": str(run.path)})
         launch_there, timer = partial(_launch_in, root / start), _Timer()
         is_over = partial(timer.has_run, options.leg_seconds)
         outcome = parallel.supervise(launch_there, config, options.variables, timer, is_over)
