@@ -1,8 +1,6 @@
 """The `eval` command: plays a policy, and any baseline, on one plant or a grid of plants."""
 
-import csv
-import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from trimtab.cli import flags
-from trimtab.core.files import require_free, write_atomically
+from trimtab.core.files import csv_bytes, require_free, write_atomically
 from trimtab.monitor import traces
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.verdict import USUAL_EPISODES
@@ -42,9 +40,9 @@ def evaluate(words: Sequence[str]) -> Result:
     else:
         found = assessor.assess(plant, episodes, trace=trace, **options)
     if arguments.csv:
-        _write_episodes(arguments.csv, found.seeds)
+        write_atomically(arguments.csv, csv_bytes(_episode_rows(found.seeds)))
     if arguments.trace:
-        write_atomically(arguments.trace, traces.as_csv(found.traces))
+        write_atomically(arguments.trace, csv_bytes(traces.step_rows(found.traces)))
     result = _as_result(found)
     _show(found)
     if grid := [assessor.assess(plant | point, episodes, **options) for point in points]:
@@ -99,15 +97,10 @@ def _show_table(header: list[str], rows: list[list[str]]) -> None:
     Console(width=200, markup=False, emoji=False).print(table)
 
 
-def _write_episodes(path: Path, parts: dict[int, Evaluation]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    header = "run_seed", "episode", "seed", "return", "length", "success", "capped", "failed"
-    writer.writerow(header)
+def _episode_rows(parts: dict[int, Evaluation]) -> Iterator[Sequence[Any]]:
+    yield "run_seed", "episode", "seed", "return", "length", "success", "capped", "failed"
     for run_seed, part in parts.items():
         successes = ["" if success is None else int(success) for success in part.successes]
         ends = successes, map(int, part.capped), part.failures
-        columns = part.seeds, part.returns, part.lengths, *ends
-        rows = enumerate(zip(*columns, strict=True))
-        writer.writerows([run_seed, number, *row] for number, row in rows)
-    write_atomically(path, text.getvalue().encode())
+        episodes = zip(part.seeds, part.returns, part.lengths, *ends, strict=True)
+        yield from ([run_seed, number, *row] for number, row in enumerate(episodes))

@@ -1,10 +1,12 @@
 """Writing a file so that it is whole or absent, and the versioned tensor files of a run."""
 
+import csv
+import io
 import json
 import os
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -62,6 +64,12 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
         record: dict[str, Any] = json.loads(path.read_bytes())
         require_readable(path, kind, record.get("format"))
     return record
+
+
+def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,9 +1,7 @@
 """Every step of an episode under the user's names, and the figures of a step response."""
 
-import csv
-import io
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -116,20 +114,18 @@ def figure_rows(traces: Mapping[str, Sequence[Trace]]) -> list[list[str]]:
     return [[name, *cells] for name, cells in rows.items()]
 
 
-def as_csv(traces: Mapping[str, Sequence[Trace]]) -> bytes:
-    """Write the traces of each named controller as one CSV table."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+def step_rows(traces: Mapping[str, Sequence[Trace]]) -> Iterator[list[object]]:
+    """Yield a header, and then a row for each step of each named controller."""
+    header: list[object] = []
     for controller, episodes in traces.items():
         for number, trace in enumerate(episodes):
             ends = trace.terminated & (trace.steps == trace.steps[-1])
             named = [*trace.observations.items(), *trace.actions.items()]
             named += [("reward", trace.rewards), ("terminated", ends), *trace.info.items()]
-            if not text.tell():  # A spreadsheet would run a name that begins like a formula.
+            if not header:  # A spreadsheet would run a name that begins like a formula.
                 names = [f"'{n}" if n.lstrip()[:1] in "=+-@" else n for n, _ in named]
-                writer.writerow(["controller", "episode", "seed", "step", *names])
+                yield (header := ["controller", "episode", "seed", "step", *names])
             columns = [np.asarray(values, float).tolist() for _, values in named]
             for step, *row in zip(trace.steps.tolist(), *columns, strict=True):
                 cells = (f"{value:.15g}" if value == value else "" for value in row)
-                writer.writerow([controller, number, trace.seed, step, *cells])
-    return text.getvalue().encode()
+                yield [controller, number, trace.seed, step, *cells]

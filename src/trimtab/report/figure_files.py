@@ -1,7 +1,5 @@
 """Saves each panel of a figure as a picture of its own, with a CSV file of its numbers."""
 
-import csv
-import io
 import pickle
 import re
 from collections.abc import Iterator
@@ -10,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.collections import PathCollection
 
+from trimtab.core.files import csv_bytes
 from trimtab.report import page
 from trimtab.report.drawing import Plot
 
@@ -26,7 +25,7 @@ def files_of(plot: Plot, kind: str) -> Iterator[tuple[str, bytes]]:
         title = re.sub(r"[^a-z0-9]+", "-", _title(axes).lower()).strip("-")[:40]
         name = f"{plot.name}-{number + 1}-{title}".rstrip("-") if number else plot.name
         yield f"{name}.{kind}", page.picture(_alone(plot, number), kind)
-        yield f"{name}.csv", _as_csv(axes)
+        yield f"{name}.csv", csv_bytes(_rows(axes))
 
 
 def _title(axes: Any) -> str:
@@ -57,16 +56,13 @@ def _alone(plot: Plot, number: int) -> Plot:
     return plot._replace(figure=figure)
 
 
-def _as_csv(axes: Any) -> bytes:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, HEADER, lineterminator="\n")
-    writer.writeheader()
+def _rows(axes: Any) -> Iterator[list[str]]:
+    yield HEADER
     for name, points in _series(axes):
         name = name.strip() if name and name[0] != "_" else _title(axes)
         name = f"'{name}" if name[:1] in tuple("=+-@") else name  # Not as a formula.
-        rows = ([name, *(f"{number:.9g}" for number in point)] for point in points)
-        writer.writerows(dict(zip(HEADER, row, strict=False)) for row in rows)
-    return text.getvalue().encode()
+        for x, y, *value in ([f"{number:.9g}" for number in point] for point in points):
+            yield [name, x, y, "".join(value)]
 
 
 def _series(axes: Any) -> Iterator[tuple[Any, Any]]:
