@@ -1,18 +1,17 @@
-"""The `train` and `resume` commands. Each returns the result that `--json` prints."""
+"""The `train` and `resume` commands."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from trimtab.cli import flags
+from trimtab.cli.flags import Result
 from trimtab.config.request import Config, algorithm_in, find_learner
 from trimtab.config.schema import Schema, schema_of
 from trimtab.config.trust import require_trusted
 from trimtab.learners import AUTO, NAMES
 from trimtab.store.folder import RunFolder, read_config
 from trimtab.training.api import execute, stored_config
-
-Result = dict[str, Any]
 
 
 def train(words: Sequence[str]) -> Result:

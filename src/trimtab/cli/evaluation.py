@@ -8,14 +8,13 @@ from rich.console import Console
 from rich.table import Table
 
 from trimtab.cli import flags
+from trimtab.cli.flags import Result
 from trimtab.core.files import csv_bytes, require_free, write_atomically
 from trimtab.monitor import traces
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.verdict import USUAL_EPISODES
 from trimtab.spaces.observations import figure
 from trimtab.training.assessment import Assessment, Assessor, grid_rows
-
-Result = dict[str, Any]
 
 
 def evaluate(words: Sequence[str]) -> Result:

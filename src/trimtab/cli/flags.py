@@ -15,6 +15,9 @@ from trimtab.config.schema import Entry, Schema, plain_name
 from trimtab.core.errors import UsageError
 from trimtab.envs.control_task import WATCHED
 
+Result = dict[str, Any]
+"""What a command returns, and `--json` prints."""
+
 _SETTING = "setting:"
 STARRED = f"A default with a * depends on the job. It is given for {EXAMPLE_JOB}."
 _TITLES = {

@@ -1,16 +1,16 @@
-"""The `check`, `play`, `report`, `export` and `sweep` commands. Each returns its JSON result."""
+"""The `check`, `play`, `report`, `export` and `sweep` commands."""
 
 import sys
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from trimtab.assembly.agreement import require_fit
 from trimtab.assembly.control import require_signals
 from trimtab.check.checkup import check as run_checks
 from trimtab.cli import flags
+from trimtab.cli.flags import Result
 from trimtab.config.request import Config
 from trimtab.config.schema import schema_of
 from trimtab.core.errors import UsageError, require_extra
@@ -34,7 +34,6 @@ from trimtab.sweep.plan import SweepPlan
 from trimtab.sweep.run import one_run, run_sweep
 from trimtab.training.api import Run, evaluation_job, execute
 
-Result = dict[str, Any]
 _OF_THE_TASK = (Source, Plant, Pixels, Teamwork, Unity)
 
 
@@ -110,12 +109,10 @@ def report(words: Sequence[str]) -> Result:
     parser.add_argument("folders", nargs="+", type=Path, help="runs, or folders that hold them")
     parser.add_argument("--out", type=Path, default=Path("report.html"), help="[report.html]")
     parser.add_argument("--figures", type=Path, metavar="FOLDER", help="for each plot, and its CSV")
-    parser.add_argument(
-        "--format", choices=("png", "pdf", "svg"), default="png", help="theirs [png]"
-    )
-    parser.add_argument(
-        "--labels", nargs="+", default=(), metavar="TEXT", help="one for each group"
-    )
+    kinds = "png", "pdf", "svg"
+    parser.add_argument("--format", choices=kinds, default="png", help="theirs [png]")
+    meaning = "one for each group"
+    parser.add_argument("--labels", nargs="+", default=(), metavar="TEXT", help=meaning)
     parser.add_argument("--smooth", type=int, default=1, metavar="N", help="points to average [1]")
     parser.add_argument("--map", type=int, nargs=2, metavar="N", help="the inputs to map [0 1]")
     parser.add_argument("--no-play", action="store_true", help="play no episodes")

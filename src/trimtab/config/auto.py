@@ -23,26 +23,26 @@ def with_learner(asked: Config, description: Description, device_loop: bool) -> 
     return asked
 
 
-def as_learner(asked: Config, name: object, by: SetBy = SetBy.IMPLIED) -> Config:
+def as_learner(asked: Config, name: object) -> Config:
     """Replace `auto` by the named built-in learner, if that has every requested setting."""
     if asked.algorithm != AUTO or not isinstance(name, str) or name not in LEARNERS:
         return asked
     schema = schema_of(LEARNERS[name])
     if not asked.given.keys() <= schema.entries.keys():
         return asked
-    return replace(asked, algorithm=name, schema=schema, set_by=asked.set_by | {"algorithm": by})
+    set_by = asked.set_by | {"algorithm": SetBy.IMPLIED}
+    return replace(asked, algorithm=name, schema=schema, set_by=set_by)
 
 
 def _suitable(asked: Config, description: Description, device_loop: bool) -> Iterator[str]:
     job, interface = job_of(asked, description, device_loop), description.interface
     is_large = asked["preset"].lower() == "large"
-    is_continuous = not job.has_choices
     if job.picture_side:
-        yield "td3" if is_continuous else USUAL
+        yield USUAL if job.has_choices else "td3"
     elif interface.team:
         # Unity's agents may decide at different times, which a centralized critic cannot follow.
         is_joint = asked["env"] != "unity" and not asked["privileged"] and not is_large
-        if is_joint and is_continuous and 1 < len(interface.team) <= MOST_CENTRALIZED:
+        if is_joint and not job.has_choices and 1 < len(interface.team) <= MOST_CENTRALIZED:
             yield "maddpg"
     elif device_loop and job.steps >= LEAST_CHEAP_STEPS:
         yield "ppo"

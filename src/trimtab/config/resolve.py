@@ -17,7 +17,7 @@ from trimtab.core.protocols import Tuned
 from trimtab.core.types import Job
 from trimtab.envs.simulators.base import Description
 from trimtab.learners.presets import OFFLINE, for_every_learner, for_pictures
-from trimtab.store.upgrades import earlier_defaults, without_later_rules
+from trimtab.store.upgrades import earlier_defaults
 
 EXAMPLE_JOB = "the preset's own budget, on a Python simulator of 17 observations and 1,000 steps"
 _EXAMPLE = Job(17, 6, 0, 1, False, time_limit=1_000)
@@ -47,7 +47,9 @@ def resolve(asked: Config, job: Job) -> Config:
     """Return the config with a value and an origin for every setting, or refuse the request."""
     schema = asked.schema
     config = replace(asked, given={}, complete=True).changed(SetBy.DEFAULT, **schema.defaults())
-    for by, layer in (SetBy.PRESET, _preset(asked, job)), (SetBy.PICTURES, _pictures(asked, job)):
+    pictures = for_pictures(asked["preset"].lower(), schema.learner.on_policy)
+    pictures = _known(asked, pictures) if job.picture_side else {}
+    for by, layer in (SetBy.PRESET, _preset(asked, job)), (SetBy.PICTURES, pictures):
         config = config.changed(by, **schema.read(_evaluated(layer, job)))
     config = config.changed(**_implied(asked, config, job) | {"horizon": job.steps})
     config = config.changed(loop="device" if job.device_loop else "host")
@@ -89,18 +91,15 @@ def _preset(asked: Config, job: Job) -> dict[str, Any]:
     return {**for_every_learner(name), **preset, **earlier, **offline}
 
 
-def _pictures(asked: Config, job: Job) -> dict[str, Any]:
-    changes = for_pictures(asked["preset"].lower(), asked.schema.learner.on_policy)
-    return _known(asked, changes if job.picture_side else {})
-
-
 def _implied(asked: Config, config: Config, job: Job) -> dict[str, Any]:
     """Call each part's `implied` on the request over `config`, and on what earlier parts imply."""
     implied: dict[str, Any] = {}
     for hook in asked.schema.hooks("implied"):
         so_far = config.changed(**implied | asked.given)
         implied |= asked.schema.read(_known(asked, hook(_settings(asked, so_far, job))))
-    return without_later_rules(asked.defaults, implied)
+    if asked.defaults < 2:  # Sweeps of format 1 did not have this rule.
+        implied.pop("eval_every", None)
+    return implied
 
 
 def _settings(asked: Config, config: Config, job: Job) -> Settings:
@@ -111,8 +110,7 @@ def _settings(asked: Config, config: Config, job: Job) -> Settings:
 
 
 def _known(asked: Config, layer: Mapping[str, Any]) -> dict[str, Any]:
-    names = asked.schema.names
-    return {name: value for name, value in layer.items() if name in names}
+    return {name: value for name, value in layer.items() if name in asked.schema.names}
 
 
 def _sized(asked: Config, job: Job) -> Job:

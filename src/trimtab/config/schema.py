@@ -114,6 +114,7 @@ class Schema:
                 if part is learner and "." in name:
                     self.shorthands[name.partition(".")[2]].append(name)
         self.shorthands = {k: v for k, v in self.shorthands.items() if k not in self.entries}
+        self.names = {*self.entries, *self.shorthands}
 
     def hooks(self, name: str) -> list[Callable[[Settings], Any]]:
         """Find the hooks of this name on the classes that declare settings. See `Settings`."""
@@ -125,7 +126,7 @@ class Schema:
 
     def entry(self, name: str) -> Entry:
         """Look up a setting or a shorthand."""
-        if name not in self.entries and name not in self.shorthands:
+        if name not in self.names:
             raise self.unknown(name)
         return self.entries[self.shorthands.get(name, [name])[0]]
 
@@ -168,16 +169,11 @@ class Schema:
         by_tail |= {full: full for full in known}
         nearest = by_tail[difflib.get_close_matches(name, by_tail, 1, 0)[0]]
         if others:
-            is_near = difflib.get_close_matches(name, by_tail, 1)
-            return UsageError(
-                f"{name} does not apply to {self.learner.__name__}, only to {', '.join(others)}."
-                + f" The nearest setting that does is {nearest}." * bool(is_near)
-            )
+            text = f"{name} does not apply to {self.learner.__name__}, only to {', '.join(others)}."
+            if difflib.get_close_matches(name, by_tail, 1):
+                text += f" The nearest setting that does is {nearest}."
+            return UsageError(text)
         return UsageError(f"There is no setting {name}. Did you mean {nearest}?")
-
-    @property
-    def names(self) -> set[str]:
-        return {*self.entries, *self.shorthands}
 
     def where(self, condition: Callable[[Entry], bool]) -> set[str]:
         return {name for name in self.names if condition(self.entry(name))}
@@ -222,12 +218,11 @@ def _assemble(part: type[Part], settings: Mapping[str, Any]) -> Part:
         groups[group][inner] = value
     own = groups.pop("", {})
     for name, table in _tables(part).items():
-        own[name] = tuple(
-            dataclasses.replace(
-                each, **{k: own.pop(k) for k, _ in _entries(type(each)) if k in own}
-            )
-            for each in table
-        )
+        members = []
+        for each in table:
+            theirs = {key: own.pop(key) for key, _ in _entries(type(each)) if key in own}
+            members.append(dataclasses.replace(each, **theirs))
+        own[name] = tuple(members)
     return part(**own, **{k: dataclasses.replace(getattr(part, k), **v) for k, v in groups.items()})
 
 

@@ -76,14 +76,11 @@ def _code(settings: Mapping[str, Any]) -> list[str]:
 def _names(setting: str, value: Any) -> Iterator[str]:
     for each in value if isinstance(value, tuple | list) else [value]:
         name = "" if each is None else references.name_of(references.anchored(each, Path.cwd()))
-        if setting.startswith("unity.") or references.is_fmu(name):
-            yield from [name] * bool(name)
+        is_program = setting.startswith("unity.") or references.is_fmu(name)
         # Without a colon it is a registered id or a built-in algorithm.
-        elif (
-            ":" in name
-            and not name.startswith(references.PYTHON_ONLY)
-            and not (setting == "algorithm" and name in _BUILT_IN)
-        ):
+        is_python = ":" in name and not name.startswith(references.PYTHON_ONLY)
+        is_built_in = setting == "algorithm" and name in _BUILT_IN
+        if name and (is_program or (is_python and not is_built_in)):
             yield name
 
 

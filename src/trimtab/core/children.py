@@ -41,7 +41,7 @@ class Channel:
         deliver: Callable[[Any], None] | None = None,
         codec: ModuleType = pickle,
     ) -> None:
-        self._sink, self._codec = sink, codec
+        self.sink, self._codec = sink, codec
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._deliver = deliver or self._inbox.put
         # Read in a thread, the only portable way to wait on a pipe with a timeout.
@@ -50,8 +50,8 @@ class Channel:
 
     def send(self, message: Any) -> None:
         with contextlib.suppress(OSError):  # If the other side has died, `receive` reports it.
-            self._codec.dump(message, self._sink)
-            self._sink.flush()
+            self._codec.dump(message, self.sink)
+            self.sink.flush()
 
     def receive(self, timeout: float | None = None) -> Any:
         """Return the next message, or `Closed`. Raise `queue.Empty` after the timeout."""
@@ -62,10 +62,6 @@ class Channel:
         while not self._inbox.empty():
             otherwise = self._inbox.get()
         return otherwise
-
-    def hang_up(self) -> None:
-        with contextlib.suppress(OSError):
-            self._sink.close()
 
     def _listen(self, source: IO[bytes]) -> None:
         with source, contextlib.suppress(EOFError, OSError, ValueError, pickle.UnpicklingError):
@@ -107,7 +103,8 @@ class Piped:
         if self.process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 family = psutil.Process(self.process.pid).children(recursive=True)
-        self.channel.hang_up()
+        with contextlib.suppress(OSError):
+            self.channel.sink.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(patience)
         for member in family:

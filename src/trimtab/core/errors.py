@@ -29,10 +29,8 @@ class NotFinite(RunError):
 class EpisodeFailure(SimulatorError):
     """Some simulators raised or gave a NaN. The others finished the step, and all can be reset."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-        self.causes: dict[int, TrimtabError] = {}
-        """The error of each simulator that failed, by its index."""
+    causes: dict[int, TrimtabError]
+    """The error of each simulator that failed, by its index."""
 
     @classmethod
     def of(cls, causes: dict[int, TrimtabError]) -> "EpisodeFailure":

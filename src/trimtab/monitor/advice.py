@@ -17,6 +17,8 @@ from trimtab.spaces.interface import Interface
 from trimtab.spaces.signals import Signal
 
 MOST_FEATURES = 5
+Numbers = list[tuple[str, float]]
+"""The name and origin of each number of an observation."""
 
 
 class Advisor:
@@ -25,7 +27,7 @@ class Advisor:
         self._range = settings.get("critic.atoms") and settings["critic.value_range"]
         self._reward_scale = settings["reward_scale"]
         self._is_offline = settings.get("offline")
-        self._said: set[str | int] = set()
+        self._said: set[str] = set()
         # PPO scales rewards itself.
         is_scaled = settings["standardize_rewards"] or agent.learner.on_policy
         self.wants_rows = not (is_scaled or self._is_offline)
@@ -81,10 +83,8 @@ class Advisor:
         self._said |= fresh.keys()
         return list(fresh.values())
 
-    def _each(
-        self, state: AgentState
-    ) -> Iterator[tuple[ActorLearner, AgentState, list[tuple[str, float]]]]:
-        """Yield each learner, its state, and the name and origin of each number it observes."""
+    def _each(self, state: AgentState) -> Iterator[tuple[ActorLearner, AgentState, Numbers]]:
+        """Yield each learner, its state, and the numbers that it observes."""
         if not isinstance(self._agent, Team):
             yield self._agent, state, _numbers(self._interface, "")
             return
@@ -95,7 +95,7 @@ class Advisor:
             yield agent, part, [n for m in members for n in _numbers(m.interface, f" of {m.name}")]
 
 
-def _numbers(interface: Interface, owner: str) -> list[tuple[str, float]]:
+def _numbers(interface: Interface, owner: str) -> Numbers:
     return [
         (f"{field.name}[{index}]{owner}", field.origin[index] if field.origin else 0.0)
         for field in interface.fields
@@ -104,7 +104,7 @@ def _numbers(interface: Interface, owner: str) -> list[tuple[str, float]]:
     ] * interface.stack
 
 
-def _outliers(state: AgentState, numbers: list[tuple[str, float]]) -> Iterator[tuple[str, str]]:
+def _outliers(state: AgentState, numbers: Numbers) -> Iterator[tuple[str, str]]:
     if not state.moments:
         return
     mean, scale, far, share = (np.array(each, float) for each in state.moments[-4:])

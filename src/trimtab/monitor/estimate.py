@@ -34,10 +34,8 @@ class Estimate(NamedTuple):
         if self.estimated_return is None:
             text = f"no estimate, as {self.why_no_estimate}. The held-out logs return {logged}"
         else:
-            estimated = figure(self.estimated_return)
-            text = (
-                f"on held-out logs, an estimated return of {estimated} against the logged {logged}"
-            )
+            text = f"on held-out logs, an estimated return of {figure(self.estimated_return)}"
+            text += f" against the logged {logged}"
         return f"{text}; actions stray from the logged ones by {self.stray:.1%} of their range"
 
 
@@ -70,10 +68,8 @@ class Estimator:
             if not doubt:
                 gains = self._value(state, stacked, own) - self._value(state, stacked, logged)
                 gain += float(gains.sum())
-        distances, estimated = (
-            np.concatenate(parts, dtype=float),
-            self._logged + gain / self._episodes,
-        )
+        distances = np.concatenate(parts, dtype=float)
+        estimated = self._logged + gain / self._episodes
         can_move = interface.bounds.box.arrays[3] > 0
         # The actor may have fitted a controller that was too intricate for the fits before the run.
         if not doubt and (np.median(distances, 0) < LEAST_NOISE)[can_move].any():

@@ -62,10 +62,7 @@ class Evaluation:
     @property
     def agent_means(self) -> dict[str | int, float]:
         names = dict.fromkeys(name for episode in self.agents for name in episode)
-        return {
-            name: fmean(episode[name] for episode in self.agents if name in episode)
-            for name in names
-        }
+        return {name: fmean(each[name] for each in self.agents if name in each) for name in names}
 
     @property
     def std(self) -> float:

@@ -101,9 +101,7 @@ class Bar(Lines):
 
     def say(self, text: str) -> None:
         with _unless_gone():
-            self._bar.console.print(
-                text, markup=False, highlight=False, emoji=False, soft_wrap=True
-            )
+            self._bar.console.out(text, highlight=False)
 
     def close(self) -> None:
         with _unless_gone():

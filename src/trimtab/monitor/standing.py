@@ -113,8 +113,5 @@ class Standing(NamedTuple):
 def ranked(items: Iterable[T], standing: Callable[[T], Standing]) -> list[T]:
     """Sort the items by their standings, best first."""
 
-    def order(one: tuple[Standing, T], other: tuple[Standing, T]) -> int:
-        return other[0].outranks(one[0]) - one[0].outranks(other[0])
-
-    pairs = sorted(((standing(item), item) for item in items), key=cmp_to_key(order))
-    return [item for _, item in pairs]
+    by_rank = cmp_to_key(lambda one, other: other.outranks(one) - one.outranks(other))
+    return sorted(items, key=lambda item: by_rank(standing(item)))

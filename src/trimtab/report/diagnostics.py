@@ -48,18 +48,16 @@ def from_checkpoint(
         yield Plot("values", title, f"No episodes could be played: {cause}")
     if fresh:
         yield _values(fresh, title)
-    stored = replay_states(folder, interface)
-    states, source = stored, "in replay"
-    if stored is None and fresh:
+    states, source = replay_states(folder, interface), "in replay"
+    if states is None and fresh:
         states, source = fresh.states, f"of {EPISODES} fresh episodes, as no replay is kept"
     if fresh:
-        yield _saturation(policy, _in_box(policy, fresh.actions), f"in {EPISODES} fresh episodes")
+        yield _saturation(policy, fresh.actions, f"in {EPISODES} fresh episodes")
     elif states is not None and not interface.layout.pictures:
-        yield _saturation(
-            policy, _in_box(policy, _unit_actions(policy, states)), "on the states in replay"
-        )
+        yield _saturation(policy, _unit_actions(policy, states), "on the states in replay")
     if states is not None and names:
-        newest = states[:, -interface.layout.numbers :] + _origins(interface)
+        numbers = interface.layout.numbers
+        newest = states[:, -numbers:] + interface.origins[:numbers]
         yield _states(newest[:, : len(names)], names, source)
         if not (interface.layout.pictures or interface.added):
             yield _map(policy, states, names, dimensions or range(min(len(names), 2)))
@@ -83,16 +81,11 @@ def _action_name(policy: Policy, index: int) -> str:
     return shortened(names[index], 28) if index < len(names) else f"action[{index}]"
 
 
-def _origins(interface: Interface) -> np.ndarray:
-    return interface.origins[: interface.layout.numbers]
-
-
 def _unit_actions(policy: Policy, states: np.ndarray) -> np.ndarray:
     """Return the network's outputs [N, A], which for Wolpertinger are the actor's points."""
     if policy.interface.mask:
         return policy.unit_actions(states.astype(np.float32)).clip(-1, 1)
-    actions: np.ndarray = forward(policy.layers, policy.weights, states.astype(np.float32))
-    return actions.clip(-1, 1)
+    return forward(policy.layers, policy.weights, states.astype(np.float32)).clip(-1, 1)
 
 
 def _in_box(policy: Policy, actions: np.ndarray) -> np.ndarray:
@@ -120,8 +113,8 @@ def _values(fresh: Rollouts, title: str) -> Plot:
 
 
 def _saturation(policy: Policy, actions: np.ndarray, source: str) -> Plot:
+    actions, bounds = _in_box(policy, actions), policy.interface.bounds
     figure, each = panels(min(actions.shape[1], MOST_PANELS), across=3, height=2.1)
-    bounds = policy.interface.bounds
     for index, axes in enumerate(each):
         axes.set(title=_action_name(policy, index), yticks=[])
         if isinstance(bounds, Mixed) and bounds.is_discrete[index]:
@@ -153,8 +146,7 @@ def _map(policy: Policy, states: np.ndarray, names: list[str], dimensions: Seque
     grid = np.tile(np.median(states, 0), (MAP_SIDE ** len(lines), 1))
     for dimension, values in zip(dimensions, np.meshgrid(*lines), strict=True):
         grid[:, dimension :: len(names)] = values.reshape(-1, 1)
-    origins = _origins(policy.interface)
-    lines = [line + origins[n] for line, n in zip(lines, dimensions, strict=True)]
+    lines = [line + policy.interface.origins[n] for line, n in zip(lines, dimensions, strict=True)]
     box = policy.interface.bounds.box
     actions = box.decode(_in_box(policy, _unit_actions(policy, grid))).reshape(len(grid), -1)
     across, height = (3, 2.4) if box.size > 2 else (2, 3)

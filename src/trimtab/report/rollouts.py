@@ -57,22 +57,20 @@ def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
         config, interface = opened.config, opened.probe.description.interface
         policy.interface.require_same_spaces(interface.public, "The policy", "the environment")
         use_compilation_cache()
-        spec = interface.spec(config.run.envs)
-        value = Valuer(*build_learner(config, spec, interface))
-        learner = value.learner
+        value = Valuer(*build_learner(config, interface.spec(config.run.envs), interface))
         saved = fill(value.blank(), Checkpoint(folder / "checkpoint").load()[0], "agent/")
         episodes = [_recorded(policy, opened.probe, number) for number in range(EPISODES)]
 
-    predicted, real = [], []
-    for frames, actions, rewards, terminated in episodes:
+    predicted, real, discount = [], [], value.learner.discount
+    for episode in episodes:
+        frames, actions, rewards, terminated = episode
         steps = np.linspace(0, len(rewards) - 1, POINTS_EACH).astype(int)
-        history = np.maximum(steps[:, None] + np.arange(1 - interface.stack, 1), 0)
-        stacks = frames[history].reshape(len(steps), -1)
+        stacks = frames[episode.history(interface)[steps]].reshape(len(steps), -1)
         values = value(saved, stacks, actions[steps])
         # Past a time limit only the critic knows the value, so steps that rest on it are left out.
-        beyond = (not terminated) * learner.discount ** (len(rewards) - 1.0 - steps)
+        beyond = (not terminated) * discount ** (len(rewards) - 1.0 - steps)
         earned = np.append(rewards[:-1], rewards[-1] if terminated else values[-1])
-        powers = learner.discount ** np.arange(len(earned))
+        powers = discount ** np.arange(len(earned))
         sums = np.array([earned[t:] @ powers[: len(earned) - t] for t in steps])
         predicted.append(values[beyond < 0.5])
         real.append(sums[beyond < 0.5])

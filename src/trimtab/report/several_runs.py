@@ -72,13 +72,12 @@ def _score_row(group: RunGroup) -> list[str]:
 
 
 def _scores(groups: Sequence[RunGroup], task: str) -> PageTable:
-    rows = [_score_row(group) for group in groups]
     caption = (
         f"From the last evaluation of each seed that ended. The 95% intervals need "
         f"{statistics.FEWEST_SEEDS} seeds. Groups with fewer breaches and failures come first."
     )
     header = ["group", "seeds counted", "interquartile mean", "each seed", "steps", "faults"]
-    return PageTable(f"Final returns on {task}", caption, header, rows)
+    return PageTable(f"Final returns on {task}", caption, header, list(map(_score_row, groups)))
 
 
 def _curves(groups: Sequence[RunGroup], task: str, number: int) -> Plot:
@@ -143,12 +142,11 @@ def _improvement(groups: Sequence[RunGroup], task: str) -> PageTable:
         interval = statistics.improvement_interval(*pair)
         return "" if ours is theirs else _shown(chance, interval, ".2f")
 
-    numbers = range(1, len(groups) + 1)
     rows = [
         [f"{n}. {ours.label}", *(cell(ours, theirs) for theirs in groups)]
-        for n, ours in zip(numbers, groups, strict=True)
+        for n, ours in enumerate(groups, 1)
     ]
     caption = f"That a seed of the row beats one of the column, among the best {MOST_COMPARED}."
     caption += f" The 95% intervals need {statistics.FEWEST_RESAMPLED} seeds on each side."
-    header = ["", *map(str, numbers)]
+    header = ["", *range(1, len(groups) + 1)]
     return PageTable(f"Probability of improvement on {task}", caption, header, rows)

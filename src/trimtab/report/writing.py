@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
-import numpy as np
 
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.files import write_atomically
-from trimtab.monitor.standing import Standing
 from trimtab.policy.file import LATEST, stored_interface
 from trimtab.report import control, diagnostics, figure_files, one_run, page, several_runs
 from trimtab.report.drawing import STYLE, Plot
@@ -109,11 +107,15 @@ def _as_controller(folder: Path, log: RunLog, options: ReportOptions) -> Iterato
 def _summary(log: RunLog) -> PageTable:
     settings, record = log.settings, log.record
     steps, scores = log.series("step")[1], log.series("eval_return")[1]
+    last = []
+    if log.standing:
+        means = [] if log.standing.failure_rate else scores[-1:]
+        last = [*(f"{mean:,.5g}" for mean in means), log.standing.flaws]
     rows = {
         "job": f"{settings['algorithm']} ({settings['preset']}) on {settings.get('env')}",
         "status": f"{log.status} at step {int(steps[-1]) if len(steps) else 0:,}",
         "cause": record.get("error"),
-        "last evaluation": log.standing and _last_evaluation(log.standing, scores),
+        "last evaluation": ", and ".join(filter(None, last)),
         "verdict": (record.get("verdict") or {}).get("text"),
         **{
             name.replace("_", " "): f"{x:,.5g}" if isinstance(x, float | int) else x
@@ -125,11 +127,6 @@ def _summary(log: RunLog) -> PageTable:
     }
     shown = [(name, value) for name, value in rows.items() if value or name == "git.clean"]
     return PageTable("Summary", "", (), shown)
-
-
-def _last_evaluation(standing: Standing, returns: np.ndarray) -> str:
-    means = [] if standing.failure_rate else [f"{mean:,.5g}" for mean in returns[-1:]]
-    return ", and ".join(filter(None, [*means, standing.flaws]))
 
 
 def _require_replaceable(path: Path) -> None:

@@ -135,8 +135,7 @@ class RunFolder:
                 entry.rmdir() if entry.is_dir() else entry.unlink()
 
     def config(self) -> dict[str, Any]:
-        config = self.stored_config()
-        if config is None:
+        if (config := self.stored_config()) is None:
             raise UsageError(f"There is no run in {self.path}.")
         return config
 

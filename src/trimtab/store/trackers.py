@@ -6,6 +6,7 @@ checkpoint again, sends none twice, and a tracker that was off catches up.
 
 import json
 import os
+import re
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -139,6 +140,7 @@ class WeightsAndBiases(Tracker):
 
 
 _SQLITE = "sqlite:///"
+_UNFIT = re.compile(r"[^\w\-. ]")  # For the name of a metric in MLflow.
 
 
 class MLflow(Tracker):
@@ -171,7 +173,7 @@ class MLflow(Tracker):
 
     def log(self, rows: list[dict[str, float]]) -> None:
         for row in rows:
-            named = {_for_mlflow(name): value for name, value in row.items() if name != "step"}
+            named = {_UNFIT.sub("_", name): value for name, value in row.items() if name != "step"}
             self._mlflow.log_metrics(named, int(row["step"]))
 
     def log_histograms(self, step: int, histograms: dict[str, Histogram]) -> None:
@@ -219,7 +221,3 @@ class Mirror:
     def _remember(self) -> None:
         mark = {"id": self.tracker.id, "store": self.tracker.store, "step": self._step}
         write_atomically(self._mark, json.dumps(mark).encode())
-
-
-def _for_mlflow(name: str) -> str:
-    return "".join(c if c.isalnum() or c in "_-. " else "_" for c in name)

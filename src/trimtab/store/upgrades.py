@@ -79,21 +79,14 @@ def earlier_defaults(
     return earlier
 
 
-def without_later_rules(version: int, implied: dict[str, Any]) -> dict[str, Any]:
-    """Drop the implied values that a sweep of this format did not have."""
-    return {name: value for name, value in implied.items() if version >= 2 or name != "eval_every"}
-
-
 def _bin_moments(arrays: Arrays, header: dict[str, Any]) -> Arrays:
     """Upgrade format 1, which kept a plain mean and variance for an agent or for each group."""
     upgraded = dict(arrays)
     for name in arrays:
         if match := re.fullmatch(r"(agent/moments/(?:\d+/)?)blocks", name):
-            old = {
-                k: upgraded.pop(match[1] + k) for k in ("blocks", "origin", "offset", "variance")
-            }
-            mean = old["origin"] + old["offset"]
-            new = ObservationStatistics.of_moments(int(old["blocks"]), mean, old["variance"])
+            old = "blocks", "origin", "offset", "variance"
+            blocks, origin, offset, variance = (upgraded.pop(match[1] + field) for field in old)
+            new = ObservationStatistics.of_moments(int(blocks), origin + offset, variance)
             upgraded |= {match[1] + field: array for field, array in new._asdict().items()}
     return upgraded
 
@@ -106,9 +99,8 @@ def _add_stages(arrays: Arrays, header: dict[str, Any]) -> Arrays:
         arrays["loop/stages/frames"] = arrays["loop/observation"]
     elif "loop/seen" in arrays:  # An Agent keeps the stack from before the newest frame.
         started, seen = arrays["loop/counts"][2:] > 0, arrays["loop/seen"]
-        arrays["loop/stages/frames"] = np.roll(seen, len(seen) // header["interface"]["stack"])[
-            None
-        ]
+        frame_size = len(seen) // header["interface"]["stack"]
+        arrays["loop/stages/frames"] = np.roll(seen, frame_size)[None]
     else:  # The host loop replays its episodes, and compares the readings of some.
         if header.get("interface", {}).get("control"):
             interface = read_interface(header["interface"])

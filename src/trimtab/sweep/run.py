@@ -29,7 +29,7 @@ from trimtab.store.secrets import masked
 from trimtab.sweep.cluster import Cluster
 from trimtab.sweep.dispatch import Dispatcher, LocalRunner
 from trimtab.sweep.plan import Point, SweepPlan, label
-from trimtab.sweep.trials import Trial, run_grid, run_search, run_trials
+from trimtab.sweep.trials import Trial, run_search, run_trials
 
 REPORT = "report.html"
 
@@ -72,7 +72,11 @@ def run_sweep(
         display.expect(count * len(plan.seeds) + tasks * len(plan.fresh_seeds))
         display.say(f"Configs: {count:,}. Seeds for each: {len(plan.seeds)}.")
         try:
-            trials = (run_search if plan.search else run_grid)(plan, dispatcher, folder, announce)
+            if plan.search:
+                trials = run_search(plan, dispatcher, folder, announce)
+            else:
+                trials = [Trial(plan.label(point), point, "complete") for point in plan.points]
+                run_trials(trials, plan.seeds, dispatcher, folder / "runs", announce)
             winners = _confirm(plan, dispatcher, folder, trials)
         except Interrupted:
             said.say("Stopping. Repeat the command to continue.")

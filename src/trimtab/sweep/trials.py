@@ -66,14 +66,6 @@ def run_trials(
         announce(trial)
 
 
-def run_grid(
-    plan: SweepPlan, dispatcher: Dispatcher, folder: Path, announce: Announce
-) -> list[Trial]:
-    trials = [Trial(plan.label(point), point, "complete") for point in plan.points]
-    run_trials(trials, plan.seeds, dispatcher, folder / "runs", announce)
-    return trials
-
-
 def run_search(
     plan: SweepPlan, dispatcher: Dispatcher, folder: Path, announce: Announce
 ) -> list[Trial]:

@@ -75,11 +75,8 @@ class Flags:
             values = np.nan_to_num(table.numbers_if_any(column)[order])
             is_set = values == 1
             is_alone = column == success and not (is_set[1:] & is_set[:-1]).any()
-            if (
-                is_set.any()
-                and not values[~is_set].any()
-                and (is_alone or not is_set[goes_on].any())
-            ):
+            is_flag = is_set.any() and not values[~is_set].any()
+            if is_flag and (is_alone or not is_set[goes_on].any()):
                 name = table.name(column)
                 raise UsageError(
                     f"In {table.path}, {name} seems to flag an episode's end. {_WAY_OUT} "

@@ -68,9 +68,8 @@ def _recording(episode: Any, interface: Interface) -> Recording:
     try:
         actions = interface.bounds.flat(episode.actions, (steps,))
     except (TypeError, ValueError, LookupError):
-        raise UsageError(
-            f"actions do not have {math.prod(interface.bounds.shape)} numbers"
-        ) from None
+        count = math.prod(interface.bounds.shape)
+        raise UsageError(f"actions do not have {count} numbers") from None
     for step, index in np.argwhere(~interface.bounds.allows(actions)):
         raise UsageError(f"action[{index}] of step {step} is {actions[step, index]}, out of bounds")
     for step in np.flatnonzero(~np.isfinite(episode.rewards)):

@@ -54,16 +54,14 @@ class Recording(NamedTuple):
         return self._replace(frames=interface.without_features(self.frames), actions=applied)
 
     def part(self, start: int, stop: int) -> "Recording":
-        steps, ends = slice(start, stop), self.terminated and stop == len(self.rewards)
-        return Recording(
-            self.frames[start : stop + 1], self.actions[steps], self.rewards[steps], ends
-        )
+        steps, frames = slice(start, stop), self.frames[start : stop + 1]
+        ends = self.terminated and stop == len(self.rewards)
+        return Recording(frames, self.actions[steps], self.rewards[steps], ends)
 
     def history(self, interface: Interface) -> np.ndarray:
         """Return the frames' numbers [T + 1, stack] that each observation is stacked from."""
-        return np.maximum(
-            np.arange(len(self.frames))[:, None] + np.arange(1 - interface.stack, 1), 0
-        )
+        newest = np.arange(len(self.frames))[:, None]
+        return np.maximum(newest + np.arange(1 - interface.stack, 1), 0)
 
     def rows(self, interface: Interface, info: int = 0) -> Transition:
         """Return the episode as rows of replay, with NaN for each of `info` numbers."""
@@ -91,9 +89,8 @@ def are_same(first: Sequence[Recording], second: Sequence[Recording]) -> bool:
     if ends[0] != ends[1]:
         return False
     for name in "frames", "actions", "rewards":
-        ours, theirs = (
-            np.concatenate([getattr(x, name) for x in side]) for side in (first, second)
-        )
+        ours = np.concatenate([getattr(each, name) for each in first])
+        theirs = np.concatenate([getattr(each, name) for each in second])
         if not np.allclose(ours, theirs, 1e-6, 1e-6 * theirs.std(0)):
             return False
     return True

@@ -62,7 +62,7 @@ def find_timeline(
         clocks = clocks or [column for column in others if _counts_evenly(table, column)]
     for column in clocks:
         is_told = time_column != AUTO or column in table.matching(f"{_TIME}|{_RARER}|{_STEP}")
-        if is_told or _holds_times(table, column) or _has_time_unit(table, column):
+        if is_told or _holds_times(table, column) or clock.unit_of(table, column):
             return _by_clock(table, column, labels, notes)
         if timeline := _by_doubtful_clock(table, column, labels, notes):
             return timeline
@@ -81,26 +81,17 @@ def _named_like_clocks(table: Table, used: Collection[int]) -> list[int]:
     """Return the columns whose names suggest a time, the likeliest first."""
     readable = set(table.readable(used))
     # A spreadsheet's dates may all end in 00:00, beside a column for the time of day.
-    stamps = [
-        n
-        for n in table.matching(_DATE)
-        if n in readable
-        and _shows(table, n, r"\d:\d\d")
-        and 2 * table.cells(n).n_unique() > len(table)
-    ]
+    dates = [n for n in table.matching(_DATE) if n in readable and _shows(table, n, r"\d:\d\d")]
+    stamps = [n for n in dates if 2 * table.cells(n).n_unique() > len(table)]
     maybe = [n for n in table.matching(_MAYBE) if n in readable and not _has_other_unit(table, n)]
-    timed = [n for n in maybe if not table.name(n).startswith("T") or _has_time_unit(table, n)]
+    timed = [n for n in maybe if not table.name(n).startswith("T") or clock.unit_of(table, n)]
     found = [*stamps, *table.matching(_TIME), *table.matching(_RARER, used), *timed]
     return list(dict.fromkeys([*found, *table.matching(_STEP), *maybe]))
 
 
-def _has_time_unit(table: Table, column: int) -> bool:
-    return clock.unit_of(table, column) is not None
-
-
 def _has_other_unit(table: Table, column: int) -> bool:
     has_unit = name_and_unit(table.name_with_unit(column))[1]
-    return bool(has_unit) and not (_has_time_unit(table, column) or _holds_times(table, column))
+    return bool(has_unit) and not (clock.unit_of(table, column) or _holds_times(table, column))
 
 
 def _shows(table: Table, column: int, pattern: str) -> bool:

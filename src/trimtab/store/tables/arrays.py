@@ -88,16 +88,14 @@ def _columns(name: str, array: np.ndarray) -> list[Column]:
 
 
 def _sheet(columns: list[Column], rows: int) -> Sheet:
-    cells, unread = {}, {}
+    cells, unread, blank = {}, {}, pl.repeat(None, rows, dtype=pl.Float32, eager=True)
     for place, column in enumerate(columns):
         if isinstance(column, Unread):
             unread[place] = column.reason
         elif len(column) != rows:
             unread[place] = f"has {len(column):,} rows, and the other arrays {rows:,}"
         is_blank = place in unread or getattr(column, "dtype", None) == pl.Null
-        cells[str(place)] = (
-            pl.repeat(None, rows, dtype=pl.Float32, eager=True) if is_blank else column
-        )
+        cells[str(place)] = blank if is_blank else column
     texts = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String).str.strip_chars()
     table = pl.DataFrame(cells).with_columns(texts.fill_null(""))
     return Sheet([column.name for column in columns], table, unread=unread)

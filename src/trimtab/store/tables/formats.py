@@ -62,9 +62,8 @@ def _as_utf8(path: Path) -> bytes:
 def _from_workbook(path: Path, hints: Hints) -> Sheet:
     with path.open("rb") as file:
         book = python_calamine.CalamineWorkbook.from_filelike(file)
-    sheets = {
-        n: book.get_sheet_by_name(n).to_python(skip_empty_area=False) for n in book.sheet_names
-    }
+    opened = map(book.get_sheet_by_name, book.sheet_names)
+    sheets = {each.name: each.to_python(skip_empty_area=False) for each in opened}
     tables = {
         name: rows
         for name, rows in sheets.items()

@@ -106,9 +106,8 @@ def _split(line: str, separator: str) -> list[str]:
     line = _BLANKS.sub(" ", line).strip() if separator == " " else line
     if '"' not in line:
         return [cell.strip() for cell in line.split(separator)]
-    reader = csv.reader(
-        [line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True
-    )
+    line = line[: csv.field_size_limit()]
+    reader = csv.reader([line], delimiter=separator, skipinitialspace=True)
     return [cell.strip() for cell in next(reader)]
 
 

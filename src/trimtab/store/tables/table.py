@@ -1,7 +1,7 @@
 """Gives the columns of a user's table by name, as numbers or as text."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import SupportsIndex
@@ -27,6 +27,12 @@ class Table:
         self.header = sheet.header
         self.width = sheet.cells.width
         self._numbers: dict[int, np.ndarray] = {}
+        self._spellings: dict[Callable[[str], str], dict[str, list[int]]] = {}
+        """The columns by their names, in ever looser spellings."""
+        for spell in str.strip, names.plain, names.without_unit:
+            titles = self._spellings[spell] = {}
+            for place, title in enumerate(self.header):
+                titles.setdefault(spell(title), []).append(place)
 
     def __len__(self) -> int:
         return len(self._sheet.cells)
@@ -35,7 +41,7 @@ class Table:
         """Return the column with the first name that matches. A number is a position from 1."""
         if wanted[0].isdecimal() and not any(map(str.isdecimal, self.header)):
             return int(wanted[0]) - 1 if 0 < int(wanted[0]) <= self.width else None
-        for spell, titles in self._spellings:
+        for spell, titles in self._spellings.items():
             for name in wanted:
                 key = name.strip() if spell is str.strip else names.plain(name)
                 if len(found := titles.get(key, [])) > 1:
@@ -142,13 +148,3 @@ class Table:
         lines = self._sheet.lines
         place = f"row {row} (from 0)" if lines is None else f"line {lines[row]}"
         return UsageError(f"{self.path}, {place}: {problem}.")
-
-    @cached_property
-    def _spellings(self) -> list[tuple[object, dict[str, list[int]]]]:
-        found: list[tuple[object, dict[str, list[int]]]] = []
-        for spell in str.strip, names.plain, names.without_unit:
-            titles: dict[str, list[int]] = {}
-            found.append((spell, titles))
-            for place, title in enumerate(self.header):
-                titles.setdefault(spell(title), []).append(place)
-        return found
