@@ -151,7 +151,6 @@ def parse(parser: Parser, schema: Schema, words: Sequence[str]) -> tuple[Any, di
 
 
 def _respelled(word: str) -> str:
-    """Turn a flag such as --batch_size into --batch-size."""
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word
 

@@ -173,7 +173,6 @@ def algorithm_in(settings: Mapping[str, Any], folder: Path) -> Reference:
 
 
 def _split(settings: Mapping[str, Any], folder: Path) -> tuple[Reference, Any, dict[str, Any]]:
-    """Separate the algorithm and the output folder from the other settings."""
     out = {plain_name(key): value for key, value in settings.items()}.get("out")
     rest = {k: v for k, v in settings.items() if plain_name(k) not in ("algorithm", "out")}
     return algorithm_in(settings, folder), out, rest

@@ -125,7 +125,6 @@ class Schema:
         return {name: entry.default for name, entry in self.entries.items()}
 
     def entry(self, name: str) -> Entry:
-        """Look up a setting or a shorthand."""
         if name not in self.names:
             raise self.unknown(name)
         return self.entries[self.shorthands.get(name, [name])[0]]

@@ -103,7 +103,6 @@ class Evaluation:
 
     @property
     def endings(self) -> str:
-        """A sentence on how long the episodes last, and how they end."""
         failed, capped, terminated = sum(self.failures), sum(self.capped), sum(self.terminated)
         counts = {
             "terminated": terminated,

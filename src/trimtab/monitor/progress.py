@@ -80,8 +80,6 @@ class Lines(Display):
 
 
 class Bar(Lines):
-    """Shows a progress bar in a terminal."""
-
     seconds_apart = 0.2
 
     def __init__(self) -> None:

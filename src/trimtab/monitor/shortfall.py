@@ -33,7 +33,6 @@ def last_standing(folder: Path) -> Standing | None:
 
 
 def shortfall(folder: Path) -> str | None:
-    """Return a warning if the last evaluation was far below the best."""
     rows, found, last = _evaluations(folder), best_standing(folder), last_standing(folder)
     if not (found and last) or rows[-1]["step"] == found[1] or not found[0].outranks(last):
         return None

@@ -55,7 +55,6 @@ class Standing(NamedTuple):
 
     @classmethod
     def mean(cls, seeds: Sequence["Standing"]) -> "Standing":
-        """Combine the standings of several seeds."""
         whole = [fmean(column) for column in list(zip(*seeds, strict=True))[:4]]
         if not (bad := [seed for seed in seeds if seed.ends_badly]):
             return cls._make([*whole, *cls(0)[4:]])

@@ -152,8 +152,6 @@ class Advantage:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The comparison of a policy with its rivals on the same episodes."""
-
     policy: Evaluation
     rivals: Mapping[str, Evaluation]
     """The rivals' episodes, by their keys in `RIVALS`."""

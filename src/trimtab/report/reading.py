@@ -24,8 +24,6 @@ MOST_IN_A_LEGEND = 3
 
 @dataclass(frozen=True)
 class RunLog:
-    """The settings, record and metrics of one seed's run."""
-
     path: Path
     settings: dict[str, Any]
     record: dict[str, Any]

@@ -99,7 +99,6 @@ class SweepPlan:
 
     @property
     def points(self) -> list[Point]:
-        """List the points of the grid."""
         combinations = itertools.product(*self.grid.values())
         return [dict(zip(self.grid, values, strict=True)) for values in combinations]
 

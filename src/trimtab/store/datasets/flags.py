@@ -19,8 +19,6 @@ _WAY_OUT = (
 
 
 class Flags:
-    """The columns that mark an episode's end."""
-
     def __init__(self, table: Table, named: str | None) -> None:
         self._table, self._is_settled = table, named != AUTO
         self._truncated = table.find([*_TRUNCATED, "next.truncated"])

@@ -51,7 +51,6 @@ class Table:
         return None
 
     def require(self, wanted: Sequence[str], setting: str, other_way: str = "") -> int:
-        """Return the column that `find` gives, or raise an error that names the setting."""
         if (column := self.find(wanted)) is not None:
             return column
         setting = self._hints.group + setting
