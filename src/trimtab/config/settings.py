@@ -15,6 +15,9 @@ from trimtab.store.trackers import TRACKERS
 CRITIC_STEPS = 3_000
 """Steps that fresh critics get to themselves, as they would lead a trained actor astray."""
 
+_BUDGET: dict[str, Any] = {"least": 1, "most": 10**13, "adjustable": True, "counts_steps": True}
+_EPISODE_COUNT: dict[str, Any] = {"least": 1, "most": 100_000, "adjustable": True}
+
 
 @dataclass(frozen=True)
 class RunSettings:
@@ -27,26 +30,14 @@ class RunSettings:
         needs=Needs.NOTHING,
     )
     steps: int | None = setting(
-        100_000,
-        "Transitions to train for.",
-        least=1,
-        most=10**13,
-        adjustable=True,
-        common=True,
-        needs=Needs.NOTHING,
-        counts_steps=True,
+        100_000, "Transitions to train for.", common=True, needs=Needs.NOTHING, **_BUDGET
     )
-    episodes: int | None = setting(
-        None, "Episodes to train for.", least=1, most=10**13, adjustable=True, counts_steps=True
-    )
+    episodes: int | None = setting(None, "Episodes to train for.", **_BUDGET)
     horizon: int | None = setting(
         None,
         "Transitions that schedules span; at first, the budget.",
-        least=1,
-        most=10**13,
-        adjustable=True,
         needs=Needs.NOTHING,
-        counts_steps=True,
+        **_BUDGET,
     )
     seed: int = setting(
         0,
@@ -91,9 +82,7 @@ class RunSettings:
         common=True,
         is_bookkeeping=True,
     )
-    eval_episodes: int = setting(
-        10, "Episodes in an evaluation.", least=1, most=100_000, adjustable=True
-    )
+    eval_episodes: int = setting(10, "Episodes in an evaluation.", **_EPISODE_COUNT)
     eval_env: Reference | None = setting(
         None, "Another environment to evaluate on.", defines_task=True
     )
@@ -110,15 +99,9 @@ class RunSettings:
         common=True,
     )
     solve_window: int = setting(
-        10,
-        "Training episodes whose mean calls for a confirmation.",
-        least=1,
-        most=100_000,
-        adjustable=True,
+        10, "Training episodes whose mean calls for a confirmation.", **_EPISODE_COUNT
     )
-    solve_episodes: int = setting(
-        20, "Fresh episodes that must confirm it.", least=1, most=100_000, adjustable=True
-    )
+    solve_episodes: int = setting(20, "Fresh episodes that must confirm it.", **_EPISODE_COUNT)
     log_every: int = setting(
         1_000, "Transitions between rows of metrics.", least=1, is_bookkeeping=True
     )
