@@ -9,12 +9,11 @@ import os
 import re
 import time
 import uuid
-from abc import ABC, abstractmethod
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import unquote
 
 import filelock
@@ -51,25 +50,21 @@ class Subject:
         return dotted({k: record[k] for k in ("versions", "device", "git") if record.get(k)})
 
 
-class Tracker(ABC):
+class Tracker(Protocol):
     module: str
     id: str
     """The run's id in the tracking service."""
     store: str | None = None
     """The tracker's local database file, if that is outside the run folder."""
-    is_prompt = True
+    is_prompt: bool = True
     """Whether a row is stored once `log` returns. Otherwise it is stored only after `close`."""
 
-    @abstractmethod
     def __init__(self, subject: Subject, mark: dict[str, Any]) -> None: ...
 
-    @abstractmethod
     def log(self, rows: list[dict[str, float]]) -> None: ...
 
-    @abstractmethod
     def log_histograms(self, step: int, histograms: dict[str, Histogram]) -> None: ...
 
-    @abstractmethod
     def close(self, status: str) -> None: ...
 
 
