@@ -112,5 +112,7 @@ class Standing(NamedTuple):
 def ranked(items: Iterable[T], standing: Callable[[T], Standing]) -> list[T]:
     """Sort the items by their standings, best first."""
 
-    by_rank = cmp_to_key(lambda one, other: other.outranks(one) - one.outranks(other))
-    return sorted(items, key=lambda item: by_rank(standing(item)))
+    def order(one: Standing, other: Standing) -> int:
+        return other.outranks(one) - one.outranks(other)
+
+    return sorted(items, key=lambda item: cmp_to_key(order)(standing(item)))

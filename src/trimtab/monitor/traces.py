@@ -114,9 +114,9 @@ def figure_rows(traces: Mapping[str, Sequence[Trace]]) -> list[list[str]]:
     return [[name, *cells] for name, cells in rows.items()]
 
 
-def step_rows(traces: Mapping[str, Sequence[Trace]]) -> Iterator[list[object]]:
+def step_rows(traces: Mapping[str, Sequence[Trace]]) -> Iterator[Sequence[object]]:
     """Yield a header, and then a row for each step of each named controller."""
-    header: list[object] = []
+    header: list[str] = []
     for controller, episodes in traces.items():
         for number, trace in enumerate(episodes):
             ends = trace.terminated & (trace.steps == trace.steps[-1])

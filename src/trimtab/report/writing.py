@@ -109,8 +109,8 @@ def _summary(log: RunLog) -> PageTable:
     steps, scores = log.series("step")[1], log.series("eval_return")[1]
     last = []
     if log.standing:
-        means = [] if log.standing.failure_rate else scores[-1:]
-        last = [*(f"{mean:,.5g}" for mean in means), log.standing.flaws]
+        means = [f"{mean:,.5g}" for mean in scores[-1:] if not log.standing.failure_rate]
+        last = [*means, log.standing.flaws]
     rows = {
         "job": f"{settings['algorithm']} ({settings['preset']}) on {settings.get('env')}",
         "status": f"{log.status} at step {int(steps[-1]) if len(steps) else 0:,}",
