@@ -80,8 +80,6 @@ class Lines(Display):
 
 
 class Bar(Lines):
-    """Shows a progress bar in a terminal."""
-
     seconds_apart = 0.2
 
     def __init__(self) -> None:
@@ -101,9 +99,7 @@ class Bar(Lines):
 
     def say(self, text: str) -> None:
         with _unless_gone():
-            self._bar.console.print(
-                text, markup=False, highlight=False, emoji=False, soft_wrap=True
-            )
+            self._bar.console.out(text, highlight=False)
 
     def close(self) -> None:
         with _unless_gone():

@@ -55,7 +55,6 @@ class Standing(NamedTuple):
 
     @classmethod
     def mean(cls, seeds: Sequence["Standing"]) -> "Standing":
-        """Combine the standings of several seeds."""
         whole = [fmean(column) for column in list(zip(*seeds, strict=True))[:4]]
         if not (bad := [seed for seed in seeds if seed.ends_badly]):
             return cls._make([*whole, *cls(0)[4:]])
@@ -113,8 +112,7 @@ class Standing(NamedTuple):
 def ranked(items: Iterable[T], standing: Callable[[T], Standing]) -> list[T]:
     """Sort the items by their standings, best first."""
 
-    def order(one: tuple[Standing, T], other: tuple[Standing, T]) -> int:
-        return other[0].outranks(one[0]) - one[0].outranks(other[0])
+    def order(one: Standing, other: Standing) -> int:
+        return other.outranks(one) - one.outranks(other)
 
-    pairs = sorted(((standing(item), item) for item in items), key=cmp_to_key(order))
-    return [item for _, item in pairs]
+    return sorted(items, key=lambda item: cmp_to_key(order)(standing(item)))

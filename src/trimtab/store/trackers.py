@@ -6,14 +6,14 @@ checkpoint again, sends none twice, and a tracker that was off catches up.
 
 import json
 import os
+import re
 import time
 import uuid
-from abc import ABC, abstractmethod
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import unquote
 
 import filelock
@@ -50,25 +50,21 @@ class Subject:
         return dotted({k: record[k] for k in ("versions", "device", "git") if record.get(k)})
 
 
-class Tracker(ABC):
+class Tracker(Protocol):
     module: str
     id: str
     """The run's id in the tracking service."""
     store: str | None = None
     """The tracker's local database file, if that is outside the run folder."""
-    is_prompt = True
+    is_prompt: bool = True
     """Whether a row is stored once `log` returns. Otherwise it is stored only after `close`."""
 
-    @abstractmethod
     def __init__(self, subject: Subject, mark: dict[str, Any]) -> None: ...
 
-    @abstractmethod
     def log(self, rows: list[dict[str, float]]) -> None: ...
 
-    @abstractmethod
     def log_histograms(self, step: int, histograms: dict[str, Histogram]) -> None: ...
 
-    @abstractmethod
     def close(self, status: str) -> None: ...
 
 
@@ -139,6 +135,7 @@ class WeightsAndBiases(Tracker):
 
 
 _SQLITE = "sqlite:///"
+_UNFIT = re.compile(r"[^\w\-. ]")  # For the name of a metric in MLflow.
 
 
 class MLflow(Tracker):
@@ -171,7 +168,7 @@ class MLflow(Tracker):
 
     def log(self, rows: list[dict[str, float]]) -> None:
         for row in rows:
-            named = {_for_mlflow(name): value for name, value in row.items() if name != "step"}
+            named = {_UNFIT.sub("_", name): value for name, value in row.items() if name != "step"}
             self._mlflow.log_metrics(named, int(row["step"]))
 
     def log_histograms(self, step: int, histograms: dict[str, Histogram]) -> None:
@@ -219,7 +216,3 @@ class Mirror:
     def _remember(self) -> None:
         mark = {"id": self.tracker.id, "store": self.tracker.store, "step": self._step}
         write_atomically(self._mark, json.dumps(mark).encode())
-
-
-def _for_mlflow(name: str) -> str:
-    return "".join(c if c.isalnum() or c in "_-. " else "_" for c in name)

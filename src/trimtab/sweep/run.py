@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,9 @@ from trimtab.report.reading import defines_task
 from trimtab.store.folder import CONFIG, LOCK, SWEEP, RunFolder, config_text, read_config
 from trimtab.store.secrets import masked
 from trimtab.sweep.cluster import Cluster
-from trimtab.sweep.dispatch import Dispatcher
+from trimtab.sweep.dispatch import Dispatcher, LocalRunner
 from trimtab.sweep.plan import Point, SweepPlan, label
-from trimtab.sweep.runners import LocalRunner, Runner
-from trimtab.sweep.trials import Trial, run_grid, run_search, run_trials
+from trimtab.sweep.trials import Trial, run_search, run_trials
 
 REPORT = "report.html"
 
@@ -60,21 +59,24 @@ def run_sweep(
         said.say(f"{trial.name}{point}: {_outcome(trial, plan)}")
 
     with ExitStack() as stack:
-        runner: Runner = Cluster(address, plan) if address else LocalRunner(plan.options)
-        stack.callback(runner.close)
-        if isinstance(runner, Cluster) and not runner.fitting:
+        cluster = stack.enter_context(closing(Cluster(address, plan))) if address else None
+        if cluster and not cluster.fitting:
             display.say("No node has the CPUs and GPUs for a run. Waiting for one to join.")
         stack.enter_context(RunFolder(folder).claimed())
         _write_record(plan, folder, {"status": "running"})
         stack.enter_context(interruption.listening())
-        dispatcher = Dispatcher(plan, runner, said, interruption)
+        dispatcher = Dispatcher(plan, cluster or LocalRunner(plan.options), said, interruption)
         stack.callback(dispatcher.pool.close)
         count = plan.options.trials if plan.search else len(plan.points)
         tasks = len({_task(point) for point in plan.points})
         display.expect(count * len(plan.seeds) + tasks * len(plan.fresh_seeds))
         display.say(f"Configs: {count:,}. Seeds for each: {len(plan.seeds)}.")
         try:
-            trials = (run_search if plan.search else run_grid)(plan, dispatcher, folder, announce)
+            if plan.search:
+                trials = run_search(plan, dispatcher, folder, announce)
+            else:
+                trials = [Trial(plan.label(point), point, "complete") for point in plan.points]
+                run_trials(trials, plan.seeds, dispatcher, folder / "runs", announce)
             winners = _confirm(plan, dispatcher, folder, trials)
         except Interrupted:
             said.say("Stopping. Repeat the command to continue.")

@@ -19,8 +19,6 @@ _WAY_OUT = (
 
 
 class Flags:
-    """The columns that mark an episode's end."""
-
     def __init__(self, table: Table, named: str | None) -> None:
         self._table, self._is_settled = table, named != AUTO
         self._truncated = table.find([*_TRUNCATED, "next.truncated"])
@@ -75,11 +73,8 @@ class Flags:
             values = np.nan_to_num(table.numbers_if_any(column)[order])
             is_set = values == 1
             is_alone = column == success and not (is_set[1:] & is_set[:-1]).any()
-            if (
-                is_set.any()
-                and not values[~is_set].any()
-                and (is_alone or not is_set[goes_on].any())
-            ):
+            is_flag = is_set.any() and not values[~is_set].any()
+            if is_flag and (is_alone or not is_set[goes_on].any()):
                 name = table.name(column)
                 raise UsageError(
                     f"In {table.path}, {name} seems to flag an episode's end. {_WAY_OUT} "
