@@ -186,7 +186,7 @@ def test_the_best_policy_is_one_that_keeps_the_limits(train):
         ({"baseline": lambda x: [1, 2, 3]}, "should return 2 finite"),
         ({"baseline": lambda x: 1 / 0}, "baseline raised ZeroDivisionError"),
         ({"baseline": shut, "residual": True, "action_repeat": 2}, "action_repeat = 1"),
-        ({"rate_limit": [1, 2, 3]}, "one number or 2"),
+        ({"rate_limit": [1, 2, 3]}, "one for each action"),
         ({"limits": ["spil < 1"]}, "spil is no number in the info"),
         ({"limits": ["level < 1"], "action_repeat": 2}, "limits needs action_repeat = 1"),
         ({"limits": ["level = 1"]}, "should read like"),

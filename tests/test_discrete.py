@@ -209,7 +209,8 @@ def test_the_policy_file_onnx_and_c_agree(train, kind, algorithm):
     ours = np.array([leaves(policy(each)) for each in seen])
     assert len(np.unique(ours, axis=0)) > 1
     np.testing.assert_allclose([act(*each) for each in seen], ours, atol=1e-3)
-    for each in session(run).run(None, {"observation": seen}), jax.tree.leaves(policy.batch(seen)):
+    *in_onnx, _outside, _rejected = session(run).run(None, {"observation": seen})
+    for each in in_onnx, jax.tree.leaves(policy.batch(seen)):
         np.testing.assert_allclose(np.hstack([x.reshape(200, -1) for x in each]), ours, atol=1e-3)
 
 

@@ -83,7 +83,7 @@ def session(run, options=()):
 def all_three(run, count=10_000):
     policy, act, (numbers, gears) = run.policy(), compiled(run), observations(count)
     if policy.interface.has_state:  # Impossible readings have tests of their own.
-        numbers = numbers.clip([0, -2, -60], [40, 2, 60])
+        numbers = numbers.clip(*np.float32([[0, -2, -60], [40, 2, 60]]))
     pairs = list(zip(numbers, gears, strict=True))
     ours = np.array([policy({HOSTILE: own, "gear": gear}) for own, gear in pairs])
     in_c = np.reshape([act(*own, gear) for own, gear in pairs], ours.shape)

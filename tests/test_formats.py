@@ -17,6 +17,7 @@ from trimtab.cli.main import main
 from trimtab.config.request import Config
 from trimtab.core.files import FORMATS
 from trimtab.learners import TD3
+from trimtab.policy.ranges import EXTREMES, TRAINED
 
 
 @pytest.fixture(params=range(1, FORMATS["checkpoint"] + 1))
@@ -61,7 +62,7 @@ def test_a_run_goes_on_by_its_command_and_by_resume(version, name):
         np.testing.assert_array_equal(replay(folder)[field][: len(kept)], kept)
     moved = trimtab.load_policy(folder).weights
     assert {k: moved[k].shape for k in weights} == {k: v.shape for k, v in weights.items()}
-    assert all(name.endswith((".low", ".high")) for name in moved.keys() - weights.keys())
+    assert all(name.endswith((*TRAINED, *EXTREMES)) for name in moved.keys() - weights.keys())
 
 
 def test_observation_statistics_carry_over(version):
