@@ -50,11 +50,6 @@ class Sample:
         """The readings and results as one array [steps + 1, F + 3]."""
         return np.column_stack([self.frames, np.array([(0, 0, 0), *self.results], float)])
 
-    def add(self, action: np.ndarray, outcome: Outcome) -> None:
-        self.actions.append(action.copy())
-        self.frames.append(outcome.frame[0].copy())
-        self.results.append((outcome.reward[0], outcome.terminated[0], outcome.truncated[0]))
-
 
 def replayed(simulators: Simulators, seed: int, actions: list[np.ndarray]) -> np.ndarray:
     """Play these actions again, and return the table that a `Sample` of them would have."""
@@ -75,7 +70,8 @@ def differs(then: np.ndarray, now: np.ndarray, tolerance: float = 0.0) -> bool:
 
 
 class ChangeCheck:
-    def __init__(self) -> None:
+    def __init__(self, reading_size: int) -> None:
+        self._room = min(MOST_STEPS, max(MOST_NUMBERS // reading_size, 4))
         self._samples: dict[str, Sample] = {}
         self._machine = _this_machine()
 
@@ -84,11 +80,12 @@ class ChangeCheck:
             self._samples["last" if "first" in self._samples else "first"] = before
         self._samples["running"] = Sample(seed, [frame.copy()], changes=packed(changes))
 
-    def add(self, action: np.ndarray, outcome: Outcome) -> None:
-        sample = self._samples.get("running")
-        fitting = max(MOST_NUMBERS // len(sample.frames[0]), 4) if sample else 0
-        if sample and len(sample.actions) < min(MOST_STEPS, fitting):
-            sample.add(action, outcome)
+    def add(self, actions: np.ndarray, outcome: Outcome) -> None:
+        """Add a step to the running episode. The caller must not change `actions` [E, A] later."""
+        if (sample := self._samples.get("running")) and len(sample.actions) < self._room:
+            sample.actions.append(actions[0])
+            sample.frames.append(outcome.frame[0].copy())
+            sample.results.append((outcome.reward[0], outcome.terminated[0], outcome.truncated[0]))
 
     def snapshot(self) -> dict[str, np.ndarray]:
         arrays = {

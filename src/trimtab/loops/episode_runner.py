@@ -32,9 +32,9 @@ class EpisodeRunner:
         outside: Callable[..., Any] = operator.call,
     ) -> None:
         """Make each call to the simulators through `outside`, during which the run can be saved."""
-        self._outside, self.change_check = outside, ChangeCheck()
         self.simulators, self._seed, count = simulators, seed, simulators.count
         self._interface = simulators.description.interface
+        self._outside, self.change_check = outside, ChangeCheck(self._interface.reading_size)
         self.collector = Collector(agent, self._interface, outside)
         self.observation, self.position = self.collector.observation, self.collector.position
         self._totals = Totals.zeros(count, simulators.description, np.float64)
@@ -86,8 +86,8 @@ class EpisodeRunner:
             self._behind = np.isin(range(len(actions)), list(failure.causes))
             raise
         self._behind = None
-        self._journal.append(decision.output.copy())
-        self.change_check.add(decision.output[0], outcome)
+        self._journal.append(output := decision.output.copy())
+        self.change_check.add(output, outcome)
         self.collector.record(block, decision, outcome)
         self._totals = self._totals.after(outcome)
         if self.simulators.gaps:

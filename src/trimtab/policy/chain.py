@@ -146,6 +146,9 @@ class RunningChain:
         self, applied: np.ndarray, readings: np.ndarray, running: np.ndarray | None = None
     ) -> None:
         """Take in the readings that followed these actions, for the `running` [E] episodes."""
+        if running is None and not self.state:  # A shortcut for a policy with no stages.
+            self.observation[...] = readings
+            return
         self.tracked = self.chain.track(self.state, applied)
         observation, state = self.chain.observe(self.tracked, readings)
         if running is None:

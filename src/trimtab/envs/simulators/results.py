@@ -25,7 +25,8 @@ def explain(error: BaseException, who: str, method: str) -> TrimtabError:
 
 def for_each(indices: Iterable[int], first: int, method: str, call: Any, given: Any) -> list[Any]:
     """Run `call(index, given)` for each, even after a failure. `first` is the user's index of 0."""
-    results, causes = [], dict[int, TrimtabError]()
+    results = []
+    causes: dict[int, TrimtabError] = {}
     for index in indices:
         try:
             results.append(call(index, given))

@@ -64,12 +64,13 @@ class Row:
 
     def __call__(self, weights: Weights, x: Array) -> Array:
         if type(x) is np.ndarray and x.dtype == np.float32:
-            arrays = list(map(weights.__getitem__, self._names))
-            if (key := (x.shape, *map(id, arrays))) not in self._bindings:
+            key = x.shape, *map(id, map(weights.__getitem__, self._names))
+            if (binding := self._bindings.get(key)) is None:
                 if len(self._bindings) == MOST_KEPT:
                     self._bindings.clear()
-                self._bindings[key] = self._bound(arrays, x.shape)
-            _, buffers, stages = self._bindings[key]
+                arrays = [weights[name] for name in self._names]
+                binding = self._bindings[key] = self._bound(arrays, x.shape)
+            _, buffers, stages = binding
             if buffers:
                 buffers[0][...] = x
                 self._run(stages)
