@@ -59,7 +59,7 @@ def test_the_neon_build_is_right(tmp_path, monkeypatch):
         with fusing():  # Not compiled, so that the emulator gets numbers.
             got = function(*arguments)
         shortcuts.require_close(got, shortcuts.wanted_of(name, function, *arguments))
-    assert called == set(loading.HANDLERS)
+    assert called == set(loading.HANDLERS) - {"trimtab_exchange"}  # It has no arithmetic.
 
 
 # Zig takes minutes to make Windows' own libraries.

@@ -14,7 +14,7 @@ from trimtab.core.protocols import rewriting
 from trimtab.learners import TD3
 from trimtab.nets.kernels import loading, passes
 from trimtab.nets.kernels.building import BUILT, PLATFORMS
-from trimtab.nets.kernels.fusing import fusing
+from trimtab.nets.kernels.fusing import forward_each, fusing
 from trimtab.nets.layers import Softmax
 from trimtab.parts import Activation, Dense, LayerNorm, Network, forward, init_layers
 
@@ -84,6 +84,21 @@ def test_outputs_and_gradients_are_those_of_the_layers(name):
     require_equal_to_float64(everything(layers), weights, x)
 
 
+@pytest.mark.parametrize("name", ["critic", "ragged", "threads", "odd order"])
+def test_several_networks_in_one_call(name):
+    layers, weights, x = drawn(name)
+    networks = [{k: scale * v for k, v in weights.items()} for scale in (1, -1, 0.5)]
+
+    def loss(networks, x):
+        y = forward_each(layers, networks, x)
+        return (y * np.cos(np.arange(y.size, dtype=np.float32)).reshape(y.shape)).sum(), y
+
+    def both(networks, x):
+        return jax.grad(loss, (0, 1), has_aux=True)(networks, x), loss(networks, x)[1]
+
+    require_equal_to_float64(both, networks, x)
+
+
 def rounded(x):
     """To the nearest bfloat16, and away from 0 at a tie."""
     bits = (np.float32(x).view(np.uint32) + 0x8000) & 0xFFFF0000
@@ -96,7 +111,7 @@ def require_rounded_products(rows, inputs, width):
     x, weight, bias, dy = (rng.standard_normal(shape, np.float32) for shape in shapes)
     assert not loading.obstacle()
     dense = passes.network((passes.Block(Dense("a", width), None, RELU),), inputs, True)
-    y, back = jax.vjp(dense, x, [weight, bias])
+    y, back = jax.vjp(lambda *given: dense(*given)[0], x, [weight, bias])
     dx, (of_weight, of_bias) = back(dy)
     dy = dy * (np.asarray(y) > 0)
     for got, wanted in [
@@ -107,7 +122,7 @@ def require_rounded_products(rows, inputs, width):
     ]:
         np.testing.assert_allclose(got, wanted, atol=2e-6 * abs(wanted).max(), rtol=0)
     x[0, -1] = np.nan
-    assert np.isnan(dense(x, [weight, bias])[0]).all()
+    assert np.isnan(dense(x, [weight, bias])[0, 0]).all()
 
 
 @pytest.mark.parametrize("shape", [(128, 128, 128), (130, 365, 63), (33, 65, 257)])

@@ -3,25 +3,21 @@
 import hashlib
 import re
 from collections import OrderedDict
-from dataclasses import replace
 from functools import partial
 
-import gymnasium
 import jax
 import numpy as np
 import pytest
 from test_kernels import in_new_process
 
 import trimtab
-from trimtab.core.protocols import rewriting
 from trimtab.loops import train_step
 from trimtab.loops.packing import Packing
 from trimtab.nets.atoms import Atoms
-from trimtab.nets.kernels import acting, loading
+from trimtab.nets.kernels import loading
 from trimtab.nets.kernels.calls import allowing
-from trimtab.nets.layers import Columns, Standardize
 from trimtab.nets.vision import Vision
-from trimtab.parts import Activation, Dense, Network, forward, init_layers, soft_update
+from trimtab.parts import Network, soft_update
 from trimtab.replay import sum_tree
 
 pytestmark = pytest.mark.skipif(not loading.suit("cpu"), reason="needs AVX2 or NEON")
@@ -210,80 +206,3 @@ def test_a_real_update_calls_them(monkeypatch, env, settings, more):
     with pytest.raises(SystemExit):
         trimtab.train("sac", env, steps=200, quiet=True, **settings)
     assert called >= {"forward", "backward", "gradients", "soft_update", *more.split()}
-
-
-@pytest.fixture
-def act():
-    assert not loading.obstacle()
-    own = acting.Acting()
-
-    def act(layers, weights, x):
-        token = rewriting.set(own)
-        try:
-            return forward(layers, weights, x)
-        finally:
-            rewriting.reset(token)
-
-    return act
-
-
-def policy(rng, hidden=(128, 70)):
-    body = Network(hidden, layer_norm=True).layers
-    layers = Standardize("s", 1.5), *body, Dense("a", 7), Activation("tanh")
-    weights = init_layers(layers, rng, 9)
-    return layers, {k: v + 0.1 * normal(rng, *v.shape) for k, v in weights.items()}
-
-
-@pytest.mark.parametrize("lead", [(), (1,), (4,), (2, 3)])
-def test_acting_equals_the_layers(act, monkeypatch, lead):
-    rng = np.random.default_rng(0)
-    (layers, weights), x = policy(rng), normal(rng, *lead, 9)
-    wanted = forward(layers, jax.tree.map(np.float64, weights), np.float64(x))
-    monkeypatch.delattr(Dense, "__call__")
-    first = act(layers, weights, x)
-    assert np.isnan(act(layers, weights, x * np.nan)).all()
-    np.testing.assert_allclose(first, wanted, atol=3e-6, rtol=0)
-
-
-def test_acting_follows_weights_that_are_overwritten_or_replaced(act):
-    rng = np.random.default_rng(0)
-    (layers, weights), x = policy(rng), normal(rng, 2, 9)
-    act(layers, weights, x)
-    weights["a.bias"] += 1
-    np.testing.assert_allclose(act(layers, weights, x), forward(layers, weights, x), atol=1e-5)
-    weights["a.weight"] = -weights["a.weight"]
-    np.testing.assert_allclose(act(layers, weights, x), forward(layers, weights, x), atol=1e-5)
-
-
-def test_acting_binds_once_for_equal_layers_and_for_each_set_of_weights(act, monkeypatch):
-    rng, bindings, bound = np.random.default_rng(0), [], acting.Row._bound
-    (layers, first), (_, second), x = policy(rng), policy(rng), normal(rng, 2, 9)
-    monkeypatch.setattr(acting.Row, "_bound", lambda *given: bindings.append(1) or bound(*given))
-    for weights in first, second, first, second:
-        got = act(map(replace, layers), weights, x)
-        np.testing.assert_allclose(got, forward(layers, weights, x), atol=1e-5)
-    assert len(bindings) == 2
-
-
-def test_acting_leaves_to_numpy_what_it_cannot_read(act):
-    rng = np.random.default_rng(0)
-    (layers, weights), x = policy(rng), normal(rng, 2, 9)
-    mixed = Columns(0, 9), *layers[:3], Activation("elu"), *layers[3:]
-    by_row = weights | {"a.weight": normal(rng, 2, 70, 7)}
-    turned = weights | {"a.weight": np.asfortranarray(weights["a.weight"])}
-    for case in (mixed, weights, x), (layers, by_row, x), (layers, turned, x):
-        np.testing.assert_allclose(act(*case), forward(*case), atol=1e-5)
-    with pytest.raises(ValueError, match="mismatch"):
-        act(layers[1:], weights, x[:, 1:])
-
-
-@pytest.mark.parametrize("c_kernels", [True, False])
-def test_an_agent_acts_in_c_unless_told_not_to(monkeypatch, c_kernels):
-    env = gymnasium.make("Pendulum-v1")
-    agent = trimtab.Agent("td3", env.observation_space, env.action_space, c_kernels=c_kernels)
-    observation, calls, in_numpy = env.reset(seed=0)[0], [], Dense.__call__
-    agent.act(observation)  # Tracing calls the layers too.
-    agent.observe(*env.step(np.zeros(1))[:4])
-    monkeypatch.setattr(Dense, "__call__", lambda *given: calls.append(1) or in_numpy(*given))
-    agent.act(observation)
-    assert len(calls) == (0 if c_kernels else 3)

@@ -34,7 +34,7 @@ from trimtab.nets.chooser import RandomPicks
 from trimtab.nets.convolution import BFLOAT16, compiler_options
 from trimtab.nets.critic import Critic
 from trimtab.nets.hybrid import with_gumbel
-from trimtab.nets.kernels.calls import allowing
+from trimtab.nets.kernels.calls import allowing, can_run
 from trimtab.nets.kernels.fusing import fusing
 from trimtab.nets.layers import Columns
 from trimtab.nets.network import networks_of
@@ -42,6 +42,8 @@ from trimtab.spaces.groups import Groups
 
 MOST_COUNTED, USUAL_BLOCK = 500_000, 32
 """The most rows of given episodes that statistics are taken from, and a usual block's rows."""
+MOST_UNSHARED = 2**19
+"""Up to this many numbers in a layer's output, XLA's own loops stay on one thread."""
 
 
 class AgentState(NamedTuple):
@@ -236,7 +238,15 @@ class ActorLearner:
 
     @property
     def compiler_options(self) -> dict[str, str | bool]:
-        return compiler_options() if self.preprocessor.encoder else {}
+        if self.preprocessor.encoder:
+            return compiler_options()
+        widths = [n for each in networks_of(self.learner) for n in each.hidden]
+        rows = self.replay.batch_size * max(sum(self.spec.choices), 1)
+        is_small = rows * max([self.spec.observations, *widths]) <= MOST_UNSHARED
+        if self.c_kernels and is_small and can_run():
+            # A loop that XLA shares would wait for threads that are busy with the kernels' tasks.
+            return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+        return {}
 
     def policy_weights(self, state: AgentState) -> dict[str, np.ndarray]:
         """Copy the weights to the host. A view would keep the next block from reusing buffers."""

@@ -145,6 +145,7 @@ class Replay(ABC):
     spec: Spec
     block: int
     """T: steps of each environment between calls to learn."""
+    batch_size: int
 
     @property
     @abstractmethod

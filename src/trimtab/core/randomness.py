@@ -1,6 +1,5 @@
 """Random numbers derived from (seed, stream, counter), so that no use affects another."""
 
-import math
 from enum import IntEnum
 
 import numpy as np
@@ -43,11 +42,6 @@ def as_key(data: Array) -> Array:
     # Philox compiles in less than half the time of Threefry and, unlike rbg, gives a seed the
     # same numbers under vmap as alone.
     return jax.random.wrap_key_data(data, impl="philox4x32")
-
-
-def normal(key: Array, shape: tuple[int, ...]) -> Array:
-    """Draw as `jax.random.normal` does, but flat: a short last axis makes that six times slower."""
-    return jax.random.normal(key, (math.prod(shape),)).reshape(shape)
 
 
 def key_for(table: Array, stream: Stream, counter: Array) -> Array:

@@ -1,15 +1,20 @@
 """Plays whole episodes: for evaluation, for the checks of a simulator, and for reports."""
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from trimtab.core.errors import EpisodeFailure, UsageError
+from trimtab.core.trees import assign
+from trimtab.core.types import Array
 from trimtab.envs.episodes import Ending
 from trimtab.envs.simulators.base import Outcome, Simulators
+from trimtab.nets.kernels.routine import WHEN_IT_PAYS, Routine
 from trimtab.policy.chain import Chain, RunningChain
 from trimtab.policy.ranges import TrainedRanges
+from trimtab.spaces.signals import Limit
 
 
 class Trajectory(NamedTuple):
@@ -81,17 +86,15 @@ def play(
     padded = np.minimum(np.arange(count), used - 1)
     first = simulators.reset(started, [seeds[padded[index]] for index in started])
     assert first is not None
-    stages, running = RunningChain(Chain(interface, ranges), count), np.arange(count) < used
+    stages, running = RunningChain.of(Chain(interface, ranges), count), np.arange(count) < used
     stages.begin(slice(None), first[padded])
-    observation = stages.observation
-    returns, lengths = np.zeros(count), np.zeros(count, int)
-    finals = Outcome.empty(count, simulators.description).info
+    observation, outcome = stages.observation, Outcome.of(simulators)
+    finals, terminated = Outcome.empty(count, simulators.description).info, np.zeros(count, bool)
+    tally = _Tally(running, terminated, finals, *np.zeros((2, count)), *np.zeros((3, count), int))
     frames, actions, rewards, infos, ends = [first[0].copy()], [], [], [], (False, False)
-    limits, breaches = simulators.description.limits, np.zeros(count, int)
-    terminated, last_rewards = np.zeros(count, bool), np.zeros(count)
-    rejections, failures = np.zeros(count, int), dict[int, str]()
+    failures, is_on, applied = dict[int, str](), True, None
     for step in range(most_steps):
-        if not running.any() or (output := act(step, observation)) is None:
+        if not is_on or (output := act(step, observation)) is None:
             break
         sent = interface.obeying(wanted := stages.act(output), observation)
         if interface.takes_baseline and interface.mask and (sent != wanted)[running].any():
@@ -99,34 +102,65 @@ def play(
                 "The baseline chose an option that the action mask forbids. Make it obey the "
                 "mask, which it can read if you put it in the observation as action_mask."
             )
-        if "rejected" in stages.state:
-            rejections += running & (stages.state["rejected"][:, 0] > 0)
         simulators.description.meter.steps += interface.action_repeat
         try:
-            outcome = simulators.step(sent, running)
+            assign(outcome, simulators.step(sent, running))
         except EpisodeFailure as failure:
             if not outlast:
                 raise
             failures |= {index: str(cause) for index, cause in failure.causes.items()}
             running[list(failure.causes)] = False
-            outcome = simulators.step(sent, np.zeros(count, bool))  # Fetches the others' results.
-        stages.advance(sent, outcome.frame, running)
-        np.add(returns, outcome.reward, out=returns, where=running)
-        np.copyto(finals, outcome.info, where=running[:, None])
-        np.copyto(last_rewards, outcome.reward, where=running)
-        terminated |= running & outcome.terminated
-        if limits:
-            excess = [limit.excess(outcome.frame, outcome.info[:, 1:]) for limit in limits]
-            breaches += running & (np.array(excess) > 0).any(0)
+            assign(outcome, simulators.step(sent, np.zeros(count, bool)))  # The others' results.
         if record and running[0]:
             frames.append(outcome.frame[0].copy())
             actions.append(sent[0].copy())
             rewards.append(float(outcome.reward[0]))
             infos.append(outcome.info[0, 1:].copy())
             ends = bool(outcome.terminated[0]), bool(outcome.truncated[0])
-        lengths += running
-        running &= ~(outcome.terminated | outcome.truncated)
+        if applied is None:
+            count_step = partial(_count, simulators.description.limits)
+            applied = np.array(sent)
+            counting = Routine(count_step, tally, stages, applied, outcome, after=WHEN_IT_PAYS)
+        applied[...] = sent
+        is_on = counting()
     steps = np.array(frames), np.array(actions), np.array(rewards)
-    totals = returns, lengths, running, finals, breaches, terminated, last_rewards, observation
     episode = Trajectory(*steps, *ends, np.array(infos))
-    return Played._make([*(each[:used] for each in (*totals, rejections)), failures, episode])
+    totals = tally._asdict() | {"last_observations": observation}
+    return Played(
+        **{k: each[:used] for k, each in totals.items()}, failures=failures, first=episode
+    )
+
+
+class _Tally(NamedTuple):
+    unfinished: Array
+    terminated: Array
+    final_info: Array
+    returns: Array
+    last_rewards: Array
+    lengths: Array
+    breaches: Array
+    rejections: Array
+
+
+def _count(
+    limits: Sequence[Limit],
+    _: int,
+    tally: _Tally,
+    stages: RunningChain,
+    sent: Array,
+    outcome: Outcome,
+) -> Array:
+    """Take in a step of the unfinished episodes, and return whether any goes on."""
+    running = tally.unfinished
+    if "rejected" in stages.state:
+        tally.rejections[...] += running & (stages.state["rejected"][:, 0] > 0)
+    stages.advance(sent, outcome.frame, running)
+    tally.returns[...] += np.where(running, outcome.reward, 0)
+    tally.final_info[...] = np.where(running[:, None], outcome.info, tally.final_info)
+    tally.last_rewards[...] = np.where(running, outcome.reward, tally.last_rewards)
+    tally.terminated[...] |= running & outcome.terminated
+    if breached := [limit.excess(outcome.frame, outcome.info[:, 1:]) > 0 for limit in limits]:
+        tally.breaches[...] += running & reduce(np.bitwise_or, breached)
+    tally.lengths[...] += running
+    running &= ~(outcome.terminated | outcome.truncated)
+    return running.any()

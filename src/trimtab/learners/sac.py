@@ -10,7 +10,6 @@ import numpy as np
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Presets, Tuned
-from trimtab.core.randomness import normal
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, namespace
 from trimtab.learners.imitation import Imitating
 from trimtab.learners.presets import (
@@ -21,7 +20,7 @@ from trimtab.learners.presets import (
     without_atoms,
 )
 from trimtab.nets.critic import Critic
-from trimtab.nets.distributions import LOG_STD_RANGE, Gaussian, Squashed
+from trimtab.nets.distributions import LOG_STD_RANGE, Gaussian, Squashed, normal
 from trimtab.nets.hybrid import Choose, Hybrid, even_chances, with_gumbel
 from trimtab.nets.layers import Activation, Dense, forward_heads, init_layers
 from trimtab.nets.network import Network, Trainable, soft_update

@@ -9,7 +9,6 @@ import numpy as np
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Presets, Tuned, forward
-from trimtab.core.randomness import normal
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, clip
 from trimtab.learners.imitation import Imitating
 from trimtab.learners.presets import (
@@ -20,6 +19,7 @@ from trimtab.learners.presets import (
     without_atoms,
 )
 from trimtab.nets.critic import Critic
+from trimtab.nets.distributions import normal
 from trimtab.nets.layers import Activation, init_layers
 from trimtab.nets.network import Network, Trainable, soft_update
 

@@ -10,11 +10,10 @@ import numpy as np
 
 from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import RunError
-from trimtab.core.protocols import rewriting
-from trimtab.core.types import Transition, Tree
+from trimtab.core.trees import assign
+from trimtab.core.types import Array, Transition, Tree
 from trimtab.envs.simulators.base import Outcome
-from trimtab.nets.kernels import loading
-from trimtab.nets.kernels.acting import Acting
+from trimtab.nets.kernels.routine import NEVER, Routine, is_own
 from trimtab.policy.chain import Chain, RunningChain
 from trimtab.spaces.interface import Interface
 
@@ -30,41 +29,70 @@ class Decision(NamedTuple):
 
 
 class Collector:
+    """Its arrays are only ever written in place, as its routines hold their addresses."""
+
     def __init__(
-        self, agent: AnyAgent, interface: Interface, outside: Callable[..., Any] = operator.call
+        self,
+        agent: AnyAgent,
+        interface: Interface,
+        outcome: Outcome,
+        outside: Callable[..., Any] = operator.call,
     ) -> None:
         # Acting may call the user's own candidates.
         self._act = partial(outside, agent.act) if agent.learner.chooser else agent.act
-        is_native = agent.c_kernels and loading.are_ready("cpu")
-        self._rewriting: Callable[..., Any] = tuple
-        if is_native and not agent.learner.chooser:
-            self._rewriting = Acting()
-        self.stages = RunningChain(Chain(interface), agent.spec.envs)
-        self.observation = self.stages.observation
+        is_plain = agent.c_kernels and not agent.learner.chooser and is_own(agent.learner)
+        self._after = 0 if is_plain else NEVER, 0 if agent.c_kernels else NEVER
+        self.stages = RunningChain.of(Chain(interface), agent.spec.envs)
+        self.observation, self.outcome = self.stages.observation, outcome
         self.position = np.zeros(agent.spec.envs, np.int32)
         self.carry: Tree = agent.start()
         self.filled = 0
         """How many rows of the current block have been written."""
 
-    def decide(self, plan: Tree) -> Decision:
-        """Choose the actions. Nothing changes, so a step that fails can be made again."""
-        token = rewriting.set(self._rewriting)
-        try:
-            now = self.filled, self.carry, self.observation, self.position
-            action, output, carry = self._act(plan, *now)
-        finally:
-            rewriting.reset(token)
-        if not math.isfinite(np.vdot(action, action)):
-            raise RunError("the policy's action is not finite. Go on with a lower learning_rate")
-        return Decision(action, output, self.stages.act(output), carry)
+    def connect(self, plan: Tree, block: Transition) -> None:
+        """Give the arrays that will hold each block and its plan."""
+        self._block, self._now = block, (self.stages, self.position, self.carry)
+        self._deciding = Routine(self._decided, plan, *self._now, after=self._after[0])
+        self._recording: Routine | None = None
 
-    def record(self, block: Transition, decision: Decision, outcome: Outcome) -> None:
-        t = self.filled
-        block.observation[t], block.position[t] = self.observation, self.position
-        self.stages.advance(decision.applied, outcome.frame)
-        block.action[t], block.next_observation[t] = decision.action, self.observation
-        block.reward[t], block.terminated[t], block.truncated[t] = outcome[1:4]
-        if block.info.size:
-            block.info[t] = outcome.info[:, 1:]
-        self.position += 1
-        self.carry, self.filled = decision.carry, t + 1
+    def decide(self) -> Decision:
+        """Choose the actions. Nothing changes, so a step that fails can be made again."""
+        self._decision, square = self._deciding(self.filled)
+        if not math.isfinite(square):
+            raise RunError("the policy's action is not finite. Go on with a lower learning_rate")
+        return self._decision
+
+    def record(self, decision: Decision, outcome: Outcome) -> None:
+        if decision is not self._decision or outcome is not self.outcome:
+            assign((self._decision, self.outcome), (decision, outcome))
+        if not self._recording:
+            step = self._block, self._decision, self.outcome
+            self._recording = Routine(_record, *step, *self._now, after=self._after[1])
+        self._recording(self.filled)
+        self.filled += 1
+
+    def _decided(
+        self, t: int, plan: Tree, stages: RunningChain, position: Array, carry: Tree
+    ) -> tuple[Decision, Array]:
+        action, output, carry = self._act(plan, t, carry, stages.observation, position)
+        return Decision(action, output, stages.act(output), carry), (action * action).sum()
+
+
+def _record(
+    t: int,
+    block: Transition,
+    decision: Decision,
+    outcome: Outcome,
+    stages: RunningChain,
+    position: Array,
+    carry: Tree,
+) -> tuple[()]:
+    block.observation[t], block.position[t] = stages.observation, position
+    stages.advance(decision.applied, outcome.frame)
+    block.action[t], block.next_observation[t] = decision.action, stages.observation
+    block.reward[t], block.terminated[t], block.truncated[t] = outcome[1:4]
+    if block.info.size:
+        block.info[t] = outcome.info[:, 1:]
+    position += 1
+    assign(carry, decision.carry)
+    return ()

@@ -12,12 +12,14 @@ import numpy as np
 from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import EpisodeFailure, TrimtabError, UsageError
 from trimtab.core.randomness import Stream, episode_seed
-from trimtab.core.types import Transition
+from trimtab.core.trees import assign
+from trimtab.core.types import Array
 from trimtab.envs.episodes import FIRST_ENDINGS, Ending, Totals
 from trimtab.envs.remaking import Remakable
 from trimtab.envs.simulators.base import Outcome, Simulators
 from trimtab.loops.change_check import ChangeCheck, packed, unpacked
 from trimtab.loops.collector import Collector, Decision
+from trimtab.nets.kernels.routine import NEVER, Routine
 
 JOURNAL_STEPS = 100_000
 """The longest episode that can be replayed. The bound keeps memory flat when none ever ends."""
@@ -35,9 +37,11 @@ class EpisodeRunner:
         self.simulators, self._seed, count = simulators, seed, simulators.count
         self._interface = simulators.description.interface
         self._outside, self.change_check = outside, ChangeCheck(self._interface.reading_size)
-        self.collector = Collector(agent, self._interface, outside)
+        self.collector = Collector(agent, self._interface, Outcome.of(simulators), outside)
         self.observation, self.position = self.collector.observation, self.collector.position
         self._totals = Totals.zeros(count, simulators.description, np.float64)
+        after = 0 if agent.c_kernels else NEVER
+        self._adding = Routine(_add_up, self._totals, self.collector.outcome, after=after)
         self._episode = np.arange(count)
         self._began = np.full(count, time.perf_counter())
         self._journal: deque[np.ndarray] = deque(maxlen=JOURNAL_STEPS)
@@ -73,7 +77,7 @@ class EpisodeRunner:
             self._began[self._waiting] = time.perf_counter()
             self._waiting = []
 
-    def step(self, decision: Decision, block: Transition) -> np.ndarray | None:
+    def step(self, decision: Decision) -> np.ndarray | None:
         """Fills in the block's next row. Returns a table of the episodes that ended.
 
         If a simulator fails, all is left as it was before the step. After `abandon`, the same
@@ -88,14 +92,13 @@ class EpisodeRunner:
         self._behind = None
         self._journal.append(output := decision.output.copy())
         self.change_check.add(output, outcome)
-        self.collector.record(block, decision, outcome)
-        self._totals = self._totals.after(outcome)
+        self.collector.record(decision, outcome)
+        has_ended = self._adding()
         if self.simulators.gaps:
             fresh = self.position == 0
             self.collector.stages.begin(fresh, outcome.frame[fresh])
-            self._totals = self._totals.without(fresh)
-        ended = outcome.terminated | outcome.truncated
-        return self._finish(ended, outcome) if np.count_nonzero(ended) else None
+            assign(self._totals, self._totals.without(fresh))
+        return self._finish(outcome) if has_ended else None
 
     def abandon(self, failure: EpisodeFailure) -> None:
         """End the failed episodes at their last good step, and never start them again."""
@@ -107,7 +110,7 @@ class EpisodeRunner:
         """End the chosen [E] episodes as if they were truncated."""
         self._episode[chosen & (self.position > 0)] += self.simulators.count
         self.position[chosen] = 0
-        self._totals = self._totals.without(chosen)
+        assign(self._totals, self._totals.without(chosen))
         self._waiting = sorted({*self._waiting, *np.flatnonzero(chosen).tolist()})
         for _ in range(len(self._journal) - max(self.position.max(), 0)):
             self._journal.popleft()
@@ -129,7 +132,7 @@ class EpisodeRunner:
         self.observation[...] = saved["observation"]
         self.position[...] = saved["position"]
         self._episode[...] = saved["episode"]
-        self._totals = Totals(*(saved[name] for name in Totals._fields))
+        assign(self._totals, [saved[name] for name in Totals._fields])
         self._journal.extend(saved["journal"])
         if changes := unpacked(saved.get("changes", packed([]))):
             self.changes, *self._began_with = changes
@@ -185,7 +188,8 @@ class EpisodeRunner:
             for index in indices:
                 self.simulators.remake([index], self._began_with[index])
 
-    def _finish(self, ended: np.ndarray, outcome: Outcome) -> np.ndarray:
+    def _finish(self, outcome: Outcome) -> np.ndarray:
+        ended = outcome.terminated | outcome.truncated
         seconds = time.perf_counter() - self._began
         table: np.ndarray = self._totals.table(outcome, self.position, seconds)[ended]
         if ended[0] and len(self.first_endings) < FIRST_ENDINGS:
@@ -197,3 +201,9 @@ class EpisodeRunner:
     def _seeds(self, indices: list[int]) -> list[int]:
         stream = Stream.TRAINING_EPISODES
         return [episode_seed(self._seed, stream, int(self._episode[index])) for index in indices]
+
+
+def _add_up(_: int, totals: Totals, outcome: Outcome) -> Array:
+    """Add a step to the totals, and return whether it has ended any episode."""
+    assign(totals, totals.after(outcome))
+    return (outcome.terminated | outcome.truncated).any()

@@ -9,11 +9,11 @@ import numpy as np
 from trimtab.agent.actor_learner import AgentState
 from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import EpisodeFailure, TrimtabError
+from trimtab.core.trees import assign
 from trimtab.core.types import Transition
 from trimtab.loops.base import Report, Start
 from trimtab.loops.episode_runner import EpisodeRunner
 from trimtab.loops.failures import FailureBudget
-from trimtab.loops.packing import assign
 from trimtab.loops.train_step import TrainStep
 from trimtab.store.trees import fill, flatten
 
@@ -33,7 +33,8 @@ class HostLoop:
         self.counters = start.counters
         self._runner, self._collector = runner, runner.collector
         self._agent, self._on_step = agent, on_step
-        self._train_step = TrainStep(agent, start.state, start.counters, horizon, overlap)
+        self._train_step = TrainStep(agent, start.state, start.counters, horizon, overlap, True)
+        self._collector.connect(self._train_step.plan, self._train_step.block)
         self._budget, self._failed = FailureBudget(), list[TrimtabError]()
         self.episodes_cut = 0 if start.saved is None else self._restore(start.saved)
 
@@ -67,8 +68,8 @@ class HostLoop:
         while True:
             try:
                 runner.start_episodes()
-                decision = collector.decide(self._train_step.plan)
-                episodes = runner.step(decision, block)
+                decision = collector.decide()
+                episodes = runner.step(decision)
                 break
             except EpisodeFailure as failure:
                 self._budget.spend(failure, self.counters.step)
@@ -99,5 +100,6 @@ class HostLoop:
         assign((self._train_step.block, self._train_step.plan), (in_hand["block"], in_hand["plan"]))
         if in_hand["coming"]:
             self._train_step.coming = in_hand["coming"]
-        self._collector.filled, self._collector.carry = int(in_hand["filled"]), in_hand["carry"]
+        assign(self._collector.carry, in_hand["carry"])
+        self._collector.filled = int(in_hand["filled"])
         return self._runner.restore({k.removeprefix("pool/"): v for k, v in saved.items()})

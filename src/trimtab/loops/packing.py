@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.backend import jax
+from trimtab.core.trees import assign
 from trimtab.core.types import Array, Tree
 from trimtab.nets.kernels import shortcuts
 
@@ -74,11 +75,6 @@ class Bundling:
     def _join(self, small: list[Array], large: list[Array]) -> Tree:
         sources = iter(large), iter(small)
         return jax.tree.unflatten(self._structure, [next(sources[s]) for s in self._is_small])
-
-
-def assign(views: Tree, tree: Tree) -> None:
-    for view, leaf in zip(jax.tree.leaves(views), jax.tree.leaves(tree), strict=True):
-        view[...] = leaf
 
 
 @shortcuts.shortcut(shortcuts.join)

@@ -3,9 +3,8 @@
 Each call sends one buffer and gets one back, with the metric sums and the plan for the next block.
 """
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,14 @@ import numpy as np
 from trimtab.agent.actor_learner import AgentState
 from trimtab.agent.team import AnyAgent
 from trimtab.assembly.machine.hardware import compiler_options
-from trimtab.core.backend import collector_paused, jax
+from trimtab.core.backend import collector_paused, jax, jnp
 from trimtab.core.errors import RunError
+from trimtab.core.trees import assign
 from trimtab.core.types import Array, Clock, Transition, Tree
 from trimtab.loops.base import Counters
-from trimtab.loops.packing import Bundling, Packing, assign
-from trimtab.nets.kernels.calls import allowing
+from trimtab.loops.packing import Bundling, Packing
+from trimtab.nets.kernels.calls import allowing, can_run
+from trimtab.nets.kernels.mailbox import NO_TICKET, Mailbox, repeated
 from trimtab.store.programs.cache import prepared
 from trimtab.store.programs.identity import digest
 
@@ -36,9 +37,11 @@ class TrainStep:
         counters: Counters,
         horizon: int,
         overlap: bool = False,
+        may_stay: bool = False,
     ) -> None:
+        """With `may_stay`, the program can wait for the next block in place of returning."""
         self._agent, self._counters, self._horizon = agent, counters, horizon
-        self._lag = agent.block * overlap
+        self._lag, self._explained = agent.block * overlap, _Explained(counters)
         self._bundling = Bundling(state)
         self._state = self._bundling.from_host(state)
         clock = counters.clock(horizon)
@@ -49,24 +52,26 @@ class TrainStep:
         self.plan: Tree = self._received.views[0]
         self._planning, self._compiled = self._compile(clock)
         self.replan(clock)
-        self._coming: Array = self._planning(self._state, self._lagged(clock))
+        may_stay = may_stay and agent.c_kernels and can_run()
+        self._mailbox = Mailbox(self._sent.words, self._received.words, may_stay)
+        self._mailbox.result = self._planning(self._state, self._lagged(clock))
 
     @property
     def state(self) -> AgentState:
-        with self._explained():
+        with self._explained:
             state: AgentState = self._bundling.to_host(self._state)
         return state
 
     @property
     def coming(self) -> Tree:
         """The plan and sums that the next `learn` will deliver, or () without `overlap`."""
-        with self._explained():
-            return self._received.read(np.array(self._coming)) if self._lag else ()
+        with self._explained:
+            return self._received.read(np.array(self._mailbox.receive())) if self._lag else ()
 
     @coming.setter
     def coming(self, saved: Tree) -> None:
-        self._coming = np.zeros_like(self._received.words)
-        assign(self._received.read(self._coming), saved)
+        self._mailbox.result = np.zeros_like(self._received.words)
+        assign(self._received.read(self._mailbox.result), saved)
 
     def learn(self) -> np.ndarray:
         """Learn from the block, which ends at the counters' step, and return the metric sums."""
@@ -76,14 +81,12 @@ class TrainStep:
         clocks = clock + self._lagged(self._counters.clock(self._horizon))
         for view, value in zip(before + after, clocks, strict=True):
             view[...] = value
-        with self._explained():
+        with self._explained:
             if self._lag:
-                self._received.words[...] = self._coming
-                # Pass a copy, since JAX reads it in place while the next block is being written.
-                self._state, self._coming = self._compiled(self._state, self._sent.words.copy())
-            else:
-                self._state, words = self._compiled(self._state, self._sent.words)
-                self._received.words[...] = words
+                self._received.words[...] = self._mailbox.receive()
+            self._mailbox.send(self._sent.words, self._launch)
+            if not self._lag:
+                self._received.words[...] = self._mailbox.receive()
         sums: np.ndarray = self._received.views[1]
         return sums
 
@@ -97,29 +100,43 @@ class TrainStep:
             plan, advance = jax.jit(self._plan), jax.jit(self._advance, donate_argnums=0)
             identity = digest(self._agent)
             planning = compiler.submit(prepared(plan, identity, (self._state, clock), {}))
-            arguments, options = (self._state, self._sent.words), compiler_options(self._agent)
-            advance = prepared(advance, identity, arguments, options)()
+            arguments = self._state, self._sent.words, NO_TICKET
+            advance = prepared(advance, identity, arguments, compiler_options(self._agent))()
         return planning.result(), advance
+
+    def _launch(self, words: np.ndarray, ticket: np.int32) -> Array:
+        self._state, answer = self._compiled(self._state, words, ticket)
+        return answer
 
     def _lagged(self, clock: Clock) -> Clock:
         return clock._replace(tick=clock.tick + self._lag)
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            # If the update called a user's function that raised, the last line names the cause.
-            cause = str(error).strip().splitlines()[-1]
-            raise RunError(f"Learning failed at step {self._counters.step:,}: {cause}") from error
-
     def _plan(self, bundle: Tree, clock: Clock) -> Array:
         plan = self._agent.plan(self._bundling.unpack(bundle), clock)
-        return self._received.pack((plan, jax.numpy.asarray(self._agent.empty_sums())))
+        return self._received.pack((plan, jnp.asarray(self._agent.empty_sums())))
 
-    def _advance(self, bundle: Tree, words: Array) -> tuple[Tree, Array]:
-        state = self._bundling.unpack(bundle)
+    def _advance(self, bundle: Tree, words: Array, ticket: Array) -> tuple[Tree, Array]:
+        state, blank = self._bundling.unpack(bundle), jnp.zeros(self._received.words.shape)
+        state, answer = repeated(self._learn, state, words, ticket, blank)
+        return self._bundling.pack(state), answer
+
+    def _learn(self, state: AgentState, words: Array) -> tuple[AgentState, Array]:
         block, before, after, updates = self._sent.unpack(words)
         state, sums = self._agent.learn(state, block, before, updates, self._agent.empty_sums())
-        plan = self._agent.plan(state, after)
-        return self._bundling.pack(state), self._received.pack((plan, sums))
+        return state, self._received.pack((self._agent.plan(state, after), sums))
+
+
+@dataclass
+class _Explained:
+    """A context that turns an error from the compiled program into one that names its step."""
+
+    counters: Counters
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error and isinstance(error, jax.errors.JaxRuntimeError | ValueError):
+            # If the update called a user's function that raised, the last line names the cause.
+            cause = str(error).strip().splitlines()[-1]
+            raise RunError(f"Learning failed at step {self.counters.step:,}: {cause}") from error

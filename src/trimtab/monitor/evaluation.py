@@ -8,11 +8,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trimtab.core.errors import EpisodeFailure, SimulatorError
+from trimtab.core.errors import EpisodeFailure, RunError, SimulatorError
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs.playing import Played, play
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.monitor.traces import Trace
+from trimtab.nets.kernels.routine import Routine
+from trimtab.policy.loaded import NAN_ACTION
 from trimtab.policy.ranges import TrainedRanges
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import figure
@@ -164,9 +166,18 @@ def evaluate(
     count, cap = 1 if record else simulators.count, int(min(description.limit or cap, most_steps))
     parts, retries = [], 3 + len(seeds) // 2
 
+    seen = np.zeros((simulators.count, description.interface.observation_size), np.float32)
+    acting = Routine(lambda _, x: policy.act_in(description.interface, x), seen)
+
     def act(step: int, observation: np.ndarray) -> np.ndarray:
         each_step()
-        return policy.act_in(description.interface, observation)
+        if not getattr(policy, "is_traceable", False):
+            return policy.act_in(description.interface, observation)
+        seen[...] = observation
+        output: np.ndarray = acting()
+        if math.isnan(np.vdot(output, output)):
+            raise RunError(NAN_ACTION)
+        return output
 
     for first in range(0, len(seeds), count):
         batch = list(seeds[first : first + count])

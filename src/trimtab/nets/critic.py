@@ -1,5 +1,6 @@
 """Action-value networks, and how they are fitted to a target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -12,7 +13,8 @@ from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, forward
 from trimtab.core.types import Array, Batch, Spec, Tree, Weights, namespace
 from trimtab.nets.atoms import Atoms
-from trimtab.nets.layers import Activation, Dense, Softmax, forward_heads, init_layers
+from trimtab.nets.kernels.fusing import forward_each
+from trimtab.nets.layers import Activation, Columns, Dense, Softmax, forward_heads, init_layers
 from trimtab.nets.losses import td_loss, td_target
 from trimtab.nets.network import Network, Trainable
 
@@ -38,6 +40,13 @@ class Wiring(NamedTuple):
         seen = forward(self.observation, weights, observation)
         sides = [seen, forward(self.action, weights, action)]
         return forward(self.joint, weights, namespace(action).concatenate(sides, axis=-1))
+
+    def apply_each(self, critics: Sequence[Weights], observation: Array, action: Array) -> Array:
+        """Do what `apply` does for M critics, giving [M, ..., outputs]."""
+        if self.action or not all(isinstance(layer, Columns) for layer in self.observation):
+            return jnp.stack([self.apply(own, observation, action) for own in critics])
+        joined = self._replace(joint=()).apply({}, observation, action)
+        return forward_each(self.joint, critics, joined)
 
     def apply_split(self, weights: Weights, observation: Array, action: Array) -> Array:
         """Do what `apply` does without joining the inputs, so that their leading axes broadcast.
@@ -126,8 +135,8 @@ class Critic(Network):
     def values(self, weights: Tree, observation: Array, action: Array) -> Array:
         """Return each critic's values [critics, B] of observations [B, D] and actions [B, A]."""
         wiring, fixed = self._valuing
-        each = [wiring.apply(own | fixed, observation, action) for own in weights.values()]
-        return jnp.stack(each)[..., 0]
+        critics = [own | fixed for own in weights.values()]
+        return wiring.apply_each(critics, observation, action)[..., 0]
 
     def combined(self, values: Array, batch: Batch) -> Array:
         """Reduce values [critics, B] to their minimum or mean [B], as `pessimism` says."""
@@ -151,8 +160,8 @@ class Critic(Network):
     ) -> Fit:
         """Take one step toward r + γ(1 - d)·(Q′(s′, a′) + bonus), with the critics `combined`."""
         wiring = self.wiring.then(Softmax()) if self.atoms else self.wiring
-        ahead = [wiring.apply(own, batch.next_observation, next_action) for own in targets.values()]
-        next_values = jnp.stack([self._mean(each) for each in ahead])
+        ahead = wiring.apply_each([*targets.values()], batch.next_observation, next_action)
+        next_values = self._mean(ahead)
         target = td_target(batch, self.combined(next_values, batch) + bonus)
         if self.value_range and not self.atoms:
             offset, scale = batch.units
@@ -178,14 +187,25 @@ class Critic(Network):
 
         With it come the errors [B], the loss to log, and the mean value.
         """
-        pairs = [self._predicting(own, batch) for own in weights.values()]
-        outputs, misprediction = [pair[0] for pair in pairs], sum(pair[1] for pair in pairs)
-        values = jnp.stack([self._mean(jnp.exp(each) if self.atoms else each) for each in outputs])
+        ending, misprediction = (Softmax(log=True),) if self.atoms else (), 0.0
+        if self.prediction:
+            each, errors = zip(
+                *(self._predicting(own, batch) for own in weights.values()), strict=True
+            )
+            outputs, misprediction = forward(ending, {}, jnp.stack(each)), sum(errors)
+        else:
+            rows = batch.observation, batch.action
+            outputs = self.wiring.then(*ending).apply_each([*weights.values()], *rows)
+        values = self._mean(jnp.exp(outputs) if self.atoms else outputs)
+        # Without priorities only the log needs values, and a few rows do for their mean.
+        logged = (
+            self._mean(jnp.exp(outputs[:, :: len(target) // 16 or 1])) if self.atoms else values
+        )
         loss, errors = td_loss(values, target, batch)
         if wanted is not None:
             cross_entropy = -(wanted * sum(outputs)).sum(-1)
             loss = (batch.weight * cross_entropy).mean()
-        return loss + self.prediction * misprediction, (errors, loss, values.mean())
+        return loss + self.prediction * misprediction, (errors, loss, logged.mean())
 
     @cached_property
     def wiring(self) -> Wiring:
@@ -215,21 +235,18 @@ class Critic(Network):
         return of_lowest if self.pessimism == "always" else of_all
 
     def _predicting(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
-        """Return a critic's value [B, 1] or log-probabilities [B, atoms], and its error in s′ - s.
+        """Return a critic's value [B, 1] or logits [B, atoms], and its error in s′ - s.
 
         A reward is one number a step. The change has many, so hidden layers learn sooner from it.
         """
-        ending = (Softmax(log=True),) if self.atoms else ()
-        if not self.prediction:
-            return self.wiring.then(*ending).apply(weights, batch.observation, batch.action), 0.0
         change = jax.lax.stop_gradient(batch.next_observation - batch.observation)
         heads = Dense("value", self.atoms or 1), Dense("change", change.shape[-1])
         joined = self.wiring._replace(joint=()).apply(weights, batch.observation, batch.action)
         outputs, predicted = forward_heads(self.wiring.joint[:-1], heads, weights, joined)
         weight = batch.weight * (batch.discount > 0)  # After a termination, s′ may be anything.
         error = (weight * ((predicted - change) ** 2).mean(-1)).mean()
-        return forward(ending, weights, outputs), error
+        return outputs, error
 
     def _mean(self, outputs: Array) -> Array:
-        """Return the values [B] that probabilities [B, atoms] or outputs [B, 1] stand for."""
+        """Return the values [...] that probabilities [..., atoms] or outputs [..., 1] stand for."""
         return self._atoms.mean(outputs) if self.atoms else outputs[..., 0]

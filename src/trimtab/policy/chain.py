@@ -5,11 +5,12 @@ A step is `observe`, the network, `act` and `track`. Training explores between t
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trimtab.core.backend import jax
+from trimtab.core.trees import assign
 from trimtab.core.types import Array, clip, namespace
 from trimtab.policy.ranges import TrainedRanges
 from trimtab.policy.stages.screen import Screen
@@ -50,6 +51,9 @@ class Chain:
     def start(self, *lead: int) -> State:
         """Return the state before an episode's first reading."""
         return {name: np.zeros((*lead, size), np.float32) for name, size in self.sizes.items()}
+
+    def start_with_flags(self, *lead: int) -> State:
+        return self.start(*lead) | {name: np.zeros((*lead, 1), np.float32) for name in self.flags}
 
     def observe(self, state: State, reading: Array) -> tuple[Array, State]:
         """Turn a reading [..., reading_size] into the observation [..., D] that networks get."""
@@ -120,21 +124,24 @@ class Chain:
         return [slice(*edges[n : n + 2]) for n in range(4)]
 
 
-class RunningChain:
-    """A chain's state and latest observations [E, D] for E episodes that run on the host."""
+class RunningChain(NamedTuple):
+    """A chain's state and latest observations [E, D] for E episodes. They change in place."""
 
-    def __init__(self, chain: Chain, count: int) -> None:
-        self.chain = chain
-        flags = {name: np.zeros((count, 1), np.float32) for name in chain.flags}
-        self.state = self.tracked = chain.start(count) | flags
-        """`tracked` is the state before the latest reading."""
-        self.observation = np.zeros((count, chain.interface.observation_size), np.float32)
+    chain: Chain
+    state: State
+    tracked: State
+    """The state before the latest reading."""
+    observation: np.ndarray
+
+    @classmethod
+    def of(cls, chain: Chain, count: int) -> "RunningChain":
+        observation = np.zeros((count, chain.interface.observation_size), np.float32)
+        return cls(chain, chain.start_with_flags(count), chain.start(count), observation)
 
     def begin(self, rows: Any, readings: np.ndarray) -> None:
         """Start these episodes anew, each on its reading."""
         start = self.chain.start(len(readings))
         self.observation[rows], fresh = self.chain.observe(start, readings)
-        self.state = {name: array.copy() for name, array in self.state.items()}
         for name, array in self.state.items():
             array[rows] = fresh[name]
 
@@ -142,17 +149,13 @@ class RunningChain:
         """Return the actions [E, A] to apply. Nothing changes, so a failed step can be retried."""
         return self.chain.act(self.state, output)
 
-    def advance(
-        self, applied: np.ndarray, readings: np.ndarray, running: np.ndarray | None = None
-    ) -> None:
+    def advance(self, applied: Array, readings: Array, running: Array = None) -> None:
         """Take in the readings that followed these actions, for the `running` [E] episodes."""
-        if running is None and not self.state:  # A shortcut for a policy with no stages.
-            self.observation[...] = readings
-            return
-        self.tracked = self.chain.track(self.state, applied)
-        observation, state = self.chain.observe(self.tracked, readings)
-        if running is None:
-            self.observation[...], self.state = observation, state
-            return
-        np.copyto(self.observation, observation, where=running[:, None])
-        self.state = {k: np.where(running[:, None], state[k], x) for k, x in self.state.items()}
+        assign(self.tracked, self.chain.track(self.state, applied))
+        self.observe(self.tracked, readings, running)
+
+    def observe(self, before: State, readings: Array, running: Array = None) -> None:
+        observation, state = self.chain.observe(before, readings)
+        pairs = [(array, state[name]) for name, array in self.state.items()]
+        for array, new in (self.observation, observation), *pairs:
+            array[...] = new if running is None else np.where(running[:, None], new, array)

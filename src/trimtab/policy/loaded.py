@@ -2,25 +2,31 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from operator import is_not, itemgetter
 from typing import Any
 
 import numpy as np
 
 from trimtab.core.errors import RunError, TrimtabError, UsageError
 from trimtab.core.protocols import Layer, forward
+from trimtab.core.trees import assign, mapped
 from trimtab.core.types import Array, namespace
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.distributions import LOG_STD_RANGE, Gaussian, Squashed
 from trimtab.nets.hybrid import Choose, Hybrid
+from trimtab.nets.kernels.routine import NEVER, Routine, is_own
 from trimtab.nets.layers import Dense, Standardize
 from trimtab.nets.vision import Vision
 from trimtab.policy.baseline import Baseline, flat_action
 from trimtab.policy.chain import Chain
 from trimtab.policy.ranges import TrainedRanges
 from trimtab.policy.stages.screen import BELIEVED_AT, Screen, with_stand_ins
+from trimtab.spaces.actions import one_of
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import show
 from trimtab.spaces.stage import State
+
+NAN_ACTION = "The policy's action is NaN, and was not sent."
 
 
 class Policy:
@@ -40,11 +46,14 @@ class Policy:
         self.preprocessor, self.actor = self.layers[:perceiving], self.layers[perceiving:]
         self.weights = weights
         self.chooser = chooser
+        self.is_traceable = not chooser and is_own(self.layers)
         self.about = about
         """The algorithm, the step and, if it was evaluated there, the return."""
         self.ranges = TrainedRanges(interface, weights, about.get("observation_names", ()))
         self.chain = Chain(interface, self.ranges)
-        self._state = self.chain.start()
+        self._state = self.chain.start_with_flags(1)
+        self._reading = np.zeros((1, interface.reading_size), np.float32)
+        self._bind()
         self._baseline: Baseline | None = None
         self._far = [field for field in interface.fields if field.origin]
         self._warned_of: set[str] = set()
@@ -54,12 +63,12 @@ class Policy:
     @property
     def outside(self) -> int:
         """0, or 1 + the index of the last call's first input that was far outside its range."""
-        return int(self._state.get("outside", [0])[0])
+        return self._flag("outside")
 
     @property
     def rejected(self) -> int:
         """0, or 1 + the index of the last call's first input that was kept out of the state."""
-        return int(self._state.get("rejected", [0])[0])
+        return self._flag("rejected")
 
     @property
     def action_repeat(self) -> int:
@@ -123,7 +132,18 @@ class Policy:
         if self.is_residual or baseline_action is not None:
             theirs = self._baseline_action(observation, reading, baseline_action)
             reading = np.concatenate([reading, theirs])
-        action, self._state = self.step(self._state, reading, rng)
+        if len(self._bound) != len(self.weights) or any(
+            map(is_not, self._bound, self.weights.values())
+        ):
+            self._bind()
+        with (stepping := self._stepping).lock:
+            self._reading[0] = reading
+            action, is_nan = (
+                self._stepped(0, self._state, self._reading, rng) if rng else stepping()
+            )
+            action = one_of(action, 0)
+        if is_nan:
+            raise RunError(NAN_ACTION)
         if self.outside:
             self._warn_of_new_values(reading)
         if self.rejected and "rejected" not in self._warned_of:
@@ -133,7 +153,26 @@ class Policy:
                 "training, so the policy ignores it. policy.rejected tells of each such step.",
                 stacklevel=3,
             )
-        return self.interface.bounds.decode(action)
+        return action
+
+    def _bind(self) -> None:
+        """Make the routine for a step. It sees writes into the weights, but not new arrays."""
+        self._bound = list(self.weights.values())
+        self._stepping = Routine(
+            self._stepped, self._state, self._reading, after=0 if self.is_traceable else NEVER
+        )
+
+    def _stepped(
+        self, _: int, state: State, reading: Array, rng: np.random.Generator | None = None
+    ) -> tuple[Any, Array]:
+        """Take a step in place. Return the decoded action [1, ...], and whether it is NaN."""
+        action, changed = self.step(state, reading, rng)
+        is_nan = np.isnan(action).any()
+        assign(state, {name: np.where(is_nan, state[name], changed[name]) for name in state})
+        return self.interface.bounds.decode(action), is_nan
+
+    def _flag(self, name: str) -> int:
+        return int(self._state[name].item()) if name in self._state else 0
 
     def _baseline_action(self, observation: Any, frame: np.ndarray, given: Any) -> np.ndarray:
         if not self.is_residual:
@@ -146,7 +185,9 @@ class Policy:
                 "Pass the controller: load_policy(path, baseline=PID())"
             )
         if isinstance(screen := self.chain.stages[0], Screen):
-            kept, flags = screen.observe(self._state, frame[: screen.signals])
+            kept, flags = screen.observe(
+                mapped(itemgetter(0), self._state), frame[: screen.signals]
+            )
             self._streak = (self._streak + 1) * bool(flags["rejected"][0])
             if 0 < self._streak < BELIEVED_AT:  # It may be a new setpoint, which a PID can follow.
                 observation = with_stand_ins(self.interface, observation, kept)
@@ -176,7 +217,8 @@ class Policy:
 
     def reset(self) -> None:
         """Forget the past, and reset any baseline. Call it when an episode starts."""
-        self._state, self._streak = self.chain.start(), 0
+        assign(self._state, self.chain.start_with_flags(1))
+        self._streak = 0
         if self._baseline:
             self._baseline.reset()
 
@@ -191,7 +233,7 @@ class Policy:
         else:
             actions = forward(self.actor, self.weights, seen)
         if isinstance(actions, np.ndarray) and np.count_nonzero(np.isnan(actions)):
-            raise RunError("The policy's action is NaN, and was not sent.")
+            raise RunError(NAN_ACTION)
         if self.chooser is not None:
             seen, stacked, point = namespace(actions).atleast_2d(seen, stacked, actions)
             sent = self.chooser(self.weights, seen, stacked, point)[1]
@@ -199,7 +241,7 @@ class Policy:
         return actions
 
     def _drawn(self, seen: np.ndarray, rng: np.random.Generator, mask: Array) -> Array:
-        """Draw an action [A]. The last Dense layer gives the mean, before any tanh or `Choose`."""
+        """Draw an action [1, A]. The last Dense gives the mean, before a tanh or `Choose`."""
         layers, weights = self.actor, self.weights
         head = max(place for place, layer in enumerate(layers) if isinstance(layer, Dense))
         features, last = forward(layers[:head], weights, seen), layers[-1]
@@ -208,7 +250,9 @@ class Policy:
             log_std = features @ weights["log_std.weight"] + weights["log_std.bias"]
             log_std = log_std.clip(*LOG_STD_RANGE)
         if isinstance(last, Choose):
-            noise = np.append(rng.normal(size=last.numbers), rng.gumbel(size=last.groups.size))
+            noise = np.append(rng.normal(size=last.numbers), rng.gumbel(size=last.groups.size))[
+                None
+            ]
             return Hybrid(last, outputs, log_std, mask).sample(noise)
         gaussian, noise = Gaussian(outputs, log_std), rng.normal(size=outputs.shape)
         return (gaussian if last is layers[head] else Squashed(gaussian)).sample(noise)
@@ -228,7 +272,7 @@ class TeamPolicy:
         self.agents = agents
         """Each agent's own policy."""
         self.about = about
-        self.ranges = None
+        self.ranges, self.is_traceable = None, all(each.is_traceable for each in agents.values())
         # Agents that share a policy share its weights, which are stored once.
         owners = {id(agent.weights): agent for agent in agents.values()}
         numbers = {key: number for number, key in enumerate(owners)}

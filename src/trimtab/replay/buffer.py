@@ -75,6 +75,10 @@ class Buffer(Replay):
         return self.schedule.block
 
     @property
+    def batch_size(self) -> int:  # type: ignore[override]
+        return self.schedule.batch_size
+
+    @property
     def ticks(self) -> int:
         return self.ticks_for(min(self.capacity, self.steps or self.capacity))
 

@@ -114,7 +114,7 @@ class Mixed:
         values, arrays = self.values(sent), {}
         for part, span in self.spans:
             dtype = part.bounds.dtype
-            if not isinstance(sent, np.ndarray):  # JAX keeps to 32 bits.
+            if namespace(sent) is not np:  # JAX keeps to 32 bits.
                 dtype = dtype.replace("64", "32")
             array = values[..., span].reshape(sent.shape[:-1] + part.bounds.shape).astype(dtype)
             arrays[part.path] = array[()] if part.is_discrete else array

@@ -19,6 +19,7 @@ from trimtab.core import references
 from trimtab.core.backend import jax
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Reference
+from trimtab.core.trees import assign, mapped
 from trimtab.core.types import Transition, Tree, Weights
 from trimtab.envs.checks.reading import has_origins, with_origins
 from trimtab.envs.goals import TRIAL_STEPS
@@ -27,7 +28,6 @@ from trimtab.envs.simulators.base import Outcome
 from trimtab.envs.simulators.results import read_flag, read_reward
 from trimtab.loops.base import Report
 from trimtab.loops.collector import Collector, Decision
-from trimtab.loops.packing import assign
 from trimtab.monitor.advice import Advisor
 from trimtab.nets.network import networks_of
 from trimtab.policy.baseline import RewindingBaseline
@@ -137,8 +137,8 @@ class Agent:
                 screened, reading = self._read(observation, action_mask, last, position)
                 self._interface.require_options(reading)
             before = stages.tracked if position else stages.chain.start(1)
-            stages.observation[...], stages.state = stages.chain.observe(before, reading)
-            decision = self._collector.decide(self._backlog.plan)
+            stages.observe(before, reading)
+            decision = self._collector.decide()
             self._decision, self._screened, self._is_outdated = decision, screened, False
             self._first = None if self._steps else (copy.deepcopy(observation), reading)
         self._tell(screened)
@@ -184,7 +184,7 @@ class Agent:
                     self._goals.check(reading, np.array(rest[:1]), np.array(ends[:1]), rest[3])
             if not self._steps:
                 self._find_origins(next_observation, reading)
-            collector.record(self._block, decision, Outcome(reading, *rest))
+            collector.record(decision, Outcome(reading, *rest))
             self._steps, self._decision, self._screen.last = self._steps + 1, None, self._screened
             if any(ends):
                 self.reset()
@@ -193,8 +193,7 @@ class Agent:
             elif collector.filled == self._core.block:
                 collector.filled = 0
                 if not (self._backlog.blocks and self._core.learner.on_policy):
-                    self._backlog.add(self._block)
-                    self._block = self._core.empty_block()
+                    self._backlog.add(mapped(np.copy, self._block))
         self._tell(screened)
 
     def reset(self) -> None:
@@ -263,9 +262,10 @@ class Agent:
             else:
                 start = first_start(self._core, run.seed, run.init_from)
             self._backlog = Backlog(self._core, start, config["horizon"], setup.device)
-        self._collector = Collector(self._core, interface)
+        self._collector = Collector(self._core, interface, Outcome.empty(1, self._description))
         self._screen = LearningScreen(interface, space)
         self._block = self._core.empty_block()
+        self._collector.connect(self._backlog.plan, self._block)
         self._decision, self._steps = None, 0
         if run.init_from or start.counters.step >= RANGE_STEPS:
             self._refresh_ranges()
@@ -276,11 +276,12 @@ class Agent:
         collector, template = self._collector, self._in_hand(len(arrays["waiting/reward"]) - 1)
         # Format 2 has no screen, which then starts as it is.
         saved = fill(template, flatten(template["screen"], "screen/") | arrays)
-        *self._backlog.blocks, self._block = (
+        *self._backlog.blocks, unfinished = (
             jax.tree.map(lambda field, n=n: field[n].copy(), saved["waiting"])
             for n in range(len(saved["waiting"].reward))
         )
-        collector.stages.tracked, collector.carry = saved["stages"], saved["carry"]
+        own = self._block, collector.stages.tracked, collector.carry
+        assign(own, (unfinished, saved["stages"], saved["carry"]))
         self._steps, collector.filled, collector.position[0] = saved["counts"].tolist()
         assign(self._backlog.plan, saved["plan"])
         self._screen.last = Screened(*saved["screen"]["last"])
@@ -343,7 +344,7 @@ class Agent:
             return
         for (_, row), frame in zip(steps, frames(found), strict=True):
             row[0, : found.fields_size] = frame
-        self._collector.stages.chain = Chain(found)
+        self._collector.stages = self._collector.stages._replace(chain=Chain(found))
         self._screen = LearningScreen(found, self._description.observation_space)
         self._collector.stages.begin([0], self._first[1])
         self._advisor = Advisor(self._core, found, settings)

@@ -10,9 +10,9 @@ import numpy as np
 
 from trimtab.agent.team import AnyAgent
 from trimtab.assembly.machine import hardware
+from trimtab.core.trees import assign
 from trimtab.core.types import Transition, Tree
 from trimtab.loops.base import Counters, Start
-from trimtab.loops.packing import assign
 from trimtab.loops.train_step import TrainStep
 
 MOST_SPARE_PLANS = 64

@@ -64,8 +64,7 @@ class TeamSimulators(InProcess):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._episodes = [_Episode(self._interface, frame) for frame in self._outcome.frame]
-        self._seats = self._interface.roster.seats(self._outcome.frame)
+        self._episodes = [_Episode(self._interface, frame) for frame in self.outcome.frame]
         self._has_masks = any(agent.mask_is_beside for agent in self._interface.each)
         team = self._interface.team
         self._unmasked = [name for name, _, own in team if masks.is_maskable(own) and not own.mask]
@@ -73,13 +72,14 @@ class TeamSimulators(InProcess):
     def _reset(self, index: int, seeds: dict[int, int]) -> np.ndarray:
         turn = self.envs[index].reset(seeds[index])
         self._episodes[index].begin(turn, self._masks(index, turn))
-        return self._outcome.frame[index]
+        return self.outcome.frame[index]
 
-    def _decoded(self, actions: np.ndarray) -> dict[Name, Any]:
+    def _decoded(self, _: int, actions: Array, seen: Array) -> dict[Name, Any]:
         decoded, start, team = {}, 0, self._interface
+        seats = team.roster.seats(seen)
         for (name, group, interface), seat in zip(team.team, team.seat_numbers, strict=True):
             sent = actions[:, start : (start := start + interface.bounds.sent_size)]
-            sent = interface.obeying(sent, self._seats[group].observation[:, seat])
+            sent = interface.obeying(sent, seats[group].observation[:, seat])
             decoded[name] = interface.bounds.decode(sent)
         return decoded
 
@@ -95,7 +95,7 @@ class TeamSimulators(InProcess):
         return masks.by_agent(env if turn.deciding else None, turn.infos)
 
     def _step(self, index: int, actions: dict[Name, np.ndarray]) -> None:
-        adapter, episode, outcome = self.envs[index], self._episodes[index], self._outcome
+        adapter, episode, outcome = self.envs[index], self._episodes[index], self.outcome
         episode.require_options()
         chosen = {name: one_of(actions[name], index) for name in episode.deciding}
         turn = adapter.hold(chosen, self._interface.action_repeat)

@@ -93,6 +93,12 @@ class Outcome(NamedTuple):
             np.full((count, 1 + len(description.info_keys + description.team_keys)), np.nan),
         )
 
+    @classmethod
+    def of(cls, simulators: "Simulators") -> "Outcome":
+        """Return arrays to hold each outcome: the simulators' own if they reuse any."""
+        own = getattr(simulators, "outcome", None)
+        return own or cls.empty(simulators.count, simulators.description)
+
 
 class Simulators(Protocol):
     description: Description

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.errors import UsageError
+from trimtab.core.types import Array
 from trimtab.envs import masks
 from trimtab.envs.pixels import Pixels
 from trimtab.envs.remaking import REFUSAL
 from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.envs.simulators.results import for_each, read_flag, read_info, read_reward, read_start
+from trimtab.nets.kernels.routine import WHEN_IT_PAYS, Routine
 from trimtab.policy.baseline import Baseline
 from trimtab.spaces.actions import one_of
 from trimtab.spaces.observations import ABSENT, show
@@ -35,7 +37,11 @@ class InProcess(ABC):
 
     def __post_init__(self) -> None:
         self.count, self._interface = len(self.envs), self.description.interface
-        self._outcome = Outcome.empty(self.count, self.description)
+        self.outcome = Outcome.empty(self.count, self.description)
+        self._decoding: Routine | None = None
+        self._sent = np.zeros(0)
+        self._seen = self.outcome.frame
+        """The frames whose action masks hold."""
         self._made_with: dict[int, dict[str, Any]] = {}
 
     def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray:
@@ -44,8 +50,12 @@ class InProcess(ABC):
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
         indices = range(self.count) if running is None else np.flatnonzero(running).tolist()
-        for_each(indices, self.first_index, "step", self._step, self._decoded(actions))
-        return self._outcome
+        if self._decoding is None or self._sent.dtype != actions.dtype:
+            self._sent = np.array(actions)
+            self._decoding = Routine(self._decoded, self._sent, self._seen, after=WHEN_IT_PAYS)
+        self._sent[...] = actions
+        for_each(indices, self.first_index, "step", self._step, self._decoding())
+        return self.outcome
 
     def remake(self, indices: list[int], changes: dict[str, Any]) -> None:
         if self.make is None:
@@ -65,7 +75,7 @@ class InProcess(ABC):
     def _reset(self, index: int, seeds: dict[int, int]) -> np.ndarray: ...
 
     @abstractmethod
-    def _decoded(self, actions: np.ndarray) -> Any: ...
+    def _decoded(self, _: int, actions: Array, seen: Array) -> Any: ...
 
     @abstractmethod
     def _step(self, index: int, actions: Any) -> None: ...
@@ -80,14 +90,14 @@ class LocalSimulators(InProcess):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._elapsed = [0] * self.count
-        self._latest = np.zeros((self.count, self._interface.fields_size), np.float32)
+        self._seen = np.zeros((self.count, self._interface.fields_size), np.float32)
 
     def _reset(self, index: int, seeds: dict[int, int]) -> np.ndarray:
         self._elapsed[index] = 0
         return self._frame(index, *read_start(self.envs[index], seeds[index]))
 
-    def _decoded(self, actions: np.ndarray) -> Any:
-        return self._interface.bounds.decode(self._interface.obeying(actions, self._latest))
+    def _decoded(self, _: int, actions: Array, seen: Array) -> Any:
+        return self._interface.bounds.decode(self._interface.obeying(actions, seen))
 
     def _frame(
         self,
@@ -105,7 +115,7 @@ class LocalSimulators(InProcess):
         encoded = interface.encode(self.pixels.observe(env, observation), mask=mask)
         if interface.mask and not (terminated or truncated):
             interface.require_options(encoded)
-            self._latest[index] = encoded
+            self._seen[index] = encoded
         if not self.baselines:
             return encoded
         return self.baselines[index].completed(encoded, observation, not self._elapsed[index])
@@ -127,7 +137,7 @@ class LocalSimulators(InProcess):
             truncated = read_flag(truncated, "truncated") or is_late
             if terminated or truncated:
                 break
-        outcome = self._outcome
+        outcome = self.outcome
         outcome.frame[index] = self._frame(index, observation, info, terminated, truncated)
         outcome.reward[index] = total
         outcome.terminated[index] = terminated

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "call.h"
+#include "threads.h"
 
 // As `shortcuts.project` packs it. With a reach, atoms are denser near 0; else evenly spaced.
 typedef struct {
@@ -20,34 +20,43 @@ INLINED float share_of(Atoms atoms, float value) {
                      : (value - atoms.low) * (1 / (atoms.high - atoms.low));
 }
 
-// probabilities [B, N], points [B, N] -> probabilities [B, N]
-static void project(const Call *call) {
+enum { PROJECT_WORK = 150 };  // The cost of one point, in multiplications.
+
+// Works across rows: adjacent points of one row often add to the same atom, which would stall.
+static void project_strip(const void *subject, Size strip) {
+  typedef float Pair __attribute__((vector_size(8), aligned(4), may_alias));
+  const Call *call = subject;
   Atoms atoms = *(const Atoms *)call->table;
-  Size count = side(call, operand(call, 0), 1), size = elements(call, operand(call, 0));
-  const float *mass = in(call, 0), *points = in(call, 1);
-  float *sums = memset(out(call, 0), 0, size * sizeof(float)), gaps = count - 1;
-  // Work across rows: adjacent points of one row often add to the same atom, which would stall.
-  for (Size first = 0; first < size; first += STRIP * count) {
-    Size rows = least(STRIP, (size - first) / count);
-    for (Size at = first; at < first + count; at++) {
-      Strip point = {0}, upper_share;
-      int32_t below[STRIP];
-      for (Size r = 0; r < rows; r++) point.at[r] = points[at + r * count];
+  Size count = side(call, operand(call, 0), 1), first = strip * STRIP * count;
+  Size rows = least(STRIP, side(call, operand(call, 0), 0) - strip * STRIP);
+  const float *masses = (float *)in(call, 0) + first, *points = (float *)in(call, 1) + first;
+  float *sums = memset((float *)out(call, 0) + first, 0, 4 * rows * count), gaps = count - 1;
+  _Alignas(64) Strip point[LANES] = {0}, mass[LANES] = {0};
+  for (Size column = 0; column < count; column += LANES) {
+    Size columns = least(LANES, count - column);
+    transpose(point->at, STRIP, points + column, count, rows, columns);
+    transpose(mass->at, STRIP, masses + column, count, rows, columns);
+    for (Size c = 0; c < columns; c++) {
+      _Alignas(64) float parts[2 * STRIP];
+      _Alignas(64) int32_t below[STRIP];
       EACH(i) {
-        float x = point.at[i];
+        float x = point[c].at[i];
         x = x < atoms.low ? atoms.low : x > atoms.high ? atoms.high : x;
         float place = floorf(share_of(atoms, x) * gaps);
         place = place > 0 ? place < gaps ? place : gaps - 1 : 0;  // A NaN stays within the row.
         float lower = value_at(atoms, place / gaps), upper = value_at(atoms, (place + 1) / gaps);
         float share = (x - lower) / (upper - lower);
-        upper_share.at[i] = share < 0 ? 0 : share > 1 ? 1 : share;
-        below[i] = place;
+        float above = mass[c].at[i] * (share < 0 ? 0 : share > 1 ? 1 : share);
+        parts[2 * i] = mass[c].at[i] - above, parts[2 * i + 1] = above;
+        below[i] = (int32_t)place + i * (int32_t)count;
       }
-      for (Size r = 0; r < rows; r++) {
-        float *pair = sums + first + r * count + below[r], own = mass[at + r * count];
-        float above = own * upper_share.at[r];
-        pair[0] += own - above, pair[1] += above;
-      }
+      for (Size r = 0; r < rows; r++) *(Pair *)(sums + below[r]) += ((Pair *)parts)[r];
     }
   }
+}
+
+// probabilities [B, N], points [B, N] -> probabilities [B, N]
+static void project(const Call *call) {
+  Size work = PROJECT_WORK * elements(call, operand(call, 0));
+  share(call, project_strip, call, strips_in(side(call, operand(call, 0), 0)), work);
 }

@@ -15,11 +15,15 @@ _allowed = ContextVar("allowed", default=False)
 _used = ContextVar[dict[str, str] | None]("used", default=None)
 
 
+def can_run() -> bool:
+    """Return whether the kernels can run on JAX's default device."""
+    return loading.are_ready(jax.config.values["jax_default_device"])
+
+
 @contextmanager
 def allowing(wanted: bool = True) -> Iterator[bool]:
     """Allow the kernels within this context, and yield whether they can run on the device."""
-    device = jax.config.values["jax_default_device"]
-    token = _allowed.set(wanted and loading.are_ready(device))
+    token = _allowed.set(wanted and can_run())
     try:
         yield _allowed.get()
     finally:

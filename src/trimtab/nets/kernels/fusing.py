@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from trimtab.core.backend import jax
 from trimtab.core.protocols import Layer, Step, rewriting
-from trimtab.core.types import Array, Weights
+from trimtab.core.types import Array, Weights, namespace
 from trimtab.nets.kernels import loading, passes
 from trimtab.nets.kernels.calls import allowing, note_use
 from trimtab.nets.kernels.passes import ACTIVATIONS, MOST_BLOCKS, Block, is_wide
@@ -40,23 +40,37 @@ class Fused:
     bfloat16: bool
 
     def __call__(self, weights: Weights, x: Array) -> Array:
+        return self.each([weights], x)[0]
+
+    def each(self, networks: Sequence[Weights], x: Array) -> Array:
         *lead, inputs = x.shape
         shapes = passes.parameter_shapes(self.blocks, inputs)
-        parameters = [weights[name] for name, _ in shapes]
+        parameters = [weights[name] for weights in networks for name, _ in shapes]
         if (
             isinstance(x, jax.Array)
             and math.prod(lead) >= LEAST_ROWS
             and all(array.dtype == np.float32 for array in (x, *parameters))
             and all(0 < array.size <= MOST_WEIGHTS for array in parameters)
-            and all(weights[name].shape == shape for name, shape in shapes)
+            and all(weights[name].shape == shape for weights in networks for name, shape in shapes)
         ):
             if self.bfloat16 and any(len(shape) == 2 and is_wide(*shape) for _, shape in shapes):
                 note_use(matmul_precision="bfloat16")
             network = passes.network(self.blocks, inputs, self.bfloat16)
-            return network(x.reshape(-1, inputs), parameters).reshape(*lead, -1)
-        for layer in (layer for block in self.blocks for layer in block if layer):
-            x = layer(weights, x)
-        return x
+            return network(x.reshape(-1, inputs), parameters).reshape(len(networks), *lead, -1)
+        return _in_turn([layer for block in self.blocks for layer in block if layer], networks, x)
+
+
+def forward_each(layers: Sequence[Layer], networks: Sequence[Weights], x: Array) -> Array:
+    """Run M networks of the same layers on one input, giving [M, ..., outputs]."""
+    steps = rewriting.get()(layers)
+    if len(steps) == 1 and isinstance(steps[0], Fused):
+        return steps[0].each(networks, x)
+    return _in_turn(steps, networks, x)
+
+
+def _in_turn(steps: Sequence[Step], networks: Sequence[Weights], x: Array) -> Array:
+    outputs = [reduce(lambda y, step: step(own, y), steps, x) for own in networks]
+    return namespace(outputs[0]).stack(outputs)
 
 
 def fuse(layers: Sequence[Layer], bfloat16: bool) -> list[Step]:

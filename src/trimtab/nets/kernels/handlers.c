@@ -1,10 +1,11 @@
 // The functions that the library exports.
 
-#include "acting.h"
 #include "atoms.h"
 #include "convolution.h"
+#include "mailbox.h"
 #include "optimizer.h"
 #include "passes.h"
+#include "routine.h"
 #include "sum_tree.h"
 
 #if defined(__AVX512F__)
@@ -33,9 +34,10 @@ static void join(const Call *call) {
 
 // The kernels, each with the rank of its first operand. `loading.py` lists the same names.
 #define KERNELS(WITH)                                                                    \
-  WITH(forward, 2) WITH(backward, 2) WITH(gradients, 3) WITH(convolve, 4)                \
+  WITH(forward, 2) WITH(backward, 3) WITH(gradients, 4) WITH(convolve, 4)                \
   WITH(convolve_back, 4) WITH(adam, 0) WITH(soft_update, 0) WITH(project, 2)             \
-  WITH(find_leaves, 1) WITH(assign_leaves, 1) WITH(split, 1) WITH(join, 0)
+  WITH(find_leaves, 1) WITH(assign_leaves, 1) WITH(split, 1) WITH(join, 0)               \
+  WITH(exchange, 0)
 
 #define HANDLER(kernel, first_rank)                                    \
   EXPORTED XLA_FFI_Error *trimtab_##kernel(XLA_FFI_CallFrame *frame) { \
@@ -44,7 +46,19 @@ static void join(const Call *call) {
 
 KERNELS(HANDLER)
 
-EXPORTED void trimtab_act(const Stage *stages) { act(stages); }
+EXPORTED const char *trimtab_operations(void) { return OPERATIONS(NAME, NAMES); }
+
+EXPORTED void trimtab_operate(const Operation *operations, Size count, Size step) {
+  for (Size i = 0; i < count; i++) operate(operations[i], step);
+}
+
+EXPORTED int trimtab_claim(int32_t ticket, const void *block, void *answer) {
+  return claim(ticket, block, answer);
+}
+
+EXPORTED int trimtab_post(int32_t ticket) { return passes(ticket + WAITING, ticket + POSTED); }
+
+EXPORTED int trimtab_await(int32_t ticket) { return await(ticket); }
 
 // True only on AMD. Intel's processors have the instruction too, but are faster in float32.
 EXPORTED int trimtab_gains_from_bfloat16(void) {

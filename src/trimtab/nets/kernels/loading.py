@@ -1,6 +1,7 @@
 """Picks the build of the kernels that suits this processor, and registers it with XLA."""
 
 import ctypes
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from trimtab.nets.kernels.building import BUILT, INSTRUCTION_SETS, library_name,
 
 FEATURES: dict[str, bool] = __cpu_features__
 _KERNELS = "forward backward gradients convolve convolve_back adam soft_update project"
-_KERNELS += " find_leaves assign_leaves split join"
+_KERNELS += " find_leaves assign_leaves split join exchange"
 HANDLERS = tuple(f"trimtab_{name}" for name in _KERNELS.split())
 
 
@@ -57,6 +58,14 @@ def gains_from_bfloat16() -> bool:
 @cache
 def library() -> ctypes.CDLL:
     return ctypes.CDLL(str(_path()))
+
+
+@cache
+def library_or_none() -> ctypes.CDLL | None:
+    """Return the library if there is one that loads. Unlike `are_ready`, this needs no JAX."""
+    with suppress(OSError):
+        return library() if instruction_set() else None
+    return None
 
 
 def _path() -> Path:

@@ -4,11 +4,13 @@
 
 #include "threads.h"
 
-enum { SLICES = 8 };  // Each task handles one slice of every array.
-enum { STEP_WORK = 40, MOVE_WORK = 15 };  // The cost of one element, in multiplications.
+enum { SLICES = 4 };  // Each task handles one slice of all the arrays, laid end to end.
+enum { STEP_WORK = 80, MOVE_WORK = 30 };  // The cost of one element, in multiplications.
 
-static Size slice_start(Size count, Size slice) {
-  return least(count, (count + SLICES * STRIP - 1) / (SLICES * STRIP) * STRIP * slice);
+// Returns where a slice begins within an array of `count`, which follows `before` of `all` numbers.
+static Size slice_start(Size slice, Size all, Size before, Size count) {
+  Size start = all * slice / SLICES - before;
+  return start < 0 ? 0 : least(count, strips_in(start) * STRIP);
 }
 
 static Size all_elements(const Call *call, Size first, Size arrays) {
@@ -24,7 +26,7 @@ typedef struct {
 
 typedef struct {
   const Call *call;
-  Size arrays;
+  Size arrays, all;
   float rate, shrink, mean_gain, square_gain;
 } Descent;
 
@@ -32,14 +34,15 @@ static void descend_slice(const void *subject, Size slice) {
   Descent step = *(const Descent *)subject;
   const Call *call = step.call;
   Adam adam = *(const Adam *)call->table;
-  for (Size a = 0; a < step.arrays; a++) {
+  for (Size a = 0, before = 0, count; a < step.arrays; a++, before += count) {
     const float *gradient = in(call, 2 + 3 * step.arrays + a);
     float *weight = out(call, 1 + a), *mean = out(call, 1 + step.arrays + a);
     float *square = out(call, 1 + 2 * step.arrays + a);
-    Size count = elements(call, result(call, 1 + a)), stop = slice_start(count, slice + 1);
+    count = elements(call, result(call, 1 + a));
+    Size stop = slice_start(slice + 1, step.all, before, count);
     float decays = rank(call, result(call, 1 + a)) > 1;
     float coupled = decays * adam.coupled_decay, decoupled = decays * adam.decoupled_decay;
-    _Pragma("omp simd simdlen(LANES)") for (Size i = slice_start(count, slice); i < stop; i++) {
+    ALONG(i, slice_start(slice, step.all, before, count), stop) {
       float g = step.shrink * gradient[i] + coupled * weight[i];
       mean[i] = 0.1f * g + 0.9f * mean[i];
       square[i] = 0.001f * (g * g) + 0.999f * square[i];
@@ -63,22 +66,24 @@ static float norm(const Call *call, Size first, Size arrays) {
 static void adam(const Call *call) {
   int32_t count = *(int32_t *)in(call, 0);
   *(int32_t *)out(call, 0) = count += count < INT32_MAX;
-  Descent step = {call, call->results / 3, *(float *)in(call, 1), 1};
+  Descent step = {call, call->results / 3, all_elements(call, 2, call->results / 3), *(float *)in(call, 1), 1};
   step.mean_gain = 1 / (1 - powf(0.9f, count)), step.square_gain = 1 / (1 - powf(0.999f, count));
   float most = ((const Adam *)call->table)->most_norm;
   if (most < INFINITY) step.shrink = most / norm(call, 2 + 3 * step.arrays, step.arrays);
   if (step.shrink > 1) step.shrink = 1;
-  share(call, descend_slice, &step, SLICES, STEP_WORK * all_elements(call, 2, step.arrays));
+  share(call, descend_slice, &step, SLICES, STEP_WORK * step.all);
 }
 
 static void move_slice(const void *subject, Size slice) {
   const Call *call = subject;
   float tau = *(float *)in(call, 0);
-  for (Size a = 0; a < call->results; a++) {
+  Size all = all_elements(call, 1, call->results);
+  for (Size a = 0, before = 0, count; a < call->results; a++, before += count) {
     const float *online = in(call, 1 + call->results + a);
     float *target = out(call, a);
-    Size count = elements(call, result(call, a)), stop = slice_start(count, slice + 1);
-    _Pragma("omp simd simdlen(LANES)") for (Size i = slice_start(count, slice); i < stop; i++)
+    count = elements(call, result(call, a));
+    Size stop = slice_start(slice + 1, all, before, count);
+    ALONG(i, slice_start(slice, all, before, count), stop)
       target[i] = tau * online[i] + (1 - tau) * target[i];
   }
 }

@@ -20,6 +20,8 @@ ACTIVATIONS = (None, Activation("relu"), Activation("tanh"), Softmax(), Softmax(
 _WHOLE = ("inputs", "width", "activation", "parameter", "input", "linear", "output", "rounds")
 BLOCK = np.dtype([(name, "i4") for name in _WHOLE] + [("epsilon", "f4")])
 
+MOST_SPARE_TAPES = 16
+"""The tapes of a pass that no gradient follows, each of which is one thread's task."""
 MOST_EXACT_INPUTS, LEAST_ROUNDED_WIDTH = 64, 32
 """Smaller layers stay in float32: they gain little, and a controller's inputs need precision."""
 
@@ -45,16 +47,23 @@ def parameter_shapes(blocks: Sequence[Block], inputs: int) -> list[tuple[str, tu
 def network(
     blocks: tuple[Block, ...], inputs: int, bfloat16: bool
 ) -> Callable[[Array, list[Array]], Array]:
-    """Return a function (x [B, inputs], parameters) -> y [B, outputs], which checks no shapes."""
+    """Return a function (x [B, inputs], M networks' parameters) -> y [M, B, outputs].
+
+    It checks no shapes.
+    """
     table, length = _table(blocks, inputs, bfloat16)
+    arrays = len(parameter_shapes(blocks, inputs))
 
     def call(name: str, shapes: list[tuple[int, ...]], *arrays: Array) -> list[Array]:
         return calls.call(name, arrays, list(map(calls.like, shapes)), table)
 
-    @jax.custom_vjp
-    def taped(x: Array, parameters: list[Array]) -> list[Array]:
-        tapes = (math.ceil(len(x) / STRIP), length, STRIP)
-        return call("forward", [tapes, (len(x), blocks[-1].dense.width)], x, *parameters)
+    def run(x: Array, parameters: list[Array], most_tapes: int) -> list[Array]:
+        networks, tapes = len(parameters) // arrays, min(math.ceil(len(x) / STRIP), most_tapes)
+        shapes = [(networks, tapes, length, STRIP), (networks, len(x), blocks[-1].dense.width)]
+        return call("forward", shapes, x, *parameters)
+
+    taped = jax.custom_vjp(lambda x, parameters: run(x, parameters, len(x)))
+    plain = jax.custom_vjp(lambda x, parameters: run(x, parameters, MOST_SPARE_TAPES)[1])
 
     def forward(x: Tree, parameters: list[Tree]) -> tuple[list[Array], Tree]:
         values = [parameter.value for parameter in parameters]
@@ -65,15 +74,23 @@ def network(
 
     def backward(kept: Tree, slopes: list[Array]) -> Tree:
         (tapes, parameters, x), dy = jax.lax.stop_gradient((kept, slopes[1]))
-        shapes = [tapes.shape] if x is None else [tapes.shape, x.shape]
+        shapes = [tapes.shape] if x is None else [tapes.shape, (len(tapes), *x.shape)]
         gradient_tapes, *dx = call("backward", shapes, dy, tapes, *parameters)
         # A separate call, so that XLA can drop it where only the input needs a gradient.
         shapes = [parameter.shape for parameter in parameters]
-        found = dx[0] if dx else None, call("gradients", shapes, tapes, gradient_tapes)
+        found = (
+            sum(dx[0][1:], dx[0][0]) if dx else None,
+            call("gradients", shapes, tapes, gradient_tapes),
+        )
         return final()(found, (kept, slopes[1]))
 
     taped.defvjp(forward, backward, symbolic_zeros=True)
-    return lambda x, parameters: taped(x, parameters)[1]
+    plain.defvjp(
+        lambda *given: ((both := forward(*given))[0][1], both[1]),
+        lambda kept, slope: backward(kept, [None, slope]),
+        symbolic_zeros=True,
+    )
+    return plain
 
 
 @cache

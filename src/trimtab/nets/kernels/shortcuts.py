@@ -18,6 +18,8 @@ from trimtab.nets.kernels.calls import call, like, take
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 Kernel = Callable[..., Tree]
 WORDS = (np.float32, np.int32, np.uint32)
+LEAST_APART = 128
+"""With fewer numbers, a call costs more than it saves."""
 CHILDREN = 32
 """This must match sum_tree.h."""
 
@@ -111,6 +113,11 @@ def join(parts: Sequence[Array]) -> Kernel | None:
         return call("join", [np.int32(0), *parts], [like([sum(part.size for part in parts)])])[0]
 
     return kernel if take(parts, WORDS) else None
+
+
+def apart(x: Array) -> Kernel | None:
+    kernel = join([x]) if x.size >= LEAST_APART else None
+    return kernel and (lambda x: kernel([x]))
 
 
 def _alike(first: Tree, *others: Tree) -> bool:

@@ -34,6 +34,7 @@ typedef struct {
 #define INLINED static inline __attribute__((always_inline))
 #define TILE UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
 #define EACH(i) _Pragma("omp simd simdlen(LANES)") for (int i = 0; i < STRIP; i++)
+#define ALONG(i, from, to) _Pragma("omp simd simdlen(LANES)") for (Size i = from; i < to; i++)
 
 static Size least(Size a, Size b) { return a < b ? a : b; }
 
@@ -100,27 +101,38 @@ INLINED void product(Strip *out, Matrix a, const Strip *b, Ends ends) {
   }
 }
 
+#define ZIP4(n, i) i, n + i, i + 1, n + i + 1
+#define ZIP8(n, i) ZIP4(n, i), ZIP4(n, i + 2)
+#define ZIP16(n, i) ZIP8(n, i), ZIP8(n, i + 4)
+// Transposes by squares of n x n, of which the last in each direction may overlap its neighbor.
+// Interleaving a square's upper and lower rows log2(n) times transposes it.
+#define BY_SQUARES(n)                                                                   \
+  if (n <= LANES && n <= rows && n <= columns) {                                        \
+    typedef float Row __attribute__((vector_size(4 * n), aligned(4), may_alias));       \
+    for (Size top = 0; top < rows; top += n) {                                          \
+      for (Size left = 0; left < columns; left += n) {                                  \
+        Size r = least(top, rows - n), c = least(left, columns - n);                    \
+        Row a[n], b[n];                                                                 \
+        UNROLLED for (int i = 0; i < n; i++) a[i] = *(Row *)(from + (r + i) * step + c); \
+        UNROLLED for (int round = 1; round < n; round *= 2) {                           \
+          UNROLLED for (int i = 0; i < n / 2; i++) {                                    \
+            b[2 * i] = __builtin_shufflevector(a[i], a[i + n / 2], ZIP##n(n, 0));       \
+            b[2 * i + 1] = __builtin_shufflevector(a[i], a[i + n / 2], ZIP##n(n, n / 2)); \
+          }                                                                             \
+          UNROLLED for (int i = 0; i < n; i++) a[i] = b[i];                             \
+        }                                                                               \
+        UNROLLED for (int i = 0; i < n; i++) *(Row *)(to + (c + i) * to_step + r) = a[i]; \
+      }                                                                                 \
+    }                                                                                   \
+    return;                                                                             \
+  }
+
 // to [columns, rows] = from [rows, columns]. A step is the number of floats from row to row.
 static void transpose(float *to, Size to_step, const float *from, Size step, Size rows,
                       Size columns) {
-  Size whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
-  for (Size r = 0; r < whole_rows; r += 4) {
-    for (Size c = 0; c < whole_columns; c += 4) {
-      Quad q[4];
-      UNROLLED for (int i = 0; i < 4; i++) q[i] = *(Quad *)(from + (r + i) * step + c);
-      UNROLLED for (int twice = 0; twice < 2; twice++) {  // Interleaving twice transposes.
-        Quad a = q[0], b = q[1], x = q[2], y = q[3];
-        q[0] = (Quad){a[0], x[0], a[1], x[1]};
-        q[1] = (Quad){a[2], x[2], a[3], x[3]};
-        q[2] = (Quad){b[0], y[0], b[1], y[1]};
-        q[3] = (Quad){b[2], y[2], b[3], y[3]};
-      }
-      UNROLLED for (int i = 0; i < 4; i++) *(Quad *)(to + (c + i) * to_step + r) = q[i];
-    }
-  }
-  for (Size r = 0; r < rows; r++)
-    for (Size c = r < whole_rows ? whole_columns : 0; c < columns; c++)
-      to[c * to_step + r] = from[r * step + c];
+  BY_SQUARES(16) BY_SQUARES(8) BY_SQUARES(4)
+  for (Size c = 0; c < columns; c++)
+    for (Size r = 0; r < rows; r++) to[c * to_step + r] = from[r * step + c];
 }
 
 // Transposes at most STRIP rows of an array into strips [columns], padding missing rows with 0.
@@ -133,9 +145,9 @@ static void from_strips(float *array, const Strip *strips, Size rows, Size colum
   transpose(array, columns, strips->at, STRIP, columns, rows);
 }
 
-static float total(Strip strip) {
-  Quad *quads = (Quad *)strip.at, sum = {0};
-  for (int i = 0; i < STRIP / 4; i += 4)
-    sum += quads[i] + quads[i + 1] + (quads[i + 2] + quads[i + 3]);
-  return sum[0] + sum[1] + (sum[2] + sum[3]);
+// The order of this sum is the same for every width of vector, so all builds give the same bits.
+INLINED float total(Strip strip) {
+  UNROLLED for (int half = STRIP / 2; half; half /= 2)
+    UNROLLED for (int i = 0; i < half; i++) strip.at[i] += strip.at[half + i];
+  return strip.at[0];
 }

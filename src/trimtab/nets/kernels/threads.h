@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include <fenv.h>
 #include <stdatomic.h>
 
 #include "call.h"
@@ -25,21 +26,34 @@ typedef struct {
   const void *subject;
   Size count;
   _Atomic Size claimed, left;  // `left` falls as helpers take tasks from the end.
+  fenv_t rules;                // XLA's threads flush subnormal numbers to 0, and Python's does not.
 } Job;
 
 static struct {
   _Atomic(Job *) job;
-  _Atomic Size is_taken, helpers, at_work;
+  _Atomic Size is_taken, helpers, threads, at_work;
 } board;
 
-static void help(void *nothing) {
-  for (int idle = 0; idle < PATIENCE; idle++, sched_yield()) {
-    if (!board.job) continue;
-    board.at_work++;  // The job is on the caller's stack, so the caller waits until this is 0.
-    Job *job = board.job;
-    for (; job && job->claimed++ < job->count; idle = 0) job->task(job->subject, --job->left);
-    board.at_work--;
+// Works on the job that is on the board, if any. Returns whether it had a task left.
+static int take_tasks(void) {
+  if (!board.job) return 0;
+  board.at_work++;  // The job is on the caller's stack, so the caller waits until this is 0.
+  Job *job = board.job;
+  int found = job && job->claimed++ < job->count;
+  fenv_t own;
+  if (found) {
+    fegetenv(&own), fesetenv(&job->rules);
+    do job->task(job->subject, --job->left);
+    while (job->claimed++ < job->count);
   }
+  board.at_work--;
+  if (found) fesetenv(&own);
+  return found;
+}
+
+static void help(void *nothing) {
+  for (int idle = 0; idle < PATIENCE && board.helpers < board.threads; sched_yield())
+    idle = take_tasks() ? 0 : idle + 1;
   board.helpers--;
 }
 
@@ -61,6 +75,8 @@ static void share(const Call *call, Task *task, const void *subject, Size count,
     return;
   }
   Job job = {task, subject, count, 0, count};
+  fegetenv(&job.rules);
+  if (board.threads != threads) board.threads = threads;
   board.job = &job;
   XLA_FFI_ThreadPool_Schedule_Args order = {sizeof order, NULL, frame->ctx, help, NULL};
   for (Size missing = least(threads, count) - 1 - board.helpers; missing > 0; missing--) {

@@ -38,7 +38,7 @@ class Screen(Stage):
         outside = self._first_beyond(signals, ranges.usual)
         if not self.holds:
             return signals, {"outside": outside, "rejected": 0 * outside}
-        if xp is np and not np.count_nonzero(outside):  # A shortcut for the usual step.
+        if type(signals) is np.ndarray and not np.count_nonzero(outside):  # The usual step.
             return signals, {"outside": outside, "rejected": outside, "held": signals.copy()}
         rejected = self._first_beyond(signals, ranges.possible)
         stand_ins = xp.where(state["started"] > 0, state["held"], ranges.typical)
@@ -48,7 +48,7 @@ class Screen(Stage):
     def _first_beyond(self, signals: Array, ends: np.ndarray) -> Array:
         """Return the flag [..., 1] for readings [..., F] that should lie between `ends` [2, F]."""
         xp, is_within, none = namespace(signals), _is_within(signals, ends), self.signals + 1
-        if xp is np and np.count_nonzero(is_within) == is_within.size:
+        if type(signals) is np.ndarray and np.count_nonzero(is_within) == is_within.size:
             return np.zeros((*signals.shape[:-1], 1), np.float32)
         first = xp.where(is_within, none, self.ranges.owners).min(axis=-1, keepdims=True)
         return xp.where(first < none, first, 0)

@@ -21,6 +21,7 @@ from trimtab.nets.kernels import loading
 from trimtab.nets.kernels.calls import note_use, noting_use
 
 MOST_FILES, MOST_LOADED = 500, 16
+DISABLED = "xla_disable_hlo_passes"
 
 
 def prepared(
@@ -70,8 +71,8 @@ def _compiled(
     if path and path.exists() and not is_fresh:
         # The file is damaged or empty, so compile afresh. Disabling a pass that does not exist
         # changes nothing, but makes JAX's cache miss.
-        unique: dict[str, str | bool] = {"xla_disable_hlo_passes": uuid.uuid4().hex}
-        program, is_fresh = _compile(lowered, options | unique)
+        disabled = ",".join(filter(None, [str(options.get(DISABLED, "")), uuid.uuid4().hex]))
+        program, is_fresh = _compile(lowered, options | {DISABLED: disabled})
     # A program from JAX's cache would be serialized without its machine code. Write an empty file
     # instead, so that only a job that is run again pays for compiling it afresh.
     with suppress(OSError, NotImplementedError):  # Large constants cannot be serialized.

@@ -1,0 +1,106 @@
+"""Keeps a compiled program running from block to block, and passes it each through memory.
+
+For a small network, a call to JAX and the threads that it wakes cost as much as an update.
+"""
+
+import ctypes
+import itertools
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from trimtab.core.backend import jax
+from trimtab.core.types import Array, Tree
+from trimtab.nets.kernels import calls, loading
+
+Launch = Callable[[np.ndarray, np.int32], Array]
+"""Calls the program with a block and a ticket, and returns its last answer."""
+
+NO_TICKET = np.int32(0)
+ROUND_SECONDS, ROUND_BLOCKS = 0.01, 4
+"""The least time, and the fewest blocks, over which one way is timed."""
+FEWEST_ROUNDS, MOST_ROUNDS = 4, 64
+"""The rounds of the faster way before the other is tried. They double while it stays faster."""
+
+_tickets = itertools.count(8, 8)  # mailbox.h adds a state below 8 to a ticket.
+_in_use: list[object] = []
+"""The buffers of the mailbox's holder, which the program may write after an interrupted wait."""
+
+
+def repeated(
+    advance: Callable[[Tree, Array], tuple[Tree, Array]],
+    state: Tree,
+    block: Array,
+    ticket: Array,
+    answer: Array,
+) -> tuple[Tree, Array]:
+    """Trace a loop that calls `advance` on the block, and on each that is posted in good time."""
+    if not calls.take(block):
+        return advance(state, block)
+
+    def turn(carry: Tree) -> Tree:
+        state, answer = advance(*carry[:2])
+        block, goes_on = calls.call("exchange", [ticket, answer], [carry[1], ticket])
+        return state, block, answer, goes_on
+
+    first = state, block, answer, np.int32(1)
+    state, _, answer, _ = jax.lax.while_loop(lambda carry: carry[3] > 0, turn, first)
+    return state, answer
+
+
+class Mailbox:
+    """Python's side of `repeated`. Timing decides how a block travels, but never its results."""
+
+    def __init__(self, block: np.ndarray, answer: np.ndarray, may_stay: bool) -> None:
+        self._ticket, self._race = next(_tickets), _Race() if may_stay else None
+        self._block, self._answer = np.zeros_like(block), np.zeros_like(answer)
+        self._pointers = [x.ctypes.data_as(ctypes.c_void_p) for x in (self._block, self._answer)]
+        self._is_held = False
+        self.result: Array = self._answer
+        """What the program gives when it ends."""
+
+    def send(self, block: np.ndarray, launch: Launch) -> None:
+        """Have the program begin on this block. The last one's answer must have been received."""
+        self._block[...], self._is_held = block, False
+        if self._race and self._race.prefers_staying():
+            library = loading.library()
+            if library.trimtab_post(self._ticket):
+                self._is_held = True
+                return
+            if library.trimtab_claim(self._ticket, *self._pointers):
+                _in_use[:], self._is_held = self._pointers, True
+        self.result = launch(self._block, np.int32(self._ticket) if self._is_held else NO_TICKET)
+
+    def receive(self) -> Array:
+        """Wait for the answer to the last block. It is valid until the next is sent."""
+        self._is_held = self._is_held and loading.library().trimtab_await(self._ticket)
+        return self._answer if self._is_held else self.result
+
+
+class _Race:
+    """Times blocks with the mailbox and without, as polling is slower on a crowded machine."""
+
+    def __init__(self) -> None:
+        self._stays, self._rounds, self._left = True, FEWEST_ROUNDS, FEWEST_ROUNDS
+        self._began, self._blocks, self._usual = time.perf_counter(), 0, math.inf
+
+    def prefers_staying(self) -> bool:
+        """Count a block, and return whether it should go by the mailbox."""
+        seconds, self._blocks = time.perf_counter() - self._began, self._blocks + 1
+        if seconds > ROUND_SECONDS and self._blocks >= ROUND_BLOCKS:
+            self._end_round(seconds / self._blocks)
+            self._began, self._blocks = self._began + seconds, 0
+        return self._stays == bool(self._left)
+
+    def _end_round(self, seconds: float) -> None:
+        if self._left:  # A pause only ever slows a round, so the faster of the last two counts.
+            self._usual = min(self._usual, seconds) if self._left == 1 else seconds
+            self._left -= 1
+            return
+        has_lost = seconds < self._usual
+        self._stays ^= has_lost
+        self._left = self._rounds = (
+            FEWEST_ROUNDS if has_lost else min(2 * self._rounds, MOST_ROUNDS)
+        )
