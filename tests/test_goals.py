@@ -107,7 +107,8 @@ def test_no_part_of_replay_is_copied_by_an_update(train, monkeypatch, env):
         max_episode_steps=10, steps=1e6, eval_every=1, callback=lambda event: event.stop(),
     )  # fmt: skip
     # The smallest of replay's arrays has a byte for each of its million rows.
-    compiled = getattr(loops[0], "_train_step", loops[0])._compiled
+    step = getattr(loops[0], "_train_step", None)
+    compiled = step._compiling.result() if step else loops[0]._compiled
     assert compiled.memory_analysis().temp_size_in_bytes < 500_000
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib import import_module
 
+from trimtab.core.backend import collector_paused
 from trimtab.core.errors import Interrupted, RunError, UsageError
 from trimtab.core.version import __version__
 
@@ -72,7 +73,9 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
     as_json = "--json" in words
     with _output_to_stderr() if as_json else nullcontext(), warnings.catch_warnings():
         warnings.showwarning = lambda text, *_, **__: print(f"Warning: {text}", file=sys.stderr)
-        result = getattr(import_module(f"trimtab.cli.{module}"), function)(words)
+        with collector_paused():
+            command = getattr(import_module(f"trimtab.cli.{module}"), function)
+        result = command(words)
     if as_json:
         print(json.dumps(result))
     return 0 if result.get("ok", True) else 2

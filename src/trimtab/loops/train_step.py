@@ -3,7 +3,7 @@
 Each call sends one buffer and gets one back, with the metric sums and the plan for the next block.
 """
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,9 +37,9 @@ class TrainStep:
         counters: Counters,
         horizon: int,
         overlap: bool = False,
-        may_stay: bool = False,
+        in_loop: bool = False,
     ) -> None:
-        """With `may_stay`, the program can wait for the next block in place of returning."""
+        """`in_loop`, the program may wait for the next block, and is not waited for at first."""
         self._agent, self._counters, self._horizon = agent, counters, horizon
         self._lag, self._explained = agent.block * overlap, _Explained(counters)
         self._bundling = Bundling(state)
@@ -50,9 +50,11 @@ class TrainStep:
         """The block that the caller fills in before each call to `learn`."""
         self._received = Packing((jax.eval_shape(agent.plan, state, clock), agent.empty_sums()))
         self.plan: Tree = self._received.views[0]
-        self._planning, self._compiled = self._compile(clock)
+        self._planning, self._compiling = self._compile(clock)
+        if not in_loop:
+            self._compiling.result()
         self.replan(clock)
-        may_stay = may_stay and agent.c_kernels and can_run()
+        may_stay = in_loop and agent.c_kernels and can_run()
         self._mailbox = Mailbox(self._sent.words, self._received.words, may_stay)
         self._mailbox.result = self._planning(self._state, self._lagged(clock))
 
@@ -94,18 +96,20 @@ class TrainStep:
         """Compute `plan` again, for the block that begins at this clock."""
         self._received.words[...] = self._planning(self._state, clock)
 
-    def _compile(self, clock: Clock) -> tuple[Any, Any]:
-        """Compile `_plan` and `_advance`. XLA compiles the first while Python traces the second."""
-        with collector_paused(), allowing(self._agent.c_kernels), ThreadPoolExecutor(1) as compiler:
+    def _compile(self, clock: Clock) -> tuple[Any, Future[Any]]:
+        """Compile `_plan`, and begin on `_advance`. XLA works while Python traces and evaluates."""
+        compiler = ThreadPoolExecutor(2)
+        with collector_paused(), allowing(self._agent.c_kernels):
             plan, advance = jax.jit(self._plan), jax.jit(self._advance, donate_argnums=0)
-            identity = digest(self._agent)
+            identity, options = digest(self._agent), compiler_options(self._agent)
             planning = compiler.submit(prepared(plan, identity, (self._state, clock), {}))
             arguments = self._state, self._sent.words, NO_TICKET
-            advance = prepared(advance, identity, arguments, compiler_options(self._agent))()
-        return planning.result(), advance
+            advancing = compiler.submit(prepared(advance, identity, arguments, options))
+        compiler.shutdown(wait=False)
+        return planning.result(), advancing
 
     def _launch(self, words: np.ndarray, ticket: np.int32) -> Array:
-        self._state, answer = self._compiled(self._state, words, ticket)
+        self._state, answer = self._compiling.result()(self._state, words, ticket)
         return answer
 
     def _lagged(self, clock: Clock) -> Clock:

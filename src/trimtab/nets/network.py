@@ -26,6 +26,14 @@ class Trainable(NamedTuple):
     optimizer: Tree
 
 
+class AdamState(NamedTuple):
+    """Optax's `ScaleByAdamState`, without the time that importing Optax takes."""
+
+    count: Array  # type: ignore[assignment]
+    mu: Tree
+    nu: Tree
+
+
 @dataclass(frozen=True)
 class Network:
     hidden: tuple[int, ...] = setting(
@@ -131,7 +139,7 @@ class Network:
         if self.optimizer:
             return Trainable(weights, jax.tree.map(np.asarray, self._own_optimizer.init(weights)))
         zeros = jax.tree.map(np.zeros_like, weights)
-        return Trainable(weights, optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros))
+        return Trainable(weights, AdamState(np.zeros((), np.int32), zeros, zeros))
 
     def descend(self, trainable: Trainable, gradient: Tree, progress: Array) -> Trainable:
         """Take one step of the optimizer, at the learning rate for this `progress`."""
@@ -151,6 +159,7 @@ class Network:
             self._own_optimizer if self.optimizer else optax.scale_by_adam(eps=self.adam_epsilon)
         )
         step, optimizer = chosen.update(gradient, optimizer, weights)
+        optimizer = optimizer if self.optimizer else AdamState(*optimizer)
         if self.decoupled_decay:
             step = self._with_decay(step, weights)
         return Trainable(optax.tree.add_scale(weights, -rate, step), optimizer)

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from functools import cached_property, partial
-from importlib import import_module
+from importlib import import_module, metadata
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -30,11 +30,13 @@ class _Foreign(Exception):
 def digest(agent: object) -> str | None:
     """Hash the agent's settings and code. Return None if it involves data or the user's code."""
     has_kernels = loading.are_ready("cpu")
-    versions = [import_module(name).__version__ for name in ("jax", "jaxlib", "optax", "numpy")]
+    versions = [import_module(name).__version__ for name in ("jax", "jaxlib", "numpy")]
+    versions += [metadata.version("optax")]
     setting = sys.version, versions, jax.config.values, has_kernels
     try:
         parts = [repr(setting), *_settings(agent)]
-        for name in (*LIBRARIES, *sorted(filter(TRACED.match, list(sys.modules)))):
+        # Nobody can have patched a library that is not imported yet.
+        for name in sorted(n for n in list(sys.modules) if n in LIBRARIES or TRACED.match(n)):
             parts += _contents(import_module(name))
     except _Foreign:
         return None
