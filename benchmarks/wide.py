@@ -15,7 +15,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -131,7 +131,9 @@ def flop_a_step(settings: Settings, stack: ExitStack) -> tuple[Opened, float]:
         return opened, products(program.jaxpr, 1, delay)
     given = agent.empty_block(), Counters().clock(1), one, agent.empty_sums()
     updates = agent.updates_between(10**9, 10**9 + steps)
-    return opened, products(jax.make_jaxpr(agent.learn)(state, *given).jaxpr, updates, delay) / steps
+    return opened, products(
+        jax.make_jaxpr(agent.learn)(state, *given).jaxpr, updates, delay
+    ) / steps
 
 
 def simulator_seconds(opened: Opened) -> float:
@@ -232,7 +234,10 @@ def main() -> None:
         for name in names:
             try:
                 print(f"| {name} | {' | '.join(measured(ROWS[name](), flops))} |", flush=True)
-            except Exception as e: import traceback; print(name, traceback.format_exc()[-500:])
+            except Exception:
+                import traceback
+
+                print(name, traceback.format_exc()[-500:])
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ def test_no_part_of_replay_is_copied_by_an_update(train, monkeypatch, env):
     )  # fmt: skip
     # The smallest of replay's arrays has a byte for each of its million rows.
     step = getattr(loops[0], "_train_step", None)
-    compiled = step._compiling.result() if step else loops[0]._compiled
+    compiled = step.compiling.result() if step else loops[0]._compiled
     assert compiled.memory_analysis().temp_size_in_bytes < 500_000
 
 

@@ -51,6 +51,11 @@ EXACT = {
     "whole": lambda t, x, y, n, log: (np.rint(3 * y), (3 * y).astype(np.int64), n.astype(bool)),
     "reductions": lambda t, x, y, n, log: (x.max(0), x.min(-1, keepdims=True), (y > 1).any()),
     "choices": lambda t, x, y, n, log: Groups((3, 1)).hardened(y, np.float32([1, 0, 1, 1])),
+    "rounding": lambda t, x, y, n, log: (np.ceil(y), 16 * x % 1, (n + 5) % 3, x**2),
+    "picking": lambda t, x, y, n, log: (
+        np.take_along_axis(log[:3], np.rint(y).argsort(stable=True)[:, :2, None] % 3, axis=1),
+        np.take_along_axis(np.arange(8.0).reshape(1, 4, 2), y.argmax(-1)[:, None, None], axis=1),
+    ),
     "overlapping": overlapping,
     "logging": logging,
 }
@@ -156,6 +161,7 @@ def agent_for(env, algorithm="td3", **settings):
         ("Pendulum-v1", "td3", {"c_kernels": False}),
         ("Pendulum-v1", "td3", {"memory": True, "rate_limit": 0.5, "noise": {"kind": "ou"}}),
         ("CartPole-v1", "sac", {"stack": 2}),
+        ("Reacher-v5", "wolpertinger", {"grid": 1_000}),
     ],
 )
 def test_an_agent_and_its_policy_act_in_c(monkeypatch, env, algorithm, settings):

@@ -34,7 +34,10 @@ class Lags(gymnasium.Env):
 
     def __init__(self, states=6, inputs=2, options=0, rate=0.1):
         rng, self.rate = np.random.default_rng(0), rate
-        self.gains, self.pushes = rng.normal(size=(inputs, states)), rng.normal(size=(options, states))
+        self.gains, self.pushes = (
+            rng.normal(size=(inputs, states)),
+            rng.normal(size=(options, states)),
+        )
         self.observation_space = spaces.Box(-np.inf, np.inf, (states,))
         parts = {"push": spaces.Discrete(options)} if options else {}
         parts |= {"drive": spaces.Box(-2, 2, (inputs,))} if inputs else {}
@@ -77,4 +80,8 @@ def log(rows: int, states: int, inputs: int) -> dict[str, object]:
     header = ",".join(["episode", "reward", *seen, *acted])
     np.savetxt(f"log{rows}.csv", table, "%.6g", ",", header=header, comments="")
     columns = {"observation_columns": seen, "action_columns": acted}
-    return {"load": f"log{rows}.csv", "episode_column": "episode", "reward_column": "reward"} | columns
+    return {
+        "load": f"log{rows}.csv",
+        "episode_column": "episode",
+        "reward_column": "reward",
+    } | columns

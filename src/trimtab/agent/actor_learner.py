@@ -241,8 +241,7 @@ class ActorLearner:
         if self.preprocessor.encoder:
             return compiler_options()
         widths = [n for each in networks_of(self.learner) for n in each.hidden]
-        rows = self.replay.batch_size * max(sum(self.spec.choices), 1)
-        is_small = rows * max([self.spec.observations, *widths]) <= MOST_UNSHARED
+        is_small = self.replay.batch_size * max([self.spec.observations, *widths]) <= MOST_UNSHARED
         if self.c_kernels and is_small and can_run():
             # A loop that XLA shares would wait for threads that are busy with the kernels' tasks.
             return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}

@@ -116,9 +116,21 @@ class GoalTask:
                     self._whole_batches.add(name)
 
     def _called_back(self, achieved: Array, desired: Array, info: Array, needed: Array) -> Any:
-        shapes = tuple(jax.ShapeDtypeStruct(needed.shape, kind) for kind in (np.float32, bool))
-        arguments = achieved, desired, info, needed
-        return jax.pure_callback(self._on_host, shapes, *arguments, vmap_method="broadcast_all")
+        size = achieved.shape[-1]
+
+        def judge(rows: Array) -> np.ndarray:
+            achieved, desired, info, flags = np.split(
+                np.asarray(rows), [size, 2 * size, -1], axis=-1
+            )
+            return np.stack(
+                self._on_host(achieved, desired, info, flags[..., 0] > 0), -1, dtype=np.float32
+            )
+
+        # One array each way, as JAX takes longer to pass one than most functions take to judge it.
+        rows = jnp.concatenate([achieved, desired, info, needed[..., None]], axis=-1)
+        shape = jax.ShapeDtypeStruct((*needed.shape, 2), np.float32)
+        answers = jax.pure_callback(judge, shape, rows, vmap_method="broadcast_all")
+        return answers[..., 0], answers[..., 1] > 0
 
     def _on_host(self, achieved: Array, desired: Array, info: Array, needed: Array) -> Any:
         needed = np.asarray(needed)

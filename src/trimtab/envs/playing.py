@@ -16,6 +16,9 @@ from trimtab.policy.chain import Chain, RunningChain
 from trimtab.policy.ranges import TrainedRanges
 from trimtab.spaces.signals import Limit
 
+Act = Callable[[int, np.ndarray], np.ndarray | None]
+"""From the step's number and observations [E, D] to the network's output, or to None to stop."""
+
 
 class Trajectory(NamedTuple):
     frames: np.ndarray
@@ -66,75 +69,89 @@ class Played(NamedTuple):
     """The first episode, with its steps if they were recorded."""
 
 
-def play(
-    simulators: Simulators,
-    seeds: Sequence[int],
-    act: Callable[[int, np.ndarray], np.ndarray | None],
-    most_steps: int,
-    record: bool = False,
-    outlast: bool = False,
-    ranges: TrainedRanges | None = None,
-) -> Played:
-    """Plays an episode for each seed, side by side on as many simulators.
+class Player:
+    """Plays episodes on one set of simulators. The policy's stages screen by any `ranges`."""
 
-    `act` gets the step's number and observations [E, D], and gives the network's output, or
-    None to stop. The policy's stages lie around it, and screen readings by any `ranges`.
-    With `outlast`, a step that fails ends its own episode and raises nothing.
-    """
-    count, used, interface = simulators.count, len(seeds), simulators.description.interface
-    started = list(range(used if simulators.independent else count))
-    padded = np.minimum(np.arange(count), used - 1)
-    first = simulators.reset(started, [seeds[padded[index]] for index in started])
-    assert first is not None
-    stages, running = RunningChain.of(Chain(interface, ranges), count), np.arange(count) < used
-    stages.begin(slice(None), first[padded])
-    observation, outcome = stages.observation, Outcome.of(simulators)
-    finals, terminated = Outcome.empty(count, simulators.description).info, np.zeros(count, bool)
-    tally = _Tally(running, terminated, finals, *np.zeros((2, count)), *np.zeros((3, count), int))
-    frames, actions, rewards, infos, ends = [first[0].copy()], [], [], [], (False, False)
-    failures, is_on, applied = dict[int, str](), True, None
-    for step in range(most_steps):
-        if not is_on or (output := act(step, observation)) is None:
-            break
-        sent = interface.obeying(wanted := stages.act(output), observation)
-        if interface.takes_baseline and interface.mask and (sent != wanted)[running].any():
-            raise UsageError(
-                "The baseline chose an option that the action mask forbids. Make it obey the "
-                "mask, which it can read if you put it in the observation as action_mask."
-            )
-        simulators.description.meter.steps += interface.action_repeat
-        try:
-            assign(outcome, simulators.step(sent, running))
-        except EpisodeFailure as failure:
-            if not outlast:
-                raise
-            failures |= {index: str(cause) for index, cause in failure.causes.items()}
-            running[list(failure.causes)] = False
-            assign(outcome, simulators.step(sent, np.zeros(count, bool)))  # The others' results.
-        if record and running[0]:
-            frames.append(outcome.frame[0].copy())
-            actions.append(sent[0].copy())
-            rewards.append(float(outcome.reward[0]))
-            infos.append(outcome.info[0, 1:].copy())
-            ends = bool(outcome.terminated[0]), bool(outcome.truncated[0])
-        if applied is None:
-            count_step = partial(_count, simulators.description.limits)
-            applied = np.array(sent)
-            counting = Routine(count_step, tally, stages, applied, outcome, after=WHEN_IT_PAYS)
-        applied[...] = sent
-        is_on = counting()
-    steps = np.array(frames), np.array(actions), np.array(rewards)
-    episode = Trajectory(*steps, *ends, np.array(infos))
-    totals = tally._asdict() | {"last_observations": observation}
-    return Played(
-        **{k: each[:used] for k, each in totals.items()}, failures=failures, first=episode
-    )
+    def __init__(self, simulators: Simulators, ranges: TrainedRanges | None = None) -> None:
+        self._simulators, count, description = simulators, simulators.count, simulators.description
+        self._stages = RunningChain.of(Chain(description.interface, ranges), count)
+        self.observation, self._outcome = self._stages.observation, Outcome.of(simulators)
+        zeros = (np.zeros(count, kind) for kind in (bool, bool, float, float, int, int, int))
+        self._tally = _Tally(Outcome.empty(count, description).info, *zeros)
+        self._sent = np.zeros((count, description.interface.bounds.sent_size), np.float32)
+        arrays = self._tally, self._stages, self._sent, self._outcome
+        self._counting = Routine(partial(_count, description.limits), *arrays, after=WHEN_IT_PAYS)
+
+    def play(
+        self,
+        seeds: Sequence[int],
+        act: Act,
+        most_steps: int,
+        record: bool = False,
+        outlast: bool = False,
+    ) -> Played:
+        """Play an episode for each seed, side by side on as many simulators.
+
+        With `outlast`, a step that fails ends its own episode and raises nothing.
+        """
+        simulators, observation, outcome = self._simulators, self.observation, self._outcome
+        interface, running = simulators.description.interface, self._tally.unfinished
+        frames, actions, rewards, infos, ends = [self._begin(seeds)], [], [], [], (False, False)
+        failures = dict[int, str]()
+        for step in range(most_steps):
+            if (output := act(step, observation)) is None:
+                break
+            sent = interface.obeying(wanted := self._stages.act(output), observation)
+            if interface.mask and interface.takes_baseline and (sent != wanted)[running].any():
+                raise UsageError(
+                    "The baseline chose an option that the action mask forbids. Make it obey the "
+                    "mask, which it can read if you put it in the observation as action_mask."
+                )
+            simulators.description.meter.steps += interface.action_repeat
+            try:
+                assign(outcome, simulators.step(sent, running))
+            except EpisodeFailure as failure:
+                if not outlast:
+                    raise
+                failures |= {index: str(cause) for index, cause in failure.causes.items()}
+                running[list(failure.causes)] = False
+                assign(outcome, simulators.step(sent, running & False))  # The others' results.
+            if record and running[0]:
+                frames.append(outcome.frame[0].copy())
+                actions.append(sent[0].copy())
+                rewards.append(float(outcome.reward[0]))
+                infos.append(outcome.info[0, 1:].copy())
+                ends = bool(outcome.terminated[0]), bool(outcome.truncated[0])
+            self._sent[...] = sent
+            if not self._counting():
+                break
+        steps = np.array(frames), np.array(actions), np.array(rewards)
+        totals = self._tally._asdict() | {"last_observations": observation}
+        own = {name: each[: len(seeds)].copy() for name, each in totals.items()}
+        return Played(**own, failures=failures, first=Trajectory(*steps, *ends, np.array(infos)))
+
+    def _begin(self, seeds: Sequence[int]) -> np.ndarray:
+        """Reset the simulators and the tally, and return the first episode's first reading."""
+        count, used = self._simulators.count, len(seeds)
+        started = list(range(used if self._simulators.independent else count))
+        padded = np.minimum(np.arange(count), used - 1)
+        first = self._simulators.reset(started, [seeds[padded[index]] for index in started])
+        assert first is not None
+        self._stages.begin(slice(None), first[padded])
+        assign(self._tally, (np.nan, np.arange(count) < used, False, 0, 0, 0, 0, 0))
+        return np.array(first[0])
+
+
+def play(
+    simulators: Simulators, seeds: Sequence[int], act: Act, most_steps: int, record: bool = False
+) -> Played:
+    return Player(simulators).play(seeds, act, most_steps, record)
 
 
 class _Tally(NamedTuple):
+    final_info: Array
     unfinished: Array
     terminated: Array
-    final_info: Array
     returns: Array
     last_rewards: Array
     lengths: Array

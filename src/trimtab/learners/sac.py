@@ -190,12 +190,9 @@ class SAC(Imitating):
         self, policy: Hybrid, state: SACState, batch: Batch, noise: Array
     ) -> tuple[Array, Array]:
         """Have the critics rate every option, as no gradient passes through a drawn choice."""
-        actions, log_pi = policy.each_option(noise)
-        observations = jnp.tile(batch.observation, (len(actions), 1))
-        rated = actions.reshape((len(observations), -1))
-        rated = rated if self.spec.numbers else jax.lax.stop_gradient(rated)
-        values = self.critic.values(state.critics.weights, observations, rated)
-        values = self.critic.combined(values, batch).reshape(actions.shape[:2])
+        chosen, numbers, log_pi = policy.each_option(noise)
+        critics = state.critics.weights
+        values = self.critic.option_values(critics, batch, policy.layer.groups, chosen, numbers)
         losses = (log_pi * jnp.exp(state.log_temperature.weights)).sum(-1) - values
         entropy = -policy.expected(log_pi[..., 0]).mean(), policy.entropy_of_choices()
         return (batch.actor_weight * policy.expected(losses)).mean(), jnp.stack(entropy)

@@ -38,9 +38,9 @@ class Collector:
         outcome: Outcome,
         outside: Callable[..., Any] = operator.call,
     ) -> None:
-        # Acting may call the user's own candidates.
-        self._act = partial(outside, agent.act) if agent.learner.chooser else agent.act
-        is_plain = agent.c_kernels and not agent.learner.chooser and is_own(agent.learner)
+        is_pure = not agent.learner.chooser or agent.learner.chooser.is_pure
+        self._act = agent.act if is_pure else partial(outside, agent.act)
+        is_plain = agent.c_kernels and is_pure and is_own(agent.learner)
         self._after = 0 if is_plain else NEVER, 0 if agent.c_kernels else NEVER
         self.stages = RunningChain.of(Chain(interface), agent.spec.envs)
         self.observation, self.outcome = self.stages.observation, outcome

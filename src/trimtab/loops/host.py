@@ -33,7 +33,7 @@ class HostLoop:
         self.counters = start.counters
         self._runner, self._collector = runner, runner.collector
         self._agent, self._on_step = agent, on_step
-        self._train_step = TrainStep(agent, start.state, start.counters, horizon, overlap, True)
+        self._train_step = TrainStep(agent, start.state, start.counters, horizon, overlap)
         self._collector.connect(self._train_step.plan, self._train_step.block)
         self._budget, self._failed = FailureBudget(), list[TrimtabError]()
         self.episodes_cut = 0 if start.saved is None else self._restore(start.saved)

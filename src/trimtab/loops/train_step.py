@@ -37,9 +37,7 @@ class TrainStep:
         counters: Counters,
         horizon: int,
         overlap: bool = False,
-        in_loop: bool = False,
     ) -> None:
-        """`in_loop`, the program may wait for the next block, and is not waited for at first."""
         self._agent, self._counters, self._horizon = agent, counters, horizon
         self._lag, self._explained = agent.block * overlap, _Explained(counters)
         self._bundling = Bundling(state)
@@ -50,17 +48,17 @@ class TrainStep:
         """The block that the caller fills in before each call to `learn`."""
         self._received = Packing((jax.eval_shape(agent.plan, state, clock), agent.empty_sums()))
         self.plan: Tree = self._received.views[0]
-        self._planning, self._compiling = self._compile(clock)
-        if not in_loop:
-            self._compiling.result()
-        self.replan(clock)
-        may_stay = in_loop and agent.c_kernels and can_run()
+        self._planning, self.compiling = self._compile(clock)
+        """The program that learns, which the first `learn` waits for."""
+        may_stay = agent.c_kernels and can_run()
         self._mailbox = Mailbox(self._sent.words, self._received.words, may_stay)
+        self.replan(clock)
         self._mailbox.result = self._planning(self._state, self._lagged(clock))
 
     @property
     def state(self) -> AgentState:
         with self._explained:
+            self._mailbox.dismiss()
             state: AgentState = self._bundling.to_host(self._state)
         return state
 
@@ -94,6 +92,7 @@ class TrainStep:
 
     def replan(self, clock: Clock) -> None:
         """Compute `plan` again, for the block that begins at this clock."""
+        self._mailbox.dismiss()
         self._received.words[...] = self._planning(self._state, clock)
 
     def _compile(self, clock: Clock) -> tuple[Any, Future[Any]]:
@@ -109,7 +108,7 @@ class TrainStep:
         return planning.result(), advancing
 
     def _launch(self, words: np.ndarray, ticket: np.int32) -> Array:
-        self._state, answer = self._compiling.result()(self._state, words, ticket)
+        self._state, answer = self.compiling.result()(self._state, words, ticket)
         return answer
 
     def _lagged(self, clock: Clock) -> Clock:

@@ -10,7 +10,7 @@ import numpy as np
 
 from trimtab.core.errors import EpisodeFailure, RunError, SimulatorError
 from trimtab.core.randomness import Stream, episode_seed
-from trimtab.envs.playing import Played, play
+from trimtab.envs.playing import Played, Player
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.monitor.traces import Trace
 from trimtab.nets.kernels.routine import Routine
@@ -166,14 +166,13 @@ def evaluate(
     count, cap = 1 if record else simulators.count, int(min(description.limit or cap, most_steps))
     parts, retries = [], 3 + len(seeds) // 2
 
-    seen = np.zeros((simulators.count, description.interface.observation_size), np.float32)
-    acting = Routine(lambda _, x: policy.act_in(description.interface, x), seen)
+    player = Player(simulators, policy.ranges)
+    acting = Routine(lambda _, x: policy.act_in(description.interface, x), player.observation)
 
     def act(step: int, observation: np.ndarray) -> np.ndarray:
         each_step()
         if not getattr(policy, "is_traceable", False):
             return policy.act_in(description.interface, observation)
-        seen[...] = observation
         output: np.ndarray = acting()
         if math.isnan(np.vdot(output, output)):
             raise RunError(NAN_ACTION)
@@ -183,7 +182,7 @@ def evaluate(
         batch = list(seeds[first : first + count])
         while True:
             try:
-                played = play(simulators, batch, act, cap, record, True, policy.ranges)
+                played = player.play(batch, act, cap, record, outlast=True)
                 break
             except EpisodeFailure as failure:  # A reset failed, so the policy has not acted yet.
                 for index in {min(index, len(batch) - 1) for index in failure.causes}:

@@ -8,7 +8,7 @@ import numpy as np
 from trimtab.core.fields import Needs, Reference, setting
 from trimtab.core.types import Array, Weights, namespace
 from trimtab.nets.critic import Wiring
-from trimtab.nets.search import Query, Search
+from trimtab.nets.search import ExactSearch, GridSearch, Query, Search, taken
 
 PREFIX = "critic/"
 """The prefix of the critic's weights among a policy's."""
@@ -63,12 +63,17 @@ class Chooser:
     critic: Wiring
     search: Search
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether the search is arithmetic alone, with no index or code of the user's."""
+        return isinstance(self.search, GridSearch | ExactSearch)
+
     def best(
         self, critic: Weights, seen: Array, query: Query, picks: RandomPicks | None = None
     ) -> tuple[Array, Array]:
         """Return the embedding [B, A] of the best-rated candidate, and what to send for it."""
         units, sent = self.search(query)
-        rows, k, _ = units.shape
+        k = units.shape[1]
         if k == 1:
             return units[:, 0], sent[:, 0]
         values = self.critic.apply_split(critic, seen[:, None], units)[..., 0]
@@ -76,7 +81,7 @@ class Chooser:
         if picks is not None:
             drawn = (k * picks.uniform).astype(places.dtype) % k
             places = namespace(values).where(picks.chosen, drawn, places)
-        return units[np.arange(rows), places], sent[np.arange(rows), places]
+        return taken(units, places[:, None, None])[:, 0], taken(sent, places[:, None, None])[:, 0]
 
     def __call__(
         self,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,10 +13,12 @@ from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, forward
 from trimtab.core.types import Array, Batch, Spec, Tree, Weights, namespace
 from trimtab.nets.atoms import Atoms
+from trimtab.nets.kernels.calls import take
 from trimtab.nets.kernels.fusing import forward_each
 from trimtab.nets.layers import Activation, Columns, Dense, Softmax, forward_heads, init_layers
 from trimtab.nets.losses import td_loss, td_target
 from trimtab.nets.network import Network, Trainable
+from trimtab.spaces.groups import Groups
 
 
 def checked_range(bounds: tuple[float, ...]) -> tuple[float, float]:
@@ -142,6 +144,40 @@ class Critic(Network):
         """Reduce values [critics, B] to their minimum or mean [B], as `pessimism` says."""
         return self._by_pessimism(batch, values.min(0), values.mean(0))
 
+    def option_values(
+        self, weights: Tree, batch: Batch, groups: Groups, chosen: Array, numbers: Array
+    ) -> Array:
+        """Return `combined` values [N, B], with each option forced into the choices [B, N] in turn.
+
+        Gradients reach only the continuous `numbers` [N, B, C] that go with each.
+        """
+        weights, observation, fixed = jax.lax.stop_gradient((weights, batch.observation, numbers))
+        first = (*self.wiring.action, *self.wiring.joint)[0]
+
+        def rated(own: Array, option: Array) -> tuple[Array, Array]:
+            if len(groups.counts) == 1 and isinstance(first, Dense):
+                critics = {
+                    k: _with_option(w, first, option, groups.size) for k, w in weights.items()
+                }
+            else:
+                is_rival = groups.group == jnp.asarray(groups.group)[option]
+                choices = jnp.where(is_rival, np.arange(groups.size) == option, chosen)
+                critics, own = weights, jnp.concatenate([own, choices], -1)
+            values = self.combined(self.values(critics, observation, own), batch)
+            return values.sum(), values
+
+        def with_slope(given: tuple[Array, Array]) -> tuple[Array, Array]:
+            return (
+                jax.grad(rated, has_aux=True)(*given)
+                if fixed.size
+                else (given[0], rated(*given)[1])
+            )
+
+        # On a CPU, one option at a time keeps the layers' outputs in the cache.
+        each = partial(jax.lax.map, with_slope) if take(fixed) else jax.vmap(with_slope)
+        slopes, values = each((fixed, np.arange(groups.size)))
+        return values + (slopes * (numbers - fixed)).sum(-1)
+
     def first_value(self, weights: Tree, observation: Array, action: Array) -> Array:
         """Return the first critic's values [B] of observations [B, D] and actions [B, A]."""
         wiring, fixed = self._valuing
@@ -250,3 +286,10 @@ class Critic(Network):
     def _mean(self, outputs: Array) -> Array:
         """Return the values [...] that probabilities [..., atoms] or outputs [..., 1] stand for."""
         return self._atoms.mean(outputs) if self.atoms else outputs[..., 0]
+
+
+def _with_option(weights: Weights, layer: Dense, option: Array, options: int) -> Weights:
+    """Fix the one-hot input that a layer ends on, which only adds a row of weights to its bias."""
+    weight, bias = weights[f"{layer.name}.weight"], weights[f"{layer.name}.bias"]
+    bias = bias + jnp.asarray(weight)[len(weight) - options + option]
+    return weights | {f"{layer.name}.weight": weight[:-options], f"{layer.name}.bias": bias}

@@ -45,10 +45,12 @@ class Choose:
     def scores(self, x: Array) -> Array:
         return x[..., : self.groups.size]
 
+    def shares(self, x: Array) -> Array:
+        return x[..., self.groups.size :].reshape((*x.shape[:-1], self.groups.size, self.numbers))
+
     def means(self, x: Array, chosen: Array) -> Array:
         """Return the mean [..., C] of the shares of the `chosen` options [..., N]."""
-        shares = x[..., self.groups.size :].reshape((*x.shape[:-1], self.groups.size, self.numbers))
-        return (chosen[..., None] * shares).sum(-2) / len(self.counts)
+        return (chosen[..., None] * self.shares(x)).sum(-2) / len(self.counts)
 
 
 def with_gumbel(noise: Array, spec: Spec) -> Array:
@@ -83,14 +85,30 @@ class Hybrid:
 
     def sample_and_log_density(self, noise: Array) -> tuple[Array, Array]:
         """Return an action, and the log densities [..., 2] of its numbers and its choices."""
-        return self._completed(self._chosen(noise), noise)
+        continuous = Squashed(self._gaussian(chosen := self._chosen(noise)))
+        numbers, log_density = continuous.sample_and_log_density(noise[..., : self.layer.numbers])
+        log_chance = jax.lax.stop_gradient((chosen * self.log_chances).sum(-1))
+        return jnp.concatenate([numbers, chosen], -1), jnp.stack([log_density, log_chance], -1)
 
-    def each_option(self, noise: Array) -> tuple[Array, Array]:
-        """Return samples [N, B, A] that each force one option, and log densities [N, B, 2]."""
-        groups = self.layer.groups
-        forced = np.eye(groups.size, dtype=np.float32)[:, None]
-        are_rivals = groups.group[:, None] == groups.group
-        return self._completed(jnp.where(are_rivals[:, None], forced, self._chosen(noise)), noise)
+    def each_option(self, noise: Array) -> tuple[Array, Array, Array]:
+        """Force each option in turn into one sample of the choices.
+
+        Return that sample [B, N], the numbers [N, B, C] that then go with it, and the log
+        densities [N, B, 2].
+        """
+        layer, chosen = self.layer, self._chosen(noise)
+        members = np.eye(len(layer.counts), dtype=np.float32)[layer.groups.group]
+
+        def forced(x: Array) -> Array:
+            """Sum x [B, N, K] over the options that are taken, giving [N, B, K]."""
+            others = jnp.einsum("bm,bmk,mg->gbk", chosen, x, 1 - members, precision="highest")
+            return x.swapaxes(0, 1) + jnp.tensordot(members, others, 1, precision="highest")
+
+        means = forced(layer.shares(self.outputs)) / len(layer.counts)
+        continuous = Squashed(Gaussian(means, self.log_std[..., : layer.numbers]))
+        numbers, log_density = continuous.sample_and_log_density(noise[..., : layer.numbers])
+        log_chance = forced(jax.lax.stop_gradient(self.log_chances)[..., None])[..., 0]
+        return chosen, numbers, jnp.stack([log_density, log_chance], -1)
 
     def expected(self, losses: Array) -> Array:
         """Return the expectation [B] of the losses [N, B] of `each_option`.
@@ -137,12 +155,6 @@ class Hybrid:
     def _gaussian(self, chosen: Array) -> Gaussian:
         log_std = self.log_std[..., : self.layer.numbers]
         return Gaussian(self.layer.means(self.outputs, chosen), log_std)
-
-    def _completed(self, chosen: Array, noise: Array) -> tuple[Array, Array]:
-        continuous = Squashed(self._gaussian(chosen))
-        numbers, log_density = continuous.sample_and_log_density(noise[..., : self.layer.numbers])
-        log_chance = jax.lax.stop_gradient((chosen * self.log_chances).sum(-1))
-        return jnp.concatenate([numbers, chosen], -1), jnp.stack([log_density, log_chance], -1)
 
 
 def even_chances(groups: Groups, mask: Array) -> Array:

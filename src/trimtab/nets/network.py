@@ -29,7 +29,7 @@ class Trainable(NamedTuple):
 class AdamState(NamedTuple):
     """Optax's `ScaleByAdamState`, without the time that importing Optax takes."""
 
-    count: Array  # type: ignore[assignment]
+    count: Array
     mu: Tree
     nu: Tree
 

@@ -22,6 +22,8 @@ MOST_ON_AN_AXIS = 2**22
 """The most grid points on one axis. float32 cannot tell more apart."""
 COMPILED_ROWS = 20_000
 """The largest set that exact search keeps inside the compiled program."""
+MOST_SORTED = 128
+"""Among more values, selecting the smallest is faster than sorting all."""
 
 
 class Query(NamedTuple):
@@ -63,10 +65,9 @@ class GridSearch:
             old, new = pairs_of_ranks(costs.shape[1], own.shape[1], self.k)
             sums = costs[:, old] + own[:, new]
             order = smallest(sums, min(self.k, len(old)))
-            rows, old, new = np.arange(len(sums))[:, None], xp.asarray(old), xp.asarray(new)
-            parts = [units[rows, old[order]], values[rows, new[order], None]]
-            units = xp.concatenate(parts, axis=-1)
-            costs = sums[rows, order]
+            earlier = taken(units, taken(old[None], order)[..., None])
+            latest = taken(values, taken(new[None], order))[..., None]
+            units, costs = xp.concatenate([earlier, latest], axis=-1), taken(sums, order)
         return Candidates(units, units)
 
     def _along(self, point: Array, count: int) -> tuple[Array, Array]:
@@ -175,14 +176,21 @@ def smallest(values: Array, k: int) -> Array:
     """Return the indices [B, k] of each row's smallest values, ascending. Earlier ones win ties."""
     if namespace(values) is not np:
         return jax.lax.top_k(-values, k)[1]
+    if values.shape[1] <= MOST_SORTED:
+        return values.argsort(stable=True)[:, :k]
     limits = np.partition(values, k - 1, axis=1)[:, k - 1]
     places = [np.flatnonzero(row <= limit) for row, limit in zip(values, limits, strict=True)]
     pairs = zip(values, places, strict=True)
     return np.array([at[row[at].argsort(stable=True)[:k]] for row, at in pairs])
 
 
+def taken(rows: Array, indices: Array) -> Array:
+    """Pick along the second axis. The other axes broadcast."""
+    return namespace(indices).take_along_axis(rows, indices, axis=1)
+
+
 def by_number(choices: Choices, numbers: Array) -> Candidates:
-    units = namespace(numbers).asarray(choices.units)[numbers]
+    units = taken(choices.units[None], numbers[..., None])
     return Candidates(units, numbers[..., None].astype(np.float32))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from trimtab.core.errors import RunError, TrimtabError, UsageError
 from trimtab.core.protocols import Layer, forward
 from trimtab.core.trees import assign, mapped
-from trimtab.core.types import Array, namespace
+from trimtab.core.types import Array
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.distributions import LOG_STD_RANGE, Gaussian, Squashed
 from trimtab.nets.hybrid import Choose, Hybrid
@@ -46,7 +46,7 @@ class Policy:
         self.preprocessor, self.actor = self.layers[:perceiving], self.layers[perceiving:]
         self.weights = weights
         self.chooser = chooser
-        self.is_traceable = not chooser and is_own(self.layers)
+        self.is_traceable = (not chooser or chooser.is_pure) and is_own(self.layers)
         self.about = about
         """The algorithm, the step and, if it was evaluated there, the return."""
         self.ranges = TrainedRanges(interface, weights, about.get("observation_names", ()))
@@ -235,7 +235,7 @@ class Policy:
         if isinstance(actions, np.ndarray) and np.count_nonzero(np.isnan(actions)):
             raise RunError(NAN_ACTION)
         if self.chooser is not None:
-            seen, stacked, point = namespace(actions).atleast_2d(seen, stacked, actions)
+            seen, stacked, point = (x.reshape((-1, x.shape[-1])) for x in (seen, stacked, actions))
             sent = self.chooser(self.weights, seen, stacked, point)[1]
             actions = sent.reshape((*actions.shape[:-1], -1))
         return actions

@@ -12,7 +12,7 @@ from trimtab.assembly.agent import build_learner
 from trimtab.assembly.environment import open_job
 from trimtab.assembly.machine.host_state import as_guest, use_compilation_cache
 from trimtab.core.randomness import Stream, episode_seed
-from trimtab.envs.playing import play
+from trimtab.envs.playing import Player
 from trimtab.envs.simulators.base import Simulators
 from trimtab.policy.loaded import AnyPolicy
 from trimtab.spaces.interface import Interface
@@ -89,7 +89,7 @@ def _recorded(policy: AnyPolicy, simulators: Simulators, number: int) -> Recordi
         outputs.append(policy.act_in(interface, stacked))
         return outputs[-1]
 
-    played = play(simulators, seeds, act, MOST_STEPS, True, ranges=policy.ranges)
+    played = Player(simulators, policy.ranges).play(seeds, act, MOST_STEPS, record=True)
     frames = np.array([*seen, played.last_observations[0, -interface.frame_size :]])
     actions = interface.bounds.as_learned(np.array(outputs)[:, 0])
     return Recording(frames, actions, played.first.rewards, played.first.terminated)

@@ -1,7 +1,7 @@
 """Summaries over seeds, after Agarwal et al. 2021."""
 
 import numpy as np
-from scipy import stats
+import scipy  # Its `stats` loads on first use, which a report on one run never makes.
 
 RESAMPLES = 2_000
 FEWEST_SEEDS, FEWEST_RESAMPLED = 3, 10
@@ -12,12 +12,12 @@ Interval = tuple[np.ndarray, np.ndarray] | None
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:
     """Return the mean without the lowest and the highest quarter (rounded down) of the scores."""
-    return stats.trim_mean(scores, 0.25, axis=-1)
+    return scipy.stats.trim_mean(scores, 0.25, axis=-1)
 
 
 def improvement(ours: np.ndarray, theirs: np.ndarray, axis: int = -1) -> np.ndarray:
     """Return the chance that a seed of `ours` beats one of `theirs`. A tie counts half."""
-    wins = stats.mannwhitneyu(ours, theirs, axis=axis, method="asymptotic").statistic
+    wins = scipy.stats.mannwhitneyu(ours, theirs, axis=axis, method="asymptotic").statistic
     return wins / (ours.shape[axis] * theirs.shape[axis])
 
 
@@ -29,7 +29,7 @@ def interquartile_interval(scores: np.ndarray) -> Interval:
     winsorized = ordered.clip(ordered[..., [cut]], ordered[..., [-1 - cut]])
     kept = count - 2 * cut
     error = winsorized.std(-1) * (count / (kept * (kept - 1))) ** 0.5
-    half, middle = stats.t.ppf(0.975, kept - 1) * error, interquartile_mean(scores)
+    half, middle = scipy.stats.t.ppf(0.975, kept - 1) * error, interquartile_mean(scores)
     return middle - half, middle + half
 
 
@@ -38,5 +38,5 @@ def improvement_interval(ours: np.ndarray, theirs: np.ndarray) -> Interval:
     if min(len(ours), len(theirs)) < FEWEST_RESAMPLED:
         return None
     options = {"n_resamples": RESAMPLES, "random_state": np.random.default_rng(0)}
-    found = stats.bootstrap((ours, theirs), improvement, method="percentile", **options)
+    found = scipy.stats.bootstrap((ours, theirs), improvement, method="percentile", **options)
     return found.confidence_interval

@@ -7,7 +7,7 @@ costs the same time and memory whatever replay's size.
 import hashlib
 import re
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,10 @@ class Checkpoint:
         self.folder = folder
         self._pieces: list[list[int]] = []
         """The ticks [start, stop) in each file of the last save."""
-        self._read = jax.jit(_read_window, static_argnums=2)
+
+    @cached_property
+    def _read(self) -> Any:
+        return jax.jit(_read_window, static_argnums=2)
 
     def exists(self) -> bool:
         return (self.folder / STATE).exists()

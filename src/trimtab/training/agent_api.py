@@ -127,7 +127,7 @@ class Agent:
         return self._steps
 
     def act(self, observation: Any, *, action_mask: Any = None) -> Any:
-        """Return an exploring action, in the environment's units. It makes no call to JAX."""
+        """Return an exploring action, in the environment's units. It never waits for an update."""
         with self._backlog.lock:
             self._acting_thread = threading.get_ident()
             self._require_idle("act")
@@ -138,6 +138,7 @@ class Agent:
                 self._interface.require_options(reading)
             before = stages.tracked if position else stages.chain.start(1)
             stages.observe(before, reading)
+            self._backlog.refresh()
             decision = self._collector.decide()
             self._decision, self._screened, self._is_outdated = decision, screened, False
             self._first = None if self._steps else (copy.deepcopy(observation), reading)
@@ -233,6 +234,7 @@ class Agent:
         folder, backlog = Path(path).expanduser().absolute(), self._backlog
         with backlog.between_updates():
             with backlog.lock:
+                backlog.refresh()
                 snapshot = flatten(self._in_hand(len(backlog.blocks)))
                 if self._baseline:
                     snapshot["baseline"] = self._baseline.past(int(self._collector.position[0]))

@@ -29,6 +29,7 @@ class Backlog:
         self._agent, self._horizon, self._device = agent, horizon, device
         self.counters = start.counters
         self.train_step = TrainStep(agent, start.state, start.counters, horizon)
+        self.train_step.compiling.result()
         self.plan: Tree = copy.deepcopy(self.train_step.plan)
         self.blocks: list[Transition] = []
         self.lock = threading.RLock()
@@ -38,6 +39,8 @@ class Backlog:
         """The plans for blocks that arrive during an update, or None if no update is running."""
         self._arrived = 0
         """How many blocks were added during the latest update."""
+        self._learns_at_once = self._is_stale = False
+        """Whether `learn` came between the last block and the next action, and so will again."""
 
     @contextmanager
     def between_updates(self) -> Iterator[None]:
@@ -54,15 +57,26 @@ class Backlog:
         """Queue a full block, and give the next one fresh random numbers. Hold `lock`."""
         self.blocks.append(block)
         if self._spares is None:
-            assign(self.plan, self._planned(len(self.blocks)))
+            self._is_stale = True
+            if not self._learns_at_once:  # Otherwise that update will bring the plan.
+                self.refresh()
             return
         if self._spares:
             assign(self.plan, self._spares[self._arrived % len(self._spares)])
         self._arrived += 1
 
+    def refresh(self) -> None:
+        """Make the plan for the next block, if no update has brought it. Hold `lock`."""
+        if self._is_stale:
+            assign(self.plan, self._planned(len(self.blocks)))
+            self._learns_at_once = self._is_stale = False
+
     def learn(self, is_concurrent: bool) -> np.ndarray:
         """Learn from the oldest block, and return the metric sums. Call `finish` after it."""
         with self.lock:
+            if is_concurrent:
+                self.refresh()
+            self._learns_at_once = not is_concurrent and len(self.blocks) == 1
             spares: list[Tree] = []
             wanted, ahead = min(2 * self._arrived + 2, MOST_SPARE_PLANS), len(self.blocks)
             self._spares, self._arrived = spares, 0
@@ -74,7 +88,7 @@ class Backlog:
 
     def finish(self) -> None:
         """Drop the block that was learned from, and let acting see the result. Hold `lock`."""
-        self._spares = None
+        self._spares, self._is_stale = None, False
         self.blocks.pop(0)
         if not self.blocks:  # Otherwise `add` or a later update brings the new weights.
             assign(self.plan, self.train_step.plan)

@@ -80,7 +80,7 @@ def free_memory() -> int:
 
 def matmul_precision(device: Any) -> str | None:
     """Ask a GPU for full precision, since its ten-bit TF32 can unsettle training."""
-    chosen = jax.config.values["jax_default_matmul_precision"]
+    chosen = jax.default_matmul_precision.value
     return chosen or ("highest" if device.platform == "gpu" else None)
 
 

@@ -49,7 +49,7 @@ class InProcess(ABC):
         return np.stack(for_each(indices, self.first_index, "reset", self._reset, seed_of))
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
-        indices = range(self.count) if running is None else np.flatnonzero(running).tolist()
+        indices = range(self.count) if running is None else running.nonzero()[0].tolist()
         if self._decoding is None or self._sent.dtype != actions.dtype:
             self._sent = np.array(actions)
             self._decoding = Routine(self._decoded, self._sent, self._seen, after=WHEN_IT_PAYS)

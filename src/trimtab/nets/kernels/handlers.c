@@ -58,6 +58,8 @@ EXPORTED int trimtab_claim(int32_t ticket, const void *block, void *answer) {
 
 EXPORTED int trimtab_post(int32_t ticket) { return passes(ticket + WAITING, ticket + POSTED); }
 
+EXPORTED int trimtab_dismiss(int32_t ticket) { return passes(ticket + WAITING, 0); }
+
 EXPORTED int trimtab_await(int32_t ticket) { return await(ticket); }
 
 // True only on AMD. Intel's processors have the instruction too, but are faster in float32.

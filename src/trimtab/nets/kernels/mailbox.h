@@ -42,7 +42,8 @@ static void exchange(const Call *call) {
   memcpy(mailbox.answer, in(call, 1), 4 * elements(call, operand(call, 1)));
   mailbox.turn = ticket + WAITING;
   for (int idle = 0; idle < 2 * PATIENCE && mailbox.turn == ticket + WAITING; idle++) sched_yield();
-  if (!(*goes_on = !passes(ticket + WAITING, 0))) return;
+  passes(ticket + WAITING, 0);
+  if (!(*goes_on = mailbox.turn == ticket + POSTED)) return;
   memcpy(out(call, 0), mailbox.block, 4 * elements(call, result(call, 0)));
   mailbox.turn = ticket + LEARNING;
 }

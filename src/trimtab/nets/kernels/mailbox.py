@@ -24,7 +24,7 @@ ROUND_SECONDS, ROUND_BLOCKS = 0.01, 4
 FEWEST_ROUNDS, MOST_ROUNDS = 4, 64
 """The rounds of the faster way before the other is tried. They double while it stays faster."""
 
-_tickets = itertools.count(8, 8)  # mailbox.h adds a state below 8 to a ticket.
+_tickets = itertools.count()
 _in_use: list[object] = []
 """The buffers of the mailbox's holder, which the program may write after an interrupted wait."""
 
@@ -54,7 +54,7 @@ class Mailbox:
     """Python's side of `repeated`. Timing decides how a block travels, but never its results."""
 
     def __init__(self, block: np.ndarray, answer: np.ndarray, may_stay: bool) -> None:
-        self._ticket, self._race = next(_tickets), _Race() if may_stay else None
+        self._ticket, self._race = 0, _Race() if may_stay else None
         self._block, self._answer = np.zeros_like(block), np.zeros_like(answer)
         self._pointers = [x.ctypes.data_as(ctypes.c_void_p) for x in (self._block, self._answer)]
         self._is_held = False
@@ -63,20 +63,29 @@ class Mailbox:
 
     def send(self, block: np.ndarray, launch: Launch) -> None:
         """Have the program begin on this block. The last one's answer must have been received."""
-        self._block[...], self._is_held = block, False
-        if self._race and self._race.prefers_staying():
-            library = loading.library()
-            if library.trimtab_post(self._ticket):
-                self._is_held = True
-                return
-            if library.trimtab_claim(self._ticket, *self._pointers):
-                _in_use[:], self._is_held = self._pointers, True
+        self._block[...] = block
+        if not (self._race and self._race.prefers_staying()):
+            self.dismiss()
+            self._is_held = False
+        elif self._is_held and loading.library().trimtab_post(self._ticket):
+            return
+        else:
+            # A new ticket, as the last program may still look for its own. C adds a state below 8.
+            self._ticket = 8 + 8 * (next(_tickets) % 2**27)
+            self._is_held = loading.library().trimtab_claim(self._ticket, *self._pointers)
+            _in_use[:] = self._pointers if self._is_held else _in_use
         self.result = launch(self._block, np.int32(self._ticket) if self._is_held else NO_TICKET)
 
     def receive(self) -> Array:
         """Wait for the answer to the last block. It is valid until the next is sent."""
         self._is_held = self._is_held and loading.library().trimtab_await(self._ticket)
         return self._answer if self._is_held else self.result
+
+    def dismiss(self) -> None:
+        """Let the program end once it has answered, as its state is about to be read."""
+        if self._is_held:
+            self.receive()
+            loading.library().trimtab_dismiss(self._ticket)
 
 
 class _Race:

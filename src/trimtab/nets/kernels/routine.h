@@ -16,6 +16,7 @@ typedef struct {
   WITH(negative, -a) WITH(positive, a) WITH(absolute, fabs(a)) WITH(sqrt, sqrt(a))                \
   WITH(maximum, a > b || a != a ? a : b) WITH(minimum, a < b || a != a ? a : b)                   \
   WITH(tanh, fast_tanh(a)) WITH(exp, exp(a)) WITH(expm1, expm1(a)) WITH(rint, rint(a))            \
+  WITH(ceil, ceil(a)) WITH(remainder, a - floor(a / b) * b)                                       \
   WITH(trunc, trunc(a)) WITH(isnan, a != a) WITH(equal, a == b) WITH(not_equal, a != b)           \
   WITH(less, a < b) WITH(less_equal, a <= b) WITH(greater, a > b) WITH(greater_equal, a >= b)     \
   WITH(invert, !a) WITH(bitwise_and, a * b) WITH(bitwise_or, a + b > 0) WITH(where, a ? b : c)
@@ -27,7 +28,7 @@ typedef struct {
   WITH(float32, float) WITH(float64, double) WITH(int32, int32_t) WITH(int64, int64_t)    \
   WITH(bool, _Bool) WITH(int8, int8_t)
 
-#define OPERATIONS(ONE, BOTH) ONE(matmul, ) ELEMENTWISE(ONE) REDUCTIONS(ONE) TYPES(BOTH)
+#define OPERATIONS(ONE, BOTH) ONE(matmul, ) ONE(take, ) ONE(argsort, ) ELEMENTWISE(ONE) REDUCTIONS(ONE) TYPES(BOTH)
 #define KIND(name, _) DO_##name,
 #define KINDS(name, _) DO_load_##name, DO_store_##name,
 #define NAME(name, _) #name " "
@@ -47,6 +48,12 @@ enum { OPERATIONS(KIND, KINDS) };
 static void row_product(double *y, const double *x, const float *weight, Size inputs, Size width) {
   Size f = 0;
   COLUMNS(64) COLUMNS(16) COLUMNS(4) COLUMNS(2) COLUMNS(1)
+}
+
+// A stable sort by insertion, which gives indices.
+static void sort_row(double *order, const double *x, Size count) {
+  for (Size next = 0, at; next < count; order[at] = next++)
+    for (at = next; at && x[next] < x[(Size)order[at - 1]]; at--) order[at] = order[at - 1];
 }
 
 static void operate(Operation op, Size step) {
@@ -77,6 +84,13 @@ static void operate(Operation op, Size step) {
     for (Size i = 0; i < op.count; i++) *(Type *)(places[i] + step * op.length) = first[i]; \
     break;
     ELEMENTWISE(APPLY) REDUCTIONS(REDUCE) TYPES(MOVE)
+    case DO_take:  // The index is kept within the source, as it may come from a NaN.
+      for (Size i = 0; i < op.count; i++)
+        op.y[i] = first[second[i] > 0 && second[i] < op.length ? (Size)second[i] : 0];
+      break;
+    case DO_argsort:
+      for (Size at = 0; at < op.count; at += op.length) sort_row(op.y + at, first + at, op.length);
+      break;
     case DO_matmul:
       row_product(op.y, first, op.operands[1], op.length, op.count);
   }

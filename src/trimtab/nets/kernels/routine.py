@@ -15,7 +15,7 @@ from trimtab.core.types import Tree
 from trimtab.nets.kernels import loading
 from trimtab.nets.kernels.tracer import OPERATION, STEP, Tape
 
-NEVER, WHEN_IT_PAYS = -1, 200
+NEVER, WHEN_IT_PAYS = -1, 100
 """Values of `after`. Waiting suits only code that gives NumPy's bits: no sums, tanh or exp."""
 
 

@@ -86,6 +86,9 @@ class Traced(NDArrayOperatorsMixin):
 
     __array__ = __iter__ = __bool__
 
+    def __pow__(self, power: int) -> Any:
+        return self * self if power == 2 else NotImplemented
+
     def __array_namespace__(self) -> Any:
         return np
 
@@ -141,6 +144,11 @@ class Traced(NDArrayOperatorsMixin):
     )
     argmax, any = partialmethod(_reduced, "argmax"), partialmethod(_reduced, "any")
 
+    def argsort(self, stable: bool) -> "Traced":
+        at, length = self.run(self.shape), self.shape[-1]
+        result: Traced = self.tape.add("argsort", self.shape, np.int64, at, length=length)
+        return result
+
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options.keys() - {"out"}:
             return NotImplemented
@@ -161,6 +169,8 @@ class Traced(NDArrayOperatorsMixin):
             dtype = np.result_type(*(getattr(each, "dtype", each) for each in inputs[1:]))
             sides = (self._operand(each, dtype) for each in inputs[1:])
             return self.tape.apply("where", dtype, self.tape.given(inputs[0]), *sides)
+        if function is np.take_along_axis:
+            return _taken(self.tape.given(inputs[0]), self.tape.given(inputs[1]), **options)
         if function is np.clip:
             return np.minimum(np.maximum(*inputs[:2], **options), inputs[2])
         if function is not np.concatenate:
@@ -203,6 +213,16 @@ def _product(x: Traced, weight: Traced) -> Traced:
         for n, corner in enumerate(corners.flat)
     ]
     return Traced(tape, np.reshape(rows, (*lead, width)), x.dtype, DOUBLE)
+
+
+def _taken(source: Traced, indices: Traced, axis: int) -> Traced:
+    """Record `take_along_axis` for indices that are not negative."""
+    numbers = np.arange(source.size).reshape(source.shape)
+    first = np.take_along_axis(numbers, np.zeros(indices.shape, int), axis)
+    flat = first + indices * math.prod(source.shape[axis + 1 :])
+    at = source.run(source.shape), flat.run(first.shape)
+    result: Traced = source.tape.add("take", first.shape, source.dtype, *at, length=source.size)
+    return result
 
 
 def _kind(value: Any) -> Any:
