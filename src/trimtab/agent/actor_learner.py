@@ -30,8 +30,9 @@ from trimtab.core.types import (
     clip,
 )
 from trimtab.explore.holding import Holding
+from trimtab.nets import compiler
 from trimtab.nets.chooser import RandomPicks
-from trimtab.nets.convolution import BFLOAT16, compiler_options
+from trimtab.nets.convolution import BFLOAT16
 from trimtab.nets.critic import Critic
 from trimtab.nets.hybrid import with_gumbel
 from trimtab.nets.kernels.calls import allowing, can_run
@@ -42,8 +43,6 @@ from trimtab.spaces.groups import Groups
 
 MOST_COUNTED, USUAL_BLOCK = 500_000, 32
 """The most rows of given episodes that statistics are taken from, and a usual block's rows."""
-MOST_UNSHARED = 2**19
-"""Up to this many numbers in a layer's output, XLA's own loops stay on one thread."""
 
 
 class AgentState(NamedTuple):
@@ -239,13 +238,11 @@ class ActorLearner:
     @property
     def compiler_options(self) -> dict[str, str | bool]:
         if self.preprocessor.encoder:
-            return compiler_options()
+            return compiler.for_convolutions()
         widths = [n for each in networks_of(self.learner) for n in each.hidden]
-        is_small = self.replay.batch_size * max([self.spec.observations, *widths]) <= MOST_UNSHARED
-        if self.c_kernels and is_small and can_run():
-            # A loop that XLA shares would wait for threads that are busy with the kernels' tasks.
-            return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-        return {}
+        outputs = self.replay.batch_size * max([self.spec.observations, *widths])
+        is_small = outputs <= compiler.MOST_UNSHARED
+        return compiler.beside_kernels() if is_small and self.c_kernels and can_run() else {}
 
     def policy_weights(self, state: AgentState) -> dict[str, np.ndarray]:
         """Copy the weights to the host. A view would keep the next block from reusing buffers."""

@@ -5,7 +5,6 @@ On a CPU, XLA's own gradient of a convolution is about thirty times slower insid
 
 from collections.abc import Callable
 from functools import cache
-from importlib import metadata
 
 import numpy as np
 
@@ -30,13 +29,6 @@ def convolve(x: Array, weight: Array, stride: int) -> Array:
 
 def side_after(side: int, stride: int) -> int:
     return (side - KERNEL) // stride + 1
-
-
-def compiler_options() -> dict[str, str | bool]:
-    """Return options that keep JAX 0.10 from running convolutions in a 5 times slower library."""
-    if not metadata.version("jaxlib").startswith("0.10."):
-        return {}
-    return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 def _by_patches(x: Array, weight: Array, stride: int) -> Array:

@@ -12,7 +12,7 @@ LOG_STD_RANGE = (-20.0, 2.0)
 
 
 @shortcuts.shortcut(shortcuts.apart)
-def _apart(x: Array) -> Array:
+def apart(x: Array) -> Array:
     """Return x. On a CPU, this keeps XLA from fusing what comes before with what comes after.
 
     Fused into a loop over a short last axis, such as an action's, exp and log are six times slower.
@@ -22,7 +22,7 @@ def _apart(x: Array) -> Array:
 
 def normal(key: Array, shape: tuple[int, ...]) -> Array:
     """Draw as `jax.random.normal` does."""
-    return _apart(jax.random.normal(key, (math.prod(shape),))).reshape(shape)
+    return apart(jax.random.normal(key, (math.prod(shape),))).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,10 @@ class Squashed:
 
     def sample_and_log_density(self, noise: Array) -> tuple[Array, Array]:
         mean, log_std = self.inner.mean, self.inner.log_std
-        deviation = _apart(jnp.exp(_apart(log_std.ravel()))).reshape(log_std.shape)
+        deviation = apart(jnp.exp(apart(log_std.ravel()))).reshape(log_std.shape)
         shape = (u := mean + deviation * noise).shape
-        u = _apart(u.ravel())
+        u = apart(u.ravel())
         # log(1 - tanh²u), in a form that stays finite where tanh rounds to 1.
         log_slope = -2 * (abs(u) + jnp.log((1 + jnp.exp(-2 * abs(u))) / 2))
-        action, log_slope = (_apart(each).reshape(shape) for each in (jnp.tanh(u), log_slope))
+        action, log_slope = (apart(each).reshape(shape) for each in (jnp.tanh(u), log_slope))
         return action, self.inner.log_density_of_noise(noise) - log_slope.sum(-1)

@@ -11,7 +11,7 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp
 from trimtab.core.types import Array, Spec, Weights, namespace
-from trimtab.nets.distributions import Gaussian, Squashed
+from trimtab.nets.distributions import Gaussian, Squashed, apart
 from trimtab.spaces.groups import Groups
 
 
@@ -58,7 +58,8 @@ def with_gumbel(noise: Array, spec: Spec) -> Array:
     if not spec.choices:
         return noise
     numbers, options = jnp.split(noise, [spec.numbers], axis=-1)
-    return jnp.concatenate([numbers, -jnp.log(-jax.scipy.special.log_ndtr(options))], axis=-1)
+    gumbel = apart(-jnp.log(-jax.scipy.special.log_ndtr(apart(options.ravel()))))
+    return jnp.concatenate([numbers, gumbel.reshape(options.shape)], axis=-1)
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from typing import Any
 
 from trimtab.core.backend import jax
 from trimtab.core.types import Tree
+from trimtab.nets.compiler import DISABLED
 from trimtab.nets.kernels import loading
 from trimtab.nets.kernels.calls import note_use, noting_use
 
 MOST_FILES, MOST_LOADED = 500, 16
-DISABLED = "xla_disable_hlo_passes"
 
 
 def prepared(
