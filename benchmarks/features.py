@@ -164,6 +164,18 @@ def report() -> Rows:
     )
 
 
+def options() -> Rows:
+    job = {"algorithm": "auto", "preset": "fast", "env": f"{BENCHMARKS}/runners/wide_tasks.py:Lags"}
+    job |= {"envs": 1, "overlap": False}
+    few, many = (
+        filled_trainer(10**3, **job, env_kwargs={"inputs": 0, "options": n}) for n in (24, 240)
+    )
+    yield (
+        "time of a step with 240 discrete options, over 24",
+        in_turns(lambda: few(32), lambda: many(32)),
+    )
+
+
 def sweep() -> Rows:
     job = {"algorithm": "td3", "env": "Pendulum-v1", "steps": 15_000}
     settings = "".join(f"{name} = {json.dumps(value)}\n" for name, value in job.items())
@@ -189,4 +201,4 @@ def sweep() -> Rows:
 
 
 if __name__ == "__main__":
-    report_on([pictures, search, teams, policy, report, sweep], __doc__)
+    report_on([pictures, search, options, teams, policy, report, sweep], __doc__)

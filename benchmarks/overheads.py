@@ -43,19 +43,9 @@ def command(words: str, cache: str = "shared") -> None:
     )
 
 
-def start() -> Rows:
-    def until_training(env: str) -> None:
-        words = [*TRIMTAB, "train", "td3", env]
-        with subprocess.Popen(words, stderr=subprocess.PIPE, env=with_cache(env)) as process:
-            next(line for line in process.stderr or () if line.startswith(b"step 0:"))
-            process.kill()
-
+def helps() -> Rows:
     for words in "--help", "train --help":
         yield f"seconds for `trimtab {words}`", [seconds(command, words) for _ in range(5)]
-    for env in "Pendulum-v1", "HalfCheetah-v5":
-        cold, *warm = (seconds(until_training, env) for _ in range(4))
-        yield f"seconds to start on {env}, cold", [cold]
-        yield f"seconds to start on {env}, warm", warm
 
 
 def speed_ratios(*pair: Callable[[int], None]) -> list[float]:
@@ -148,9 +138,10 @@ def report_on(functions: list[Callable[[], Rows]], usage: str | None) -> None:
         os.chdir(folder)
         for name in sys.argv[1:] or measures:
             for label, values in measures[name]():
-                spread = f" ({min(values):.3g}-{max(values):.3g})" * (len(values) > 1)
-                print(f"| {label} | {median(values):.3g}{spread} |", flush=True)
+                style = ",.0f" if median(values) >= 100 else ".3g"
+                spread = f" ({min(values):{style}}-{max(values):{style}})" * (len(values) > 1)
+                print(f"| {label} | {median(values):{style}}{spread} |", flush=True)
 
 
 if __name__ == "__main__":
-    report_on([start, replay, kernels, memory, workers, seeds, device], __doc__)
+    report_on([helps, replay, kernels, memory, workers, seeds, device], __doc__)

@@ -216,7 +216,7 @@ def measured(settings: Settings, flops: float) -> list[str]:
     cells += [f"{1e6 / calls_per_second(lambda: policy(observation), SECONDS):,.0f}"]
     agent = f" --agent {next(iter(policy.agents))}" if is_team else ""
     tools = f"export {run.path} {uuid4()}/policy.c{agent}", f"report {run.path}"
-    return cells + [f"{seconds(command, words):.1f}" for words in tools * ("Q" not in os.environ)]
+    return cells + [f"{seconds(command, words):.1f}" for words in tools]
 
 
 def main() -> None:
@@ -232,12 +232,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for name in names:
-            try:
-                print(f"| {name} | {' | '.join(measured(ROWS[name](), flops))} |", flush=True)
-            except Exception:
-                import traceback
-
-                print(name, traceback.format_exc()[-500:])
+            print(f"| {name} | {' | '.join(measured(ROWS[name](), flops))} |", flush=True)
 
 
 if __name__ == "__main__":
