@@ -1,11 +1,15 @@
 """A program that stays between blocks learns just what one that is called for each does."""
 
 import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import gymnasium
 import numpy as np
 import pytest
 from helpers import saved_state
 
+import trimtab
 from trimtab.loops.train_step import TrainStep
 from trimtab.nets.kernels import loading, mailbox
 
@@ -36,3 +40,36 @@ def test_the_faster_way_is_taken(monkeypatch, staying, share):
         ways.append(race.prefers_staying())
         now[0] += staying if ways[-1] else 1e-3
     assert np.mean(ways) == pytest.approx(share, abs=0.05)
+
+
+def test_an_interrupted_launch_frees_the_mailbox():
+    def interrupted(block, ticket):
+        tickets.append(ticket)
+        raise KeyboardInterrupt
+
+    tickets, words = [], np.zeros(1, np.float32)
+    time.sleep(0.2)  # The last test's program may still be waiting.
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            mailbox.Mailbox(words, words, may_stay=True).send(words, interrupted)
+    assert mailbox.NO_TICKET not in tickets
+
+
+def test_another_thread_may_act_while_the_acting_one_learns(monkeypatch):
+    env = gymnasium.make("Pendulum-v1")
+    agent, observation = trimtab.Agent("td3", env.observation_space, env.action_space), np.zeros(3)
+    for _ in range(2):
+        agent.learn()
+        agent.act(observation)
+        agent.observe(observation, 0, False, False)
+    actions = []
+
+    def learn_while_another_acts(step):
+        monkeypatch.delattr(TrainStep, "replan")  # The state is the update's now.
+        with ThreadPoolExecutor(1) as thread:
+            actions.append(thread.submit(agent.act, observation).result())
+        return agent._core.empty_sums()
+
+    monkeypatch.setattr(TrainStep, "learn", learn_while_another_acts)
+    agent.learn()
+    assert len(actions) == 1

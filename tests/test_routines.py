@@ -12,7 +12,7 @@ import pytest
 import trimtab
 from trimtab.core.trees import mapped
 from trimtab.nets.kernels import loading
-from trimtab.nets.kernels.routine import NEVER, Routine, is_own
+from trimtab.nets.kernels.routine import NEVER, Routine, is_traceable
 from trimtab.nets.layers import Columns, Standardize
 from trimtab.parts import Activation, Dense, Network, Residual, forward, init_layers
 from trimtab.spaces.groups import Groups
@@ -146,8 +146,8 @@ def test_a_layer_of_ones_own_is_not_traced():
     class Noisy(Dense):
         pass
 
-    assert is_own((Dense("a", 1), Residual([Dense("b", 1)])))
-    assert not is_own((Dense("a", 1), Residual([Noisy("b", 1)])))
+    assert is_traceable((Dense("a", 1), Residual([Dense("b", 1)])))
+    assert not is_traceable((Dense("a", 1), Residual([Noisy("b", 1)])))
 
 
 def agent_for(env, algorithm="td3", **settings):
@@ -181,7 +181,49 @@ def test_a_policy_can_be_copied_shared_and_given_new_weights():
     np.testing.assert_allclose(wanted, policy.batch(observations), atol=1e-5)
     with ThreadPoolExecutor(4) as threads:
         np.testing.assert_equal(list(threads.map(policy, observations)), wanted)
-    copies = copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))
+    stream = pickle.dumps(policy, 5, buffer_callback=(buffers := []).append)
+    read_only = pickle.loads(stream, buffers=[bytes(each.raw()) for each in buffers])
+    copies = copy.deepcopy(policy), read_only
     policy.weights["action.bias"] = np.float32([100])
     assert policy(observations[0]) == 2
     assert all(each(observations[1]) == wanted[1] for each in copies)
+
+
+def test_a_copy_of_a_policy_has_a_memory_of_its_own():
+    policy = agent_for("Pendulum-v1", memory=True)[1].policy()
+    first, second, other = normal(np.random.default_rng(0), 3, 3)
+    wanted = [policy(first), policy(second)][1]
+    policy.reset(), policy(first)
+    twin = copy.copy(policy)
+    assert twin(second) == wanted
+    twin(other)
+    assert policy(second) == wanted
+
+
+def test_a_search_does_not_hide_a_nan():
+    np.save("actions.npy", np.linspace(-2, 2, 30)[:, None])
+    policy = agent_for("Pendulum-v1", "wolpertinger", allowed_actions="actions.npy")[1].policy()
+    policy(np.zeros(3))
+    policy.weights["action.bias"][0] = np.nan
+    with pytest.raises(trimtab.RunError, match="NaN"):
+        policy(np.zeros(3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [
+        ("auto", "Pendulum-v1", {"memory": True, "smoothness": 1, "limits": ["obs[2] < 5"]}),
+        ("td3", "Pendulum-v1", {"parameter_noise": {"distance": 0.2}, "layer_norm": True}),
+        ("naf", "Pendulum-v1", {"stack": 2}),
+        ("ppo", "Taxi-v4", {}),
+        ("maddpg", "mpe/simple_speaker_listener-v4", {}),
+        ("auto", "FetchReach-v4", {"hindsight": {"kind": "future"}}),
+    ],
+)
+def test_every_routine_of_a_run_is_traced(monkeypatch, algorithm, env, settings):
+    begun, done, trace = [], [], Routine._trace
+    monkeypatch.setattr(Routine, "_trace", lambda x: (begun.append(x), trace(x), done.append(x)))
+    trimtab.train(algorithm, env, steps=1_000, quiet=True, **settings)
+    assert len(begun) >= 6
+    assert [each._function for each in begun if each not in done] == []

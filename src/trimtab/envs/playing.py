@@ -76,8 +76,7 @@ class Player:
         self._simulators, count, description = simulators, simulators.count, simulators.description
         self._stages = RunningChain.of(Chain(description.interface, ranges), count)
         self.observation, self._outcome = self._stages.observation, Outcome.of(simulators)
-        zeros = (np.zeros(count, kind) for kind in (bool, bool, float, float, int, int, int))
-        self._tally = _Tally(Outcome.empty(count, description).info, *zeros)
+        self._tally = _Tally.fresh(simulators, count)
         self._sent = np.zeros((count, description.interface.bounds.sent_size), np.float32)
         arrays = self._tally, self._stages, self._sent, self._outcome
         self._counting = Routine(partial(_count, description.limits), *arrays, after=WHEN_IT_PAYS)
@@ -138,7 +137,7 @@ class Player:
         first = self._simulators.reset(started, [seeds[padded[index]] for index in started])
         assert first is not None
         self._stages.begin(slice(None), first[padded])
-        assign(self._tally, (np.nan, np.arange(count) < used, False, 0, 0, 0, 0, 0))
+        assign(self._tally, _Tally.fresh(self._simulators, used))
         return np.array(first[0])
 
 
@@ -157,6 +156,17 @@ class _Tally(NamedTuple):
     lengths: Array
     breaches: Array
     rejections: Array
+
+    @classmethod
+    def fresh(cls, simulators: Simulators, used: int) -> "_Tally":
+        count = simulators.count
+        return cls(
+            final_info=Outcome.empty(count, simulators.description).info,
+            unfinished=np.arange(count) < used,
+            terminated=np.zeros(count, bool),
+            **{name: np.zeros(count) for name in ("returns", "last_rewards")},
+            **{name: np.zeros(count, int) for name in ("lengths", "breaches", "rejections")},
+        )
 
 
 def _count(

@@ -13,7 +13,7 @@ from trimtab.core.errors import RunError
 from trimtab.core.trees import assign
 from trimtab.core.types import Array, Transition, Tree
 from trimtab.envs.simulators.base import Outcome
-from trimtab.nets.kernels.routine import NEVER, Routine, is_own
+from trimtab.nets.kernels.routine import NEVER, Routine, is_traceable
 from trimtab.policy.chain import Chain, RunningChain
 from trimtab.spaces.interface import Interface
 
@@ -38,10 +38,9 @@ class Collector:
         outcome: Outcome,
         outside: Callable[..., Any] = operator.call,
     ) -> None:
-        is_pure = not agent.learner.chooser or agent.learner.chooser.is_pure
-        self._act = agent.act if is_pure else partial(outside, agent.act)
-        is_plain = agent.c_kernels and is_pure and is_own(agent.learner)
-        self._after = 0 if is_plain else NEVER, 0 if agent.c_kernels else NEVER
+        chooser, self._has_kernels = agent.learner.chooser, agent.c_kernels
+        self._act = agent.act if not chooser or chooser.is_pure else partial(outside, agent.act)
+        self._is_traceable = agent.c_kernels and is_traceable(agent.learner, chooser)
         self.stages = RunningChain.of(Chain(interface), agent.spec.envs)
         self.observation, self.outcome = self.stages.observation, outcome
         self.position = np.zeros(agent.spec.envs, np.int32)
@@ -52,24 +51,31 @@ class Collector:
     def connect(self, plan: Tree, block: Transition) -> None:
         """Give the arrays that will hold each block and its plan."""
         self._block, self._now = block, (self.stages, self.position, self.carry)
-        self._deciding = Routine(self._decided, plan, *self._now, after=self._after[0])
-        self._recording: Routine | None = None
+        after = 0 if self._is_traceable else NEVER
+        self._deciding = Routine(self._decided, plan, *self._now, after=after)
+        self._deciding.prepare()  # Now, so that a control loop's first step is as quick as any.
+        self._recording = self._recorder() if self._deciding.results else None
 
     def decide(self) -> Decision:
         """Choose the actions. Nothing changes, so a step that fails can be made again."""
-        self._decision, square = self._deciding(self.filled)
+        decision: Decision
+        decision, square = self._deciding(self.filled)
         if not math.isfinite(square):
             raise RunError("the policy's action is not finite. Go on with a lower learning_rate")
-        return self._decision
+        return decision
 
     def record(self, decision: Decision, outcome: Outcome) -> None:
-        if decision is not self._decision or outcome is not self.outcome:
-            assign((self._decision, self.outcome), (decision, outcome))
-        if not self._recording:
-            step = self._block, self._decision, self.outcome
-            self._recording = Routine(_record, *step, *self._now, after=self._after[1])
+        assign(self._deciding.results[0], decision)
+        assign(self.outcome, outcome)
+        self._recording = self._recording or self._recorder()
         self._recording(self.filled)
         self.filled += 1
+
+    def _recorder(self) -> Routine:
+        step = self._block, self._deciding.results[0], self.outcome
+        recording = Routine(_record, *step, *self._now, after=0 if self._has_kernels else NEVER)
+        recording.prepare()
+        return recording
 
     def _decided(
         self, t: int, plan: Tree, stages: RunningChain, position: Array, carry: Tree

@@ -20,6 +20,8 @@ from trimtab.nets.losses import td_loss, td_target
 from trimtab.nets.network import Network, Trainable
 from trimtab.spaces.groups import Groups
 
+LOGGED_ROWS = 16
+
 
 def checked_range(bounds: tuple[float, ...]) -> tuple[float, float]:
     if len(bounds) != 2 or bounds[0] >= bounds[1]:
@@ -156,9 +158,8 @@ class Critic(Network):
 
         def rated(own: Array, option: Array) -> tuple[Array, Array]:
             if len(groups.counts) == 1 and isinstance(first, Dense):
-                critics = {
-                    k: _with_option(w, first, option, groups.size) for k, w in weights.items()
-                }
+                with_option = partial(_with_option, first, option, groups.size)
+                critics = {name: with_option(each) for name, each in weights.items()}
             else:
                 is_rival = groups.group == jnp.asarray(groups.group)[option]
                 choices = jnp.where(is_rival, np.arange(groups.size) == option, chosen)
@@ -166,12 +167,10 @@ class Critic(Network):
             values = self.combined(self.values(critics, observation, own), batch)
             return values.sum(), values
 
-        def with_slope(given: tuple[Array, Array]) -> tuple[Array, Array]:
-            return (
-                jax.grad(rated, has_aux=True)(*given)
-                if fixed.size
-                else (given[0], rated(*given)[1])
-            )
+        def with_slope(given: tuple[Array, Array]) -> Tree:
+            if not fixed.size:
+                return given[0], rated(*given)[1]
+            return jax.grad(rated, has_aux=True)(*given)
 
         # On a CPU, one option at a time keeps the layers' outputs in the cache.
         each = partial(jax.lax.map, with_slope) if take(fixed) else jax.vmap(with_slope)
@@ -225,18 +224,15 @@ class Critic(Network):
         """
         ending, misprediction = (Softmax(log=True),) if self.atoms else (), 0.0
         if self.prediction:
-            each, errors = zip(
-                *(self._predicting(own, batch) for own in weights.values()), strict=True
-            )
-            outputs, misprediction = forward(ending, {}, jnp.stack(each)), sum(errors)
+            pairs = [self._predicting(own, batch) for own in weights.values()]
+            outputs = forward(ending, {}, jnp.stack([pair[0] for pair in pairs]))
+            misprediction = sum(pair[1] for pair in pairs)
         else:
             rows = batch.observation, batch.action
             outputs = self.wiring.then(*ending).apply_each([*weights.values()], *rows)
-        values = self._mean(jnp.exp(outputs) if self.atoms else outputs)
-        # Without priorities only the log needs values, and a few rows do for their mean.
-        logged = (
-            self._mean(jnp.exp(outputs[:, :: len(target) // 16 or 1])) if self.atoms else values
-        )
+        values = logged = self._mean(jnp.exp(outputs) if self.atoms else outputs)
+        if self.atoms:  # Without priorities only the log needs values, and a few rows do for that.
+            logged = self._mean(jnp.exp(outputs[:, :: len(target) // LOGGED_ROWS or 1]))
         loss, errors = td_loss(values, target, batch)
         if wanted is not None:
             cross_entropy = -(wanted * sum(outputs)).sum(-1)
@@ -288,7 +284,7 @@ class Critic(Network):
         return self._atoms.mean(outputs) if self.atoms else outputs[..., 0]
 
 
-def _with_option(weights: Weights, layer: Dense, option: Array, options: int) -> Weights:
+def _with_option(layer: Dense, option: Array, options: int, weights: Weights) -> Weights:
     """Fix the one-hot input that a layer ends on, which only adds a row of weights to its bias."""
     weight, bias = weights[f"{layer.name}.weight"], weights[f"{layer.name}.bias"]
     bias = bias + jnp.asarray(weight)[len(weight) - options + option]

@@ -1,8 +1,9 @@
 """A trained policy: layers, weights and the interface, with no code."""
 
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from operator import is_not, itemgetter
+from operator import is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ import numpy as np
 from trimtab.core.errors import RunError, TrimtabError, UsageError
 from trimtab.core.protocols import Layer, forward
 from trimtab.core.trees import assign, mapped
-from trimtab.core.types import Array
+from trimtab.core.types import Array, namespace
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.distributions import LOG_STD_RANGE, Gaussian, Squashed
 from trimtab.nets.hybrid import Choose, Hybrid
-from trimtab.nets.kernels.routine import NEVER, Routine, is_own
+from trimtab.nets.kernels.routine import NEVER, Routine, is_traceable
 from trimtab.nets.layers import Dense, Standardize
 from trimtab.nets.vision import Vision
 from trimtab.policy.baseline import Baseline, flat_action
@@ -46,14 +47,12 @@ class Policy:
         self.preprocessor, self.actor = self.layers[:perceiving], self.layers[perceiving:]
         self.weights = weights
         self.chooser = chooser
-        self.is_traceable = (not chooser or chooser.is_pure) and is_own(self.layers)
+        self.is_traceable = is_traceable(self.layers, chooser)
         self.about = about
         """The algorithm, the step and, if it was evaluated there, the return."""
         self.ranges = TrainedRanges(interface, weights, about.get("observation_names", ()))
         self.chain = Chain(interface, self.ranges)
-        self._state = self.chain.start_with_flags(1)
-        self._reading = np.zeros((1, interface.reading_size), np.float32)
-        self._bind()
+        self._own_arrays(self.chain.start_with_flags(1))
         self._baseline: Baseline | None = None
         self._far = [field for field in interface.fields if field.origin]
         self._warned_of: set[str] = set()
@@ -132,16 +131,15 @@ class Policy:
         if self.is_residual or baseline_action is not None:
             theirs = self._baseline_action(observation, reading, baseline_action)
             reading = np.concatenate([reading, theirs])
-        if len(self._bound) != len(self.weights) or any(
-            map(is_not, self._bound, self.weights.values())
-        ):
-            self._bind()
-        with (stepping := self._stepping).lock:
+        with self._lock:
+            if not all(map(is_, self._bound, self.weights.values())):
+                self._bind()
             self._reading[0] = reading
-            action, is_nan = (
-                self._stepped(0, self._state, self._reading, rng) if rng else stepping()
-            )
-            action = one_of(action, 0)
+            if rng:
+                action, is_nan = self._stepped(0, self._state, self._reading, rng)
+            else:
+                action, is_nan = self._stepping()
+            action, is_nan = one_of(action, 0), bool(is_nan)
         if is_nan:
             raise RunError(NAN_ACTION)
         if self.outside:
@@ -155,12 +153,23 @@ class Policy:
             )
         return action
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("_lock", "_stepping")}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._own_arrays(mapped(np.copy, self._state))
+
+    def _own_arrays(self, state: State) -> None:
+        """Set up the arrays that a step writes in place, which no copy of the policy may share."""
+        self._state, self._lock = state, threading.Lock()
+        self._reading = np.zeros((1, self.interface.reading_size), np.float32)
+        self._bind()
+
     def _bind(self) -> None:
         """Make the routine for a step. It sees writes into the weights, but not new arrays."""
-        self._bound = list(self.weights.values())
-        self._stepping = Routine(
-            self._stepped, self._state, self._reading, after=0 if self.is_traceable else NEVER
-        )
+        self._bound, after = list(self.weights.values()), 0 if self.is_traceable else NEVER
+        self._stepping = Routine(self._stepped, self._state, self._reading, after=after)
 
     def _stepped(
         self, _: int, state: State, reading: Array, rng: np.random.Generator | None = None
@@ -185,9 +194,8 @@ class Policy:
                 "Pass the controller: load_policy(path, baseline=PID())"
             )
         if isinstance(screen := self.chain.stages[0], Screen):
-            kept, flags = screen.observe(
-                mapped(itemgetter(0), self._state), frame[: screen.signals]
-            )
+            state = mapped(itemgetter(0), self._state)
+            kept, flags = screen.observe(state, frame[: screen.signals])
             self._streak = (self._streak + 1) * bool(flags["rejected"][0])
             if 0 < self._streak < BELIEVED_AT:  # It may be a new setpoint, which a PID can follow.
                 observation = with_stand_ins(self.interface, observation, kept)
@@ -237,6 +245,8 @@ class Policy:
         if self.chooser is not None:
             seen, stacked, point = (x.reshape((-1, x.shape[-1])) for x in (seen, stacked, actions))
             sent = self.chooser(self.weights, seen, stacked, point)[1]
+            if namespace(point) is np:  # A routine cannot raise, so its caller has to see the NaN.
+                sent = np.where(np.isnan(point).any(-1, keepdims=True), np.nan, sent)
             actions = sent.reshape((*actions.shape[:-1], -1))
         return actions
 
@@ -250,10 +260,8 @@ class Policy:
             log_std = features @ weights["log_std.weight"] + weights["log_std.bias"]
             log_std = log_std.clip(*LOG_STD_RANGE)
         if isinstance(last, Choose):
-            noise = np.append(rng.normal(size=last.numbers), rng.gumbel(size=last.groups.size))[
-                None
-            ]
-            return Hybrid(last, outputs, log_std, mask).sample(noise)
+            noise = np.append(rng.normal(size=last.numbers), rng.gumbel(size=last.groups.size))
+            return Hybrid(last, outputs, log_std, mask).sample(noise[None])
         gaussian, noise = Gaussian(outputs, log_std), rng.normal(size=outputs.shape)
         return (gaussian if last is layers[head] else Squashed(gaussian)).sample(noise)
 

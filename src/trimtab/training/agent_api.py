@@ -31,7 +31,6 @@ from trimtab.loops.collector import Collector, Decision
 from trimtab.monitor.advice import Advisor
 from trimtab.nets.network import networks_of
 from trimtab.policy.baseline import RewindingBaseline
-from trimtab.policy.chain import Chain
 from trimtab.policy.file import stored_table
 from trimtab.policy.loaded import AnyPolicy, Policy
 from trimtab.policy.ranges import TrainedRanges
@@ -240,10 +239,6 @@ class Agent:
                     snapshot["baseline"] = self._baseline.past(int(self._collector.position[0]))
             self._folders.save(folder, self._interface, backlog, snapshot)
 
-    @property
-    def _interface(self) -> Interface:
-        return self._collector.stages.chain.interface
-
     def _begin(
         self, config: Config, interface: Interface, judges: Any, folder: Any, space: Any = None
     ) -> None:
@@ -255,6 +250,7 @@ class Agent:
             print(notice, file=sys.stderr)
         for warning in setup.warnings:
             warnings.warn(warning, stacklevel=3)
+        self._interface = interface
         self._config, self._core, self._experience = config, setup.agent, setup.experience
         self._about, self._folders, run = setup.about(interface), AgentFolders(setup), config.run
         self._advisor, self._advice_due = Advisor(self._core, interface, config.given), 0
@@ -346,7 +342,7 @@ class Agent:
             return
         for (_, row), frame in zip(steps, frames(found), strict=True):
             row[0, : found.fields_size] = frame
-        self._collector.stages = self._collector.stages._replace(chain=Chain(found))
+        self._interface = found  # Only the encoding changes, which the stages never see.
         self._screen = LearningScreen(found, self._description.observation_space)
         self._collector.stages.begin([0], self._first[1])
         self._advisor = Advisor(self._core, found, settings)

@@ -39,7 +39,9 @@ class Backlog:
         """The plans for blocks that arrive during an update, or None if no update is running."""
         self._arrived = 0
         """How many blocks were added during the latest update."""
-        self._learns_at_once = self._is_stale = False
+        self._is_stale = False
+        """Whether `plan` is still that of the last block."""
+        self._learns_at_once = False
         """Whether `learn` came between the last block and the next action, and so will again."""
 
     @contextmanager
@@ -66,8 +68,8 @@ class Backlog:
         self._arrived += 1
 
     def refresh(self) -> None:
-        """Make the plan for the next block, if no update has brought it. Hold `lock`."""
-        if self._is_stale:
+        """Make the plan for the next block, unless an update brings it. Hold `lock`."""
+        if self._is_stale and self._spares is None:
             assign(self.plan, self._planned(len(self.blocks)))
             self._learns_at_once = self._is_stale = False
 

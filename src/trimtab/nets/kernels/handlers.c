@@ -58,7 +58,9 @@ EXPORTED int trimtab_claim(int32_t ticket, const void *block, void *answer) {
 
 EXPORTED int trimtab_post(int32_t ticket) { return passes(ticket + WAITING, ticket + POSTED); }
 
-EXPORTED int trimtab_dismiss(int32_t ticket) { return passes(ticket + WAITING, 0); }
+EXPORTED int trimtab_release(int32_t ticket) {
+  return passes(ticket + LEARNING, 0) || passes(ticket + WAITING, 0);
+}
 
 EXPORTED int trimtab_await(int32_t ticket) { return await(ticket); }
 

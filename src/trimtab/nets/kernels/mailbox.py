@@ -66,15 +66,9 @@ class Mailbox:
         self._block[...] = block
         if not (self._race and self._race.prefers_staying()):
             self.dismiss()
-            self._is_held = False
-        elif self._is_held and loading.library().trimtab_post(self._ticket):
-            return
-        else:
-            # A new ticket, as the last program may still look for its own. C adds a state below 8.
-            self._ticket = 8 + 8 * (next(_tickets) % 2**27)
-            self._is_held = loading.library().trimtab_claim(self._ticket, *self._pointers)
-            _in_use[:] = self._pointers if self._is_held else _in_use
-        self.result = launch(self._block, np.int32(self._ticket) if self._is_held else NO_TICKET)
+            self._is_held, self.result = False, launch(self._block, NO_TICKET)
+        elif not (self._is_held and loading.library().trimtab_post(self._ticket)):
+            self._launch_to_stay(launch)
 
     def receive(self) -> Array:
         """Wait for the answer to the last block. It is valid until the next is sent."""
@@ -85,7 +79,21 @@ class Mailbox:
         """Let the program end once it has answered, as its state is about to be read."""
         if self._is_held:
             self.receive()
-            loading.library().trimtab_dismiss(self._ticket)
+            loading.library().trimtab_release(self._ticket)
+
+    def _launch_to_stay(self, launch: Launch) -> None:
+        # A new ticket, as the last program may still look for its own. C adds a state below 8.
+        self._ticket = 8 + 8 * (next(_tickets) % 2**27)
+        try:
+            self._is_held = loading.library().trimtab_claim(self._ticket, *self._pointers)
+            if self._is_held:
+                _in_use[:] = self._pointers
+            ticket = np.int32(self._ticket) if self._is_held else NO_TICKET
+            self.result = launch(self._block, ticket)
+        except BaseException:
+            loading.library().trimtab_release(self._ticket)
+            self._is_held = False
+            raise
 
 
 class _Race:
@@ -101,7 +109,8 @@ class _Race:
         if seconds > ROUND_SECONDS and self._blocks >= ROUND_BLOCKS:
             self._end_round(seconds / self._blocks)
             self._began, self._blocks = self._began + seconds, 0
-        return self._stays == bool(self._left)
+        is_trial = not self._left
+        return self._stays != is_trial
 
     def _end_round(self, seconds: float) -> None:
         if self._left:  # A pause only ever slows a round, so the faster of the last two counts.

@@ -66,7 +66,8 @@ static float norm(const Call *call, Size first, Size arrays) {
 static void adam(const Call *call) {
   int32_t count = *(int32_t *)in(call, 0);
   *(int32_t *)out(call, 0) = count += count < INT32_MAX;
-  Descent step = {call, call->results / 3, all_elements(call, 2, call->results / 3), *(float *)in(call, 1), 1};
+  Size arrays = call->results / 3;
+  Descent step = {call, arrays, all_elements(call, 2, arrays), *(float *)in(call, 1), 1};
   step.mean_gain = 1 / (1 - powf(0.9f, count)), step.square_gain = 1 / (1 - powf(0.999f, count));
   float most = ((const Adam *)call->table)->most_norm;
   if (most < INFINITY) step.shrink = most / norm(call, 2 + 3 * step.arrays, step.arrays);

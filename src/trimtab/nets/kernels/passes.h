@@ -14,7 +14,8 @@ typedef struct {
 } Pass;
 
 static Tapes tapes_in(const Pass *pass, Strip *buffer, Size task) {
-  return (Tapes){buffer + task / pass->tasks * pass->strips * pass->length, pass->strips, pass->length};
+  Size network = task / pass->tasks;
+  return (Tapes){buffer + network * pass->strips * pass->length, pass->strips, pass->length};
 }
 
 // Lists the parameters of a task's network, or their gradients, from the call's buffer `first` on.
@@ -40,7 +41,7 @@ static void forward_tape(const void *subject, Size task) {
   for (Size strip = own * all / pass->tasks; strip < (own + 1) * all / pass->tasks; strip++) {
     Size row = strip * STRIP, rows = least(STRIP, pass->batch - row);
     to_strips(tape + first->input, x + row * first->inputs, rows, first->inputs);
-    for (const Block *block = first; block <= last; block++) block_forward(*block, parameters, tape);
+    for (Size b = 0; b <= last - first; b++) block_forward(first[b], parameters, tape);
     from_strips(row_in(pass, y, task, row, last->width), tape + last->output, rows, last->width);
   }
 }
@@ -70,7 +71,8 @@ static void gradients_part(const void *subject, Size task) {
   Size part = task % pass->tasks;
   for (; part >= strips_in(block->width); block++) part -= strips_in(block->width);
   Tapes tapes = tapes_in(pass, in(pass->call, 0), task);
-  parameter_gradients(*block, results, tapes, tapes_in(pass, in(pass->call, 1), task), part * STRIP);
+  Tapes slopes = tapes_in(pass, in(pass->call, 1), task);
+  parameter_gradients(*block, results, tapes, slopes, part * STRIP);
 }
 
 static void run_pass(const Call *call, Task *task, const XLA_FFI_Buffer *tapes, Size batch) {

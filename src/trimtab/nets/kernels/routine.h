@@ -20,7 +20,7 @@ typedef struct {
   WITH(trunc, trunc(a)) WITH(isnan, a != a) WITH(equal, a == b) WITH(not_equal, a != b)           \
   WITH(less, a < b) WITH(less_equal, a <= b) WITH(greater, a > b) WITH(greater_equal, a >= b)     \
   WITH(invert, !a) WITH(bitwise_and, a * b) WITH(bitwise_or, a + b > 0) WITH(where, a ? b : c)
-// How the result `y` for a row takes in its number `x`, which is at index `k`.
+// How the result `y` for a row takes in its number `x`, at index `k`. argmax passes over a NaN.
 #define REDUCTIONS(WITH)                                                   \
   WITH(sum, y + x) WITH(max, x > y || x != x ? x : y) WITH(min, x < y || x != x ? x : y) \
   WITH(argmax, x > row[(Size)y] ? k : y)

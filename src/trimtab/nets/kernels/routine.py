@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -28,40 +27,39 @@ class Routine:
 
     def __init__(self, function: Callable[..., Tree], *trees: Tree, after: int = 0) -> None:
         self._function, self._trees, self._after = function, trees, after
-        self._calls, self._results = 0, None
+        self._calls = 0
+        self.results: Tree = None
         self._steps: float = 0
         """The steps that the trace serves, or 0 if there is none."""
-        self.lock = threading.Lock()
-        """For a caller that shares the routine between threads."""
 
     def __call__(self, step: int = 0) -> Tree:
         if step < self._steps:
             self._run(step)
-            return self._results
+            return self.results
+        if self._calls == self._after:
+            self.prepare()
+            return self(step)
         self._calls += 1
-        if self._calls - 1 == self._after and loading.library_or_none():
+        self._keep(results := self._function(step, *self._trees))
+        assign(self.results, results)
+        return self.results
+
+    def prepare(self) -> None:
+        """Trace the function now, unless it never should be."""
+        if self._after != NEVER and loading.library_or_none():
+            # Whatever the tracer lacks ends in one of these. A real fault shows again in NumPy.
             with suppress(NotImplementedError, TypeError, AttributeError, LookupError, ValueError):
                 self._trace()
-            if step < self._steps:
-                return self(step)
-        self._keep(results := self._function(step, *self._trees))
-        assign(self._results, results)
-        return self._results
-
-    def __getstate__(self) -> Any:
-        return self._function, self._trees, self._after
-
-    def __setstate__(self, state: Any) -> None:
-        Routine.__init__(self, state[0], *state[1], after=state[2])
+        self._after = NEVER
 
     def _keep(self, results: Tree) -> None:
-        if self._results is None:
-            self._results = mapped(lambda each: np.zeros(each.shape, each.dtype), results)
+        if self.results is None:
+            self.results = mapped(lambda each: np.zeros(each.shape, each.dtype), results)
 
     def _trace(self) -> None:
         tape = Tape(_kinds())
         self._keep(results := self._function(STEP, *mapped(tape.given, self._trees)))
-        assign(mapped(tape.given, self._results), results)
+        assign(mapped(tape.given, self.results), results)
         table = np.array(tape.operations, OPERATION)
         # Unlike a plain call through ctypes, this keeps the interpreter's lock.
         form = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -70,13 +68,17 @@ class Routine:
         self._kept, self._steps = tape.kept, tape.steps
 
 
-def is_own(part: Any) -> bool:
-    """Return whether a learner or layers are trimtab's. A user's may be impure, unfit to trace."""
+def is_traceable(network: Any, chooser: Any = None) -> bool:
+    """Return whether a learner or layers, and any search, are sure to be pure, as trimtab's are."""
+    return _is_own(network) and (not chooser or chooser.is_pure)
+
+
+def _is_own(part: Any) -> bool:
     if isinstance(part, tuple):
-        return all(map(is_own, part))
+        return all(map(_is_own, part))
     if not type(part).__module__.startswith("trimtab."):
         return not callable(part) and not dataclasses.is_dataclass(part)
-    return all(is_own(getattr(part, name, ())) for name in ("layers", "policy"))
+    return all(_is_own(getattr(part, name, ())) for name in ("layers", "policy"))
 
 
 @cache

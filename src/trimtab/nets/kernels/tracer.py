@@ -4,8 +4,8 @@ A traced array is an array of addresses. So slicing, joining and broadcasting ar
 """
 
 import math
-from dataclasses import dataclass, field
-from functools import partialmethod
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partialmethod
 from typing import Any, NoReturn
 
 import numpy as np
@@ -36,17 +36,14 @@ class Tape:
         if isinstance(value, Traced):
             return value
         self.kept.append(array := np.asarray(value))
-        places = np.array(_address(array))
-        for length, stride in zip(array.shape, array.strides, strict=True):
-            places = places[..., None] + np.arange(0, length) * stride
-        return Traced(self, places, array.dtype, array.dtype)
+        return Traced(self, array, array.dtype, array.dtype, is_given=True)
 
     def add(self, name: str, shape: tuple[int, ...], dtype: Any, *at: int, length: int = 0) -> Any:
         """Record an operation on the doubles at these addresses, and return its result."""
-        result = self.given(np.zeros(shape))
-        result.dtype, self.numbers = np.dtype(dtype), self.numbers + result.size
+        self.numbers += math.prod(shape)
         if self.numbers > MOST_NUMBERS or self.products > MOST_PRODUCTS:
             raise NotImplementedError("too large")
+        result = replace(self.given(np.zeros(shape)), dtype=np.dtype(dtype))
         rounds = result.dtype == np.float32 and not name.startswith(("load", "store", "matmul"))
         operands = _address(self.kept[-1]), *(at * 3)[:3]
         self.operations.append((self.kinds[name], result.size, length, rounds, *operands))
@@ -67,19 +64,32 @@ class Traced(NDArrayOperatorsMixin):
     """Stands for a NumPy array. Whatever it cannot record raises an error."""
 
     tape: Tape
-    places: np.ndarray
+    source: np.ndarray
+    """The addresses, or if it `is_given` the array itself."""
     dtype: np.dtype
     held: np.dtype
     """The dtype in memory."""
     stride: int = 0
     """How far the places move with each step."""
+    is_given: bool = False
 
-    shape = property(lambda self: self.places.shape)
-    ndim = property(lambda self: self.places.ndim)
-    size = property(lambda self: self.places.size)
+    shape = property(lambda self: self.source.shape)
+    ndim = property(lambda self: self.source.ndim)
+    size = property(lambda self: self.source.size)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        if not self.is_given:
+            return self.source
+        if self.size > MOST_PRODUCTS:
+            raise NotImplementedError("too large")
+        places = np.array(_address(self.source))
+        for length, stride in zip(self.shape, self.source.strides, strict=True):
+            places = places[..., None] + np.arange(length) * stride
+        return places
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.source)
 
     def __bool__(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError("the code depends on a value")
@@ -187,9 +197,11 @@ class Traced(NDArrayOperatorsMixin):
         first, *rest = key if isinstance(key, tuple) and key else (key,)
         if first is not STEP:
             return self._moved(np.asarray(self.places[key]))
-        part, self.tape.steps = self._at((0, *rest)), min(self.tape.steps, len(self))
-        (part.stride,) = set(np.diff(self.places, axis=0).flat) or {0}
-        return part
+        if not self.is_given or self.stride:
+            raise NotImplementedError("the step indexes a result")
+        self.tape.steps = min(self.tape.steps, len(self))
+        row = replace(self, source=self.source[0, ...], stride=self.source.strides[0])
+        return row._at(tuple(rest))
 
     def _moved(self, places: np.ndarray) -> "Traced":
         return Traced(self.tape, places, self.dtype, self.held, self.stride)
