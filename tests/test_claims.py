@@ -1,5 +1,6 @@
 """What is claimed from a few episodes holds on a thousand more, over random plants and policies."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -50,8 +51,9 @@ class Tanks:
         return self.outcome
 
     def play(self, controller, seeds):
-        self.count = len(seeds)
-        return evaluate(controller, self, seeds, STEPS)
+        plants = copy(self)
+        plants.count = len(seeds)
+        return evaluate(controller, plants, seeds, STEPS)
 
 
 @dataclass

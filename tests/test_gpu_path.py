@@ -56,7 +56,7 @@ def test_a_gpu_multiplies_in_float32_and_repeats(train, monkeypatch):
     def stopping(lowered, options=None):
         if options:
             raise Handed(lowered.as_text(), options)
-        return compile_(lowered) if "jit__plan" not in lowered.as_text() else None
+        return compile_(lowered) if "jit__plan" not in lowered.as_text() else lambda *_: 0
 
     monkeypatch.setattr(type(jax.devices()[0]), "platform", "gpu")
     monkeypatch.setattr(jax.stages.Lowered, "compile", stopping)
