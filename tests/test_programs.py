@@ -51,7 +51,7 @@ from trimtab.agent.actor_learner import ActorLearner
 def is_traced():
     calls, learn = [], ActorLearner.learn.__code__
     sys.setprofile(lambda frame, *_: frame.f_code is learn and calls.append(1))
-    trimtab.train("ddpg", "Pendulum-v1", steps=8, hidden=[4], max_episode_steps=2, quiet=True)
+    trimtab.train("ddpg", "Pendulum-v1", steps=40, hidden=[4], max_episode_steps=2, quiet=True)
     sys.setprofile(None)
     return bool(calls)
 
