@@ -7,7 +7,7 @@ import ctypes
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -24,9 +24,17 @@ ROUND_SECONDS, ROUND_BLOCKS = 0.01, 4
 FEWEST_ROUNDS, MOST_ROUNDS = 4, 64
 """The rounds of the faster way before the other is tried. They double while it stays faster."""
 
-_tickets = itertools.count()
-_in_use: list[object] = []
-"""The buffers of the mailbox's holder, which the program may write after an interrupted wait."""
+
+class _Shared:
+    """What all mailboxes share. As globals of the module, these would change programs' digests."""
+
+    def __init__(self) -> None:
+        self.tickets = itertools.count()
+        self.in_use: Sequence[object] = ()
+        """The holder's buffers, which the program may write after an interrupted wait."""
+
+
+_shared = _Shared()
 
 
 def repeated(
@@ -83,11 +91,11 @@ class Mailbox:
 
     def _launch_to_stay(self, launch: Launch) -> None:
         # A new ticket, as the last program may still look for its own. C adds a state below 8.
-        self._ticket = 8 + 8 * (next(_tickets) % 2**27)
+        self._ticket = 8 + 8 * (next(_shared.tickets) % 2**27)
         try:
             self._is_held = loading.library().trimtab_claim(self._ticket, *self._pointers)
             if self._is_held:
-                _in_use[:] = self._pointers
+                _shared.in_use = self._pointers
             ticket = np.int32(self._ticket) if self._is_held else NO_TICKET
             self.result = launch(self._block, ticket)
         except BaseException:
