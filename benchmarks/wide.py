@@ -215,7 +215,8 @@ def measured(settings: Settings, flops: float) -> list[str]:
     cells += [f"{seconds(trimtab.load_policy, run.path) * 1e3:.0f}"]
     cells += [f"{1e6 / calls_per_second(lambda: policy(observation), SECONDS):,.0f}"]
     agent = f" --agent {next(iter(policy.agents))}" if is_team else ""
-    tools = f"export {run.path} {uuid4()}/policy.c{agent}", f"report {run.path}"
+    kind = "onnx" if opened.job.picture_side else "c"  # C holds no pictures.
+    tools = f"export {run.path} {uuid4()}/policy.{kind}{agent}", f"report {run.path}"
     return cells + [f"{seconds(command, words):.1f}" for words in tools]
 
 
