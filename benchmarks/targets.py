@@ -44,11 +44,13 @@ TARGETS = {
 CONTENDERS = ("auto", "td3", "sac", "sbx-published", "sbx-nearest")
 
 
-def race_trimtab(algorithm: str, target: Target, seed: int, out: str) -> tuple[float, float]:
+def race_trimtab(
+    algorithm: str, target: Target, seed: int, out: str, flags: str = ""
+) -> tuple[float, float]:
     """Seconds and steps."""
     job = f"train {algorithm} {target.env} --steps {target.steps} --seed {seed} --out {out} --quiet"
     began = time.perf_counter()
-    command(f"{job} --solve-at {target.score} --solve-episodes {target.episodes}")
+    command(f"{job} --solve-at {target.score} --solve-episodes {target.episodes} {flags}")
     seconds, solved = time.perf_counter() - began, trimtab.Run(out).record["solved"]
     return (seconds, solved["steps"]) if solved else (math.inf, math.inf)
 
@@ -63,9 +65,11 @@ def race_sbx(settings: dict, target: Target, seed: int, python: Path) -> tuple[f
 
 @cache
 def rehearse(algorithm: str, target: Target) -> dict:
-    """Fills the compilation cache with a run that is solved at once, and gives its settings."""
+    """Fill the compilation cache with a run that one episode solves, and return its settings."""
     out = f"{target.env}/{algorithm}/rehearsal"
-    race_trimtab(algorithm, replace(target, score=-100_000), 0, out)
+    # An evaluation would solve it at step 0, before the program that learns is stored.
+    flags = "--eval-every 0 --solve-window 1"
+    race_trimtab(algorithm, replace(target, score=-100_000), 0, out, flags)
     return tomllib.loads(Path(out, "config.toml").read_text())
 
 
