@@ -31,7 +31,8 @@ def filled_trainer(rows: int, **settings: Any) -> Callable[[int], None]:
     def loop_from(state: Any, counters: Counters) -> HostLoop:
         start = Start(0, jax.device_put(state, may_alias=False), counters, None)
         horizon, overlap = config.given["horizon"], config.given["overlap"]
-        return HostLoop(agent, EpisodeRunner(simulators, agent, 0), horizon, start, overlap=overlap)
+        runner = EpisodeRunner(simulators, agent, simulators.description.interface, 0)
+        return HostLoop(agent, runner, horizon, start, overlap=overlap)
 
     def train(steps: int) -> None:
         until = loop.counters.step + steps

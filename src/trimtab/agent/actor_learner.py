@@ -169,6 +169,8 @@ class ActorLearner:
         # A critic must see the action that was applied; a policy gradient, the one that was drawn.
         if not self.learner.on_policy:
             action = clip(action, 1)
+        if focus := self.preprocessor.focus:
+            action = focus({}, action)
         sent = clip(action, 1) + plan.actuator_noise[t] if self.actuator_noise else action
         if chooser := self.learner.chooser:
             pairs = zip(self.explorers, plan.draws, strict=True)
@@ -218,7 +220,8 @@ class ActorLearner:
 
     def from_raw(self, layers: Sequence[Layer]) -> tuple[Layer, ...]:
         """Make a learner's layers begin at the public part of a raw, flat observation."""
-        return (*self.preprocessor.layers, *(x for x in layers if not isinstance(x, Columns)))
+        own = [layer for layer in layers if not isinstance(layer, Columns)]
+        return (*self.preprocessor.layers, *own, *filter(None, [self.preprocessor.focus]))
 
     @property
     def replay_bytes(self) -> int:

@@ -15,6 +15,7 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Learner
 from trimtab.core.types import Array, Batch, Clock, Metrics, Tree, Weights, namespace
+from trimtab.nets.focus import Focus
 from trimtab.nets.layers import Standardize
 from trimtab.nets.network import value_network
 from trimtab.nets.vision import Encoder
@@ -34,6 +35,8 @@ class PreprocessorState(NamedTuple):
 class Preprocessor:
     layout: Layout
     encoder: Encoder | None
+    focus: Focus | None = None
+    """Rows hold actions as they were sent, and a learner sees them as it would have output them."""
     normalize_observations: bool = setting(
         False, "Standardize observations by running statistics.", shapes_weights=True
     )
@@ -171,5 +174,6 @@ class Preprocessor:
         return rows._replace(
             observation=view(rows.observation, features),
             next_observation=view(rows.next_observation, successors),
+            action=self.focus.inverse(rows.action) if self.focus else rows.action,
             pictures=(),
         )

@@ -18,6 +18,12 @@ class RewardScaler:
     """The shape of one row's reward. Each agent of a team has its own units."""
     fixed: Units | None = None
     """Units that replace the running statistics, when the user has given the range of values."""
+    is_finite: bool = False
+    """Whether a time limit ends the task, as it does for a policy that has a clock."""
+    terminal_floor: float | None = setting(
+        None,
+        "Learn as if a termination paid at least this, so that a fine does not stop all tries.",
+    )
     standardize_rewards: bool = setting(
         False, "Learn from rewards in units that follow the recent ones.", shapes_weights=True
     )
@@ -42,11 +48,13 @@ class RewardScaler:
         """Update the statistics with a block's rewards where `valid` [T, E, *shape] is true."""
         merge = partial(RewardStatistics.merge, discount=self.discount)
         merge = jax.vmap(merge, (0, 1, 1, 1, 1)) if self.shape else merge
+        block = self._restated(block)
         rows = self.reward_scale * block.reward, block.terminated, block.truncated, valid
         return merge(state, *(each.reshape((-1, *self.shape)) for each in rows))
 
     def scaled(self, state: Tree, rows: Transition) -> Transition:
         """Return single-step rows with their rewards in the learner's units."""
+        rows = self._restated(rows)
         reward = self.reward_scale * rows.reward
         if self.adapts:
             reward = state.standardized(reward, rows.terminated, rows.truncated)
@@ -83,3 +91,10 @@ class RewardScaler:
             return jnp.where(jnp.isfinite(value), within, value)
 
         return metrics | {k: converted(v, *forms[k]) for k, v in metrics.items() if k in forms}
+
+    def _restated(self, rows: Transition) -> Transition:
+        if self.terminal_floor is not None:
+            floor = jnp.where(rows.terminated, self.terminal_floor, -np.inf)
+            rows = rows._replace(reward=jnp.maximum(rows.reward, floor))
+        ended = rows.terminated | rows.truncated
+        return rows._replace(terminated=ended) if self.is_finite else rows

@@ -23,6 +23,7 @@ from trimtab.explore.random_actions import RandomActions
 from trimtab.nets.atoms import reach_for
 from trimtab.nets.chooser import ActionSet
 from trimtab.nets.critic import Critic, checked_range
+from trimtab.nets.focus import Focus
 from trimtab.nets.layers import Columns
 from trimtab.nets.network import Network, networks_of
 from trimtab.nets.vision import Encoder
@@ -34,6 +35,7 @@ from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rollout import Rollout
 from trimtab.replay.update_schedule import UpdateSchedule
+from trimtab.spaces.actions import Bounds
 from trimtab.spaces.interface import Interface
 
 MOST_TICKS = 2**31 - 2**20
@@ -85,14 +87,26 @@ def build_agent(
 def build_learner(
     config: Config, spec: Spec, interface: Interface, **wiring: Any
 ) -> tuple[Learner, Preprocessor, RewardScaler]:
-    layout = interface.layout
+    layout, focus = interface.layout, _focus(config, interface)
     encoder = config.build(Encoder, layout=layout) if layout.pictures else None
-    preprocessor = config.build(Preprocessor, layout=layout, encoder=encoder)
+    preprocessor = config.build(Preprocessor, layout=layout, encoder=encoder, focus=focus)
     seen = dataclasses.replace(spec, observations=preprocessor.size)
     config, fixed = _with_atoms_placed(config)
     learner = _fitted(config.build(config.schema.learner, spec=seen, **wiring), preprocessor)
-    scaler = config.build(RewardScaler, discount=learner.discount, shape=spec.rewards, fixed=fixed)
-    return learner, preprocessor, scaler
+    units = {"discount": learner.discount, "shape": spec.rewards, "fixed": fixed}
+    return learner, preprocessor, config.build(RewardScaler, is_finite=config["clock"], **units)
+
+
+def _focus(config: Config, interface: Interface) -> Focus | None:
+    if not config.given.get("focus.scale"):
+        return None
+    if (
+        not isinstance(interface.bounds, Bounds)
+        or config["residual"]
+        or ActionSet in config.schema.parts
+    ):
+        raise UsageError("focus needs actions that are one Box, and no residual or Wolpertinger.")
+    return config.build(Focus, centers=tuple(interface.bounds.center(config["focus.on"]).tolist()))
 
 
 def _penalties(config: Config, description: Description) -> Penalties | None:

@@ -15,7 +15,7 @@ from trimtab.assembly.machine.limits import MOST_WORKERS, require_fitting
 from trimtab.assembly.multi_agent import check_for_team, needs_lockstep
 from trimtab.assembly.warm_start import with_networks_of
 from trimtab.config import validate
-from trimtab.config.auto import with_learner
+from trimtab.config.auto import wants_hindsight, with_freedom, with_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.config.resolve import job_of, provisional, resolve
 from trimtab.config.stored import continuing, with_stored
@@ -48,6 +48,8 @@ class Opened(NamedTuple):
     """Whether the checks found the step's number in the observation."""
     reader: Reader | None = None
     """Holds any log that has been opened for its spaces, so that it is read once."""
+    without_hindsight: Config | None = None
+    """What to fall back on, if `auto` has chosen hindsight and the task turns out not to suit."""
 
 
 def open_job(
@@ -101,7 +103,11 @@ def open_job(
     probe = stack.enter_context(closing(source.around(env)))
     warnings = list(map(str, preflight.findings))
     found = preflight.repeats, preflight.longest, bool(preflight.has_clock)
-    return Opened(job, config, source, probe, warnings, *found)
+    opened = Opened(job, config, source, probe, warnings, *found)
+    if stored or not wants_hindsight(asked, config, probe.description.interface):
+        return opened
+    job, aimed = settle(asked.changed(**{"hindsight.kind": "future"}), source, probe)
+    return opened._replace(job=job, config=aimed, without_hindsight=config)
 
 
 def _open_offline(
@@ -176,7 +182,7 @@ def _resolve(
     asked = with_learner(asked, probe.description, device_loop)
     if stored is None:
         job = job_of(asked, probe.description, device_loop)
-        return job, resolve(asked, job)
+        return job, with_freedom(asked, job, probe)
     # Presets and the horizon follow the first start's budget, not today's.
     job = job_of(asked, probe.description, device_loop, folder.record().get("job", {}).get("steps"))
     if not asked["horizon"]:

@@ -52,6 +52,8 @@ def with_actor_of(path: Path, config: Config) -> Config:
     }
     settings |= {"actor.activation": kinds[0]} if kinds else {}
     settings |= {"observation_clip": limits[0]} if limits else {}
+    if focus := policy.focus:
+        settings |= {"focus.scale": focus.scale, "focus.on": focus.on}
     known = {name: value for name, value in settings.items() if name in config.schema.entries}
     return config.under(SetBy.IMPLIED, known)
 

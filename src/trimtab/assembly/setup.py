@@ -118,18 +118,19 @@ def prepare(
     check_stages(config, probe)
     if any(limit.signal.in_info for limit in probe.description.limits):
         spec = replace(spec, info=len(probe.description.info_keys))
-    task = None
+    task, notices = None, []
     if config.given.get("hindsight.kind", "none") != "none":
-        asked = stack.enter_context(source.single())
-        if source.is_instance and probe.independent:
-            asked = apart_from(asked, interface)
-        task = GoalTask(asked, interface)
-        if needed := task.info_needed():
-            probe.close()
-            source = replace(source, log_info=tuple(dict.fromkeys(source.log_info + needed)))
-            probe = stack.enter_context(closing(source.open(1, in_workers=False)))
+        try:
+            task, source, probe = _goal_task(source, probe, stack)
+        except UsageError as error:
+            if opened.without_hindsight is None:
+                raise
+            config, notices = opened.without_hindsight, [f"auto uses no hindsight: {error}"]
+        if task and opened.without_hindsight:
+            notices = ["The task has goals, so auto learns with hindsight."]
+        if probe is not opened.probe:
+            opened.probe.close()
             spec = replace(spec, info=len(probe.description.info_keys))
-        task.try_on(probe)
     reader = opened.reader or Reader(config, folder)
     reader.accepts_changes = accepts_changes
     # An instance may be a real plant, which is not to be driven to its bounds.
@@ -137,9 +138,25 @@ def prepare(
     setup = assemble(config, probe.description, spec, reader, probe, task)
     if source.action_table and isinstance(actions := interface.each[0].bounds, Choices):
         setup.notices[:0] = filter(None, [source.action_table.notices.get(actions.table.shape)])
+    setup.notices[:0] = notices
     setup.notices.extend(workers.advice(source, probe, run.envs, run.steps))
     setup.warnings.extend(dict.fromkeys(opened.warnings))
     return opened._replace(config=setup.config, source=source, probe=probe), setup
+
+
+def _goal_task(
+    source: Source, probe: Simulators, stack: ExitStack
+) -> tuple[GoalTask, Source, Simulators]:
+    """Check the task's judgment of goals. Return it, and simulators that log the info it reads."""
+    asked, interface = stack.enter_context(source.single()), probe.description.interface
+    if source.is_instance and probe.independent:
+        asked = apart_from(asked, interface)
+    task = GoalTask(asked, interface)
+    if needed := task.info_needed():
+        source = replace(source, log_info=tuple(dict.fromkeys(source.log_info + needed)))
+        probe = stack.enter_context(closing(source.open(1, in_workers=False)))
+    task.try_on(probe)
+    return task, source, probe
 
 
 def _notices(interface: Interface) -> Iterator[str]:

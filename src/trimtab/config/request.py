@@ -102,6 +102,8 @@ class Config:
             lower = {name: value for name, value in lower.items() if name not in BUDGETS}
             if complete:  # A continued run gets its horizon back from its folder.
                 lower.pop("horizon", None)
+        if complete and lower.get("adapt"):  # What is typed beside the file counts as given.
+            lower["adapt"] = tuple(name for name in lower["adapt"] if name not in upper) or None
         for name in ("env_kwargs", "eval_env_kwargs"):
             if name in upper and name in lower:
                 upper[name] = lower[name] | upper[name]

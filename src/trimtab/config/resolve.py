@@ -84,7 +84,7 @@ def _preset(asked: Config, job: Job) -> dict[str, Any]:
     if name not in presets:
         raise UsageError(f"preset should be {' or '.join(presets)}, got {name!r}.")
     preset = presets[name]
-    if isinstance(preset, Tuned) and not job.is_plain:
+    if isinstance(preset, Tuned) and not job.is_plain and asked.defaults < 3:
         preset = preset.base
     earlier = earlier_defaults(asked.defaults, asked.schema.learner, name, job, asked.given)
     offline = _known(asked, OFFLINE if asked.given.get("offline") else {})

@@ -23,6 +23,7 @@ from trimtab.explore.holding import Holding
 from trimtab.explore.parameter_noise import ParameterNoise
 from trimtab.explore.random_actions import RandomActions
 from trimtab.learners import LEARNERS
+from trimtab.nets.focus import Focus
 from trimtab.nets.vision import Encoder
 from trimtab.replay.buffer import Buffer
 from trimtab.replay.demonstrations import Demonstrations
@@ -53,6 +54,7 @@ OFF_POLICY_PARTS: dict[type, str] = {
     Holding: "noise.",
     RandomActions: "random.",
     ParameterNoise: "parameter_noise.",
+    Focus: "focus.",
 }
 
 # What people who come from Stable-Baselines3 will type.

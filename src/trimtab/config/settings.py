@@ -15,6 +15,10 @@ from trimtab.store.trackers import TRACKERS
 CRITIC_STEPS = 3_000
 """Steps that fresh critics get to themselves, as they would lead a trained actor astray."""
 
+Adaptable = Literal[
+    "discount", "n_step", "noise.hold", "block", "memory", "clock", "focus.scale", "terminal_floor"
+]
+
 _BUDGET: dict[str, Any] = {"least": 1, "most": 10**13, "adjustable": True, "counts_steps": True}
 _EPISODE_COUNT: dict[str, Any] = {"least": 1, "most": 100_000, "adjustable": True}
 
@@ -68,6 +72,10 @@ class RunSettings:
         "A run folder or a policy file whose weights and statistics to start from.",
         needs=Needs.NOTHING,
         is_path=True,
+    )
+    adapt: tuple[Adaptable, ...] | None = setting(
+        None,
+        "The settings that the run may change as it learns. With auto, all that are not given.",
     )
     curriculum: dict[str, Any] = setting(
         {}, "The env_kwargs of each stage, as in gravity=2,6,10. Evaluation is on the last."

@@ -25,7 +25,7 @@ FORMATS = {
     "config": 2,
     "run": 1,
     "metrics": 1,
-    "sweep": 2,
+    "sweep": 3,
 }
 """The version that this release writes of each kind of file."""
 

@@ -22,6 +22,8 @@ class Stream(IntEnum):
     TEST_EPISODES = 8
     SIMULATE = 9
     PLANT = 10
+    CHALLENGERS = 11
+    TRIAL_EPISODES = 12
 
 
 def episode_seed(seed: int, stream: Stream, episode: int) -> int:

@@ -13,7 +13,6 @@ from trimtab.envs.episodes import Ending
 from trimtab.envs.simulators.base import Outcome, Simulators
 from trimtab.nets.kernels.routine import WHEN_IT_PAYS, Routine
 from trimtab.policy.chain import Chain, RunningChain
-from trimtab.policy.ranges import TrainedRanges
 from trimtab.spaces.signals import Limit
 
 Act = Callable[[int, np.ndarray], np.ndarray | None]
@@ -70,11 +69,13 @@ class Played(NamedTuple):
 
 
 class Player:
-    """Plays episodes on one set of simulators. The policy's stages screen by any `ranges`."""
+    """Plays episodes on one set of simulators, through a policy's stages or else their own."""
 
-    def __init__(self, simulators: Simulators, ranges: TrainedRanges | None = None) -> None:
+    def __init__(self, simulators: Simulators, chain: Chain | None = None) -> None:
         self._simulators, count, description = simulators, simulators.count, simulators.description
-        self._stages = RunningChain.of(Chain(description.interface, ranges), count)
+        chain = chain or Chain(description.interface)
+        self.interface = description.interface.staged_like(chain.interface)
+        self._stages = RunningChain.of(Chain(self.interface, chain.ranges), count)
         self.observation, self._outcome = self._stages.observation, Outcome.of(simulators)
         self._tally = _Tally.fresh(simulators, count)
         self._sent = np.zeros((count, description.interface.bounds.sent_size), np.float32)
@@ -94,7 +95,7 @@ class Player:
         With `outlast`, a step that fails ends its own episode and raises nothing.
         """
         simulators, observation, outcome = self._simulators, self.observation, self._outcome
-        interface, running = simulators.description.interface, self._tally.unfinished
+        interface, running = self.interface, self._tally.unfinished
         frames, actions, rewards, infos, ends = [self._begin(seeds)], [], [], [], (False, False)
         failures = dict[int, str]()
         for step in range(most_steps):

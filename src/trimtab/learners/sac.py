@@ -52,6 +52,9 @@ class SAC(Imitating):
     temperature: float = setting(1.0, "The first weight of the entropy bonus.", above=0)
     temperature_rate: float = setting(3e-4, "Its learning rate; 0 holds it fixed.", least=0)
     target_entropy: float = setting(-1.0, "The entropy to keep, for each action dimension.")
+    final_entropy: float | None = setting(
+        None, "What that target falls to in the second half of the run, for precise actions."
+    )
 
     metrics = ("critic_loss", "actor_loss", "q", "entropy", "temperature")
     takes_choices = True
@@ -84,13 +87,6 @@ class SAC(Imitating):
     @cached_property
     def choose(self) -> Choose | None:
         return Choose(self.spec.numbers, self.spec.choices, True) if self.spec.choices else None
-
-    @cached_property
-    def entropy_target(self) -> Array:
-        """The entropy to keep. Choices add a second one, as their own entropy is bounded."""
-        own = self.target_entropy * self.spec.numbers
-        most = np.log(self.spec.choices).sum()
-        return np.array([own, CHOICE_ENTROPY * most], np.float32) if self.choose else own
 
     @cached_property
     def policy(self) -> tuple[Layer, ...]:
@@ -170,7 +166,7 @@ class SAC(Imitating):
         differentiated = jax.value_and_grad(self.actor_loss, has_aux=True)
         (loss, entropy), gradient = differentiated(state.actor.weights, state, batch, noise, clock)
         # The gradient of -log α·(log π + target entropy) with respect to log α.
-        surplus = entropy - self._entropy_target_for(batch)
+        surplus = entropy - self._entropy_target(batch, clock)
         cooling, critics = self.temperature_optimizer, state.critics.weights
         state = state._replace(
             actor=self.actor.descend(state.actor, gradient, clock.progress),
@@ -179,12 +175,18 @@ class SAC(Imitating):
         )
         return state, jnp.stack([loss, entropy.sum()])
 
-    def _entropy_target_for(self, batch: Batch) -> Array:
-        """Count only allowed options, or the temperature would chase an entropy out of reach."""
-        if not self.choose or (mask := self.spec.mask_in(batch.observation)) is None:
-            return self.entropy_target
-        most = jax.scipy.special.entr(even_chances(self.choose.groups, mask)).sum(-1).mean()
-        return jnp.stack([self.entropy_target[0], CHOICE_ENTROPY * most])
+    def _entropy_target(self, batch: Batch, clock: Clock) -> Array:
+        """Return the entropy to keep. Choices add a second one, as their own entropy is bounded."""
+        each = self.target_entropy
+        if self.final_entropy is not None:
+            each += (self.final_entropy - each) * jnp.maximum(2 * clock.progress - 1, 0)
+        if not self.choose:
+            return each * self.spec.numbers
+        most = np.log(self.spec.choices).sum()
+        # Forbidden options do not count, or the temperature would chase an entropy out of reach.
+        if (mask := self.spec.mask_in(batch.observation)) is not None:
+            most = jax.scipy.special.entr(even_chances(self.choose.groups, mask)).sum(-1).mean()
+        return jnp.array([each * self.spec.numbers, CHOICE_ENTROPY * most], np.float32)
 
     def _loss_over_options(
         self, policy: Hybrid, state: SACState, batch: Batch, noise: Array

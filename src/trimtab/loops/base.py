@@ -21,6 +21,8 @@ class Counters:
     tick: int = 0
     """Steps of each environment in those blocks."""
     updates: int = 0
+    origin: int = 0
+    """The step at which the agent's warm-up began. A challenger's begins later than the run."""
 
     def clock(self, horizon: int) -> Clock:
         progress = np.float32(min(self.learned / horizon, 1))
@@ -28,7 +30,7 @@ class Counters:
 
     def close_block(self, agent: AnyAgent) -> int:
         """Count the block that ends at `step` as learned, and return how many updates are due."""
-        updates = agent.updates_between(self.learned, self.step)
+        updates = agent.updates_between(self.learned - self.origin, self.step - self.origin)
         self.learned = self.step
         self.tick += agent.block
         self.updates += updates

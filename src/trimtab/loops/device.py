@@ -16,6 +16,7 @@ from trimtab.envs.episodes import LENGTH, Totals, episode_columns
 from trimtab.envs.simulators.device import DeviceBatch, EpisodeState
 from trimtab.loops.base import Report, Start
 from trimtab.policy.chain import Chain
+from trimtab.spaces.interface import Interface
 from trimtab.spaces.stage import State
 from trimtab.store.trees import fill, flatten
 
@@ -40,11 +41,16 @@ class World(NamedTuple):
 
 class DeviceLoop:
     def __init__(
-        self, agent: ActorLearner, envs: DeviceBatch, horizon: int, starts: Sequence[Start]
+        self,
+        agent: ActorLearner,
+        interface: Interface,
+        envs: DeviceBatch,
+        horizon: int,
+        starts: Sequence[Start],
     ) -> None:
         self.counters = starts[0].counters
         self._agent, self._envs, self._horizon = agent, envs, horizon
-        self._chain, self._stacked = Chain(envs.description.interface), len(starts) > 1
+        self._chain, self._stacked = Chain(interface), len(starts) > 1
         self._block_steps = agent.block * agent.spec.envs
         later = 2**40  # Past any warm-up.
         updates = max(agent.updates_between(later, later + self._block_steps), 1)

@@ -20,6 +20,7 @@ from trimtab.envs.simulators.base import Outcome, Simulators
 from trimtab.loops.change_check import ChangeCheck, packed, unpacked
 from trimtab.loops.collector import Collector, Decision
 from trimtab.nets.kernels.routine import NEVER, Routine
+from trimtab.spaces.interface import Interface
 
 JOURNAL_STEPS = 100_000
 """The longest episode that can be replayed. The bound keeps memory flat when none ever ends."""
@@ -30,12 +31,13 @@ class EpisodeRunner:
         self,
         simulators: Simulators,
         agent: AnyAgent,
+        interface: Interface,
         seed: int,
         outside: Callable[..., Any] = operator.call,
     ) -> None:
         """Make each call to the simulators through `outside`, during which the run can be saved."""
         self.simulators, self._seed, count = simulators, seed, simulators.count
-        self._interface = simulators.description.interface
+        self._interface = interface
         self._outside, self.change_check = outside, ChangeCheck(self._interface.reading_size)
         self.collector = Collector(agent, self._interface, Outcome.of(simulators), outside)
         self.observation, self.position = self.collector.observation, self.collector.position

@@ -16,6 +16,7 @@ from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.progress import Display
 from trimtab.policy.loaded import AnyPolicy
+from trimtab.spaces.interface import Interface
 from trimtab.store.metrics import OWN
 
 Kind = Literal["step", "episode", "evaluation"]
@@ -87,16 +88,15 @@ class Listener:
     ) -> None:
         self._run = run
         self._callback, self._seed, self._description = callback, seed, description
-        self._origins = np.tile(description.interface.origins, description.interface.stack)
         self.stop_asked = False
         self.waiting: list[Event] = []
 
-    def on_step(self, step: int, row: Transition, action: np.ndarray) -> None:
+    def on_step(self, interface: Interface, step: int, row: Transition, action: np.ndarray) -> None:
         data = {name: getattr(row, name).copy() for name in Transition._fields[:7]}
-        interface = self._description.interface
+        origins = np.tile(interface.origins, interface.stack)
         data["action"] = interface.bounds.decode(action)
         for name in "observation", "next_observation":
-            raw = data[name] + self._origins if self._origins.any() else data[name]
+            raw = data[name] + origins if origins.any() else data[name]
             data[name] = interface.without_features(raw)
         flags = {name: data[name].astype(bool) for name in ("terminated", "truncated")}
         self._tell("step", step, data | flags)

@@ -14,8 +14,8 @@ from trimtab.envs.playing import Played, Player
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.monitor.traces import Trace
 from trimtab.nets.kernels.routine import Routine
+from trimtab.policy.chain import Chain
 from trimtab.policy.loaded import NAN_ACTION
-from trimtab.policy.ranges import TrainedRanges
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import figure
 from trimtab.store import secrets
@@ -23,7 +23,7 @@ from trimtab.store import secrets
 
 class Actor(Protocol):
     @property
-    def ranges(self) -> TrainedRanges | None: ...
+    def chain(self) -> Chain | None: ...
     def act_in(self, theirs: Interface, stacked: np.ndarray, /) -> np.ndarray: ...
 
 
@@ -166,13 +166,13 @@ def evaluate(
     count, cap = 1 if record else simulators.count, int(min(description.limit or cap, most_steps))
     parts, retries = [], 3 + len(seeds) // 2
 
-    player = Player(simulators, policy.ranges)
-    acting = Routine(lambda _, x: policy.act_in(description.interface, x), player.observation)
+    player = Player(simulators, policy.chain)
+    acting = Routine(lambda _, x: policy.act_in(player.interface, x), player.observation)
 
     def act(step: int, observation: np.ndarray) -> np.ndarray:
         each_step()
         if not getattr(policy, "is_traceable", False):
-            return policy.act_in(description.interface, observation)
+            return policy.act_in(player.interface, observation)
         output: np.ndarray = acting()
         if math.isnan(np.vdot(output, output)):
             raise RunError(NAN_ACTION)

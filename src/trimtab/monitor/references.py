@@ -20,12 +20,12 @@ from trimtab.spaces.interface import Actions, Interface
 from trimtab.spaces.stage import State
 
 
-class _Blind(NamedTuple):
+class Blind(NamedTuple):
     """An actor that ignores its observations."""
 
     action: Callable[[], np.ndarray]
     """Gives the action [A] to send."""
-    ranges: None = None
+    chain: None = None
 
     def act_in(self, theirs: Interface, stacked: np.ndarray) -> np.ndarray:
         return np.array([self.action() for _ in stacked], np.float32)
@@ -47,11 +47,11 @@ def blind_actors(simulators: Simulators, seed: int) -> dict[str, Actor]:
     draw, spaces = trials.random(seed), [agent.bounds for agent in trials.interface.each]
     nothing = np.concatenate([_nearest_to_zero(space) for space in spaces])
     actors: dict[str, Actor] = {
-        "random": _Blind(lambda: trials.sent(draw(0))[0]),
-        "nothing": _Blind(lambda: nothing),
+        "random": Blind(lambda: trials.sent(draw(0))[0]),
+        "nothing": Blind(lambda: nothing),
     }
     if all(isinstance(space, Bounds) for space in spaces) and nothing.any():
-        actors["midpoint"] = _Blind(lambda: 0 * nothing)
+        actors["midpoint"] = Blind(lambda: 0 * nothing)
     return actors
 
 
@@ -76,6 +76,6 @@ def evaluate_baseline(
     alone = replace(source, stages=(_Uncorrected(residual=True),), action_repeat=1, stack=1)
     with closing(alone.open(1)) as simulators:
         no_correction = np.zeros(simulators.description.interface.action_size)
-        actor, repeat = _Blind(lambda: no_correction), source.action_repeat
+        actor, repeat = Blind(lambda: no_correction), source.action_repeat
         cap, most_steps = cap * repeat, most_steps * repeat
         return evaluate(actor, simulators, seeds, cap, each_step, record, most_steps)

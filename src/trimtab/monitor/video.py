@@ -43,7 +43,7 @@ class VideoRecorder:
     def play(
         self, policy: AnyPolicy, seeds: Sequence[int], cap: int, screen: Screen | None
     ) -> Evaluation:
-        theirs = self.description.interface.public
+        theirs = self.description.interface.public.staged_like(policy.interface)
         policy.interface.require_same_spaces(theirs, "The policy", "the environment")
 
         def draw() -> None:

@@ -9,6 +9,7 @@ from trimtab.core.protocols import Layer
 from trimtab.core.stored import from_json, typed
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.critic import Wiring
+from trimtab.nets.focus import Focus
 from trimtab.nets.hybrid import Choose
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import ExactSearch, GridSearch, OwnSearch, Search
@@ -18,7 +19,7 @@ from trimtab.spaces.interface import Interface
 
 BODY_LAYERS = Dense, LayerNorm, Activation, Residual
 PORTABLE: dict[str, Any] = {
-    kind.__name__: kind for kind in (*BODY_LAYERS, Standardize, Vision, Choose)
+    kind.__name__: kind for kind in (*BODY_LAYERS, Standardize, Vision, Choose, Focus)
 }
 """The layers that a policy file can hold."""
 MOST_NESTING = 8

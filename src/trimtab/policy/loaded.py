@@ -14,6 +14,7 @@ from trimtab.core.trees import assign, mapped
 from trimtab.core.types import Array, namespace
 from trimtab.nets.chooser import Chooser
 from trimtab.nets.distributions import LOG_STD_RANGE, Gaussian, Squashed
+from trimtab.nets.focus import Focus
 from trimtab.nets.hybrid import Choose, Hybrid
 from trimtab.nets.kernels.routine import NEVER, Routine, is_traceable
 from trimtab.nets.layers import Dense, Standardize
@@ -45,6 +46,7 @@ class Policy:
         self.layers = tuple(layers)
         perceiving = sum(isinstance(layer, Vision | Standardize) for layer in layers)
         self.preprocessor, self.actor = self.layers[:perceiving], self.layers[perceiving:]
+        self.focus = next((layer for layer in self.actor[-1:] if isinstance(layer, Focus)), None)
         self.weights = weights
         self.chooser = chooser
         self.is_traceable = is_traceable(self.layers, chooser)
@@ -263,7 +265,8 @@ class Policy:
             noise = np.append(rng.normal(size=last.numbers), rng.gumbel(size=last.groups.size))
             return Hybrid(last, outputs, log_std, mask).sample(noise[None])
         gaussian, noise = Gaussian(outputs, log_std), rng.normal(size=outputs.shape)
-        return (gaussian if last is layers[head] else Squashed(gaussian)).sample(noise)
+        drawn = (gaussian if last is layers[head] else Squashed(gaussian)).sample(noise)
+        return self.focus(weights, drawn) if self.focus else drawn
 
     def act_in(self, theirs: Interface, stacked: np.ndarray) -> np.ndarray:
         """Return `unit_actions` for simulators, whose observations may have privileged parts."""
@@ -280,7 +283,7 @@ class TeamPolicy:
         self.agents = agents
         """Each agent's own policy."""
         self.about = about
-        self.ranges, self.is_traceable = None, all(each.is_traceable for each in agents.values())
+        self.chain, self.is_traceable = None, all(each.is_traceable for each in agents.values())
         # Agents that share a policy share its weights, which are stored once.
         owners = {id(agent.weights): agent for agent in agents.values()}
         numbers = {key: number for number, key in enumerate(owners)}

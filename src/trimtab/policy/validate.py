@@ -10,6 +10,7 @@ import numpy as np
 from trimtab.core.protocols import Layer
 from trimtab.core.types import Weights
 from trimtab.nets.chooser import Chooser, critic_weights
+from trimtab.nets.focus import FINEST
 from trimtab.nets.hybrid import Choose
 from trimtab.nets.layers import Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import MOST_ON_AN_AXIS, MOST_RATED, GridSearch
@@ -57,7 +58,10 @@ def check_policy(policy: Policy) -> None:
     """Check that the sizes fit from each layer to the next."""
     interface, weights = policy.interface, policy.weights
     perceives = all(isinstance(layer, Vision | Standardize) for layer in policy.preprocessor)
-    body = policy.actor[:-1] if interface.choices else policy.actor
+    body = policy.actor[:-1] if interface.choices or policy.focus else policy.actor
+    if focus := policy.focus:
+        fits = len(focus.centers) == interface.action_size and FINEST <= (focus.scale or 0) <= 1
+        require(fits and all(abs(x) <= 1 for x in focus.centers), "its focus does not fit")
     require(perceives and _is_body(body), "its layers are out of order")
     pictures = tuple(layer for layer in policy.layers if isinstance(layer, Vision))
     layout = interface.layout

@@ -17,6 +17,7 @@ from trimtab.envs.simulators.base import Simulators
 from trimtab.policy.loaded import AnyPolicy
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint
+from trimtab.store.choices import in_force
 from trimtab.store.datasets.recordings import Recording
 from trimtab.store.folder import RunFolder
 from trimtab.store.trees import fill
@@ -54,7 +55,8 @@ def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
     with ExitStack() as stack:
         place = RunFolder(folder)
         opened = open_job(stored_config(folder, {}, trust), place, place.config(), True, stack)
-        config, interface = opened.config, opened.probe.description.interface
+        config = opened.config.changed(**in_force(place.record().get("choices", ())))
+        interface = opened.probe.description.interface.staged_like(policy.interface)
         policy.interface.require_same_spaces(interface.public, "The policy", "the environment")
         use_compilation_cache()
         value = Valuer(*build_learner(config, interface.spec(config.run.envs), interface))
@@ -81,7 +83,8 @@ def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
 
 
 def _recorded(policy: AnyPolicy, simulators: Simulators, number: int) -> Recording:
-    interface = simulators.description.interface
+    player = Player(simulators, policy.chain)
+    interface = player.interface
     seeds, seen, outputs = [episode_seed(0, Stream.TEST_EPISODES, number)], [], []
 
     def act(_: int, stacked: np.ndarray) -> np.ndarray:
@@ -89,7 +92,7 @@ def _recorded(policy: AnyPolicy, simulators: Simulators, number: int) -> Recordi
         outputs.append(policy.act_in(interface, stacked))
         return outputs[-1]
 
-    played = Player(simulators, policy.ranges).play(seeds, act, MOST_STEPS, record=True)
+    played = player.play(seeds, act, MOST_STEPS, record=True)
     frames = np.array([*seen, played.last_observations[0, -interface.frame_size :]])
     actions = interface.bounds.as_learned(np.array(outputs)[:, 0])
     return Recording(frames, actions, played.first.rewards, played.first.terminated)

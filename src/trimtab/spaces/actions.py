@@ -103,6 +103,11 @@ class Bounds(_OneArray):
         _, _, center, radius = self.arrays
         return clip((action - center) / np.where(radius > 0, radius, 1), 1).astype(np.float32)
 
+    def center(self, kind: str) -> np.ndarray:
+        """Return the "middle" action [A], or else the one nearest to 0, in [-1, 1] units."""
+        low, high, middle, _ = self.arrays
+        return self.encode(middle if kind == "middle" else np.clip(0, low, high))
+
     def allows(self, action: np.ndarray) -> np.ndarray:
         """Return which numbers of flat actions [..., A] are in bounds, but for rounding."""
         _, _, center, radius = self.arrays

@@ -122,6 +122,10 @@ class Interface:
             return self.of_team([m._replace(interface=m.interface.public) for m in self.team])
         return replace(self, fields=tuple(f for f in self.fields if not f.privileged))
 
+    def staged_like(self, other: "Interface") -> "Interface":
+        """Return the interface with another's stages, as `auto` may have added some to a policy."""
+        return self if self.stages == other.stages else replace(self, stages=other.stages)
+
     @property
     def has_state(self) -> bool:
         """Whether an action depends on earlier steps."""
@@ -272,7 +276,7 @@ class Interface:
         if (ours := self.describe_stages()) != (others_stages := other.describe_stages()):
             raise UsageError(
                 f"{mine} keeps {ours or 'no state'}, but {theirs} has {others_stages or 'none'}. "
-                "Give the same memory, residual, rate_limit and smoothness."
+                "Give the same memory, clock, residual, rate_limit and smoothness."
             )
 
     def describe_stages(self) -> str:

@@ -6,6 +6,7 @@ costs the same time and memory whatever replay's size.
 
 import hashlib
 import re
+import shutil
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -32,6 +33,8 @@ class Checkpoint:
         self.folder = folder
         self._pieces: list[list[int]] = []
         """The ticks [start, stop) in each file of the last save."""
+        self._ring = 0
+        """Counts the rings that have replaced the first. Each names its files apart."""
 
     @cached_property
     def _read(self) -> Any:
@@ -39,6 +42,14 @@ class Checkpoint:
 
     def exists(self) -> bool:
         return (self.folder / STATE).exists()
+
+    def begin_ring(self, number: int) -> None:
+        """Have the next save write other rows, and only then delete the present ones."""
+        self._ring, self._pieces = number, []
+
+    def delete(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self._pieces = []
 
     def digest(self) -> bytes | None:
         """Return a hash that changes with every save that changes the checkpoint."""
@@ -48,17 +59,19 @@ class Checkpoint:
     def save(self, arrays: dict[str, Any], header: dict[str, Any], rows: Tree, tick: int) -> None:
         """Save arrays, and any ring of `rows` [ticks, E, ...] that has had `tick` writes."""
         pieces = [] if rows is None else self._save_rows(rows, tick)
-        save_tensors(self.folder / STATE, "checkpoint", arrays, {**header, "pieces": pieces})
+        header = header | {"pieces": pieces, "ring": self._ring}
+        save_tensors(self.folder / STATE, "checkpoint", arrays, header)
         self._pieces = pieces
         kept = {self._path(*piece) for piece in pieces}
         for path in self.folder.iterdir():
-            if re.fullmatch(r"replay-\d+-\d+\.safetensors", path.name) and path not in kept:
+            if re.fullmatch(r"replay(-\d+){2,3}\.safetensors", path.name) and path not in kept:
                 discard(path)
 
     def load(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         arrays, header = load_tensors(self.folder / STATE, "checkpoint")
         with reading(self.folder / STATE):
             self._pieces = [[int(start), int(stop)] for start, stop in header["pieces"]]
+            self._ring = int(header.get("ring", 0))
         return upgraded_checkpoint(arrays, header), header
 
     def load_rows(self, rows: Tree) -> Tree:
@@ -98,7 +111,8 @@ class Checkpoint:
         return pieces
 
     def _path(self, start: int, stop: int) -> Path:
-        return self.folder / f"replay-{start}-{stop}.safetensors"
+        ring = f"-{self._ring}" if self._ring else ""
+        return self.folder / f"replay-{start}-{stop}{ring}.safetensors"
 
 
 def _ring_ticks(rows: Tree) -> int:

@@ -59,7 +59,8 @@ def pack_folder(folder: Path) -> bytes:
 def unpack(packed: bytes, folder: Path) -> None:
     """Write packed files to a folder, in an order that leaves a valid run if it is cut off."""
     with zipfile.ZipFile(io.BytesIO(packed)) as archive:
-        rank = {"config.toml": -1, f"checkpoint/{STATE}": 1, "policy.safetensors": 2, RECORD: 3}
+        last = f"checkpoint/{STATE}", f"checkpoint/trial/{STATE}", "policy.safetensors", RECORD
+        rank = {"config.toml": -1} | {name: 1 + place for place, name in enumerate(last)}
         names = sorted(archive.namelist(), key=lambda name: rank.get(name, 0))
         for name in names:
             write_atomically(folder / name, archive.read(name))

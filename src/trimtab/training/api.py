@@ -122,7 +122,7 @@ class Run:
         policy = self.policy(best=best)
         run, source = evaluation_job(self, episodes, seed, env, env_kwargs)
         with as_guest(), closing(source.open(1)) as opened:
-            theirs = opened.description.interface.public
+            theirs = opened.description.interface.public.staged_like(policy.interface)
             policy.interface.require_same_spaces(theirs, "The policy", "the environment")
             # Other arguments for the run's own environment are a change that the user means.
             if not (accept_changed_env or (env_kwargs and env is None)):

@@ -62,9 +62,11 @@ class Arena:
     interruption: Interruption
     allowance: Allowance
 
-    def play(self, seeds: Sequence[int], share: float = 1) -> Evaluation | None:
-        """Play the latest policy."""
-        actor, simulators = self.session.policy(), self.evaluator.simulators
+    def play(
+        self, seeds: Sequence[int], share: float = 1, actor: Actor | None = None
+    ) -> Evaluation | None:
+        """Play the actor, or else the latest policy."""
+        actor, simulators = actor or self.session.policy(), self.evaluator.simulators
         play = partial(evaluate, actor, simulators, cap=self.run.eval_max_steps)
         try:
             return self._within_budget(play, seeds, share)

@@ -11,10 +11,12 @@ import numpy as np
 
 from trimtab.agent.actor_learner import AgentState
 from trimtab.agent.team import AnyAgent
+from trimtab.assembly.variants import Variants
 from trimtab.assembly.warm_start import with_weights_of
 from trimtab.core.backend import jax
 from trimtab.core.errors import RunError, UsageError
 from trimtab.core.files import reading
+from trimtab.core.randomness import Stream, episode_seed
 from trimtab.core.types import Weights
 from trimtab.loops.base import Counters, Start
 from trimtab.monitor.metrics import ACTIVITIES
@@ -25,6 +27,7 @@ from trimtab.policy.loaded import AnyPolicy
 from trimtab.replay.elite import kept_episodes
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint, stored_reading
+from trimtab.store.choices import Choice, in_force
 from trimtab.store.datasets.recordings import ELITE, Recording, save_recordings
 from trimtab.store.trees import fill, flatten
 from trimtab.training.exported_policy import policy_of
@@ -72,6 +75,21 @@ class RunState:
     solved: dict[str, float] | None = None
     fingerprint: list[list[float]] | None = None
     """What a device environment gave for a fixed seed and fixed actions."""
+    choices: list[Choice] = field(default_factory=list)
+    reviewed_at: int = 0
+    is_examined: bool = False
+    """Whether `auto` has done all that the task itself calls for."""
+    first_level: list[float] | None = None
+    """The `Level` of the warm-up."""
+
+    @property
+    def trial(self) -> Choice | None:
+        return next((each for each in self.choices if each["outcome"] == "on trial"), None)
+
+    def agent_seed(self, seed: int) -> int:
+        """Return the seed of the training episodes, which is new after each change of agent."""
+        changes = sum(1 + (each["outcome"] == "dropped") for each in self.choices)
+        return episode_seed(seed, Stream.CHALLENGERS, changes) if changes else seed
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
@@ -81,42 +99,67 @@ class RunState:
 
 
 class CheckpointManager:
+    """Saves the agent that trains. During a trial that is the challenger, in checkpoint/trial.
+
+    The run's policy and its own checkpoint then stay as they were when the trial began.
+    """
+
     def __init__(
         self, folder: Path, agent: AnyAgent, interface: Interface, about: dict[str, Any]
     ) -> None:
-        self._folder, self._agent, self._interface = folder, agent, interface
+        self._folder, self.agent, self.interface = folder, agent, interface
         self._about = about
         self._checkpoint = Checkpoint(folder / "checkpoint")
+        self._trial = Checkpoint(self._checkpoint.folder / "trial")
+        self._incumbent: tuple[AnyAgent, Interface, AgentState] | None = None
         # Without a checkpoint the run starts again, perhaps on a simulator that has been mended.
         has_best = self._checkpoint.exists() and is_whole(folder / BEST)
         found = best_standing(folder) if has_best else None
         self.best = found[0] if found else None
 
-    def start(self, seed: int, init_from: str | None) -> tuple[Start, RunState]:
+    def start(
+        self, seed: int, init_from: str | None, variants: Variants | None = None
+    ) -> tuple[Start, RunState]:
         """Return the state to start from: the checkpoint's if there is one, or else a fresh one."""
         if not self._checkpoint.exists():
-            return first_start(self._agent, seed, init_from), RunState()
-        state = self._agent.init(seed)
-        arrays, header = self._checkpoint.load()
-        public = self._interface.public
+            return first_start(self.agent, seed, init_from), RunState()
+        run_state = _run_state(self._checkpoint)
+        if variants:
+            _, self.agent, self.interface = variants(in_force(run_state.choices))
+        public = self.interface.public
         stored = stored_reading(self._folder) or public
         stored.public.require_same_spaces(public, "The run", "the environment")
-        try:
-            loaded = fill(state.without_rows(), arrays, "agent/")
-        except UsageError as error:
-            raise UsageError(f"The checkpoint does not fit the run's settings: {error}.") from None
-        state = _to_device(loaded._replace(stores=state.stores._replace(own=loaded.stores.own)))
-        rows = self._checkpoint.load_rows(state.stores.rows)
-        state = state._replace(stores=state.stores._replace(rows=rows))
-        own = {k.removeprefix("loop/"): v for k, v in arrays.items() if k.startswith("loop/")}
-        with reading(self._checkpoint.folder):
-            start = Start(seed, state, Counters(**header["counters"]), own)
-            return start, RunState(**header["ledger"])
+        start = self._load(self._checkpoint, seed)
+        # A trial whose choice the run's own checkpoint lists is over.
+        later = _run_state(self._trial) if self._trial.exists() else run_state
+        if variants and len(later.choices) > len(run_state.choices):
+            self._incumbent = self.agent, self.interface, start.state.without_rows()
+            _, self.agent, self.interface = variants(in_force(later.choices, with_trial=True))
+            start, run_state = self._load(self._trial, seed), later
+        return start._replace(seed=run_state.agent_seed(seed)), run_state
+
+    def challenge(self, agent: AnyAgent, interface: Interface, state: AgentState) -> None:
+        """Set aside the agent that has this state, and save the given one from now on."""
+        self._incumbent = self.agent, self.interface, state.without_rows()
+        self.agent, self.interface = agent, interface
+
+    def promote(self, number: int) -> None:
+        """Make the challenger of this choice the run's agent."""
+        self._incumbent = None
+        self._checkpoint.begin_ring(number)
+
+    def withdraw(self) -> Start:
+        """Drop the challenger, and return the state at which the trial began."""
+        assert self._incumbent
+        (self.agent, self.interface, _), self._incumbent = self._incumbent, None
+        return self._load(self._checkpoint, 0)
 
     def policy(self, state: AgentState, step: int) -> AnyPolicy:
-        policy = policy_of(self._agent, self._interface, state, self._about | {"step": step})
-        _require_finite(policy.weights, step)
-        return policy
+        """Return the run's policy, given the state of the agent that trains."""
+        return self._policy(*(self._incumbent or (self.agent, self.interface, state)), step)
+
+    def challenger(self, state: AgentState, step: int) -> AnyPolicy:
+        return self._policy(self.agent, self.interface, state, step)
 
     def offer(self, policy: AnyPolicy, standing: Standing) -> None:
         """Keeps the policy as the best, if it is. Of two equals, the later has learned more."""
@@ -135,7 +178,7 @@ class CheckpointManager:
     @property
     def keeps_rows(self) -> bool:
         """Whether replay is saved. An on-policy learner is done with its rows after each block."""
-        return not self._agent.learner.on_policy
+        return not self.agent.learner.on_policy
 
     def save(
         self, state: AgentState, counters: Counters, snapshot: Weights, run_state: RunState
@@ -144,13 +187,43 @@ class CheckpointManager:
         _require_finite(arrays, counters.step)
         arrays |= {f"loop/{name}": array for name, array in snapshot.items()}
         header = {"counters": asdict(counters), "ledger": asdict(run_state)}
-        header["interface"] = self._interface.as_dict()
+        header["interface"] = self.interface.as_dict()
         rows = state.stores.rows if self.keeps_rows else None
-        self._checkpoint.save(arrays, header, rows, counters.tick)
+        (self._trial if self._incumbent else self._checkpoint).save(
+            arrays, header, rows, counters.tick
+        )
+        if not self._incumbent:
+            self._trial.delete()
         save_policy(self._folder / LATEST, self.policy(state, counters.step))
         if "elite" in state.stores.own and (best := kept_episodes(state.stores.own["elite"])):
-            recordings = [Recording.of_rows(rows, self._interface) for rows in best]
-            save_recordings(self._folder / ELITE, recordings, self._interface, self._about)
+            recordings = [Recording.of_rows(rows, self.interface) for rows in best]
+            save_recordings(self._folder / ELITE, recordings, self.interface, self._about)
+
+    def _policy(
+        self, agent: AnyAgent, interface: Interface, state: AgentState, step: int
+    ) -> AnyPolicy:
+        policy = policy_of(agent, interface, state, self._about | {"step": step})
+        _require_finite(policy.weights, step)
+        return policy
+
+    def _load(self, checkpoint: Checkpoint, seed: int) -> Start:
+        state, (arrays, header) = self.agent.init(seed), checkpoint.load()
+        try:
+            loaded = fill(state.without_rows(), arrays, "agent/")
+        except UsageError as error:
+            raise UsageError(f"The checkpoint does not fit the run's settings: {error}.") from None
+        state = _to_device(loaded._replace(stores=state.stores._replace(own=loaded.stores.own)))
+        rows = checkpoint.load_rows(state.stores.rows)
+        state = state._replace(stores=state.stores._replace(rows=rows))
+        own = {k.removeprefix("loop/"): v for k, v in arrays.items() if k.startswith("loop/")}
+        with reading(checkpoint.folder):
+            return Start(seed, state, Counters(**header["counters"]), own)
+
+
+def _run_state(checkpoint: Checkpoint) -> RunState:
+    header = checkpoint.load()[1]
+    with reading(checkpoint.folder):
+        return RunState(**header["ledger"])
 
 
 def first_start(agent: AnyAgent, seed: int, init_from: str | None) -> Start:

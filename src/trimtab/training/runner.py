@@ -1,4 +1,4 @@
-"""Trains seeds in this process: picks the loop, and runs it until they end."""
+"""Trains seeds in this process: builds their loop, and runs it until they end."""
 
 import contextlib
 import itertools
@@ -14,22 +14,15 @@ from trimtab.agent.valuer import Valuer
 from trimtab.assembly.agreement import check_new_run
 from trimtab.assembly.environment import Opened
 from trimtab.assembly.setup import Setup
+from trimtab.assembly.variants import Variant, variant
 from trimtab.config.request import SetBy
 from trimtab.config.settings import Watching
 from trimtab.core import references
-from trimtab.core.backend import collector_paused
 from trimtab.core.errors import Interrupted, NotFinite, TrimtabError, UsageError
-from trimtab.envs.checks.endings import EndingCheck
-from trimtab.envs.remaking import Remakable
 from trimtab.envs.simulators.base import Description, Simulators
-from trimtab.envs.simulators.device import DeviceSimulators
 from trimtab.envs.source import Source
-from trimtab.loops.base import Loop
 from trimtab.loops.change_check import replayed
-from trimtab.loops.device import DeviceLoop
 from trimtab.loops.episode_runner import EpisodeRunner
-from trimtab.loops.host import HostLoop
-from trimtab.loops.offline import OfflineLoop
 from trimtab.monitor.advice import Advisor
 from trimtab.monitor.background import BackgroundLoggers
 from trimtab.monitor.callbacks import Callbacks
@@ -38,6 +31,7 @@ from trimtab.nets.kernels.calls import noting_use
 from trimtab.store.folder import RunFolder
 from trimtab.training.arena import Evaluator
 from trimtab.training.ending import end
+from trimtab.training.loop_builder import LoopBuilder
 from trimtab.training.session import Session
 
 FINGERPRINT_STEPS, FINGERPRINT_NUMBERS = 20, 64
@@ -75,6 +69,8 @@ def train_here(
         interface = training.description.interface
         evaluator.estimate = Estimator(value, interface, setup.held_out, setup.doubt)
     sessions, is_offline = [], config.given.get("offline", False)
+    first = Variant(config, setup.agent, training.description.interface)
+    variants = partial(variant, first, training.description)
     for seed, folder in folders.items():
         watching = config.build(Watching)
         watching = watching if callbacks.has_trackers else replace(watching, track=())
@@ -82,22 +78,23 @@ def train_here(
         stack.callback(loggers.abandon)
         run = config.changed(seed=seed).run
         advisor = Advisor(setup.agent, training.description.interface, config.given)
-        session = Session(run, about, folder, setup.agent, evaluator, callbacks, loggers, advisor)
+        session = Session(run, about, folder, variants, evaluator, callbacks, loggers, advisor)
         sessions.append(session)
     failures = []
     # Seeds that were saved at different steps cannot share their counters.
     sessions.sort(key=lambda session: session.start.counters.step)
     groups = [list(g) for _, g in itertools.groupby(sessions, lambda s: s.start.counters.step)]
-    # Calls back to a baseline cannot run in a `vmap`.
-    for group in [[session] for session in sessions] if opened.source.residual else groups:
+    # Calls back to a baseline cannot run in a `vmap`, and seeds that adapt go their own ways.
+    is_each_alone = opened.source.residual or config.run.adapt
+    for group in [[session] for session in sessions] if is_each_alone else groups:
         step = group[0].start.counters.step
         opening = _opening(setup, step)
         for session in group:
             session.show(opening)
         callbacks.display.say("Compiling. The first time takes some seconds; then it is cached.")
-        runner, outside = None, callbacks.interruption.outside
-        if config["loop"] != "device" and not is_offline:
-            runner = EpisodeRunner(training, setup.agent, group[0].start.seed, outside)
+        starts, outside = [session.start for session in group], callbacks.interruption.outside
+        building = LoopBuilder(opened, setup, training, group, evaluator, callbacks)
+        runner, group[0].rebuild = building.runner(starts[0]), building.again
         has_changed = not is_offline and outside(
             _has_changed, opened, setup, group, runner, training, evaluator
         )
@@ -108,8 +105,8 @@ def train_here(
                 "that starts again, as a curriculum does. To go on with the old experience all the "
                 "same, pass --accept-changed-env. For a new run from this one, use --init-from."
             )
-        with noting_use() as arithmetic, collector_paused():
-            loop = _build_loop(opened, setup, training, runner, group, evaluator, callbacks)
+        with noting_use() as arithmetic:
+            loop = building.loop(runner, starts)
         for lane, session in enumerate(group):
             commit(session.folder)
             session.folder.update_record(**{"kernels": None} | arithmetic)
@@ -123,7 +120,8 @@ def train_here(
                     f"Could not bring {loop.episodes_cut} running episode(s) back, so they end "
                     "as truncated. The run goes on, but not exactly as it would have."
                 )
-        failures += _turn(loop, group, callbacks)
+        del starts, loop, runner  # A change of agent has to free the old replay.
+        failures += _turn(group, callbacks)
     return failures
 
 
@@ -183,47 +181,7 @@ def _has_changed(
     return has_changed
 
 
-def _build_loop(
-    opened: Opened,
-    setup: Setup,
-    training: Simulators,
-    runner: EpisodeRunner | None,
-    group: Sequence[Session],
-    evaluator: Evaluator,
-    callbacks: Callbacks,
-) -> Loop:
-    horizon = setup.config["horizon"]
-    if setup.config.given.get("offline"):
-        assert isinstance(setup.agent, ActorLearner)
-        return OfflineLoop(setup.agent, horizon, group[0].start)
-    if runner is None:
-        assert isinstance(training, DeviceSimulators)
-        assert isinstance(setup.agent, ActorLearner)
-        if callbacks.callback:
-            group[0].show("The device loop gives a callback no step events; loop = host does.")
-        starts = [session.start for session in group]
-        return DeviceLoop(setup.agent, training.batch, horizon, starts)
-    (session,) = group
-    if isinstance(training, Remakable) and not opened.source.is_instance:
-        session.runner = runner
-    wants_steps = callbacks.callback and isinstance(setup.agent, ActorLearner)
-    on_step = session.listener.on_step if wants_steps else None
-    overlap = setup.config.given.get("overlap", False)
-    loop = HostLoop(setup.agent, runner, horizon, session.start, on_step, overlap)
-    if not loop.counters.step:
-        endings = runner.first_endings
-        check = EndingCheck(endings, training.description, opened.longest, opened.has_clock)
-        session.check_endings = lambda: session.warn(check())
-    if evaluator.simulators is training:
-        evaluator.give_back = lambda: runner.cut(np.ones(training.count, bool))
-        if training.count == 1:
-            evaluator.is_free = lambda: not runner.position[0]
-        else:
-            session.show("Each evaluation cuts the running episodes short. eval_env avoids that.")
-    return loop
-
-
-def _turn(loop: Loop, sessions: Sequence[Session], callbacks: Callbacks) -> list[TrimtabError]:
+def _turn(sessions: Sequence[Session], callbacks: Callbacks) -> list[TrimtabError]:
     interruption, failures = callbacks.interruption, []
 
     def running() -> list[Session]:
@@ -257,7 +215,7 @@ def _turn(loop: Loop, sessions: Sequence[Session], callbacks: Callbacks) -> list
         each(Session.attend)
         while live := running():
             interruption.check()
-            reports = loop.run(min(session.next_stop() for session in live), interrupted)
+            reports = live[0].loop.run(min(session.next_stop() for session in live), interrupted)
             each(lambda session: session.absorb(reports[session.lane]))  # noqa: B023
             each(Session.tell)
             each(Session.attend)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from trimtab.agent.actor_learner import AgentState
-from trimtab.agent.team import AnyAgent
+from trimtab.assembly.variants import Variants
 from trimtab.config.settings import RunSettings
 from trimtab.core.errors import UsageError
 from trimtab.envs.episodes import LENGTH, RETURN, SUCCESS, absent_info, episode_columns
 from trimtab.envs.remaking import REFUSAL
-from trimtab.loops.base import Loop, Report
+from trimtab.loops.base import Loop, Report, Start
 from trimtab.loops.change_check import ROUNDING, differs
 from trimtab.loops.episode_runner import EpisodeRunner
 from trimtab.monitor.advice import Advisor
@@ -31,6 +31,7 @@ from trimtab.policy.loaded import AnyPolicy
 from trimtab.spaces.observations import figure
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile, read_rows
+from trimtab.training.adapting import Adapter
 from trimtab.training.allowance import Allowance
 from trimtab.training.arena import Arena, Evaluator
 from trimtab.training.checkpointing import CheckpointManager
@@ -51,23 +52,26 @@ class Session:
     runner: EpisodeRunner | None = None
     """The loop's runner, if it can remake its environments with other `env_kwargs`."""
     check_endings: Callable[[], None] = staticmethod(lambda: None)
+    rebuild: Callable[[Start], Loop]
+    """Builds a loop for the agent that `checkpoints` has now."""
 
     def __init__(
         self,
         run: RunSettings,
         about: dict[str, Any],
         folder: RunFolder,
-        agent: AnyAgent,
+        variants: Variants,
         evaluator: Evaluator,
         callbacks: Callbacks,
         loggers: BackgroundLoggers,
         advisor: Advisor,
     ) -> None:
+        _, agent, interface = variants({})
         self._run, self.folder, self._agent, self._advisor = run, folder, agent, advisor
         self._evaluator, self._callbacks, self._loggers = evaluator, callbacks, loggers
         description, self._curriculum = evaluator.simulators.description, Curriculum(run)
-        self._checkpoints = CheckpointManager(folder.path, agent, description.interface, about)
-        self.start, self._run_state = self._checkpoints.start(run.seed, run.init_from)
+        self.checkpoints = CheckpointManager(folder.path, agent, interface, about)
+        self.start, self._run_state = self.checkpoints.start(run.seed, run.init_from, variants)
         self._credentials = Credentials(folder, run.curriculum)
         if self.start.saved:
             self.start = self.start._replace(saved=self._credentials.restored(self.start.saved))
@@ -77,7 +81,9 @@ class Session:
         self._allowance = Allowance(run, self._run_state, *lent)
         shared = self, run, self._run_state, evaluator
         arena = Arena(*shared, callbacks.interruption, self._allowance)
-        self._evaluations = EvaluationManager(*shared, self._checkpoints, arena)
+        self._evaluations = EvaluationManager(*shared, self.checkpoints, arena)
+        adapter = Adapter(self, self._run_state, self.checkpoints, variants, arena)
+        self._adapter = adapter if run.adapt else None
         self._verdict: Verdict | None = None
         self._episode_columns = episode_columns(description)
         self._gauges = list(agent.gauges(self.start.state))
@@ -107,6 +113,12 @@ class Session:
         if is_continued and not is_whole(path / LATEST):
             self.save()
 
+    def switch(self, start: Start) -> None:
+        """Go on with another agent. The running episodes are cut short."""
+        changes, self.loop = self.env_kwargs, self.rebuild(start)
+        if changes:
+            self.set_env(changes)
+
     def sees_a_change(self, table: np.ndarray) -> bool:
         """Store a device environment's sample. Return whether it differs from the last stored."""
         before, self._run_state.fingerprint = self._run_state.fingerprint, table.tolist()
@@ -131,6 +143,7 @@ class Session:
         run, step = self._run, self.step
         periods = (run.eval_every, run.log_every, run.checkpoint_every, run.keep_every)
         stops = [(step // period + 1) * period for period in periods if period]
+        stops += [self._adapter.next_stop()] if self._adapter else []
         return int(min([*stops, self._allowance.training_end]))
 
     def attend(self) -> None:
@@ -138,6 +151,8 @@ class Session:
         run, run_state, step = self._run, self._run_state, self.step
         evaluation = None
         self._enter(self._curriculum.stage_at(step, run_state.stage))
+        if self._adapter and not self.ending():
+            self._adapter.attend()
         if self._evaluations.lacks_best and self._evaluator.is_free():
             self._evaluations.restore_best()
         is_first = run_state.evaluated_at < 0 < run.eval_every
@@ -150,7 +165,7 @@ class Session:
                 evaluation = self._evaluate()
             self._log(evaluation, may_promote=is_due)
         if self._due(run.keep_every, run_state.kept_at):
-            self._checkpoints.keep(self.policy())
+            self.checkpoints.keep(self.policy())
             run_state.kept_at = step
         if run_state.needs_confirming and (self._evaluator.is_free() or self.ending()):
             self._evaluations.confirm()
@@ -187,9 +202,9 @@ class Session:
             run_state.spent = self._allowance.spent
             run_state.metrics_bytes = self._metrics.commit()
             run_state.window = self._means.window.tolist()
-            state = self.loop.state(self.lane, self._checkpoints.keeps_rows)
+            state = self.loop.state(self.lane, self.checkpoints.keeps_rows)
             snapshot = self._credentials.hidden(self.loop.snapshot(self.lane))
-            self._checkpoints.save(state, self.loop.counters, snapshot, run_state)
+            self.checkpoints.save(state, self.loop.counters, snapshot, run_state)
             self.saved_at = self.step
             self._write_record()
         self._saved_when = time.perf_counter()
@@ -208,6 +223,8 @@ class Session:
         if self.status != "interrupted":
             self.warn(filter(None, [shortfall(self.folder.path)]))
             self.warn(self._advisor.at_end(self.policy(), self._evaluator.simulators.description))
+        for line in self._adapter.closing_lines() if self._adapter else ():
+            self.say(line)
         for line in self._verdict.lines if self._verdict else ():
             self.say(line)
         text = f"{self.status.capitalize()} at step {self.step:,} after {self.seconds():,.1f} s"
@@ -347,7 +364,7 @@ class Session:
         return self.loop.state(self.lane)
 
     def policy(self) -> AnyPolicy:
-        return self._checkpoints.policy(self.state(), self.step)
+        return self.checkpoints.policy(self.state(), self.step)
 
     def seconds(self) -> float:
         return self._earlier_seconds + time.perf_counter() - self._callbacks.began
@@ -357,6 +374,7 @@ class Session:
         seconds = run_state.seconds | {"total": self.seconds()}
         entries |= {"advantage": run_state.advantage} if run_state.advantage else {}
         entries |= {"estimate": run_state.estimate} if run_state.estimate else {}
+        entries |= {"choices": run_state.choices} if self._adapter else {}
         entries |= {"training_steps": self.saved_at} if self._evaluator.instance else {}
         if self._verdict:
             verdict = self._verdict.as_dict()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from trimtab.policy.stages.clock import Clock
 from trimtab.policy.stages.correction import Correction
 from trimtab.policy.stages.filters import Filters
 from trimtab.policy.stages.last_action import LastAction
@@ -10,7 +11,7 @@ from trimtab.policy.stages.rate_limit import RateLimit
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.stage import Stage
 
-STAGES: tuple[Stage, ...] = (LastAction(), RateLimit(), Correction(), Filters())
+STAGES: tuple[Stage, ...] = (LastAction(), RateLimit(), Correction(), Filters(), Clock())
 """From the plant to the network. Readings pass them in this order, and actions in the reverse."""
 
 

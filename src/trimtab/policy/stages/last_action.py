@@ -23,8 +23,8 @@ class LastAction(Stage):
     def check(self) -> None:
         if isinstance(self.bounds, Choices):
             raise UsageError(
-                "baseline, memory, smoothness and rate_limit do not apply to a finite set of "
-                "actions."
+                "baseline, memory, clock, smoothness and rate_limit do not apply to a finite set "
+                "of actions."
             )
 
     def observe(self, state: State, signals: Array) -> tuple[Array, State]:

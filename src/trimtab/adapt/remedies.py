@@ -1,0 +1,85 @@
+"""The changes that `auto` can make to a run, and the signs that call for each."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from trimtab.adapt.evidence import Evidence
+from trimtab.adapt.progress import EARLY, Progress
+from trimtab.config.request import Config
+from trimtab.spaces.observations import figure
+
+DOING_WELL, DOING_BADLY = 0.6, 0.3
+"""Levels of `Progress.attainment`."""
+CERTAIN, LIKELY = 0.9, 0.5
+"""Shares of an unexplained variance that the clock or the past explains."""
+FINE_PACE = 0.025
+
+
+class Remedy(NamedTuple):
+    name: str
+    reason: str
+    settings: dict[str, Any]
+    """The first is the remedy itself. The others help it, if the user has left them open."""
+    needs_trial: bool = True
+    keeps_rows: bool = True
+    """Whether the rows so far are worth learning from."""
+
+
+@dataclass(frozen=True)
+class Remedies:
+    config: Config
+    evidence: Evidence
+    progress: Progress
+
+    def from_the_task(self, spread: Callable[[], tuple[str, float] | None]) -> Iterator[Remedy]:
+        """Yield what the first rows call for, however well the run is doing."""
+        if self.evidence.timed > CERTAIN:
+            reason = "Rewards depend on the step's number, which the observation does not show"
+            yield Remedy("clock", reason, {"clock": True, **self._to_the_end}, needs_trial=False)
+        if self.evidence.pace < FINE_PACE and self._is_long:
+            reason = "One step moves the observation very little"
+            yield Remedy("horizon", reason, self._farther, needs_trial=False)
+        if found := spread():
+            center, share = found
+            reason = f"Random actions beyond {share:.1%} of the bounds do far worse than none"
+            settings = {"focus.scale": round(share / 5, 4), "focus.on": center}
+            yield Remedy("focus", reason, settings, keeps_rows=False)
+        if self.evidence.hidden > CERTAIN:
+            reason = "Earlier steps tell what the observation does not show"
+            yield Remedy("memory", reason, self._memory)
+
+    def for_a_stall(self) -> Iterator[Remedy]:
+        """Yield what may help a run that has stopped improving, the likeliest first."""
+        if fine := self.progress.feared:
+            reason = f"Returns have stalled, perhaps for fear of a fine of {figure(fine)}"
+            yield Remedy("boldness", reason, {"terminal_floor": 0.0})
+        if (attainment := self.progress.attainment) >= DOING_WELL:
+            return
+        if self._is_long and self.progress.is_greedy:
+            reason = "Returns have stalled, and the policy earns early at the cost of later"
+            yield Remedy("horizon", reason, self._farther)
+        elif self._is_long and attainment < DOING_BADLY:
+            yield Remedy("horizon", "Returns have stalled, and episodes are long", self._farther)
+        if attainment < DOING_BADLY or self.evidence.hidden > LIKELY:
+            reason = "Returns have stalled, and the observation may hide something"
+            yield Remedy("recall", reason, self._memory)
+
+    @property
+    def _is_long(self) -> bool:
+        return self.progress.longest > 1.5 * EARLY
+
+    @property
+    def _farther(self) -> dict[str, Any]:
+        """A horizon as long as an episode, and the longer returns and noise that can span it."""
+        discount = round(1 - 1 / min(max(self.progress.longest, 1_000), 5_000), 4)
+        n_step = min(self.progress.longest // 10, 25)
+        return {"discount": discount, "n_step": n_step, "noise.hold": 32, "block": 32}
+
+    @property
+    def _to_the_end(self) -> dict[str, Any]:
+        return self._farther if self._is_long else {}
+
+    @property
+    def _memory(self) -> dict[str, Any]:
+        return {"memory": True, "n_step": max(self.config["n_step"], 3)}

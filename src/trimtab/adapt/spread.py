@@ -1,0 +1,36 @@
+"""Finds whether the bounds of the actions are far wider than the actions that make sense."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from trimtab.monitor.evaluation import Actor, Evaluation
+from trimtab.monitor.references import Blind
+from trimtab.spaces.actions import Bounds
+
+SHARES = (0.1, 0.03, 0.01, 0.003, 0.001)
+"""The sizes of random actions that are tried, as shares of the bounds."""
+
+
+def harmless_spread(
+    bounds: Bounds, play: Callable[[Actor], Evaluation | None], at_random: float
+) -> tuple[str, float] | None:
+    """Return a center, and the largest share of the bounds that can be explored around it.
+
+    `play` plays the same episodes each time, and `at_random` is the return of random actions.
+    The result is None if a tenth of the bounds does little harm, or if no constant action is good.
+    """
+
+    def return_near(center: str, share: float) -> float:
+        rng, middle = np.random.default_rng(0), bounds.center(center)
+        played = play(Blind(lambda: (middle + rng.uniform(-share, share, bounds.size)).clip(-1, 1)))
+        return played.mean if played and not any(played.failures) else np.nan
+
+    centers = ["zero", "middle"][: 1 + bounds.center("zero").any()]
+    still = {center: return_near(center, 0) for center in centers}
+    center = max(still, key=still.__getitem__)
+    tolerance = min(still[center] - at_random, abs(still[center])) / 2
+    for share in SHARES if tolerance > 0 else ():
+        if return_near(center, share) >= still[center] - tolerance:
+            return None if share == SHARES[0] else (center, share)
+    return None

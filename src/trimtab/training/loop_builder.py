@@ -1,0 +1,86 @@
+"""Picks and builds the loop that trains a group of seeds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from trimtab.agent.actor_learner import ActorLearner
+from trimtab.assembly.environment import Opened
+from trimtab.assembly.setup import Setup
+from trimtab.core.backend import collector_paused
+from trimtab.envs.checks.endings import EndingCheck
+from trimtab.envs.remaking import Remakable
+from trimtab.envs.simulators.base import Simulators
+from trimtab.envs.simulators.device import DeviceSimulators
+from trimtab.loops.base import Loop, Start
+from trimtab.loops.device import DeviceLoop
+from trimtab.loops.episode_runner import EpisodeRunner
+from trimtab.loops.host import HostLoop
+from trimtab.loops.offline import OfflineLoop
+from trimtab.monitor.callbacks import Callbacks
+from trimtab.training.arena import Evaluator
+from trimtab.training.session import Session
+
+
+@dataclass(frozen=True)
+class LoopBuilder:
+    opened: Opened
+    setup: Setup
+    training: Simulators
+    group: Sequence[Session]
+    evaluator: Evaluator
+    callbacks: Callbacks
+
+    def runner(self, start: Start) -> EpisodeRunner | None:
+        """Return what steps the simulators, if Python does."""
+        config, own = self.setup.config, self.group[0].checkpoints
+        if config["loop"] == "device" or config.given.get("offline"):
+            return None
+        outside = self.callbacks.interruption.outside
+        return EpisodeRunner(self.training, own.agent, own.interface, start.seed, outside)
+
+    def again(self, start: Start) -> Loop:
+        """Build the loop of a seed whose agent has changed."""
+        return self.loop(self.runner(start), [start])
+
+    @collector_paused()
+    def loop(self, runner: EpisodeRunner | None, starts: Sequence[Start]) -> Loop:
+        config, session = self.setup.config, self.group[0]
+        agent, interface = session.checkpoints.agent, session.checkpoints.interface
+        if runner:
+            return self._host_loop(runner, starts[0])
+        assert isinstance(agent, ActorLearner)
+        if config.given.get("offline"):
+            return OfflineLoop(agent, config["horizon"], starts[0])
+        assert isinstance(self.training, DeviceSimulators)
+        if self.callbacks.callback and not hasattr(session, "loop"):
+            session.show("The device loop gives a callback no step events; loop = host does.")
+        return DeviceLoop(agent, interface, self.training.batch, config["horizon"], starts)
+
+    def _host_loop(self, runner: EpisodeRunner, start: Start) -> HostLoop:
+        (session,), config, opened = self.group, self.setup.config, self.opened
+        agent, training, evaluator = session.checkpoints.agent, self.training, self.evaluator
+        if isinstance(training, Remakable) and not opened.source.is_instance:
+            session.runner = runner
+        on_step = None
+        if self.callbacks.callback and isinstance(agent, ActorLearner):
+            on_step = partial(session.listener.on_step, session.checkpoints.interface)
+        overlap = config.given.get("overlap", False)
+        loop = HostLoop(agent, runner, config["horizon"], start, on_step, overlap)
+        if not loop.counters.step:
+            has_clock = opened.has_clock or config["clock"]
+            check = EndingCheck(
+                runner.first_endings, training.description, opened.longest, has_clock
+            )
+            session.check_endings = lambda: session.warn(check())
+        if evaluator.simulators is training:
+            evaluator.give_back = lambda: runner.cut(np.ones(training.count, bool))
+            if training.count == 1:
+                evaluator.is_free = lambda: not runner.position[0]
+            else:
+                session.show(
+                    "Each evaluation cuts the running episodes short. eval_env avoids that."
+                )
+        return loop
