@@ -224,7 +224,7 @@ def test_sac_aims_at_an_entropy_within_reach_and_outlasts_an_empty_mask():
     action = np.float32([[0, 1, 0, 0, 1, 0], [0, *MASK[1]], [0, 1, 0, 0, 1, 0]])
     batch = Batch(MASK, action, np.ones(3), 0 * MASK, np.ones(3))
     most = np.log([2 * 2, 1, 3]).mean()
-    np.testing.assert_allclose(sac._entropy_target_for(batch), [-1, CHOICE_ENTROPY * most], 1e-6)
+    np.testing.assert_allclose(sac._entropy_target(batch, None), [-1, CHOICE_ENTROPY * most], 1e-6)
     state = sac.init(np.random.default_rng(0))
     after = jax.jit(lambda own: sac.update(own, batch, jax.random.key(0), Clock(0, 0, 0.0)))(state)
     assert all((abs(leaf) < 100).all() for leaf in jax.tree.leaves(after))

@@ -30,6 +30,7 @@ from trimtab.envs.goals import GoalTask, apart_from
 from trimtab.envs.simulators.absent import NoSimulators
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.envs.simulators.device import DeviceSimulators, widened
+from trimtab.envs.source import Source
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 from trimtab.store.datasets.recordings import Recording

@@ -177,7 +177,7 @@ class SAC(Imitating):
 
     def _entropy_target(self, batch: Batch, clock: Clock) -> Array:
         """Return the entropy to keep. Choices add a second one, as their own entropy is bounded."""
-        each = self.target_entropy
+        each: Array = self.target_entropy
         if self.final_entropy is not None:
             each += (self.final_entropy - each) * jnp.maximum(2 * clock.progress - 1, 0)
         if not self.choose:

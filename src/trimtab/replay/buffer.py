@@ -18,7 +18,7 @@ from trimtab.core.types import Array, Batch, Clock, ReplayState, Spec, Transitio
 from trimtab.replay import frames
 from trimtab.replay.demonstrations import Demonstrations
 from trimtab.replay.elite import Elite
-from trimtab.replay.hindsight import Hindsight
+from trimtab.replay.hindsight import CANDIDATES, Hindsight
 from trimtab.replay.priorities import Priorities
 from trimtab.replay.returns import Returns
 from trimtab.replay.rows import Store, below, take, without_gaps
@@ -134,7 +134,13 @@ class Buffer(Replay):
         if self.is_offline:
             dice["ring"] = jax.random.randint(key, (updates, self.counts[0]), 0, self._elite_start)
         elif not self.priorities:
-            numbers = self._from_ring(key, (updates, self.counts[0]), clock)
+            shape = updates, self.counts[0]
+            if self.hindsight and self.hindsight.moving:
+                key, other = jax.random.split(key)
+                numbers = self._from_ring(key, (*shape, CANDIDATES), clock)
+                numbers = self.hindsight.favoring_moves(self._ring(stores, clock), numbers, other)
+            else:
+                numbers = self._from_ring(key, shape, clock)
             dice["ring"] = without_gaps(stores.rows, numbers) if self.spec.gaps else numbers
         return dice
 
@@ -182,7 +188,7 @@ class Buffer(Replay):
     def is_offline(self) -> bool:
         return self.schedule.offline
 
-    def _from_ring(self, key: Array, shape: tuple[int, int], clock: Clock) -> Array:
+    def _from_ring(self, key: Array, shape: tuple[int, ...], clock: Clock) -> Array:
         filled = self._filled(clock)
         if self.recency:
             ranks = below(jax.random.uniform(key, shape) ** (1 / (1 + self.recency)), filled)

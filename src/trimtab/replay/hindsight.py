@@ -6,11 +6,13 @@ from typing import Literal
 
 import numpy as np
 
-from trimtab.core.backend import jnp
+from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import Needs, Settings, setting
 from trimtab.core.types import Array, Goals, Transition
 from trimtab.replay.returns import Window
 from trimtab.replay.rows import Store, below, take
+
+CANDIDATES, LOOKAHEAD = 16, 4
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,29 @@ class Hindsight:
         needs=Needs.ONE_AGENT,
     )
     share: float = setting(0.8, "The chance that a row is relabeled.", above=0, most=1)
+    moving: float = setting(
+        0.0,
+        "The share of a batch that is drawn from where the achieved goal is about to move.",
+        least=0,
+        most=1,
+    )
 
     @staticmethod
     def refusals(settings: Settings) -> Iterator[str]:
         if settings["hindsight.kind"] != "none" and settings["action_repeat"] > 1:
             yield "Hindsight cannot recompute a reward that action_repeat has summed."
+
+    def favoring_moves(self, store: Store, numbers: Array, key: Array) -> Array:
+        """Pick rows [U, B] among candidates [U, B, K], a share of them by how far the goal moves.
+
+        While an arm seldom touches its block, most rows would only teach that a block stays put.
+        """
+        ahead = jnp.where(store.same_episode(numbers, LOOKAHEAD), LOOKAHEAD, 0)
+        later = take(store.rows.next_observation, store.shifted(numbers, ahead))
+        moves = abs(self._achieved(later - take(store.rows.observation, numbers))).sum(-1)
+        is_favored = np.arange(numbers.shape[1]) < self.moving * numbers.shape[1]
+        picks = is_favored * jax.random.categorical(key, jnp.log(moves))
+        return jnp.take_along_axis(numbers, picks[..., None], -1)[..., 0]
 
     def choose(self, store: Store, numbers: Array, uniform: Array) -> Array:
         """Pick a goal [B, G] from each row's own episode, as far as the store holds it."""
