@@ -15,7 +15,7 @@ from trimtab.config.request import Config
 from trimtab.store.folder import RunFolder
 
 
-def resolved(env, algorithm="auto", defaults=2, **settings):
+def resolved(env, algorithm="auto", defaults=3, **settings):
     asked = Config.gather(None, {"algorithm": algorithm, "env": env, **settings})
     asked = replace(asked, defaults=defaults)
     with ExitStack() as stack:

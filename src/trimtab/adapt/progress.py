@@ -10,6 +10,8 @@ from trimtab.core.types import Transition
 
 FINE = 20
 """A termination is fined if it costs as much as this many usual rewards."""
+FEWEST_EPISODES = 15
+"""With fewer, rewards say more about where episodes began than about the policy."""
 EARLY = 100
 """The steps that the usual discount looks ahead."""
 
@@ -53,6 +55,8 @@ class Progress:
     @property
     def has_stalled(self) -> bool:
         """Whether the last third of the rows gained little, beside what was or is to be gained."""
+        if np.count_nonzero(self.rows.position == 0) < FEWEST_EPISODES:
+            return False
         total = self.latest.total
         room = (self._best_reward - self.latest.reward) * self.latest.length
         return total - self._third(1).total <= max(0.1 * (total - self.first.total), 0.02 * room)
@@ -80,7 +84,7 @@ class Progress:
     @property
     def feared(self) -> float | None:
         """The usual fine for a termination, if the policy avoids it and earns less than that."""
-        last = self.rows.reward[self.rows.terminated]
+        last = self.rows.reward[self.rows.terminated & (self.rows.position < self.longest - 1)]
         fines = last[last < -FINE * abs(self.rows.reward[~self.rows.terminated]).mean()]
         if not fines.size or self.latest.length < self.longest / 2:
             return None

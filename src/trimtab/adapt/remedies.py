@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from trimtab.adapt.evidence import Evidence
 from trimtab.adapt.progress import EARLY, Progress
 from trimtab.config.request import Config
+from trimtab.replay.returns import LONGEST
 from trimtab.spaces.observations import figure
 
 DOING_WELL, DOING_BADLY = 0.6, 0.3
@@ -39,7 +40,7 @@ class Remedies:
             yield Remedy("clock", reason, {"clock": True, **self._to_the_end}, needs_trial=False)
         if self.evidence.pace < FINE_PACE and self._is_long:
             reason = "One step moves the observation very little"
-            yield Remedy("horizon", reason, self._farther, needs_trial=False)
+            yield Remedy("pace", reason, self._slower, needs_trial=False, keeps_rows=False)
         if found := spread():
             center, share = found
             reason = f"Random actions beyond {share:.1%} of the bounds do far worse than none"
@@ -73,8 +74,14 @@ class Remedies:
     def _farther(self) -> dict[str, Any]:
         """A horizon as long as an episode, and the longer returns and noise that can span it."""
         discount = round(1 - 1 / min(max(self.progress.longest, 1_000), 5_000), 4)
-        n_step = min(self.progress.longest // 10, 25)
+        n_step = max(min(self.progress.longest // 10, 25) // self.config["decide_every"], 1)
         return {"discount": discount, "n_step": n_step, "noise.hold": 32, "block": 32}
+
+    @property
+    def _slower(self) -> dict[str, Any]:
+        """Some sixty decisions in an episode, and a horizon as long as that."""
+        held = min(max(self.progress.longest // 60, 4), 50, LONGEST // self.config["n_step"])
+        return {"decide_every": held, "discount": self._farther["discount"]}
 
     @property
     def _to_the_end(self) -> dict[str, Any]:
@@ -82,4 +89,5 @@ class Remedies:
 
     @property
     def _memory(self) -> dict[str, Any]:
-        return {"memory": True, "n_step": max(self.config["n_step"], 3)}
+        is_short = self.config["n_step"] * self.config["decide_every"] < 3
+        return {"memory": True} | ({"n_step": 3} if is_short else {})

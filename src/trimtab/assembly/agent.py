@@ -20,6 +20,7 @@ from trimtab.explore.action_noise import ActionNoise
 from trimtab.explore.holding import Holding
 from trimtab.explore.parameter_noise import ParameterNoise
 from trimtab.explore.random_actions import RandomActions
+from trimtab.explore.repeating import Repeating
 from trimtab.nets.atoms import reach_for
 from trimtab.nets.chooser import ActionSet
 from trimtab.nets.critic import Critic, checked_range
@@ -200,6 +201,7 @@ def _explorers(config: Config, spec: Spec, schedule: UpdateSchedule) -> tuple[Ex
     on_actions = config.build(ActionNoise, spec=spec, block=schedule.block)
     random = config.build(RandomActions, spec=spec, block=schedule.block, warmup=schedule.warmup)
     in_use = {on_weights: on_weights.distance, on_actions: on_actions.kind != "none", random: True}
+    in_use[Repeating(spec, config["decide_every"])] = config["decide_every"] > 1
     return tuple(explorer for explorer, used in in_use.items() if used)
 
 

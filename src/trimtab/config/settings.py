@@ -16,7 +16,15 @@ CRITIC_STEPS = 3_000
 """Steps that fresh critics get to themselves, as they would lead a trained actor astray."""
 
 Adaptable = Literal[
-    "discount", "n_step", "noise.hold", "block", "memory", "clock", "focus.scale", "terminal_floor"
+    "discount",
+    "n_step",
+    "decide_every",
+    "noise.hold",
+    "block",
+    "memory",
+    "clock",
+    "focus.scale",
+    "terminal_floor",
 ]
 
 _BUDGET: dict[str, Any] = {"least": 1, "most": 10**13, "adjustable": True, "counts_steps": True}

@@ -71,6 +71,7 @@ class SAC(Imitating):
                 "temperature": 0.05,
                 "temperature_rate": 2e-3,
                 "target_entropy": -0.5,
+                "final_entropy": -2.0,
             },
         ),
         "large": {**OFF_POLICY_LARGE, "noise.kind": "none", "temperature": 0.01},

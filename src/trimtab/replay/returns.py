@@ -1,14 +1,18 @@
 """n-step returns: a window of rows is read, then folded into one."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from trimtab.core.backend import jax, jnp
-from trimtab.core.fields import setting
+from trimtab.core.fields import Needs, Settings, setting
 from trimtab.core.types import Array, Batch, Transition
 from trimtab.replay.rows import Store, take
+
+LONGEST = 100
+"""The most rows in a window."""
 
 
 class Window(NamedTuple):
@@ -21,12 +25,31 @@ class Window(NamedTuple):
 @dataclass(frozen=True)
 class Returns:
     discount: float
-    n_step: int = setting(1, "Rewards summed before a value is looked up.", least=1, most=100)
+    n_step: int = setting(1, "Rewards summed before a value is looked up.", least=1, most=LONGEST)
+    decide_every: int = setting(
+        1,
+        "Hold each action of training this long, and learn from it as one step. "
+        "The policy still acts at every step.",
+        least=1,
+        most=LONGEST,
+        needs=Needs.SIMULATOR | Needs.ONE_AGENT,
+    )
+
+    @staticmethod
+    def refusals(settings: Settings) -> Iterator[str]:
+        if settings["n_step"] * settings["decide_every"] > LONGEST:
+            yield f"n_step times decide_every is limited to {LONGEST}."
+        has_episodes = settings["demonstrations.load"] or settings["hindsight.kind"] != "none"
+        if settings["decide_every"] > 1 and (has_episodes or settings.job.picture_side):
+            yield "decide_every does not apply with pictures, hindsight or demonstrations."
 
     def window(self, store: Store, numbers: Array) -> Window:
-        first, ahead = numbers[:, None], np.arange(self.n_step)
+        first, ahead = numbers[:, None], np.arange(self.n_step * self.decide_every)
+        if self.decide_every > 1:  # Go back to the decision, unless the ring has lost it.
+            since = take(store.rows.position, first) % self.decide_every
+            first = store.shifted(first, -jnp.minimum(since, store.rows_before(first)))
         rows = store.rows._replace(pictures=())  # Pictures are read later, at the two ends only.
-        if self.n_step == 1:
+        if len(ahead) == 1:
             return Window(take(rows, first), jnp.ones(first.shape, bool))
         return Window(take(rows, store.shifted(first, ahead)), store.same_episode(first, ahead))
 
@@ -39,7 +62,7 @@ class Returns:
         closed = (rows.terminated | rows.truncated).reshape((*within.shape, -1)).any(-1)
         taken, last = within[:, 0], jnp.zeros(len(within), np.int32)
         discount: Array = self.discount
-        for step in range(1, self.n_step):
+        for step in range(1, within.shape[1]):
             taken &= within[:, step] & ~closed[:, step - 1]
             each = taken.reshape((-1,) + (1,) * (reward.ndim - 1))
             reward += jnp.where(each, discount * rows.reward[:, step], 0)

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
+
 from trimtab.adapt.evidence import Evidence
 from trimtab.adapt.handover import latest, restaged, taught
 from trimtab.adapt.progress import Level, Progress
@@ -202,7 +204,7 @@ class Adapter:
         ticks = min(min(count, MOST_TAUGHT) // envs, written, size)
         ticks -= ticks % heir.agent.block
         # Stages need each episode from its beginning.
-        rows = latest(ring, written, ticks and ticks + int(ring.position.max()))
+        rows = latest(ring, written, ticks and ticks + int(np.asarray(ring.position).max()))
         rows = restaged(rows, self.checkpoints.interface, heir.interface)
         return Transition._make(field[len(field) - ticks :] for field in rows)
 
