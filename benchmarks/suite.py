@@ -10,6 +10,7 @@ to pass plain SAC's published return. OUT/NAME/curves.png shows the large tasks.
 
 import argparse
 import csv
+import inspect
 import json
 import os
 import subprocess
@@ -21,10 +22,13 @@ from typing import NamedTuple
 
 import matplotlib
 import numpy as np
+import posed_tasks
 import small_tasks
 from scipy import stats
 
 from trimtab.core.cores import allocated_cores
+from trimtab.core.randomness import Stream
+from trimtab.monitor.evaluation import episode_seeds
 from trimtab.report.drawing import STYLE, along, panels
 
 
@@ -35,32 +39,43 @@ class Task(NamedTuple):
     steps: int = 300_000
     flags: tuple[str, ...] = ()
     plain_sac: float | None = None
+    figure: str = "mean"
+    """What `eval` reports that is scored."""
 
 
 def gym(name: str, best: float, plain_sac: float) -> dict[str, Task]:
     return {name: Task(f"{name}-v5", best, plain_sac=plain_sac)}
 
 
-def control_suite(name: str, best: float, plain_sac: float) -> dict[str, Task]:
+def control_suite(name: str, best: float, plain_sac: float | None = None) -> dict[str, Task]:
     flags = "--action-repeat", "2"
     return {name: Task(f"dm_control/{name}", best, flags=flags, plain_sac=plain_sac)}
 
 
-def small(kind: type[small_tasks.Small]) -> dict[str, Task]:
-    """Scored from random actions to the task's own controller."""
+def by_success(env: str, steps: int, *flags: str) -> Task:
+    return Task(env, 1, steps=steps, flags=flags, figure="success_rate")
+
+
+def small(kind: type[small_tasks.Small], steps: int = 20_000) -> dict[str, Task]:
+    """Scored from random actions to the task's own controller, on the episodes of `eval`."""
+    env = kind()
+    env.action_space.seed(0)
+
+    def at_random(_):
+        masks = [env.action_masks().astype(np.int8)] if hasattr(env, "action_masks") else []
+        return env.action_space.sample(*masks)
 
     def mean_return(controller) -> float:
-        env, total = kind(), 0.0
-        for seed in range(200):
+        total, seeds = 0.0, episode_seeds(0, Stream.TEST_EPISODES, 20)
+        for seed in seeds:
             observation, ends = env.reset(seed=seed)[0], ()
             while not any(ends):
                 observation, reward, *ends, _ = env.step(controller(observation))
                 total += reward
-        return total / 200
+        return total / len(seeds)
 
-    rng = np.random.default_rng(0)
-    best, floor = map(mean_return, (kind.best, lambda _: rng.uniform(-1, 1, kind.actions)))
-    return {kind.__name__: Task(f"{small_tasks.__file__}:{kind.__name__}", best, floor, 20_000)}
+    name = f"{inspect.getfile(kind)}:{kind.__name__}"
+    return {kind.__name__: Task(name, mean_return(env.best), mean_return(at_random), steps)}
 
 
 # At 300,000 decisions: SimbaV2's return at one update a step (Lee et al. 2025), and plain SAC's.
@@ -81,13 +96,42 @@ SMALL = {
     "Pendulum": Task("Pendulum-v1", -140, -1_230, 10_000),
     "LunarLander": Task("LunarLanderContinuous-v3", 280, -220, 100_000),
     "BipedalWalker": Task("BipedalWalker-v3", 300, -100, 200_000),
-    "FetchReach": Task("FetchReach-v4", -2, -49, 20_000, ("--hindsight.kind", "future")),
     **small(small_tasks.Noisy),
     **small(small_tasks.RandomEnds),
     **small(small_tasks.Distractors),
     **small(small_tasks.Setpoint),
 }
-TASKS, GROUPS = LARGE | SMALL, {"large": LARGE, "small": SMALL}
+POSED = {k: task for kind in posed_tasks.TASKS for k, task in small(kind, 30_000).items()}
+# From standing still to what counts as solved.
+STALLING = {
+    "Swimmer": Task("Swimmer-v5", 360),
+    "Hardcore": Task("BipedalWalkerHardcore-v3", 300, steps=3_000_000),
+}
+GOALS = {
+    "FetchReach": by_success("FetchReach-v4", 10_000),
+    "PointMaze": by_success("PointMaze_UMaze-v3", 30_000),
+    "FetchPush": by_success("FetchPush-v4", 300_000),
+    "FetchPickAndPlace": by_success("FetchPickAndPlace-v4", 500_000),
+}
+BODIES = {
+    **control_suite("dog-trot", 679),
+    **control_suite("humanoid-run", 135),
+    **control_suite("humanoid-stand", 346),
+}
+ARMS = {
+    name: by_success(f"MetaWorld/{name}-v3", 300_000, "--action-repeat", "2")
+    for name in ("PickPlace", "Assembly", "LeverPull", "StickPull")
+}
+# From random actions to the returns of 0.2.0 in twice the steps.
+FRAMES = "--pixels.render alone --pixels.crop 110 110 280 280 --pixels.size 32 --pixels.grey"
+OTHER = {
+    "frames": Task("Pendulum-v1", -143, -1_230, 10_000, tuple(FRAMES.split())),
+    "spread": Task("mpe/simple_spread-v4", -10.2, -26, 200_000),
+    "speaker-listener": Task("mpe/simple_speaker_listener-v4", -8.2, -40, 50_000),
+}
+GROUPS = {"large": LARGE, "small": SMALL, "posed": POSED, "stalling": STALLING, "goals": GOALS}
+GROUPS |= {"bodies": BODIES, "arms": ARMS, "other": OTHER}
+TASKS = {name: task for group in GROUPS.values() for name, task in group.items()}
 
 
 def trimtab(*words: object) -> dict:
@@ -107,7 +151,7 @@ def measure(folder: Path, task: Task, seed: int, steps: int | None, words: list[
     flags = *task.flags, "--seed", seed, "--steps", steps, "--out", folder
     try:
         record = trimtab("train", words[0], task.env, *flags, *words[1:])
-        last, best = (trimtab("eval", folder, *which)["mean"] for which in ([], ["--best"]))
+        last, best = (trimtab("eval", folder, *which)[task.figure] for which in ([], ["--best"]))
     except RuntimeError as error:
         print(f"{folder} failed: {error}", file=sys.stderr)
         return

@@ -16,7 +16,7 @@ from trimtab.core.fields import Settings
 from trimtab.core.protocols import Tuned
 from trimtab.core.types import Job
 from trimtab.envs.simulators.base import Description
-from trimtab.learners.presets import OFFLINE, for_every_learner, for_pictures
+from trimtab.learners.presets import FOR_HINDSIGHT, OFFLINE, for_every_learner, for_pictures
 from trimtab.store.upgrades import earlier_defaults
 
 EXAMPLE_JOB = "the preset's own budget, on a Python simulator of 17 observations and 1,000 steps"
@@ -84,11 +84,19 @@ def _preset(asked: Config, job: Job) -> dict[str, Any]:
     if name not in presets:
         raise UsageError(f"preset should be {' or '.join(presets)}, got {name!r}.")
     preset = presets[name]
-    if isinstance(preset, Tuned) and not job.is_plain and asked.defaults < 3:
+    if isinstance(preset, Tuned) and asked.defaults < 3 and not job.is_plain:
         preset = preset.base
+    elif isinstance(preset, Tuned) and asked.given.get("hindsight.kind", "none") != "none":
+        preset = _over(asked, preset, _known(asked, FOR_HINDSIGHT))
     earlier = earlier_defaults(asked.defaults, asked.schema.learner, name, job, asked.given)
     offline = _known(asked, OFFLINE if asked.given.get("offline") else {})
     return {**for_every_learner(name), **preset, **earlier, **offline}
+
+
+def _over(asked: Config, lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Join two layers. A shorthand in the upper one beats the full names in the lower one."""
+    beaten = {full for name in upper for full in asked.schema.shorthands.get(name, ())}
+    return {name: value for name, value in lower.items() if name not in beaten} | dict(upper)
 
 
 def _implied(asked: Config, config: Config, job: Job) -> dict[str, Any]:

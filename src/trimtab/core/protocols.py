@@ -31,7 +31,7 @@ Presets = Mapping[str, Mapping[str, Any]]
 
 
 class Tuned(dict[str, Any]):
-    """A preset with changes that were tuned on plain jobs. Any other job gets its `base`."""
+    """A preset with tuned changes. Sweeps before format 3 gave those only to plain jobs."""
 
     def __init__(self, base: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
         super().__init__({**base, **changes})

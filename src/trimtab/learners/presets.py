@@ -68,8 +68,11 @@ def _warmup(job: Job) -> int:
     return min(1_000 if job.has_choices else 5_000, job.steps // 20)
 
 
-def _is_small(job: Job) -> bool:
-    return job.observations <= 8 and job.actions <= 4
+def _widths(job: Job, most: int) -> tuple[int, int]:
+    """Widen the layers with the critic's inputs, and with a budget that is enough to fill them."""
+    inputs = job.observations + job.actions
+    doublings = (inputs > 12) + (inputs > 48) + (job.steps >= 1_000_000)
+    return (min(64 * 2**doublings, most),) * 2
 
 
 def _pessimism(job: Job) -> str:
@@ -77,7 +80,7 @@ def _pessimism(job: Job) -> str:
 
     Pessimism keeps a body from falling, but it also keeps a lander from trying to land.
     """
-    return "never" if _is_small(job) or job.actions <= 2 else "terminations"
+    return "never" if job.actions <= 2 else "terminations"
 
 
 # For TD3 and SAC.
@@ -92,7 +95,8 @@ OFF_POLICY_TUNED: dict[str, Any] = {
     "n_step": lambda job: 2 if job.has_choices else 1,
     "eval_episodes": 4,
     "eval_every": _eval_every,
-    "hidden": lambda job: (64, 64) if _is_small(job) else (128, 128),
+    "actor.hidden": lambda job: _widths(job, 128),
+    "critic.hidden": lambda job: _widths(job, 256),
     "layer_norm": True,
     "critic.atoms": 63,
     "critic.pessimism": _pessimism,

@@ -66,7 +66,7 @@ class SAC(Imitating):
                 **OFF_POLICY_TUNED,
                 "learning_rate": 1.6e-3,
                 "rate_schedule": "cosine",
-                "final_rate": 0.3,
+                "final_rate": 0.1,
                 "policy_delay": 2,
                 "temperature": 0.05,
                 "temperature_rate": 2e-3,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -31,11 +31,6 @@ class Hindsight:
         least=0,
         most=1,
     )
-
-    @staticmethod
-    def implied(settings: Settings) -> dict[str, Any]:
-        """Leave out `overlap`, as updates call the user's code."""
-        return {} if settings["hindsight.kind"] == "none" else {"overlap": False}
 
     @staticmethod
     def refusals(settings: Settings) -> Iterator[str]:

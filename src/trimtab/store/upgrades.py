@@ -15,6 +15,20 @@ from trimtab.policy.stored import read_interface
 
 Arrays = dict[str, np.ndarray]
 
+
+def _was_small(job: Job) -> bool:
+    return job.observations <= 8 and job.actions <= 4
+
+
+_FAST_2: dict[str, Any] = {
+    **dict.fromkeys(
+        ("actor.hidden", "critic.hidden"), lambda job: (64, 64) if _was_small(job) else (128, 128)
+    ),
+    "critic.pessimism": lambda job: (
+        "never" if _was_small(job) or job.actions <= 2 else "terminations"
+    ),
+}
+_SAC_FAST_2: dict[str, Any] = {**_FAST_2, "final_rate": 0.3, "final_entropy": None}
 _FAST_1: dict[str, Any] = {
     "actor.hidden": (64, 64),
     "critic.hidden": (96, 96),
@@ -65,9 +79,14 @@ def earlier_defaults(
     A run itself needs none of this, as its config holds every setting. A setting that is missing
     there takes its field's default, so that must be what the code did before the setting existed.
     """
-    if version >= 2:
-        return {}
-    earlier: dict[str, Any] = {"standardize_rewards": False, "workers": 0}
+    earlier: dict[str, Any] = {}
+    if version >= 3:
+        return earlier
+    if preset == "fast" and job.is_plain and learner.presets in (SAC.presets, TD3.presets):
+        earlier |= _SAC_FAST_2 if learner.presets is SAC.presets else _FAST_2
+    if version == 2:
+        return earlier
+    earlier |= {"standardize_rewards": False, "workers": 0}
     if preset == "large" and not learner.on_policy:
         earlier["critic.value_range"] = (-250.0, 250.0)
     if preset == "fast" and learner.presets is SAC.presets and job.is_plain:
