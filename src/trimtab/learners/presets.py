@@ -106,6 +106,21 @@ OFF_POLICY_TUNED: dict[str, Any] = {
     "bfloat16_kernels": True,
 }
 
+# Rewards of 0 or 1 for reaching a goal tell little, so each row is learned from more.
+FOR_HINDSIGHT: dict[str, Any] = {
+    "discount": lambda job: round(min(max(1 - 2 / (job.time_limit or 200), 0.95), 0.99), 3),
+    "hidden": lambda job: (*_widths(job, 128), _widths(job, 128)[0]),
+    "batch_size": 256,
+    "learning_rate": 1e-3,
+    "tau": 0.03,
+    "n_step": 3,
+    "hindsight.moving": 0.5,
+    "replay.recency": 0.0,
+    "noise.hold": 1,  # Held noise takes a gripper away from its block.
+    "target_entropy": 0.0,
+    "overlap": False,  # Updates call the user's code.
+}
+
 OFFLINE: dict[str, Any] = {
     **{"envs": 1, "block": 1, "updates_per_step": 1.0, "warmup": 0, "overlap": False},
     "steps": 20_000,
