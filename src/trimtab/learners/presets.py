@@ -8,6 +8,8 @@ from typing import Any
 
 from trimtab.core.types import Job
 
+FEW_ACTIONS = 4
+
 OFF_POLICY_PAPER: dict[str, Any] = {"steps": 1_000_000, "eval_every": 5_000}
 
 OFF_POLICY_FAST: dict[str, Any] = {
@@ -60,7 +62,7 @@ def _hold(job: Job) -> int:
 
     Held noise topples a body of many joints, and a held choice keeps a lander from touching down.
     """
-    return 1 if job.actions > 4 or job.has_choices else 8
+    return 1 if job.actions > FEW_ACTIONS or job.has_choices else 8
 
 
 def _warmup(job: Job) -> int:
@@ -91,8 +93,8 @@ OFF_POLICY_TUNED: dict[str, Any] = {
     "updates_per_step": lambda job: 1.0 if job.envs == 1 else 0.5,
     "block": lambda job: max(1, 32 // job.envs),
     "warmup": _warmup,
-    # One choice changes little, so values spread slowly. Three steps were too noisy for some tasks.
-    "n_step": lambda job: 2 if job.has_choices else 1,
+    # Values spread sooner over two steps, but the second adds the noise of all its actions.
+    "n_step": lambda job: 2 if job.has_choices or job.actions <= FEW_ACTIONS else 1,
     "eval_episodes": 4,
     "eval_every": _eval_every,
     "actor.hidden": lambda job: _widths(job, 128),
@@ -124,6 +126,7 @@ FOR_HINDSIGHT: dict[str, Any] = {
 OFFLINE: dict[str, Any] = {
     **{"envs": 1, "block": 1, "updates_per_step": 1.0, "warmup": 0, "overlap": False},
     "steps": 20_000,
+    "n_step": 1,
     "eval_every": lambda job: max(2_000, job.steps // 5),
     "imitation": 0.72,  # With less, a policy often fails where the logs never did.
     "priority.kind": "none",

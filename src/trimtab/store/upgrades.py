@@ -9,6 +9,7 @@ import numpy as np
 from trimtab.agent.observation_statistics import ObservationStatistics
 from trimtab.core.protocols import Learner
 from trimtab.core.types import Job
+from trimtab.learners.maddpg import MADDPG, MATD3
 from trimtab.learners.sac import SAC
 from trimtab.learners.td3 import TD3
 from trimtab.policy.stored import read_interface
@@ -21,6 +22,7 @@ def _was_small(job: Job) -> bool:
 
 
 _FAST_2: dict[str, Any] = {
+    "n_step": lambda job: 2 if job.has_choices else 1,
     **dict.fromkeys(
         ("actor.hidden", "critic.hidden"), lambda job: (64, 64) if _was_small(job) else (128, 128)
     ),
@@ -29,6 +31,15 @@ _FAST_2: dict[str, Any] = {
     ),
 }
 _SAC_FAST_2: dict[str, Any] = {**_FAST_2, "final_rate": 0.3, "final_entropy": None}
+_MADDPG_FAST_2: dict[str, Any] = {
+    "learning_rate": 1e-3,
+    "rate_schedule": "constant",
+    "final_rate": 0.0,
+    "tau": 0.01,
+    "updates_per_step": 0.1,
+    "block": lambda job: max(100 // job.envs, 1),
+    "replay.recency": 0.0,
+}
 _FAST_1: dict[str, Any] = {
     "actor.hidden": (64, 64),
     "critic.hidden": (96, 96),
@@ -84,6 +95,8 @@ def earlier_defaults(
         return earlier
     if preset == "fast" and job.is_plain and learner.presets in (SAC.presets, TD3.presets):
         earlier |= _SAC_FAST_2 if learner.presets is SAC.presets else _FAST_2
+    if preset == "fast" and learner.presets in (MADDPG.presets, MATD3.presets):
+        earlier |= _MADDPG_FAST_2
     if version == 2:
         return earlier
     earlier |= {"standardize_rewards": False, "workers": 0}
