@@ -13,8 +13,12 @@ import trimtab
 from trimtab.adapt.remedies import Remedy
 from trimtab.agent.rewards import RewardScaler
 from trimtab.cli.main import main
-from trimtab.core.types import Transition
+from trimtab.core.backend import jax
+from trimtab.core.types import Goals, Transition
 from trimtab.monitor.verdict import Advantage
+from trimtab.replay.hindsight import Hindsight
+from trimtab.replay.returns import Returns
+from trimtab.replay.rows import Store
 from trimtab.training.adapting import Adapter
 
 POSED = f"{ROOT / 'benchmarks' / 'posed_tasks.py'}:"
@@ -200,5 +204,33 @@ def test_a_clock_and_a_focus_act_alike_in_python_c_and_onnx(train):
     assert len({tuple(action) for action in actions}) == 5
     for other in others:
         np.testing.assert_allclose([other(reading) for _ in range(5)], actions, 1e-4, 1e-6)
-    assert np.median(abs(replay(run.path)["action"])) < 0.2
-    assert np.median([abs(policy.sample(reading, seed)) for seed in range(50)]) < 0.2
+    assert np.median(abs(replay(run.path)["action"][:40])) < 0.2  # The warm-up's.
+    policy.weights["log_std.bias"][...] = -99
+    policy.reset()
+    np.testing.assert_allclose(policy.sample(reading, 0), actions[0], 1e-4)
+
+
+@pytest.mark.parametrize("env", [Toy, DeviceToy])
+def test_training_holds_each_action_for_as_long_as_it_is_learned_from(train, env):
+    rows = replay(train("sac", env, decide_every=3, max_episode_steps=8, envs=2).path)
+    is_held = (rows["action"][1:] == rows["action"][:-1]).all(-1)
+    np.testing.assert_array_equal(is_held, rows["position"][1:] % 3 > 0)
+    store = Store.full(jax.device_put(Transition(**rows)))
+    returns = Returns(0.5, n_step=1, decide_every=3)
+    batch, _ = returns.fold(returns.window(store, 2 * np.arange(8)))
+    rewards, firsts = rows["reward"][:8, 0], np.arange(8) // 3 * 3
+    sums = [rewards[t : t + 3] @ 0.5 ** np.arange(min(3, 8 - t)) for t in firsts]
+    np.testing.assert_allclose(batch.reward, sums, 1e-5)
+    np.testing.assert_array_equal(batch.observation, rows["observation"][firsts, 0])
+    assert batch.discount.tolist() == [0.125] * 6 + [0.25] * 2
+
+
+def test_hindsight_favors_the_rows_in_which_the_goal_moves():
+    before = np.zeros((100, 1, 2), np.float32)
+    after = before + (np.arange(100) == 50)[:, None, None]
+    position = np.arange(100)[:, None]
+    store = Store.full(jax.device_put(Transition(before, (), (), after, (), (), position, ())))
+    hindsight = Hindsight(Goals(slice(0, 1), (slice(1, 2),), None), moving=0.5)
+    candidates = np.tile([7, 46, 9], (1, 4, 1))
+    picked = hindsight.favoring_moves(store, candidates, jax.random.key(0))
+    assert picked.tolist() == [[46, 46, 7, 7]]

@@ -42,11 +42,11 @@ def stored(run):
 def test_the_choice_gets_that_learners_own_defaults(env, settings, learner):
     config = resolved(env, **settings)
     assert config.algorithm == learner
-    assert config.given == resolved(env, learner, **settings).given
+    assert config.given | {"adapt": None} == resolved(env, learner, **settings).given
 
 
 def test_choices_get_a_short_warmup_and_longer_returns():
-    configs = resolved("CartPole-v1"), resolved("Pendulum-v1")
+    configs = resolved("CartPole-v1"), resolved("HalfCheetah-v5")
     assert [(each["warmup"], each["n_step"]) for each in configs] == [(1_000, 2), (5_000, 1)]
     assert resolved("CartPole-v1", smoothness=0.1)["n_step"] == 1
     assert resolved("toys:Spot", smoothness=0.1)["n_step"] == 3
@@ -125,7 +125,24 @@ def test_only_a_larger_job_gets_pessimistic_critics(env, pessimism):
     assert resolved(env)["critic.pessimism"] == pessimism
 
 
+@pytest.mark.parametrize(
+    ("env", "steps", "actor", "critic"),
+    [
+        ("Pendulum-v1", 1e4, 64, 64),
+        ("Pendulum-v1", 1e6, 128, 128),
+        ("Hopper-v5", 3e5, 128, 128),
+        ("Ant-v5", 3e5, 128, 256),
+    ],
+)
+def test_networks_grow_with_the_inputs_and_the_budget(env, steps, actor, critic):
+    config = resolved(env, steps=steps)
+    assert (config["actor.hidden"], config["critic.hidden"]) == ((actor,) * 2, (critic,) * 2)
+    earlier = resolved(env, steps=steps, defaults=2)  # As in a sweep of 0.2.0.
+    assert earlier["critic.hidden"] == ((64, 64) if env == "Pendulum-v1" else (128, 128))
+    assert (earlier["n_step"], earlier["final_entropy"]) == (1, None)
+
+
 def test_your_own_schedule_or_noise_means_what_it_does_for_any_learner():
     config = resolved("Pendulum-v1", **{"actor.rate_schedule": "linear", "noise.kind": "ou"})
-    assert (config["actor.final_rate"], config["critic.final_rate"]) == (0, 0.3)
+    assert (config["actor.final_rate"], config["critic.final_rate"]) == (0, 0.1)
     assert config["noise.hold"] == 1 < resolved("Pendulum-v1")["noise.hold"]

@@ -61,7 +61,7 @@ class Controller:
     gain: float
     bias: float
     reach: float
-    ranges = None
+    chain = None
 
     def act_in(self, interface, level):
         return np.clip(self.bias - self.gain * level, -self.reach, self.reach)

@@ -125,7 +125,8 @@ def test_the_spread_is_found_around_the_better_constant_action(low, high, best, 
             actions = bounds.decode(actor.act_in(None, range(500)))
             self.mean = np.exp(-((actions - best) ** 2)).mean()
 
-    assert harmless_spread(bounds, Played, at_random=0.01) == found
+    assert harmless_spread(bounds, Played, at_random=0.01, earned=0.02) == found
+    assert harmless_spread(bounds, Played, at_random=0.01, earned=1.5) is None
 
 
 @pytest.mark.parametrize("centers", [(0.0, -1.0), (0.5, 1.0)])

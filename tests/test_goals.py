@@ -10,7 +10,7 @@ from toys import DeviceReach, Reach
 import trimtab
 from trimtab.envs.goals import GoalTask
 from trimtab.envs.source import Source
-from trimtab.training import runner
+from trimtab.training.loop_builder import LoopBuilder
 
 FUTURE = {"kind": "future"}
 
@@ -100,8 +100,8 @@ def test_rows_keep_the_info_that_the_reward_reads(train):
 
 @pytest.mark.parametrize("env", [Reach, DeviceReach])
 def test_no_part_of_replay_is_copied_by_an_update(train, monkeypatch, env):
-    build, loops = runner._build_loop, []
-    monkeypatch.setattr(runner, "_build_loop", lambda *a: loops.append(build(*a)) or loops[-1])
+    build, loops = LoopBuilder.loop, []
+    monkeypatch.setattr(LoopBuilder, "loop", lambda *a: loops.append(build(*a)) or loops[-1])
     train(
         env=env, hindsight=FUTURE, priority={"kind": "per"}, n_step=3, elite={"episodes": 2},
         max_episode_steps=10, steps=1e6, eval_every=1, callback=lambda event: event.stop(),

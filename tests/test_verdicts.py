@@ -24,7 +24,7 @@ from trimtab.monitor.verdict import Advantage, Verdict, confirm
 
 
 class Fixed:
-    ranges = None
+    chain = None
 
     def __init__(self, action):
         self.action = action

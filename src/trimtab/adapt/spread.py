@@ -10,15 +10,16 @@ from trimtab.spaces.actions import Bounds
 
 SHARES = (0.1, 0.03, 0.01, 0.003, 0.001)
 """The sizes of random actions that are tried, as shares of the bounds."""
+USUAL_BOUND = 3
 
 
 def harmless_spread(
-    bounds: Bounds, play: Callable[[Actor], Evaluation | None], at_random: float
+    bounds: Bounds, play: Callable[[Actor], Evaluation | None], at_random: float, earned: float
 ) -> tuple[str, float] | None:
     """Return a center, and the largest share of the bounds that can be explored around it.
 
-    `play` plays the same episodes each time, and `at_random` is the return of random actions.
-    The result is None if a tenth of the bounds does little harm, or if no constant action is good.
+    `play` plays the same episodes each time. The result is None if a tenth of the bounds does
+    little harm, or if no constant action beats the returns `at_random` and `earned` in training.
     """
 
     def return_near(center: str, share: float) -> float:
@@ -29,8 +30,10 @@ def harmless_spread(
     centers = ["zero", "middle"][: 1 + bounds.center("zero").any()]
     still = {center: return_near(center, 0) for center in centers}
     center = max(still, key=still.__getitem__)
-    tolerance = min(still[center] - at_random, abs(still[center])) / 2
-    for share in SHARES if tolerance > 0 else ():
+    tolerance = (still[center] - at_random) / 2
+    if bounds.arrays[3].min() > USUAL_BOUND:  # Under a squared cost, half the loss is still huge.
+        tolerance = min(tolerance, abs(still[center]) / 2)
+    for share in SHARES if tolerance > 0 and still[center] > earned else ():
         if return_near(center, share) >= still[center] - tolerance:
             return None if share == SHARES[0] else (center, share)
     return None

@@ -56,6 +56,7 @@ def with_freedom(asked: Config, job: Job, simulators: Simulators) -> Config:
         given = {name for name in names if usual[name] != config[name]}
     given |= {"memory", "clock"} if interface.stack > 1 else set()
     given |= {"n_step"} if config["smoothness"] else set()  # It would charge for later noise.
+    given |= {"noise.hold"} if config.set_by["noise.hold"] is SetBy.IMPLIED else set()
     by = asked.set_by.get("adapt", SetBy.IMPLIED)
     return config.changed(by, adapt=tuple(name for name in names if name not in given) or None)
 

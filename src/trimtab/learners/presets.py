@@ -82,7 +82,7 @@ def _pessimism(job: Job) -> str:
 
     Pessimism keeps a body from falling, but it also keeps a lander from trying to land.
     """
-    return "never" if job.actions <= 2 else "terminations"
+    return "never" if job.actions <= (FEW_ACTIONS if job.has_choices else 2) else "terminations"
 
 
 # For TD3 and SAC.

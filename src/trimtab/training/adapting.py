@@ -113,12 +113,12 @@ class Adapter:
         evidence = Evidence(latest(ring, ticks, MOST_MEASURED // envs + 1))
         remedies = Remedies(self._config, evidence, progress)
         if not run_state.is_examined:
-            yield from remedies.from_the_task(lambda: self._spread(progress.first.total))
+            yield from remedies.from_the_task(lambda: self._spread(progress))
         # A first review has seen too little of learning to call it a stall.
         if is_stuck and run_state.reviewed_at:
             yield from remedies.for_a_stall()
 
-    def _spread(self, at_random: float) -> tuple[str, float] | None:
+    def _spread(self, progress: Progress) -> tuple[str, float] | None:
         bounds, seeds = self.checkpoints.interface.bounds, self._seeds(PROBES)
         if "focus.scale" not in self._config["adapt"] or self._config["focus.scale"]:
             return None
@@ -128,7 +128,8 @@ class Adapter:
                 return self.arena.play(seeds, 0.05, actor)
             return None
 
-        return harmless_spread(bounds, play, at_random) if isinstance(bounds, Bounds) else None
+        returns = progress.first.total, progress.latest.total
+        return harmless_spread(bounds, play, *returns) if isinstance(bounds, Bounds) else None
 
     def _begin(self, remedy: Remedy) -> None:
         session, run_state = self.session, self.run_state
