@@ -212,7 +212,9 @@ def test_a_clock_and_a_focus_act_alike_in_python_c_and_onnx(train):
 
 @pytest.mark.parametrize("env", [Toy, DeviceToy])
 def test_training_holds_each_action_for_as_long_as_it_is_learned_from(train, env):
-    rows = replay(train("sac", env, decide_every=3, max_episode_steps=8, envs=2).path)
+    rows = replay(
+        train("sac", env, decide_every=3, max_episode_steps=8, envs=2, noise={"hold": 1}).path
+    )
     is_held = (rows["action"][1:] == rows["action"][:-1]).all(-1)
     np.testing.assert_array_equal(is_held, rows["position"][1:] % 3 > 0)
     store = Store.full(jax.device_put(Transition(**rows)))

@@ -12,7 +12,7 @@ from trimtab.spaces.observations import figure
 
 DOING_WELL, DOING_BADLY = 0.6, 0.3
 """Levels of `Progress.attainment`."""
-CERTAIN, LIKELY = 0.9, 0.5
+CERTAIN, LIKELY = 0.9, 0.7
 """Shares of an unexplained variance that the clock or the past explains."""
 FINE_PACE = 0.025
 
