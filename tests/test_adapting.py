@@ -70,11 +70,11 @@ def test_a_run_that_does_well_is_left_alone():
 def trial(monkeypatch):
     """Call for a trial of memory at the first review, and decide it by this lead."""
 
-    def rig(lead):
+    def rig(lead, incumbent=0.0):
         remedy = Remedy("memory", "A test asks for it", {"memory": True, "block": 8})
         monkeypatch.setattr(Adapter, "_called_for", lambda self: called_for(self) and [remedy])
         advantage = Advantage(lead, lead, lead, "beats" if lead > 0 else "loses")
-        monkeypatch.setattr(Adapter, "_lead", lambda _: (advantage, [lead, 0.0]))
+        monkeypatch.setattr(Adapter, "_lead", lambda _: (advantage, [incumbent + lead, incumbent]))
 
     def called_for(adapter, real=Adapter._called_for):
         return [next(real(adapter), None)]
@@ -115,6 +115,20 @@ def test_a_run_resumes_exactly_before_during_and_after_a_trial(trial, env, lead,
     assert during.transitions()["reward"].size <= 2_016
     until(4_500)
     assert_same_agent(whole.path, until(6_400).path)
+
+
+@pytest.mark.parametrize(("lead", "outcome"), [(0.03, "kept"), (0.02, "dropped")])
+def test_a_memory_has_to_save_a_quarter_of_a_small_cost(trial, lead, outcome):
+    trial(lead, incumbent=-0.1)
+    run = trimtab.train("auto", Toy, max_episode_steps=30, **TINY)
+    assert outcomes(run) == [("memory", outcome)]
+    assert ("too small a gain" in log(run)) == (outcome == "dropped")
+
+
+def test_no_trial_starts_that_a_budget_of_episodes_would_cut_short(trial):
+    trial(1e9)
+    settings = TINY | {"steps": None, "warmup": 100, "episodes": 100, "max_episode_steps": 30}
+    assert outcomes(trimtab.train("auto", Toy, horizon=100_000, **settings)) == []
 
 
 def test_a_config_repeats_the_choices_and_a_callback_sees_plain_steps(trial):

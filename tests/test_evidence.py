@@ -75,6 +75,22 @@ def test_the_pace_is_that_of_the_fastest_number_in_any_units():
     assert Evidence(wider).pace == pytest.approx(change / rows.observation.std())
 
 
+def test_the_drift_sees_a_fine_step_through_a_sensors_noise():
+    def creeping(state, action, t):
+        return state + 0.01 * action[:, None], action
+
+    rows, rng = collected(creeping, length=100), np.random.default_rng(1)
+    noise = rng.normal(0, 0.1, (len(rows.reward) + 1, 2, 1))
+    noisy = rows._replace(observation=rows[0] + noise[:-1], next_observation=rows[3] + noise[1:])
+    assert Evidence(noisy).drift < 0.08 < Evidence(noisy).pace
+    assert Evidence(collected(plain)).drift > 0.3
+
+
+def test_a_dead_time_of_any_length_is_found():
+    rows = collected(plain, length=500)
+    assert Evidence(rows._replace(reward=np.roll(rows.action[..., 0], 7, 0))).hidden > 0.9
+
+
 def earning(rewards, length=200, terminated=False):
     """The progress of one environment with these rewards, whose first episode is the warm-up."""
     position = np.arange(len(rewards))[:, None] % length
@@ -126,7 +142,7 @@ def test_the_spread_is_found_around_the_better_constant_action(low, high, best, 
             self.mean = np.exp(-((actions - best) ** 2)).mean()
 
     assert harmless_spread(bounds, Played, at_random=0.01, earned=0.02) == found
-    assert harmless_spread(bounds, Played, at_random=0.01, earned=1.5) is None
+    assert harmless_spread(bounds, Played, at_random=1.5, earned=0.02) is None
 
 
 @pytest.mark.parametrize("centers", [(0.0, -1.0), (0.5, 1.0)])

@@ -53,9 +53,13 @@ class Progress:
         return self._third(2)
 
     @property
+    def has_few_episodes(self) -> bool:
+        return bool(np.count_nonzero(self.rows.position == 0) < FEWEST_EPISODES)
+
+    @property
     def has_stalled(self) -> bool:
         """Whether the last third of the rows gained little, beside what was or is to be gained."""
-        if np.count_nonzero(self.rows.position == 0) < FEWEST_EPISODES:
+        if self.has_few_episodes:
             return False
         total = self.latest.total
         room = (self._best_reward - self.latest.reward) * self.latest.length

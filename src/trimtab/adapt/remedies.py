@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 
 from trimtab.adapt.evidence import Evidence
 from trimtab.adapt.progress import EARLY, Progress
+from trimtab.adapt.spread import SHARES, are_wide
 from trimtab.config.request import Config
 from trimtab.replay.returns import LONGEST
+from trimtab.spaces.actions import Bounds
+from trimtab.spaces.interface import Actions
 from trimtab.spaces.observations import figure
 
 DOING_WELL, DOING_BADLY = 0.6, 0.3
 """Levels of `Progress.attainment`."""
 CERTAIN, LIKELY = 0.9, 0.7
 """Shares of an unexplained variance that the clock or the past explains."""
-FINE_PACE = 0.025
+FINE_PACE, FINE_DRIFT = 0.025, 0.08
 
 
 class Remedy(NamedTuple):
@@ -30,6 +33,7 @@ class Remedy(NamedTuple):
 @dataclass(frozen=True)
 class Remedies:
     config: Config
+    bounds: Actions
     evidence: Evidence
     progress: Progress
 
@@ -41,20 +45,31 @@ class Remedies:
         if self.evidence.pace < FINE_PACE and self._is_long:
             reason = "One step moves the observation very little"
             yield Remedy("pace", reason, self._slower, needs_trial=False, keeps_rows=False)
+        yield from self.for_few_episodes()
         if found := spread():
             center, share = found
             reason = f"Random actions beyond {share:.1%} of the bounds do far worse than none"
-            settings = {"focus.scale": round(share / 5, 4), "focus.on": center}
-            yield Remedy("focus", reason, settings, keeps_rows=False)
+            yield Remedy("focus", reason, _focus(center, share), keeps_rows=False)
         if self.evidence.hidden > CERTAIN:
             reason = "Earlier steps tell what the observation does not show"
             yield Remedy("memory", reason, self._memory)
+
+    def for_few_episodes(self) -> Iterator[Remedy]:
+        """Yield what may help where episodes are so long that no stall could be seen."""
+        if self._is_long and self.evidence.drift < FINE_DRIFT:
+            reason = "But for noise, one step moves the observation very little"
+            yield Remedy("pace", reason, self._slower, keeps_rows=False)
 
     def for_a_stall(self) -> Iterator[Remedy]:
         """Yield what may help a run that has stopped improving, the likeliest first."""
         if fine := self.progress.feared:
             reason = f"Returns have stalled, perhaps for fear of a fine of {figure(fine)}"
             yield Remedy("boldness", reason, {"terminal_floor": 0.0})
+        if isinstance(self.bounds, Bounds) and are_wide(self.bounds):
+            for center in "zero", "middle":
+                if (share := self.evidence.action_size(self.bounds.center(center))) < SHARES[0]:
+                    reason = "Returns have stalled, and the actions use little of their bounds"
+                    yield Remedy("finesse", reason, _focus(center, share), keeps_rows=False)
         if (attainment := self.progress.attainment) >= DOING_WELL:
             return
         if self._is_long and self.progress.is_greedy:
@@ -81,7 +96,7 @@ class Remedies:
     def _slower(self) -> dict[str, Any]:
         """Some sixty decisions in an episode, and a horizon as long as that."""
         held = min(max(self.progress.longest // 60, 4), 50, LONGEST // self.config["n_step"])
-        return {"decide_every": held, "discount": self._farther["discount"]}
+        return {"decide_every": held, "discount": self._farther["discount"], "n_step": 1}
 
     @property
     def _to_the_end(self) -> dict[str, Any]:
@@ -91,3 +106,7 @@ class Remedies:
     def _memory(self) -> dict[str, Any]:
         is_short = self.config["n_step"] * self.config["decide_every"] < 3
         return {"memory": True} | ({"n_step": 3} if is_short else {})
+
+
+def _focus(center: str, share: float) -> dict[str, Any]:
+    return {"focus.scale": round(max(share, SHARES[-1]) / 5, 4), "focus.on": center}

@@ -13,13 +13,19 @@ SHARES = (0.1, 0.03, 0.01, 0.003, 0.001)
 USUAL_BOUND = 3
 
 
+def are_wide(bounds: Bounds) -> bool:
+    """Tell whether the bounds look like an actuator's limits, and not like normalized ones."""
+    return bool(bounds.arrays[3].min() > USUAL_BOUND)
+
+
 def harmless_spread(
     bounds: Bounds, play: Callable[[Actor], Evaluation | None], at_random: float, earned: float
 ) -> tuple[str, float] | None:
     """Return a center, and the largest share of the bounds that can be explored around it.
 
     `play` plays the same episodes each time. The result is None if a tenth of the bounds does
-    little harm, or if no constant action beats the returns `at_random` and `earned` in training.
+    little harm, or if no constant action beats the return `at_random`. Within usual bounds, it
+    also has to beat what training has `earned`.
     """
 
     def return_near(center: str, share: float) -> float:
@@ -31,9 +37,11 @@ def harmless_spread(
     still = {center: return_near(center, 0) for center in centers}
     center = max(still, key=still.__getitem__)
     tolerance = (still[center] - at_random) / 2
-    if bounds.arrays[3].min() > USUAL_BOUND:  # Under a squared cost, half the loss is still huge.
+    if are_wide(bounds):  # Under a squared cost, half the loss is still huge.
         tolerance = min(tolerance, abs(still[center]) / 2)
-    for share in SHARES if tolerance > 0 and still[center] > earned else ():
+    elif earned >= still[center]:
+        return None
+    for share in SHARES if tolerance > 0 else ():
         if return_near(center, share) >= still[center] - tolerance:
             return None if share == SHARES[0] else (center, share)
     return None

@@ -23,6 +23,8 @@ class RewardScaler:
     terminal_floor: float | None = setting(
         None,
         "Learn as if a termination paid at least this, so that a fine does not stop all tries.",
+        least=-1e30,
+        most=1e30,
     )
     standardize_rewards: bool = setting(
         False, "Learn from rewards in units that follow the recent ones.", shapes_weights=True

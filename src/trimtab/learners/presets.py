@@ -94,7 +94,7 @@ OFF_POLICY_TUNED: dict[str, Any] = {
     "block": lambda job: max(1, 32 // job.envs),
     "warmup": _warmup,
     # Values spread sooner over two steps, but the second adds the noise of all its actions.
-    "n_step": lambda job: 2 if job.has_choices or job.actions <= FEW_ACTIONS else 1,
+    "n_step": lambda job: 2 if job.has_choices or job.actions <= 2 else 1,
     "eval_episodes": 4,
     "eval_every": _eval_every,
     "actor.hidden": lambda job: _widths(job, 128),

@@ -36,9 +36,13 @@ class Returns:
     )
 
     @staticmethod
+    def implied(settings: Settings) -> dict[str, int]:
+        return {"n_step": 1} if settings["decide_every"] > 1 else {}
+
+    @staticmethod
     def refusals(settings: Settings) -> Iterator[str]:
-        if settings["n_step"] * settings["decide_every"] > LONGEST:
-            yield f"n_step times decide_every is limited to {LONGEST}."
+        if (n := settings["n_step"]) * (held := settings["decide_every"]) > LONGEST:
+            yield f"n_step ({n}) times decide_every ({held}) is limited to {LONGEST}."
         has_episodes = settings["demonstrations.load"] or settings["hindsight.kind"] != "none"
         if settings["decide_every"] > 1 and (has_episodes or settings.job.picture_side):
             yield "decide_every does not apply with pictures, hindsight or demonstrations."

@@ -3,6 +3,7 @@
 Reviews go by the horizon and by the training rows, so neither a stop nor `eval_every` changes them.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -37,6 +38,7 @@ MOST_TAUGHT, MOST_MEASURED = 50_000, 12_000
 PROBES, EPISODES, MOST_EPISODES = 4, 8, 32
 MARGIN, MARGIN_FOR_A_STATE = 0.05, 0.25
 """The share that a win has to add to what the run has gained. A state is a burden to the user."""
+_NO_WIN = {"beats": "too small a gain", "ends early": "only from ending early"}
 
 
 class Adapted(Protocol):
@@ -68,15 +70,16 @@ class Adapter:
         run_state, step = self.run_state, self.session.step
         if step < self.next_stop() or not self.arena.evaluator.is_free():
             return
-        end = max(self._horizon, self.arena.run.steps or 0) - self.arena.allowance.spent
         if trial := run_state.trial:
             self._judge(trial)
-        elif step + 2 * self._trial_steps <= end and (remedy := next(self._remedies(), None)):
+        elif self._has_room and (remedy := next(self._remedies(), None)):
             self._begin(remedy)
         else:
             run_state.reviewed_at, run_state.is_examined = step, True
 
     def closing_lines(self) -> Iterator[str]:
+        if trial := self.run_state.trial:
+            yield f"The trial of {shown(trial['settings'])} is judged if the run is continued."
         if chosen := in_force(self.run_state.choices):
             yield f"auto chose {shown(chosen)}."
         if chosen.keys() & {"memory", "clock"}:
@@ -108,15 +111,26 @@ class Adapter:
         progress = Progress(rows, Level(*run_state.first_level), longest)
         threshold = self.arena.evaluator.simulators.description.reward_threshold
         is_stuck = progress.has_stalled and (threshold is None or progress.latest.total < threshold)
-        if run_state.is_examined and not is_stuck:
+        if run_state.is_examined and not (is_stuck or progress.has_few_episodes):
             return
-        evidence = Evidence(latest(ring, ticks, MOST_MEASURED // envs + 1))
-        remedies = Remedies(self._config, evidence, progress)
+        remedies = Remedies(
+            self._config, self.checkpoints.interface.bounds, self._evidence(ring, ticks), progress
+        )
         if not run_state.is_examined:
             yield from remedies.from_the_task(lambda: self._spread(progress))
+        elif progress.has_few_episodes:
+            yield from remedies.for_few_episodes()
         # A first review has seen too little of learning to call it a stall.
         if is_stuck and run_state.reviewed_at:
             yield from remedies.for_a_stall()
+
+    def _evidence(self, ring: Transition, ticks: int) -> Evidence:
+        interface = self.checkpoints.interface
+        rows = latest(ring, ticks, MOST_MEASURED // ring.position.shape[1] + 1)
+        public = interface.layout.public
+        seen = {name: public(getattr(rows, name)) for name in ("observation", "next_observation")}
+        is_reading = np.arange(interface.frame_size) < interface.features.start
+        return Evidence(rows._replace(**seen), public(np.tile(is_reading, interface.stack)))
 
     def _spread(self, progress: Progress) -> tuple[str, float] | None:
         bounds, seeds = self.checkpoints.interface.bounds, self._seeds(PROBES)
@@ -156,10 +170,13 @@ class Adapter:
         session, run_state, checkpoints = self.session, self.run_state, self.checkpoints
         step, (lead, figures) = session.step, self._lead()
         assert run_state.first_level
-        gained = abs(figures[1] - Level(*run_state.first_level).total)
+        # Under a cost, the warm-up's return may be thousands of times any policy's.
+        gained = min(abs(figures[1] - Level(*run_state.first_level).total), abs(figures[1]))
         margin = gained * (MARGIN_FOR_A_STATE if "memory" in trial["settings"] else MARGIN)
         wins = lead.outcome == "beats" and (lead.mean or 0) > margin
         result = "The challenger earns {} against {}".format(*map(figure, figures))
+        if not wins and figures[0] > figures[1]:
+            result += f", which is {_NO_WIN.get(lead.outcome, 'not clearly more')}"
         result = result if lead.mean is not None else "The challenger could not be compared"
         verb = "keeps" if wins else "goes back to the policy without"
         session.say(f"step {step:,}: {result}. auto {verb} {shown(trial['settings'])}.")
@@ -215,7 +232,7 @@ class Adapter:
         assert isinstance(variant.agent, ActorLearner)
         counters.learned = counters.step
         with self.run_state.timing("learn"):
-            state = taught(variant.agent, state, counters, self._horizon, rows)
+            state = taught(variant.agent, state, counters, self._config["horizon"], rows)
         self.session.switch(Start(self._seed, state, counters, None))
         self.session.save()
 
@@ -236,7 +253,19 @@ class Adapter:
 
     @property
     def _horizon(self) -> int:
-        return self.arena.run.horizon or 0
+        """The steps that the run is expected to take."""
+        run, longest = self.arena.run, self.run_state.longest
+        by_episodes = run.episodes * (longest or 1) if run.episodes else math.inf
+        return int(min(run.horizon or 0, by_episodes))
+
+    @property
+    def _has_room(self) -> bool:
+        """Whether the budget has as many steps again as a trial takes."""
+        run, step, episodes = self.arena.run, self.session.step, self.run_state.episodes
+        end: float = max(self._horizon, run.steps or 0) - self.arena.allowance.spent
+        if run.episodes and episodes:
+            end = min(end, step * run.episodes / episodes)
+        return step + 2 * self._trial_steps <= end
 
     @property
     def _trial_steps(self) -> int:

@@ -281,7 +281,7 @@ class Session:
         scores = table[-window:, columns.index("score") if "score" in columns else RETURN]
         run_state.recent_returns = [*run_state.recent_returns, *scores.tolist()][-window:]
         run_state.latest_return = fmean(run_state.recent_returns)
-        if len(run_state.recent_returns) == window:
+        if len(run_state.recent_returns) == window and not run_state.trial:
             self._evaluations.consider(run_state.latest_return)
         self.check_endings()
         self.listener.on_episodes(self.step, table)
