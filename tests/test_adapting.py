@@ -70,7 +70,7 @@ def test_a_run_that_does_well_is_left_alone():
 def trial(monkeypatch):
     """Call for a trial of memory at the first review, and decide it by this lead."""
 
-    def rig(lead, incumbent=0.0):
+    def rig(lead, incumbent=-0.1):
         remedy = Remedy("memory", "A test asks for it", {"memory": True, "block": 8})
         monkeypatch.setattr(Adapter, "_called_for", lambda self: called_for(self) and [remedy])
         advantage = Advantage(lead, lead, lead, "beats" if lead > 0 else "loses")

@@ -87,10 +87,12 @@ class Remedies:
 
     @property
     def _farther(self) -> dict[str, Any]:
-        """A horizon as long as an episode, and the longer returns and noise that can span it."""
+        """A horizon as long as an episode, and the longer actions and returns that can span it."""
         discount = round(1 - 1 / min(max(self.progress.longest, 1_000), 5_000), 4)
-        n_step = max(min(self.progress.longest // 10, 25) // self.config["decide_every"], 1)
-        return {"discount": discount, "n_step": n_step, "noise.hold": 32, "block": 32}
+        held = max(self.config["decide_every"], 4)
+        n_step = max(min(self.progress.longest // 10, 25) // held, 1)
+        returns = {"discount": discount, "decide_every": held, "n_step": n_step}
+        return returns | {"noise.hold": 32, "block": 32}
 
     @property
     def _slower(self) -> dict[str, Any]:
