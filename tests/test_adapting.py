@@ -39,7 +39,7 @@ def log(run):
     [
         ("Puck", "memory", 80, True),
         ("Oven", "clock", -20, True),
-        ("Orchard", "horizon", 110, False),
+        ("Orchard", "pace", 110, False),
         ("Dosing", "focus", 25, False),
     ],
 )
