@@ -44,7 +44,8 @@ def log(run):
     ],
 )
 def test_a_task_is_learned_as_it_is_posed(task, remedy, least, has_state):
-    run = trimtab.train("auto", POSED + task, steps=12_000, out="run", quiet=True)
+    steps = 30_000 if task == "Orchard" else 12_000  # Its episodes are long.
+    run = trimtab.train("auto", POSED + task, steps=steps, out="run", quiet=True)
     assert outcomes(run)[0] == (remedy, "kept")
     assert run.evaluate().mean > least
     assert run.policy().interface.has_state == has_state == ("policy.reset()" in log(run))
