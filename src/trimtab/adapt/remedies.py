@@ -98,7 +98,8 @@ class Remedies:
     def _slower(self) -> dict[str, Any]:
         """Some sixty decisions in an episode, and a horizon as long as that."""
         held = min(max(self.progress.longest // 60, 4), 50, LONGEST // self.config["n_step"])
-        return {"decide_every": held, "discount": self._farther["discount"], "n_step": 1}
+        n_step = max(25 // held, 1)
+        return {"decide_every": held, "discount": self._farther["discount"], "n_step": n_step}
 
     @property
     def _to_the_end(self) -> dict[str, Any]:
