@@ -138,7 +138,7 @@ def test_a_power_of_two_changes_no_bit_and_logs_keep_the_units(train, algorithm,
     powers = (
         {"eval_return": 1} if algorithm == "ppo" else {"q": 1, "actor_loss": 1, "critic_loss": 2}
     )
-    has_atoms = algorithm in ("sac", "td3") and "hindsight" not in settings
+    has_atoms = algorithm in ("sac", "td3")
     for name, power in powers.items():  # A cross-entropy has no unit.
         if name in before and not (has_atoms and name == "critic_loss"):
             assert after[name] == pytest.approx(before[name] * 2.0 ** (50 * power), rel=1e-5)
