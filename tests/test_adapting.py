@@ -10,7 +10,8 @@ from test_auto import resolved
 from toys import DeviceToy, Reach, Toy
 
 import trimtab
-from trimtab.adapt.remedies import Remedy
+from trimtab.adapt.progress import Progress
+from trimtab.adapt.remedies import Remedies, Remedy
 from trimtab.agent.rewards import RewardScaler
 from trimtab.cli.main import main
 from trimtab.core.backend import jax
@@ -41,10 +42,11 @@ def log(run):
         ("Oven", "clock", -20, True),
         ("Orchard", "pace", 110, False),
         ("Dosing", "focus", 25, False),
+        ("Solar", "horizon", 40, False),
     ],
 )
 def test_a_task_is_learned_as_it_is_posed(task, remedy, least, has_state):
-    steps = 30_000 if task == "Orchard" else 12_000  # Its episodes are long.
+    steps = 30_000 if task in ("Orchard", "Solar") else 12_000  # Their episodes are long.
     run = trimtab.train("auto", POSED + task, steps=steps, out="run", quiet=True)
     assert outcomes(run)[0] == (remedy, "kept")
     assert run.evaluate().mean > least
@@ -53,8 +55,10 @@ def test_a_task_is_learned_as_it_is_posed(task, remedy, least, has_state):
     assert np.isfinite(run.evaluate(2, best=True).mean)
     assert abs(run.transitions()["action"]).max() <= 500
     assert main(["report", "run"]) == 0
+    assert "auto at step" in (run.path / "report.html").read_text("utf-8")
     later = trimtab.train("auto", POSED + task, steps=100, init_from="run", out="on", quiet=True)
     assert later.evaluate().mean > least
+    assert ("policy.reset()" in log(later)) == has_state
 
 
 @pytest.mark.slow
@@ -159,8 +163,9 @@ def test_an_instance_changes_agents_between_episodes_and_within_its_budget():
 
 
 def test_a_given_setting_is_never_open_to_change(trial):
-    assert {"discount", "memory"} <= set(resolved("toys:Toy")["adapt"])
-    assert "discount" not in resolved("toys:Toy", discount=0.99)["adapt"]
+    for name, value in {"discount": 0.99, "focus.on": "zero"}.items():
+        assert name in resolved("toys:Toy")["adapt"]
+        assert name not in resolved("toys:Toy", **{name: value})["adapt"]
     assert resolved("toys:Toy", "sac")["adapt"] is None
     assert resolved("toys:Toy", adapt="none")["adapt"] is None
     assert resolved("toys:Toy", defaults=2)["adapt"] is None
@@ -169,6 +174,15 @@ def test_a_given_setting_is_never_open_to_change(trial):
     trial(1e9)
     run = trimtab.train("auto", "toys:Toy", out="run", memory=False, max_episode_steps=30, **TINY)
     assert outcomes(run) == []
+
+
+@pytest.mark.parametrize(
+    ("given", "held", "summed"), [({}, 4, 6), ({"n_step": 50}, 2, 50), ({"decide_every": 1}, 1, 25)]
+)
+def test_a_longer_horizon_fits_around_what_was_given(given, held, summed):
+    config = resolved("toys:Toy", **given)
+    settings = Remedies(config, None, None, Progress(None, None, 1_000))._farther | given
+    assert (settings["decide_every"], settings["n_step"]) == (held, summed)
 
 
 def test_a_setting_that_is_edited_or_typed_beside_a_config_counts_as_given():

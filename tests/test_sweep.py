@@ -89,12 +89,8 @@ def test_a_search_lists_failures_and_survives_its_drivers_death():
     )
 
     def finished():
-        runs = (trimtab.Run(path.parent) for path in Path().glob("out/runs/*/*/run.json"))
-        return {
-            run.path: (run.path / "log.txt").read_text()
-            for run in runs
-            if run.record["status"] == "finished"
-        }
+        logs = {path: path.read_text() for path in Path().glob("out/runs/*/*/log.txt")}
+        return {path: text for path, text in logs.items() if "Finished at step" in text}
 
     driver = sweep()
     wait_until(lambda: len(finished()) >= 3)

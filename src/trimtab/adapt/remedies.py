@@ -18,6 +18,7 @@ DOING_WELL, DOING_BADLY = 0.6, 0.3
 CERTAIN, LIKELY = 0.9, 0.7
 """Shares of an unexplained variance that the clock or the past explains."""
 FINE_PACE, FINE_DRIFT = 0.025, 0.08
+_HELD_NOISE = {"noise.hold": 32, "block": 32}
 
 
 class Remedy(NamedTuple):
@@ -70,6 +71,10 @@ class Remedies:
                 if (share := self.evidence.action_size(self.bounds.center(center))) < SHARES[0]:
                     reason = "Returns have stalled, and the actions use little of their bounds"
                     yield Remedy("finesse", reason, _focus(center, share), keeps_rows=False)
+        # A fine at a deadline may show only once the policy has learned to save effort.
+        if self.evidence.timed > LIKELY:
+            reason = "Returns have stalled, and rewards depend on the step's number"
+            yield Remedy("clock", reason, {"clock": True, **self._to_the_end})
         if (attainment := self.progress.attainment) >= DOING_WELL:
             return
         if self._is_long and self.progress.is_greedy:
@@ -88,18 +93,28 @@ class Remedies:
     @property
     def _farther(self) -> dict[str, Any]:
         """A horizon as long as an episode, and the longer actions and returns that can span it."""
-        discount = round(1 - 1 / min(max(self.progress.longest, 1_000), 5_000), 4)
+        summed = min(self.progress.longest // 10, 25)
         held = max(self.config["decide_every"], 4)
-        n_step = max(min(self.progress.longest // 10, 25) // held, 1)
-        returns = {"discount": discount, "decide_every": held, "n_step": n_step}
-        return returns | {"noise.hold": 32, "block": 32}
+        return {"discount": self._discount, **self._held(held, summed)} | _HELD_NOISE
 
     @property
     def _slower(self) -> dict[str, Any]:
         """Some sixty decisions in an episode, and a horizon as long as that."""
-        held = min(max(self.progress.longest // 60, 4), 50, LONGEST // self.config["n_step"])
-        n_step = max(25 // held, 1)
-        return {"decide_every": held, "discount": self._farther["discount"], "n_step": n_step}
+        held = min(max(self.progress.longest // 60, 4), 50)
+        return self._held(held, 25) | {"discount": self._discount}
+
+    @property
+    def _discount(self) -> float:
+        return round(1 - 1 / min(max(self.progress.longest, 1_000), 5_000), 4)
+
+    def _held(self, steps: int, summed: int) -> dict[str, int]:
+        """Hold actions and sum rewards for about so many steps, around whichever was given."""
+        config = self.config
+        if "decide_every" not in config["adapt"]:
+            steps = config["decide_every"]
+        if "n_step" not in config["adapt"]:
+            steps = min(steps, LONGEST // config["n_step"])
+        return {"decide_every": steps, "n_step": max(summed // steps, 1)}
 
     @property
     def _to_the_end(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from trimtab.learners.presets import ONLINE_AFTER_OFFLINE
 from trimtab.policy.file import stored_interface
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint
-from trimtab.store.choices import in_force
+from trimtab.store.choices import chosen_in
 from trimtab.store.folder import CONFIG, RunFolder
 from trimtab.store.trees import fill, flatten
 
@@ -40,9 +40,9 @@ def with_networks_of(run: Path, config: Config) -> Config:
     config = as_learner(config, stored["algorithm"])
     if _short(stored["algorithm"]) != _short(config.algorithm):
         return config
-    theirs, entries = read_stored(config, stored) | _chosen(run), config.schema.entries
+    theirs, entries = read_stored(config, stored) | chosen_in(run), config.schema.entries
     names = [
-        name for name in (*_shaping(config, theirs), *_chosen(run)) if not entries[name].is_code
+        name for name in (*_shaping(config, theirs), *chosen_in(run)) if not entries[name].is_code
     ]
     config = config.under(SetBy.STORED, {name: theirs[name] for name in names})
     if theirs["smoothness"] and not config.build(Source).control_settings:
@@ -69,7 +69,7 @@ def require_same_networks(config: Config, run: Path, agent: AnyAgent, interface:
     stored = RunFolder(run).config()
     pairs = {"algorithm": (stored["algorithm"], config.algorithm)}
     if _short(stored["algorithm"]) == _short(config.algorithm):
-        theirs = read_stored(config, stored) | _chosen(run)
+        theirs = read_stored(config, stored) | chosen_in(run)
         pairs |= {name: (theirs[name], config[name]) for name in _shaping(config, theirs)}
     for name, (there, here) in pairs.items():
         if _short(there) != _short(here):
@@ -100,10 +100,6 @@ def with_weights_of(run: Path, state: AgentState, envs: int) -> AgentState:
         return state._replace(**fill(own, arrays, "agent/"))
     except UsageError as error:
         raise UsageError(f"init_from needs the same networks as {run}, but {error}.") from None
-
-
-def _chosen(run: Path) -> dict[str, Any]:
-    return in_force(RunFolder(run).record().get("choices", ()))
 
 
 def _shaping(config: Config, theirs: dict[str, Any]) -> list[str]:

@@ -24,6 +24,7 @@ Adaptable = Literal[
     "memory",
     "clock",
     "focus.scale",
+    "focus.on",
     "terminal_floor",
 ]
 

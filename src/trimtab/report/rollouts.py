@@ -17,7 +17,7 @@ from trimtab.envs.simulators.base import Simulators
 from trimtab.policy.loaded import AnyPolicy
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint
-from trimtab.store.choices import in_force
+from trimtab.store.choices import chosen_in
 from trimtab.store.datasets.recordings import Recording
 from trimtab.store.folder import RunFolder
 from trimtab.store.trees import fill
@@ -55,7 +55,7 @@ def roll_out(folder: Path, policy: AnyPolicy, trust: bool = False) -> Rollouts:
     with ExitStack() as stack:
         place = RunFolder(folder)
         opened = open_job(stored_config(folder, {}, trust), place, place.config(), True, stack)
-        config = opened.config.changed(**in_force(place.record().get("choices", ())))
+        config = opened.config.changed(**chosen_in(folder))
         interface = opened.probe.description.interface.staged_like(policy.interface)
         policy.interface.require_same_spaces(interface.public, "The policy", "the environment")
         use_compilation_cache()

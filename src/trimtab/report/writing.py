@@ -14,6 +14,7 @@ from trimtab.report import control, diagnostics, figure_files, one_run, page, se
 from trimtab.report.drawing import STYLE, Plot
 from trimtab.report.page import PageTable
 from trimtab.report.reading import RunLog, grouped, read_logs
+from trimtab.store import choices
 from trimtab.store.folder import CONFIG, RunFolder, dotted
 from trimtab.training.assessment import Assessor
 
@@ -117,6 +118,12 @@ def _summary(log: RunLog) -> PageTable:
         "cause": record.get("error"),
         "last evaluation": ", and ".join(filter(None, last)),
         "verdict": (record.get("verdict") or {}).get("text"),
+        **{
+            f"auto at step {choice['step']:,}": (
+                f"{choice['reason']}: {choices.shown(choice['settings'])} ({choice['outcome']})"
+            )
+            for choice in record.get("choices", ())
+        },
         **{
             name.replace("_", " "): f"{x:,.5g}" if isinstance(x, float | int) else x
             for name, x in record.get("estimate", {}).items()

@@ -1,9 +1,10 @@
 """The choices that `auto` has made in a run, as its checkpoint and run.json list them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from trimtab.store.folder import toml_value
+from trimtab.store.folder import RunFolder, toml_value
 
 
 class Choice(TypedDict):
@@ -19,6 +20,10 @@ def in_force(choices: Sequence[Choice], with_trial: bool = False) -> dict[str, A
     outcomes = ("kept", "on trial") if with_trial else ("kept",)
     kept = (choice["settings"] for choice in choices if choice["outcome"] in outcomes)
     return {name: value for settings in kept for name, value in settings.items()}
+
+
+def chosen_in(run: Path) -> dict[str, Any]:
+    return in_force(RunFolder(run).record().get("choices", ()))
 
 
 def shown(settings: dict[str, Any]) -> str:

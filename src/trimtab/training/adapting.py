@@ -77,22 +77,11 @@ class Adapter:
         else:
             run_state.reviewed_at, run_state.is_examined = step, True
 
-    def closing_lines(self) -> Iterator[str]:
-        if trial := self.run_state.trial:
-            yield f"The trial of {shown(trial['settings'])} is judged if the run is continued."
-        if chosen := in_force(self.run_state.choices):
-            yield f"auto chose {shown(chosen)}."
-        if chosen.keys() & {"memory", "clock"}:
-            yield (
-                "So the policy has a state: call it once for each step, "
-                "and call policy.reset() when an episode starts."
-            )
-
     def _remedies(self) -> Iterator[Remedy]:
         """Yield the untried remedies that the signs call for, without any given setting."""
         config, tried = self._config, {choice["remedy"] for choice in self.run_state.choices}
+        free = config["adapt"]
         for remedy in self._called_for():
-            free = {*config["adapt"], "focus.on"}
             settings = {k: v for k, v in remedy.settings.items() if k in free and v != config[k]}
             if remedy.name not in tried and next(iter(remedy.settings)) in settings:
                 yield remedy._replace(settings=settings)

@@ -13,9 +13,8 @@ from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.policy.loaded import AnyPolicy
 from trimtab.spaces.observations import show
 from trimtab.store.checkpoint import Checkpoint
-from trimtab.store.choices import in_force
+from trimtab.store.choices import chosen_in
 from trimtab.store.datasets.saved_replay import saved_interface, saved_rows
-from trimtab.store.folder import RunFolder
 from trimtab.store.trees import fill
 
 
@@ -41,8 +40,7 @@ class StoredCritic:
         self._interface, self._policy = saved_interface(folder), policy
         if self._interface.has_state:
             raise UsageError("This run's values depend on earlier steps, which value() lacks.")
-        chosen = in_force(RunFolder(folder).record().get("choices", ()))
-        config = from_spaces.stored(folder, {}, trust).changed(**chosen)
+        config = from_spaces.stored(folder, {}, trust).changed(**chosen_in(folder))
         use_compilation_cache()
         spec = self._interface.spec(config.run.envs)
         self._valuer = Valuer(*build_learner(config, spec, self._interface))

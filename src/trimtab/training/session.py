@@ -25,12 +25,12 @@ from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.metrics import ACTIVITIES, MetricMeans
 from trimtab.monitor.progress import Progress
 from trimtab.monitor.shortfall import shortfall
-from trimtab.monitor.verdict import Verdict, listed
+from trimtab.monitor.verdict import Verdict
 from trimtab.policy.file import LATEST, is_whole
 from trimtab.policy.loaded import AnyPolicy
-from trimtab.spaces.observations import figure
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile, read_rows
+from trimtab.training import closing
 from trimtab.training.adapting import Adapter
 from trimtab.training.allowance import Allowance
 from trimtab.training.arena import Arena, Evaluator
@@ -223,19 +223,12 @@ class Session:
         if self.status != "interrupted":
             self.warn(filter(None, [shortfall(self.folder.path)]))
             self.warn(self._advisor.at_end(self.policy(), self._evaluator.simulators.description))
-        for line in self._adapter.closing_lines() if self._adapter else ():
+        inherits_a_state = bool(self._run.init_from) and self.checkpoints.interface.has_state
+        choices = closing.of_choices(self._run_state, inherits_a_state)
+        for line in (*choices, *(self._verdict.lines if self._verdict else ())):
             self.say(line)
-        for line in self._verdict.lines if self._verdict else ():
-            self.say(line)
-        text = f"{self.status.capitalize()} at step {self.step:,} after {self.seconds():,.1f} s"
-        if solved := self.status == "solved" and self._run_state.solved:
-            text += f", at a confirmed return of {figure(solved['return'])}"
-        if self._verdict and (rivals := self._verdict.loses_to):
-            text += f", with a policy that is worse than {listed(rivals)}"
-        if self.status == "unfinished":
-            text += ". The curriculum never reached its last stage, which is the task"
-        if spent := self._allowance.spent:
-            text += f". With checks and evaluations, the instance took {self.step + spent:,} steps"
+        outcome = self._run_state, self._verdict, self._allowance.spent
+        text = closing.last_line(self.status, self.step, self.seconds(), *outcome)
         if self.saved_at != self.step:
             text += f". It was last saved at step {self.saved_at:,}"
         self.say(f"{text}.")
