@@ -37,7 +37,10 @@ class Evidence:
 
     @cached_property
     def hidden(self) -> float:
-        """The largest share of a signal's unexplained variance that earlier steps explain."""
+        """The share of the unexplained variance that earlier steps explain, in enough signals.
+
+        Among many signals a few always lag, which seldom matters.
+        """
         pairs = np.hstack([self._flat.observation, self._flat.action])
         if pairs.shape[1] > MOST_FITTED:
             return 0.0
@@ -46,7 +49,8 @@ class Evidence:
         # A dead time may have any length, but a linear fit can find it.
         delays = range(1, min(LAGS[-1], MOST_FITTED // actions.shape[1]) + 1)
         sent = np.hstack([actions[self._before(lag)] for lag in delays])
-        return float(np.max([*gains, self._gain(self._effects, now[:, :0], sent)]))
+        best = np.max([*gains, self._gain(self._effects, now[:, :0], sent)], 0)
+        return float(np.sort(best)[-1 - len(best) // 7])
 
     def action_size(self, center: Array) -> float:
         """Return the usual distance of recent actions from a center [A], in the farthest one."""

@@ -162,7 +162,7 @@ def _buffer(
 ) -> Buffer:
     spec, steps, interface = learner.spec, config.run.steps, description.interface
     stack = interface.stack if interface.layout.pictures else 0
-    if config["offline"]:
+    if config.learns_from_rows:
         steps = 1  # The ring is never written.
     elif config["env"] is None:
         steps = None  # The user owns the loop, and may go on for longer.

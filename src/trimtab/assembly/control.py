@@ -26,6 +26,8 @@ def unforeseen_setpoints(
     """Find setpoints by playing, or offline in `logged`. A continued run keeps those it had."""
     description, source = probe.description, config.build(Source)
     interface = description.interface
+    if config.learns_between_episodes:  # Its models find them.
+        return []
     if not interface.added or source.anticipate or config.schema.learner.on_policy:
         return []
     if interface.layout.numbers - interface.added > MOST_SEARCHED:

@@ -25,6 +25,7 @@ from trimtab.store.datasets import minari_dataset
 from trimtab.store.datasets.plausibility import require_plausible
 from trimtab.store.datasets.recordings import (
     Recording,
+    adopted,
     archive_about,
     archives_in,
     are_same,
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
 Experience = dict[str, list[Recording]]
 """Episodes, by the name of the part that takes them."""
 
+JUDGE = "inputs/judge.safetensors"
+"""Where a run that learns in a model of its logs keeps the model of the held-out ones."""
 TRIAL_STEPS, TRIAL_SECONDS = 300, 1.0
 _TABLES = (".csv", ".tsv", ".txt", ".lvm", ".xlsx", ".parquet", ".npz")
 
@@ -65,9 +68,17 @@ class Reader:
     """Whether a continued run may go on with its own copy of logs that have changed."""
     notices: list[str] = field(default_factory=list)
     _logs: dict[str, "Log"] = field(default_factory=dict)
+    _gathered: tuple[Gathered, Interface] | None = None
 
     def gather(self, description: Description) -> Gathered:
         """Read every source and compare what they state. A continued run takes its own copy."""
+        experience, theirs = self._gathered or (self._gather(description), description.interface)
+        for part, recordings in experience.items():  # The data may have called for other stages.
+            experience[part] = adopted(recordings, theirs, description.interface, part)
+        self._gathered = experience, description.interface
+        return experience
+
+    def _gather(self, description: Description) -> Gathered:
         experience, sources, interface = Gathered(), dict[str, Stated](), description.interface
         for part in "demonstrations", "elite":
             if not (names := self.config.given.get(f"{part}.load")):
@@ -129,6 +140,8 @@ class Reader:
         if self._settings.reward and part == "demonstrations" and not log:
             raise UsageError(f"demonstrations.reward needs a log's columns, and {name} is none.")
         if is_from_a_run(name):
+            if (path / JUDGE).exists():  # Its replay has the steps of a model, and none of a plant.
+                return load_recordings(own_copy(path), interface), None
             wants_replay = self.config["offline"] or not archives_in(path)
             if part == "demonstrations" and path.is_dir() and wants_replay:
                 return read_replay(path, interface), None

@@ -7,15 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trimtab.assembly import offline
+from trimtab.assembly import from_logs, offline
 from trimtab.assembly.action_search import action_table
 from trimtab.assembly.curriculum import with_final_task
-from trimtab.assembly.datasets import Reader
+from trimtab.assembly.datasets import Gathered, Reader
 from trimtab.assembly.machine.limits import MOST_WORKERS, require_fitting
+from trimtab.assembly.modeling import check_for_model
 from trimtab.assembly.multi_agent import check_for_team, needs_lockstep
 from trimtab.assembly.warm_start import with_networks_of
 from trimtab.config import validate
-from trimtab.config.auto import wants_hindsight, with_freedom, with_learner
+from trimtab.config.auto import (
+    free_settings,
+    wants_a_model,
+    wants_hindsight,
+    with_freedom,
+    with_learner,
+)
 from trimtab.config.request import Config, SetBy
 from trimtab.config.resolve import job_of, provisional, resolve
 from trimtab.config.stored import continuing, with_stored
@@ -23,7 +30,7 @@ from trimtab.core.errors import UsageError
 from trimtab.core.types import Job
 from trimtab.envs.checks.faults import ONE_COPY
 from trimtab.envs.checks.preflight import Preflight
-from trimtab.envs.simulators.base import Meter, Simulators
+from trimtab.envs.simulators.base import Description, Meter, Simulators
 from trimtab.envs.simulators.device import DeviceEnv, DeviceSimulators
 from trimtab.envs.source import Source
 from trimtab.envs.suites.catalog import usual_bounds
@@ -48,6 +55,7 @@ class Opened(NamedTuple):
     """Whether the checks found the step's number in the observation."""
     reader: Reader | None = None
     """Holds any log that has been opened for its spaces, so that it is read once."""
+    logs: from_logs.Logs | None = None
     without_hindsight: Config | None = None
     """What to fall back on, if `auto` has chosen hindsight and the task turns out not to suit."""
 
@@ -85,11 +93,19 @@ def open_job(
             wiring |= {"reading": source.reading, "lockstep": needs_lockstep(config, job)}
             preflight.source = config.build(Source, **wiring)
         check_job(config, preflight.source.describe(preflight.env).interface)
-        if not reading and config["normalize_observations"]:
-            preflight.find_origins()
-        if not stored:
-            preflight.look_for_clock()
-        preflight.try_seeds()
+        is_plant = source.is_instance and probe.independent
+        may_model = is_plant and not stored and wants_a_model(asked, probe.description.interface)
+        # The checks act at random, which a plant with a baseline or limits is to be spared.
+        if not (
+            is_plant
+            and (may_model or config.learns_between_episodes)
+            and (source.baseline or source.limits)
+        ):
+            if not reading and config["normalize_observations"]:
+                preflight.find_origins()
+            if not stored:
+                preflight.look_for_clock()
+            preflight.try_seeds()
         env, source = preflight.finish(), preflight.source
         if preflight.is_alone:
             stack.callback(getattr(env, "close", lambda: None))
@@ -101,6 +117,9 @@ def open_job(
             raise UsageError(f"envs is limited to {MOST_WORKERS}, as each needs a process.")
         on_error.pop_all()
     probe = stack.enter_context(closing(source.around(env)))
+    if may_model and wants_a_model(asked, probe.description.interface):
+        job, config = settle(asked.changed(model_based=True), source, probe)
+    check_for_model(config, probe.description.interface, probe.independent)
     warnings = list(map(str, preflight.findings))
     found = preflight.repeats, preflight.longest, bool(preflight.has_clock)
     opened = Opened(job, config, source, probe, warnings, *found)
@@ -111,10 +130,15 @@ def open_job(
 
 
 def _open_offline(
-    asked: Config, wiring: dict[str, Any], continued: Path | None, settle: Settle, stack: ExitStack
+    asked: Config,
+    wiring: dict[str, Any],
+    continued: Path | None,
+    settle: Settle,
+    stack: ExitStack,
+    examines: bool = True,
 ) -> Opened:
     """Take the spaces from the simulator, if there is one, and all else from the data."""
-    asked, warnings = offline.checked_request(asked)
+    asked = offline.checked_request(asked)
     reader = Reader(asked, continued)
     reading = wiring["reading"] or offline.reading_of_data(reader)
     source = provisional(asked).build(Source, **wiring | {"reading": reading})
@@ -125,14 +149,45 @@ def _open_offline(
             return offline.without_simulator(source, reader)
         return stack.enter_context(closing(source.around(env, borrowed=borrowed)))
 
-    job, config = settle(asked, source, opened(source, True))
-    reader.config, source = config, config.build(Source, **wiring | {"reading": reading})
-    description = opened(source, True).description
-    check_job(config, interface := description.interface)
-    for signal in (limit.signal for limit in description.limits if limit.signal.in_info):
-        raise UsageError(f"Offline, limits are on the observation. It has no {signal.name}.")
-    source = replace(source, reading=reading or offline.reading_of_data(reader, interface))
-    return Opened(job, config, source, opened(source, False), warnings, False, 0, reader=reader)
+    def settled(asked: Config, logs: from_logs.Logs | None) -> Opened:
+        asked, warnings = (asked, []) if asked["model_based"] else offline.without_idle(asked)
+        job, config = settle(asked, source, opened(source, True))
+        reader.config, own = config, config.build(Source, **wiring | {"reading": reading})
+        description = opened(own, True).description
+        check_job(config, interface := description.interface)
+        for signal in (limit.signal for limit in description.limits if limit.signal.in_info):
+            raise UsageError(f"Offline, limits are on the observation. It has no {signal.name}.")
+        own = replace(own, reading=reading or offline.reading_of_data(reader, interface))
+        probe = opened(own, borrowed=logs is None)
+        return Opened(job, config, own, probe, warnings, False, 0, reader=reader, logs=logs)
+
+    if continued and not asked["model_based"]:
+        return settled(asked, from_logs.Logs(doubt="the run uses no model"))
+    if continued and (kept := from_logs.stored(continued)):
+        return settled(asked, kept)
+    first = settled(asked, None)
+    reading, description = first.source.reading, first.probe.description
+    reader.simulators = playable(first.source, first.probe)
+    if not examines:
+        return first
+    free = free_settings(asked, first.config, first.job, description.interface)
+    logs = from_logs.examined(asked, free, reader.gather(description), description)
+    return settled(asked.changed(**logs.chosen), logs)
+
+
+def read_logs(asked: Config, stack: ExitStack) -> tuple[Gathered, Description, list[str]]:
+    """Read an offline request's data. Return it, its task, and notices on how it was read."""
+    asked, wiring = with_inputs(asked, None)
+    settle = partial(_resolve, RunFolder(Path()), None, False)
+    opened = _open_offline(asked, wiring, None, settle, stack, examines=False)
+    reader, description = opened.reader, opened.probe.description
+    assert reader
+    return reader.gather(description), description, reader.notices
+
+
+def playable(source: Source, probe: Simulators) -> Simulators | None:
+    """Return the simulators, unless they may be a real plant, or cannot be played one by one."""
+    return None if source.is_instance or not probe.independent else probe
 
 
 def with_inputs(asked: Config, folder: Path | None) -> tuple[Config, dict[str, Any]]:
@@ -179,10 +234,11 @@ def _resolve(
             )
         asked = asked.changed(envs=probe.count)
     device_loop = isinstance(probe, DeviceSimulators) and source.loop != "host"
+    device_loop = device_loop and not asked.learns_between_episodes
     asked = with_learner(asked, probe.description, device_loop)
     if stored is None:
         job = job_of(asked, probe.description, device_loop)
-        return job, with_freedom(asked, job, probe)
+        return job, with_freedom(asked, job, probe.description, probe.independent)
     # Presets and the horizon follow the first start's budget, not today's.
     job = job_of(asked, probe.description, device_loop, folder.record().get("job", {}).get("steps"))
     if not asked["horizon"]:

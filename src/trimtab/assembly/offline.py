@@ -15,24 +15,12 @@ from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
 from trimtab.learners import FOR_OFFLINE
 from trimtab.learners.presets import OFFLINE_WITH_TERMINATIONS
-from trimtab.policy.stages.filters import Filters
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import stored_reading
-from trimtab.store.datasets.excitation import LEAST_NOISE, unpredicted
 from trimtab.store.datasets.minari_dataset import open_dataset
 from trimtab.store.datasets.recordings import Recording, archive_interface
 
-LEAST_STEPS, LEAST_HELD_OUT, MOST_HELD_OUT = 100, 200, 50_000
-HIDDEN_STATE = 1.5
-"""How many times better the past predicts the actions, if the controller has a hidden state."""
-STILL_FALLING = 1.4
-"""How many times better ten times the steps predict them, if what is left may be no noise."""
-NO_TEST_SIGNAL = "the logs have no test signal"
-NO_NOISE = (
-    "The logged actions follow from the readings with almost no noise, so they hardly show what "
-    "other actions would do. The policy may be worse than the logged controller, and the run can "
-    "give no estimate. Logs with a small random test signal added to each action do better."
-)
+LEAST_STEPS, MOST_HELD_OUT = 100, 50_000
 
 _IDLE = (
     *("envs", "warmup", "block", "updates_per_step", "overlap", "actuator_noise", "workers"),
@@ -46,8 +34,7 @@ _NEEDING_A_SIMULATOR = (
 )
 
 
-def checked_request(asked: Config) -> tuple[Config, list[str]]:
-    """Check an offline request. Drop the settings that have no effect, and warn of each."""
+def checked_request(asked: Config) -> Config:
     if "imitation" not in asked.schema.entries:
         raise UsageError(f"offline needs {FOR_OFFLINE}, not {asked.schema.learner.__name__}.")
     if not asked["demonstrations.load"]:
@@ -60,10 +47,15 @@ def checked_request(asked: Config) -> tuple[Config, list[str]]:
         columns = {k: asked[f"demonstrations.{k}_columns"] for k in ("observation", "action")}
         names = {f"{k}_names": v for k, v in columns.items() if v and not "".join(v).isdecimal()}
         asked = asked.under(SetBy.IMPLIED, names)
+    return asked.changed(loop="host")
+
+
+def without_idle(asked: Config) -> tuple[Config, list[str]]:
+    """Drop the settings that have no effect without a model, and warn of each."""
     typed = [] if asked.complete else [k for k, by in asked.set_by.items() if by is SetBy.USER]
     idle = [name for name in typed if name in _IDLE or name.partition(".")[0] in _IDLE]
     asked = replace(asked, given={k: v for k, v in asked.given.items() if k not in idle})
-    return asked.changed(loop="host"), [f"{name} has no effect offline." for name in idle]
+    return asked, [f"{name} has no effect offline." for name in idle]
 
 
 def reading_of_data(reader: Reader, interface: Interface | None = None) -> Interface | None:
@@ -106,31 +98,10 @@ def suited_to(recordings: list[Recording], config: Config) -> Config:
     return config.changed(**{k: v for k, v in careful if config.set_by[k] is SetBy.PRESET})
 
 
-def doubt_about(learned: list[Recording], held_out: list[Recording], interface: Interface) -> str:
-    """Say why these data support no estimate of a policy's return, or return an empty text."""
-    numbers = interface.layout.all_numbers - interface.added
-    static, dynamic, with_less = unpredicted(learned, numbers)
-    can_move = interface.bounds.box.arrays[3] > 0
-    if (dynamic < LEAST_NOISE)[can_move].any():
-        return NO_TEST_SIGNAL
-    if (steps := sum(len(each.rewards) for each in held_out)) < LEAST_HELD_OUT:
-        return f"{steps} held-out steps are too few to judge by ({LEAST_HELD_OUT} are needed)"
-    if not with_less[can_move].sum() < STILL_FALLING * dynamic[can_move].sum():
-        return "the logged controller is too intricate to tell whether it had a test signal"
-    has_memory = any(isinstance(stage, Filters) for stage in interface.stages)
-    # The critic would credit the action with the effects of what the controller alone knew.
-    if not has_memory and (static > HIDDEN_STATE * dynamic)[can_move].any():
-        return (
-            "the logged actions depend on earlier steps, which the critic sees only with --memory"
-        )
-    return ""
-
-
-def notices_about(held_out: list[Recording], doubt: str) -> list[str]:
-    steps = sum(len(each.rewards) for each in held_out)
-    text = f"{steps:,} of those steps are held out, to judge the policy by."
-    text = text if steps else "There are too few steps to hold any out, so there is no estimate."
-    return [text] + [f"Warning: {NO_NOISE}"] * (doubt == NO_TEST_SIGNAL)
+def notice_about(held_out: list[Recording]) -> str:
+    if not (steps := sum(len(each.rewards) for each in held_out)):
+        return "There are too few steps to hold any out, so there is no estimate."
+    return f"{steps:,} of those steps are held out, to judge the policy by."
 
 
 def held_out(recordings: list[Recording]) -> tuple[list[Recording], list[Recording]]:

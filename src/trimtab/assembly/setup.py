@@ -13,9 +13,11 @@ from trimtab.assembly.agreement import check_start
 from trimtab.assembly.control import require_signals, unforeseen_setpoints
 from trimtab.assembly.curriculum import check_stages
 from trimtab.assembly.datasets import Gathered, Reader
-from trimtab.assembly.environment import Opened
+from trimtab.assembly.environment import Opened, playable
+from trimtab.assembly.from_logs import Logs
 from trimtab.assembly.machine import hardware, workers
 from trimtab.assembly.machine.host_state import use_compilation_cache
+from trimtab.assembly.modeling import batch_of
 from trimtab.assembly.multi_agent import build_team
 from trimtab.assembly.warm_start import require_same_networks, with_weights_of
 from trimtab.config.request import Config
@@ -45,8 +47,7 @@ class Setup:
     experience: Gathered
     held_out: list[Recording]
     """Demonstrations that an offline run does not learn from."""
-    doubt: str
-    """Why the held-out data can support no estimate, or an empty text."""
+    logs: Logs | None
     device: Any
     device_reason: str
     notices: list[str]
@@ -67,17 +68,20 @@ def assemble(
     reader: Reader,
     probe: Simulators | None = None,
     task: GoalTask | None = None,
+    logs: Logs | None = None,
 ) -> Setup:
     run, interface, folder = config.run, description.interface, reader.folder
     warnings, given, notices = [use_compilation_cache()], reader.gather(description), reader.notices
     learned, held_out, logged = dict(given), list[Recording](), list[Recording]()
-    doubt = ""
-    if config.given.get("offline"):
+    if logs and logs.model:
+        learned, held_out, logged = {}, logs.held_out(interface), given["demonstrations"]
+    elif logs:
         logged, held_out = offline.held_out(given["demonstrations"])
         learned = {"demonstrations": logged}
         config = config if folder else offline.suited_to(given["demonstrations"], config)
-        doubt = offline.doubt_about(logged, held_out, interface)
-        notices += offline.notices_about(held_out, doubt)
+    elif config.learns_between_episodes:
+        learned = {}
+    notices += [*logs.notices, offline.notice_about(held_out)] if logs else []
     setpoints = tuple(unforeseen_setpoints(config, probe, logged, folder)) if probe else ()
     description = replace(description, setpoints=setpoints)
     notices += [f"{s.name} is taken for a setpoint that steps with no warning." for s in setpoints]
@@ -101,7 +105,7 @@ def assemble(
     warnings += [str(found) for found in faults.in_bounds(interface) if found.name != "discrete"]
     warnings += [hardware.kernel_warning(config.given, device)]
     return Setup(
-        config, agent, given, held_out, doubt, device, reason, notices, list(filter(None, warnings))
+        config, agent, given, held_out, logs, device, reason, notices, list(filter(None, warnings))
     )
 
 
@@ -134,9 +138,8 @@ def prepare(
             spec = replace(spec, info=len(probe.description.info_keys))
     reader = opened.reader or Reader(config, folder)
     reader.accepts_changes = accepts_changes
-    # An instance may be a real plant, which is not to be driven to its bounds.
-    reader.simulators = None if source.is_instance or not probe.independent else probe
-    setup = assemble(config, probe.description, spec, reader, probe, task)
+    reader.simulators = playable(source, probe)
+    setup = assemble(config, probe.description, spec, reader, probe, task, opened.logs)
     if source.action_table and isinstance(actions := interface.each[0].bounds, Choices):
         setup.notices[:0] = filter(None, [source.action_table.notices.get(actions.table.shape)])
     setup.notices[:0] = notices
@@ -169,6 +172,14 @@ def _notices(interface: Interface) -> Iterator[str]:
 
 def open_simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simulators, Simulators]:
     """Open the simulators to train on and those to evaluate on, which may be the same."""
+    training, evaluation = _simulators(opened, device, stack)
+    if opened.logs and opened.logs.model:
+        batch = batch_of(opened.logs.model, training.description, opened.source)
+        training = DeviceSimulators(batch, opened.config.run.envs)
+    return training, evaluation
+
+
+def _simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simulators, Simulators]:
     run, source, probe = opened.config.run, opened.source, opened.probe
     training = probe
     if isinstance(probe, NoSimulators):
@@ -183,6 +194,8 @@ def open_simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simu
         training = stack.enter_context(closing(source.open(run.envs)))
     episodes = max(run.eval_episodes, run.solve_episodes if run.solve_at is not None else 0)
     other = source.with_env(run.eval_env, run.eval_env_kwargs)
+    if other is source and source.is_instance and opened.config.learns_between_episodes:
+        return training, NoSimulators(training.description)  # Its trials are its evaluations.
     if other is source and (source.is_instance or isinstance(probe, DeviceSimulators)):
         return training, widened(training, episodes)
     count = 1 if other.is_instance or source.isolated else min(run.envs, run.eval_episodes)

@@ -10,12 +10,15 @@ from trimtab.config.schema import schema_of
 from trimtab.config.settings import Adaptable
 from trimtab.core.errors import UsageError
 from trimtab.core.types import Job
-from trimtab.envs.simulators.base import Description, Simulators
+from trimtab.envs.simulators.base import Description
+from trimtab.fitting.fit import obstacle
 from trimtab.learners import AUTO, LEARNERS, USUAL
 from trimtab.spaces.interface import Interface
 
 LEAST_CHEAP_STEPS = 1_000_000
 """With fewer, PPO's policy is as a rule far behind SAC's, and SAC takes only minutes."""
+MOST_MODELED_STEPS = 5_000
+NOT_WITH_A_MODEL = "episodes", "solve_at", "curriculum", "elite.episodes", "elite.load"
 MOST_CENTRALIZED = 8
 """Agents. The cost of centralized critics grows as the square of their number."""
 
@@ -39,35 +42,50 @@ def as_learner(asked: Config, name: object) -> Config:
     return replace(asked, algorithm=name, schema=schema, set_by=set_by)
 
 
-def with_freedom(asked: Config, job: Job, simulators: Simulators) -> Config:
+def with_freedom(asked: Config, job: Job, description: Description, is_single: bool) -> Config:
     """Resolve a new run, with the settings in `adapt` that apply to it and were not given."""
-    config, interface = resolve(asked, job), simulators.description.interface
-    names = asked.given.get("adapt", get_args(Adaptable) * is_auto(asked))
-    if not names:
-        return config
-    if obstacle := _obstacle(config, simulators):
+    config = resolve(asked, job)
+    if not (names := free_settings(asked, config, job, description.interface)):
+        return config.changed(adapt=None) if config["adapt"] else config
+    if obstacle := _obstacle(config, description.interface, is_single):
         if "adapt" in asked.given and not asked.complete:
             raise UsageError(f"adapt does not apply to a run with {obstacle}.")
         return config.changed(adapt=None)
+    return config.changed(asked.set_by.get("adapt", SetBy.IMPLIED), adapt=names)
+
+
+def free_settings(asked: Config, config: Config, job: Job, interface: Interface) -> tuple[str, ...]:
+    """Return the settings that a run may choose: those in `adapt` that were not given."""
+    names = asked.given.get("adapt", get_args(Adaptable) * is_auto(asked)) or ()
     given = set(asked.given)
-    if asked.complete:  # It lists every setting, so the edited ones have to be found.
+    if asked.complete and names:  # It lists every setting, so the edited ones have to be found.
         others = {k: v for k, v in asked.given.items() if k not in names}
         usual = resolve(replace(asked, given=others, complete=False), job)
         given = {name for name in names if usual[name] != config[name]}
     given |= {"memory", "clock"} if interface.stack > 1 else set()
     given |= {"n_step"} if config["smoothness"] else set()  # It would charge for later noise.
-    given |= {"noise.hold"} if config.set_by["noise.hold"] is SetBy.IMPLIED else set()
-    by = asked.set_by.get("adapt", SetBy.IMPLIED)
-    return config.changed(by, adapt=tuple(name for name in names if name not in given) or None)
+    given |= {"noise.hold"} if config.set_by.get("noise.hold") is SetBy.IMPLIED else set()
+    return tuple(name for name in names if name not in given)
+
+
+def wants_a_model(asked: Config, interface: Interface) -> bool:
+    """Tell whether `auto` has few steps of a plant, and a task that a model can hold."""
+    is_open = "model_based" in asked.schema.entries and "model_based" not in asked.given
+    is_short = 0 < (asked.given.get("steps") or 0) <= MOST_MODELED_STEPS
+    is_plain = not obstacle(interface) and not any(map(asked.given.get, NOT_WITH_A_MODEL))
+    return is_auto(asked) and is_open and is_short and is_plain and not has_goals(interface)
+
+
+def has_goals(interface: Interface) -> bool:
+    return {("achieved_goal",), ("desired_goal",)} <= {field.path for field in interface.fields}
 
 
 def wants_hindsight(asked: Config, config: Config, interface: Interface) -> bool:
     """Tell whether `auto` has a task with goals, and no setting that rules hindsight out."""
-    has_goals = {("achieved_goal",), ("desired_goal",)} <= {f.path for f in interface.fields}
     is_open = "hindsight.kind" in config.given and "hindsight.kind" not in asked.given
-    others = map(asked.given.get, ("adapt", "demonstrations.load", "elite.load"))
+    others = map(asked.given.get, ("adapt", "model_based", "demonstrations.load", "elite.load"))
     is_ruled_out = config["action_repeat"] > 1 or any(others)
-    return is_auto(asked) and has_goals and is_open and not is_ruled_out
+    return is_auto(asked) and has_goals(interface) and is_open and not is_ruled_out
 
 
 def is_auto(asked: Config) -> bool:
@@ -77,14 +95,16 @@ def is_auto(asked: Config) -> bool:
     return is_open and is_new and asked["preset"].lower() == "fast"
 
 
-def _obstacle(config: Config, simulators: Simulators) -> str | None:
+def _obstacle(config: Config, interface: Interface, is_single: bool) -> str | None:
     """Name what keeps a fresh agent from standing in for the run's own."""
-    interface, schema = simulators.description.interface, config.schema
+    if config.learns_between_episodes:  # Each of its rounds has a fresh agent.
+        return None
+    schema = config.schema
     kinds = {
         "this algorithm": schema.learner.on_policy or schema.learner.parts,
         "several agents": interface.team,
         "pictures": interface.layout.pictures,
-        "a vector environment": not simulators.independent,
+        "a vector environment": not is_single,
         "hindsight": config.given.get("hindsight.kind", "none") != "none",
     }
     names = "offline", "init_from", "curriculum", "residual", "limits"

@@ -119,6 +119,16 @@ class Config:
         return self.build(RunSettings)
 
     @property
+    def learns_from_rows(self) -> bool:
+        """Whether the run is offline with no model, and so gathers no experience."""
+        return bool(self.given.get("offline") and not self.given.get("model_based"))
+
+    @property
+    def learns_between_episodes(self) -> bool:
+        """Whether the run fits a model to its plant's episodes, and learns in that."""
+        return bool(self.given.get("model_based") and not self.given.get("offline"))
+
+    @property
     def changed_settings(self) -> list[str]:
         """List the settings that differ from their field's default."""
         defaults = self.schema.defaults()

@@ -16,7 +16,14 @@ from trimtab.core.fields import Settings
 from trimtab.core.protocols import Tuned
 from trimtab.core.types import Job
 from trimtab.envs.simulators.base import Description
-from trimtab.learners.presets import FOR_HINDSIGHT, OFFLINE, for_every_learner, for_pictures
+from trimtab.learners.presets import (
+    FOR_HINDSIGHT,
+    IN_A_MODEL,
+    OFFLINE,
+    ON_A_PLANT,
+    for_every_learner,
+    for_pictures,
+)
 from trimtab.store.upgrades import earlier_defaults
 
 EXAMPLE_JOB = "the preset's own budget, on a Python simulator of 17 observations and 1,000 steps"
@@ -89,8 +96,11 @@ def _preset(asked: Config, job: Job) -> dict[str, Any]:
     elif isinstance(preset, Tuned) and asked.given.get("hindsight.kind", "none") != "none":
         preset = _over(asked, preset, _known(asked, FOR_HINDSIGHT))
     earlier = earlier_defaults(asked.defaults, asked.schema.learner, name, job, asked.given)
-    offline = _known(asked, OFFLINE if asked.given.get("offline") else {})
-    return {**for_every_learner(name), **preset, **earlier, **offline}
+    offline = (
+        OFFLINE if asked.learns_from_rows else IN_A_MODEL if asked.given.get("offline") else {}
+    )
+    own = ON_A_PLANT if asked.learns_between_episodes else offline
+    return {**for_every_learner(name), **preset, **earlier, **_known(asked, own)}
 
 
 def _over(asked: Config, lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:

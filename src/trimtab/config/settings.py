@@ -26,6 +26,7 @@ Adaptable = Literal[
     "focus.scale",
     "focus.on",
     "terminal_floor",
+    "smoothness",
 ]
 
 _BUDGET: dict[str, Any] = {"least": 1, "most": 10**13, "adjustable": True, "counts_steps": True}

@@ -86,5 +86,5 @@ class Settings(dict[str, Any]):
 
     @property
     def is_fast(self) -> bool:
-        """Whether this is an online run under the preset `fast`."""
-        return self["preset"].lower() == "fast" and not self["offline"]
+        """Whether this run gathers experience, if only in a model, under the preset `fast`."""
+        return self["preset"].lower() == "fast" and (self["model_based"] or not self["offline"])

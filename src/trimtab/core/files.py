@@ -22,6 +22,7 @@ FORMATS = {
     "checkpoint": 3,
     "replay": 1,
     "episodes": 3,
+    "plant": 1,
     "config": 2,
     "run": 1,
     "metrics": 1,

@@ -57,10 +57,10 @@ def name_of(reference: Reference) -> str:
 
 
 def anchored(reference: Reference, folder: Path) -> Reference:
-    """Make the path of an FMU or `file.py:name` absolute, if the file exists from `folder`."""
+    """Make the path of an FMU, a model or `file.py:name` absolute, if it is in `folder`."""
     if not isinstance(reference, str):
         return reference
-    if is_fmu(reference):
+    if is_fmu(reference) or is_model(reference):
         path = folder / os.path.expanduser(reference)
         return str(path.resolve()) if path.is_file() else reference
     source, _, name = reference.rpartition(":")
@@ -70,6 +70,10 @@ def anchored(reference: Reference, folder: Path) -> Reference:
 
 def is_fmu(reference: Reference) -> bool:
     return isinstance(reference, str) and reference.lower().endswith(".fmu")
+
+
+def is_model(reference: Reference) -> bool:
+    return isinstance(reference, str) and reference.lower().endswith(".safetensors")
 
 
 def can_be_found(reference: Reference) -> bool:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stderr, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -16,6 +17,8 @@ from gymnasium.error import NameNotFound, NamespaceNotFound
 from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError, require_extra
 from trimtab.core.fields import Reference
+from trimtab.envs.plants.model import PlantModel
+from trimtab.envs.plants.model_env import ModelEnv
 from trimtab.envs.plants.system import is_system
 from trimtab.envs.suites import catalog
 from trimtab.envs.suites.in_jax import BraxEnv, GymnaxEnv, PlaygroundEnv
@@ -30,6 +33,8 @@ def find(env: Reference, time_limit: int | None, on_device: bool) -> Any:
     """Return an environment, or what makes one from keyword arguments."""
     if env is None:
         raise UsageError("Name an environment, as in: trimtab train td3 Pendulum-v1")
+    if references.is_model(env):
+        return partial(ModelEnv, PlantModel.load(Path(env).expanduser()))
     if isinstance(env, str) and env in TASKS and on_device:
         return partial(DeviceTask, TASKS[env])
     if isinstance(env, str) and env not in gymnasium.registry:

@@ -145,7 +145,7 @@ class Source(EnvSettings):
             if isinstance(env, UnityAdapter):
                 env.close()
             raise
-        baselines = partial(self._baselines, description)
+        baselines = self.baselines_for(description)
         if isinstance(env, DeviceEnv):
             self._refuse("a device environment", "workers", "wrappers")
             limit = self.max_episode_steps or env.max_episode_steps
@@ -198,6 +198,9 @@ class Source(EnvSettings):
         for wrapper in () if isinstance(env, DeviceEnv) else self.wrappers:
             env = making.call(references.load(wrapper), f"The wrapper {wrapper}", env)
         return env
+
+    def baselines_for(self, description: Description) -> Callable[[int], list[Baseline]]:
+        return partial(self._baselines, description)
 
     def _baselines(self, description: Description, count: int) -> list[Baseline]:
         """Make a copy of the baseline for each simulator, if readings must bring its action."""

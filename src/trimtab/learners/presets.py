@@ -140,6 +140,15 @@ OFFLINE: dict[str, Any] = {
 }
 # Where logged episodes end in failure, straying from the data is riskier, so imitate more closely.
 OFFLINE_WITH_TERMINATIONS: dict[str, Any] = {"imitation": 0.8}
+_MODELED: dict[str, Any] = {"warmup": 2_000, "updates_per_step": 0.5, "overlap": False}
+IN_A_MODEL: dict[str, Any] = {
+    **_MODELED,
+    "steps": 80_000,
+    "envs": 4,
+    "eval_every": lambda job: max(2_000, job.steps // 4),
+}
+# Each episode on the plant is a trial, so there is no need of evaluations.
+ON_A_PLANT: dict[str, Any] = {**_MODELED, "steps": 3_000, "envs": 1, "block": 32, "eval_every": 0}
 ONLINE_AFTER_OFFLINE: dict[str, Any] = {"imitation_fade": 0.3, "demonstrations.share": 0.25}
 
 # After FastTD3 (Seo et al. 2025).

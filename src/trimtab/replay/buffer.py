@@ -186,7 +186,7 @@ class Buffer(Replay):
 
     @property
     def is_offline(self) -> bool:
-        return self.schedule.offline
+        return self.schedule.offline and not self.schedule.model_based
 
     def _from_ring(self, key: Array, shape: tuple[int, ...], clock: Clock) -> Array:
         filled = self._filled(clock)

@@ -28,8 +28,13 @@ class UpdateSchedule:
     )
     offline: bool = setting(
         False,
-        "Learn from demonstrations.load alone. Steps then count updates.",
+        "Learn from demonstrations.load alone. Steps then count updates, or steps in a model.",
         needs=Needs.SIMULATOR | Needs.ONE_AGENT | Needs.CONTINUOUS,
+    )
+    model_based: bool = setting(
+        False,
+        "Learn in a model that is fitted to the logs, or between the plant's episodes.",
+        needs=Needs.ONE_AGENT | Needs.CONTINUOUS,
     )
 
     @cached_property

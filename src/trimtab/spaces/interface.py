@@ -246,6 +246,10 @@ class Interface:
         spans = ((field, span) for field, span in self.spans if field.mask != "beside")
         return nested({field.path: field.decode(frame[..., span]) for field, span in spans})
 
+    def observed(self, reading: np.ndarray) -> Any:
+        """Return the observation that a reading [R] of numbers stands for."""
+        return nested({field.path: field.decode(reading[span]) for field, span in self.spans})
+
     @cached_property
     def origins(self) -> np.ndarray:
         """[F] the `Field.origin` that was subtracted from each number of a frame."""

@@ -37,8 +37,8 @@ class Evaluator:
     is_borrowed: bool = False
     given: Collection[str] = ()
     """The settings that the user gave."""
-    estimate: Callable[[Actor, Any], Any] | None = None
-    """Makes an `Estimate` from an offline run's policy and state."""
+    estimate: Callable[[Actor], Any] | None = None
+    """Makes an `Estimate` of an offline run's policy."""
     is_free: Callable[[], bool] = lambda: True
     give_back: Callable[[], None] = lambda: None
 

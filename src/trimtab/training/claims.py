@@ -73,6 +73,8 @@ class Claims:
         changes = changes_from(config, stored).items() if stored else ()
         folder.write_config(config.for_file())
         datasets.keep(self._setup.experience, self._interface, folder.path)
+        if self._setup.logs:
+            self._setup.logs.keep(folder.path)
         first = {key: value for key, value in record.items() if key == "git"}
         folder.update_record(status="running", error=None, failed_at=None, **self._entries | first)
         tuned = {name: pair for name, pair in changes if config.schema.entries[name].rules.tunable}

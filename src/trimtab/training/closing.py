@@ -8,13 +8,13 @@ from trimtab.store.choices import in_force, shown
 from trimtab.training.checkpointing import RunState
 
 
-def of_choices(run_state: RunState, inherits_a_state: bool) -> Iterator[str]:
+def of_choices(run_state: RunState, is_given_a_state: bool) -> Iterator[str]:
     """Yield the choices of `auto`, and how to call a policy with a state that nobody asked for."""
     if trial := run_state.trial:
         yield f"The trial of {shown(trial['settings'])} is judged if the run is continued."
     if chosen := in_force(run_state.choices):
         yield f"auto chose {shown(chosen)}."
-    if inherits_a_state or chosen.keys() & {"memory", "clock"}:
+    if is_given_a_state:
         yield (
             "The policy has a state: call it once for each step, "
             "and call policy.reset() when an episode starts."

@@ -55,12 +55,11 @@ class EvaluationManager:
     def evaluate(self) -> Evaluation | None:
         """Evaluate the policy. Return None with no simulator, or no steps left for an episode."""
         session, run_state, evaluator = self.session, self.run_state, self.evaluator
-        if evaluator.estimate:
+        if evaluator.estimate and session.step:
             with run_state.timing("eval"):
-                estimate = evaluator.estimate(session.policy(), session.state())
+                estimate = evaluator.estimate(session.policy())
             run_state.estimate = estimate._asdict()
-            if session.step:  # An untrained critic's estimate means nothing.
-                session.say(f"step {session.step:,}: {estimate}")
+            session.say(f"step {session.step:,}: {estimate}")
         if not self._can_play:
             run_state.evaluated_at = session.step
             self.checkpoints.offer_unrated(session.policy())
@@ -141,7 +140,8 @@ class EvaluationManager:
     def judge(self) -> Verdict | None:
         """Play the policy and its rivals on the same episodes, adding more while that helps."""
         if not self._can_play:
-            self.session.say("With no simulator, no episode shows how the policy compares.")
+            if not self.evaluator.instance:
+                self.session.say("With no simulator, no episode shows how the policy compares.")
             return None
         is_fresh = self._latest and self._latest[0] == self.session.step
         if not is_fresh and self.arena.left < math.inf:

@@ -143,7 +143,7 @@ def _how_to_continue(config: Config, folder: RunFolder) -> str:
 
 def _usual_path(asked: Config) -> Path:
     def short(reference: Any) -> str:
-        is_file = references.is_fmu(reference)
+        is_file = references.is_fmu(reference) or references.is_model(reference)
         name = Path(reference).stem if is_file else references.name_of(reference)
         name = name.removeprefix("<python ").rstrip(">").split()[0]
         return "".join(c if c.isalnum() or c == "-" else "_" for c in name.rpartition(":")[2])

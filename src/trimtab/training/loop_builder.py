@@ -21,6 +21,8 @@ from trimtab.loops.host import HostLoop
 from trimtab.loops.offline import OfflineLoop
 from trimtab.monitor.callbacks import Callbacks
 from trimtab.training.arena import Evaluator
+from trimtab.training.on_plant.coach import Coach
+from trimtab.training.on_plant.loop import PlantLoop
 from trimtab.training.session import Session
 
 
@@ -36,7 +38,11 @@ class LoopBuilder:
     def runner(self, start: Start) -> EpisodeRunner | None:
         """Return what steps the simulators, if Python does."""
         config, own = self.setup.config, self.group[0].checkpoints
-        if config["loop"] == "device" or config.given.get("offline"):
+        if (
+            config["loop"] == "device"
+            or config.given.get("offline")
+            or config.given.get("model_based")
+        ):
             return None
         outside = self.callbacks.interruption.outside
         return EpisodeRunner(self.training, own.agent, own.interface, start.seed, outside)
@@ -52,12 +58,22 @@ class LoopBuilder:
         if runner:
             return self._host_loop(runner, starts[0])
         assert isinstance(agent, ActorLearner)
-        if config.given.get("offline"):
+        if config.learns_between_episodes:
+            return self._plant_loop(starts[0])
+        if config.learns_from_rows:
             return OfflineLoop(agent, config["horizon"], starts[0])
         assert isinstance(self.training, DeviceSimulators)
         if self.callbacks.callback and not hasattr(session, "loop"):
             session.show("The device loop gives a callback no step events; loop = host does.")
         return DeviceLoop(agent, interface, self.training.batch, config["horizon"], starts)
+
+    def _plant_loop(self, start: Start) -> PlantLoop:
+        (session,), description = self.group, self.training.description
+        coach = Coach(self.setup, description, self.opened.source, session.seed, session.say)
+        on_step = session.listener.on_step if self.callbacks.callback else None
+        parts = session.checkpoints, session.folder.path, self.callbacks.interruption, on_step
+        session.coaching = PlantLoop(coach, self.training, start, *parts)
+        return session.coaching
 
     def _host_loop(self, runner: EpisodeRunner, start: Start) -> HostLoop:
         (session,), config, opened = self.group, self.setup.config, self.opened

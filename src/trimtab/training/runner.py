@@ -9,8 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from trimtab.agent.actor_learner import ActorLearner
-from trimtab.agent.valuer import Valuer
 from trimtab.assembly.agreement import check_new_run
 from trimtab.assembly.environment import Opened
 from trimtab.assembly.setup import Setup
@@ -32,6 +30,7 @@ from trimtab.store.folder import RunFolder
 from trimtab.training.arena import Evaluator
 from trimtab.training.ending import end
 from trimtab.training.loop_builder import LoopBuilder
+from trimtab.training.on_plant.coach import plan_of
 from trimtab.training.session import Session
 
 FINGERPRINT_STEPS, FINGERPRINT_NUMBERS = 20, 64
@@ -63,11 +62,9 @@ def train_here(
     is_new = not any((folder.path / "checkpoint").exists() for folder in folders.values())
     if is_new and not accepts_changes:
         check_new_run(config.run, wrappers, training.description, evaluation.description)
-    if setup.held_out:
-        assert isinstance(setup.agent, ActorLearner)
-        value = Valuer(setup.agent.learner, setup.agent.preprocessor, setup.agent.scaler)
-        interface = training.description.interface
-        evaluator.estimate = Estimator(value, interface, setup.held_out, setup.doubt)
+    if setup.logs and setup.held_out:
+        judge, doubt = setup.logs.judge, setup.logs.doubt
+        evaluator.estimate = Estimator(training.description.interface, setup.held_out, judge, doubt)
     sessions, is_offline = [], config.given.get("offline", False)
     first = Variant(config, setup.agent, training.description.interface)
     variants = partial(variant, first, training.description)
@@ -85,7 +82,7 @@ def train_here(
     sessions.sort(key=lambda session: session.start.counters.step)
     groups = [list(g) for _, g in itertools.groupby(sessions, lambda s: s.start.counters.step)]
     # Calls back to a baseline cannot run in a `vmap`, and seeds that adapt go their own ways.
-    is_each_alone = opened.source.residual or config.run.adapt
+    is_each_alone = opened.source.residual or config.run.adapt or config.given.get("model_based")
     for group in [[session] for session in sessions] if is_each_alone else groups:
         step = group[0].start.counters.step
         opening = _opening(setup, step)
@@ -95,7 +92,7 @@ def train_here(
         starts, outside = [session.start for session in group], callbacks.interruption.outside
         building = LoopBuilder(opened, setup, training, group, evaluator, callbacks)
         runner, group[0].rebuild = building.runner(starts[0]), building.again
-        has_changed = not is_offline and outside(
+        has_changed = not (is_offline or config.given.get("model_based")) and outside(
             _has_changed, opened, setup, group, runner, training, evaluator
         )
         if has_changed and not accepts_changes:
@@ -137,11 +134,14 @@ def _opening(setup: Setup, step: int) -> str:
     budget = f"{run.steps:,} steps" if run.steps else f"{run.episodes:,} episodes"
     text = f"{algorithm} ({run.preset}) on {references.name_of(setup.config['env'])} for {budget}"
     if setup.config.given.get("offline"):
-        text = f"{algorithm} ({run.preset}) offline for {run.steps:,} updates"
+        unit = "updates" if setup.config.learns_from_rows else "steps in a model"
+        text = f"{algorithm} ({run.preset}) offline for {run.steps:,} {unit}"
     text += f", from step {step:,}" if step else ""
     text += f". Device: {setup.device.platform} ({setup.device_reason})."
     text = " ".join([text, *setup.notices, *(f"Warning: {each}" for each in setup.warnings)])
     agent, steps = setup.agent, run.steps
+    if setup.config.learns_between_episodes:
+        return f"{text} {plan_of(setup.config)}"
     if steps and (steps < agent.block * run.envs or not agent.updates_between(0, steps)):
         text += " Warning: the run ends before its first update."
         text += " Raise steps, or lower warmup or block."

@@ -38,6 +38,7 @@ from trimtab.training.checkpointing import CheckpointManager
 from trimtab.training.credentials import Credentials
 from trimtab.training.curriculum import Curriculum
 from trimtab.training.evaluating import EvaluationManager
+from trimtab.training.on_plant.loop import PlantLoop
 
 FAILURES_SHOWN = 3
 """How many simulator failures are shown. Later ones go only to the log."""
@@ -52,6 +53,7 @@ class Session:
     runner: EpisodeRunner | None = None
     """The loop's runner, if it can remake its environments with other `env_kwargs`."""
     check_endings: Callable[[], None] = staticmethod(lambda: None)
+    coaching: PlantLoop | None = None
     rebuild: Callable[[Start], Loop]
     """Builds a loop for the agent that `checkpoints` has now."""
 
@@ -66,7 +68,7 @@ class Session:
         loggers: BackgroundLoggers,
         advisor: Advisor,
     ) -> None:
-        _, agent, interface = variants({})
+        config, agent, interface = variants({})
         self._run, self.folder, self._agent, self._advisor = run, folder, agent, advisor
         self._evaluator, self._callbacks, self._loggers = evaluator, callbacks, loggers
         description, self._curriculum = evaluator.simulators.description, Curriculum(run)
@@ -83,7 +85,7 @@ class Session:
         arena = Arena(*shared, callbacks.interruption, self._allowance)
         self._evaluations = EvaluationManager(*shared, self.checkpoints, arena)
         adapter = Adapter(self, self._run_state, self.checkpoints, variants, arena)
-        self._adapter = adapter if run.adapt else None
+        self._adapter = adapter if run.adapt and not config.learns_between_episodes else None
         self._verdict: Verdict | None = None
         self._episode_columns = episode_columns(description)
         self._gauges = list(agent.gauges(self.start.state))
@@ -98,7 +100,7 @@ class Session:
         self._earlier_seconds = self._run_state.seconds["total"]
         self._saved_when = time.perf_counter()
         self.saved_at = self._first_step = self._run_state.saved_at
-        self.status = "running"
+        self.status, self.seed = "running", run.seed
 
     def begin(self, loop: Loop, lane: int) -> None:
         """Attach the session to its loop. It writes nothing to the folder before this."""
@@ -151,6 +153,8 @@ class Session:
         run, run_state, step = self._run, self._run_state, self.step
         evaluation = None
         self._enter(self._curriculum.stage_at(step, run_state.stage))
+        if self.coaching:
+            self.coaching.attend(run_state, is_last=self._share() >= 1)
         if self._adapter and not self.ending():
             self._adapter.attend()
         if self._evaluations.lacks_best and self._evaluator.is_free():
@@ -223,9 +227,14 @@ class Session:
         if self.status != "interrupted":
             self.warn(filter(None, [shortfall(self.folder.path)]))
             self.warn(self._advisor.at_end(self.policy(), self._evaluator.simulators.description))
-        inherits_a_state = bool(self._run.init_from) and self.checkpoints.interface.has_state
-        choices = closing.of_choices(self._run_state, inherits_a_state)
-        for line in (*choices, *(self._verdict.lines if self._verdict else ())):
+        is_unasked = not {"memory", "residual", "clock", "stack"} & set(self._evaluator.given)
+        stages = self.checkpoints.interface.stages
+        is_given_a_state = is_unasked and any(
+            stage.switch in ("memory", "clock") for stage in stages
+        )
+        choices = closing.of_choices(self._run_state, is_given_a_state)
+        trials = self.coaching.closing_lines() if self.coaching else ()
+        for line in (*choices, *trials, *(self._verdict.lines if self._verdict else ())):
             self.say(line)
         outcome = self._run_state, self._verdict, self._allowance.spent
         text = closing.last_line(self.status, self.step, self.seconds(), *outcome)
@@ -311,7 +320,7 @@ class Session:
         if evaluation and (baseline := self._evaluations.baseline) and not any(baseline.failures):
             row["eval_baseline"] = baseline.mean
         if run_state.estimate and 0 < run_state.evaluated_at == self.step:
-            row |= {k: x for k in COLUMNS if (x := run_state.estimate[k]) is not None}
+            row |= {k: x for k in COLUMNS if (x := run_state.estimate.get(k)) is not None}
         if self._gauges:
             row |= self._agent.gauges(self.state())
         self.warn(self._advisor.on_metrics(row))
@@ -367,7 +376,8 @@ class Session:
         seconds = run_state.seconds | {"total": self.seconds()}
         entries |= {"advantage": run_state.advantage} if run_state.advantage else {}
         entries |= {"estimate": run_state.estimate} if run_state.estimate else {}
-        entries |= {"choices": run_state.choices} if self._adapter else {}
+        entries |= {"choices": run_state.choices} if self._run.adapt else {}
+        entries |= {"trials": self.coaching.trials} if self.coaching else {}
         entries |= {"training_steps": self.saved_at} if self._evaluator.instance else {}
         if self._verdict:
             verdict = self._verdict.as_dict()

@@ -1,0 +1,61 @@
+"""What it takes to learn in a fitted model: settings that suit it, and simulators that run it."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from trimtab.config.auto import NOT_WITH_A_MODEL
+from trimtab.config.request import Config
+from trimtab.core.errors import UsageError
+from trimtab.envs.plants.model import PlantModel
+from trimtab.envs.plants.model_env import ModelEnv
+from trimtab.envs.simulators.base import Description, Meter
+from trimtab.envs.simulators.device import DeviceBatch
+from trimtab.envs.source import Source
+from trimtab.fitting.fit import Fit, obstacle
+from trimtab.spaces.interface import Interface
+
+DOUBT = 0.2
+"""Training varies each action's gain and offset, so that a policy does not lean on the model."""
+QUICK = 20
+"""The most decisions that an action should take to show."""
+
+
+def suited_to(
+    fit: Fit, model: PlantModel, free: Collection[str], needs_memory: bool
+) -> dict[str, Any]:
+    """Return what this plant calls for, of the settings that are `free`."""
+    chosen: dict[str, Any] = {}
+    if needs_memory:
+        chosen["memory"] = True
+        # A policy would otherwise wear the actuator out for the last percent of its return.
+        chosen |= {} if fit.prices_moves else {"smoothness": 1.0}
+    if (slowness := model.about["response_steps"]) > 2 * QUICK:
+        chosen["discount"] = round(1 - 1 / (3 * slowness), 4)
+        chosen["decide_every"] = min(slowness // QUICK, 25)
+    return {name: value for name, value in chosen.items() if name in free}
+
+
+def check_for_model(config: Config, interface: Interface, is_single: bool = True) -> None:
+    """Refuse `model_based` where it cannot work."""
+    if not config.learns_between_episodes:
+        return
+    others = {name: config.given.get(name) for name in NOT_WITH_A_MODEL}
+    others |= {"a vector environment": not is_single, "envs over 1": config["envs"] > 1}
+    others["hindsight"] = config["hindsight.kind"] != "none"
+    if found := obstacle(interface) or next(filter(others.get, others), None):
+        raise UsageError(f"model_based does not apply to a task with {found}.")
+
+
+def batch_of(
+    model: PlantModel, description: Description, source: Source, is_doubted: bool = True
+) -> DeviceBatch:
+    """Return the model as the task that `description` tells of, with its stages and limits."""
+    steps = model.about["episode_steps"]
+    doubt = DOUBT * (
+        is_doubted and description.interface.has_state
+    )  # Without a state no policy can adapt.
+    baselines = source.baselines_for(description) if source.residual else None
+    return DeviceBatch(
+        ModelEnv(model, doubt), replace(description, limit=steps, meter=Meter()), steps, baselines
+    )

@@ -1,0 +1,93 @@
+"""Finds what each column of a log is: an output, an outside signal, a setpoint or a trip."""
+
+import numpy as np
+
+from trimtab.fitting.history import History
+from trimtab.fitting.linear import Design, evidence
+from trimtab.fitting.network import MOST_ROWS
+
+SIGNIFICANT = 4
+"""Standard deviations above chance."""
+FEWEST_TESTED = 2_000
+"""With fewer steps, that nothing is seen to move a signal shows little."""
+
+
+def replayed(history: History) -> np.ndarray:
+    """Mark the signals [S] that nothing else in the log moves, such as setpoints.
+
+    In doubt a signal counts as an output, since predicting a disturbance does little harm.
+    """
+    changes, design = history.changes(history.steps), _design(history)
+    squares, moves = (changes**2).sum(0), (changes != 0).sum(0)
+    # The jumps of a coarse sensor are small and all alike, and those of a relay are foreseen.
+    sizes = np.array([len(np.unique(abs(each).round(4))) for each in changes.T])
+    is_coarse = (sizes < 5) & (moves >= 10) & (squares < 0.3 * moves)
+    is_foreseen = design.errors.min((0, 1)) < 0.5 * squares / len(changes)
+    jumps = (moves < 0.2 * len(changes)) & ~is_coarse & ~is_foreseen
+    if len(changes) < FEWEST_TESTED:
+        return np.asarray(jumps | (moves == 0))
+    depth = max(n for n in design.depths if n <= 12)
+    at, owners = design.steps(depth)[-MOST_ROWS:], design.owners(depth)
+    moments = design.bent_moments(at, depth)
+    linear, every = np.arange(len(owners)), np.arange(len(moments) - history.signals)
+
+    def is_moved(index: int) -> bool:
+        own = np.flatnonzero((owners == index) | (owners < 0))
+        found = (evidence(moments, own, by, history.signals)[index] for by in (linear, every))
+        return bool(max(found) > SIGNIFICANT)
+
+    return np.asarray(jumps | ~np.array(list(map(is_moved, range(history.signals)))))
+
+
+def _design(history: History) -> Design:
+    return Design(history, np.ones(history.rows.shape[1], bool), np.zeros(history.signals, bool))
+
+
+def setpoints(history: History, outside: np.ndarray, is_rewarded: np.ndarray) -> np.ndarray:
+    """Mark the outside signals [S] that the reward depends on, and that the plant does not feel.
+
+    They reach the plant only through the controller. A model that took them for inputs could
+    credit them with the work of the actions.
+    """
+    signals, actions = history.rows[:, : history.signals], len(history.switches)
+
+    def errors(left_out: np.ndarray) -> np.ndarray:
+        design = Design(history, np.append(~left_out, [True] * actions), outside & ~left_out)
+        return np.asarray(design.errors.min((0, 1))[is_rewarded & ~outside])
+
+    def is_apart(index: int) -> bool:
+        """Tell whether no other signal is computed from it, as an error from a setpoint is."""
+        others = np.delete(signals, index, 1)
+        left = signals[:, index] - others @ np.linalg.lstsq(others, signals[:, index], 1e-4)[0]
+        return bool(left.std() > 0.02 or not signals[:, index].any())
+
+    found = np.zeros_like(outside)
+    bound = 1.3 * errors(found) + 1e-9
+    for index in filter(is_apart, np.flatnonzero(outside & is_rewarded).tolist()):
+        found[index] = True
+        found[index] = (errors(found) < bound).all()
+    return found
+
+
+def shifts(history: History, chosen: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draw offsets [64, S] of the chosen signals, like their logged steps. Half of them are 0."""
+    drawn = np.zeros((64, history.signals))
+    for index in np.flatnonzero(chosen):
+        changes = history.changes(history.steps)[:, index]
+        if changes.any():
+            drawn[:32, index] = rng.choice(changes[changes != 0], 32) * rng.uniform(-1, 1, 32)
+    return drawn
+
+
+def ends(history: History) -> tuple[np.ndarray, float]:
+    """Find bounds [2, S] beyond which episodes terminate, and the share that they explain."""
+    is_last = history.terminated[history.steps]
+    sides = np.hstack([-(after := history.after(history.steps)), after])
+    edges, found = sides[~is_last].max(0, initial=-np.inf), np.full(sides.shape[1], np.inf)
+    left = sides[is_last]
+    # A side may explain a few endings by chance, so those that explain the most go first.
+    while len(left) and (beyond := left > edges).any():
+        side = beyond.sum(0).argmax()
+        found[side] = (edges[side] + left[beyond[:, side], side].min()) / 2
+        left = left[~beyond[:, side]]
+    return found.reshape(2, -1) * [[-1], [1]], 1 - len(left) / max(is_last.sum(), 1)

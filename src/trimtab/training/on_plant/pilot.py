@@ -1,0 +1,128 @@
+"""Acts on the plant: by the baseline or a policy, with a test signal, and within the limits."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.core.randomness import Stream, episode_seed
+from trimtab.envs.simulators.base import Description, Outcome
+from trimtab.policy.baseline import RewindingBaseline
+from trimtab.policy.chain import Chain
+from trimtab.policy.loaded import Policy
+from trimtab.spaces.stage import State
+from trimtab.training.on_plant.journal import Journal, Step
+
+SIGNAL, TRIAL_SIGNAL = 0.1, 0.03
+"""The test signal beside the baseline and beside a policy, in [-1, 1] units."""
+HOLDS, PATTERN = (1, 2, 4, 8), 4_096
+TREND_STEPS = 2
+
+
+class Orders(NamedTuple):
+    """What the pilot is to do. Another thread may hand it new ones at any time."""
+
+    policy: Policy | None = None
+    signal: float = 1.0
+    """The share of the usual test signal."""
+    lead: int = 5
+    """The steps by which a hand-back has to come before a limit."""
+    floor: tuple[float, float] = (0.0, np.inf)
+    """A reward, and by how much in all the policy may fall short of that."""
+
+
+class Pilot:
+    def __init__(self, description: Description, baseline: object, seed: int) -> None:
+        self.journal, self.orders, self.position = Journal(), Orders(), 0
+        self.shortfall = 0.0
+        """How far the policy of the present orders has fallen short, or inf if it is withdrawn."""
+        self._description, self._interface = description, description.interface
+        self._baseline = None if baseline is None else RewindingBaseline(baseline, self._interface)
+        self._chain, self._state = Chain(self._interface), dict[str, np.ndarray]()
+        self._pattern = _pattern(seed, self._interface.action_size, self._baseline is None)
+        self._pending: tuple[np.ndarray, np.ndarray, State, Orders | None]
+
+    def decide(self, reading: np.ndarray) -> np.ndarray:
+        """Return the action [A] to apply. A step may be decided again, on a fresher reading."""
+        orders, size = self.orders, self._interface.fields_size
+        chain, theirs = self._chain_for(orders.policy), self._baselines(reading, self.position)
+        observation, state = chain.observe(self._state if self.position else chain.start(), reading)
+        noise = orders.signal * self._pattern[len(self.journal) % PATTERN]
+        is_near = theirs is not None and self._is_near(reading[:size], orders.lead)
+        is_policys = bool(orders.policy) and not is_near and self.shortfall <= orders.floor[1]
+        if orders.policy and is_policys:
+            wanted = (
+                chain.act(state, orders.policy.unit_actions(observation)) + TRIAL_SIGNAL * noise
+            )
+        else:
+            wanted = noise if theirs is None else theirs + SIGNAL * noise * (not is_near)
+        # Going through the stages keeps a rate limit and a residual's bound.
+        applied = chain.act(state, chain.undo(state, wanted.clip(-1, 1))).astype(np.float32)
+        self._pending = reading.copy(), applied, state, orders if is_policys else None
+        return np.asarray(applied)
+
+    def record(self, outcome: Outcome, applied: np.ndarray | None = None) -> None:
+        """Take in what came of the last action [A], or of another that was applied instead."""
+        reading, own, state, orders = self._pending
+        applied = own if applied is None else applied
+        after, reward, terminated, truncated, info = (np.array(each)[0] for each in outcome)
+        hidden = info[1:][[x.signal.column for x in self._description.limits if x.signal.in_info]]
+        rest = np.bool(terminated), np.int32(self.position), hidden, np.bool(orders is not None)
+        self.journal.append(Step(reading, applied, reward, after, *rest))
+        self._state = self._chain.track(state, applied)
+        self.position = 0 if terminated or truncated else self.position + 1
+        if orders is self.orders and self._baseline:
+            has_breached = (self._excess(after, hidden) > 0).any()
+            self.shortfall += np.inf if has_breached else orders.floor[0] - float(reward)
+
+    def give(self, orders: Orders) -> None:
+        self.orders, self.shortfall = orders, 0.0
+
+    def catch_up(self) -> None:
+        """Bring the baseline and the stages to the running episode, after the journal is loaded."""
+        for position, step in enumerate(self.journal.running(self.position)):
+            self._baselines(step.reading, position)
+        self._follow(self._chain)
+
+    def _chain_for(self, policy: Policy | None) -> Chain:
+        if policy and policy.interface.stages != self._chain.interface.stages:
+            self._follow(Chain(policy.interface))
+        return self._chain
+
+    def _follow(self, chain: Chain) -> None:
+        self._chain, self._state = chain, chain.start()
+        for step in self.journal.running(self.position):
+            self._state = chain.track(chain.observe(self._state, step.reading)[1], step.applied)
+
+    def _baselines(self, reading: np.ndarray, position: int) -> np.ndarray | None:
+        """Return the baseline's action. It runs at every step, so that it can take over at any."""
+        interface = self._interface
+        if interface.takes_baseline:
+            return reading[interface.fields_size :]
+        return self._baseline.at(position, interface.observed(reading)) if self._baseline else None
+
+    def _is_near(self, frame: np.ndarray, lead: int) -> bool:
+        """Tell whether a limited signal would pass its limit, if it kept on as it is going."""
+        if not self._description.limits:
+            return False
+        past = self.journal.running(min(self.position, TREND_STEPS + 1))
+        if not past:
+            return bool((self._excess(frame, np.nan) > 0).any())
+        now = self._excess(frame, past[-1].hidden)
+        slope = (now - self._excess(past[0].next_reading, past[0].hidden)) / max(len(past) - 1, 1)
+        return bool((now + lead * np.maximum(slope, 0) > 0).any())
+
+    def _excess(self, frame: np.ndarray, hidden: np.ndarray | float) -> np.ndarray:
+        limits, info = self._description.limits, np.zeros(len(self._description.info_keys))
+        info[[each.signal.column for each in limits if each.signal.in_info]] = hidden
+        return np.array([each.excess(frame, info) for each in limits])
+
+
+def _pattern(seed: int, actions: int, is_alone: bool) -> np.ndarray:
+    """Draw a test signal [PATTERN, A] whose levels last for different times.
+
+    Beside a baseline it is at its limits, which tells most for its size. Alone, it has to explore.
+    """
+    rng = np.random.default_rng(episode_seed(seed, Stream.ACT, 0))
+    levels = rng.uniform(-1, 1, (actions, PATTERN))
+    rows = [each.repeat(rng.choice(HOLDS, PATTERN))[:PATTERN] for each in levels]
+    return np.array(rows if is_alone else np.sign(rows), np.float32).T

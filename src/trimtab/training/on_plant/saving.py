@@ -1,0 +1,54 @@
+"""Shows a coach's work to a checkpoint as that of one agent, whose replay is the plant's steps."""
+
+from pathlib import Path
+
+import numpy as np
+
+from trimtab.agent.actor_learner import AgentState
+from trimtab.core.backend import jax
+from trimtab.envs.plants.model import FILE
+from trimtab.store.choices import Choice, in_force
+from trimtab.training.checkpointing import CheckpointManager, RunState
+from trimtab.training.on_plant.coach import Coach
+
+REASON = "The plant's model calls for it"
+
+
+def announce(
+    coach: Coach, checkpoints: CheckpointManager, run_state: RunState, folder: Path
+) -> None:
+    """Make the coach's result the run's agent, and write its model."""
+    result, step = coach.result, len(coach.pilot.journal)
+    if result.chosen != in_force(run_state.choices):
+        choice = Choice(
+            step=step, remedy="model", reason=REASON, settings=result.chosen, outcome="kept"
+        )
+        run_state.choices[:] = [choice] * bool(result.chosen)
+    if checkpoints.interface != result.variant.interface:
+        checkpoints.promote(step)  # Its rows have other features.
+    checkpoints.agent, checkpoints.interface = result.variant.agent, result.variant.interface
+    if coach.model:
+        coach.model.save(folder / FILE)
+
+
+def with_rows(coach: Coach, stop: int) -> AgentState:
+    """Return the result's state, with the plant's steps up to `stop` in its ring."""
+    (_, agent, interface), state = coach.result.variant, coach.result.state
+    stores = agent.init(0).stores
+    parts = []
+    for each in coach.pilot.journal.recordings(interface, stop) if stop else ():
+        frames = each.frames[:, : interface.fields_size]
+        # A residual's stages need the baseline's actions, for which the applied ones stand in.
+        baselines = np.vstack([each.actions, each.actions[-1]])[
+            :, : interface.reading_size - frames.shape[1]
+        ]
+        each = each._replace(frames=np.hstack([frames, baselines])).with_features(interface)
+        parts.append(each.rows(interface, agent.spec.info))
+
+    def write(ring: np.ndarray, *columns: np.ndarray) -> np.ndarray:
+        ring, rows = np.array(ring), np.concatenate(columns)[-len(ring) :]
+        ring[np.arange(stop - len(rows), stop) % len(ring), 0] = rows
+        return ring
+
+    rows = jax.tree.map(write, stores.rows, *parts) if parts else stores.rows
+    return state._replace(stores=state.stores._replace(rows=rows))
