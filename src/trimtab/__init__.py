@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trimtab.monitor.verdict import Advantage
     from trimtab.training.agent_api import Agent
     from trimtab.training.api import Run, resume, train
+    from trimtab.training.fitting_api import fit
 
 __all__ = [
     "Advantage",
@@ -31,6 +32,7 @@ __all__ = [
     "TeamPolicy",
     "UsageError",
     "__version__",
+    "fit",
     "load_policy",
     "resume",
     "train",
@@ -44,6 +46,7 @@ _HOMES = {
     "Evaluation": "monitor.evaluation",
     "Event": "monitor.callbacks",
     "Run": "training.api",
+    "fit": "training.fitting_api",
     "resume": "training.api",
     "train": "training.api",
 }

@@ -164,7 +164,7 @@ def _buffer(
     stack = interface.stack if interface.layout.pictures else 0
     if config.learns_from_rows:
         steps = 1  # The ring is never written.
-    elif config["env"] is None:
+    elif config["env"] is None and not config["offline"]:
         steps = None  # The user owns the loop, and may go on for longer.
     elif steps and spec.gaps and margin is None:
         steps *= 2  # A vector environment's gaps are not counted, and may be every other row.

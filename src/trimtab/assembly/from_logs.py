@@ -15,15 +15,15 @@ from trimtab.core.errors import UsageError
 from trimtab.envs.plants.model import FILE, PlantModel
 from trimtab.envs.simulators.base import Description
 from trimtab.fitting import excitation
-from trimtab.fitting.fit import Fit, obstacle
+from trimtab.fitting.fit import CURVED, Fit, obstacle
 from trimtab.fitting.summary import described
 from trimtab.spaces.interface import Interface
 from trimtab.store.choices import shown
 from trimtab.store.datasets.recordings import Recording
 
 FEWEST_STEPS = 200
-MOST_CURVED_INPUTS, CURVED = 10, 0.2
-"""A log covers too little of a plant that has more inputs, and is that far from linear."""
+MOST_CURVED_INPUTS = 10
+"""A log covers too little of a plant that has more inputs, and is far from linear."""
 CLONE = "To copy the logged controller all the same, pass --imitation 1."
 
 
@@ -99,7 +99,7 @@ def examined(
         notices += ["The logged controller has a state, so auto takes memory."] * len(chosen)
         return Logs(doubt=doubt or "the run uses no model", chosen=chosen, notices=notices)
     model = described(fit, fit.trained, doubt)
-    chosen = suited_to(fit, model, free, fit.needs_memory)
+    chosen = suited_to(fit, model, free, has_rival=fit.needs_memory)
     notices = [f"The run learns in a model. {model.about['text']}"]
     notices += [f"For it, auto takes {shown(chosen)}."] * bool(chosen)
     notices += [f"Warning: the model may mislead, as {doubt}."] * bool(doubt)

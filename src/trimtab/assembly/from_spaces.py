@@ -10,9 +10,10 @@ import numpy as np
 
 from trimtab.assembly.datasets import Reader
 from trimtab.assembly.environment import check_job, with_inputs
+from trimtab.assembly.modeling import check_for_model
 from trimtab.assembly.setup import Setup, assemble
 from trimtab.config import validate
-from trimtab.config.auto import with_learner
+from trimtab.config.auto import wants_a_model, with_freedom, with_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.config.resolve import job_of, resolve
 from trimtab.config.stored import continuing
@@ -52,12 +53,16 @@ def describe(
     if has_mask and not first.interface.mask:
         raise UsageError("action_mask needs actions with a discrete part.")
     asked = with_learner(asked, first, device_loop=False)
-    if not asked.schema.learner.on_policy:  # So `learn` uses every row, and `act` the new weights.
-        asked = asked.under(SetBy.IMPLIED, {"block": 1, "overlap": False})
-    config = resolve(asked, job_of(asked, first, device_loop=False))
-    if config["baseline"] is not None and not config["residual"]:
-        text = "Without residual=True an Agent never calls the baseline. Only evaluations use it."
-        warnings.warn(text, stacklevel=3)
+    asked = asked.changed(model_based=True) if wants_a_model(asked, first.interface) else asked
+    if asked.learns_between_episodes:
+        config = with_freedom(asked, job_of(asked, first, device_loop=False), first, True)
+    else:
+        if not asked.schema.learner.on_policy:  # So `learn` uses every row, and `act` new weights.
+            asked = asked.under(SetBy.IMPLIED, {"block": 1, "overlap": False})
+        config = resolve(asked, job_of(asked, first, device_loop=False))
+        if config["baseline"] is not None and not config["residual"]:
+            text = "Without residual or model_based, an Agent never calls the baseline."
+            warnings.warn(f"{text} Only evaluations use it.", stacklevel=3)
     for warning in validate.warnings_about(asked, config):
         warnings.warn(warning, stacklevel=3)
     return config, interface(config)
@@ -89,6 +94,7 @@ def build(
 ) -> tuple[Description, Setup]:
     """Check the settings, look up the signals that limits name, and build the agent."""
     check_job(config, interface)
+    check_for_model(config, interface)
     plain = Description(interface, config["max_episode_steps"], None, (), observation_space=space)
     description = config.build(Source).with_signals(plain, None)
     spec = replace(interface.spec(), info=len(description.info_keys))

@@ -22,14 +22,15 @@ QUICK = 20
 
 
 def suited_to(
-    fit: Fit, model: PlantModel, free: Collection[str], needs_memory: bool
+    fit: Fit, model: PlantModel, free: Collection[str], has_rival: bool
 ) -> dict[str, Any]:
-    """Return what this plant calls for, of the settings that are `free`."""
-    chosen: dict[str, Any] = {}
-    if needs_memory:
-        chosen["memory"] = True
-        # A policy would otherwise wear the actuator out for the last percent of its return.
-        chosen |= {} if fit.prices_moves else {"smoothness": 1.0}
+    """Return what this plant calls for, of the settings that are `free`.
+
+    A policy that `has_rival` is to replace a controller with a state, such as a PID.
+    """
+    chosen: dict[str, Any] = {"memory": True} if fit.needs_memory or has_rival else {}
+    # It would otherwise wear the actuator out for the last percent of its return.
+    chosen |= {"smoothness": 1.0} if has_rival and not fit.prices_moves else {}
     if (slowness := model.about["response_steps"]) > 2 * QUICK:
         chosen["discount"] = round(1 - 1 / (3 * slowness), 4)
         chosen["decide_every"] = min(slowness // QUICK, 25)

@@ -21,7 +21,7 @@ COMMANDS = {
     "train": "commands.train",
     "resume": "commands.resume",
     "eval": "evaluation.evaluate",
-    **{name: f"tools.{name}" for name in ("check", "play", "report", "export", "sweep")},
+    **{name: f"tools.{name}" for name in ("check", "fit", "play", "report", "export", "sweep")},
 }
 
 HELP = """\
@@ -31,6 +31,7 @@ Train controllers by deep reinforcement learning.
 
 commands:
   check    find faults in an environment   trimtab check my_sim.py:Boiler
+  fit      fit a model of a plant to logs  trimtab fit log.csv --out plant.safetensors
   train    train a policy                  trimtab train td3 Pendulum-v1 --out runs/p
   resume   continue a run                  trimtab resume runs/p --steps 200000
   eval     measure a policy                trimtab eval runs/p --episodes 100

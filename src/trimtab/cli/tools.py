@@ -1,5 +1,6 @@
-"""The `check`, `play`, `report`, `export` and `sweep` commands."""
+"""The `check`, `fit`, `play`, `report`, `export` and `sweep` commands."""
 
+import importlib.util
 import sys
 from collections.abc import Sequence
 from contextlib import closing
@@ -20,9 +21,11 @@ from trimtab.core.shell import expanded
 from trimtab.envs.multi_agent.team import Teamwork
 from trimtab.envs.multi_agent.unity import Unity
 from trimtab.envs.pixels import Pixels
+from trimtab.envs.plants.model import PlantModel
 from trimtab.envs.plants.plant import Plant
 from trimtab.envs.source import Source
 from trimtab.export import export as write_export
+from trimtab.learners.sac import SAC
 from trimtab.learners.td3 import TD3
 from trimtab.monitor import video
 from trimtab.monitor.evaluation import episode_seeds
@@ -30,9 +33,11 @@ from trimtab.monitor.progress import choose_display
 from trimtab.monitor.references import evaluate_baseline
 from trimtab.monitor.shortfall import shortfall
 from trimtab.policy.file import load_policy, needs_candidates
+from trimtab.replay.demonstrations import Demonstrations
 from trimtab.sweep.plan import SweepPlan
 from trimtab.sweep.run import one_run, run_sweep
 from trimtab.training.api import Run, evaluation_job, execute
+from trimtab.training.fitting_api import fit as fit_model
 
 _OF_THE_TASK = (Source, Plant, Pixels, Teamwork, Unity)
 
@@ -75,6 +80,30 @@ def _check_as_controlled(config: Config) -> None:
         print(f"The baseline: {evaluate_baseline(source, [0], config['eval_max_steps'])}")
 
 
+def fit(words: Sequence[str]) -> Result:
+    purpose = "Fit a model of a plant to its logs. The file is an env for every other command."
+    parser = flags.command_parser("fit", "LOG... --out FILE [--config FILE] [settings]", purpose)
+    parser.add_argument("logs", nargs="*", type=Path, help="logs, Minari datasets or run folders")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help=".safetensors")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="an offline run's; flags win")
+    parser.add_argument("--force", action="store_true", help="replace an earlier model")
+    schema = schema_of(SAC)
+    columns = set(schema.where(lambda entry: entry.part is Demonstrations))
+    columns -= {"demonstrations.load", "demonstrations.share"}
+    flags.add_settings(parser, schema, {*columns, "action_low", "action_high"})
+    arguments, settings = flags.parse(parser, schema, words)
+    options = {name: getattr(arguments, name) for name in ("out", "config", "force")}
+    files = [fit_model(*expanded(arguments.logs), **options, **settings)]
+    if importlib.util.find_spec("matplotlib"):
+        from trimtab.report.writing import ReportOptions, write_report
+
+        files += write_report(files, files[0].with_suffix(".html"), ReportOptions())[0]
+        print(f"Look at its predictions and step responses in {files[1]}.")
+    else:
+        print("With the extra `report`, trimtab report draws its predictions and step responses.")
+    return {"files": list(map(str, files)), **PlantModel.load(files[0]).about}
+
+
 def play(words: Sequence[str]) -> Result:
     parser = flags.command_parser("play", "FOLDER [--video FILE] [options]", "Watch a policy.")
     flags.add_episode_options(parser, 1)
@@ -106,7 +135,7 @@ def play(words: Sequence[str]) -> Result:
 def report(words: Sequence[str]) -> Result:
     purpose = "Write one HTML page about a run, or to compare several."
     parser = flags.command_parser("report", "FOLDER... [options]", purpose)
-    parser.add_argument("folders", nargs="+", type=Path, help="runs, or folders that hold them")
+    parser.add_argument("folders", nargs="+", type=Path, help="runs, folders of them, or a model")
     parser.add_argument("--out", type=Path, default=Path("report.html"), help="[report.html]")
     parser.add_argument("--figures", type=Path, metavar="FOLDER", help="for each plot, and its CSV")
     kinds = "png", "pdf", "svg"

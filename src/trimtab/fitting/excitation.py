@@ -35,7 +35,7 @@ class Excitation(NamedTuple):
 
 
 def of(fit: Fit) -> Excitation:
-    needed = max(8, OLDEST + max(depth for depth, _ in fit.linear.depths))
+    needed = max(8, OLDEST + fit.linear.depth)
     depth = next((n for n in fit.design.depths if n >= needed), fit.design.depths[-1])
     signals, radius = fit.history.signals, fit.interface.bounds.box.arrays[3]
     # A controller's law and the plant may both be curved, which would pass for a signal.

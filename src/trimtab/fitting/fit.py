@@ -23,13 +23,19 @@ MEMBERS, HORIZON = 6, 10
 MOST_SIGNALS, MOST_ACTIONS, FEWEST_STEPS = 32, 8, 50
 MOST_NETWORK_INPUTS = 64
 EPISODE_STEPS = 500
+CURVED = 0.2
+"""A plant is far from linear if its `Fit.curvature` is above this."""
 
 
 class Form(NamedTuple):
-    depths: list[tuple[int, float]]
+    depths: tuple[tuple[int, float], ...]
     """Each signal's spans of the past, and its ridge."""
     network: int = 0
     """The spans that a network sees, or 0 for none."""
+
+    @property
+    def depth(self) -> int:
+        return max(depth for depth, _ in self.depths)
 
 
 def obstacle(interface: Interface) -> str | None:
@@ -95,19 +101,17 @@ class Fit:
     @property
     def needs_memory(self) -> bool:
         """Whether earlier rows predict the plant clearly better than the latest one alone."""
-        errors = self.design.errors.min(1)[:, ~self.replayed]
-        is_deep = max(depth for depth, _ in self.form.depths) > 1
-        return is_deep and bool((errors[0] > 1.05 * errors.min(0) + 1e-9).any())
+        return self.form.depth > 1
 
     @cached_property
     def linear(self) -> Form:
         pairs = zip(self.design.best(), self.replayed, strict=True)
-        return Form([(1, ridge) if is_out else (depth, ridge) for (depth, ridge), is_out in pairs])
+        return Form(tuple((1 if is_out else depth, ridge) for (depth, ridge), is_out in pairs))
 
     @cached_property
     def curvature(self) -> float:
         """The largest share of a linear model's errors that nonlinear features explain."""
-        history, depth = self.history, max(depth for depth, _ in self.linear.depths)
+        history, depth = self.history, self.linear.depth
         at = self.design.steps(depth)[-network.MOST_ROWS :]
         features = self.design.features(at, depth)
         weights = self._solved(self.linear, features, history.changes(at))
@@ -117,43 +121,53 @@ class Fit:
         return max(network.promise(x, errors, history.fold[at]) for x in (latest, seen))
 
     @cached_property
-    def _choice(self) -> tuple[Form, PlantModel, float]:
-        """The simplest form that no other clearly beats, with its model and its error."""
-        best, is_seen = None, self.history.fold != HELD_OUT
-        for form in self._forms():
-            model = self._fitted(form, is_seen)
-            error = np.exp(np.log(self._errors(model, HORIZON)[~self.replayed] + 1e-3).mean())
-            if best is None or error < 0.95 * best[2]:
-                best = form, model, error
-        assert best
-        return best
+    def _choice(self) -> tuple[Form, PlantModel]:
+        """The simplest form that no other clearly beats, and its model of all but held-out data."""
+        models = {form: self._fitted(form, self.history.fold != HELD_OUT) for form in self._forms()}
+        errors = {form: self._errors(model) for form, model in models.items()}
+        shallow = [form for form in models if form.depth == 1]
+        least = np.min([errors[form][0] for form in shallow], 0)
+        ratios = [least / (each[0] + 1e-3) + 1e-9 for each in errors.values()]
+        if self.curvature > CURVED:  # The past may only stand in for a better fit of the present.
+            is_deep = any(np.log(each).mean() > np.log(1.25) for each in ratios)
+        else:
+            is_deep = any((each > 1.03).any() for each in ratios)
+        forms = [form for form in models if (form.depth > 1) == is_deep]
+        scores = [np.log(errors[form][1] + 1e-3).sum() / max(len(least), 1) for form in forms]
+        best = forms[np.argmin(scores + 0.05 * np.arange(len(forms)))]
+        return best, models[best]
 
     def _forms(self) -> Iterator[Form]:
-        yield self.linear
+        shallow = tuple((1, ridge) for _, ridge in self.linear.depths)
+        yield from dict.fromkeys([Form(shallow), self.linear])
         if self.curvature > network.WORTH_TRYING:
-            yield Form([(1, 1e-6)] * self.history.signals, 1)
+            yield Form(shallow, 1)
             if self._network_depth > 1:
                 yield self.linear._replace(network=self._network_depth)
 
     @property
     def _network_depth(self) -> int:
-        deepest, size = max(depth for depth, _ in self.linear.depths), self.design.size
+        deepest, size = self.linear.depth, self.design.size
         return max(n for n in range(1, deepest + 1) if n == 1 or size(n) <= MOST_NETWORK_INPUTS)
 
-    def held_out(self, steps: int, lags: int) -> np.ndarray:
-        """Return up to 200 rows from which so many steps stay in the held-out data, if any do."""
+    def held_out(self, steps: int, lags: int, most: int = 200) -> np.ndarray:
+        """Return some rows from which so many steps stay in the held-out data, if any do."""
         history, at = self.history, self.history.steps
         at = at[history.fold[at] == HELD_OUT]
         ahead = history.stretch[np.minimum(at + steps - 1, len(history.rows) - 1)]
         merit = 2 * (history.position[at] >= lags - 1) + (ahead == history.stretch[at])
         at = at[merit == merit.max()]
-        return at[:: len(at) // 200 + 1]
+        return at[:: len(at) // most + 1]
 
-    def _errors(self, model: PlantModel, steps: int) -> np.ndarray:
-        """Return the root mean square [S] of the held-out errors, up to so many steps ahead."""
-        played = play(model, self.held_out(steps, EDGES[self.design.depths[-1]]), steps)
-        errors = played.signals.mean(1) - self.history.after(played.at)
-        return np.asarray(np.sqrt((errors[played.is_real] ** 2).mean(0)))
+    def _errors(self, model: PlantModel) -> tuple[np.ndarray, np.ndarray]:
+        """Return the outputs' held-out errors: the usual one of a step, and those over several."""
+        history, lags = self.history, EDGES[self.design.depths[-1]]
+        at = self.held_out(1, lags, 5_000)
+        following = model.advance(history.windows(at, model.lags)[None], history.after(at))
+        single = np.quantile(abs(following.mean(0) - history.after(at)), 0.8, 0)
+        played = play(model, self.held_out(HORIZON, lags), HORIZON)
+        errors = (played.signals.mean(1) - history.after(played.at))[played.is_real]
+        return single[~self.replayed], np.sqrt((errors**2).mean(0))[~self.replayed]
 
     def _timed(self, model: PlantModel) -> PlantModel:
         """Note how soon the actions show, and make episodes long enough for that."""
@@ -176,7 +190,7 @@ class Fit:
     def _fitted(self, form: Form, is_seen: np.ndarray) -> PlantModel:
         """Fit a form to the rows that are seen [N]."""
         history, design, rng = self.history, self.design, np.random.default_rng(self.seed)
-        depth = max(depth for depth, _ in form.depths)
+        depth = form.depth
         at, lags = design.steps(depth), max(EDGES[depth], 2)
         at = at[is_seen[at]] if is_seen[at].any() else at
         features, changes = design.features(at, depth), history.changes(at) * ~self.replayed

@@ -57,12 +57,12 @@ def setpoints(history: History, outside: np.ndarray, is_rewarded: np.ndarray) ->
 
     def is_apart(index: int) -> bool:
         """Tell whether no other signal is computed from it, as an error from a setpoint is."""
-        others = np.delete(signals, index, 1)
+        others = signals[:, ~outside]
         left = signals[:, index] - others @ np.linalg.lstsq(others, signals[:, index], 1e-4)[0]
         return bool(left.std() > 0.02 or not signals[:, index].any())
 
     found = np.zeros_like(outside)
-    bound = 1.3 * errors(found) + 1e-9
+    bound = (1.3 + 100 / len(signals)) * errors(found) + 1e-9
     for index in filter(is_apart, np.flatnonzero(outside & is_rewarded).tolist()):
         found[index] = True
         found[index] = (errors(found) < bound).all()

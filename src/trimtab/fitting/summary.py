@@ -27,7 +27,7 @@ def described(fit: Fit, model: PlantModel, doubt: str = "") -> PlantModel:
     shown = play(fit.trained, first[longest], min(int(lengths[longest].min()), 4 * ahead))
     arrays = {"check.errors": errors, "check.rows": shown.at, "check.signals": shown.signals}
 
-    lags = EDGES[max(depth for depth, _ in fit.form.depths)]
+    lags = EDGES[fit.form.depth]
     text = f"It is linear{', with a network,' * bool(fit.form.network)} in the last "
     text += f"{lags} steps." if lags > 1 else "step."
     if fit.replayed.any():

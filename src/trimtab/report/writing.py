@@ -7,10 +7,11 @@ from typing import Any
 
 import matplotlib
 
+from trimtab.core import references
 from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.files import write_atomically
 from trimtab.policy.file import LATEST, stored_interface
-from trimtab.report import control, diagnostics, figure_files, one_run, page, several_runs
+from trimtab.report import control, diagnostics, figure_files, one_run, page, plant, several_runs
 from trimtab.report.drawing import STYLE, Plot
 from trimtab.report.page import PageTable
 from trimtab.report.reading import RunLog, grouped, read_logs
@@ -46,7 +47,8 @@ def write_report(
 ) -> tuple[list[Path], list[str]]:
     """Write a report. Return the files written, and the reason for each path left out."""
     _require_replaceable(out)
-    logs, skipped = read_logs(paths)
+    is_model = len(paths) == 1 and references.is_model(str(paths[0]))
+    logs, skipped = ([], []) if is_model else read_logs(paths)
     if options.smoothing < 1 or options.smoothing % 2 == 0:
         raise UsageError(f"--smooth takes an odd number from 1 on, got {options.smoothing}.")
     if options.labels and len(logs) == 1:
@@ -56,7 +58,9 @@ def write_report(
         logs = [replace(log, path=log.path.relative_to(options.within)) for log in logs]
     sections: list[Plot | PageTable] = list(first)
     with matplotlib.rc_context(STYLE):
-        if len(logs) == 1:
+        if is_model:
+            title, sections = str(paths[0]), plant.sections(paths[0])
+        elif len(logs) == 1:
             title, log = title or str(logs[0].path), logs[0]
             sections += [_summary(log), *_as_controller(log.path, log, options)]
             sections += one_run.from_metrics(log)
@@ -124,6 +128,7 @@ def _summary(log: RunLog) -> PageTable:
             )
             for choice in record.get("choices", ())
         },
+        **{f"trial to step {each['step']:,}": each["text"] for each in record.get("trials", ())},
         **{
             name.replace("_", " "): f"{x:,.5g}" if isinstance(x, float | int) else x
             for name, x in record.get("estimate", {}).items()

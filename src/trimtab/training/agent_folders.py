@@ -1,18 +1,21 @@
 """The folders that a `trimtab.Agent` has been loaded from or saved to."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from trimtab.assembly import datasets
 from trimtab.assembly.setup import Setup
+from trimtab.assembly.variants import Variant, variant
 from trimtab.config.stored import changes_from
 from trimtab.core.errors import UsageError
-from trimtab.core.types import Weights
+from trimtab.envs.simulators.base import Description
 from trimtab.loops.base import Start
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.folder import RunFolder
-from trimtab.training.backlog import Backlog
-from trimtab.training.checkpointing import CheckpointManager, RunState
+from trimtab.training.checkpointing import CheckpointManager
 
 
 class AgentFolders:
@@ -23,12 +26,16 @@ class AgentFolders:
         self.known: dict[Path, tuple[CheckpointManager, bytes | None]] = {}
         """For each folder, its manager and the digest of its checkpoint."""
 
-    def load(self, path: Path, interface: Interface) -> Start:
-        checkpoints = self._manager(path, interface)
+    def load(self, path: Path, description: Description) -> Start:
+        setup, checkpoints = self._setup, self._manager(path, description.interface)
         self.known[path] = checkpoints, _digest(path)
-        return checkpoints.start(self._setup.config.run.seed, None)[0]
+        first = Variant(setup.config, setup.agent, description.interface)
+        variants = partial(variant, first, description)
+        return checkpoints.start(setup.config.run.seed, None, variants)[0]
 
-    def save(self, path: Path, interface: Interface, backlog: Backlog, snapshot: Weights) -> None:
+    @contextmanager
+    def writing(self, path: Path, interface: Interface) -> Iterator[CheckpointManager]:
+        """Claim the folder, and lend what saves a checkpoint there."""
         folder, config = RunFolder(path), self._setup.config
         checkpoints, left = self.known.get(path, (None, None))
         if checkpoints is None or left != _digest(path):
@@ -40,7 +47,7 @@ class AgentFolders:
                 folder.write_config(config.for_file())
             datasets.keep(self._setup.experience, interface, path)
             try:
-                checkpoints.save(backlog.train_step.state, backlog.counters, snapshot, RunState())
+                yield checkpoints
             finally:
                 self.known[path] = checkpoints, _digest(path)
 

@@ -107,7 +107,7 @@ class CheckpointManager:
     def __init__(
         self, folder: Path, agent: AnyAgent, interface: Interface, about: dict[str, Any]
     ) -> None:
-        self._folder, self.agent, self.interface = folder, agent, interface
+        self.folder, self.agent, self.interface = folder, agent, interface
         self._about = about
         self._checkpoint = Checkpoint(folder / "checkpoint")
         self._trial = Checkpoint(self._checkpoint.folder / "trial")
@@ -127,7 +127,7 @@ class CheckpointManager:
         if variants:
             _, self.agent, self.interface = variants(in_force(run_state.choices))
         public = self.interface.public
-        stored = stored_reading(self._folder) or public
+        stored = stored_reading(self.folder) or public
         stored.public.require_same_spaces(public, "The run", "the environment")
         start = self._load(self._checkpoint, seed)
         # A trial whose choice the run's own checkpoint lists is over.
@@ -165,15 +165,15 @@ class CheckpointManager:
         """Keeps the policy as the best, if it is. Of two equals, the later has learned more."""
         if self.best is None or not self.best.outranks(standing):
             about = {"return": standing.score, "standing": standing._asdict()}
-            save_policy(self._folder / BEST, policy, **about)
+            save_policy(self.folder / BEST, policy, **about)
             self.best = standing
 
     def offer_unrated(self, policy: AnyPolicy) -> None:
         """Keep the latest policy as the best. Choosing by estimates would favor their errors."""
-        save_policy(self._folder / BEST, policy)
+        save_policy(self.folder / BEST, policy)
 
     def keep(self, policy: AnyPolicy) -> None:
-        save_policy(self._folder / "policies" / f"step-{policy.about['step']}.safetensors", policy)
+        save_policy(self.folder / "policies" / f"step-{policy.about['step']}.safetensors", policy)
 
     @property
     def keeps_rows(self) -> bool:
@@ -194,10 +194,10 @@ class CheckpointManager:
         )
         if not self._incumbent:
             self._trial.delete()
-        save_policy(self._folder / LATEST, self.policy(state, counters.step))
+        save_policy(self.folder / LATEST, self.policy(state, counters.step))
         if "elite" in state.stores.own and (best := kept_episodes(state.stores.own["elite"])):
             recordings = [Recording.of_rows(rows, self.interface) for rows in best]
-            save_recordings(self._folder / ELITE, recordings, self.interface, self._about)
+            save_recordings(self.folder / ELITE, recordings, self.interface, self._about)
 
     def _policy(
         self, agent: AnyAgent, interface: Interface, state: AgentState, step: int

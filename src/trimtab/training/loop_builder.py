@@ -71,7 +71,7 @@ class LoopBuilder:
         (session,), description = self.group, self.training.description
         coach = Coach(self.setup, description, self.opened.source, session.seed, session.say)
         on_step = session.listener.on_step if self.callbacks.callback else None
-        parts = session.checkpoints, session.folder.path, self.callbacks.interruption, on_step
+        parts = session.checkpoints, self.callbacks.interruption, on_step
         session.coaching = PlantLoop(coach, self.training, start, *parts)
         return session.coaching
 

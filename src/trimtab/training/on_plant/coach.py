@@ -39,7 +39,7 @@ EARLY_STEPS, LATE_STEPS = 25_000, 60_000
 
 class Ledger(TypedDict):
     rounds_at: list[int]
-    """The step at which each round began."""
+    """The step at which each round ended."""
     trials: list[Trial]
     is_tried: bool
     """Whether the incumbent has run on the plant."""
@@ -61,6 +61,7 @@ class Coach:
         self, setup: Setup, task: Description, source: Source, seed: int, say: Callable[[str], None]
     ) -> None:
         self._config, self._task, self._source = setup.config, task, source
+        self.horizon: int = setup.config["horizon"]
         self.interface = replace(task.interface, stages=(), stack=1)
         self.seed, self._say, self._stated = seed, say, setup.experience.stated
         self._first = Variant(setup.config, setup.agent, task.interface)
@@ -88,10 +89,15 @@ class Coach:
         last = None if self._task.interface.takes_baseline else self.latest
         return self.incumbent or last or self.untrained
 
+    @property
+    def began(self) -> int:
+        """The step at which the present orders were given."""
+        return [0, *self.ledger["rounds_at"]][-1]
+
     def is_due(self, is_last: bool = False) -> bool:
-        steps, began = len(self.pilot.journal), [0, *self.ledger["rounds_at"]][-1]
-        period = max(self._config["horizon"] // ROUNDS, FEWEST_STEPS)
-        if began >= self._config["horizon"]:  # An `Agent` may go on, with ever less to learn.
+        steps, began = len(self.pilot.journal), self.began
+        period = max(self.horizon // ROUNDS, FEWEST_STEPS)
+        if began >= self.horizon:  # An `Agent` may go on, with ever less to learn.
             period = max(period, began // 2)
         wait = 0.75 * period if not self.pilot.position else 2 * period
         return steps >= FEWEST_STEPS and steps - began >= (1 if is_last else wait)
@@ -108,7 +114,7 @@ class Coach:
         model = described(fit, fit.model())
         yield None
         incumbent, latest, trials = self.incumbent, self.latest, list(ledger["trials"])
-        is_tried, start = ledger["is_tried"], [0, *ledger["rounds_at"]][-1]
+        is_tried, start = ledger["is_tried"], self.began
         if pilot.orders.policy and latest:
             rival = incumbent.policy() if incumbent and incumbent is not latest else None
             steps = pilot.journal.between(start, stop)
@@ -180,12 +186,12 @@ class Coach:
         self, fit: Fit, model: PlantModel, stop: int
     ) -> Generator[np.ndarray | None, None, Candidate]:
         free, has_baseline = self._config["adapt"] or (), self._baseline is not None
-        chosen = suited_to(fit, model, free, fit.needs_memory or has_baseline)
+        chosen = suited_to(fit, model, free, has_baseline)
         chosen = {name: value for name, value in chosen.items() if value != self._config[name]}
         if chosen.get("memory") and "n_step" in free:  # As those settings imply in any other run.
             chosen["n_step"] = 1 if "smoothness" in chosen else 3
         own, seed = self._variants(chosen), episode_seed(self.seed, Stream.CHALLENGERS, stop)
-        steps = LATE_STEPS if stop > self._config["horizon"] * 0.55 else EARLY_STEPS
+        steps = LATE_STEPS if stop > self.horizon * 0.55 else EARLY_STEPS
         state = yield from rehearsal.trained(own, model, self._task, self._source, steps, seed)
         return Candidate(chosen, own, state)
 
@@ -195,6 +201,6 @@ class Coach:
         if len(rewards := steps.reward[~steps.is_policys]) and self._baseline is not None:
             # Twice what the baseline falls short of its best steps between two rounds.
             best = float(np.quantile(rewards, 0.9))
-            floor = best, 2 * float(best - rewards.mean()) * self._config["horizon"] / ROUNDS
-        signal, lead = float(stop < self._config["horizon"]), model.about["dead_steps"] + 2
+            floor = best, 2 * float(best - rewards.mean()) * self.horizon / ROUNDS
+        signal, lead = float(stop < self.horizon), model.about["dead_steps"] + 2
         return Orders(latest and latest.policy(), signal, lead, floor)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -30,12 +29,11 @@ class PlantLoop:
         plant: Simulators,
         start: Start,
         checkpoints: CheckpointManager,
-        folder: Path,
         interruption: Interruption,
         on_step: Callable[[Interface, int, Transition, np.ndarray], None] | None,
     ) -> None:
         self.counters, self._coach, self._pilot = start.counters, coach, coach.pilot
-        self._plant, self._checkpoints, self._folder = plant, checkpoints, folder
+        self._plant, self._checkpoints = plant, checkpoints
         self._interruption, self._on_step, self._failures = interruption, on_step, FailureBudget()
         self._totals = Totals.zeros(1, plant.description, np.float64)
         self._episodes, self._reading, self._began = 0, np.zeros(0), time.perf_counter()
@@ -92,7 +90,7 @@ class PlantLoop:
                     self._interruption.is_sound = False
                     done.value()
                     break
-        saving.announce(self._coach, self._checkpoints, run_state, self._folder)
+        saving.announce(self._coach, self._checkpoints, run_state)
 
     def state(self, lane: int, with_rows: bool = False) -> AgentState:
         coach = self._coach

@@ -64,15 +64,15 @@ class Pilot:
         """Take in what came of the last action [A], or of another that was applied instead."""
         reading, own, state, orders = self._pending
         applied = own if applied is None else applied
-        after, reward, terminated, truncated, info = (np.array(each)[0] for each in outcome)
+        after, reward, terminated, truncated, info = (np.array(each).ravel() for each in outcome)
         hidden = info[1:][[x.signal.column for x in self._description.limits if x.signal.in_info]]
-        rest = np.bool(terminated), np.int32(self.position), hidden, np.bool(orders is not None)
-        self.journal.append(Step(reading, applied, reward, after, *rest))
+        rest = np.bool(terminated[0]), np.int32(self.position), hidden, np.bool(orders is not None)
+        self.journal.append(Step(reading, applied, reward[0], after, *rest))
         self._state = self._chain.track(state, applied)
         self.position = 0 if terminated or truncated else self.position + 1
         if orders is self.orders and self._baseline:
             has_breached = (self._excess(after, hidden) > 0).any()
-            self.shortfall += np.inf if has_breached else orders.floor[0] - float(reward)
+            self.shortfall += np.inf if has_breached else orders.floor[0] - float(reward[0])
 
     def give(self, orders: Orders) -> None:
         self.orders, self.shortfall = orders, 0.0

@@ -1,7 +1,5 @@
 """Shows a coach's work to a checkpoint as that of one agent, whose replay is the plant's steps."""
 
-from pathlib import Path
-
 import numpy as np
 
 from trimtab.agent.actor_learner import AgentState
@@ -14,9 +12,7 @@ from trimtab.training.on_plant.coach import Coach
 REASON = "The plant's model calls for it"
 
 
-def announce(
-    coach: Coach, checkpoints: CheckpointManager, run_state: RunState, folder: Path
-) -> None:
+def announce(coach: Coach, checkpoints: CheckpointManager, run_state: RunState) -> None:
     """Make the coach's result the run's agent, and write its model."""
     result, step = coach.result, len(coach.pilot.journal)
     if result.chosen != in_force(run_state.choices):
@@ -28,7 +24,7 @@ def announce(
         checkpoints.promote(step)  # Its rows have other features.
     checkpoints.agent, checkpoints.interface = result.variant.agent, result.variant.interface
     if coach.model:
-        coach.model.save(folder / FILE)
+        coach.model.save(checkpoints.folder / FILE)
 
 
 def with_rows(coach: Coach, stop: int) -> AgentState:
