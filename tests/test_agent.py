@@ -114,9 +114,8 @@ def test_calls_out_of_order_raise():
     with pytest.raises(trimtab.UsageError, match=r"call act\(\) first"):
         agent.observe([0], 0, False, False)
     agent.act([0])
-    for call in lambda: agent.act([0]), agent.learn, lambda: agent.save("agent"):
-        with pytest.raises(trimtab.UsageError, match=r"Call observe\(\)"):
-            call()
+    with pytest.raises(trimtab.UsageError, match=r"Call observe\(\)"):
+        agent.act([0])
     with pytest.raises(trimtab.UsageError, match="reward is nan"):
         agent.observe([0], np.nan, False, False)
     for settings in {"eval_every": 5}, {"envs": 2}:

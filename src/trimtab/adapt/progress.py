@@ -63,7 +63,10 @@ class Progress:
             return False
         total = self.latest.total
         room = (self._best_reward - self.latest.reward) * self.latest.length
-        return total - self._third(1).total <= max(0.1 * (total - self.first.total), 0.02 * room)
+        rewards = self.rows.reward[-len(self.rows.reward) // 3 :]
+        luck = self.latest.length * rewards.std() / np.sqrt(rewards.size)
+        little = max(0.1 * (total - self.first.total), 0.02 * room, luck)
+        return bool(total - self._third(1).total <= little)
 
     @property
     def attainment(self) -> float:

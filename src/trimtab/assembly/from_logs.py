@@ -15,14 +15,14 @@ from trimtab.core.errors import UsageError
 from trimtab.envs.plants.model import FILE, PlantModel
 from trimtab.envs.simulators.base import Description
 from trimtab.fitting import excitation
-from trimtab.fitting.fit import CURVED, Fit, obstacle
+from trimtab.fitting.fit import Fit, obstacle
 from trimtab.fitting.summary import described
 from trimtab.spaces.interface import Interface
 from trimtab.store.choices import shown
 from trimtab.store.datasets.recordings import Recording
 
 FEWEST_STEPS = 200
-MOST_CURVED_INPUTS = 10
+MOST_CURVED_INPUTS, CURVED = 10, 0.2
 """A log covers too little of a plant that has more inputs, and is far from linear."""
 CLONE = "To copy the logged controller all the same, pass --imitation 1."
 
@@ -114,6 +114,8 @@ def doubt_about(fit: Fit, shows: excitation.Excitation) -> str:
         return "no action has a clear effect in the logs"
     if fit.reward_error > 0.2:
         return "the observations and actions do not explain the reward"
-    if fit.design.columns.sum() > MOST_CURVED_INPUTS and fit.curvature > CURVED:
+    if fit.design.columns.sum() > MOST_CURVED_INPUTS and (
+        fit.curvature > CURVED or fit.error > 0.3
+    ):
         return "the plant is far from linear, and has too many signals for a log to cover"
     return ""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.core.types import Weights
+from trimtab.core.types import Array, Weights, clip
 from trimtab.envs.plants.model import PlantModel, layers
 from trimtab.fitting import network, roles
 from trimtab.fitting.history import HELD_OUT, History
@@ -23,8 +23,6 @@ MEMBERS, HORIZON = 6, 10
 MOST_SIGNALS, MOST_ACTIONS, FEWEST_STEPS = 32, 8, 50
 MOST_NETWORK_INPUTS = 64
 EPISODE_STEPS = 500
-CURVED = 0.2
-"""A plant is far from linear if its `Fit.curvature` is above this."""
 
 
 class Form(NamedTuple):
@@ -36,6 +34,15 @@ class Form(NamedTuple):
     @property
     def depth(self) -> int:
         return max(depth for depth, _ in self.depths)
+
+
+class Errors(NamedTuple):
+    """What four in five held-out errors stay under, in standard units."""
+
+    single: np.ndarray
+    """Each output's, in one step."""
+    ahead: float
+    """The outputs' geometric mean, in up to `HORIZON` steps."""
 
 
 def obstacle(interface: Interface) -> str | None:
@@ -99,6 +106,11 @@ class Fit:
         return self._choice[0]
 
     @property
+    def error(self) -> float:
+        """The typical error over several held-out steps, as a share of a signal's spread."""
+        return self._choice[2]
+
+    @property
     def needs_memory(self) -> bool:
         """Whether earlier rows predict the plant clearly better than the latest one alone."""
         return self.form.depth > 1
@@ -111,37 +123,47 @@ class Fit:
     @cached_property
     def curvature(self) -> float:
         """The largest share of a linear model's errors that nonlinear features explain."""
-        history, depth = self.history, self.linear.depth
-        at = self.design.steps(depth)[-network.MOST_ROWS :]
-        features = self.design.features(at, depth)
-        weights = self._solved(self.linear, features, history.changes(at))
-        errors = (history.changes(at) - features @ weights)[:, ~self.replayed]
-        seen = features[:, : self.design.size(self._network_depth)]
-        latest = features[:, : self.design.size(1)]
-        return max(network.promise(x, errors, history.fold[at]) for x in (latest, seen))
+        history, found = self.history, []
+        for form, seen in (self._shallow, 1), (self.linear, self._network_depth):
+            at = self.design.steps(form.depth)[-network.MOST_ROWS :]
+            features, changes = self.design.features(at, form.depth), history.changes(at)
+            errors = (changes - features @ self._solved(form, features, changes))[:, ~self.replayed]
+            errors = clip(errors, 3 * network.usual_size(errors))
+            found.append(
+                network.promise(features[:, : self.design.size(seen)], errors, history.fold[at])
+            )
+        return max(found)
+
+    @property
+    def _shallow(self) -> Form:
+        return Form(tuple((1, ridge) for _, ridge in self.linear.depths))
 
     @cached_property
-    def _choice(self) -> tuple[Form, PlantModel]:
-        """The simplest form that no other clearly beats, and its model of all but held-out data."""
+    def _choice(self) -> tuple[Form, PlantModel, float]:
+        """The simplest form that no other clearly beats, its `trained` model, and its error."""
         models = {form: self._fitted(form, self.history.fold != HELD_OUT) for form in self._forms()}
         errors = {form: self._errors(model) for form, model in models.items()}
-        shallow = [form for form in models if form.depth == 1]
-        least = np.min([errors[form][0] for form in shallow], 0)
-        ratios = [least / (each[0] + 1e-3) + 1e-9 for each in errors.values()]
-        if self.curvature > CURVED:  # The past may only stand in for a better fit of the present.
-            is_deep = any(np.log(each).mean() > np.log(1.25) for each in ratios)
-        else:
-            is_deep = any((each > 1.03).any() for each in ratios)
-        forms = [form for form in models if (form.depth > 1) == is_deep]
-        scores = [np.log(errors[form][1] + 1e-3).sum() / max(len(least), 1) for form in forms]
-        best = forms[np.argmin(scores + 0.05 * np.arange(len(forms)))]
-        return best, models[best]
+        # Each later form is more intricate, and has to be 5% better for that.
+        scores = {form: errors[form].ahead * 1.05**n for n, form in enumerate(models)}
+        best = min((form for form in models if form.depth == 1), key=scores.__getitem__)
+        moves = network.usual_size(self.history.changes(self.history.steps))[~self.replayed]
+        is_enough = (errors[best].single < 0.1 * moves + 1.2e-3).all()
+        if not is_enough and (deep := [form for form in models if form.depth > 1]):
+            rival = min(deep, key=scores.__getitem__)
+            # In a curved plant, the past may only stand in for a better fit of the present.
+            is_curved = 2 * errors[best].ahead < errors[next(iter(models))].ahead
+            is_closer = (errors[best].single > 1.03 * errors[rival].single).any()
+            if (
+                is_closer
+                and errors[best].ahead > (1.5 if is_curved else 0.97) * errors[rival].ahead
+            ):
+                best = rival
+        return best, models[best], errors[best].ahead
 
     def _forms(self) -> Iterator[Form]:
-        shallow = tuple((1, ridge) for _, ridge in self.linear.depths)
-        yield from dict.fromkeys([Form(shallow), self.linear])
+        yield from dict.fromkeys([self._shallow, self.linear])
         if self.curvature > network.WORTH_TRYING:
-            yield Form(shallow, 1)
+            yield self._shallow._replace(network=1)
             if self._network_depth > 1:
                 yield self.linear._replace(network=self._network_depth)
 
@@ -159,15 +181,15 @@ class Fit:
         at = at[merit == merit.max()]
         return at[:: len(at) // most + 1]
 
-    def _errors(self, model: PlantModel) -> tuple[np.ndarray, np.ndarray]:
-        """Return the outputs' held-out errors: the usual one of a step, and those over several."""
+    def _errors(self, model: PlantModel) -> Errors:
         history, lags = self.history, EDGES[self.design.depths[-1]]
         at = self.held_out(1, lags, 5_000)
         following = model.advance(history.windows(at, model.lags)[None], history.after(at))
         single = np.quantile(abs(following.mean(0) - history.after(at)), 0.8, 0)
         played = play(model, self.held_out(HORIZON, lags), HORIZON)
         errors = (played.signals.mean(1) - history.after(played.at))[played.is_real]
-        return single[~self.replayed], np.sqrt((errors**2).mean(0))[~self.replayed]
+        outputs, ahead = ~self.replayed, np.log(np.quantile(abs(errors), 0.8, 0) + 1e-3)
+        return Errors(single[outputs] + 1e-3, np.exp(ahead[outputs].sum() / max(outputs.sum(), 1)))
 
     def _timed(self, model: PlantModel) -> PlantModel:
         """Note how soon the actions show, and make episodes long enough for that."""
@@ -203,8 +225,9 @@ class Fit:
             left -= layers([arrays[f"plant.layer{n}"] for n in range(3)], seen)
         # Each member weighs the stretches anew, which is a Bayesian bootstrap.
         shares = rng.exponential(size=(MEMBERS, history.stretch[-1] + 1))[:, history.stretch[at]]
-        pairs = zip(np.sqrt(shares)[..., None], left, strict=True)
-        weights = np.array([self._solved(form, root * features, root * own) for root, own in pairs])
+        weights = np.array(
+            [self._solved(form, features, *own) for own in zip(left, shares, strict=True)]
+        )
         arrays["linear"] = design.projection(depth, lags) @ weights
         errors = left.mean(0) - features @ weights.mean(0)
         arrays["noise"] = np.resize(errors * ~self.replayed, (len(history.rows), history.signals))
@@ -212,13 +235,28 @@ class Fit:
         single = {k: x.astype(np.float32) if x.dtype == float else x for k, x in arrays.items()}
         return PlantModel(self.interface, single, self.stated, self.hidden)
 
-    def _solved(self, form: Form, features: np.ndarray, changes: np.ndarray) -> np.ndarray:
-        """Return the weights [F, S] of least squares, with each signal's own depth and ridge."""
-        moments = (both := np.hstack([features, changes])).T @ both
-        weights = np.zeros((features.shape[1], signals := changes.shape[1]))
-        for index, (depth, ridge) in enumerate(form.depths):
-            kept = np.arange(self.design.size(depth))
-            weights[kept, index] = solved(moments, kept, signals, ridge)[:, index]
+    def _solved(
+        self, form: Form, features: np.ndarray, changes: np.ndarray, shares: Array = 1.0
+    ) -> np.ndarray:
+        """Return the weights [F, S] of least squares, with each signal's own depth and ridge.
+
+        Further passes give less of a share [K] to wild steps, such as a glitch or a hard stop.
+        """
+        both, signals = np.hstack([features, changes]), changes.shape[1]
+        weights, trust = np.zeros((features.shape[1], signals)), np.ones(len(both))
+        for _ in range(3):
+            moments = (both.T * trust * shares) @ both
+            for index, (depth, ridge) in enumerate(form.depths):
+                kept = np.arange(self.design.size(depth))
+                weights[kept, index] = solved(moments, kept, signals, ridge)[:, index]
+            errors = (changes - features @ weights)[:, self._is_watched]
+            trust = (
+                1
+                / np.maximum((abs(errors) / network.usual_size(errors)).max(1, initial=0) / 4, 1)
+                ** 2
+            )
+            if trust.min() > 0.5:
+                break
         return weights
 
     def _logged(self, is_seen: np.ndarray, rng: np.random.Generator) -> Weights:

@@ -31,6 +31,11 @@ def promise(features: np.ndarray, errors: np.ndarray, fold: np.ndarray) -> float
     return float((1 - left[is_real] / (errors**2).sum(0)[is_real]).max(initial=0))
 
 
+def usual_size(errors: np.ndarray) -> np.ndarray:
+    """Return a standard deviation [S] of errors [K, S] that a few wild ones do not change."""
+    return np.maximum(np.quantile(abs(errors), 0.8, 0) / 1.28, 1e-4)
+
+
 def bends(features: np.ndarray) -> np.ndarray:
     """Return random nonlinear features of features [K, F] in standard units."""
     rng, size = np.random.default_rng(0), features.shape[1]
@@ -52,10 +57,10 @@ def fitted(
     `projection` leads from a model's inputs to the features [K, F]. Each member leaves out some
     stretches [K], and keeps the weights that did best on those.
     """
-    rng, scale = np.random.default_rng(0), targets.std(0)
-    x, y = features.astype(np.float32), (targets / np.maximum(scale, 1e-4)).astype(np.float32)
+    rng, scale = np.random.default_rng(0), usual_size(targets)
+    x, y = features.astype(np.float32), (targets / scale).astype(np.float32)
     group = np.unique(stretch, return_inverse=True)[1] % max(members, 8)
-    updates = int(np.clip(len(x), 2_000, 6_000)) // ROUNDS
+    updates = int(np.clip(3 * len(x), 2_000, 6_000)) // ROUNDS
     sizes = x.shape[1], WIDTH, WIDTH, y.shape[1]
     weights = [
         rng.normal(0, inputs**-0.5 * (n < 2), (members, inputs + 1, outputs)).astype(np.float32)
@@ -76,7 +81,7 @@ def fitted(
         )
         is_better, least = np.array(loss < least)[:, None, None], np.minimum(loss, least)
         best = [np.where(is_better, new, old) for new, old in zip(weights, best, strict=True)]
-    best[-1] = best[-1] * scale
+    best[-1] = best[-1] * scale * targets.any(0)
     low, high = features.min(0), features.max(0)
     margin = (high - low) / 4
     arrays = {"inputs": projection, "range": np.array([low - margin, high + margin])}
@@ -85,13 +90,13 @@ def fitted(
 
 
 def _optimizer() -> Any:
-    return optax.chain(optax.scale_by_adam(), optax.add_decayed_weights(0.05))
+    return optax.chain(optax.scale_by_adam(), optax.add_decayed_weights(0.03))
 
 
 @cache
 def _round() -> Any:
     def losses(weights: Tree, x: Array, y: Array) -> Array:
-        return optax.huber_loss(layers(weights, x), y).mean((1, 2))
+        return optax.huber_loss(layers(weights, x), y, delta=0.2).mean((1, 2))
 
     def run(weights: Tree, state: Tree, batches: Tree, left_out: Tree, rate: Array) -> Tree:
         def update(carry: Tree, batch: Tree) -> Tree:

@@ -1,6 +1,7 @@
 """Plays stretches of a log again in a model, with the logged actions or with a controller's."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -68,7 +69,7 @@ def step_responses(model: PlantModel, steps: int) -> np.ndarray:
     starts, signals = model.arrays["starts"], model.signals
     first, scale = starts[np.linspace(0, len(starts) - 1, 8).astype(int)], model.arrays["scale"]
     held, responses = model.arrays["rows"][first, signals:], []
-    still = PlantModel(model.interface, model.arrays | _held_still(model, first, steps))
+    still = replace(model, arrays=model.arrays | _held_still(model, first, steps))
     begins = np.arange(len(first)) * (steps + model.lags + 1) + model.lags - 1
     for index, push in enumerate(np.eye(held.shape[1]) / 2):
         up, down = (

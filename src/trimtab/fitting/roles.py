@@ -19,9 +19,10 @@ def replayed(history: History) -> np.ndarray:
     """
     changes, design = history.changes(history.steps), _design(history)
     squares, moves = (changes**2).sum(0), (changes != 0).sum(0)
-    # The jumps of a coarse sensor are small and all alike, and those of a relay are foreseen.
+    # A coarse sensor jumps by one size, little or to and fro. The jumps of a relay are foreseen.
     sizes = np.array([len(np.unique(abs(each).round(4))) for each in changes.T])
-    is_coarse = (sizes < 5) & (moves >= 10) & (squares < 0.3 * moves)
+    chatters = [(np.diff(np.flatnonzero(each)) < 4).sum() for each in changes.T] > moves / 8
+    is_coarse = (sizes < 5) & (moves >= 10) & (chatters | (squares < 0.3 * moves))
     is_foreseen = design.errors.min((0, 1)) < 0.5 * squares / len(changes)
     jumps = (moves < 0.2 * len(changes)) & ~is_coarse & ~is_foreseen
     if len(changes) < FEWEST_TESTED:

@@ -74,7 +74,6 @@ class Coach:
         self._baseline = references.load(source.baseline)
         self.pilot = Pilot(task, self._baseline, seed)
         self.ledger = Ledger(rounds_at=[], trials=[], is_tried=False, orders=[])
-        self.model: PlantModel | None = None
         state = first_start(setup.agent, seed, setup.config["init_from"]).state
         self.untrained = Candidate({}, self._first, state.without_rows())
         self.incumbent: Candidate | None = None
@@ -138,8 +137,8 @@ class Coach:
         orders = self._orders(latest, model, stop)
 
         def enforce() -> None:
-            self.incumbent, self.latest, self.model = incumbent, latest, model
-            ledger.update({"trials": trials, "is_tried": is_tried, "orders": list(orders[1:])})
+            self.incumbent, self.latest = incumbent, latest
+            ledger.update({"trials": trials, "is_tried": is_tried, "orders": list(orders[1:-1])})
             ledger["rounds_at"].append(len(pilot.journal))
             pilot.give(orders)
 
@@ -158,12 +157,15 @@ class Coach:
 
     def snapshot(self) -> Weights:
         pilot, kept = self.pilot, {"incumbent": self.incumbent, "latest": self.latest}
-        about = {name: each and each.chosen for name, each in kept.items()}
-        about |= {"same": self.incumbent is self.latest, "ledger": self.ledger}  # type: ignore[dict-item]
-        about |= {"position": pilot.position, "shortfall": pilot.shortfall}  # type: ignore[dict-item]
+        about: dict[str, Any] = {name: each and each.chosen for name, each in kept.items()}
+        about |= {"same": self.incumbent is self.latest, "ledger": self.ledger}
+        about |= {"position": pilot.position, "shortfall": pilot.shortfall}
         states = {name: each.state for name, each in kept.items() if each}
         steps = pilot.journal.between(0, len(pilot.journal)) if pilot.journal else ()
-        return flatten(states | {"journal": steps}) | {"coach": packed(about)}
+        model = pilot.orders.model
+        about["model"] = model and model.about
+        arrays = states | {"journal": steps, "model": model.arrays if model else ()}
+        return flatten(arrays) | {"coach": packed(about)}
 
     def restore(self, saved: Weights) -> None:
         about, pilot = unpacked(saved["coach"]), self.pilot
@@ -178,7 +180,12 @@ class Coach:
         self.latest = self.incumbent if about["same"] else candidate("latest")
         columns = (saved.get(f"journal/{name}", ()) for name in Step._fields)
         pilot.journal[:] = map(Step._make, zip(*columns, strict=True))
-        pilot.give(Orders(self.latest and self.latest.policy(), *self.ledger["orders"]))
+        orders = Orders(self.latest and self.latest.policy(), *self.ledger["orders"])
+        if about["model"]:
+            arrays = {k[6:]: x for k, x in saved.items() if k.startswith("model/")}
+            known = self._stated, self._hidden, about["model"]
+            orders = orders._replace(model=PlantModel(self.interface, arrays, *known))
+        pilot.give(orders)
         pilot.position, pilot.shortfall = about["position"], about["shortfall"]
         pilot.catch_up()
 
@@ -203,4 +210,4 @@ class Coach:
             best = float(np.quantile(rewards, 0.9))
             floor = best, 2 * float(best - rewards.mean()) * self.horizon / ROUNDS
         signal, lead = float(stop < self.horizon), model.about["dead_steps"] + 2
-        return Orders(latest and latest.policy(), signal, lead, floor)
+        return Orders(latest and latest.policy(), signal, lead, floor, model)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.core.randomness import Stream, episode_seed
+from trimtab.envs.plants.model import PlantModel
 from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.policy.baseline import RewindingBaseline
 from trimtab.policy.chain import Chain
@@ -14,8 +15,9 @@ from trimtab.training.on_plant.journal import Journal, Step
 
 SIGNAL, TRIAL_SIGNAL = 0.1, 0.03
 """The test signal beside the baseline and beside a policy, in [-1, 1] units."""
-HOLDS, PATTERN = (1, 2, 4, 8), 4_096
-TREND_STEPS = 2
+HOLDS, SIZES, PATTERN = (1, 2, 4, 8), (0.3, 1.0, 0.1, 1.0), 4_096
+TREND_STEPS, CAUTION = 2, 0.25
+"""The steps that a trend spans, and the share by which a model may fall short of a move."""
 
 
 class Orders(NamedTuple):
@@ -28,6 +30,7 @@ class Orders(NamedTuple):
     """The steps by which a hand-back has to come before a limit."""
     floor: tuple[float, float] = (0.0, np.inf)
     """A reward, and by how much in all the policy may fall short of that."""
+    model: PlantModel | None = None
 
 
 class Pilot:
@@ -47,14 +50,14 @@ class Pilot:
         chain, theirs = self._chain_for(orders.policy), self._baselines(reading, self.position)
         observation, state = chain.observe(self._state if self.position else chain.start(), reading)
         noise = orders.signal * self._pattern[len(self.journal) % PATTERN]
-        is_near = theirs is not None and self._is_near(reading[:size], orders.lead)
-        is_policys = bool(orders.policy) and not is_near and self.shortfall <= orders.floor[1]
+        is_policys = orders.policy is not None and self.shortfall <= orders.floor[1]
         if orders.policy and is_policys:
-            wanted = (
-                chain.act(state, orders.policy.unit_actions(observation)) + TRIAL_SIGNAL * noise
-            )
+            wanted = chain.act(state, orders.policy.unit_actions(observation))
+            wanted = wanted + TRIAL_SIGNAL * noise
         else:
-            wanted = noise if theirs is None else theirs + SIGNAL * noise * (not is_near)
+            wanted = noise if theirs is None else theirs + SIGNAL * noise
+        if theirs is not None and self._is_near(reading[:size], [wanted, theirs], orders):
+            wanted, is_policys = theirs, False
         # Going through the stages keeps a rate limit and a residual's bound.
         applied = chain.act(state, chain.undo(state, wanted.clip(-1, 1))).astype(np.float32)
         self._pending = reading.copy(), applied, state, orders if is_policys else None
@@ -100,16 +103,44 @@ class Pilot:
             return reading[interface.fields_size :]
         return self._baseline.at(position, interface.observed(reading)) if self._baseline else None
 
-    def _is_near(self, frame: np.ndarray, lead: int) -> bool:
-        """Tell whether a limited signal would pass its limit, if it kept on as it is going."""
+    def _is_near(self, frame: np.ndarray, actions: list[np.ndarray], orders: Orders) -> bool:
+        """Tell whether a limit would be passed after the first action, and then the second.
+
+        A model knows of the actions that are still on their way. The trend holds if it is wrong.
+        """
         if not self._description.limits:
             return False
-        past = self.journal.running(min(self.position, TREND_STEPS + 1))
-        if not past:
+        if not (past := self.journal.running(min(self.position, TREND_STEPS + 1))):
             return bool((self._excess(frame, np.nan) > 0).any())
         now = self._excess(frame, past[-1].hidden)
         slope = (now - self._excess(past[0].next_reading, past[0].hidden)) / max(len(past) - 1, 1)
-        return bool((now + lead * np.maximum(slope, 0) > 0).any())
+        if (now + orders.lead * np.maximum(slope, 0) > 0).any():
+            return True
+        if not (model := orders.model):
+            return False
+        foreseen = self._foreseen(model, frame, [actions[0], *actions[1:] * orders.lead])
+        return any((self._excess(x, x[len(frame) :]) > 0).any() for x in foreseen)
+
+    def _foreseen(
+        self, model: PlantModel, frame: np.ndarray, actions: list[np.ndarray]
+    ) -> np.ndarray:
+        """Return the lowest and the highest signals [2, S] that these actions may lead to."""
+        past, size = self.journal.running(min(self.position, model.lags)), len(frame)
+        *_, center, radius = self._interface.bounds.box.arrays
+        frames, hidden = [*(x.reading[:size] for x in past), frame], [x.hidden for x in past]
+        applied = center + radius * np.array([*(x.applied for x in past), *np.clip(actions, -1, 1)])
+        rows = np.hstack([frames, [hidden[0], *hidden], applied[: len(frames)]])
+        rows = np.nan_to_num(model.standard(rows, slice(None)))
+        window = rows[np.maximum(len(past) - np.arange(model.lags), 0)]
+        window, signals, seen = np.stack([[window]] * model.members), slice(model.signals), []
+        for action in applied[len(past) :]:
+            window[:, :, 0, model.signals :] = model.standard(action, slice(model.signals, None))
+            seen.append(model.advance(window, rows[-1:, signals]))
+            window = np.roll(window, 1, 2)
+            window[:, :, 0, signals] = seen[-1]
+        ends, noise = np.quantile(seen, [0, 1], (0, 1, 2)), model.arrays["noise"][:256].std(0)
+        ends += CAUTION * (ends - rows[-1, signals]) + np.outer([-3, 3], noise)
+        return np.asarray(model.raw(ends, signals))
 
     def _excess(self, frame: np.ndarray, hidden: np.ndarray | float) -> np.ndarray:
         limits, info = self._description.limits, np.zeros(len(self._description.info_keys))
@@ -120,9 +151,10 @@ class Pilot:
 def _pattern(seed: int, actions: int, is_alone: bool) -> np.ndarray:
     """Draw a test signal [PATTERN, A] whose levels last for different times.
 
-    Beside a baseline it is at its limits, which tells most for its size. Alone, it has to explore.
+    Beside a baseline it is at its limits, which tells most for its size. Alone, its size varies.
     """
     rng = np.random.default_rng(episode_seed(seed, Stream.ACT, 0))
     levels = rng.uniform(-1, 1, (actions, PATTERN))
-    rows = [each.repeat(rng.choice(HOLDS, PATTERN))[:PATTERN] for each in levels]
-    return np.array(rows if is_alone else np.sign(rows), np.float32).T
+    rows = np.array([each.repeat(rng.choice(HOLDS, PATTERN))[:PATTERN] for each in levels])
+    sizes = np.resize(np.repeat(SIZES, 25), PATTERN)
+    return np.asarray(rows * sizes if is_alone else np.sign(rows), np.float32).T

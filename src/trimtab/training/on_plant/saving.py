@@ -23,8 +23,8 @@ def announce(coach: Coach, checkpoints: CheckpointManager, run_state: RunState) 
     if checkpoints.interface != result.variant.interface:
         checkpoints.promote(step)  # Its rows have other features.
     checkpoints.agent, checkpoints.interface = result.variant.agent, result.variant.interface
-    if coach.model:
-        coach.model.save(checkpoints.folder / FILE)
+    if model := coach.pilot.orders.model:
+        model.save(checkpoints.folder / FILE)
 
 
 def with_rows(coach: Coach, stop: int) -> AgentState:
