@@ -101,11 +101,13 @@ def measure(task: str, seed: int, out: Path, noise: float, memory: bool, online:
     episodes, estimate = 100 if task == "Pendulum-v1" else 20, run.record["estimate"]
     real = run.evaluate(episodes).mean
     theirs = run.evaluate_baseline(episodes, baseline=controller).mean
-    guess, held_out = estimate["estimated_return"], estimate["logged_return"]
+    low, high, held_out = (
+        estimate[k] for k in ("estimated_low", "estimated_high", "logged_return")
+    )
     estimated = f"no estimate, as {estimate['why_no_estimate']}"
-    if guess is not None:
-        gain = (guess - held_out) / abs(held_out)
-        estimated = f"estimated {guess:,.0f} against {held_out:,.0f} ({gain:+.0%})"
+    if low is not None:
+        gains = [(each - held_out) / abs(held_out) for each in (low, high)]
+        estimated = "an estimated gain of {:+.0%} to {:+.0%}".format(*gains)
     text = (
         f"{real:,.0f} against {theirs:,.0f} ({(real - theirs) / abs(theirs):+.0%}); {estimated}; "
         f"stray {estimate['stray']:.1%}; {run.record['seconds']['total']:.0f} s"

@@ -34,8 +34,21 @@ def test_links_lead_somewhere(page):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_the_tutorial_runs_as_written():
+    said = followed("tutorial.md")
+    assert "The policy beats the baseline" in said
+    alone, corrected = re.search(r"(\d+) with the PID, and (\d+)", said).groups()
+    assert 0 < int(corrected) < int(alone)
+
+
+@pytest.mark.slow
+def test_the_tutorial_from_a_log_runs_as_written():
+    assert "The policy beats the baseline" in followed("tutorial-log.md")
+    assert Path("heater/plant.html").exists()
+
+
+def followed(page):
     shutil.copytree(EXAMPLES / "tutorial", "examples/tutorial")
-    blocks = re.findall(r"```sh\n(.*?)```", (DOCS / "tutorial.md").read_text("utf-8"), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
         ["sh", "-e", "-c", "".join(blocks)],
@@ -44,6 +57,4 @@ def test_the_tutorial_runs_as_written():
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "The policy beats the baseline" in done.stdout
-    alone, corrected = re.search(r"(\d+) with the PID, and (\d+)", done.stdout).groups()
-    assert 0 < int(corrected) < int(alone)
+    return done.stdout

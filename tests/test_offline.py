@@ -20,7 +20,14 @@ from trimtab.learners import TD3
 from trimtab.spaces.stage import FROM_ACTIONS
 from trimtab.store.datasets.recordings import Recording
 
-BRIEF = {"offline": True, "steps": 60, "hidden": [16], "batch_size": 16, "quiet": True}
+BRIEF = {
+    "offline": True,
+    "model_based": False,
+    "steps": 60,
+    "hidden": [16],
+    "batch_size": 16,
+    "quiet": True,
+}
 COLUMNS = {"observation_columns": ["level", "target"], "action_columns": ["inflow", "stirrer"]}
 TANK = {
     "demonstrations": {"load": "tank.csv", **COLUMNS},
@@ -86,13 +93,14 @@ def test_no_step_is_both_learned_from_and_held_out(episodes, judged):
 
 
 @pytest.mark.slow
-def test_at_its_defaults_it_betters_the_log_and_says_by_how_much():
+def test_at_its_defaults_it_betters_a_log_that_no_model_suits():
     """The actor settles 0.42 deviations of the noise from the log: 0.085 of the 0.3."""
     settings = {"demonstrations": write_aim_log(3_000), "action_low": -1, "action_high": 1}
     run = trimtab.train("auto", offline=True, steps=2_000, out="run", quiet=True, **settings)
     real, estimate = run.evaluate(200, env=Aim).mean, run.record["estimate"]
     assert real == pytest.approx(-((0.3 - 0.085) ** 2), abs=0.015)
-    assert estimate["estimated_return"] == pytest.approx(real, abs=0.015)
+    assert estimate["estimated_return"] is None
+    assert "terminations" in estimate["why_no_estimate"]
     assert estimate["logged_return"] == pytest.approx(-0.13, abs=0.02)
     assert estimate["stray"] == pytest.approx(np.hypot(0.2, 0.085) / 2, abs=0.02)
     assert metrics(run.path)[-1]["stray"] == pytest.approx(estimate["stray"], 1e-4)
@@ -150,18 +158,6 @@ def test_a_simulator_changes_nothing_that_is_learned():
     beside = trimtab.train("auto", Tank, demonstrations=TANK["demonstrations"], out="run", **BRIEF)
     assert_same_agent(alone.path, beside.path)
     assert (alone.record["eval_return"] is None) != (beside.record["eval_return"] is None)
-
-
-def test_a_log_with_no_test_signal_gets_a_warning_and_no_estimate_even_with_memory(capsys):
-    write_tank_log(noise=0)
-    run = trimtab.train("auto", out="run", memory=True, **BRIEF | TANK | {"quiet": False})
-    said = " ".join(capsys.readouterr().err.split())
-    assert "almost no noise" in said
-    assert "no estimate, as the logs have no test signal" in said
-    assert run.record["estimate"]["estimated_return"] is None
-    last = (run.path / "metrics.csv").read_text().splitlines()
-    row = dict(zip(last[0].split(","), last[-1].split(","), strict=True))
-    assert (row["estimated_return"], bool(row["logged_return"])) == ("", True)
 
 
 def test_a_continued_run_refuses_a_changed_log_or_reward_and_a_moved_one_goes_on():

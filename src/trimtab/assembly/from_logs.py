@@ -90,7 +90,10 @@ def examined(
             raise UsageError(f"model_based does not apply, as {error}.") from None
         return Logs(doubt=str(error))
     shows = excitation.of(fit)
-    if shows.is_blind.any() and (is_forced or "imitation" not in asked.given):
+    is_meant = (
+        "imitation" in asked.given or asked.defaults < 3
+    )  # A stored sweep goes on as it began.
+    if shows.is_blind.any() and (is_forced or not is_meant):
         raise UsageError(f"{excitation.advice(fit, shows.is_blind)} {CLONE}")
     doubt = doubt_about(fit, shows)
     if not (is_forced or (is_free and not doubt)):

@@ -49,14 +49,15 @@ def check_for_model(config: Config, interface: Interface, is_single: bool = True
 
 
 def batch_of(
-    model: PlantModel, description: Description, source: Source, is_doubted: bool = True
+    model: PlantModel,
+    description: Description,
+    source: Source,
+    doubt: float = DOUBT,
+    is_wary: bool = False,
 ) -> DeviceBatch:
     """Return the model as the task that `description` tells of, with its stages and limits."""
-    steps = model.about["episode_steps"]
-    doubt = DOUBT * (
-        is_doubted and description.interface.has_state
-    )  # Without a state no policy can adapt.
+    # Without a state, no policy could adapt to what is in doubt.
+    env = ModelEnv(model, doubt * description.interface.has_state, is_wary)
     baselines = source.baselines_for(description) if source.residual else None
-    return DeviceBatch(
-        ModelEnv(model, doubt), replace(description, limit=steps, meter=Meter()), steps, baselines
-    )
+    task = replace(description, limit=env.max_episode_steps, meter=Meter())
+    return DeviceBatch(env, task, task.limit, baselines)

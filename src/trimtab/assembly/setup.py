@@ -174,7 +174,7 @@ def open_simulators(opened: Opened, device: Any, stack: ExitStack) -> tuple[Simu
     """Open the simulators to train on and those to evaluate on, which may be the same."""
     training, evaluation = _simulators(opened, device, stack)
     if opened.logs and opened.logs.model:
-        batch = batch_of(opened.logs.model, training.description, opened.source)
+        batch = batch_of(opened.logs.model, training.description, opened.source, is_wary=True)
         training = DeviceSimulators(batch, opened.config.run.envs)
     return training, evaluation
 

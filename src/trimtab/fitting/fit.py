@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.core.types import Array, Weights, clip
-from trimtab.envs.plants.model import PlantModel, layers
+from trimtab.envs.plants.model import RECENT, PlantModel, layers
 from trimtab.fitting import network, roles
 from trimtab.fitting.history import HELD_OUT, History
 from trimtab.fitting.linear import EDGES, Design, solved
@@ -222,6 +222,7 @@ class Fit:
             seen, stretch = features[:, : design.size(form.network)], history.stretch[at]
             projection = design.projection(form.network, lags)
             arrays |= network.fitted("plant", projection, seen, errors, stretch, MEMBERS)
+            arrays |= roles.support(history, at, min(lags, RECENT), design.columns)
             left -= layers([arrays[f"plant.layer{n}"] for n in range(3)], seen)
         # Each member weighs the stretches anew, which is a Bayesian bootstrap.
         shares = rng.exponential(size=(MEMBERS, history.stretch[-1] + 1))[:, history.stretch[at]]
@@ -277,4 +278,5 @@ class Fit:
             "shifts": roles.shifts(history, self.setpoints, rng),
             "switches": history.switches,
             "ends": self._ends,
+            "circles": roles.circles(history),
         }

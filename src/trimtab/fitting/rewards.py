@@ -54,7 +54,10 @@ def fitted_reward(history: History) -> Reward:
         arrays |= networks.fitted("reward", every, inputs, errors, history.stretch[at], 1)
         errors = errors - network(arrays, "reward", inputs, 0)
     # A term of the wrong sign must not promise riches where the data ends.
-    most, lasts = 2 * rewards.max() - np.median(rewards), history.rewards[history.terminated]
+    most, lasts = (
+        1.1 * rewards.max() - 0.1 * np.median(rewards),
+        history.rewards[history.terminated],
+    )
     arrays["reward.ends"] = np.array([most, lasts.mean() - rewards.mean() if len(lasts) else 0])
     sizes, uses = (values[:, chosen] * weights).std(0) / spread, (left != 0) | (right != 0)
     signals, actions = history.signals, len(history.switches)

@@ -1,7 +1,8 @@
-"""Finds what each column of a log is: an output, an outside signal, a setpoint or a trip."""
+"""Finds what each column of a log is, and which values the plant has reached or tripped at."""
 
 import numpy as np
 
+from trimtab.core.types import Weights
 from trimtab.fitting.history import History
 from trimtab.fitting.linear import Design, evidence
 from trimtab.fitting.network import MOST_ROWS
@@ -78,6 +79,28 @@ def shifts(history: History, chosen: np.ndarray, rng: np.random.Generator) -> np
         if changes.any():
             drawn[:32, index] = rng.choice(changes[changes != 0], 32) * rng.uniform(-1, 1, 32)
     return drawn
+
+
+def circles(history: History) -> np.ndarray:
+    """Mark with ones [S, S] the pairs of signals that are the cosine and the sine of an angle."""
+    squares = (history.rows * history.scale + history.mean)[:1_000, : history.signals] ** 2
+    pairs = (abs(squares[:, None] + squares[..., None] - 1) < 1e-3).all(0) & (
+        np.ptp(squares, 0) > 0
+    )
+    pairs &= np.outer(*[pairs.sum(0) == 1] * 2)
+    return (pairs + np.diag(pairs.any(0))).astype(float)
+
+
+def support(history: History, at: np.ndarray, lags: int, columns: np.ndarray) -> Weights:
+    """Cover the means of recent rows [C] with a few of them, each the farthest from those before."""
+    points = history.windows(at[-MOST_ROWS:], lags).mean(1) * columns
+    chosen, distances = [], np.full(len(points), np.inf)
+    for _ in range(200):
+        chosen.append(points[distances.argmax()])
+        distances = np.minimum(distances, np.linalg.norm(points - chosen[-1], axis=1))
+    rewards = history.rewards[at]
+    cost = np.array([2 * distances.max() + 0.5, np.quantile(rewards, 0.9) - rewards.mean()])
+    return {"support": np.array(chosen), "support.columns": columns, "support.cost": cost}
 
 
 def ends(history: History) -> tuple[np.ndarray, float]:

@@ -19,6 +19,7 @@ from trimtab.spaces.interface import Interface
 from trimtab.spaces.stated import Stated
 
 FILE = "plant.safetensors"
+RECENT = 8
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,13 @@ class PlantModel:
         return xp.where(arrays["replayed"], outside, window[..., 0, : self.signals] + change)
 
     def bounded(self, signals: Array) -> Array:
-        """Keep an unstable model's signals [..., S] within reach of the data."""
-        return namespace(signals).clip(signals, *self.arrays["reach"])
+        """Keep signals [..., S] within reach of the data, and a cosine and sine on their circle."""
+        xp, circles, own = namespace(signals), self.arrays["circles"], slice(self.signals)
+        if circles.any():
+            raw = self.raw(signals, own)
+            on_circle = self.standard(raw / xp.sqrt(raw**2 @ circles + 1e-12), own)
+            signals = xp.where(circles.any(0), on_circle, signals)
+        return xp.clip(signals, *self.arrays["reach"])
 
     def reward(self, window: Array, after: Array) -> Array:
         """Return the rewards [..., K] of the steps from windows to the signals [..., K, S]."""
@@ -76,6 +82,14 @@ class PlantModel:
         reward += network(arrays, "reward", inputs, 0)[..., 0]
         most, at_the_end = arrays["reward.ends"]
         return xp.minimum(reward, most) + at_the_end * self.terminates(after)
+
+    def strangeness(self, window: Array) -> Array:
+        """Return a cost [...] for windows whose recent rows are, on average, unlike any logged."""
+        arrays = self.arrays
+        recent = window[..., None, :RECENT, :].mean(-2) * arrays["support.columns"]
+        nearest = ((recent - arrays["support"]) ** 2).sum(-1).min(-1) ** 0.5
+        radius, price = arrays["support.cost"]
+        return price * namespace(window).clip(nearest / radius - 1, 0, 3)
 
     def terminates(self, signals: Array) -> Array:
         low, high = self.arrays["ends"]

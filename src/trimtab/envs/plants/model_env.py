@@ -31,8 +31,12 @@ class ModelEnv(DeviceEnv):
     fit's own errors, so it holds the disturbances that nothing measures.
     """
 
-    def __init__(self, model: PlantModel, doubt: float = 0.0) -> None:
-        """With `doubt`, each episode's actions are off by up to that share in gain and offset."""
+    def __init__(self, model: PlantModel, doubt: float = 0.0, is_wary: bool = False) -> None:
+        """With `doubt`, each episode's actions are off by up to that share in gain and offset.
+
+        If it `is_wary`, a network's model charges for leaving the data, where it only guesses.
+        """
+        self._is_wary = is_wary and "support" in model.arrays
         self.model, self._doubt, interface, stated = model, doubt, model.interface, model.stated
         bounds = interface.bounds.box
         boxes = {f.path: spaces.Box(-np.inf, np.inf, f.shape) for f in interface.fields}
@@ -68,6 +72,7 @@ class ModelEnv(DeviceEnv):
         after = model.advance(felt[None], outside[None], state.member)
         after = model.bounded(after + arrays["noise"][at[1]])
         reward, row = model.reward(window[None], after), jnp.append(after, action)
+        reward -= model.strangeness(window) if self._is_wary else 0
         window = jnp.vstack([row, window[:-1]])
         observation, info = self._seen(window)
         terminated = model.terminates(after)

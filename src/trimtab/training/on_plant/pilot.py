@@ -15,7 +15,7 @@ from trimtab.training.on_plant.journal import Journal, Step
 
 SIGNAL, TRIAL_SIGNAL = 0.1, 0.03
 """The test signal beside the baseline and beside a policy, in [-1, 1] units."""
-HOLDS, SIZES, PATTERN = (1, 2, 4, 8), (0.3, 1.0, 0.1, 1.0), 4_096
+HOLDS, SIZES, PATTERN = (1, 2, 4, 8), (1.0, 0.3, 1.0, 1.0, 0.1, 1.0), 4_096
 TREND_STEPS, CAUTION = 2, 0.25
 """The steps that a trend spans, and the share by which a model may fall short of a move."""
 

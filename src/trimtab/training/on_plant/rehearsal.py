@@ -61,6 +61,6 @@ def trained(
 
 def standing(policy: Policy, model: PlantModel, task: Description, source: Source) -> Standing:
     """Play a policy in the model, on the same episodes as any other."""
-    batch = batch_of(model, replace(task, interface=policy.interface), source, is_doubted=False)
+    batch = batch_of(model, replace(task, interface=policy.interface), source, doubt=0)
     simulators = DeviceSimulators(batch, EPISODES)
     return Standing.of(evaluate(policy, simulators, range(EPISODES), model.about["episode_steps"]))
