@@ -92,7 +92,7 @@ def circles(history: History) -> np.ndarray:
 
 
 def support(history: History, at: np.ndarray, lags: int, columns: np.ndarray) -> Weights:
-    """Cover the means of recent rows [C] with a few of them, each the farthest from those before."""
+    """Cover the means of recent rows [C] with a few, each the farthest from those before."""
     points = history.windows(at[-MOST_ROWS:], lags).mean(1) * columns
     chosen, distances = [], np.full(len(points), np.inf)
     for _ in range(200):
