@@ -192,10 +192,10 @@ def test_limits_read_the_observation_and_info():
             agent.observe([0], 0, False, False, info=info)
     agent.reset()
     drive(agent, LEVELS[:21], info={"heat": 1})
-    kept = agent._backlog.train_step.state.multipliers.share
+    kept = agent._engine._backlog.train_step.state.multipliers.share
     drive(agent, LEVELS[20:41], info={"heat": 4})
     assert kept[0] > 0.01 > kept[1]
-    assert agent._backlog.train_step.state.multipliers.share[1] > 0.05
+    assert agent._engine._backlog.train_step.state.multipliers.share[1] > 0.05
 
 
 def test_origins_are_found_beside_stages():
@@ -248,7 +248,7 @@ def test_stages_combine_with_pictures_and_mixed_actions(algorithm):
         return actions
 
     play(agent, seen[:11])
-    assert agent._collector.observation[0, -agent._interface.frame_size :][1:5].tolist() == [
+    assert agent._engine._collector.observation[0, -agent._interface.frame_size :][1:5].tolist() == [
         0.5,
         *agent._interface.bounds.groups.one_hot(np.array([2])),
     ]

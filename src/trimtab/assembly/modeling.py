@@ -15,10 +15,12 @@ from trimtab.envs.source import Source
 from trimtab.fitting.fit import Fit, obstacle
 from trimtab.spaces.interface import Interface
 
-DOUBT = 0.2
+DOUBT = 0.1
 """Training varies each action's gain and offset, so that a policy does not lean on the model."""
 QUICK = 20
 """The most decisions that an action should take to show."""
+NEAREST = 33
+"""The shortest horizon, in steps."""
 
 
 def suited_to(
@@ -31,8 +33,11 @@ def suited_to(
     chosen: dict[str, Any] = {"memory": True} if fit.needs_memory or has_rival else {}
     # It would otherwise wear the actuator out for the last percent of its return.
     chosen |= {"smoothness": 1.0} if has_rival and not fit.prices_moves else {}
-    if (slowness := model.about["response_steps"]) > 2 * QUICK:
-        chosen["discount"] = round(1 - 1 / (3 * slowness), 4)
+    slowness = model.about["response_steps"]
+    # A regulator needs to look only a few responses ahead, and learns more precisely for that.
+    if has_rival or slowness > 2 * QUICK:
+        chosen["discount"] = round(1 - 1 / max(3 * slowness, NEAREST), 4)
+    if slowness > 2 * QUICK:
         chosen["decide_every"] = min(slowness // QUICK, 25)
     return {name: value for name, value in chosen.items() if name in free}
 
