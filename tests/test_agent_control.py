@@ -248,7 +248,9 @@ def test_stages_combine_with_pictures_and_mixed_actions(algorithm):
         return actions
 
     play(agent, seen[:11])
-    assert agent._engine._collector.observation[0, -agent._interface.frame_size :][1:5].tolist() == [
+    assert agent._engine._collector.observation[0, -agent._interface.frame_size :][
+        1:5
+    ].tolist() == [
         0.5,
         *agent._interface.bounds.groups.one_hot(np.array([2])),
     ]

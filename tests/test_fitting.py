@@ -68,14 +68,17 @@ def test_the_advice_names_only_the_action_that_lacks_a_signal():
     assert "action[0]" not in text
 
 
-def test_a_coarse_sensor_is_an_output_and_an_error_keeps_its_setpoint():
+def test_a_coarse_sensor_is_an_output_and_an_error_is_computed():
     seen, actions, rewards = played(PI(lambda error: 0.1 * error), 1_500, 0.3)
     coarse = np.c_[(seen[:, 0] / 3).round() * 3, seen[:, 1:]]
     assert not fitted(coarse, actions, rewards).replayed[0]
+    seen, actions, rewards = played(PI(), signal=0)
     with_error = fitted(np.c_[seen, seen[:, 1] - seen[:, 0]], actions, rewards)
+    assert (with_error.outputs.tolist(), with_error.setpoints[1]) == ([1, 0, 0, 0], True)
+    assert not excitation.of(with_error).is_blind.any()
     found = play(model := with_error.model(), np.array([200]), 100).signals[:, 0, 0]
     level, target, _, error = model.raw(found, slice(4)).T
-    np.testing.assert_allclose(error, target - level, atol=0.3)
+    np.testing.assert_allclose(error, target - level, atol=1e-3)
 
 
 @pytest.mark.parametrize(

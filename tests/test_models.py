@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import toy_process
 from helpers import assert_same_agent
 from toy_process import BOUNDS, NAMES, PI, Process, write_log
 
@@ -60,6 +61,13 @@ def test_a_log_that_cannot_tell_is_refused_with_the_signal_to_add_and_can_be_clo
     clone = trimtab.train("auto", demonstrations=data, imitation=1, **BRIEF | {"steps": 20})
     assert (config(clone)["model_based"], config(clone)["memory"]) == (False, True)
     assert clone.record["estimate"]["estimated_low"] is None
+
+
+def test_a_slow_plant_gets_a_longer_horizon(monkeypatch):
+    monkeypatch.setattr(toy_process, "RATE", 0.003)
+    data = write_log(rows=6_000, signal=5)
+    run = trimtab.train("auto", demonstrations=data, **BRIEF | {"steps": 32})
+    assert config(run)["discount"] > 0.99
 
 
 def test_bad_files_and_requests_are_named():

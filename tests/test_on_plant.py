@@ -13,6 +13,7 @@ import trimtab
 from trimtab.envs.simulators.base import Outcome
 from trimtab.envs.source import Source
 from trimtab.fitting.fit import Fit
+from trimtab.monitor.standing import Standing
 from trimtab.policy.loaded import Policy
 from trimtab.training.on_plant import coach, rehearsal
 from trimtab.training.on_plant.pilot import Orders, Pilot
@@ -80,12 +81,12 @@ def test_a_reckless_policy_is_handed_back_before_the_limit(limit):
     model = Fit(journal.recordings(interface, 300), interface, hidden=hidden).model()
     plant, pilot, _ = flown(Orders(lead=5, model=model), limits=(limit,))
     assert 55 < plant.highest < 62
-    assert 0.1 < pilot.journal.between(0, 300).is_policys.mean() < 0.9
+    assert 0.1 < pilot.journal.between(0, 300).by_policy.mean() < 0.9
 
 
 def test_a_policy_that_falls_far_behind_is_withdrawn_at_once():
     _, pilot, _ = flown(Orders(floor=(0, 3_000)))
-    in_charge = pilot.journal.between(0, 300).is_policys
+    in_charge = pilot.journal.between(0, 300).by_policy
     assert in_charge[:5].all()
     assert not in_charge[20:].any()
 
@@ -157,15 +158,41 @@ def test_an_agent_makes_a_round_in_pieces_and_goes_on_alike_when_loaded(brief):
     agent = trimtab.Agent("auto", *spaces, steps=300, baseline=PI, **TINY)
     seen = drive(agent, plant, 110)
     assert not agent.learn(seconds=0)
-    assert not agent.policy().interface.has_state
+    with pytest.warns(match="untrained"):
+        assert not agent.policy().interface.has_state
     assert "critic_loss" in agent.learn()
-    assert agent.policy().interface.has_state
+    with pytest.warns(match="No policy has done better"):
+        policy = agent.policy()
+    assert policy.interface.has_state
     seen = drive(agent, plant, 10, seen)
     agent.save("agent")
     loaded = trimtab.Agent.load("agent")
     assert loaded.steps == 120
     np.testing.assert_array_equal(loaded.act(seen), agent.act(seen))
-    np.testing.assert_array_equal(trimtab.load_policy("agent")(seen), agent.policy()(seen))
+    np.testing.assert_array_equal(trimtab.load_policy("agent")(seen), policy(seen))
+
+
+@pytest.mark.slow
+def test_a_policy_that_has_held_up_outlasts_a_brief_trial_but_not_a_breach_in_a_round(
+    brief, monkeypatch
+):
+    trial = {"earned": 0.0, "by_baseline": -1.0, "held_up": True, "text": ""}
+    monkeypatch.setattr(coach, "judged", lambda *_: trial)
+    monkeypatch.setattr(Standing, "outranks", lambda *_: False)
+    monkeypatch.setattr(coach.Coach, "_orders", lambda _, latest, *__: Orders(latest.policy()))
+    plant, spaces = Process(999), (Process.observation_space, Process.action_space)
+    agent = trimtab.Agent("auto", *spaces, steps=202, baseline=PI, limits=["obs[0] < 99"], **TINY)
+    seen, own = None, agent._engine._coach
+    for steps in 100, 100, 2:
+        seen = drive(agent, plant, steps, seen)
+        agent.learn()
+    assert (len(own.trials), own.result.tried_to, own.caveat) == (1, 200, None)
+    seen = drive(agent, plant, 205, seen)
+    agent.learn(seconds=0)
+    agent.act(seen)
+    agent.observe(seen + np.array([70, 0, 0]), 0, False, False)
+    agent.learn()
+    assert (own.pilot.orders.policy, own.caveat[:9]) == (None, "no policy")
 
 
 def test_learning_between_act_and_observe_keeps_to_a_time_budget():

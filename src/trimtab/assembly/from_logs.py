@@ -102,7 +102,7 @@ def examined(
         notices += ["The logged controller has a state, so auto takes memory."] * len(chosen)
         return Logs(doubt=doubt or "the run uses no model", chosen=chosen, notices=notices)
     model = described(fit, fit.trained, doubt)
-    chosen = suited_to(fit, model, free, has_rival=fit.needs_memory)
+    chosen = suited_to(fit, model, free, is_regulator=fit.needs_memory)
     notices = [f"The run learns in a model. {model.about['text']}"]
     notices += [f"For it, auto takes {shown(chosen)}."] * bool(chosen)
     notices += [f"Warning: the model may mislead, as {doubt}."] * bool(doubt)

@@ -17,28 +17,24 @@ from trimtab.spaces.interface import Interface
 
 DOUBT = 0.1
 """Training varies each action's gain and offset, so that a policy does not lean on the model."""
-QUICK = 20
-"""The most decisions that an action should take to show."""
 NEAREST = 33
 """The shortest horizon, in steps."""
 
 
 def suited_to(
-    fit: Fit, model: PlantModel, free: Collection[str], has_rival: bool
+    fit: Fit, model: PlantModel, free: Collection[str], is_regulator: bool
 ) -> dict[str, Any]:
     """Return what this plant calls for, of the settings that are `free`.
 
-    A policy that `has_rival` is to replace a controller with a state, such as a PID.
+    A regulator is to replace a controller with a state, such as a PID.
     """
-    chosen: dict[str, Any] = {"memory": True} if fit.needs_memory or has_rival else {}
+    chosen: dict[str, Any] = {"memory": True} if fit.needs_memory or is_regulator else {}
     # It would otherwise wear the actuator out for the last percent of its return.
-    chosen |= {"smoothness": 1.0} if has_rival and not fit.prices_moves else {}
+    chosen |= {"smoothness": 1.0} if is_regulator and not fit.prices_moves else {}
     slowness = model.about["response_steps"]
     # A regulator needs to look only a few responses ahead, and learns more precisely for that.
-    if has_rival or slowness > 2 * QUICK:
+    if is_regulator or 3 * slowness > 100:
         chosen["discount"] = round(1 - 1 / max(3 * slowness, NEAREST), 4)
-    if slowness > 2 * QUICK:
-        chosen["decide_every"] = min(slowness // QUICK, 25)
     return {name: value for name, value in chosen.items() if name in free}
 
 

@@ -46,7 +46,7 @@ def of(fit: Fit) -> Excitation:
         own = np.flatnonzero(owners == column)
         tested = own[: max(len(own) - OLDEST, 1)]
         found = evidence(moments, np.setdiff1d(every, tested), tested, signals)
-        effects.append(found[~fit.replayed].max(initial=0))
+        effects.append(found[fit.outputs].max(initial=0))
     sizes = _unexplained(moments, owners, signals, every) * fit.history.scale[signals:]
     shares = np.where(radius > 0, sizes / np.maximum(2 * radius, 1e-300), 1)
     return Excitation(shares, np.array(effects), _remembers(fit))
@@ -97,7 +97,7 @@ def advice(fit: Fit, blind: np.ndarray) -> str:
     hours = f" ({count * period / 3_600:.3g} hours)" if period else ""
     return (
         f"The log cannot show what {' and '.join(names)} would do to the plant: the logged values "
-        "are constant, or follow from the readings, as in a closed loop with no outside signal. "
-        f"Log {count:,} steps{hours} with a test signal: add {listed}, and draw "
+        "are constant, or follow from the readings, as in a closed loop with too little "
+        f"outside signal. Log {count:,} steps{hours} with a test signal: add {listed}, and draw "
         f"each sign anew every {hold} steps. Log the actions with that signal in them."
     )

@@ -20,7 +20,7 @@ from trimtab.spaces.stated import Stated
 from trimtab.store.datasets.recordings import Recording
 
 MEMBERS, HORIZON = 6, 10
-MOST_SIGNALS, MOST_ACTIONS, FEWEST_STEPS = 32, 8, 50
+MOST_SIGNALS, MOST_ACTIONS = 32, 8
 MOST_NETWORK_INPUTS = 64
 EPISODE_STEPS = 500
 
@@ -77,11 +77,14 @@ class Fit:
         self.interface = replace(self.interface, stages=(), stack=1)
         self.history = history = History.of(self.recordings, self.interface.bounds.box)
         self.replayed = roles.replayed(history)
+        self._derivation = roles.derivation(history, self.replayed)
+        is_derived = ~np.diag(self._derivation).astype(bool)
+        self.outputs = outputs = ~self.replayed & ~is_derived
         self._reward, is_rewarded, self.prices_moves, self.reward_error = fitted_reward(history)
-        outputs = ~self.replayed
+        is_rewarded = abs(self._derivation) @ is_rewarded > 0.05
         self._is_watched = outputs & is_rewarded if (outputs & is_rewarded).any() else outputs
-        self.setpoints = roles.setpoints(history, self.replayed, is_rewarded)
-        columns = np.append(~self.setpoints, [True] * self.interface.action_size)
+        self.setpoints = roles.setpoints(history, self.replayed, outputs, is_rewarded)
+        columns = np.append(~self.setpoints & ~is_derived, [True] * self.interface.action_size)
         self.design = Design(history, columns, self.replayed & ~self.setpoints)
         self._ends, self.explained_ends = roles.ends(history)
 
@@ -117,7 +120,7 @@ class Fit:
 
     @cached_property
     def linear(self) -> Form:
-        pairs = zip(self.design.best(), self.replayed, strict=True)
+        pairs = zip(self.design.best(), ~self.outputs, strict=True)
         return Form(tuple((1 if is_out else depth, ridge) for (depth, ridge), is_out in pairs))
 
     @cached_property
@@ -127,7 +130,7 @@ class Fit:
         for form, seen in (self._shallow, 1), (self.linear, self._network_depth):
             at = self.design.steps(form.depth)[-network.MOST_ROWS :]
             features, changes = self.design.features(at, form.depth), history.changes(at)
-            errors = (changes - features @ self._solved(form, features, changes))[:, ~self.replayed]
+            errors = (changes - features @ self._solved(form, features, changes))[:, self.outputs]
             errors = clip(errors, 3 * network.usual_size(errors))
             found.append(
                 network.promise(features[:, : self.design.size(seen)], errors, history.fold[at])
@@ -146,7 +149,7 @@ class Fit:
         # Each later form is more intricate, and has to be 5% better for that.
         scores = {form: errors[form].ahead * 1.05**n for n, form in enumerate(models)}
         best = min((form for form in models if form.depth == 1), key=scores.__getitem__)
-        moves = network.usual_size(self.history.changes(self.history.steps))[~self.replayed]
+        moves = network.usual_size(self.history.changes(self.history.steps))[self.outputs]
         is_enough = (errors[best].single < 0.1 * moves + 1.2e-3).all()
         if not is_enough and (deep := [form for form in models if form.depth > 1]):
             rival = min(deep, key=scores.__getitem__)
@@ -188,7 +191,7 @@ class Fit:
         single = np.quantile(abs(following.mean(0) - history.after(at)), 0.8, 0)
         played = play(model, self.held_out(HORIZON, lags), HORIZON)
         errors = (played.signals.mean(1) - history.after(played.at))[played.is_real]
-        outputs, ahead = ~self.replayed, np.log(np.quantile(abs(errors), 0.8, 0) + 1e-3)
+        outputs, ahead = self.outputs, np.log(np.quantile(abs(errors), 0.8, 0) + 1e-3)
         return Errors(single[outputs] + 1e-3, np.exp(ahead[outputs].sum() / max(outputs.sum(), 1)))
 
     def _timed(self, model: PlantModel) -> PlantModel:
@@ -215,7 +218,7 @@ class Fit:
         depth = form.depth
         at, lags = design.steps(depth), max(EDGES[depth], 2)
         at = at[is_seen[at]] if is_seen[at].any() else at
-        features, changes = design.features(at, depth), history.changes(at) * ~self.replayed
+        features, changes = design.features(at, depth), history.changes(at) * self.outputs
         arrays, left = dict(self._reward), np.stack([changes] * MEMBERS)
         if form.network:
             errors = changes - features @ self._solved(form, features, changes)
@@ -231,7 +234,7 @@ class Fit:
         )
         arrays["linear"] = design.projection(depth, lags) @ weights
         errors = left.mean(0) - features @ weights.mean(0)
-        arrays["noise"] = np.resize(errors * ~self.replayed, (len(history.rows), history.signals))
+        arrays["noise"] = np.resize(errors * self.outputs, (len(history.rows), history.signals))
         arrays |= self._logged(is_seen, rng)
         single = {k: x.astype(np.float32) if x.dtype == float else x for k, x in arrays.items()}
         return PlantModel(self.interface, single, self.stated, self.hidden)
@@ -277,6 +280,7 @@ class Fit:
             "held": ~history.changes(history.steps).any(0),
             "shifts": roles.shifts(history, self.setpoints, rng),
             "switches": history.switches,
+            "derivation": self._derivation,
             "ends": self._ends,
             "circles": roles.circles(history),
         }

@@ -16,6 +16,12 @@ HELD_OUT = 1
 """The fold that a model does not see, if it is to be judged."""
 
 
+def unbroken(at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first number and the length of each run of consecutive numbers."""
+    begins = np.flatnonzero(np.diff(at, prepend=-2) > 1)
+    return at[begins], np.diff(begins, append=len(at))
+
+
 @dataclass(frozen=True)
 class History:
     """N rows of C columns. An episode's final signals have a row too, which is no step."""
@@ -75,9 +81,7 @@ class History:
     @cached_property
     def held_out(self) -> tuple[np.ndarray, np.ndarray]:
         """The first row and the length of each unbroken run of held-out steps."""
-        at = self.steps[self.fold[self.steps] == HELD_OUT]
-        begins = np.flatnonzero(np.diff(at, prepend=-2) > 1)
-        return at[begins], np.diff(begins, append=len(at))
+        return unbroken(self.steps[self.fold[self.steps] == HELD_OUT])
 
     def windows(self, at: Array, lags: int) -> Array:
         return windows(self.rows, self.position, at, lags)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trimtab.envs.plants.model import PlantModel
+from trimtab.envs.plants.model import PlantModel, windows
 from trimtab.fitting.playback import play
 
 Acting = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
@@ -33,7 +33,9 @@ def returns(
         applied = chosen.reshape(-1, bounds.size).astype(np.float32)
         return np.asarray(model.standard(center + radius * chosen, acted))
 
-    ours, theirs = (play(model, first, int(steps.max()), by, True) for by in (controller, None))
-    times = np.arange(len(ours.at))[:, None]
-    counts = (ours.is_real & (lead <= times) & (times < steps))[:, None]
-    return (ours.rewards * counts).sum(0, float), (theirs.rewards * counts).sum(0, float)[0]
+    ours = play(model, first, int(steps.max()), controller, is_disturbed=True)
+    rows, times = model.arrays["rows"], np.arange(len(ours.at))[:, None]
+    logged = windows(rows, model.arrays["position"], ours.at, 2), rows[ours.at + 1, : model.signals]
+    counts = ours.is_real & (lead <= times) & (times < steps)
+    earned = (ours.rewards * counts[:, None]).sum(0, float)
+    return earned, (model.reward(*logged) * counts).sum(0, float)

@@ -53,11 +53,9 @@ def fitted_reward(history: History) -> Reward:
         every = np.eye(inputs.shape[1])
         arrays |= networks.fitted("reward", every, inputs, errors, history.stretch[at], 1)
         errors = errors - network(arrays, "reward", inputs, 0)
-    # A term of the wrong sign must not promise riches where the data ends.
-    most, lasts = (
-        1.1 * rewards.max() - 0.1 * np.median(rewards),
-        history.rewards[history.terminated],
-    )
+    # Unless the terms are exact, a policy would seek out the places where they promise too much.
+    room = (rewards.max() - np.median(rewards)) * (errors.std() < 1e-3 * spread)
+    most, lasts = history.rewards[steps].max() + room, history.rewards[history.terminated]
     arrays["reward.ends"] = np.array([most, lasts.mean() - rewards.mean() if len(lasts) else 0])
     sizes, uses = (values[:, chosen] * weights).std(0) / spread, (left != 0) | (right != 0)
     signals, actions = history.signals, len(history.switches)

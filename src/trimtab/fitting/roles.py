@@ -45,29 +45,52 @@ def _design(history: History) -> Design:
     return Design(history, np.ones(history.rows.shape[1], bool), np.zeros(history.signals, bool))
 
 
-def setpoints(history: History, outside: np.ndarray, is_rewarded: np.ndarray) -> np.ndarray:
+def derivation(history: History, outside: np.ndarray) -> np.ndarray:
+    """Return the matrix [S, S] that gives each signal from itself, or from those that make it up.
+
+    An error is made of a setpoint and an output. As an input it would bring that setpoint along.
+    """
+    signals, changes = history.rows[:, : history.signals], history.changes(history.steps)
+    matrix, is_free = np.eye(history.signals), np.ones(history.signals, bool)
+
+    def fitted(index: int, by: np.ndarray) -> tuple[np.ndarray, float]:
+        inputs = signals * (by & (np.arange(len(by)) != index))
+        weights = np.linalg.lstsq(inputs, signals[:, index], 1e-5)[0]
+        return weights, float((signals[:, index] - inputs @ weights).std())
+
+    # Of an output and its error, only the error jumps with the setpoint.
+    jumps = abs(changes.T @ changes[:, outside]).sum(1) / (np.linalg.norm(changes, axis=0) + 1e-12)
+    for index in (n for n in np.argsort(-jumps).tolist() if not outside[n]):
+        weights, left = fitted(index, is_free)
+        if (
+            left
+            < 0.03
+            < 0.2 * min(fitted(index, is_free & side)[1] for side in (outside, ~outside))
+        ):
+            matrix[:, index], is_free[index] = weights, False
+    return matrix
+
+
+def setpoints(
+    history: History, outside: np.ndarray, outputs: np.ndarray, is_rewarded: np.ndarray
+) -> np.ndarray:
     """Mark the outside signals [S] that the reward depends on, and that the plant does not feel.
 
     They reach the plant only through the controller. A model that took them for inputs could
     credit them with the work of the actions.
     """
-    signals, actions = history.rows[:, : history.signals], len(history.switches)
 
-    def errors(left_out: np.ndarray) -> np.ndarray:
-        design = Design(history, np.append(~left_out, [True] * actions), outside & ~left_out)
-        return np.asarray(design.errors.min((0, 1))[is_rewarded & ~outside])
-
-    def is_apart(index: int) -> bool:
-        """Tell whether no other signal is computed from it, as an error from a setpoint is."""
-        others = signals[:, ~outside]
-        left = signals[:, index] - others @ np.linalg.lstsq(others, signals[:, index], 1e-4)[0]
-        return bool(left.std() > 0.02 or not signals[:, index].any())
+    def errors(inputs: np.ndarray) -> np.ndarray:
+        columns = np.append(inputs | outputs, np.ones_like(history.switches))
+        return np.asarray(
+            Design(history, columns, inputs).errors.min((0, 1))[is_rewarded & outputs]
+        )
 
     found = np.zeros_like(outside)
-    bound = (1.3 + 100 / len(signals)) * errors(found) + 1e-9
-    for index in filter(is_apart, np.flatnonzero(outside & is_rewarded).tolist()):
+    bound = (1.3 + 100 / len(history.rows)) * errors(outside) + 1e-9
+    for index in np.flatnonzero(outside & is_rewarded):
         found[index] = True
-        found[index] = (errors(found) < bound).all()
+        found[index] = (errors(outside & ~found) < bound).all()
     return found
 
 

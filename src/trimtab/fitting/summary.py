@@ -15,7 +15,7 @@ SHOWN = 3
 
 def described(fit: Fit, model: PlantModel, doubt: str = "") -> PlantModel:
     """Return the model with a text, and with the predictions that `fit.trained` makes."""
-    history, names, outputs = fit.history, np.array(model.names[: model.signals]), ~fit.replayed
+    history, names, outputs = fit.history, np.array(model.names[: model.signals]), fit.outputs
     first, lengths = history.held_out
     ahead = int(np.clip(4 * model.about["response_steps"], 20, max(lengths.max(), 20)))
     played = play(fit.trained, starts := fit.held_out(ahead, model.lags), ahead)

@@ -17,6 +17,7 @@ COLUMNS = ("estimated_return", "estimated_low", "estimated_high", "logged_return
 ROWS, LEAD, MOST_STRETCHES = 4_096, 40, 40
 FORM_ERROR = 0.12
 """What the range allows for errors that both models share, as a share of the gain and the cost."""
+INCLUDES = "The logged return includes the cost of any test signal, and of any moves by hand."
 WORSE = 1.5
 """A plant disappoints more often than it surprises, so the range reaches this much farther down."""
 
@@ -38,7 +39,7 @@ class Estimate(NamedTuple):
             return f"{text}; actions stray from the logged ones by {self.stray:.1%} of their range"
         text = f"on held-out logs, a return of {figure(low)} to {figure(high)}"
         doubt = "" if low > self.logged_return else ", so no gain is shown"
-        return f"{text} against the logged {logged}{doubt}"
+        return f"{text} against the logged {logged}{doubt}. {INCLUDES}"
 
 
 class Estimator:
@@ -64,7 +65,11 @@ class Estimator:
             return Estimate(*known, why_no_estimate=self._doubt)
         gain, width = self._gain(self._judge, policy)
         middle = self._logged + gain
-        return Estimate(*known, middle, middle - WORSE * width, middle + width)
+        arrays = self._judge.arrays
+        ceiling = float(arrays["reward.ends"][0] * arrays["held_out_steps"].mean())
+        ends = middle, middle - WORSE * width, middle + width
+        likely, low, high = (min(each, ceiling) for each in ends)
+        return Estimate(*known, likely, low, high)
 
     def _gain(self, judge: PlantModel, policy: Policy) -> tuple[float, float]:
         """Return the gain in a held-out episode, and how far its range reaches up."""

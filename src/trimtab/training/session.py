@@ -233,7 +233,7 @@ class Session:
             stage.switch in ("memory", "clock") for stage in stages
         )
         choices = closing.of_choices(self._run_state, is_given_a_state)
-        trials = self.coaching.closing_lines() if self.coaching else ()
+        trials = [self.coaching.closing_line()] if self.coaching else ()
         for line in (*choices, *trials, *(self._verdict.lines if self._verdict else ())):
             self.say(line)
         outcome = self._run_state, self._verdict, self._allowance.spent

@@ -62,16 +62,17 @@ class PlantModel:
         inputs = regressors(window, outside * arrays["replayed"])
         change = inputs @ xp.asarray(arrays["linear"])[member]
         change += network(arrays, "plant", inputs, member)
-        return xp.where(arrays["replayed"], outside, window[..., 0, : self.signals] + change)
+        after = xp.where(arrays["replayed"], outside, window[..., 0, : self.signals] + change)
+        return after @ arrays["derivation"]
 
     def bounded(self, signals: Array) -> Array:
-        """Keep signals [..., S] within reach of the data, and a cosine and sine on their circle."""
+        """Keep signals [..., S] within reach of the data, and true to the laws between them."""
         xp, circles, own = namespace(signals), self.arrays["circles"], slice(self.signals)
         if circles.any():
             raw = self.raw(signals, own)
             on_circle = self.standard(raw / xp.sqrt(raw**2 @ circles + 1e-12), own)
             signals = xp.where(circles.any(0), on_circle, signals)
-        return xp.clip(signals, *self.arrays["reach"])
+        return xp.clip(signals, *self.arrays["reach"]) @ self.arrays["derivation"]
 
     def reward(self, window: Array, after: Array) -> Array:
         """Return the rewards [..., K] of the steps from windows to the signals [..., K, S]."""

@@ -54,7 +54,9 @@ class ModelEnv(DeviceEnv):
         start, noise, member, shift = jax.random.randint(key, (4,), 0, jnp.array(counts))
         start, shift = arrays["starts"][start], arrays["shifts"][shift]
         window = windows(arrays["rows"], arrays["position"], start, model.lags)
-        window = window.at[0, self._signals].set(self._shifted(window[0, self._signals], shift))
+        window = window.at[0, self._signals].set(
+            model.bounded(self._shifted(window[0, self._signals], shift))
+        )
         shape, doubt = (2, model.interface.action_size), self._doubt
         flaws = jax.random.uniform(jax.random.fold_in(key, 1), shape, minval=-doubt, maxval=doubt)
         state = ModelState(window, member, jnp.stack([start, noise]), shift, flaws)

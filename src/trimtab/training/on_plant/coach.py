@@ -4,10 +4,9 @@ A round depends on nothing but the journal and the rounds before it, so one that
 be made again.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypedDict
 
 import numpy as np
 
@@ -21,29 +20,19 @@ from trimtab.core.types import Weights
 from trimtab.envs.plants.model import PlantModel
 from trimtab.envs.simulators.base import Description
 from trimtab.envs.source import Source
-from trimtab.fitting.fit import FEWEST_STEPS, Fit
+from trimtab.fitting.fit import Fit
 from trimtab.fitting.summary import described
 from trimtab.loops.change_check import packed, unpacked
 from trimtab.store.trees import fill, flatten
 from trimtab.training.checkpointing import first_start
 from trimtab.training.on_plant import rehearsal
-from trimtab.training.on_plant.journal import Step
-from trimtab.training.on_plant.judging import Trial, judged
+from trimtab.training.on_plant.judging import AT_ONCE, Trial, judged
 from trimtab.training.on_plant.pilot import Orders, Pilot
 from trimtab.training.on_plant.rehearsal import Candidate
 
-ROUNDS = 6
+ROUNDS, FEWEST_STEPS = 6, 50
 EARLY_STEPS, LATE_STEPS = 25_000, 60_000
 """The steps in the model while more data will soon come, and for the policies that may stay."""
-
-
-class Ledger(TypedDict):
-    rounds_at: list[int]
-    """The step at which each round ended."""
-    trials: list[Trial]
-    is_tried: bool
-    """Whether the incumbent has run on the plant."""
-    orders: list[Any]
 
 
 def plan_of(config: Config) -> str:
@@ -51,9 +40,13 @@ def plan_of(config: Config) -> str:
     start = "random actions" if config["baseline"] is None else "the baseline and a test signal"
     return (
         f"It learns in a model, and takes {config['steps']:,} real steps in all. It begins with "
-        f"{start}. About every {config['horizon'] // ROUNDS:,} steps it fits the model anew, "
-        "trains in that for some seconds, and tries the result."
+        f"{start}. About every {_period(config):,} steps it fits the model anew, trains in that "
+        "for some seconds, and tries the result."
     )
+
+
+def _period(config: Config) -> int:
+    return int(max(config["horizon"] // ROUNDS, FEWEST_STEPS))
 
 
 class Coach:
@@ -73,121 +66,138 @@ class Coach:
         self._logs = [each.without_features(task.interface) for each in logs]
         self._baseline = references.load(source.baseline)
         self.pilot = Pilot(task, self._baseline, seed)
-        self.ledger = Ledger(rounds_at=[], trials=[], is_tried=False, orders=[])
         state = first_start(setup.agent, seed, setup.config["init_from"]).state
-        self.untrained = Candidate({}, self._first, state.without_rows())
-        self.incumbent: Candidate | None = None
-        """The best policy that has held up."""
-        self.latest = self.untrained if setup.config["init_from"] else None
-        """The policy that was last put on trial."""
-        self.pilot.give(Orders(self.latest and self.latest.policy()))
+        self._start = Candidate({}, self._first, state.without_rows())
+        self.trials: list[Trial] = []
+        self.began = 0
+        """The step at which the pilot got its present orders."""
+        self._held: list[Candidate] = []
+        """The last two policies that have held up. The later is the incumbent."""
+        self._latest = self._start if self._config["init_from"] and not source.baseline else None
+        """The policy of the present orders."""
+        self.pilot.give(Orders(self._latest and self._latest.policy()))
 
     @property
     def result(self) -> Candidate:
         """The policy to hand over. An untrained residual is the baseline itself."""
-        last = None if self._task.interface.takes_baseline else self.latest
-        return self.incumbent or last or self.untrained
+        last = None if self._task.interface.takes_baseline else self._latest
+        return self._held[-1] if self._held else last or self._start
 
     @property
-    def began(self) -> int:
-        """The step at which the present orders were given."""
-        return [0, *self.ledger["rounds_at"]][-1]
+    def caveat(self) -> str | None:
+        """Why the result is not to be used, if it is not."""
+        if self.result is self._start and not (self._config["init_from"] or self._source.residual):
+            return "the policy is untrained, as no round of learning has ended."
+        if self._baseline is not None and not self._held:
+            return "no policy has done better than the baseline on the plant, so keep that."
+        return None
+
+    def closing_line(self) -> str:
+        if self.caveat:
+            return f"Warning: {self.caveat}"
+        if step := self.result.tried_to:
+            return f"The policy is the one that held up on the plant until step {step:,}."
+        return "The policy is the best in the final model. It has not been tried on the plant."
 
     def is_due(self, is_last: bool = False) -> bool:
-        steps, began = len(self.pilot.journal), self.began
-        period = max(self.horizon // ROUNDS, FEWEST_STEPS)
-        if began >= self.horizon:  # An `Agent` may go on, with ever less to learn.
-            period = max(period, began // 2)
+        steps, period = len(self.pilot.journal), _period(self._config)
+        if self.began >= self.horizon:  # An `Agent` may go on, with ever less to learn.
+            period = max(period, self.began // 2)
         wait = 0.75 * period if not self.pilot.position else 2 * period
-        return steps >= FEWEST_STEPS and steps - began >= (1 if is_last else wait)
+        return steps >= FEWEST_STEPS and steps - self.began >= (1 if is_last else wait)
 
     def round(
         self, is_last: bool = False
     ) -> Generator[np.ndarray | None, None, Callable[[], None]]:
         """Work piece by piece, and yield any metric sums. Return what puts the result in force."""
-        pilot, ledger, task, source = self.pilot, self.ledger, self._task, self._source
-        stop, was_withdrawn = len(pilot.journal), pilot.shortfall > pilot.orders.floor[1]
+        pilot, task, source, tried = self.pilot, self._task, self._source, self._latest
+        stop, was_withdrawn = len(pilot.journal), pilot.is_withdrawn
         recordings = [*self._logs, *pilot.journal.recordings(task.interface, stop)]
         fit = Fit(recordings, task.interface, self._stated, self._hidden, task.limit, self.seed)
         yield None
         model = described(fit, fit.model())
         yield None
-        incumbent, latest, trials = self.incumbent, self.latest, list(ledger["trials"])
-        is_tried, start = ledger["is_tried"], self.began
-        if pilot.orders.policy and latest:
-            rival = incumbent.policy() if incumbent and incumbent is not latest else None
-            steps = pilot.journal.between(start, stop)
-            trials.append(judged(steps, stop, was_withdrawn, model, self._baseline, rival))
-            self._say(f"step {stop:,}: {trials[-1]['text']}")
-            if trials[-1]["held_up"]:
-                incumbent, is_tried = latest, True
-            elif incumbent is latest:
-                incumbent = None
+        held, trial = (
+            self._judged(tried, model, stop, was_withdrawn) if tried else (self._held, None)
+        )
+        latest = held[-1] if held else tried
+        if self._config["init_from"] and not tried:
+            latest = self._start
         # A policy that may replace a baseline has to be tried first, which takes more steps.
-        if not (is_last and self._baseline is not None and incumbent):
+        elif not (is_last and self._baseline is not None and latest):
             latest = yield from self._trained(fit, model, stop)
-            if incumbent:
-                ours, theirs = (
-                    rehearsal.standing(each.policy(), model, task, source)
-                    for each in (latest, incumbent)
-                )
-                latest = latest if ours.outranks(theirs) else incumbent
-            if self._baseline is None and is_last and latest is not incumbent:
-                incumbent, is_tried = latest, False
-        orders = self._orders(latest, model, stop)
+            if held:
+                pair = (each.policy() for each in (latest, held[-1]))
+                ours, theirs = (rehearsal.standing(each, model, task, source) for each in pair)
+                latest = latest if ours.outranks(theirs) else held[-1]
+            if self._baseline is None and is_last:
+                held = [latest]
+        # No steps are left for a trial, so an `Agent` that goes on does so with what has held up.
+        is_in_charge = not (is_last and self._baseline is not None and not held)
+        orders = self._orders(latest if is_in_charge else None, model, stop)
 
         def enforce() -> None:
-            self.incumbent, self.latest = incumbent, latest
-            ledger.update({"trials": trials, "is_tried": is_tried, "orders": list(orders[1:-1])})
-            ledger["rounds_at"].append(len(pilot.journal))
-            pilot.give(orders)
+            self._held, self._latest, given = held, latest, orders
+            self.trials += [trial] if trial else []
+            if tried and pilot.is_withdrawn and not was_withdrawn:  # It went on during the round.
+                self._say(f"step {len(pilot.journal):,}: The policy is withdrawn, as {AT_ONCE}.")
+                self._held = [each for each in held if each.born != tried.born]
+                given = (
+                    orders._replace(policy=None) if latest and latest.born == tried.born else orders
+                )
+            self.began = len(pilot.journal)
+            pilot.give(given)
 
         return enforce
 
-    def closing_lines(self) -> Iterator[str]:
-        held = [trial for trial in self.ledger["trials"] if trial["held_up"]]
-        if self.incumbent and self.ledger["is_tried"]:
-            yield f"The policy is the one that was tried up to step {held[-1]['step']:,}."
-        elif self.incumbent or (self.latest and self._baseline is None):
-            yield "The policy is the best in the final model. It has not been tried on the plant."
-        elif self._baseline is None:
-            yield f"Warning: the policy is untrained, as a model needs {FEWEST_STEPS} steps."
-        else:
-            yield "Warning: no policy has done better than the baseline on the plant. Keep that."
-
-    def snapshot(self) -> Weights:
-        pilot, kept = self.pilot, {"incumbent": self.incumbent, "latest": self.latest}
-        about: dict[str, Any] = {name: each and each.chosen for name, each in kept.items()}
-        about |= {"same": self.incumbent is self.latest, "ledger": self.ledger}
-        about |= {"position": pilot.position, "shortfall": pilot.shortfall}
-        states = {name: each.state for name, each in kept.items() if each}
-        steps = pilot.journal.between(0, len(pilot.journal)) if pilot.journal else ()
-        model = pilot.orders.model
-        about["model"] = model and model.about
-        arrays = states | {"journal": steps, "model": model.arrays if model else ()}
-        return flatten(arrays) | {"coach": packed(about)}
+    def snapshot(self, of_pilot: Weights) -> Weights:
+        """Add all else to the pilot's snapshot. No round may end meanwhile."""
+        kept, orders = [*self._held, *filter(None, [self._latest])], self.pilot.orders
+        about = {
+            "candidates": [[each.chosen, each.born, each.tried_to, each.lead] for each in kept],
+            "held": len(self._held),
+            "orders": [orders.policy is not None, *orders[1:-1]],
+            "model": orders.model and orders.model.about,
+            **{"trials": self.trials, "began": self.began},
+        }
+        count = int(of_pilot["pilot/counts"][0])
+        arrays = {"candidates": [each.state for each in kept]}
+        arrays |= {"journal": self.pilot.journal.between(0, count) if count else ()}  # type: ignore[dict-item]
+        model = flatten(orders.model.arrays if orders.model else (), "model/")
+        return of_pilot | model | flatten(arrays) | {"coach": packed(about)}
 
     def restore(self, saved: Weights) -> None:
-        about, pilot = unpacked(saved["coach"]), self.pilot
-
-        def candidate(name: str) -> Candidate | None:
-            if (chosen := about[name]) is None:
-                return None
+        about, kept, model = unpacked(saved["coach"]), [], None
+        for index, (chosen, *record) in enumerate(about["candidates"]):
             own = self._variants(chosen)
-            return Candidate(chosen, own, fill(own.agent.init(0).without_rows(), saved, f"{name}/"))
-
-        self.incumbent, self.ledger = candidate("incumbent"), about["ledger"]
-        self.latest = self.incumbent if about["same"] else candidate("latest")
-        columns = (saved.get(f"journal/{name}", ()) for name in Step._fields)
-        pilot.journal[:] = map(Step._make, zip(*columns, strict=True))
-        orders = Orders(self.latest and self.latest.policy(), *self.ledger["orders"])
+            state = fill(own.agent.init(0).without_rows(), saved, f"candidates/{index}/")
+            kept.append(Candidate(chosen, own, state, *record))
+        self._held, self._latest = kept[: about["held"]], kept[-1] if kept else None
+        self.trials, self.began = about["trials"], about["began"]
         if about["model"]:
             arrays = {k[6:]: x for k, x in saved.items() if k.startswith("model/")}
-            known = self._stated, self._hidden, about["model"]
-            orders = orders._replace(model=PlantModel(self.interface, arrays, *known))
-        pilot.give(orders)
-        pilot.position, pilot.shortfall = about["position"], about["shortfall"]
-        pilot.catch_up()
+            model = PlantModel(self.interface, arrays, self._stated, self._hidden, about["model"])
+        has_policy, signal, lead, floor = about["orders"]
+        self.pilot.give(
+            Orders(kept[-1].policy() if has_policy else None, signal, lead, floor, model)
+        )
+        self.pilot.restore(saved)
+
+    def _judged(
+        self, tried: Candidate, model: PlantModel, stop: int, was_withdrawn: bool
+    ) -> tuple[list[Candidate], Trial | None]:
+        """Judge the policy of the present orders. Return those that have then held up."""
+        others = [each for each in self._held if each.born != tried.born]
+        is_brief = stop - self.began < _period(self._config) / 3 and not was_withdrawn
+        if is_brief or not self.pilot.orders.policy:
+            return self._held, None
+        rival = others[-1].policy() if others and not tried.tried_to else None
+        steps = self.pilot.journal.between(self.began, stop)
+        trial = judged(steps, stop, was_withdrawn, model, self._baseline, rival, tried.lead)
+        self._say(f"step {stop:,}: {trial['text']}")
+        gain = trial["earned"] - (trial["by_baseline"] or 0)
+        tried = tried._replace(tried_to=stop, lead=tried.lead + gain)
+        return [*others, *[tried] * trial["held_up"]][-2:], trial
 
     def _trained(
         self, fit: Fit, model: PlantModel, stop: int
@@ -200,14 +210,14 @@ class Coach:
         own, seed = self._variants(chosen), episode_seed(self.seed, Stream.CHALLENGERS, stop)
         steps = LATE_STEPS if stop > self.horizon * 0.55 else EARLY_STEPS
         state = yield from rehearsal.trained(own, model, self._task, self._source, steps, seed)
-        return Candidate(chosen, own, state)
+        return Candidate(chosen, own, state, born=stop)
 
     def _orders(self, latest: Candidate | None, model: PlantModel, stop: int) -> Orders:
         steps = self.pilot.journal.between(0, stop)
         floor = Orders().floor
-        if len(rewards := steps.reward[~steps.is_policys]) and self._baseline is not None:
+        if len(rewards := steps.reward[~steps.by_policy]) and self._baseline is not None:
             # Twice what the baseline falls short of its best steps between two rounds.
             best = float(np.quantile(rewards, 0.9))
-            floor = best, 2 * float(best - rewards.mean()) * self.horizon / ROUNDS
+            floor = best, 2 * float(best - rewards.mean()) * _period(self._config) or np.inf
         signal, lead = float(stop < self.horizon), model.about["dead_steps"] + 2
         return Orders(latest and latest.policy(), signal, lead, floor, model)

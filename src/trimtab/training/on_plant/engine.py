@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -89,12 +90,15 @@ class ModelEngine:
         return None
 
     def policy(self, interface: Interface, about: dict[str, Any]) -> AnyPolicy:
+        if caveat := self._coach.caveat:
+            warnings.warn(caveat.capitalize(), stacklevel=3)
         return self._coach.result.policy(about | {"step": self.steps})
 
     def snapshot(self) -> Weights:
-        return self._coach.snapshot()
+        return self._pilot.snapshot()
 
     def save(self, manager: CheckpointManager, state: AgentState, snapshot: Weights) -> None:
+        snapshot = self._coach.snapshot(snapshot)
         steps, run_state = len(snapshot.get("journal/reward", ())), RunState()
         saving.announce(self._coach, manager, run_state)
         counters = Counters(steps, steps, steps)

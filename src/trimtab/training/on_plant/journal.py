@@ -21,7 +21,7 @@ class Step(NamedTuple):
     position: Array
     hidden: Array
     """The numbers in `info` that have limits."""
-    is_policys: Array
+    by_policy: Array
     """Whether a policy was in charge."""
 
 

@@ -9,6 +9,7 @@ from typing import TypedDict
 import numpy as np
 
 from trimtab.envs.plants.model import PlantModel
+from trimtab.fitting.history import unbroken
 from trimtab.fitting.replaying import Acting, returns
 from trimtab.monitor.estimate import acting_of
 from trimtab.policy.baseline import Baseline
@@ -16,7 +17,8 @@ from trimtab.policy.loaded import Policy
 from trimtab.spaces.observations import figure
 from trimtab.training.on_plant.journal import Step
 
-LEAD, MOST_EPISODES = 50, 8
+MOST_EPISODES = 8
+AT_ONCE = "it passed a limit or fell far behind"
 
 
 class Trial(TypedDict):
@@ -36,16 +38,20 @@ def judged(
     model: PlantModel,
     baseline: object,
     incumbent: Policy | None,
+    lead: float,
 ) -> Trial:
-    """Judge the latest steps of the model's data, which end at the step `stop`."""
+    """Judge the latest steps of the model's data, which end at the step `stop`.
+
+    `lead` is what the policy has gained on the baseline in earlier trials.
+    """
     earned, count = float(steps.reward.sum()), len(steps.reward)
     text = f"The policy earned {figure(earned)} in {count:,} steps on the plant"
-    by_baseline, faults = None, ["it passed a limit or fell far behind"] * was_withdrawn
+    by_baseline, faults = None, [AT_ONCE] * was_withdrawn
     if baseline is not None:
         by_baseline = earned + _gain(model, _acting_as(baseline, model), count)
         text += f", where the baseline would have earned about {figure(by_baseline)}"
-        faults += ["it did worse"] * (by_baseline > earned)
-        if handed_back := int((~steps.is_policys).sum()):
+        faults += ["it did worse"] * (by_baseline > earned + lead)
+        if handed_back := int((~steps.by_policy).sum()):
             text += f". The baseline was in charge for {handed_back:,} of them"
             faults += ["it was seldom in charge"] * (handed_back > count / 2)
     if incumbent and not incumbent.is_residual:
@@ -60,9 +66,7 @@ def judged(
 def _gain(model: PlantModel, rival: Acting, count: int) -> float:
     """Return what a rival gains on the model's latest `count` steps."""
     position = model.arrays["position"]
-    at = np.flatnonzero(position[1:] > 0)[-count:]
-    begins = np.flatnonzero(np.diff(at, prepend=-2) > 1)
-    first, lengths = at[begins], np.diff(begins, append=len(at))
+    first, lengths = unbroken(np.flatnonzero(position[1:] > 0)[-count:])
     first, lengths = first[-MOST_EPISODES:], lengths[-MOST_EPISODES:]
     lead = position[first]  # A trial may begin in the middle of an episode.
     ours, theirs = returns(model, rival, first - lead, lead, lengths + lead)

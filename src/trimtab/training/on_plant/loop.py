@@ -1,7 +1,7 @@
 """The loop of a run that learns between its plant's episodes. A step is one of the plant."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -42,10 +42,10 @@ class PlantLoop:
 
     @property
     def trials(self) -> list[Trial]:
-        return self._coach.ledger["trials"]
+        return self._coach.trials
 
-    def closing_lines(self) -> Iterator[str]:
-        return self._coach.closing_lines()
+    def closing_line(self) -> str:
+        return self._coach.closing_line()
 
     def run(self, until: int, interrupted: Callable[[], object]) -> list[Report]:
         """Take one step, so that the run can attend to a round that falls due."""
@@ -98,7 +98,7 @@ class PlantLoop:
 
     def snapshot(self, lane: int) -> Weights:
         own = {"totals": self._totals, "episodes": np.array(self._episodes)}
-        return self._coach.snapshot() | flatten(own)
+        return self._coach.snapshot(self._pilot.snapshot()) | flatten(own)
 
     def _reset(self) -> np.ndarray:
         seed = episode_seed(self._coach.seed, Stream.TRAINING_EPISODES, self._episodes - 1)

@@ -1,21 +1,27 @@
 """Acts on the plant: by the baseline or a policy, with a test signal, and within the limits."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
+from trimtab.core.errors import UsageError
 from trimtab.core.randomness import Stream, episode_seed
+from trimtab.core.types import Weights
 from trimtab.envs.plants.model import PlantModel
 from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.policy.baseline import RewindingBaseline
 from trimtab.policy.chain import Chain
 from trimtab.policy.loaded import Policy
 from trimtab.spaces.stage import State
+from trimtab.store.trees import fill, flatten
 from trimtab.training.on_plant.journal import Journal, Step
 
 SIGNAL, TRIAL_SIGNAL = 0.1, 0.03
 """The test signal beside the baseline and beside a policy, in [-1, 1] units."""
 HOLDS, SIZES, PATTERN = (1, 2, 4, 8), (1.0, 0.3, 1.0, 1.0, 0.1, 1.0), 4_096
+FOLLOWED_STEPS = 60
+"""The steps of a running episode that new stages catch up on, which a control loop waits for."""
 TREND_STEPS, CAUTION = 2, 0.25
 """The steps that a trend spans, and the share by which a model may fall short of a move."""
 
@@ -36,13 +42,17 @@ class Orders(NamedTuple):
 class Pilot:
     def __init__(self, description: Description, baseline: object, seed: int) -> None:
         self.journal, self.orders, self.position = Journal(), Orders(), 0
-        self.shortfall = 0.0
-        """How far the policy of the present orders has fallen short, or inf if it is withdrawn."""
+        self._shortfall = 0.0
+        """How far the policy of the present orders has fallen short, or inf after a breach."""
         self._description, self._interface = description, description.interface
         self._baseline = None if baseline is None else RewindingBaseline(baseline, self._interface)
         self._chain, self._state = Chain(self._interface), dict[str, np.ndarray]()
         self._pattern = _pattern(seed, self._interface.action_size, self._baseline is None)
         self._pending: tuple[np.ndarray, np.ndarray, State, Orders | None]
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return bool(self._shortfall >= self.orders.floor[1])
 
     def decide(self, reading: np.ndarray) -> np.ndarray:
         """Return the action [A] to apply. A step may be decided again, on a fresher reading."""
@@ -50,17 +60,17 @@ class Pilot:
         chain, theirs = self._chain_for(orders.policy), self._baselines(reading, self.position)
         observation, state = chain.observe(self._state if self.position else chain.start(), reading)
         noise = orders.signal * self._pattern[len(self.journal) % PATTERN]
-        is_policys = orders.policy is not None and self.shortfall <= orders.floor[1]
-        if orders.policy and is_policys:
+        by_policy = orders.policy is not None and not self.is_withdrawn
+        if orders.policy and by_policy:
             wanted = chain.act(state, orders.policy.unit_actions(observation))
             wanted = wanted + TRIAL_SIGNAL * noise
         else:
             wanted = noise if theirs is None else theirs + SIGNAL * noise
         if theirs is not None and self._is_near(reading[:size], [wanted, theirs], orders):
-            wanted, is_policys = theirs, False
+            wanted, by_policy = theirs, False
         # Going through the stages keeps a rate limit and a residual's bound.
         applied = chain.act(state, chain.undo(state, wanted.clip(-1, 1))).astype(np.float32)
-        self._pending = reading.copy(), applied, state, orders if is_policys else None
+        self._pending = reading.copy(), applied, state, orders if by_policy else None
         return np.asarray(applied)
 
     def record(self, outcome: Outcome, applied: np.ndarray | None = None) -> None:
@@ -75,16 +85,26 @@ class Pilot:
         self.position = 0 if terminated or truncated else self.position + 1
         if orders is self.orders and self._baseline:
             has_breached = (self._excess(after, hidden) > 0).any()
-            self.shortfall += np.inf if has_breached else orders.floor[0] - float(reward[0])
+            self._shortfall += np.inf if has_breached else orders.floor[0] - float(reward[0])
 
     def give(self, orders: Orders) -> None:
-        self.orders, self.shortfall = orders, 0.0
+        self.orders, self._shortfall = orders, 0.0
 
-    def catch_up(self) -> None:
-        """Bring the baseline and the stages to the running episode, after the journal is loaded."""
+    def snapshot(self) -> Weights:
+        """Return what changes with each step, but for the journal, which only grows."""
+        counts = np.array([len(self.journal), self.position, self._shortfall])
+        return flatten({"counts": counts, "stages": self._state}, "pilot/")
+
+    def restore(self, saved: Weights) -> None:
+        """Load a snapshot and the journal, and bring the baseline to the running episode."""
+        columns = (saved.get(f"journal/{name}", ()) for name in Step._fields)
+        self.journal[:] = map(Step._make, zip(*columns, strict=True))
+        self.position, self._shortfall = int(saved["pilot/counts"][1]), saved["pilot/counts"][2]
         for position, step in enumerate(self.journal.running(self.position)):
             self._baselines(step.reading, position)
-        self._follow(self._chain)
+        self._follow(self._chain_for(self.orders.policy))
+        with suppress(UsageError):  # The policy's stages are new, and were yet to be followed.
+            self._state = fill(self._state, saved, "pilot/stages/")
 
     def _chain_for(self, policy: Policy | None) -> Chain:
         if policy and policy.interface.stages != self._chain.interface.stages:
@@ -93,7 +113,7 @@ class Pilot:
 
     def _follow(self, chain: Chain) -> None:
         self._chain, self._state = chain, chain.start()
-        for step in self.journal.running(self.position):
+        for step in self.journal.running(min(self.position, FOLLOWED_STEPS)):
             self._state = chain.track(chain.observe(self._state, step.reading)[1], step.applied)
 
     def _baselines(self, reading: np.ndarray, position: int) -> np.ndarray | None:

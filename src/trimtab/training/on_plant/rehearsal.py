@@ -31,6 +31,12 @@ class Candidate(NamedTuple):
     variant: Variant
     state: AgentState
     """A state without replay's rows."""
+    born: int = 0
+    """The step of the round that trained it, which tells it from all others."""
+    tried_to: int = 0
+    """The step at which its last trial ended, or 0."""
+    lead: float = 0.0
+    """What it has gained on the baseline in its trials."""
 
     def policy(self, about: Mapping[str, Any] = {}) -> Policy:
         policy = policy_of(self.variant.agent, self.variant.interface, self.state, dict(about))
