@@ -156,9 +156,9 @@ PLANTS = Kiln, Basin, Blender, Winder, Drum
 class Shaken:
     """A controller with white noise, whose size is a share of each action's range."""
 
-    def __init__(self, controller, space: Box, share: float) -> None:
+    def __init__(self, controller, space: Box, share: float, seed: int = 0) -> None:
         self.controller, self.space, self.share = controller, space, share
-        self.rng = np.random.default_rng(0)
+        self.rng = np.random.default_rng(seed)
 
     def reset(self) -> None:
         self.controller.reset()

@@ -20,6 +20,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import polars as pl
+from logged_plants import Shaken
 
 import trimtab
 
@@ -32,21 +33,7 @@ ROWS = {"Pendulum-v1": 20_000, "Hopper-v5": 100_000, "HalfCheetah-v5": 100_000}
 ONLINE_STEPS = {"Pendulum-v1": 10_000, "Hopper-v5": 150_000, "HalfCheetah-v5": 150_000}
 
 
-class Noisy:
-    def __init__(self, controller: Callable, env: gymnasium.Env, noise: float) -> None:
-        self.controller, self.space, self.noise = controller, env.action_space, noise
-        self.rng = np.random.default_rng(LOGGING_SEED)
-
-    def reset(self) -> None:
-        self.controller.reset()
-
-    def __call__(self, observation: np.ndarray) -> np.ndarray:
-        low, high = self.space.low, self.space.high
-        shake = self.noise * (high - low) / 2 * self.rng.normal(size=low.shape)
-        return np.clip(self.controller(observation) + shake, low, high).astype(low.dtype)
-
-
-def write_log(path: Path, env: gymnasium.Env, controller: Noisy, rows: int) -> None:
+def write_log(path: Path, env: gymnasium.Env, controller: Shaken, rows: int) -> None:
     table, episode = [], 0
     while len(table) < rows:
         observation, is_over = env.reset(seed=LOGGING_SEED + episode)[0], False
@@ -79,7 +66,7 @@ def half_trained(task: str, out: Path) -> Callable:
         seed += 1
 
 
-def logged(task: str, out: Path, noise: float) -> tuple[str, Path, Noisy]:
+def logged(task: str, out: Path, noise: float) -> tuple[str, Path, Shaken]:
     """The environment's name, its log and the controller that made that."""
     if task in HALF_WAY:
         name, env, controller = task, gymnasium.make(task), half_trained(task, out)
@@ -89,8 +76,13 @@ def logged(task: str, out: Path, noise: float) -> tuple[str, Path, Noisy]:
         name, env, controller = f"{file}:{plant}", module[plant](), module[pid]()
     log = out / f"{name.rpartition(':')[2]}-{noise:g}.csv"
     if not log.exists():
-        write_log(log, env, Noisy(controller, env, noise), ROWS.get(task, 50_000))
-    return name, log, Noisy(controller, env, noise)
+        write_log(
+            log,
+            env,
+            Shaken(controller, env.action_space, noise / 2, LOGGING_SEED),
+            ROWS.get(task, 50_000),
+        )
+    return name, log, Shaken(controller, env.action_space, noise / 2, LOGGING_SEED)
 
 
 def measure(task: str, seed: int, out: Path, noise: float, memory: bool, online: bool) -> str:

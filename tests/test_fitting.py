@@ -159,6 +159,6 @@ def test_a_network_is_added_only_to_a_curved_plant_and_needs_no_memory():
 def test_a_trip_is_found_on_the_signal_that_causes_it():
     fit = episodes(lambda x, y, u: np.array([1.1 * x + 0.2 * y, y / 2 + u]), 40, 100)
     model = fit.model()
-    assert (fit.form.network, fit.explained_ends) == (0, 1)
+    assert not fit.form.network
     np.testing.assert_allclose(model.raw(model.arrays["ends"], slice(2))[:, 0], [-2, 2], atol=0.05)
     assert np.isinf(model.arrays["ends"][:, 1]).all()

@@ -102,11 +102,11 @@ def test_at_its_defaults_it_beats_the_logged_controller_within_its_range():
 
 @pytest.mark.slow
 def test_a_run_in_a_model_resumes_exactly_when_moved_and_passes_on_only_real_rows():
-    data = write_log(rows=1_500)
-    whole = trimtab.train("auto", demonstrations=data, out="whole", memory=False, **BRIEF)
+    data, settings = write_log(rows=1_500), BRIEF | {"memory": False, "warmup": 2_000}
+    whole = trimtab.train("auto", demonstrations=data, out="whole", **settings)
     assert not config(whole)["memory"]
-    half = BRIEF | {"steps": 2_304, "horizon": 2_560}
-    trimtab.train("auto", demonstrations=data, out="half", memory=False, **half)
+    half = settings | {"steps": 2_304, "horizon": 2_560}
+    trimtab.train("auto", demonstrations=data, out="half", **half)
     shutil.move("half", "moved")
     assert_same_agent(whole.path, trimtab.resume("moved", steps=2_560, quiet=True).path)
     again = trimtab.fit("whole", out="again.safetensors", quiet=True)

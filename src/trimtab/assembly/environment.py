@@ -95,12 +95,9 @@ def open_job(
         check_job(config, preflight.source.describe(preflight.env).interface)
         is_plant = source.is_instance and probe.independent
         may_model = is_plant and not stored and wants_a_model(asked, probe.description.interface)
+        is_modeled = may_model or (is_plant and config.learns_between_episodes)
         # The checks act at random, which a plant with a baseline or limits is to be spared.
-        if not (
-            is_plant
-            and (may_model or config.learns_between_episodes)
-            and (source.baseline or source.limits)
-        ):
+        if not (is_modeled and (source.baseline or source.limits)):
             if not reading and config["normalize_observations"]:
                 preflight.find_origins()
             if not stored:

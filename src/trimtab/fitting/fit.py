@@ -86,7 +86,6 @@ class Fit:
         self.setpoints = roles.setpoints(history, self.replayed, outputs, is_rewarded)
         columns = np.append(~self.setpoints & ~is_derived, [True] * self.interface.action_size)
         self.design = Design(history, columns, self.replayed & ~self.setpoints)
-        self._ends, self.explained_ends = roles.ends(history)
 
     def model(self) -> PlantModel:
         """Fit all of the data."""
@@ -281,6 +280,6 @@ class Fit:
             "shifts": roles.shifts(history, self.setpoints, rng),
             "switches": history.switches,
             "derivation": self._derivation,
-            "ends": self._ends,
+            "ends": roles.ends(history),
             "circles": roles.circles(history),
         }

@@ -14,7 +14,7 @@ from trimtab.envs.plants.model import network, reward_inputs
 from trimtab.fitting import network as networks
 from trimtab.fitting.history import History
 
-MOST_ROWS, MOST_TERMS = 4_000, 40
+MOST_ROWS, MOST_VALUES, MOST_TERMS = 4_000, 10**7, 40
 
 
 class Reward(NamedTuple):
@@ -32,9 +32,10 @@ def fitted_reward(history: History) -> Reward:
     # An episode's first action has none before it, and a termination may have a reward of its own.
     usual = steps[~history.terminated[steps] & (history.position[steps] > 0)]
     usual = usual if len(usual) > 10 else steps
-    at = np.sort(np.random.default_rng(0).permutation(usual)[:MOST_ROWS])
-    inputs, rewards = _inputs(history, at), history.rewards[at]
     left, right, is_kink = _terms(history)
+    most_rows = min(MOST_ROWS, MOST_VALUES // len(is_kink))
+    at = np.sort(np.random.default_rng(0).permutation(usual)[:most_rows])
+    inputs, rewards = _inputs(history, at), history.rewards[at]
     values = inputs @ left
     values = np.where(is_kink, abs(values), values * (inputs @ right))
     # A sensor's noise weighs more in a large cost, and would hide the small terms.

@@ -126,8 +126,8 @@ def support(history: History, at: np.ndarray, lags: int, columns: np.ndarray) ->
     return {"support": np.array(chosen), "support.columns": columns, "support.cost": cost}
 
 
-def ends(history: History) -> tuple[np.ndarray, float]:
-    """Find bounds [2, S] beyond which episodes terminate, and the share that they explain."""
+def ends(history: History) -> np.ndarray:
+    """Find bounds [2, S] beyond which episodes terminate."""
     is_last = history.terminated[history.steps]
     sides = np.hstack([-(after := history.after(history.steps)), after])
     edges, found = sides[~is_last].max(0, initial=-np.inf), np.full(sides.shape[1], np.inf)
@@ -137,4 +137,4 @@ def ends(history: History) -> tuple[np.ndarray, float]:
         side = beyond.sum(0).argmax()
         found[side] = (edges[side] + left[beyond[:, side], side].min()) / 2
         left = left[~beyond[:, side]]
-    return found.reshape(2, -1) * [[-1], [1]], 1 - len(left) / max(is_last.sum(), 1)
+    return found.reshape(2, -1) * [[-1], [1]]

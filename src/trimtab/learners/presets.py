@@ -144,6 +144,7 @@ _MODELED: dict[str, Any] = {"warmup": 2_000, "updates_per_step": 0.5, "overlap":
 IN_A_MODEL: dict[str, Any] = {
     **_MODELED,
     "steps": 80_000,
+    "warmup": lambda job: min(2_000, job.steps // 10),
     "envs": 4,
     "eval_every": lambda job: max(2_000, job.steps // 4),
 }

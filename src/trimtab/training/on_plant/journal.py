@@ -35,18 +35,25 @@ class Journal(list[Step]):
         """Return the steps so far of the episode that is at this position."""
         return self[len(self) - position :]
 
-    def recordings(self, interface: Interface, stop: int) -> list[Recording]:
-        """Return the episodes up to a step. Their frames end with the hidden numbers."""
-        steps, size, found = self.between(0, stop), interface.fields_size, []
-        known = np.ma.masked_invalid(steps.hidden)
-        hidden = np.where(np.isnan(steps.hidden), known.mean(0).filled(0), steps.hidden)
-        for first, end in pairwise([*np.flatnonzero(steps.position == 0).tolist(), stop]):
-            seen = np.vstack([steps.reading[first:end], steps.next_reading[end - 1]])[:, :size]
-            frames = np.hstack([seen, hidden[[first, *range(first, end)]]])
-            rest = (
+    def as_read(self, stop: int) -> list[Recording]:
+        """Return the episodes up to a step, with their readings for frames."""
+        steps = self.between(0, stop)
+        return [
+            Recording(
+                np.vstack([steps.reading[first:end], steps.next_reading[end - 1]]),
                 steps.applied[first:end],
                 steps.reward[first:end],
                 bool(steps.terminated[end - 1]),
             )
-            found.append(Recording(frames, *rest))
+            for first, end in pairwise([*np.flatnonzero(steps.position == 0).tolist(), stop])
+        ]
+
+    def recordings(self, interface: Interface, stop: int) -> list[Recording]:
+        """Return the same for a model, whose frames have the observation and the hidden numbers."""
+        hidden, found, first = np.array([step.hidden for step in self[:stop]]), [], 0
+        hidden = np.where(np.isnan(hidden), np.ma.masked_invalid(hidden).mean(0).filled(0), hidden)
+        for each in self.as_read(stop):
+            own = hidden[[first, *range(first, first := first + len(each.rewards))]]
+            seen = each.frames[:, : interface.fields_size]
+            found.append(each._replace(frames=np.hstack([seen, own])))
         return found

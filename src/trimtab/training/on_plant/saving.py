@@ -5,6 +5,7 @@ import numpy as np
 from trimtab.agent.actor_learner import AgentState
 from trimtab.core.backend import jax
 from trimtab.envs.plants.model import FILE
+from trimtab.policy.chain import Chain
 from trimtab.store.choices import Choice, in_force
 from trimtab.training.checkpointing import CheckpointManager, RunState
 from trimtab.training.on_plant.coach import Coach
@@ -30,15 +31,10 @@ def announce(coach: Coach, checkpoints: CheckpointManager, run_state: RunState) 
 def with_rows(coach: Coach, stop: int) -> AgentState:
     """Return the result's state, with the plant's steps up to `stop` in its ring."""
     (_, agent, interface), state = coach.result.variant, coach.result.state
-    stores = agent.init(0).stores
-    parts = []
-    for each in coach.pilot.journal.recordings(interface, stop) if stop else ():
-        frames = each.frames[:, : interface.fields_size]
-        # A residual's stages need the baseline's actions, for which the applied ones stand in.
-        baselines = np.vstack([each.actions, each.actions[-1]])[
-            :, : interface.reading_size - frames.shape[1]
-        ]
-        each = each._replace(frames=np.hstack([frames, baselines])).with_features(interface)
+    stores, size, parts = agent.init(0).stores, interface.fields_size, []
+    for each in coach.pilot.journal.as_read(stop) if stop else ():
+        outputs = Chain(interface).undo({"baseline": each.frames[:-1, size:]}, each.actions)
+        each = each.with_features(interface)._replace(actions=outputs)
         parts.append(each.rows(interface, agent.spec.info))
 
     def write(ring: np.ndarray, *columns: np.ndarray) -> np.ndarray:
