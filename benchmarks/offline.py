@@ -14,7 +14,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -24,8 +23,6 @@ from logged_plants import Shaken
 
 import trimtab
 
-TUTORIAL = runpy.run_path(str(Path(__file__).parent.parent / "examples/tutorial/heater.py"))
-Heater, DetunedPID = TUTORIAL["Heater"], partial(TUTORIAL["PID"], 1.0, 60.0, 0.0)
 LOGGING_SEED = 1_000
 HALF_WAY = {"Pendulum-v1": -700, "Hopper-v5": 1_500, "HalfCheetah-v5": 4_500}
 """A policy is logged as soon as its evaluation passes this."""
@@ -136,7 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("tasks", nargs="*", default=[*HALF_WAY, f"{__file__}:Heater:DetunedPID"])
+    parser.add_argument("tasks", nargs="*", default=list(HALF_WAY))
     parser.add_argument("--noise", type=float, default=0.1, help="a share of half the range")
     parser.add_argument("--memory", action="store_true")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])

@@ -63,16 +63,14 @@ class Estimator:
         known = self._logged, self._stray(policy)
         if self._judge is None or self._doubt:
             return Estimate(*known, why_no_estimate=self._doubt)
-        gain, width = self._gain(self._judge, policy)
-        middle = self._logged + gain
         arrays = self._judge.arrays
         ceiling = float(arrays["reward.ends"][0] * arrays["held_out_steps"].mean())
-        ends = middle, middle - WORSE * width, middle + width
-        likely, low, high = (min(each, ceiling) for each in ends)
+        gains = self._gains(self._judge, policy)
+        likely, low, high = (min(self._logged + gain, ceiling) for gain in gains)
         return Estimate(*known, likely, low, high)
 
-    def _gain(self, judge: PlantModel, policy: Policy) -> tuple[float, float]:
-        """Return the gain in a held-out episode, and how far its range reaches up."""
+    def _gains(self, judge: PlantModel, policy: Policy) -> tuple[float, float, float]:
+        """Return the likeliest, the least and the most that the policy gains in a stretch."""
         first, lengths = judge.arrays["held_out"], judge.arrays["held_out_steps"]
         usual, chosen = lengths.mean(), slice(None, None, len(first) // MOST_STRETCHES + 1)
         first, lengths = first[chosen], lengths[chosen]
@@ -86,8 +84,11 @@ class Estimator:
             luck, each = np.c_[counted, theirs], ours.mean(0) - theirs
             left = each - luck @ np.linalg.lstsq(luck, each)[0]
             by_luck = radius((left * usual / counted.mean()).tolist(), count=len(first) - 1)
-        size = min(abs(self._logged + gain), abs(gain) + abs(self._logged) / 4) + abs(gain) / 4
-        return gain, float(np.hypot(by_luck, 2.5 * gains.std(ddof=1)) + FORM_ERROR * size)
+        size = min(abs(self._logged + gain), abs(gain) + abs(self._logged) / 4) + abs(gain) / 3
+        width = float(np.hypot(by_luck, 2.5 * gains.std(ddof=1)) + FORM_ERROR * size)
+        # At worst, the steps before the policy took over would have gained nothing.
+        least = min(gain, gain * float(counted.sum() / lengths.sum()))
+        return gain, least - WORSE * width, gain + width
 
     def _stray(self, policy: Any) -> float:
         interface, squares = self._interface, 0.0

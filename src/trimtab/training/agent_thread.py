@@ -1,5 +1,6 @@
 """The thread in which a `trimtab.Agent` learns and saves, beside a control loop."""
 
+import gc
 import sys
 import threading
 import warnings
@@ -32,6 +33,8 @@ class Background:
         self._jobs: SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = SimpleQueue()
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="trimtab learning", daemon=True)
+        # A collection that goes through all of JAX's objects holds every thread up for 0.1 s.
+        gc.freeze()
         self._thread.start()
         # A daemon is killed at exit, in the middle of a save or of XLA's work.
         self._finalizer = weakref.finalize(learn.__self__, self._stop)  # type: ignore[attr-defined]
@@ -48,6 +51,7 @@ class Background:
 
     def _stop(self) -> None:
         self._jobs.put(None)
+        gc.unfreeze()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
