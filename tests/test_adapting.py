@@ -1,6 +1,7 @@
 """`auto` changes a run that is posed badly, says so, and still repeats and resumes exactly."""
 
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,7 +56,7 @@ def test_a_task_is_learned_as_it_is_posed(task, remedy, least, has_state):
     assert np.isfinite(run.evaluate(2, best=True).mean)
     assert abs(run.transitions()["action"]).max() <= 500
     assert main(["report", "run"]) == 0
-    assert "auto at step" in (run.path / "report.html").read_text("utf-8")
+    assert "auto at step" in Path("report.html").read_text("utf-8")
     later = trimtab.train("auto", POSED + task, steps=100, init_from="run", out="on", quiet=True)
     assert later.evaluate().mean > least
     assert ("policy.reset()" in log(later)) == has_state
