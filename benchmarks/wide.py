@@ -63,7 +63,8 @@ def fmu(steps: int, count: int) -> Settings:
 
 
 def offline(steps: int, rows: int, *sizes: int) -> Settings:
-    return lags(steps, sizes, offline=True, demonstrations=wide_tasks.log(rows, *sizes))
+    data = wide_tasks.log(rows, *sizes)
+    return lags(steps, sizes, offline=True, model_based=False, demonstrations=data)
 
 
 LARGE = 100, 12
