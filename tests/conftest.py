@@ -10,6 +10,7 @@ import pytest
 from helpers import SMALL
 
 import trimtab
+from trimtab.assembly.machine import hardware
 from trimtab.core.backend import jax
 
 os.environ["SDL_VIDEODRIVER"] = "dummy"
@@ -22,6 +23,10 @@ os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 if version("jaxlib").startswith("0.10."):
     quick = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ.setdefault("XLA_FLAGS", quick)
+
+if "cuda" in os.environ["JAX_PLATFORMS"]:  # Then even the smallest run takes the GPU.
+    hardware.GPU_WORK = 0
+    os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
