@@ -16,6 +16,7 @@ class Heater(gymnasium.Env):
     metadata = {  # noqa: RUF012
         "observation_names": ["temperature (°C)", "setpoint (°C)", "flow (l/s)"],
         "action_names": ["valve (%)"],
+        "dt": 1.0,
     }
     observation_space = Box(-np.inf, np.inf, (3,), float)
     action_space = Box(0, 100, (1,), float)

@@ -13,6 +13,7 @@ from trimtab.core.backend import jax, jnp
 from trimtab.core.types import Array
 from trimtab.nets.kernels.calls import take
 from trimtab.nets.moments import evenly_picked, middle
+from trimtab.spaces.observations import LARGEST
 
 BINS = 64
 EDGES = (4.0 ** np.arange(-22, BINS - 22)).astype(np.float32)
@@ -22,6 +23,8 @@ OUTLIER_SHARE, PLACEHOLDER_SHARE = 0.02, 0.3
 """The largest share of readings that may be outliers: in general, and if all equal, say, 9999."""
 SMALLEST_DEVIATION = 1e-12
 """A feature that varies less than this is taken to be a simulator's rounding error."""
+SAMPLED, MOST_SAMPLED = 1024, 256
+"""The rows of the sample, and the most features for which one is kept."""
 
 
 class ObservationStatistics(NamedTuple):
@@ -35,6 +38,8 @@ class ObservationStatistics(NamedTuple):
     """[3, BINS, D] means of 1, d and d² over all readings, where d = distance / the bin's edge."""
     extremes: Array
     """[2, D] the lowest reading, and the highest."""
+    sample: Array
+    """[SAMPLED or 0, D] readings from all of training. A row that is unknown is all LARGEST."""
     mean: Array
     scale: Array
     """1 / deviation, or 0 for a feature that never varied, since nothing was learned about it."""
@@ -47,7 +52,8 @@ class ObservationStatistics(NamedTuple):
         zeros = np.zeros(size, np.float32)
         recent, sums, ends = (np.zeros((*n, size), np.float32) for n in ([RECENT], [3, BINS], [2]))
         blocks = np.zeros((), np.uint32)
-        return cls(blocks, zeros, recent, sums, ends, zeros, zeros + 1, zeros, zeros)
+        sample = np.full((SAMPLED * (size <= MOST_SAMPLED), size), LARGEST, np.float32)
+        return cls(blocks, zeros, recent, sums, ends, sample, zeros, zeros + 1, zeros, zeros)
 
     @classmethod
     def of_moments(
@@ -90,7 +96,10 @@ class ObservationStatistics(NamedTuple):
         earlier = jnp.where(self.blocks == 0, picked[0], self.extremes)
         known = jnp.concatenate([earlier, jnp.where(valid[:, None], samples, earlier[0])])
         kept = blocks, origin, recent, sums, jnp.stack([known.min(0), known.max(0)])
-        return ObservationStatistics(*kept, mean, scale, origin + far, share)
+        sample = _refreshed(
+            jnp.where(self.blocks == 0, picked[0], self.sample), samples, valid, blocks
+        )
+        return ObservationStatistics(*kept, sample, mean, scale, origin + far, share)
 
     def _began_on_placeholder(self, recent: Array) -> Array:
         """Return [D] whether the origin has turned out to be a placeholder, such as 9999."""
@@ -99,6 +108,18 @@ class ObservationStatistics(NamedTuple):
         others = jnp.where(recent == self.origin, middle(recent), recent)
         spread, away = jnp.ptp(others, 0), abs(others[0] - self.origin)
         return is_rare & (16 * deviation < abs(offset)) & (spread > 0) & (16 * spread < away)
+
+
+def _refreshed(sample: Array, rows: Array, valid: Array, blocks: Array) -> Array:
+    """Give each row of a reservoir one chance in `blocks` to be replaced by one of the block's."""
+    # A hash, since random numbers would take longer to compile than all the rest.
+    mixed = (np.arange(len(sample), dtype=np.uint32) + blocks * len(sample)) * np.uint32(2654435761)
+    mixed = (mixed ^ (mixed >> 15)) * np.uint32(2246822519)
+    mixed ^= mixed >> 13
+    picks = np.arange(len(sample)) * len(rows) // max(len(sample), 1)
+    return jnp.where(
+        ((mixed % jnp.maximum(blocks, 1) == 0) & valid[picks])[:, None], rows[picks], sample
+    )
 
 
 def _binned(distances: Array, valid: Array) -> Array:

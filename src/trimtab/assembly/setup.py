@@ -53,11 +53,12 @@ class Setup:
     notices: list[str]
     warnings: list[str]
 
-    def about(self, interface: Interface, wrappers: Sequence[str] = ()) -> dict[str, Any]:
+    def about(self, description: Description, wrappers: Sequence[str] = ()) -> dict[str, Any]:
         """Return what a policy file says of its origin. `init_from` reads the smoothness."""
-        about = {"algorithm": references.name_of(self.config.algorithm), "wrappers": wrappers}
-        about["smoothness"] = self.config["smoothness"]
-        stated = self.experience.stated.public(interface).as_about()
+        about = description.aims | {"algorithm": references.name_of(self.config.algorithm)}
+        about |= {"wrappers": wrappers, "smoothness": self.config["smoothness"]}
+        about["integral_time"] = description.follows and self.config["integral_time"]
+        stated = self.experience.stated.public(description.interface).as_about()
         return {name: value for name, value in about.items() if value} | stated
 
 

@@ -122,7 +122,7 @@ def _implied(asked: Config, config: Config, job: Job) -> dict[str, Any]:
 
 def _settings(asked: Config, config: Config, job: Job) -> Settings:
     typed = {name for name in asked.given if asked.set_by.get(name) is SetBy.USER}
-    settings = Settings(job, asked.given, typed, asked.schema.learner.on_policy)
+    settings = Settings(job, asked.given, typed, asked.schema.learner.on_policy, asked.defaults)
     settings.update(asked.schema.defaults() | config.given)
     return settings
 

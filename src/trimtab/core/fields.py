@@ -80,6 +80,8 @@ class Settings(dict[str, Any]):
     typed: set[str]
     """The names of those that come from the user."""
     on_policy: bool
+    defaults: int
+    """The format whose defaults apply, which is an earlier one for the runs of a stored sweep."""
 
     def __missing__(self, name: str) -> None:
         return None

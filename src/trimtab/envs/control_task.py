@@ -17,6 +17,7 @@ from trimtab.spaces.stated import Stated
 
 WATCHED = ("limits", "follow", "log_info", "observation_names", "action_names")
 """Settings that an evaluation may give anew."""
+INTEGRAL_TIME = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +59,14 @@ class ControlTask:
     follow: dict[str, Any] = setting(
         {}, "Which signal should follow which, or a number, as in temperature=setpoint."
     )
+    integral_time: float | None = setting(
+        None,
+        "With follow: the steps in which integral action removes most of an offset.",
+        least=1,
+        most=1e6,
+        adjustable=True,
+        idle_if={"follow": [{}]},
+    )
     observation_names: tuple[str, ...] = setting(
         (),
         "A name for each number of the observation, with any unit in brackets.",
@@ -73,6 +82,8 @@ class ControlTask:
         implied: dict[str, Any] = {}
         if settings["baseline"] is not None:  # Fewer could hardly tell the policy from it.
             implied["eval_episodes"] = max(settings["eval_episodes"], 8)
+        if settings["follow"] and settings.defaults >= 3:
+            implied["integral_time"] = INTEGRAL_TIME
         if (settings["limits"] or settings["residual"]) and settings["action_repeat"] > 1:
             implied["action_repeat"] = 1
         if not (settings["residual"] or settings["smoothness"]):

@@ -1,6 +1,7 @@
 """Plays whole episodes: for evaluation, for the checks of a simulator, and for reports."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -75,7 +76,8 @@ class Player:
         self._simulators, count, description = simulators, simulators.count, simulators.description
         chain = chain or Chain(description.interface)
         self.interface = description.interface.staged_like(chain.interface)
-        self._stages = RunningChain.of(Chain(self.interface, chain.ranges), count)
+        chain = replace(chain, interface=self.interface, hands_over=False)
+        self._stages = RunningChain.of(chain, count)
         self.observation, self._outcome = self._stages.observation, Outcome.of(simulators)
         self._tally = _Tally.fresh(simulators, count)
         self._sent = np.zeros((count, description.interface.bounds.sent_size), np.float32)

@@ -218,7 +218,7 @@ def _describe_actions(policy: Policy) -> list[str]:
 
 
 def _describe(given: Input) -> str:
-    text, field, element, trained = given
+    text, field, element, trained, _ = given
     if field.mask:
         return f"{text}, 1 if that option is allowed and 0 if not"
     if field.choices:

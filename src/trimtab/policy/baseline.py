@@ -175,8 +175,8 @@ class RewindingBaseline(Baseline):
         return None
 
 
-def flat_action(action: Any, bounds: Actions) -> np.ndarray:
-    """Check what a baseline returned, and give it as [M] in the environment's units."""
+def flat_action(action: Any, bounds: Actions, demand: str = "") -> np.ndarray:
+    """Check another controller's action, and give it as [M] in the environment's units."""
     try:
         flat = bounds.flat(action).copy()
     except (TypeError, ValueError, LookupError):
@@ -184,6 +184,8 @@ def flat_action(action: Any, bounds: Actions) -> np.ndarray:
     wanted, fits = f"{len(flat)} finite number(s)", math.isfinite(flat.sum())
     if isinstance(bounds, Mixed):
         wanted, fits = str(bounds), fits and bounds.allows(flat)[bounds.is_discrete].all()
+    if demand and not fits:
+        raise UsageError(f"{demand} {wanted}, but got {action!r:.200}")
     if not fits:
         raise UsageError(f"The baseline should return {wanted}, but returned {action!r:.200}")
     return flat

@@ -13,8 +13,12 @@ from trimtab.core.backend import jax
 from trimtab.core.trees import assign
 from trimtab.core.types import Array, clip, namespace
 from trimtab.policy.ranges import TrainedRanges
+from trimtab.policy.stages.handover import SAME, Handover
+from trimtab.policy.stages.integral import Integral
+from trimtab.policy.stages.rate_limit import RateLimit
 from trimtab.policy.stages.screen import Screen
 from trimtab.policy.stages.stack import Stack
+from trimtab.spaces.actions import Bounds
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.stage import Stage, State
 
@@ -29,20 +33,33 @@ class Chain:
     interface: Interface
     ranges: TrainedRanges | None = None
     """Readings are screened against these. A simulator in training shows what is possible."""
+    integral: Integral | None = None
+    hands_over: bool = False
+    """Whether another controller may be in charge at times."""
+
+    @property
+    def has_state(self) -> bool:
+        """Whether an action depends on earlier readings."""
+        return self.interface.has_state or self.integral is not None
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
         """The stages that work on the public numbers, which are all but the stack."""
-        interface = self.interface
-        if not (self.ranges and (size := len(self.ranges.owners))):
-            return interface.stages
-        return Screen(self.ranges, interface.has_state, signals=size), *interface.stages
+        stages, bounds = list(self.interface.stages), self.interface.bounds
+        if self.hands_over and isinstance(bounds, Bounds) and not bounds.is_whole:
+            # A rate limit must hold for the sum, so it stays nearer to the plant.
+            limits = (n + 1 for n, stage in enumerate(stages) if isinstance(stage, RateLimit))
+            stages.insert(next(limits, 0), Handover(bounds=bounds))
+        stages[:0] = filter(None, [self.integral])
+        if self.ranges and (size := len(self.ranges.owners)):
+            stages.insert(0, Screen(self.ranges, self.has_state, signals=size))
+        return tuple(stages)
 
     @cached_property
     def sizes(self) -> dict[str, int]:
         """The length of each array of the state."""
         own = {k: n for stage in (*self.stages, *self._stack) for k, n in stage.sizes.items()}
-        return {"started": 1, **own} if own else {}
+        return {"started": 1, **own} | ({"tracking": 1} if self.hands_over else {}) if own else {}
 
     @property
     def flags(self) -> list[str]:
@@ -73,12 +90,17 @@ class Chain:
 
     def act(self, state: State, output: Array) -> Array:
         """Turn the network's output [..., A] into the action to apply."""
-        if not self.interface.stages:
-            return output
+        return self.decide(state, output)[0]
+
+    def decide(self, state: State, output: Array) -> tuple[Array, State]:
+        """Return what `act` does, and the state with all that stages have noted on the way."""
+        if not self._shapes_actions:
+            return output, state
         action = clip(output, 1)
-        for stage in reversed(self.interface.stages):
+        for stage in reversed(self.stages):
+            state = state | stage.note(state, action)
             action = stage.act(state, action)
-        return clip(action, 1)
+        return clip(action, 1), state
 
     def undo(self, state: State, applied: Array) -> Array:
         """Return the output [..., A] that stands for an action which was applied from outside."""
@@ -91,7 +113,28 @@ class Chain:
         if not self.sizes:
             return state
         changes = {k: v for stage in self.stages for k, v in stage.track(state, applied).items()}
+        changes |= {"tracking": 0 * state["started"]} if self.hands_over else {}
         return state | changes | {"started": 0 * state["started"] + 1}
+
+    def overridden(self, state: State, reading: Array, applied: Array) -> State:
+        """Return the state once another controller has applied its action [..., A] on a reading.
+
+        If the policy has just acted on the same reading, only that action is replaced.
+        """
+        if not self.sizes:
+            return self.observe(state, reading)[1]
+        xp, on = namespace(applied), 0 * state["started"] + 1
+        observed = self.observe(state | {"tracking": on}, reading)[1]
+        after = self.track(observed, applied) | {"tracking": on}
+        if "held" not in state:
+            return after
+        moved = abs(observed["held"] - state["held"]).max(axis=-1, keepdims=True)
+        is_again = (moved == 0) & (state["started"] > state["tracking"])
+        again = state | {name: applied for name in ("last", "applied") if name in state}
+        # A limiter that has let the policy's action pass is not in charge.
+        change = abs(applied - state.get("applied", applied)).max(axis=-1, keepdims=True)
+        again["tracking"] = xp.where(change > SAME, on, 0)
+        return after | {name: xp.where(is_again, again[name], after[name]) for name in self.sizes}
 
     def along(self, readings: np.ndarray, applied: np.ndarray) -> np.ndarray:
         """Return the frames [T + 1, F] of a logged episode with these T actions."""
@@ -110,6 +153,10 @@ class Chain:
             return self.track(state, row[1]), stacked[-self.interface.frame_size :]
 
         return jax.jit(lambda state, rows: jax.lax.scan(step, state, rows))
+
+    @cached_property
+    def _shapes_actions(self) -> bool:
+        return bool(self.interface.stages) or "gap" in self.sizes
 
     @cached_property
     def _stack(self) -> tuple[Stack, ...]:

@@ -16,7 +16,7 @@ from trimtab.core.types import Weights
 from trimtab.policy.layers import read_chooser, read_layers, write_chooser, write_layers
 from trimtab.policy.loaded import AnyPolicy, Policy, TeamPolicy
 from trimtab.policy.stored import known_extremes, read_interface
-from trimtab.policy.validate import check_interface, check_policy
+from trimtab.policy.validate import check_interface, check_policy, check_screening
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface
 
@@ -146,5 +146,6 @@ def _policy(
         chooser = read_chooser(header["chooser"], interface, candidates)
     elif candidates is not None:
         raise UsageError("candidates applies only to a policy that wolpertinger trained.")
+    check_screening(interface, weights, about)
     check_policy(policy := Policy(interface, layers, weights, about, chooser))
     return policy

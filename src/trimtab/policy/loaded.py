@@ -1,8 +1,10 @@
 """A trained policy: layers, weights and the interface, with no code."""
 
+import copy
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from operator import is_, itemgetter
 from typing import Any
 
@@ -22,6 +24,7 @@ from trimtab.nets.vision import Vision
 from trimtab.policy.baseline import Baseline, flat_action
 from trimtab.policy.chain import Chain
 from trimtab.policy.ranges import TrainedRanges
+from trimtab.policy.stages.integral import Integral
 from trimtab.policy.stages.screen import BELIEVED_AT, Screen, with_stand_ins
 from trimtab.spaces.actions import one_of
 from trimtab.spaces.interface import Interface
@@ -52,8 +55,9 @@ class Policy:
         self.is_traceable = is_traceable(self.layers, chooser)
         self.about = about
         """The algorithm, the step and, if it was evaluated there, the return."""
-        self.ranges = TrainedRanges(interface, weights, about.get("observation_names", ()))
-        self.chain = Chain(interface, self.ranges)
+        self.ranges = TrainedRanges(interface, weights, about)
+        integral = None if chooser else Integral.of(about, self.ranges, interface.bounds)
+        self.chain = Chain(interface, self.ranges, integral, hands_over=True)
         self._own_arrays(self.chain.start_with_flags(1))
         self._baseline: Baseline | None = None
         self._far = [field for field in interface.fields if field.origin]
@@ -63,7 +67,7 @@ class Policy:
 
     @property
     def outside(self) -> int:
-        """0, or 1 + the index of the last call's first input that was far outside its range."""
+        """0, or 1 + the index of the last call's first input that was unusual or near a limit."""
         return self._flag("outside")
 
     @property
@@ -79,6 +83,18 @@ class Policy:
     @property
     def is_residual(self) -> bool:
         return self.interface.takes_baseline
+
+    @property
+    def has_state(self) -> bool:
+        """Whether an action depends on earlier observations."""
+        return self.chain.has_state
+
+    def without_handover(self) -> "Policy":
+        """Return a copy that cannot `track`, and so has no state unless it `has_state`."""
+        other = copy.copy(self)
+        other.chain = replace(self.chain, hands_over=False)
+        other._own_arrays(other.chain.start_with_flags(1))
+        return other
 
     def correcting(self, baseline: Any) -> "Policy":
         """Give a residual policy the controller that it was trained on."""
@@ -114,12 +130,30 @@ class Policy:
         This pure function is the whole policy, and the exports are traced from it.
         """
         observation, state = self.chain.observe(state, reading)
-        action = self.chain.act(state, self.unit_actions(observation, rng))
+        action, state = self.chain.decide(state, self.unit_actions(observation, rng))
         return action, self.chain.track(state, action)
 
-    def _act(
-        self, observation: Any, baseline_action: Any, mask: Any, rng: np.random.Generator | None
-    ) -> Any:
+    def tracked(self, state: State, reading: Array, applied: Array) -> State:
+        """Map a state, a reading and another controller's action [..., A] to the next state."""
+        return self.chain.overridden(state, reading, applied)
+
+    def track(
+        self, observation: Any, action: Any, *, baseline_action: Any = None, action_mask: Any = None
+    ) -> None:
+        """Keep up while another controller is in charge, and applies this action.
+
+        Call it in place of the policy, or right after it if its action was not the one applied.
+        The next action then starts from this one.
+        """
+        bounds = self.interface.bounds
+        applied = bounds.encode(flat_action(action, bounds, "track() needs an action of"))
+        reading = self._read(observation, baseline_action, action_mask, may_repeat=True)
+        with self._lock:
+            assign(self._state, self.tracked(self._state, reading[None], applied[None]))
+
+    def _read(
+        self, observation: Any, baseline_action: Any, mask: Any, may_repeat: bool = False
+    ) -> np.ndarray:
         try:
             reading = self.interface.encode(observation, mask=mask)
             self.interface.require_options(reading)
@@ -131,8 +165,17 @@ class Policy:
         except TrimtabError as error:
             raise UsageError(f"This policy cannot take the observation: {error}.") from None
         if self.is_residual or baseline_action is not None:
+            is_again = may_repeat and self._flag("started") > self._flag("tracking")
+            if is_again and np.array_equal(reading, self._reading[0, : len(reading)]):
+                return np.array(self._reading[0])  # The baseline must not take this step twice.
             theirs = self._baseline_action(observation, reading, baseline_action)
             reading = np.concatenate([reading, theirs])
+        return reading
+
+    def _act(
+        self, observation: Any, baseline_action: Any, mask: Any, rng: np.random.Generator | None
+    ) -> Any:
+        reading = self._read(observation, baseline_action, mask)
         with self._lock:
             if not all(map(is_, self._bound, self.weights.values())):
                 self._bind()
@@ -206,7 +249,7 @@ class Policy:
     def batch(self, observations: Any, *, action_mask: Any = None) -> Any:
         """Return N actions at once. Each array that is passed has a first axis of N."""
         interface = self.interface
-        if interface.has_state:
+        if self.has_state:
             raise UsageError("This policy remembers earlier steps, so call it once for each.")
         try:
             frames = interface.encode_many(observations, action_mask)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.protocols import Layer
+from trimtab.core.stored import typed
 from trimtab.core.types import Weights
 from trimtab.nets.chooser import Chooser, critic_weights
 from trimtab.nets.focus import FINEST
@@ -17,12 +18,12 @@ from trimtab.nets.search import MOST_ON_AN_AXIS, MOST_RATED, GridSearch
 from trimtab.nets.vision import Vision
 from trimtab.policy.layers import BODY_LAYERS, flattened
 from trimtab.policy.loaded import Policy
-from trimtab.policy.ranges import EXTREMES, TRAINED
+from trimtab.policy.ranges import EXTREMES, MIXES, NEAR, TRAINED
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.camera import LONGEST_SIDE, Camera
 from trimtab.spaces.interface import MOST_ACTIONS, MOST_AGENTS, MOST_OBSERVED, Actions, Interface
 from trimtab.spaces.mixed import MOST_OPTIONS, Mixed
-from trimtab.spaces.observations import Field
+from trimtab.spaces.observations import LARGEST, Field
 
 MOST_LAYERS = 1_000
 MOST_AT_ONCE = 2**27
@@ -52,6 +53,24 @@ def check_interface(interface: Interface) -> None:
         require(not (interface.team and agent.stages), "a team has stages")
     size = sum(agent.observation_size for agent in interface.each)
     require(size <= MOST_OBSERVED, f"it claims observations of over {MOST_OBSERVED:,} numbers")
+
+
+def check_screening(interface: Interface, weights: Weights, about: dict[str, Any]) -> None:
+    """Check what a policy screens its readings by, and what it follows."""
+    size, count = interface.layout.numbers - interface.added, weights.get(MIXES[1], np.ones(0)).size
+    shapes = dict(
+        zip((*MIXES, NEAR), [(size, count // 2), (2, count // 2), (2, size)], strict=True)
+    )
+    require((MIXES[0] in weights) == bool(count), f"{MIXES[0]} does not fit")
+    for name in sorted(shapes.keys() & weights.keys()):
+        fits = (weights[name].shape, weights[name].dtype) == (shapes[name], np.float32)
+        require(fits and np.isfinite(weights[name]).all(), f"{name} does not fit")
+    limits = typed(tuple[tuple[str, str, float], ...], about.get("limits", []))
+    follow = typed(tuple[tuple[str, str | float], ...], about.get("follow", []))
+    numbers = [x for *_, x in (*limits, *follow) if not isinstance(x, str)]
+    require(all(abs(x) < LARGEST for x in numbers), "a limit or a target is impossible")
+    require(all(sign in ("<", ">") for _, sign, _ in limits), "a limit has no sign")
+    require(1 <= typed(float, about.get("integral_time", 1)) < 1e9, "integral_time is impossible")
 
 
 def check_policy(policy: Policy) -> None:

@@ -25,6 +25,8 @@ class Signal:
     choices: tuple[int, ...] = ()
     """The values that the signal's columns stand for, if it is one-hot."""
     spellings: tuple[str, ...] = ()
+    sensor: str = ""
+    """The observed number that measures this one of `info`, if any."""
 
     def offset(self, frames: Array, info: Array) -> Array:
         """Read the signal [...], less its origin, from frames [..., F] or info [..., K]."""
@@ -69,17 +71,17 @@ class Signals:
     def find(self, name: str) -> Signal:
         """Look a name up. An exact one wins, even in `info`: `v` and `V` may be two signals."""
         name = name.strip()
-        key = name.removeprefix("info.")
+        key, sensor = name.removeprefix("info."), ""
         if (place := self._place(name)) is not None:
             if place not in self._true_values:
                 return self.observed[place]
-            key = self._true_values[place]
+            key, sensor = self._true_values[place], self.observed[place].name
         elif re.match(r"obs(ervation)?\[", name):
             known = ", ".join(signal.name for signal in self.observed[:20])
             raise UsageError(f"The observation has no number {name}, only {known}.")
         if key not in self.info_keys:
             self.info_keys.append(key)
-        return Signal(f"info.{key}", self.info_keys.index(key), in_info=True)
+        return Signal(f"info.{key}", self.info_keys.index(key), in_info=True, sensor=sensor)
 
     def _place(self, name: str) -> int | None:
         """Find an observed number by its full name, or else by ever looser spellings."""

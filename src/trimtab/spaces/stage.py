@@ -8,7 +8,8 @@ from trimtab.core.types import Array
 State: TypeAlias = dict[str, Array]
 """What a policy's stages share, as float32 arrays [..., n] that begin an episode as zeros.
 
-Beside the stages' own arrays it has `started`, which is 1 once the episode has had an action.
+Beside the stages' own arrays it has `started`, which is 1 once the episode has had an action. A
+deployed policy's has `tracking` too, which is 1 while another controller is in charge.
 """
 
 FROM_ACTIONS = -1
@@ -51,6 +52,10 @@ class Stage:
     def observe(self, state: State, signals: Array) -> tuple[Array, State]:
         """Return the signals with the stage's features appended, and the arrays that change."""
         return signals, {}
+
+    def note(self, state: State, action: Array) -> State:
+        """Return the arrays that change once the action [..., A] on its way to `act` is known."""
+        return {}
 
     def act(self, state: State, action: Array) -> Array:
         """Return the action [..., A] as it goes on toward the plant."""

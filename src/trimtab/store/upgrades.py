@@ -79,7 +79,7 @@ _TD3_FAST_1: dict[str, Any] = {
 def upgraded_checkpoint(arrays: Arrays, header: dict[str, Any]) -> Arrays:
     for upgrade in _CHECKPOINT_UPGRADES[header["format"] - 1 :]:
         arrays = upgrade(arrays, header)
-    return arrays
+    return _unknown_samples(arrays) | arrays
 
 
 def earlier_defaults(
@@ -142,6 +142,13 @@ def _add_stages(arrays: Arrays, header: dict[str, Any]) -> Arrays:
             arrays |= {name: arrays[name][:, kept] for name in sampled}
         return arrays
     return arrays | {"loop/stages/started": started[:, None].astype(np.float32)}
+
+
+def _unknown_samples(arrays: Arrays) -> Arrays:
+    """Return what stands in where a run kept no sample of its readings."""
+    means = (name for name in arrays if re.fullmatch(r"agent/moments/(\d+/)?mean", name))
+    empty = ObservationStatistics.empty
+    return {name[:-4] + "sample": empty(len(arrays[name])).sample for name in means}
 
 
 _CHECKPOINT_UPGRADES = (_bin_moments, _add_stages)

@@ -287,7 +287,8 @@ class Agent:
             warnings.warn(warning, stacklevel=3)
         self._interface = interface
         self._config, self._core, self._experience = config, setup.agent, setup.experience
-        self._about, self._folders, run = setup.about(interface), AgentFolders(setup), config.run
+        self._about, run = setup.about(self._description), config.run
+        self._folders = AgentFolders(setup, self._about)
         self._advisor, self._advice_due = Advisor(self._core, interface, config.given), 0
         with hardware.placed_on(setup.device):
             if folder:
@@ -331,8 +332,8 @@ class Agent:
     def _tell(self, screened: Screened) -> None:
         self.outside, self.rejected = screened.outside, screened.rejected
         if self.rejected and not self._has_warned:
-            self._has_warned, names = True, self._about.get("observation_names", ())
-            name = TrainedRanges(self._interface.public, {}, names).inputs[self.rejected - 1].name
+            self._has_warned, ranges = True, TrainedRanges(self._interface.public, {}, self._about)
+            name = ranges.inputs[self.rejected - 1].name
             warnings.warn(
                 f"{name} was impossibly far from all that the agent has seen, and was replaced. "
                 "A value that persists is believed. agent.rejected tells of each such step.",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from trimtab.assembly import datasets
 from trimtab.assembly.setup import Setup
@@ -21,8 +22,8 @@ from trimtab.training.checkpointing import CheckpointManager
 class AgentFolders:
     """A save writes only the new rows, so a folder must be as this agent left it."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    def __init__(self, setup: Setup, about: dict[str, Any]) -> None:
+        self._setup, self._about = setup, about
         self.known: dict[Path, tuple[CheckpointManager, bytes | None]] = {}
         """For each folder, its manager and the digest of its checkpoint."""
 
@@ -52,7 +53,7 @@ class AgentFolders:
                 self.known[path] = checkpoints, _digest(path)
 
     def _manager(self, path: Path, interface: Interface) -> CheckpointManager:
-        return CheckpointManager(path, self._setup.agent, interface, self._setup.about(interface))
+        return CheckpointManager(path, self._setup.agent, interface, self._about)
 
 
 def _digest(folder: Path) -> bytes | None:

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from trimtab.agent.actor_learner import ActorLearner, AgentState
 from trimtab.agent.team import Team
+from trimtab.policy.envelope import envelope
 from trimtab.policy.loaded import Policy, TeamPolicy
+from trimtab.policy.ranges import TrainedRanges
 from trimtab.spaces.interface import Interface
 
 
@@ -14,6 +18,10 @@ def policy_of(
     if isinstance(agent, ActorLearner):
         ((layers, weights),) = agent.learner.exported(agent.policy_weights(state))
         chooser = agent.learner.chooser
+        if state.moments and len(state.moments.sample):
+            ranges, layout = TrainedRanges(interface.public, weights, about), interface.layout
+            newest = layout.public(np.array(state.moments.sample))[:, -layout.numbers :]
+            weights = weights | envelope(newest[:, : len(ranges.owners)], ranges)
         return Policy(interface.public, agent.from_raw(layers), weights, about, chooser)
     groups = [(group.agent, its_state) for group, its_state in agent.with_states(state)]
     policies: dict[str | int, Policy] = {}

@@ -58,7 +58,7 @@ def train_here(
     if opened.source.is_instance and training.independent and not config.given.get("offline"):
         evaluator.instance, evaluator.is_borrowed = training.description, evaluation is training
     wrappers = _wrapper_names(opened.source, training.description)
-    about = setup.about(training.description.interface, wrappers)
+    about = setup.about(training.description, wrappers)
     is_new = not any((folder.path / "checkpoint").exists() for folder in folders.values())
     if is_new and not accepts_changes:
         check_new_run(config.run, wrappers, training.description, evaluation.description)

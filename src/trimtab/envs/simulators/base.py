@@ -66,6 +66,16 @@ class Description:
         return Stated(self.observation_names, self.action_names, self.stated.period)
 
     @property
+    def aims(self) -> dict[str, Any]:
+        """The limits and what follows what, by name, as a policy file states them."""
+
+        def named(signal: Signal | float) -> str | float:
+            return (signal.sensor or signal.name) if isinstance(signal, Signal) else signal
+
+        limits = [[named(x.signal), "<" if x.is_upper else ">", x.bound] for x in self.limits]
+        return {"limits": limits, "follow": [list(map(named, pair)) for pair in self.follows]}
+
+    @property
     def team_keys(self) -> tuple[str, ...]:
         """The names of the columns that a team adds to `Outcome.info`."""
         names = [f"return.{member.name}" for member in self.interface.team]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,17 @@ from trimtab.spaces.stage import Stage, State
 
 BELIEVED_AT = 5
 """A baseline, or an agent that learns, is shown an impossible reading once it lasts this long."""
+LOOKAHEAD = 2.0
+"""A limit counts as near if the latest move would pass it within this many steps."""
 
 
 @dataclass(frozen=True)
 class Screen(Stage):
     """The first stage. Each flag is 0, or 1 + the index of the first input that it applies to.
 
-    `outside` marks a reading far outside the range of training. `rejected` marks an impossible
-    one, in whose place the last good reading was used, or at an episode's start a typical one.
+    `outside` marks a reading far outside the range of training or near a limit, or else readings
+    that training never saw together. `rejected` marks an impossible one, in whose place the last
+    good reading was used, or at an episode's start a typical one.
     """
 
     ranges: TrainedRanges
@@ -35,22 +39,41 @@ class Screen(Stage):
 
     def observe(self, state: State, signals: Array) -> tuple[Array, State]:
         xp, ranges = namespace(signals), self.ranges
-        outside = self._first_beyond(signals, ranges.usual)
+        outside = self._outside(state, signals)
         if not self.holds:
             return signals, {"outside": outside, "rejected": 0 * outside}
         if type(signals) is np.ndarray and not np.count_nonzero(outside):  # The usual step.
             return signals, {"outside": outside, "rejected": outside, "held": signals.copy()}
-        rejected = self._first_beyond(signals, ranges.possible)
+        rejected = self._first(_is_within(signals, ranges.possible), ranges.owners)
         stand_ins = xp.where(state["started"] > 0, state["held"], ranges.typical)
         signals = xp.where(_is_within(signals, ranges.possible), signals, stand_ins)
         return signals, {"outside": outside, "rejected": rejected, "held": signals}
 
-    def _first_beyond(self, signals: Array, ends: np.ndarray) -> Array:
-        """Return the flag [..., 1] for readings [..., F] that should lie between `ends` [2, F]."""
-        xp, is_within, none = namespace(signals), _is_within(signals, ends), self.signals + 1
-        if type(signals) is np.ndarray and np.count_nonzero(is_within) == is_within.size:
-            return np.zeros((*signals.shape[:-1], 1), np.float32)
-        first = xp.where(is_within, none, self.ranges.owners).min(axis=-1, keepdims=True)
+    def _outside(self, state: State, signals: Array) -> Array:
+        xp, ranges = namespace(signals), self.ranges
+        is_within = _is_within(signals, ranges.ordinary)
+        if self.holds and ranges.is_limited.any():
+            ahead = signals + LOOKAHEAD * state["started"] * (signals - state["held"])
+            is_within = is_within & (_is_within(ahead, ranges.limits) | ~ranges.is_limited.any(0))
+        outside = self._first(is_within, ranges.owners)
+        if not ranges.mixes:
+            return outside
+        weight, ends = ranges.mixes
+        together = self._first(_is_within((signals - ranges.typical) @ weight, ends), self._leads)
+        return xp.where(outside > 0, outside, together)
+
+    @cached_property
+    def _leads(self) -> np.ndarray:
+        """For each mix [K], the flag of the input that can move it most."""
+        widths = self.ranges.usual[1] - self.ranges.usual[0]
+        return self.ranges.owners[abs(self.ranges.mixes[0] * widths[:, None]).argmax(0)]
+
+    def _first(self, is_within: Array, owners: np.ndarray) -> Array:
+        """Return the lowest flag [..., 1] among the `owners` [N] of failed tests [..., N], or 0."""
+        xp, none = namespace(is_within), self.signals + 1
+        if type(is_within) is np.ndarray and np.count_nonzero(is_within) == is_within.size:
+            return np.zeros((*is_within.shape[:-1], 1), np.float32)
+        first = xp.where(is_within, none, owners).min(axis=-1, keepdims=True)
         return xp.where(first < none, first, 0)
 
 
