@@ -116,10 +116,9 @@ def _refreshed(sample: Array, rows: Array, valid: Array, blocks: Array) -> Array
     mixed = (np.arange(len(sample), dtype=np.uint32) + blocks * len(sample)) * np.uint32(2654435761)
     mixed = (mixed ^ (mixed >> 15)) * np.uint32(2246822519)
     mixed ^= mixed >> 13
-    picks = np.arange(len(sample)) * len(rows) // max(len(sample), 1)
-    return jnp.where(
-        ((mixed % jnp.maximum(blocks, 1) == 0) & valid[picks])[:, None], rows[picks], sample
-    )
+    picks = mixed // jnp.maximum(blocks, 1) % len(rows)
+    is_replaced = (mixed % jnp.maximum(blocks, 1) == 0) & valid[picks]
+    return jnp.where(is_replaced[:, None], rows[picks], sample)
 
 
 def _binned(distances: Array, valid: Array) -> Array:

@@ -11,7 +11,7 @@ from trimtab.config.request import Config
 from trimtab.core.errors import EpisodeFailure, UsageError
 from trimtab.envs.checks.trials import Trials
 from trimtab.envs.setpoints import among, find_setpoints
-from trimtab.envs.simulators.base import Simulators
+from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.envs.source import Source
 from trimtab.spaces.signals import Signal, Signals
 from trimtab.store.datasets.recordings import Recording
@@ -51,6 +51,15 @@ def unforeseen_setpoints(
     values = [each.frames[:, columns] + origins for each in parts]
     before, after = (np.concatenate([v[at] for v in values]) for at in (np.s_[:-1], np.s_[1:]))
     return among(signals, before, after, np.concatenate([each.rewards for each in parts]), stated)
+
+
+def integral_notices(config: Config, description: Description) -> list[str]:
+    """Name the errors of `follow` that the policy cannot compute, and so cannot integrate."""
+    hidden = description.interface.layout.privileged
+    signals = (x for pair in description.follows for x in pair if isinstance(x, Signal))
+    unseen = [x for x in signals if not x.sensor and (x.in_info or x.column < hidden)]
+    text = "The policy does not observe {}, so it has no integral action on that."
+    return [text.format(x.name) for x in unseen if config["integral_time"]]
 
 
 def require_signals(simulators: Simulators) -> None:

@@ -10,7 +10,7 @@ from trimtab.agent.team import AnyAgent
 from trimtab.assembly import offline
 from trimtab.assembly.agent import build_agent
 from trimtab.assembly.agreement import check_start
-from trimtab.assembly.control import require_signals, unforeseen_setpoints
+from trimtab.assembly.control import integral_notices, require_signals, unforeseen_setpoints
 from trimtab.assembly.curriculum import check_stages
 from trimtab.assembly.datasets import Gathered, Reader
 from trimtab.assembly.environment import Opened, playable
@@ -86,6 +86,7 @@ def assemble(
     setpoints = tuple(unforeseen_setpoints(config, probe, logged, folder)) if probe else ()
     description = replace(description, setpoints=setpoints)
     notices += [f"{s.name} is taken for a setpoint that steps with no warning." for s in setpoints]
+    notices += integral_notices(config, description)
     if task and not task.ends_on_goals:
         notices.append("With no compute_terminated, episodes are taken not to end on goals.")
     agent: AnyAgent

@@ -31,7 +31,7 @@ class ControlTask:
     """Every stage, on or off. Their settings count as this class's own."""
     smoothness: float = setting(
         0.0,
-        "The cost of moving an action; 1 is a sensible amount.",
+        "The cost of moving an action: 1 to 5 is sensible. With a baseline, it follows from that.",
         least=0,
         most=100,
         needs=Needs.NOTHING,
@@ -86,7 +86,9 @@ class ControlTask:
             implied["integral_time"] = INTEGRAL_TIME
         if (settings["limits"] or settings["residual"]) and settings["action_repeat"] > 1:
             implied["action_repeat"] = 1
-        if not (settings["residual"] or settings["smoothness"]):
+        if is_quieted := _needs_quieting(settings):
+            implied["smoothness"] = 1.0  # The baseline's own moves may call for more.
+        if not (settings["residual"] or settings["smoothness"] or is_quieted):
             # Rewards tell more than the value of a partly hidden state.
             return implied | ({"n_step": 3} if settings["memory"] and settings.is_fast else {})
         # Both charge for actions, and more steps would charge for later exploration too.
@@ -139,6 +141,14 @@ class ControlTask:
         )
         named = replace(description, observation_names=observed, action_names=acted)
         return replace(named, info_keys=tuple(signals.info_keys), limits=limits, follows=follows)
+
+
+def _needs_quieting(settings: Settings) -> bool:
+    """Tell whether a new policy is to replace a controller, and nobody has said how smoothly."""
+    is_open = "smoothness" not in settings.requested and settings.defaults >= 3
+    # A model chooses for itself, a search among actions has no stages, and old networks are fixed.
+    is_ruled_out = settings["model_based"] or settings["init_from"] or "candidates" in settings
+    return settings["baseline"] is not None and is_open and settings.is_fast and not is_ruled_out
 
 
 def _is_in_info(env: Any, interface: Interface, key: str) -> bool:

@@ -26,6 +26,7 @@ from trimtab.store import provenance
 from trimtab.store.folder import LOCK, RunFolder
 from trimtab.training import seeds
 from trimtab.training.claims import Claims
+from trimtab.training.quieting import quieted
 from trimtab.training.runner import train_here
 
 
@@ -44,7 +45,9 @@ def launch(
             state, way = ("solved", "--solve-at none") if solved else ("finished", "more --steps")
             callbacks.display.say(f"{folder.path} is {state}. To go on, resume it with {way}.")
             return folder, config
+        opened, notices = (opened, []) if stored else quieted(opened)
         opened, setup = prepare(opened, folder.path if stored else None, stack, accepts_changes)
+        setup.notices.extend(notices)
         config = opened.config  # Its data may have had a say.
         for warning in validate.warnings_about(asked, config):
             callbacks.display.say(f"Warning: {warning}")

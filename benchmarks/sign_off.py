@@ -1,0 +1,134 @@
+"""Measures what an engineer checks before signing a controller off.
+
+    python benchmarks/sign_off.py [ROW ...] [--seeds 0 1 2] [--out FOLDER]
+
+Finished runs are kept in FOLDER. docs/results.md says what each figure is.
+"""
+
+import argparse
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import control_plants as plants
+import numpy as np
+
+import trimtab
+from trimtab.monitor.traces import travel
+from trimtab.policy.loaded import Policy
+
+FOLLOW = {
+    "Heater": {"temperature": "setpoint"},
+    "Column": {"xD": "spD", "xB": "spB"},
+    "Rig": {"T1": "r1", "T2": "r2"},
+}
+UPSETS = {"load": -0.05}, {"gain": 0.8}
+STEPS, UPSET_AT, MEASURED = 30_000, 200, slice(400, 700)
+
+
+def named(name: str) -> str:
+    return f"{Path(plants.__file__).resolve()}:{name}"
+
+
+def offset(plant: str, controller) -> float:
+    """The size of the mean error some time after an upset, over outputs, upsets and episodes."""
+    count, found = len(FOLLOW[plant]), []
+    for seed in range(10):
+        env, errors = getattr(plants, plant)(quiet=True), []
+        observation, _ = env.reset(seed=seed)
+        controller.reset()
+        for step in range(MEASURED.stop):
+            vars(env).update(UPSETS[seed % 2] if step == UPSET_AT else {})
+            observation = env.step(controller(observation))[0]
+            errors.append(observation[:count] - observation[count : 2 * count])
+        found.append(abs(np.mean(errors[MEASURED], axis=0)))
+    return float(np.mean(found))
+
+
+def bump(plant: str, policy: Policy) -> float:
+    """The largest move on taking over from the PI at a steady state, as a share of the range."""
+    moves = []
+    for seed in range(10):
+        env, pi = getattr(plants, plant)(quiet=True), getattr(plants, f"{plant}PI")()
+        observation, _ = env.reset(seed=seed)
+        policy.reset()
+        for _ in range(400):
+            policy.track(observation, action := pi(observation))
+            observation = env.step(action)[0]
+        moves.append(
+            abs(policy(observation) - action) / np.ptp(policy.interface.bounds.arrays[:2], 0)
+        )
+    return float(np.max(moves))
+
+
+def against_baseline(run: trimtab.Run) -> str:
+    ours, theirs = run.evaluate(trace=True), run.evaluate_baseline(trace=True)
+    moved = [sum(travel(each.traces).values()) for each in (ours, theirs)]
+    return f"cost {ours.mean / theirs.mean:.2f} and travel {moved[0] / moved[1]:.2f} of the PI's"
+
+
+def regulator(plant: str, setting: str, train) -> str:
+    options = {"baseline": named(f"{plant}PI"), "follow": FOLLOW[plant], setting: True}
+    run = train("auto", named(plant), steps=STEPS, **options)
+    policy = run.policy()
+    bare = Policy(policy.interface, policy.layers, policy.weights, policy.about | {"follow": []})
+    pi = getattr(plants, f"{plant}PI")
+    controllers = policy, bare.correcting(pi) if bare.is_residual else bare, pi()
+    offsets = "offset {:.4f}, without integral action {:.4f}, the PI's {:.4f}"
+    text = offsets.format(*(offset(plant, each) for each in controllers))
+    return f"{against_baseline(run)}; {text}; bump {bump(plant, policy):.2%}"
+
+
+def tutorial(train) -> str:
+    began, run = time.perf_counter(), train(config=plants.TUTORIAL / "heater.toml")
+    return f"{against_baseline(run)}; {time.perf_counter() - began:.0f} s"
+
+
+def tanks(hidden: bool, train) -> str:
+    options = {"limits": ["h3 < 4", "h4 < 4"], "follow": {"h1": "r1", "h2": "r2"}, "memory": True}
+    run = train("auto", named("Tanks"), steps=STEPS, env_kwargs={"hidden": hidden}, **options)
+    policy = run.policy()
+
+    def played(seed: int, apart: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return for each step whether its call raised the flag, and whether it then breached."""
+        env, rows, is_over = plants.Tanks(apart, hidden), [], False
+        observation, _ = env.reset(seed=seed)
+        policy.reset()
+        while not is_over:
+            observation, _, _, is_over, info = env.step(policy(observation))
+            rows.append((policy.outside > 0, max(info.values()) > 4))
+        return tuple(np.transpose(rows))
+
+    ordinary = np.mean([played(seed, 4)[0] for seed in range(40)])
+    odd = (played(seed, 12) for seed in range(100))
+    warned = [flags[: breaches.argmax() + 1].any() for flags, breaches in odd if breaches.any()]
+    return f"flags {sum(warned)} of {len(warned)} breaches, and {ordinary:.2%} of ordinary steps"
+
+
+ROWS = {
+    f"{plant.lower()}-{setting}": partial(regulator, plant, setting)
+    for plant in FOLLOW
+    for setting in ("memory", "residual")
+} | {"tutorial": tutorial, "tanks": partial(tanks, False), "tanks-hidden": partial(tanks, True)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--out", type=Path, default=Path("runs/sign-off"))
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    for name in arguments.rows:
+        for seed in arguments.seeds:
+            train = partial(
+                trimtab.train, seed=seed, out=arguments.out / f"{name}-{seed}", quiet=True
+            )
+            print(f"{name}, seed {seed}: {ROWS[name](train)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
