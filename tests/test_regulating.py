@@ -175,7 +175,7 @@ def test_at_its_defaults_a_run_with_a_baseline_is_calm_and_has_no_offset():
     _, actions, _ = episode(Tank(length=15), PI(), 0)
     move = (abs(np.diff(actions, axis=0)) / [10, 4]).mean()
     policy = trimtab.load_policy("run")
-    assert policy.about["smoothness"] == pytest.approx(0.025 / move, abs=0.05)
+    assert policy.about["smoothness"] == pytest.approx(0.02 / move, abs=0.05)
     assert (
         json.dumps(policy.about["limits"]) == '[["level (m)", "<", 9.0], ["info.spill", "<", 9.0]]'
     )

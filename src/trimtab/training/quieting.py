@@ -11,7 +11,7 @@ from trimtab.monitor.traces import travel
 from trimtab.spaces.actions import Bounds
 
 STEPS = 1_000
-PRICE = 0.025
+PRICE = 0.02
 """Smoothness is this over the baseline's mean move, which is a share of the actions' range."""
 LEAST, MOST = 1.0, 5.0
 """Beyond the most, a policy may do worse than its baseline in order to keep still."""
