@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from trimtab.monitor.callbacks import Event
     from trimtab.monitor.evaluation import Evaluation
     from trimtab.monitor.verdict import Advantage
+    from trimtab.sb3.importing import import_sb3
     from trimtab.training.agent_api import Agent
     from trimtab.training.api import Run, resume, train
     from trimtab.training.fitting_api import fit
@@ -33,6 +34,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "fit",
+    "import_sb3",
     "load_policy",
     "resume",
     "train",
@@ -47,6 +49,7 @@ _HOMES = {
     "Event": "monitor.callbacks",
     "Run": "training.api",
     "fit": "training.fitting_api",
+    "import_sb3": "sb3.importing",
     "resume": "training.api",
     "train": "training.api",
 }

@@ -12,6 +12,8 @@ from trimtab.agent.observation_statistics import ObservationStatistics
 from trimtab.config.auto import as_learner
 from trimtab.config.request import Config, SetBy
 from trimtab.core.errors import UsageError
+from trimtab.core.files import reading
+from trimtab.core.stored import typed
 from trimtab.core.types import Tree, Weights
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
 from trimtab.policy.file import load_policy
@@ -21,8 +23,11 @@ from trimtab.policy.stages import STAGES
 from trimtab.spaces.interface import Interface
 from trimtab.store.trees import fill, flatten
 
-SETTLED_BLOCKS = 1_000
-"""How much the file's statistics count against new observations."""
+SETTLED_BLOCKS, IMPORTED_BLOCKS = 1_000, 1_000_000
+"""How much the file's statistics count against new observations.
+
+An imported policy's hardly move, as they also stand for parts that were never standardized.
+"""
 
 
 def task_settings(interface: Interface, about: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +46,10 @@ def task_settings(interface: Interface, about: dict[str, Any]) -> dict[str, Any]
 def with_actor_of(path: Path, config: Config) -> Config:
     """Take the learner and the actor's shape from the file, unless they are set."""
     policy = _lone_policy(path)
-    config = as_learner(config, policy.about["algorithm"])
+    algorithm = policy.about["algorithm"]
+    # An imported PPO may end in a tanh, as only the off-policy actors do here.
+    is_squashed = algorithm == "ppo" and policy.actor[-1] == Activation("tanh")
+    config = as_learner(config, "sac" if is_squashed else algorithm)
     widths = [layer.width for layer in policy.actor if isinstance(layer, Dense)]
     kinds = [layer.kind for layer in policy.actor[:-1] if isinstance(layer, Activation)]
     limits = [layer.limit for layer in policy.preprocessor if isinstance(layer, Standardize)]
@@ -52,10 +60,26 @@ def with_actor_of(path: Path, config: Config) -> Config:
     }
     settings |= {"actor.activation": kinds[0]} if kinds else {}
     settings |= {"observation_clip": limits[0]} if limits else {}
+    settings |= _after_import(path, policy.about, config) if "imported" in policy.about else {}
     if focus := policy.focus:
         settings |= {"focus.scale": focus.scale, "focus.on": focus.on}
     known = {name: value for name, value in settings.items() if name in config.schema.entries}
     return config.under(SetBy.IMPLIED, known)
+
+
+def _after_import(path: Path, about: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Keep an imported policy's objective, and spare it the steps that suit a fresh actor."""
+    with reading(path):
+        if not about["imported"].get("trainable", True):
+            raise UsageError(
+                f"{path} cannot be trained further, as norm_obs_keys left out a part of its "
+                "observation that has very wide bounds, or none."
+            )
+        settings = {"discount": typed(float, about["discount"]), "actor.learning_rate": 1e-4}
+    if config.schema.learner.on_policy or config["preset"].lower() != "fast":
+        return settings
+    # Without these, DDPG's critic is still far off when the actor begins to follow it.
+    return settings | {"tau": 0.06, "critic.layer_norm": True, "saturation_penalty": 0.0}
 
 
 def require_same_actor(path: Path, layers: tuple[Any, ...], interface: Interface) -> None:
@@ -76,7 +100,7 @@ def require_same_actor(path: Path, layers: tuple[Any, ...], interface: Interface
 
 def with_weights_in(path: Path, state: AgentState) -> AgentState:
     """Give a fresh state the file's actor, statistics and encoder. Critics stay fresh."""
-    weights = _lone_policy(path).weights
+    weights = (policy := _lone_policy(path)).weights
     state = state._replace(
         learner=_filled(state.learner, weights), encoder=_filled(state.encoder, weights)
     )
@@ -86,7 +110,8 @@ def with_weights_in(path: Path, state: AgentState) -> AgentState:
     if mean.shape != state.moments.mean.shape:
         raise UsageError("With privileged observations, init_from needs a run folder.")
     variance = np.divide(1, scale, np.zeros_like(scale), where=scale > 0) ** 2
-    moments = ObservationStatistics.of_moments(SETTLED_BLOCKS, mean, variance)
+    blocks = IMPORTED_BLOCKS if "imported" in policy.about else SETTLED_BLOCKS
+    moments = ObservationStatistics.of_moments(blocks, mean, variance)
     if weights.keys() >= set(EXTREMES):  # A file of format 1 has none.
         moments = moments._replace(extremes=np.stack([weights[name] for name in EXTREMES]))
     return state._replace(moments=moments)

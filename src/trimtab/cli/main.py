@@ -21,6 +21,7 @@ COMMANDS = {
     "train": "commands.train",
     "resume": "commands.resume",
     "eval": "evaluation.evaluate",
+    "import": "importing.import_model",
     **{name: f"tools.{name}" for name in ("check", "fit", "play", "report", "export", "sweep")},
 }
 
@@ -38,6 +39,7 @@ commands:
   play     watch it, or record a video     trimtab play runs/p --video p.mp4
   report   plot and compare runs           trimtab report runs/* --out report.html
   export   write it as ONNX or C           trimtab export runs/p policy.c
+  import   read a Stable-Baselines3 model  trimtab import m.zip p.safetensors --env Pendulum-v1
   sweep    run a grid or a search          trimtab sweep sweep.toml --out runs/sweep
 
 trimtab COMMAND --help lists a command's options, and trimtab --version gives the version.

@@ -16,6 +16,7 @@ import safetensors
 import safetensors.numpy
 
 from trimtab.core.errors import RunError, TrimtabError, UsageError
+from trimtab.core.shell import quoted
 
 FORMATS = {
     "policy": 3,
@@ -31,6 +32,7 @@ FORMATS = {
 """The version that this release writes of each kind of file."""
 
 PARTIAL = ".partial"
+_SB3 = "a Stable-Baselines3 model"
 _MALFORMED = AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError
 
 
@@ -141,6 +143,8 @@ def load_tensors(
     except safetensors.SafetensorError as error:
         if other := _other_kind(path):
             way = " To learn from its policy, log some episodes for demonstrations.load."
+            if other == _SB3:
+                way = f" Convert it: trimtab import {quoted(path)} policy.safetensors --env ENV"
             way *= kind == "policy"
             raise UsageError(f"{path} is {other}, not a trimtab {kind} file.{way}") from None
         raise UsageError(f"{path} is truncated, damaged or no {kind} file ({error}).") from None
@@ -151,6 +155,6 @@ def _other_kind(path: Path) -> str | None:
     with suppress(OSError, zipfile.BadZipFile, ValueError), zipfile.ZipFile(path) as archive:
         names = {name.rpartition("/")[2] for name in archive.namelist()}
         if "_stable_baselines3_version" in names or {"data", "policy.pth"} <= names:
-            return "a Stable-Baselines3 model"
+            return _SB3
         return "a PyTorch file" if "data.pkl" in names else "a zip archive"
     return {".onnx": "an ONNX model", ".pkl": "a pickle"}.get(path.suffix.lower())
