@@ -50,7 +50,8 @@ def measure(policy: Path, source: Path) -> tuple[float, int]:
         report = run("valgrind", "--tool=callgrind", "--toggle-collect=policy_act", "./a.out")
         frames = (folder / "policy.su").read_text().splitlines()
     instructions = int(re.search(r"Collected : (\d+)", report)[1])
-    return instructions / STEPS, sum(int(line.split("\t")[1]) for line in frames)
+    acting = (line for line in frames if not re.search("_track|_checksum|sum_bits", line))
+    return instructions / STEPS, sum(int(line.split("\t")[1]) for line in acting)
 
 
 if __name__ == "__main__":

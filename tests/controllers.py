@@ -7,9 +7,20 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from helpers import ROOT
 from test_export import STRICT
 
 DTYPES = {"tensor(float)": np.float32, "tensor(uint8)": np.uint8}
+
+
+def on_cortex_m4():
+    """Return the words that the board prints for the steps in steps.h."""
+    build = "arm-none-eabi-gcc -mcpu=cortex-m4 -mfloat-abi=hard -O2 -Wall -Werror -nostartfiles -I."
+    build += " -Wl,--section-start=.vectors=0,--entry=start -o board policy.c policy_check.c"
+    subprocess.run([*build.split(), ROOT / "tests/cortex_m4/board.c", "-lm"], check=True)
+    qemu = "qemu-system-arm -M mps2-an386 -display none -nic none -semihosting -kernel board"
+    done = subprocess.run(qemu.split(), capture_output=True, text=True, timeout=60, check=True)
+    return np.uint32([int(word, 16) for word in re.findall(r"\b[0-9a-f]{8}\b", done.stderr)])
 
 
 class InC:
@@ -30,6 +41,12 @@ class InC:
         self.library.policy_reset(self.state.ctypes)
         assert not any(self.state.tobytes())
 
+    def track(self, *given):
+        arrays, before = list(map(np.float32, given)), self.state.copy()
+        refused = self.library.policy_track(self.state.ctypes, *(each.ctypes for each in arrays))
+        assert not refused or self.state == before
+        return not refused
+
     def __call__(self, *given):
         arrays, before = [*map(np.float32, given), np.full(self.size, 77, "f")], self.state.copy()
         if not self.library.policy_act(self.state.ctypes, *(each.ctypes for each in arrays)):
@@ -44,12 +61,12 @@ class InOnnx:
 
     def __init__(self, policy):
         self.session, self.depth = onnxruntime.InferenceSession("policy.onnx"), 0
-        self.names = [each.name for each in self.session.get_inputs()]
+        self.names = [each.name for each in self.session.get_inputs() if each.name != "applied"]
         if "state" not in self.names and policy.interface.stack > 1:
             self.depth = policy.interface.stack
         self.past, self.state = [], np.zeros((2, sum(policy.chain.sizes.values())), "f")
 
-    def __call__(self, *given):
+    def __call__(self, *given, applied=None):
         """Take the model's inputs in order, for one step and without the state."""
         past = [*self.past, given]
         if self.depth:
@@ -57,6 +74,9 @@ class InOnnx:
         pairs = zip(given, self.session.get_inputs(), strict=False)
         rows = [np.array([x, np.nan_to_num(x)], DTYPES[to.type]) for x, to in pairs]
         inputs = dict(zip(self.names, [*rows, self.state], strict=False))
+        if applied is not None:  # The second row is left to the policy.
+            inputs["applied"] = np.float32([applied, np.nan * np.float32(applied)])
+            rows.append(inputs["applied"][0])
         names = [each.name for each in self.session.get_outputs()]
         found = dict(zip(names, self.session.run(None, inputs), strict=True))
         self.flags = [found.pop(name) for name in ("outside", "rejected") if name in found]

@@ -2,15 +2,13 @@
 
 import re
 import shutil
-import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
-from controllers import InC, InOnnx
-from helpers import ROOT
+from controllers import InC, InOnnx, on_cortex_m4
 from test_export_targets import PLAIN, WHOLE, by_hand, mixed
 from toy_plants import PI, Tank, episode
 
@@ -129,7 +127,7 @@ def test_all_agree_over_an_episode_with_a_glitch_and_a_gap(name):
         assert abs(theirs[0] - ours).max() < 1e-4
         # A window that begins with the glitch has no earlier reading to hold in its place.
         assert abs(theirs[1] - ours).max() < 1e-4 or step == GLITCH + in_onnx.depth - 1
-        wanted = [2 * (step in (2, GLITCH)), 2 * (step == GLITCH and policy.interface.has_state)]
+        wanted = [2 * (step in (2, GLITCH)), 2 * (step == GLITCH and policy.has_state)]
         assert [in_c.state["outside"], in_c.state["rejected"]] == wanted
         assert flags == wanted * (name != "plain")
         assert [policy.outside, policy.rejected] == wanted
@@ -165,8 +163,9 @@ def test_exports_obey_a_mask_and_refuse_one_that_is_unusable(mask):
 @pytest.mark.parametrize("name", ["whole", "mixed with memory"])
 def test_a_nan_action_leaves_the_state_of_the_c_untouched(name):
     policy = by_hand(INTERFACES[name])
-    policy.weights["out.bias"][0] = np.nan
-    export(policy, Path("policy.c"), overwrite=False)
+    policy.weights["out.bias"][0] = 0.125
+    export(policy, source := Path("policy.c"), overwrite=False)
+    source.write_text(re.sub(r"(out_bias\w+\[\d+\] = {\s+)0.125f", r"\1NAN", source.read_text()))
     assert InC()([0.5, 0.5], *[[5]] * policy.is_residual) is None
 
 
@@ -239,12 +238,9 @@ def test_it_runs_on_a_cortex_m4(train):
     ours, steps = [policy(x) for x in seen], [[*x.tolist(), *baseline(x)] for x in seen]
     table = str(steps).replace("[", "{").replace("]", "}")
     Path("steps.h").write_text(f"static const float steps[][4] = {table};")
-    build = "arm-none-eabi-gcc -mcpu=cortex-m4 -mfloat-abi=hard -O2 -Wall -Werror -nostartfiles -I."
-    build += " -Wl,--section-start=.vectors=0,--entry=start -o board policy.c"
-    subprocess.run([*build.split(), ROOT / "tests/cortex_m4/board.c", "-lm"], check=True)
-    qemu = "qemu-system-arm -M mps2-an386 -display none -nic none -semihosting -kernel board"
-    done = subprocess.run(qemu.split(), capture_output=True, text=True, timeout=60, check=True)
-    words = np.uint32([int(word, 16) for word in re.findall(r"\b[0-9a-f]{8}\b", done.stderr)])
+    words = on_cortex_m4()
+    assert words[-1] == 0
+    words = words[:-1]
     actions, (status, outside) = words.reshape(-1, 4)[:, :2], words.reshape(-1, 4).T[2:]
     assert (abs(actions.view(np.float32) - ours) <= 1e-5 * RANGES).all()
     assert (status.any(), outside[-1]) == (False, 2)

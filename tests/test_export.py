@@ -82,7 +82,7 @@ def session(run, options=()):
 
 def all_three(run, count=10_000):
     policy, act, (numbers, gears) = run.policy(), compiled(run), observations(count)
-    if policy.interface.has_state:  # Impossible readings have tests of their own.
+    if policy.has_state:  # Impossible readings have tests of their own.
         numbers = numbers.clip(*np.float32([[0, -2, -60], [40, 2, 60]]))
     pairs = list(zip(numbers, gears, strict=True))
     ours = np.array([policy({HOSTILE: own, "gear": gear}) for own, gear in pairs])
@@ -187,7 +187,7 @@ def test_the_header_and_what_is_refused(train, capsys, monkeypatch):
     assert "#define POLICY_ACTION_HOLD 2" in header
     symbols = subprocess.check_output(["nm", "-u", "policy.so"], text=True)
     assert "alloc" not in symbols
-    for file, message in ("policy.c", "would be overwritten"), ("policy.pt", ".onnx or .c"):
+    for file, message in ("policy.c", "would be overwritten"), ("policy.pt", ".onnx, .c or .fmu"):
         assert main(["export", str(run.path), file]) == 2
         assert message in capsys.readouterr().err
     assert main(["export", str(run.path), "policy.c", "--force"]) == 0
@@ -212,6 +212,8 @@ def test_the_stack_figure_is_an_upper_bound(compiler):
     for name, level in itertools.product(["sac", "wolpertinger", "table"], ["-O0", "-Os", "-O3"]):
         assert main(["export", name, "p.c", "--force"]) == 0
         subprocess.run([*compiler, level, "-fstack-usage", "-c", "p.c"], check=True)
-        used = sum(int(line.split("\t")[1]) for line in Path("p.su").read_text().splitlines())
+        frames = dict(re.findall(r"([\w.]+)\t(\d+)", Path("p.su").read_text()))
+        entries = [int(frames.pop(f"p_{entry}")) for entry in ("act", "track", "checksum")]
+        used = max(entries) + sum(map(int, frames.values()))
         stated = re.search(r"at most ([\d,]+) of stack", Path("p.h").read_text())[1]
         assert used + 256 <= int(stated.replace(",", ""))  # The rest is for libm.

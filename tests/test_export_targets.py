@@ -59,7 +59,7 @@ def policy_for(name):
     return by_hand(INTERFACES[name])
 
 
-def by_hand(interface):
+def by_hand(interface, **about):
     """Return a policy with random weights, as if trained on readings from -1 to 1."""
     layout, numbers = interface.layout, interface.layout.numbers * interface.stack
     last = Activation("tanh")
@@ -74,7 +74,7 @@ def by_hand(interface):
     weights |= Standardize("observation", 10).weights(0.1 * ones, 2 * ones)
     for low, high in ("low", "high"), ("min", "max"):
         weights |= {f"observation.{low}": -ones, f"observation.{high}": ones}
-    return Policy(interface, layers, weights, {"algorithm": "td3", "step": 1})
+    return Policy(interface, layers, weights, {"algorithm": "td3", "step": 1} | about)
 
 
 @pytest.mark.parametrize("name", [*INTERFACES, *STORED])

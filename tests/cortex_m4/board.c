@@ -1,5 +1,6 @@
 /* Starts a Cortex-M4 with its FPU on, and runs the policy over a table of steps. Each action is
- * printed by semihosting, as the bits of its floats and then the status and `outside`. */
+ * printed by semihosting, as the bits of its floats and then the status and `outside`. The last
+ * word is the result of the export's own check. */
 #include <stdint.h>
 #include <string.h>
 
@@ -35,6 +36,7 @@ __attribute__((noinline)) static void play(void)
         print(status);
         print(state.outside);
     }
+    print(policy_check());
 }
 
 void start(void)

@@ -25,6 +25,7 @@ from trimtab.envs.plants.model import PlantModel
 from trimtab.envs.plants.plant import Plant
 from trimtab.envs.source import Source
 from trimtab.export import export as write_export
+from trimtab.export.onnx_model import OnnxOptions
 from trimtab.learners.sac import SAC
 from trimtab.learners.td3 import TD3
 from trimtab.monitor import video
@@ -165,18 +166,26 @@ def report(words: Sequence[str]) -> Result:
 
 
 def export(words: Sequence[str]) -> Result:
-    parser = flags.command_parser("export", "FOLDER FILE [options]", "Write a policy as ONNX or C.")
+    purpose = "Write a policy as ONNX, C or an FMU."
+    parser = flags.command_parser("export", "FOLDER FILE [options]", purpose)
     parser.add_argument("folder", type=Path, help="a run folder or a policy file")
-    parser.add_argument("file", type=Path, help=".onnx, or .c, which comes with a header")
+    parser.add_argument("file", type=Path, help=".onnx, .c or .fmu")
     parser.add_argument("--best", action="store_true", help="the best policy, not the latest")
     parser.add_argument("--agent", metavar="NAME", help="which agent of a team")
+    meaning = "from one action to the next, if the policy does not know"
+    parser.add_argument("--period", type=flags.positive, metavar="SECONDS", help=meaning)
+    meaning = "give every ONNX model the outputs outside and rejected"
+    parser.add_argument("--flags", action="store_true", help=meaning)
+    ways, meaning = ("optional", "required", "none"), "that input of ONNX with a state [optional]"
+    parser.add_argument("--applied", choices=ways, default=ways[0], help=meaning)
     parser.add_argument("--force", action="store_true", help="replace the files if they exist")
     arguments = parser.parse_args(words)
     if needs_candidates(arguments.folder, best=arguments.best):
-        raise UsageError("Neither ONNX nor C can hold your own candidates function.")
+        raise UsageError("No export can hold your own candidates function.")
     policy = load_policy(arguments.folder, best=arguments.best, agent=arguments.agent)
-    files, note = write_export(policy, arguments.file, arguments.force)
-    print(f"Wrote {' and '.join(map(str, files))}. {note}")
+    options = OnnxOptions(arguments.flags, arguments.applied)
+    files, note = write_export(policy, arguments.file, arguments.force, arguments.period, options)
+    print(f"Wrote {', '.join(map(str, files))}. {note}")
     if not arguments.best and (warning := shortfall(arguments.folder.expanduser())):
         print(f"Warning: {warning}")
     return {"files": list(map(str, files))}

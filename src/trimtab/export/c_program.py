@@ -37,18 +37,48 @@ class Buffer:
     until: float
 
 
+class Constants:
+    """The tables and routines that the functions of one file share."""
+
+    def __init__(self, names: Weights) -> None:
+        self.definitions: list[str] = []
+        self.arrays: dict[str, np.ndarray] = {}
+        self._hints = {array.tobytes(): name for name, array in names.items()}
+        self._names: dict[tuple[str, bytes], str] = {}
+
+    @property
+    def size(self) -> int:
+        """The bytes that the tables take."""
+        return sum(array.size * max(array.itemsize, 4) for array in self.arrays.values())
+
+    def table(self, array: np.ndarray) -> str:
+        """Return the name of a table with these numbers, which is defined once."""
+        kind, content = TYPES[array.dtype.name], array.tobytes()
+        if (kind, content) not in self._names:
+            name = _identifier(self._hints.get(content, "table"), f"t{len(self._names)}")
+            rows = wrapped(", ".join(map(literal, array.ravel())), "    ")
+            self.definitions.append(f"static const {kind} {name}[{array.size}] = {{\n{rows}\n}};")
+            self._names[kind, content], self.arrays[name] = name, array
+        return self._names[kind, content]
+
+    def text(self, functions: str) -> str:
+        """Return the tables, and the routines that the functions call."""
+        routines = ""
+        for name, text in reversed(ROUTINES.items()):  # A routine calls only those before it.
+            if f"{name}(" in functions + routines:
+                routines = f"{text.strip()}\n\n{routines}"
+        return "\n\n".join([*self.definitions, routines.strip()])
+
+
 class Program:
     """The C for a trace whose inputs and outputs have their C names. `scalars` take no index.
 
     Elementwise operations are written into the loops that read them. Outputs are written last.
     """
 
-    def __init__(self, trace: Trace, names: Weights, scalars: list[str]) -> None:
-        self.definitions: list[str] = []
-        self.constant_bytes, self.stack_bytes = 0, FRAME_BYTES
+    def __init__(self, trace: Trace, constants: Constants, scalars: list[str]) -> None:
+        self.stack_bytes, self._constants, self._table = FRAME_BYTES, constants, constants.table
         self._trace, self._scalars, self._lines, self._indent = trace, scalars, [""], "    "
-        self._names = {array.tobytes(): name for name, array in names.items()}
-        self._tables: dict[tuple[str, bytes], str] = {}
         self._buffers: list[Buffer] = []
         self._stored: dict[Node, tuple[str, Buffer]] = {}
         self._inlined: dict[Node, int] = {}
@@ -67,11 +97,6 @@ class Program:
             max(b.dtype.itemsize, 4) * b.size + ARRAY_BYTES for b in self._buffers
         )
         self.body = "\n".join(arrays + self._lines)
-        routines = ""
-        for name, text in reversed(ROUTINES.items()):  # A routine calls only those before it.
-            if f"{name}(" in self.body + routines:
-                routines = f"{text.strip()}\n\n{routines}"
-        self.definitions.append(routines.strip())
 
     def _choose_inlined(self) -> None:
         trace = self._trace
@@ -150,7 +175,7 @@ class Program:
         """Find the nearest actions, and open the loop in which the critic rates each."""
         search, (observed, point) = node.detail, node.inputs
         width = point.size + (not isinstance(search, GridSearch))
-        self.definitions.append(f"enum {{ K = {search.k:d}, WIDTH = {width} }};")
+        self._constants.definitions.append(f"enum {{ K = {search.k:d}, WIDTH = {width} }};")
         self.stack_bytes += 8 * search.k * (width + 1)
         if isinstance(search, GridSearch):
             call = f"nearest_on_grid({self._table(np.array(search.counts, np.float32))}"
@@ -269,19 +294,9 @@ class Program:
         parts = (f"{x} * {n}" if x and n != 1 else x or str(n) for n, x in terms if n)
         return " + ".join(parts).replace("+ -", "- ") or "0"
 
-    def _table(self, array: np.ndarray) -> str:
-        kind, content = TYPES[array.dtype.name], array.tobytes()
-        if (kind, content) not in self._tables:
-            name = _identifier(self._names.get(content, "table"), f"t{len(self._tables)}")
-            rows = _wrapped(", ".join(map(literal, array.ravel())), "    ")
-            self.definitions.append(f"static const {kind} {name}[{array.size}] = {{\n{rows}\n}};")
-            self.constant_bytes += array.size * max(array.itemsize, 4)
-            self._tables[kind, content] = name
-        return self._tables[kind, content]
-
     def _line(self, text: str) -> None:
         text = re.sub(r"\(\(float\)(state->started) > 0.0f\)", r"\1", text)
-        self._lines += [_wrapped(line, self._indent, 8 * " ") for line in text.split("\n")]
+        self._lines += [wrapped(line, self._indent, 8 * " ") for line in text.split("\n")]
 
 
 def literal(value: Any) -> str:
@@ -303,6 +318,6 @@ def _identifier(text: str, number: object) -> str:
     return "_".join([*(re.findall("[a-z][a-z0-9]*", text.lower()) or ["x"]), str(number)])
 
 
-def _wrapped(text: str, indent: str, hanging: str = "") -> str:
+def wrapped(text: str, indent: str, hanging: str = "") -> str:
     lines = textwrap.wrap(text, 88, break_on_hyphens=False, break_long_words=False)
     return indent + f"\n{indent}{hanging}".join(lines)

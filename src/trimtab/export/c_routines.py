@@ -13,6 +13,17 @@ static inline void add_row(const float *RESTRICT row, float x, float *RESTRICT y
     }
     for (; j < size; j++) y[j] += x * row[j];
 }""",
+    "sum_bits": """
+static uint32_t sum_bits(const volatile float *table, long size)
+{
+    uint32_t sum = 0, bits;
+    for (long i = 0; i < size; i++) {
+        const float x = table[i];
+        memcpy(&bits, &x, sizeof bits);
+        sum += bits;
+    }
+    return sum;
+}""",
     "dense": """
 static void dense(const float *weight, const float *bias, const float *RESTRICT x, int inputs,
                   float *RESTRICT y, int outputs)

@@ -8,19 +8,20 @@ import numpy as np
 
 from trimtab.core.backend import jnp
 from trimtab.core.errors import UsageError
-from trimtab.core.files import write_atomically
 from trimtab.core.types import Array
 from trimtab.core.version import __version__
-from trimtab.export.c_program import Program
-from trimtab.export.step import decode, encode, trace
+from trimtab.export.c_check import check_source
+from trimtab.export.c_program import Constants, Program
+from trimtab.export.description import conditions, describe, outputs
+from trimtab.export.step import decode, encode, encode_action, trace
 from trimtab.export.tracing import Node, fused
 from trimtab.policy.loaded import Policy
-from trimtab.policy.ranges import MARGIN, Input
+from trimtab.policy.ranges import MARGIN
 from trimtab.policy.stages.correction import Correction
-from trimtab.policy.stages.rate_limit import RateLimit
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Actions
 from trimtab.spaces.mixed import Mixed
+from trimtab.spaces.stage import State
 
 MOST_NUMBERS = 20_000_000
 UNITS = {"°": "deg ", "µ": "u", "²": "^2", "³": "^3", "·": " ", "Ω": "ohm"}
@@ -33,6 +34,7 @@ HEADER = """\
  * Action:
 {action}
  * Hold each action for {hold} step(s) of the environment.
+{conditions}
  * Memory: {constants:,} bytes of constants, {state:,} of state, at most {stack:,} of stack.
  */
 #ifndef {NAME}_H_INCLUDED
@@ -44,7 +46,7 @@ extern "C" {{
 
 #define {NAME}_OBSERVATION_SIZE {observations}
 #define {NAME}_ACTION_SIZE {actions}
-#define {NAME}_ACTION_HOLD {hold}
+#define {NAME}_ACTION_HOLD {hold}{period}
 
 typedef {real} {name}_real;
 
@@ -58,7 +60,19 @@ void {name}_reset({name}_state *state);
 
 /* Returns 0. If an input is not finite or not one of its choices, or the action would be NaN,
  * it returns 1 and leaves the action and the state as they were.{notes} */
-{signature};
+{act};
+
+/* Call it in place of {name}_act while another controller or an operator is in charge, with the
+ * action that reaches the plant. Call it right after {name}_act, on the same observation, if a
+ * limiter has changed that action. It runs no network, and refuses and flags what {name}_act does.
+ * It also refuses an applied action that is not finite or not one of its choices. */
+{track};
+
+/* Runs the test vectors in {check}, and returns 0 if this build agrees with the trained
+ * policy. Otherwise it returns the number of the first vector that fails, or -1 if the weights
+ * are not those that were exported, which it tells by their checksum. */
+int {name}_check(void);
+unsigned long {name}_checksum(void);
 
 #ifdef __cplusplus
 }}
@@ -73,6 +87,7 @@ SOURCE = """\
 
 #include <float.h>
 #include <math.h>
+#include <stdint.h>
 #include <string.h>
 
 #if defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
@@ -87,15 +102,31 @@ SOURCE = """\
 
 {definitions}
 
+{functions}"""
+
+FUNCTIONS = """\
 void {name}_reset({name}_state *state)
 {{
     memset(state, 0, sizeof *state);
 }}
 
-{signature}
+{act}
 {{
-{body}
+{acting}
     return 0;
+}}
+
+{track}
+{{
+{tracking}
+    return 0;
+}}
+
+unsigned long {name}_checksum(void)
+{{
+    uint32_t sum = 0;
+{sums}
+    return sum;
 }}
 """
 
@@ -108,8 +139,8 @@ DOUBLES = """
 OUTSIDE = """
  *
  * It sets state->outside to 0, or to 1 + the index of the first input that is beyond its trained
- * range by more than {:.0%} of that range's width. The action is then a guess: fall back on another
- * controller, and call the reset function before you hand back."""
+ * range by more than {:.0%} of that range's width, is near a limit, or does not go with the others
+ * as in training. The action is then a guess: fall back on another controller, and track it."""
 REJECTED = """
  * It sets state->rejected likewise for an impossible input, which the last good one replaces."""
 BASELINE = """
@@ -119,7 +150,13 @@ BASELINE = """
  * controller has seen that reading too: take its step back, or its integral will wind up."""
 
 
-def write_c(policy: Policy, source: Path, header: Path) -> str:
+def c_name(path: Path) -> str:
+    """Return the word that the names in a file's C begin with."""
+    return re.sub(r"^(?![a-zA-Z])", "policy_", re.sub(r"\W", "_", path.stem, flags=re.ASCII))
+
+
+def c_files(policy: Policy, source: Path, header: Path, check: Path) -> dict[Path, bytes]:
+    """Return the contents of the policy's C, its header, and the program that checks them."""
     interface, actions = policy.interface, policy.interface.bounds
     for field in interface.fields:
         if field.camera:
@@ -131,7 +168,7 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
         raise UsageError(
             f"C is limited to {MOST_NUMBERS:,} weights and embeddings. Export to .onnx."
         )
-    real, reading = _real(actions), "double" if interface.origins.any() else "float"
+    real, reading = c_types(policy)
     # Whole actions are computed as floats, which count only to 2^24.
     is_large = isinstance(actions, Mixed) and np.abs(actions.box.arrays[:2]).max() > 2**24
     doubles, ranges = "double" in (real, reading) or bool(is_large), policy.ranges
@@ -144,52 +181,83 @@ def write_c(policy: Policy, source: Path, header: Path) -> str:
     names = {"typical": ranges.typical, "input": ranges.owners} | policy.weights
     for kind, ends in ("usual", ranges.usual), ("possible", ranges.possible):
         names |= {f"{kind} low": ends[0], f"{kind} high": ends[1]}
-    program = Program(trace(_step, policy, forms, doubles), names, [f"state->{n}" for n in flags])
+    constants, scalars = Constants(names), [f"state->{flag}" for flag in flags]
+    acting = Program(trace(_step, policy, forms, doubles), constants, scalars)
+    forms["applied"] = math.prod(actions.shape), {"float": "f", "double": "d", "long": "i8"}[real]
+    tracking = Program(trace(_track, policy, forms, doubles), constants, scalars)
 
-    name = re.sub(r"^(?![a-zA-Z])", "policy_", re.sub(r"\W", "_", source.stem))
-    inputs, outputs = list(map(_describe, ranges.inputs)), _describe_actions(policy)
-    given = f"const {reading} *observation"
-    given += f",\n    const {name}_real *baseline" * policy.is_residual
-    signature = f"int {name}_act({name}_state *state, {given}, {name}_real *action)"
-    notes = (OUTSIDE.format(MARGIN) + REJECTED * bool(arrays)) * ranges.are_known
+    name, period = c_name(source), policy.about.get("period")
+    given = f"{name}_state *state, const {reading} *observation,\n    "
+    given += f"const {name}_real *baseline, " * policy.is_residual
+    notes = (OUTSIDE.format(MARGIN) + REJECTED * policy.has_state) * ranges.are_known
     for stage in interface.stages:
         if isinstance(stage, Correction):
             notes += BASELINE.format(100 * stage.residual_limit)
     wrappers = _inert(", ".join(policy.about.get("wrappers", ())))
     members = [f"float {k}[{size}]" for k, size in arrays.items()] + [f"int {k}" for k in flags]
-    text = HEADER.format(
-        version=__version__, algorithm=_inert(policy.about["algorithm"].rpartition(":")[2]),
-        step=int(policy.about["step"]), name=name, NAME=name.upper(), real=real,
-        observation=_listing(inputs), action=_listing(outputs), hold=int(policy.action_repeat),
-        observations=len(inputs), actions=len(outputs), signature=signature, notes=notes,
-        members="\n".join(f"    {member};" for member in members),
-        constants=program.constant_bytes, stack=program.stack_bytes,
+    shared = {
+        "version": __version__, "name": name, "NAME": name.upper(), "header": header.name,
+        "act": f"int {name}_act({given}{name}_real *action)",
+        "track": f"int {name}_track({given}const {name}_real *applied)",
+    }  # fmt: skip
+    declarations = HEADER.format(
+        **shared, algorithm=_inert(policy.about["algorithm"].rpartition(":")[2]),
+        step=int(policy.about["step"]), real=real, check=check.name, notes=notes,
+        observation=_listing([f"{each.name}, {describe(each)}" for each in ranges.inputs]),
+        action=_listing([f"{each.name}, {each.text}" for each in outputs(policy)]),
+        conditions="\n".join(f" * {_inert(line)}" for line in conditions(policy)),
+        period=f"\n#define {name.upper()}_PERIOD {float(period)} /* seconds */" if period else "",
+        hold=int(policy.action_repeat), observations=len(ranges.inputs),
+        actions=math.prod(actions.shape), members="\n".join(f"    {each};" for each in members),
+        constants=constants.size, stack=max(acting.stack_bytes, tracking.stack_bytes),
         state=4 * (sum(arrays.values()) + len(flags)),
         wrapped=f" (it and the action are those of its WRAPPERS: {wrappers})" if wrappers else "",
     )  # fmt: skip
-    write_atomically(header, text.encode())
-    text = SOURCE.format(
-        version=__version__, header=header.name, name=name, signature=signature,
-        doubles=DOUBLES * doubles, definitions="\n\n".join(program.definitions), body=program.body,
-    )  # fmt: skip
-    write_atomically(source, text.encode())
-    return f"Call {name}_reset, then {name}_act. {header.name} gives the order and the bounds."
+    floats = {k: array for k, array in constants.arrays.items() if array.dtype == np.float32}
+    sums = "\n".join(f"    sum += sum_bits({k}, {array.size});" for k, array in floats.items())
+    functions = FUNCTIONS.format(**shared, acting=acting.body, tracking=tracking.body, sums=sums)
+    definitions = constants.text(functions)
+    code = SOURCE.format(
+        **shared, doubles=DOUBLES * doubles, definitions=definitions, functions=functions
+    )
+    checksum = sum(int(array.view(np.uint32).sum()) for array in floats.values()) % 2**32
+    checking = check_source(policy, shared, (real, reading), ([*arrays], flags), checksum)
+    return {source: code.encode(), header: declarations.encode(), check: checking.encode()}
+
+
+def c_types(policy: Policy) -> tuple[str, str]:
+    """Return the C types of an action's numbers, and of an observation's."""
+    return _real(policy.interface.bounds), "double" if policy.interface.origins.any() else "float"
 
 
 def _step(policy: Policy, given: dict[str, Array]) -> dict[str, Array]:
     """Map what the C function reads to what it writes, both under their names in C."""
-    chain, fields = policy.chain, [f for f in policy.interface.fields if f.constant is None]
+    sent, state = policy.step(*_read(policy, given))
+    fused(Node("refuse", 0), jnp.isnan(sent))
+    return _written(policy, state) | {"action": decode(policy.interface.bounds, sent)}
+
+
+def _track(policy: Policy, given: dict[str, Array]) -> dict[str, Array]:
+    applied, is_valid = encode_action(policy.interface.bounds, given["applied"].astype(float))
+    fused(Node("refuse", 0), ~is_valid)
+    return _written(policy, policy.tracked(*_read(policy, given), applied))
+
+
+def _read(policy: Policy, given: dict[str, Array]) -> tuple[State, Array]:
+    """Return the state and the reading, and refuse an input that is not valid."""
+    fields = [field for field in policy.interface.fields if field.constant is None]
     values = jnp.split(given["observation"], np.cumsum([math.prod(f.shape) for f in fields])[:-1])
     values += [given["baseline"]] if policy.is_residual else []
     reading, is_valid = encode(policy.interface, values)
     fused(Node("refuse", 0), ~is_valid)
-    sent, state = policy.step({name: given[f"state->{name}"] for name in chain.sizes}, reading)
-    fused(Node("refuse", 0), jnp.isnan(sent))
+    return {name: given[f"state->{name}"] for name in policy.chain.sizes}, reading
+
+
+def _written(policy: Policy, state: State) -> dict[str, Array]:
     # Later stages tend to read the arrays of earlier ones, so this order needs the fewest copies.
-    state |= {"started": np.ones(1, int)}
-    order = dict.fromkeys([*chain.flags, *reversed(chain.sizes), "started"])
-    action = decode(policy.interface.bounds, sent)
-    return {f"state->{name}": state[name] for name in order} | {"action": action}
+    order = dict.fromkeys([*policy.chain.flags, *reversed(policy.chain.sizes), "started"])
+    state = state | {"started": np.ones(1, int)}
+    return {f"state->{name}": state[name] for name in order}
 
 
 def _real(actions: Actions) -> str:
@@ -202,45 +270,14 @@ def _real(actions: Actions) -> str:
     return "double" if ((abs(center) > 20 * radius) & (radius > 0)).any() else "float"
 
 
-def _describe_actions(policy: Policy) -> list[str]:
-    bounds = policy.interface.bounds
-    parts = bounds.parts if isinstance(bounds, Mixed) else ()
-    usual = [
-        p.name + "".join(f"[{n}]" for n in at) for p in parts for at in np.ndindex(p.bounds.shape)
-    ]
-    names = iter(policy.about.get("action_names") or usual)
-    ranges = list(map(bounds.describe_range, range(math.prod(bounds.shape))))
-    for stage in policy.interface.stages:
-        if isinstance(stage, RateLimit):
-            moves = zip(ranges, stage.most_change * bounds.box.arrays[3], strict=True)
-            ranges = [f"{text}, moving by at most {move:g}" for text, move in moves]
-    return [", ".join(filter(None, [next(names, None), text])) for text in ranges]
-
-
-def _describe(given: Input) -> str:
-    text, field, element, trained, _ = given
-    if field.mask:
-        return f"{text}, 1 if that option is allowed and 0 if not"
-    if field.choices:
-        first = field.starts[element]
-        text += f", a whole number from {first} to {first + field.choices[element] - 1}"
-    elif field.origin and field.origin[element]:
-        text += ", which needs all the digits of a double"
-    if given.constant:
-        return f"{text}, trained only on {given.constant}"
-    if trained and not field.choices:
-        return f"{text}, trained on {' to '.join(map(given.shown, trained))}"
-    return text
-
-
 def _listing(entries: list[str]) -> str:
-    return "\n".join(f" *   [{index}] {_inert(entry)}" for index, entry in enumerate(entries))
+    return "\n".join(f" *   [{n}] {_inert(entry.strip(', '))}" for n, entry in enumerate(entries))
 
 
 def _inert(text: str) -> str:
     """Replace every * ? and \\, so that the text cannot end a comment or join lines."""
     return re.sub(
-        r"[^\w \[\]'\",.:+()%/^-]",
+        r"[^\w \[\]'\",.:+()%/^<>-]",
         lambda odd: UNITS.get(odd[0], f"<U+{ord(odd[0]):04X}>"),
         text,
         flags=re.ASCII,

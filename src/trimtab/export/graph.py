@@ -39,6 +39,22 @@ class Graph:
         self._inputs.append(self._declared(name, dtype, shape))
         return name
 
+    def optional_input(self, name: str, default: np.ndarray) -> str:
+        """Add an input that may be left out, in which case each row is the default.
+
+        An initializer could be the default too, but ONNX Runtime warns of each such input.
+        """
+        helper, branches = self.onnx.helper, {}
+        kind = self._declared(name, default.dtype, default.shape).type
+        self._inputs.append(helper.make_value_info(name, helper.make_optional_type_proto(kind)))
+        absent = self.reshape(self.repeated(default.ravel()), -1, *default.shape)
+        for key, operator, x in ("then", "OptionalGetElement", name), ("else", "Identity", absent):
+            branch = Graph(f"/{name}/{key}/")
+            result = getattr(branch, operator)(x)
+            branch.output(f"/{name}/{key}", result, default.dtype, default.shape)
+            branches[f"{key}_branch"] = branch.finished()
+        return self.If(self.OptionalHasElement(name), **branches)
+
     def output(self, name: str, x: str, dtype: Any, shape: tuple[int, ...]) -> None:
         self._nodes.append(self.onnx.helper.make_node("Identity", [x], [name], f"/{name}"))
         self._outputs.append(self._declared(name, dtype, shape))

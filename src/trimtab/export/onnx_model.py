@@ -2,8 +2,10 @@
 
 import json
 import math
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,12 +13,24 @@ from trimtab.core.backend import jnp
 from trimtab.core.types import Array
 from trimtab.export.graph import Graph
 from trimtab.export.onnx_layers import filmed
-from trimtab.export.step import decode, encode, trace
+from trimtab.export.step import decode, encode, encode_action, trace
 from trimtab.policy.loaded import Policy
+from trimtab.policy.stages.screen import Screen
 from trimtab.spaces.actions import Bounds, Choices
+from trimtab.spaces.interface import Actions
 from trimtab.spaces.mixed import Mixed
 from trimtab.spaces.observations import Field
 from trimtab.spaces.stage import State
+
+
+@dataclass(frozen=True)
+class OnnxOptions:
+    """The inputs and outputs that not every program or runtime can take."""
+
+    flags: bool = False
+    """Whether a model has the flags even if it would have only one output without them."""
+    applied: Literal["optional", "required", "none"] = "optional"
+    """How a model with a state takes another controller's action."""
 
 
 def input_names(policy: Policy) -> dict[str, Field]:
@@ -32,41 +46,60 @@ def input_dtype(field: Field) -> type:
 
 def history(policy: Policy) -> tuple[int, ...]:
     """Return the inputs' axis of past observations, which only a policy with just a stack has."""
-    interface = policy.interface
-    return (interface.stack,) * (interface.stack > 1 and not any(s.sizes for s in interface.stages))
+    stages, depth = policy.without_handover().chain.stages, policy.interface.stack
+    return (depth,) * (depth > 1 and not any(s.sizes for s in stages if not isinstance(s, Screen)))
 
 
-def flag_names(policy: Policy) -> list[str]:
-    """Return the flags among the outputs. Where a NaN action can tell all, there are none."""
+def takes_state(policy: Policy) -> bool:
+    return policy.has_state and not history(policy)
+
+
+def flag_names(policy: Policy, options: OnnxOptions) -> list[str]:
+    """Return the flags among the outputs. Programs unpack the one output of the plainest models."""
     bounds = policy.interface.bounds
     is_real = isinstance(bounds, Bounds) and not bounds.is_whole
-    return [] if is_real and not policy.interface.has_state else policy.chain.flags
+    return [] if is_real and not (policy.has_state or options.flags) else policy.chain.flags
 
 
-def build_onnx(policy: Policy) -> bytes:
+def action_parts(actions: Actions) -> list[tuple[str, Any, slice]]:
+    """Return the name and the bounds of each output of actions, and its place in a flat action."""
+    if isinstance(actions, Mixed):
+        return [(part.name, part.bounds, span) for part, span in actions.spans]
+    return [("action", actions, slice(0, math.prod(actions.shape)))]
+
+
+def applied_dtype(policy: Policy) -> type:
+    return np.float64 if _needs_doubles(policy) else np.float32
+
+
+def build_onnx(policy: Policy, options: OnnxOptions) -> bytes:
+    """Return the model. A policy that does not take a state must come without its hand-over."""
     graph, actions, past = Graph(), policy.interface.bounds, history(policy)
-    fields = input_names(policy).items()
+    fields, flags = input_names(policy).items(), flag_names(policy, options)
     given = {name: graph.input(name, input_dtype(f), past + f.shape) for name, f in fields}
     if policy.is_residual:
         given["baseline"] = graph.input("baseline", actions.box.dtype, actions.shape)
     size = 0 if past else sum(policy.chain.sizes.values())
     if size:
         given["state"] = graph.input("state", np.float32, (size,))
+        absent: np.ndarray = np.full(actions.shape, np.nan, applied_dtype(policy))
+        if options.applied == "optional":
+            given["applied"] = graph.optional_input("applied", absent)
+        elif options.applied == "required":
+            given["applied"] = graph.input("applied", absent.dtype, absent.shape)
     if past:
         found = _along_history(graph, policy, given)
     else:
-        found = _run(graph, _step, policy, given, size)
-    parts: list[Any] = [("action", actions, slice(0, math.prod(actions.shape)))]
-    if isinstance(actions, Mixed):
-        parts = [(part.name, part.bounds, span) for part, span in actions.spans]
-    for name, bounds, span in parts:
+        found = _run(graph, partial(_step, has_flags=bool(flags)), policy, given, size)
+    for name, bounds, span in action_parts(actions):
         action = graph.cast(graph.cut(found["action"], 1, span.start, span.stop), bounds.dtype)
         graph.output(name, graph.reshape(action, -1, *bounds.shape), bounds.dtype, bounds.shape)
     if size:
         graph.output("next_state", found["next_state"], np.float32, (size,))
-    for flag in flag_names(policy):
+    for flag in flags:
         graph.output(flag, graph.reshape(graph.cast(found[flag], np.int64), -1), np.int64, ())
-    about = policy.about | {"action_repeat": policy.action_repeat, "stack": policy.interface.stack}
+    about = {"period": "unknown", "limits": []} | policy.about
+    about |= {"action_repeat": policy.action_repeat, "stack": policy.interface.stack}
     return graph.model({k: v if isinstance(v, str) else json.dumps(v) for k, v in about.items()})
 
 
@@ -80,13 +113,15 @@ def _run(graph: Graph, function: Any, policy: Policy, given: dict[str, str], siz
             given[name] = filmed(graph, given[name], field.camera)
     forms |= {"baseline": (policy.interface.action_size, np.float64)} if policy.is_residual else {}
     forms |= {"state": (size, np.float32)} if size else {}
+    if "applied" in given:
+        forms["applied"] = math.prod(policy.interface.bounds.shape), np.float64
     return graph.run(trace(function, policy, forms, _needs_doubles(policy)), given)
 
 
 def _needs_doubles(policy: Policy) -> bool:
     """Tell whether float32 is too coarse. It is used otherwise, as some runtimes lack float64."""
     actions = policy.interface.bounds
-    each = [part.bounds for part in actions.parts] if isinstance(actions, Mixed) else [actions]
+    each = [bounds for _, bounds, _ in action_parts(actions)]
     if policy.interface.origins.any():
         return True
     if isinstance(actions, Choices) and actions.first is not None:
@@ -102,7 +137,8 @@ def _screened(policy: Policy, given: dict[str, Array]) -> tuple[Array, Array]:
     The baseline's numbers are counted after the observation's, and all pictures as one after those.
     """
     interface, ranges = policy.interface, policy.ranges
-    reading, is_valid = encode(interface, [x for name, x in given.items() if name != "state"])
+    values = [x for name, x in given.items() if name not in ("state", "applied")]
+    reading, is_valid = encode(interface, values)
     extra = len(ranges.inputs) + 1 + np.arange(interface.action_size * policy.is_residual + 1)
     owners = np.r_[ranges.owners, np.full(interface.layout.pixels, extra[-1]), extra[:-1]]
     first = jnp.where(is_valid, np.inf, owners.astype(np.float32)).min(keepdims=True)
@@ -115,12 +151,20 @@ def split_state(sizes: dict[str, int], flat: Array) -> State:
     return {name: flat[..., end - size : end] for (name, size), end in ends}
 
 
-def _step(policy: Policy, given: dict[str, Array]) -> dict[str, Array]:
+def _step(policy: Policy, given: dict[str, Array], has_flags: bool) -> dict[str, Array]:
     chain, (reading, invalid) = policy.chain, _screened(policy, given)
     before = split_state(chain.sizes, given.get("state"))
     sent, after = policy.step(before, reading)
+    if "applied" in given:
+        applied, is_valid = encode_action(policy.interface.bounds, given["applied"])
+        is_given = ~jnp.isnan(given["applied"]).all()
+        tracked = policy.tracked(before, reading, applied)
+        after = {name: jnp.where(is_given, tracked[name], x) for name, x in after.items()}
+        last = len(policy.ranges.inputs) + len(given.get("baseline", ())) + 1
+        last += bool(policy.interface.layout.pictures)
+        invalid = jnp.where((invalid == 0) & is_given & ~is_valid.all(), last, invalid)
     found = {flag: jnp.where(invalid > 0, invalid, after[flag]) for flag in chain.flags}
-    if not flag_names(policy):
+    if not has_flags:
         sent = jnp.where(invalid > 0, np.nan, sent)
     if "last" in before:
         held = policy.interface.obeying(before["last"], reading)

@@ -56,14 +56,26 @@ def encode(interface: Interface, given: Sequence[Array]) -> tuple[Array, Array]:
         else:
             x = next(values)
             parts.append((clip(field.from_origin(x), LARGEST), jnp.isfinite(x)))
-    for x in values:
-        # Center in two steps, as rounding the center would shift a narrow range far from 0.
-        box = interface.bounds.box
-        near = box.arrays[2].astype(np.float32)
-        low, high = (tuple(end - near) for end in box.arrays[:2])
-        parts.append((replace(box, low=low, high=high).encode(x - near), jnp.isfinite(x)))
+    parts += [encode_action(interface.bounds, x) for x in values]
     numbers, valid = zip(*parts, strict=True)
     return jnp.concatenate([x.astype(np.float32) for x in numbers]), jnp.concatenate(valid)
+
+
+def encode_action(actions: Actions, x: Array) -> tuple[Array, Array]:
+    """Return another controller's flat action in [-1, 1] units, and which numbers are valid."""
+    if isinstance(actions, Choices):  # No stage remembers one of these.
+        return jnp.zeros(actions.size, np.float32), jnp.isfinite(x)
+    # Center in two steps, as rounding the center would shift a narrow range far from 0.
+    box = actions.box
+    near = box.arrays[2].astype(np.float32)
+    low, high = (tuple(end - near) for end in box.arrays[:2])
+    unit = replace(box, low=low, high=high).encode(x - near)
+    if not isinstance(actions, Mixed) or not actions.is_discrete.any():
+        return unit, jnp.isfinite(x)
+    is_option = (x >= box.arrays[0]) & (x <= box.arrays[1]) & (x == jnp.floor(x))
+    picks = actions.groups.one_hot((x - box.arrays[0])[actions.is_discrete])
+    is_valid = jnp.isfinite(x) & (is_option | ~actions.is_discrete)
+    return jnp.concatenate([unit[~actions.is_discrete], picks]), is_valid
 
 
 def decode(actions: Actions, sent: Array) -> Array:

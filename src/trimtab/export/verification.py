@@ -1,110 +1,101 @@
-"""Runs an exported model beside its policy before it is written."""
+"""Runs an ONNX model beside its policy before it is written, and keeps some of those trials."""
 
+import io
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trimtab.core.errors import RunError, require_extra
-from trimtab.core.files import write_atomically
+from trimtab.export import onnx_check
 from trimtab.export.onnx_model import (
+    OnnxOptions,
+    action_parts,
+    applied_dtype,
     build_onnx,
     flag_names,
     history,
-    input_dtype,
-    input_names,
-    split_state,
+    takes_state,
+)
+from trimtab.export.trials import (
+    STATE_TOLERANCE,
+    STEPS,
+    TOLERANCE,
+    Trials,
+    allowed_errors,
+    makes_choices,
+    play,
 )
 from trimtab.policy.loaded import Policy
-from trimtab.spaces.actions import Choices
 
-TOLERANCE = 1e-4
-"""The error allowed, as a share of an action's range. Rounding alone is usually a tenth of it."""
 TIES = 0.02
 """The share of trials in which a choice or a rounding may fall another way."""
-STEPS = 4
-"""The length of a trial episode."""
+KEPT = 16 * STEPS
+"""The most trials that become test vectors."""
+NO_FLAGS = (
+    " So that programs can unpack its one output, it lacks `outside`. Pass --flags to add that."
+)
 
 
-def write_checked_onnx(policy: Policy, path: Path) -> str:
+def onnx_files(
+    policy: Policy, path: Path, check: Path, data: Path, options: OnnxOptions
+) -> tuple[dict[Path, bytes], str]:
+    """Return the contents of the model, its checker and its vectors, and a message."""
     runtime = require_extra("onnxruntime", "export", "ONNX")
     runtime.disable_telemetry_events()
-    model, interface = build_onnx(policy), policy.interface
+    tracks = takes_state(policy) and options.applied != "none"
+    policy, interface = policy if tracks else policy.without_handover(), policy.interface
+    model, flags = build_onnx(policy, options), flag_names(policy, options)
     session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    listed = getattr(interface.bounds, "count", 0)
-    errors = _errors(policy, session, 4 if interface.layout.pictures or listed > 10_000 else 250)
-    agreeing = errors <= TOLERANCE
-    is_rounded = np.any(getattr(interface.bounds, "is_rounded", interface.bounds.box.is_whole))
-    if agreeing.mean() < 1 - TIES * bool(policy.chooser or interface.choices or is_rounded):
+    is_large = interface.layout.pictures or getattr(interface.bounds, "count", 0) > 10_000
+    vectors = _vectors(policy, play(policy, 4 if is_large else 250, tracks), flags, tracks)
+    errors = onnx_check.errors(session, vectors)
+    agrees = np.max([*errors.values()], axis=0) <= 1
+    actions = TOLERANCE * np.max([errors[name] for name, *_ in action_parts(interface.bounds)], 0)
+    if agrees.mean() < 1 - TIES * makes_choices(policy):
+        wrong = ", ".join(name for name, shares in errors.items() if shares.max() > 1)
         raise RunError(
-            f"The ONNX model differs from the policy by {errors.max():.2g} of an action's range, "
-            "so it was not written."
+            f"The ONNX model differs from the policy in {wrong}, and by {actions.max():.2g} of an "
+            "action's range, so it was not written."
         )
-    write_atomically(path, model)
-    return (
-        f"ONNX Runtime agrees with the policy on {agreeing.sum():,} of {len(errors):,} trial "
-        f"observations, to within {errors[agreeing].max():.1g} of each action's range."
+    rows = np.flatnonzero(agrees)[: STEPS if interface.layout.pictures else KEPT]
+    kept: dict[str, Any] = {name: x[rows] for name, x in vectors.items()}
+    np.savez_compressed(packed := io.BytesIO(), model=path.name, **kept)
+    note = (
+        f"ONNX Runtime agrees with the policy on {agrees.sum():,} of {len(agrees):,} trial "
+        f"observations, to within {actions[agrees].max():.1g} of each action's range."
     )
+    note += NO_FLAGS * bool(policy.ranges.are_known and policy.chain.flags and not flags)
+    checker = Path(onnx_check.__file__).read_bytes()
+    return {path: model, check: checker, data: packed.getvalue()}, note
 
 
-def _errors(policy: Policy, session: Any, trials: int) -> np.ndarray:
-    """Play short episodes, and return each step's error. A wrong flag or state counts as 1."""
-    chain, bounds, past = policy.chain, policy.interface.bounds, history(policy)
-    raw, lead = _trial_observations(policy, trials), (trials, STEPS)
-    encoded = {f: f.encode_array(raw[name], lead) for name, f in input_names(policy).items()}
-    parts = [
-        encoded[field] if field in encoded else np.tile(field.encode(None, (), ""), (*lead, 1))
-        for field in policy.interface.fields
-    ]
-    parts += [bounds.encode(raw["baseline"].reshape(*lead, -1))] if policy.is_residual else []
-    readings, state, errors = np.concatenate(parts, -1), chain.start(trials), []
-    spans = 1 if isinstance(bounds, Choices) else np.ptp(bounds.box.arrays[:2], axis=0)
-    names = [output.name for output in session.get_outputs()]
-    for step in range(min((STEPS, *past))):
-        at = np.maximum(step - np.arange(*past)[::-1], 0) if past else step
-        inputs = {name: each[:, at] for name, each in raw.items()}
-        if "next_state" in names:
-            inputs["state"] = np.hstack([state[name] for name in chain.sizes], dtype=np.float32)
-        found = dict(zip(names, session.run(None, inputs), strict=True))
-        sent, state = policy.step(state, readings[:, step])
-        wrong = [found.pop(flag) != state[flag][:, 0] for flag in flag_names(policy)]
-        if "next_state" in found:
-            # Both go on from the model's state, or feedback would amplify any rounding.
-            ours, state = state, split_state(chain.sizes, found.pop("next_state"))
-            wrong += [~np.all(np.isclose(x, ours[k], 1e-3, 1e-3), 1) for k, x in state.items()]
-        actual = [part.reshape(trials, -1) for part in found.values()]
-        error = abs(np.hstack(actual).astype(float) - bounds.flat(bounds.decode(sent), (trials,)))
-        # An action with few digits, such as a float16, may round either way.
-        error[error <= np.hstack([np.spacing(abs(x)) * (x.dtype.kind == "f") for x in actual])] = 0
-        errors.append(np.max([(error / np.maximum(spans, 1e-30)).max(1), *wrong], axis=0))
-    return np.concatenate(errors)
-
-
-def _trial_observations(policy: Policy, trials: int) -> dict[str, np.ndarray]:
-    """Draw inputs [trials, STEPS, *shape] around what training saw, and some far beyond it."""
-    rng, interface, start = np.random.default_rng(0), policy.interface, 0
-    size = interface.layout.numbers
-    mean = policy.weights.get("observation.mean", np.zeros(size))[:size]
-    scale = policy.weights.get("observation.scale", np.ones(size))[:size]
-    raw: dict[str, np.ndarray] = {}
-    values: np.ndarray
-    for name, field in input_names(policy).items():
-        shape = (trials, STEPS, *field.shape)
-        if field.camera:
-            values = rng.uniform(*field.camera.levels, shape)
-        elif field.mask:  # About half of the options, and at least one of each choice.
-            draws = rng.random((*shape[:2], field.size))
-            values = np.maximum(draws > 0.5, interface.groups.hardened(draws))
-        elif field.choices:
-            picks = rng.integers(field.choices, size=(*shape[:2], len(field.choices)))
-            values = field.starts + picks
-        else:
-            span = slice(start, start + field.size)
-            spread = rng.choice([1, 3, 15], (trials, 1, 1)) / np.where(scale[span], scale[span], 1)
-            values = field.raw(mean[span] + spread * rng.standard_normal((*shape[:2], field.size)))
-        raw[name] = values.reshape(shape).astype(input_dtype(field))
-        start += field.size
-    if policy.is_residual:
-        box = interface.bounds.box
-        raw["baseline"] = box.decode(rng.uniform(-1, 1, (trials, STEPS, box.size)))
-    return raw
+def _vectors(
+    policy: Policy, trials: Trials, flags: list[str], tracks: bool
+) -> dict[str, np.ndarray]:
+    """Return the trials as rows of the model's inputs and outputs, under the checker's names."""
+    bounds, lead, past = policy.interface.bounds, trials.is_clear.shape, history(policy)
+    inputs, is_kept, allowed = dict(trials.inputs), trials.is_clear, allowed_errors(policy)
+    if past:
+        steps = np.arange(STEPS)
+        windows = np.maximum(steps[:, None] - np.arange(*past)[::-1], 0)
+        inputs = {name: x[:, windows] for name, x in inputs.items()}
+        is_kept = is_kept & (steps < past[0])  # A later window lacks what the screen remembers.
+    outputs: dict[str, tuple[np.ndarray, np.ndarray | float]] = {}
+    for name, own, span in action_parts(bounds):
+        action = trials.action[..., span].reshape(*lead, *own.shape).astype(own.dtype)
+        outputs[name] = action, allowed[span].reshape(own.shape)
+    if takes_state(policy):
+        inputs["state"], after = (
+            np.concatenate([state[name] for name in policy.chain.sizes], -1, dtype=np.float32)
+            for state in (trials.before, trials.after)
+        )
+        outputs["next_state"] = after, STATE_TOLERANCE * (1 + abs(after))
+    if tracks:
+        applied = trials.applied.reshape(*lead, *bounds.shape)
+        inputs["applied"] = applied.astype(applied_dtype(policy))
+    outputs |= {flag: (trials.after[flag][..., 0].astype(np.int64), 0.5) for flag in flags}
+    vectors = {f"in/{name}": x for name, x in inputs.items()}
+    for name, (x, error) in outputs.items():
+        vectors |= {f"out/{name}": x, f"allowed/{name}": np.broadcast_to(error, x.shape)}
+    return {name: x[is_kept] for name, x in vectors.items()}
