@@ -90,18 +90,19 @@ def tanks(hidden: bool, train) -> str:
     run = train("auto", named("Tanks"), steps=STEPS, env_kwargs={"hidden": hidden}, **options)
     policy = run.policy()
 
-    def played(seed: int, apart: float) -> tuple[np.ndarray, np.ndarray]:
+    def played(seed: int, apart: float, gain: float = 1) -> tuple[np.ndarray, np.ndarray]:
         """Return for each step whether its call raised the flag, and whether it then breached."""
         env, rows, is_over = plants.Tanks(apart, hidden), [], False
         observation, _ = env.reset(seed=seed)
         policy.reset()
         while not is_over:
-            observation, _, _, is_over, info = env.step(policy(observation))
+            observation, _, _, is_over, info = env.step(gain * policy(observation))
             rows.append((policy.outside > 0, max(info.values()) > 4))
         return tuple(np.transpose(rows))
 
     ordinary = np.mean([played(seed, 4)[0] for seed in range(40)])
-    odd = (played(seed, 12) for seed in range(100))
+    # A policy that sees the upper tanks keeps them down, unless its pumps are too strong.
+    odd = (played(seed, 12, 1 if hidden else 1.4) for seed in range(100))
     warned = [flags[: breaches.argmax() + 1].any() for flags, breaches in odd if breaches.any()]
     return f"flags {sum(warned)} of {len(warned)} breaches, and {ordinary:.2%} of ordinary steps"
 

@@ -48,7 +48,8 @@ def as_observation(numbers):
 def test_python_and_c_flag_the_same_readings(stack):
     export(policy := small_policy(stack), Path("policy.c"), overwrite=False)
     subprocess.run([*STRICT, "-shared", "-fPIC", "policy.c", "-o", "p.so", "-lm"], check=True)
-    library, state = ctypes.CDLL(Path("p.so").absolute()), (ctypes.c_int * ({1: 3, 2: 27}[stack]))()
+    library = ctypes.CDLL(Path("p.so").absolute())
+    state = (ctypes.c_int * (sum(policy.chain.sizes.values()) + 2))()
     assert "[2] setpoint, trained only on 0.1\n" in Path("policy.h").read_text()
     readings = {
         0: [(0, 1.7e9 + 74), (1, 8.9), (2, 0.1), (3, 2)],

@@ -10,6 +10,7 @@ from toy_plants import PI, Tank, episode
 import trimtab
 from trimtab.agent.observation_statistics import SAMPLED, ObservationStatistics
 from trimtab.core.backend import jax
+from trimtab.nets.kernels import loading
 from trimtab.nets.layers import Dense
 from trimtab.policy.envelope import envelope
 from trimtab.policy.file import save_policy
@@ -57,6 +58,7 @@ def test_integral_action_removes_the_offset_of_a_wrong_gain(targets, to):
     assert levels(policy, [5] * 800, 0.8)[-1] == pytest.approx(5, abs=1e-3)
     policy.reset()
     assert policy([5, 5]) == pytest.approx(5)
+    assert policy._stepping._steps or not loading.library_or_none()  # It is one call to C.
 
 
 def test_a_step_that_the_network_follows_by_itself_adds_little_overshoot():
@@ -101,8 +103,9 @@ def test_tracking_keeps_the_memory_that_acting_would_and_holds_the_integral():
     assert integrating._state["trim"] == 0
 
 
-def test_a_limiter_is_in_charge_only_when_it_changes_the_action():
-    policy = proportional([LastAction()])
+@pytest.mark.parametrize("stages", [[], [LastAction()]], ids=["stateless", "with a state"])
+def test_a_limiter_is_in_charge_only_when_it_changes_the_action(stages):
+    policy = proportional(stages)
     policy.track([5, 5], policy([5, 5]))
     assert policy([3, 5])[0] == pytest.approx(7)
     policy.track([3, 5], [6])
@@ -135,8 +138,8 @@ def test_readings_that_were_never_seen_together_are_outside():
     rng = np.random.default_rng(0)
     targets = rng.uniform(2, 8, 1_000)
     policy = proportional(sample=np.c_[targets + rng.uniform(-1, 1, 1_000), targets])
-    assert flags(policy, [[3, 2], [7, 8], [5, 6.3]]) == [0, 0, 0]
-    assert all(flags(policy, [[2, 8], [8, 2], [5, 6.8]]))
+    assert flags(policy, [[3, 2], [7, 8], [5, 6.05]]) == [0, 0, 0]
+    assert all(flags(policy, [[2, 8], [8, 2], [5, 6.3]]))
     apart = proportional(sample=rng.uniform([0, 2], [10, 8], (1_000, 2)))
     assert flags(apart, [[0, 8], [10, 2]]) == [0, 0]
 
@@ -146,7 +149,7 @@ def test_a_limit_that_is_near_or_about_to_be_passed_is_outside():
     limits = {"limits": [["level", "<", 9.0], ["info.spill", "<", 1.0]], "sample": sample}
     assert flags(proportional(**limits), [[8.6, 5], [8.7, 5], [9.5, 5]]) == [0, 1, 1]
     remembering = proportional([LastAction()], **limits)
-    assert flags(remembering, [[6, 5], [6.9, 5], [7.8, 5], [7.8, 5]]) == [0, 0, 1, 0]
+    assert flags(remembering, [[6, 5], [7, 5], [8, 5], [8, 5]]) == [0, 0, 1, 0]
 
 
 def test_the_sample_holds_every_part_of_training_evenly():

@@ -36,7 +36,7 @@ static float cost(int corrects)
         if (corrects && policy_act(&state, sensors, &valve, &corrected) == 0 && !state.outside)
             valve = corrected;
         else
-            policy_reset(&state); /* The PID carries on alone. */
+            policy_track(&state, sensors, &valve, &valve); /* The PID carries on alone. */
 
         /* On the device, this is where the valve is set and the sensors are read. */
         temperature += (pipe[second % 5] / 4.2f - flow * (temperature - 15)) / 40;

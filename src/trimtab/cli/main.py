@@ -38,7 +38,7 @@ commands:
   eval     measure a policy                trimtab eval runs/p --episodes 100
   play     watch it, or record a video     trimtab play runs/p --video p.mp4
   report   plot and compare runs           trimtab report runs/* --out report.html
-  export   write it as ONNX or C           trimtab export runs/p policy.c
+  export   write it as ONNX, C or an FMU   trimtab export runs/p policy.c
   import   read a Stable-Baselines3 model  trimtab import m.zip p.safetensors --env Pendulum-v1
   sweep    run a grid or a search          trimtab sweep sweep.toml --out runs/sweep
 

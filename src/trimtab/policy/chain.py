@@ -126,10 +126,12 @@ class Chain:
         xp, on = namespace(applied), 0 * state["started"] + 1
         observed = self.observe(state | {"tracking": on}, reading)[1]
         after = self.track(observed, applied) | {"tracking": on}
-        if "held" not in state:
+        is_again = state["started"] > state["tracking"]
+        if "held" in state:
+            moved = abs(observed["held"] - state["held"]).max(axis=-1, keepdims=True)
+            is_again = is_again & (moved == 0)
+        elif self.has_state:  # Pictures alone are not compared.
             return after
-        moved = abs(observed["held"] - state["held"]).max(axis=-1, keepdims=True)
-        is_again = (moved == 0) & (state["started"] > state["tracking"])
         again = state | {name: applied for name in ("last", "applied") if name in state}
         # A limiter that has let the policy's action pass is not in charge.
         change = abs(applied - state.get("applied", applied)).max(axis=-1, keepdims=True)

@@ -9,6 +9,8 @@ from trimtab.spaces.observations import LARGEST
 MOST_INPUTS, MOST_PAIRS, MOST_MIXES = 64, 120, 16
 THINNEST = 0.02
 """The least width of a mix, as a share of the width that its inputs' own ranges allow."""
+CELLS, OUTERMOST = 50, 3
+"""A mix's range is cut into cells, and each end grows by the span of its outermost filled ones."""
 NEAR_SHARE, NEAREST, FARTHEST = 0.005, 0.002, 0.05
 """Near a limit lie this share of the readings that kept it, within these shares of the range."""
 
@@ -37,8 +39,7 @@ def _mixes(sample: np.ndarray, ranges: TrainedRanges) -> Weights:
     mixes = np.hstack([one + other, one - other, np.linalg.eigh(correlation)[1]])
     mixes /= centered.std(0)[:, None]
     values, allowed = centered @ mixes, np.ptp(centered, axis=0) @ abs(mixes)
-    ends = np.array([values.min(0), values.max(0)])
-    ends += np.array([[-MARGIN], [MARGIN]]) * np.maximum(ends[1] - ends[0], THINNEST * allowed)
+    ends = np.transpose(list(map(_widened, values.T, THINNEST * allowed)))
     corners = np.array([centered.min(0), centered.max(0)])[:, :, None] * mixes
     cut = np.maximum(ends[0] - corners.min(0).sum(0), corners.max(0).sum(0) - ends[1]) / allowed
     # A pair's cut is worth more, as it takes more of the inputs' ranges than a far corner does.
@@ -47,6 +48,16 @@ def _mixes(sample: np.ndarray, ranges: TrainedRanges) -> Weights:
     weight = np.zeros((sample.shape[1], len(kept)), np.float32)
     weight[columns] = mixes[:, kept]
     return dict(zip(MIXES, (weight, np.float32(ends[:, kept])), strict=True)) if len(kept) else {}
+
+
+def _widened(values: np.ndarray, least_width: float) -> tuple[float, float]:
+    """Return the range of values [S], widened at each end by how thinly they lie there."""
+    low, high = values.min(), values.max()
+    cell = max(high - low, least_width) / CELLS
+    filled = np.unique(((values - low) / cell).round()) * cell
+    if len(filled) <= OUTERMOST:
+        return low - MARGIN * CELLS * cell, high + MARGIN * CELLS * cell
+    return low - filled[OUTERMOST], high + filled[-1] - filled[-1 - OUTERMOST]
 
 
 def _near(sample: np.ndarray, ranges: TrainedRanges) -> Weights:

@@ -78,7 +78,8 @@ class Integral(Stage):
         error = state["error"]
         error = error + SMOOTHING * (target - signals[..., loops.measured] - error)
         # The network deals with a transient, so an error counts in full only once it has lasted.
-        usual = xp.where(abs(error) > state["usual"], GROWTH, 1 / GROWTH) * state["usual"]
+        usual = state["usual"]
+        usual = xp.where(abs(error) > usual, usual * GROWTH, usual / GROWTH)
         usual = xp.maximum(usual, LEAST * loops.reach)
         moved = clip(trim + clip(error, 3 * usual) / self.integral_time, loops.reach)
         is_blocked = (state["saturated"] > 0) & (abs(moved) > abs(trim))

@@ -14,8 +14,9 @@ from trimtab.spaces.stage import Stage, State
 
 BELIEVED_AT = 5
 """A baseline, or an agent that learns, is shown an impossible reading once it lasts this long."""
-LOOKAHEAD = 2.0
-"""A limit counts as near if the latest move would pass it within this many steps."""
+LOOKAHEAD = 1.25
+"""A limit counts as near if the latest move would pass it within this many steps. At 2, a
+policy that brakes hard and in time is flagged in one step of sixty."""
 
 
 @dataclass(frozen=True)
