@@ -106,10 +106,13 @@ def test_tracking_keeps_the_memory_that_acting_would_and_holds_the_integral():
 @pytest.mark.parametrize("stages", [[], [LastAction()]], ids=["stateless", "with a state"])
 def test_a_limiter_is_in_charge_only_when_it_changes_the_action(stages):
     policy = proportional(stages)
-    policy.track([5, 5], policy([5, 5]))
+    policy.track([5, 5], policy([5, 5]) + 0.04)
     assert policy([3, 5])[0] == pytest.approx(7)
     policy.track([3, 5], [6])
     assert policy([2.9, 5])[0] == pytest.approx(6)
+    for action in np.arange(6, 7.01, 0.02):  # An operator who creeps is in charge all the same.
+        policy.track([2.9, 5], [action])
+    assert policy([5, 5])[0] == pytest.approx(7)
 
 
 def test_a_residuals_baseline_takes_each_step_once():

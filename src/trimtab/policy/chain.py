@@ -126,7 +126,7 @@ class Chain:
         xp, on = namespace(applied), 0 * state["started"] + 1
         observed = self.observe(state | {"tracking": on}, reading)[1]
         after = self.track(observed, applied) | {"tracking": on}
-        is_again = state["started"] > state["tracking"]
+        is_again = (state["started"] > 0) & (state["tracking"] == 0)
         if "held" in state:
             moved = abs(observed["held"] - state["held"]).max(axis=-1, keepdims=True)
             is_again = is_again & (moved == 0)
@@ -135,7 +135,7 @@ class Chain:
         again = state | {name: applied for name in ("last", "applied") if name in state}
         # A limiter that has let the policy's action pass is not in charge.
         change = abs(applied - state.get("applied", applied)).max(axis=-1, keepdims=True)
-        again["tracking"] = xp.where(change > SAME, on, 0)
+        again["tracking"] = xp.where(change > SAME, on, -on)
         return after | {name: xp.where(is_again, again[name], after[name]) for name in self.sizes}
 
     def along(self, readings: np.ndarray, applied: np.ndarray) -> np.ndarray:

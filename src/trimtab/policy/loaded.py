@@ -165,7 +165,7 @@ class Policy:
         except TrimtabError as error:
             raise UsageError(f"This policy cannot take the observation: {error}.") from None
         if self.is_residual or baseline_action is not None:
-            is_again = may_repeat and self._flag("started") > self._flag("tracking")
+            is_again = may_repeat and self._flag("started") and not self._flag("tracking")
             if is_again and np.array_equal(reading, self._reading[0, : len(reading)]):
                 return np.array(self._reading[0])  # The baseline must not take this step twice.
             theirs = self._baseline_action(observation, reading, baseline_action)

@@ -9,7 +9,8 @@ State: TypeAlias = dict[str, Array]
 """What a policy's stages share, as float32 arrays [..., n] that begin an episode as zeros.
 
 Beside the stages' own arrays it has `started`, which is 1 once the episode has had an action. A
-deployed policy's has `tracking` too, which is 1 while another controller is in charge.
+deployed policy's has `tracking` too, which is 1 while another controller is in charge, and −1 once
+the policy has been told that its own action was applied.
 """
 
 FROM_ACTIONS = -1

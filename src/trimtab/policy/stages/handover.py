@@ -7,8 +7,8 @@ from trimtab.spaces.stage import Stage, State
 
 FADING = 0.95
 """The share of the gap that is left after each step."""
-SAME = 1e-4
-"""Actions this close differ only by rounding on their way through the user's units."""
+SAME = 0.0101
+"""An action that is altered by less, as by rounding to whole percent, is still the policy's."""
 
 
 @dataclass(frozen=True)
