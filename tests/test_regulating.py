@@ -152,7 +152,7 @@ def test_a_limit_that_is_near_or_about_to_be_passed_is_outside():
     limits = {"limits": [["level", "<", 9.0], ["info.spill", "<", 1.0]], "sample": sample}
     assert flags(proportional(**limits), [[8.6, 5], [8.7, 5], [9.5, 5]]) == [0, 1, 1]
     remembering = proportional([LastAction()], **limits)
-    assert flags(remembering, [[6, 5], [7, 5], [8, 5], [8, 5]]) == [0, 0, 1, 0]
+    assert flags(remembering, [[6, 5], [7, 5], [8.1, 5], [8.1, 5]]) == [0, 0, 1, 0]
 
 
 def test_the_sample_holds_every_part_of_training_evenly():

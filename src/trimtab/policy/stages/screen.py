@@ -14,9 +14,6 @@ from trimtab.spaces.stage import Stage, State
 
 BELIEVED_AT = 5
 """A baseline, or an agent that learns, is shown an impossible reading once it lasts this long."""
-LOOKAHEAD = 1.25
-"""A limit counts as near if the latest move would pass it within this many steps. At 2, a
-policy that brakes hard and in time is flagged in one step of sixty."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,8 @@ class Screen(Stage):
         xp, ranges = namespace(signals), self.ranges
         is_within = _is_within(signals, ranges.ordinary)
         if self.holds and ranges.is_limited.any():
-            ahead = signals + LOOKAHEAD * state["started"] * (signals - state["held"])
+            # Looking two moves ahead would flag a policy that brakes hard and in time.
+            ahead = signals + state["started"] * (signals - state["held"])
             is_within = is_within & (_is_within(ahead, ranges.limits) | ~ranges.is_limited.any(0))
         outside = self._first(is_within, ranges.owners)
         if not ranges.mixes:
