@@ -1,6 +1,7 @@
 """The `eval` command: plays a policy, and any baseline, on one plant or a grid of plants."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,7 @@ def evaluate(words: Sequence[str]) -> Result:
         write_atomically(arguments.csv, csv_bytes(_episode_rows(found.seeds)))
     if arguments.trace:
         write_atomically(arguments.trace, csv_bytes(traces.step_rows(found.traces)))
+    found = assessor.probed(found, **options)
     result = _as_result(found)
     _show(found)
     if grid := [assessor.assess(plant | point, episodes, **options) for point in points]:
@@ -51,13 +53,25 @@ def evaluate(words: Sequence[str]) -> Result:
 
 
 def _as_result(found: Assessment) -> Result:
-    result = _figures(found.policy)
+    result = _figures(found.policy) | _probes(found, "policy")
     if len(found.seeds) > 1:
         result["seeds"] = {seed: part.mean for seed, part in found.seeds.items()}
+        if any((each := {seed: _probes(found, f"seed {seed}") for seed in found.seeds}).values()):
+            result["by_seed"] = each
     if found.baseline and found.advantage:
-        result["baseline"] = _figures(found.baseline)
+        result["baseline"] = _figures(found.baseline) | _probes(found, "baseline")
         result["advantage"] = found.advantage.figures
     return result | {"verdict": found.verdict.as_dict()}
+
+
+def _probes(found: Assessment, controller: str) -> Result:
+    result: Result = {}
+    if controller in found.margins:
+        result["margins"] = asdict(found.margins[controller])
+    if controller in found.responses:
+        responses = found.responses[controller].items()
+        result["step_responses"] = {signal: each.as_dict() for signal, each in responses}
+    return result
 
 
 def _figures(evaluation: Evaluation) -> Result:
@@ -70,8 +84,11 @@ def _figures(evaluation: Evaluation) -> Result:
         result |= {"score": evaluation.score, "agents": evaluation.agent_means}
     if evaluation.traces:
         result["travel"] = traces.travel(evaluation.traces)
-        responses = traces.responses(evaluation.traces)
-        result["responses"] = {pair[0]: each._asdict() for pair, each in responses.items()}
+        seconds = evaluation.traces[0].seconds
+        result["responses"] = {
+            signal: each._asdict() | {"settling_seconds": seconds(each.settling_time)}
+            for (signal, _), each in traces.responses(evaluation.traces).items()
+        }
     return result
 
 
@@ -84,8 +101,10 @@ def _show(found: Assessment) -> None:
     if found.baseline:
         print(f"baseline: {found.baseline}")
     print("\n".join(found.verdict.lines))
-    if found.policy.traces:
-        _show_table(["", *found.traces], traces.figure_rows(found.traces))
+    if rows := found.rows:
+        _show_table(["", *found.traces], rows)
+    if notes := found.notes:
+        print("", *notes, sep="\n")
 
 
 def _show_table(header: list[str], rows: list[list[str]]) -> None:

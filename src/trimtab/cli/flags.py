@@ -88,12 +88,14 @@ def add_control_options(parser: Parser) -> None:
     group.add_argument("--log-info", nargs="+", metavar="KEY", help="numbers of info to trace")
     for kind in "observation", "action":
         group.add_argument(f"--{kind}-names", nargs="+", metavar="NAME", help="with any (unit)")
+    meaning = "find margins and clean steps however long they take, or not at all [if quick]"
+    group.add_argument("--margins", action=argparse.BooleanOptionalAction, help=meaning)
     meaning = "try each combination of these env_kwargs, as in mass=1,2; alone, of the run's ranges"
     group.add_argument("--grid", help=meaning, nargs="*", action=KeyValues, metavar="KEY=A,B")
 
 
 def control_options(arguments: Any) -> dict[str, Any]:
-    given = {name: getattr(arguments, name) for name in ("baseline", *WATCHED)}
+    given = {name: getattr(arguments, name) for name in ("baseline", "margins", *WATCHED)}
     return {name: value for name, value in given.items() if value is not None}
 
 

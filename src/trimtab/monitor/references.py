@@ -62,6 +62,18 @@ def _nearest_to_zero(space: Actions) -> np.ndarray:
     return space.encode(np.clip(0, low, high))
 
 
+def for_baseline(source: Source) -> Source:
+    """Return the source whose simulators send the baseline's action at every step."""
+    if source.baseline is None:
+        raise UsageError("The run has no baseline. Name one: --baseline file.py:name")
+    return replace(source, stages=(_Uncorrected(residual=True),), action_repeat=1, stack=1)
+
+
+def no_correction(simulators: Simulators) -> Actor:
+    nothing = np.zeros(simulators.description.interface.action_size)
+    return Blind(lambda: nothing)
+
+
 def evaluate_baseline(
     source: Source,
     seeds: Sequence[int],
@@ -71,11 +83,7 @@ def evaluate_baseline(
     most_steps: float = math.inf,
 ) -> Evaluation:
     """Play the user's controller, free of the policy's action repeat and rate limit."""
-    if source.baseline is None:
-        raise UsageError("The run has no baseline. Name one: --baseline file.py:name")
-    alone = replace(source, stages=(_Uncorrected(residual=True),), action_repeat=1, stack=1)
-    with closing(alone.open(1)) as simulators:
-        no_correction = np.zeros(simulators.description.interface.action_size)
-        actor, repeat = Blind(lambda: no_correction), source.action_repeat
+    with closing(for_baseline(source).open(1)) as simulators:
+        actor, repeat = no_correction(simulators), source.action_repeat
         cap, most_steps = cap * repeat, most_steps * repeat
         return evaluate(actor, simulators, seeds, cap, each_step, record, most_steps)

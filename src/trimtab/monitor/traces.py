@@ -34,6 +34,8 @@ class Trace:
     terminated: bool
     follows: tuple[tuple[str, str | float], ...]
     limits: tuple[Limit, ...]
+    period: float | None = None
+    """The seconds of one of the simulator's steps, if it states them."""
 
     @classmethod
     def of(cls, episode: Trajectory, seed: int, description: Description) -> "Trace":
@@ -50,11 +52,35 @@ class Trace:
             episode.terminated,
             tuple((a.name, b.name if isinstance(b, Signal) else b) for a, b in description.follows),
             description.limits,
+            description.stated.period and description.stated.period / interface.action_repeat,
         )
 
     def signal(self, name: str | float) -> np.ndarray:
         known = self.actions | self.observations | self.info
         return known[name] if isinstance(name, str) else np.full(len(self.steps), name)
+
+    def seconds(self, steps: float | None) -> float | None:
+        return None if steps is None or self.period is None else steps * self.period
+
+
+def duration(steps: float, seconds: float | None) -> str:
+    """Format a time in seconds where those are known, and else in steps."""
+    value = steps if seconds is None else seconds
+    number = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{number} s" if seconds is not None else f"{number} step" + "s" * (number != "1")
+
+
+def windows(
+    traces: Sequence[Trace], signal: str, target: str | float
+) -> Iterator[tuple[np.ndarray, np.ndarray, bool]]:
+    """Yield the steps and errors of each time that a target holds, and if it began with a step."""
+    for trace in traces:
+        actual, wanted = trace.signal(signal), trace.signal(target)
+        for start, stop in pairwise([0, *np.flatnonzero(np.diff(wanted)) + 1, len(wanted)]):
+            errors = (actual - wanted)[start:stop]
+            if len(errors) >= SHORTEST and np.isfinite(errors).all():
+                least = 0 if start else LEAST_START * abs(errors).max()
+                yield trace.steps[: len(errors)], errors, abs(errors[0]) > least
 
 
 class Response(NamedTuple):
@@ -70,19 +96,13 @@ class Response(NamedTuple):
     @classmethod
     def of(cls, traces: Sequence[Trace], signal: str, target: str | float) -> "Response":
         overshoots, times, offsets = [], [], []
-        for trace in traces:
-            actual, wanted = trace.signal(signal), trace.signal(target)
-            edges = [0, *np.flatnonzero(np.diff(wanted)) + 1, len(wanted)]
-            for start, stop in pairwise(edges):
-                errors = (actual - wanted)[start:stop]
-                if len(errors) < SHORTEST or not np.isfinite(errors).all():
-                    continue
-                offsets.append(abs(errors[-round(TAIL * len(errors)) :].mean()))
-                if abs(errors[0]) > (0 if start else LEAST_START * abs(errors).max()):
-                    left = errors / errors[0]
-                    last = start + np.flatnonzero(abs(left) > BAND)[-1] + 1
-                    overshoots.append(max(-left.min(), 0))
-                    times.append(trace.steps[last] - trace.steps[start] if last < stop else np.inf)
+        for steps, errors, is_step in windows(traces, signal, target):
+            offsets.append(abs(errors[-round(TAIL * len(errors)) :].mean()))
+            if is_step:
+                left = errors / errors[0]
+                last = np.flatnonzero(abs(left) > BAND)[-1] + 1
+                overshoots.append(max(-left.min(), 0))
+                times.append(steps[last] if last < len(steps) else np.inf)
         medians = [float(np.median(each or [np.inf])) for each in (overshoots, times, offsets)]
         return cls(*(each if np.isfinite(each) else None for each in medians))
 
@@ -102,13 +122,10 @@ def travel(traces: Sequence[Trace]) -> dict[str, float]:
 def figure_rows(traces: Mapping[str, Sequence[Trace]]) -> list[list[str]]:
     """Make a table row for each figure: its name, and then its value for each controller."""
     rows = defaultdict(list)
-    forms = {"overshoot": "{:.1%}", "settling time": "{:,.0f} steps", "offset": "{:.3g}"}
     for episodes in traces.values():
-        for (name, _), response in responses(episodes).items():
-            missing = "no step" if response.overshoot is None else "does not settle"
-            missing = "no steady target" if response.offset is None else missing
-            for (kind, form), value in zip(forms.items(), response, strict=True):
-                rows[f"{kind} of {name}"].append(missing if value is None else form.format(value))
+        for (name, _), (*_, offset) in responses(episodes).items():
+            cell = "no steady target" if offset is None else f"{offset:.3g}"
+            rows[f"offset of {name}"].append(cell)
         for name, distance in list(travel(episodes).items())[:MOST_LISTED]:
             rows[f"travel of {name}"].append(figure(distance))
     return [[name, *cells] for name, cells in rows.items()]
@@ -122,6 +139,7 @@ def step_rows(traces: Mapping[str, Sequence[Trace]]) -> Iterator[Sequence[object
             ends = trace.terminated & (trace.steps == trace.steps[-1])
             named = [*trace.observations.items(), *trace.actions.items()]
             named += [("reward", trace.rewards), ("terminated", ends), *trace.info.items()]
+            named += [("seconds", trace.steps * trace.period)] if trace.period else []
             if not header:  # A spreadsheet would run a name that begins like a formula.
                 names = [f"'{n}" if n.lstrip()[:1] in "=+-@" else n for n, _ in named]
                 yield (header := ["controller", "episode", "seed", "step", *names])

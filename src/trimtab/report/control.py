@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.colors import CenteredNorm
 
 from trimtab.monitor.evaluation import Evaluation
-from trimtab.monitor.traces import BAND, TAIL, Trace, figure_rows
+from trimtab.monitor.traces import BAND, TAIL, Trace
 from trimtab.report.drawing import Plot, along, legend, panels, shortened
 from trimtab.report.page import PageTable
 from trimtab.training.assessment import Assessment, Assessor, grid_rows
@@ -17,9 +17,11 @@ MOST_OF_A_KIND, MOST_LABELED = 8, 7
 
 
 def as_controller(assessor: Assessor, best: bool) -> Iterator[Plot | PageTable]:
-    if assessor.is_judged:
-        found = assessor.judge({}, trace=True, best=best)
+    if assessor.is_judged or assessor.has_margins:
+        found = assessor.probed(assessor.judge({}, trace=True, best=best), best=best)
         yield _figures(found)
+        if any(found.responses.values()):
+            yield _responses(found)
     else:
         found = assessor.assess({}, 1, best=best, trace=True)
     yield _over_time(found.traces)
@@ -42,11 +44,36 @@ def _figures(found: Assessment) -> PageTable:
     caption = f"{' '.join(found.verdict.lines)} From {len(each[0].returns)} fresh episodes."
     if found.policy.traces[0].follows:
         caption += (
-            f" Responses are medians over the target's steps. Settled means within {BAND:.0%} of "
-            f"the step, and the offset is the mean error in the last {TAIL:.0%} before the next."
+            f" Settled means within {BAND:.0%} of the step, and the offset is the mean error in "
+            f"the last {TAIL:.0%} of the time before the target's next step."
         )
+    caption = " ".join([caption, *found.notes])
     title = "Against the baseline" if found.baseline else "As a controller"
-    return PageTable(title, caption, ["", *found.traces], rows + figure_rows(found.traces))
+    return PageTable(title, caption, ["", *found.traces], rows + found.rows)
+
+
+def _style(number: int, controller: str) -> dict[str, Any]:
+    style = {"color": "0.55", "zorder": 1.9} if controller == "baseline" else {}
+    return {"color": f"C{number}", "linewidth": 1.1, "label": controller} | style
+
+
+def _responses(found: Assessment) -> Plot:
+    signals = list(dict.fromkeys(name for each in found.responses.values() for name in each))
+    figure, each = panels(len(signals := signals[:MOST_OF_A_KIND]))
+    handles, period = {}, found.policy.traces[0].period
+    for signal, axes in zip(signals, each, strict=True):
+        for number, (controller, responses) in enumerate(found.responses.items()):
+            if response := responses.get(signal):
+                points = response.steps * (period or 1), response.curve
+                (handles[controller],) = axes.plot(*points, **_style(number, controller))
+        for edge in 1 - BAND, 1 + BAND:
+            axes.axhline(edge, color="black", linewidth=0.8, linestyle=":")
+        axes.set_title(shortened(signal), loc="left")
+        axes.set_ylabel("share of the step")
+        along(axes, "seconds" if period else "step")
+    legend(figure, list(handles.values()), list(handles))
+    caption = f"The median of several responses. The dotted lines are {BAND:.0%} from the target."
+    return Plot("steps", "Step responses", caption, figure)
 
 
 def _over_time(traces: Mapping[str, Sequence[Trace]]) -> Plot:
@@ -58,16 +85,17 @@ def _over_time(traces: Mapping[str, Sequence[Trace]]) -> Plot:
     kinds = watched, others, list(ours.actions), list(ours.info)
     names = list(dict.fromkeys(name for kind in kinds for name in kind[:MOST_OF_A_KIND]))
     figure, each = panels(len(names), across=1, height=1.45)
-    handles = {}
+    handles, unit = {}, ours.period or 1
     for name, axes in zip(names, each, strict=True):
         for number, (controller, trace) in enumerate(firsts.items()):
-            style = {"color": "0.55", "zorder": 1.9} if controller == "baseline" else {}
-            style = {"color": f"C{number}", "linewidth": 1.1, "label": controller} | style
+            style = _style(number, controller)
             style["drawstyle"] = "steps-post" if name in trace.actions else "default"
-            (handles[controller],) = axes.plot(trace.steps, trace.signal(name), **style)
+            (handles[controller],) = axes.plot(trace.steps * unit, trace.signal(name), **style)
         if name in targets:
             dashed = {"color": "black", "linewidth": 0.8, "linestyle": "--", "label": "target"}
-            (handles["target"],) = axes.plot(ours.steps, ours.signal(targets[name]), **dashed)
+            (handles["target"],) = axes.plot(
+                ours.steps * unit, ours.signal(targets[name]), **dashed
+            )
         for limit in (limit for limit in ours.limits if limit.signal.name == name):
             handles["limit"] = axes.axhline(
                 limit.bound, color="C3", linewidth=0.8, linestyle=":", label="limit"
@@ -77,7 +105,7 @@ def _over_time(traces: Mapping[str, Sequence[Trace]]) -> Plot:
         if axes is not each[-1]:
             axes.sharex(each[-1])
             axes.tick_params(labelbottom=False)
-    along(each[-1], "step")
+    along(each[-1], "seconds" if ours.period else "step")
     legend(figure, list(handles.values()), list(handles))
     some = f" Up to {MOST_OF_A_KIND} of each kind." * any(len(k) > MOST_OF_A_KIND for k in kinds)
     caption = f"The observations, actions and logged info of one fresh episode.{some}"

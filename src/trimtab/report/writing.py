@@ -37,6 +37,10 @@ class ReportOptions:
     labels: Sequence[str] = ()
     smoothing: int = 1
 
+    @property
+    def asks_for_control(self) -> bool:
+        return self.grid is not None or any(x is not False for x in self.control.values())
+
 
 def write_report(
     paths: Sequence[Path],
@@ -75,8 +79,10 @@ def write_report(
             sections += several_runs.compare(groups, differing)
             if len(paths) == 1 and (paths[0] / CONFIG).is_file():
                 sections += _as_controller(paths[0], logs[0], options)
-            elif options.control or options.grid is not None:
-                raise UsageError("A baseline, a grid and traces are for a report on one run.")
+            elif options.asks_for_control:
+                raise UsageError(
+                    "A baseline, a grid, margins and traces are for a report on one run."
+                )
         if skipped:
             sections.append(PageTable("Left out", "", (), [[line] for line in skipped]))
         files = {out: page.render(title, sections).encode()}
@@ -92,7 +98,7 @@ def write_report(
 
 def _as_controller(folder: Path, log: RunLog, options: ReportOptions) -> Iterator[Plot | PageTable]:
     """Yield the control sections. Raise if they fail and were asked for; else note the cause."""
-    is_asked = bool(options.control) or options.grid is not None
+    is_asked = options.asks_for_control
     can_play = options.play and not options.within and (log.path / LATEST).exists()
     if not (is_asked or (can_play and not stored_interface(log.path).team)):
         return

@@ -1,6 +1,7 @@
 """The Python interface: `train`, `resume` and the run that they return."""
 
 import gc
+import math
 import os
 import signal
 import time
@@ -27,6 +28,7 @@ from trimtab.core.shell import quoted
 from trimtab.envs.checks.faults import UNSEEDED
 from trimtab.envs.checks.sharing import repeats
 from trimtab.envs.control_task import WATCHED
+from trimtab.envs.simulators.base import Simulators
 from trimtab.envs.simulators.device import widened
 from trimtab.envs.source import Source
 from trimtab.envs.spaces import ActionTable
@@ -34,8 +36,11 @@ from trimtab.monitor import evaluation
 from trimtab.monitor.callbacks import Callback, Callbacks
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.interruption import Interruption
+from trimtab.monitor.margins import Margins, find_margins
+from trimtab.monitor.probing import Probe
 from trimtab.monitor.progress import choose_display
-from trimtab.monitor.references import evaluate_baseline
+from trimtab.monitor.references import evaluate_baseline, for_baseline, no_correction
+from trimtab.monitor.responses import StepResponse, step_responses
 from trimtab.policy.file import BEST, LATEST, load_policy, needs_candidates, stored_table
 from trimtab.policy.loaded import AnyPolicy, Policy
 from trimtab.store.checkpoint import stored_reading
@@ -122,11 +127,7 @@ class Run:
         policy = self.policy(best=best)
         run, source = evaluation_job(self, episodes, seed, env, env_kwargs)
         with as_guest(), closing(source.open(1)) as opened:
-            theirs = opened.description.interface.public.staged_like(policy.interface)
-            policy.interface.require_same_spaces(theirs, "The policy", "the environment")
-            # Other arguments for the run's own environment are a change that the user means.
-            if not (accept_changed_env or (env_kwargs and env is None)):
-                require_fit(policy.about, source, opened.description, is_another=env is not None)
+            _require_playable(policy, source, opened, env, env_kwargs, accept_changed_env)
             require_signals(opened)
             simulators = widened(opened, 1 if trace else run.eval_episodes)
             if simulators is not opened:
@@ -150,15 +151,68 @@ class Run:
         trace: bool = False,
     ) -> Evaluation:
         """Play the run's baseline, or another, on the episodes that `evaluate` plays."""
-        first = self.seeds[0]._with_objects(self._settings)
-        run, source = evaluation_job(first, episodes, seed, env, env_kwargs)
-        if baseline is None:
-            require_trusted(self.path, {"baseline": source.baseline}, self._trust)
-        source = source if baseline is None else replace(source, baseline=baseline)
+        run, source = self._baseline_job(episodes, baseline, seed, env, env_kwargs)
         seeds = evaluation.episode_seeds(run.seed, Stream.TEST_EPISODES, run.eval_episodes)
         with as_guest():
             result = evaluate_baseline(source, seeds, run.eval_max_steps, record=trace)
         return result.scrubbed(self._settings | {"env_kwargs": source.env_kwargs})
+
+    def margins(self, *, baseline: Reference | bool = False, **options: Any) -> Margins:
+        """Find the gains and the added delay up to which the policy holds the plant.
+
+        `baseline` is True for the run's baseline in its place, or another controller. `options`
+        are `seed`, `best`, `env`, `env_kwargs` and `accept_changed_env`, as for `evaluate`.
+        """
+        with self._probe(baseline, math.inf, **options) as probe:
+            return find_margins(probe)
+
+    def step_responses(
+        self, *, baseline: Reference | bool = False, **options: Any
+    ) -> dict[str, StepResponse]:
+        """Find the response of each signal of `follow`. The arguments are those of `margins`."""
+        own = like = self.evaluate(trace=True, **options).traces
+        if baseline is not False:
+            shared = {k: v for k, v in options.items() if k in ("seed", "env", "env_kwargs")}
+            other = None if baseline is True else baseline
+            own = self.evaluate_baseline(baseline=other, trace=True, **shared).traces
+        with self._probe(baseline, math.inf, **options) as probe:
+            return step_responses(own, probe, like)
+
+    @contextmanager
+    def _probe(
+        self,
+        baseline: Reference | bool,
+        seconds: float,
+        *,
+        seed: int = 0,
+        best: bool = False,
+        env: Reference | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        accept_changed_env: bool = False,
+    ) -> Iterator[Probe]:
+        policy = None
+        if baseline is not False:
+            other = None if baseline is True else baseline
+            run, source = self._baseline_job(1, other, seed, env, env_kwargs)
+            source, cap = for_baseline(source), run.eval_max_steps * source.action_repeat
+        elif "seeds" in self._settings:
+            raise UsageError("Each seed has a policy of its own. Ask one of run.seeds.")
+        else:
+            run, source = evaluation_job(self, 1, seed, env, env_kwargs)
+            policy, cap = self.policy(best=best), run.eval_max_steps
+        with as_guest(), closing(source.open(1)) as opened:
+            if policy:
+                _require_playable(policy, source, opened, env, env_kwargs, accept_changed_env)
+            yield Probe(policy or no_correction(opened), opened, source, run.seed, cap, seconds)
+
+    def _baseline_job(
+        self, episodes: int, baseline: Reference | None, *options: Any
+    ) -> tuple[RunSettings, Source]:
+        first = self.seeds[0]._with_objects(self._settings)
+        run, source = evaluation_job(first, episodes, *options)
+        if baseline is None:
+            require_trusted(self.path, {"baseline": source.baseline}, self._trust)
+        return run, source if baseline is None else replace(source, baseline=baseline)
 
     def value(self, observation: Any, action: Any = None) -> Any:
         """The discounted return that the last critic expects, in the rewards' own units.
@@ -197,6 +251,21 @@ class Run:
         names = ("env", "eval_env", "wrappers", "candidates", "baseline", *WATCHED)
         self._settings |= {name: settings[name] for name in names if name in settings}
         return self
+
+
+def _require_playable(
+    policy: AnyPolicy,
+    source: Source,
+    opened: Simulators,
+    env: Reference | None,
+    env_kwargs: dict[str, Any] | None,
+    accepts_changes: bool,
+) -> None:
+    theirs = opened.description.interface.public.staged_like(policy.interface)
+    policy.interface.require_same_spaces(theirs, "The policy", "the environment")
+    # Other arguments for the run's own environment are a change that the user means.
+    if not (accepts_changes or (env_kwargs and env is None)):
+        require_fit(policy.about, source, opened.description, is_another=env is not None)
 
 
 def _run_of(file: Path) -> Path | None:

@@ -1,0 +1,175 @@
+"""The answer to a step of a target, with noise and disturbances taken out."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+
+from trimtab.monitor.probing import Probe, Refused
+from trimtab.monitor.traces import BAND, SHORTEST, TAIL, Trace, duration, windows
+from trimtab.spaces.signals import Signal, Signals
+
+TWINS, LONGEST = 15, 2000
+"""The pairs of episodes for a clean step, and the most steps of each."""
+KINDS = {
+    "target": "a clean step of {size:.3g} in the target",
+    "measurement": "a clean step of {size:.3g} in the measurement",
+    "episodes": "the episodes' own steps, with their disturbances",
+}
+
+
+@dataclass(frozen=True)
+class StepResponse:
+    """The figures of the median of several responses, each as a share of its step."""
+
+    kind: Literal["target", "measurement", "episodes"]
+    """What was stepped in a twin episode, or else that the steps are the episodes' own."""
+    size: float
+    final: float
+    """The share of the step that is reached in the end."""
+    overshoot: float
+    band: float
+    """The share of the step within which it counts as settled: `BAND`, unless noise is larger."""
+    settling_steps: int | None
+    """None if it has not settled by the last fifth of the time."""
+    settling_seconds: float | None
+    steps: np.ndarray = field(repr=False, compare=False)
+    curve: np.ndarray = field(repr=False, compare=False)
+
+    @classmethod
+    def of(
+        cls, kind: Any, size: float, curves: Sequence[np.ndarray], trace: Trace
+    ) -> "StepResponse":
+        length = int(np.median([len(each) for each in curves]))
+        curve = np.median([each[:length] for each in curves if len(each) >= length], axis=0)
+        final = float(curve[-round(TAIL * length) :].mean())
+        # Second differences tell noise from a slow swing. This is 3.5 standard deviations of it.
+        noise = 2.1 * float(np.median(abs(np.diff(curve[length // 2 :], 2))))
+        band = max(BAND, noise) if noise < 4 * BAND else BAND
+        # A signal that ends near its target is measured against that, and else against its end.
+        left = curve / (1 if abs(final - 1) < BAND or final < BAND else final) - 1
+        last = int(np.flatnonzero(abs(np.r_[1, left]) > band)[-1])
+        settling = int(trace.steps[last]) if last < 0.8 * length else None
+        seconds = trace.seconds(settling)
+        overshoot = float(left.max()) if left.max() > (band > BAND) * band else 0.0
+        figures = final, overshoot, band, settling, seconds
+        return cls(kind, size, *figures, trace.steps[:length], curve)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if not isinstance(x, np.ndarray)}
+
+
+def step_responses(
+    traces: Sequence[Trace], probe: Probe | None, like: Sequence[Trace]
+) -> dict[str, StepResponse]:
+    """Find a controller's response for each signal of `follow` that has one.
+
+    The size of a clean step is taken from the traces `like`, so that rivals meet the same.
+    """
+    found, longest = {}, max(traces, key=lambda trace: len(trace.steps))
+    for place, (signal, target) in enumerate(longest.follows):
+        own = [errors for _, errors, is_step in windows(traces, signal, target) if is_step]
+        if own:
+            size = float(np.median([abs(errors[0]) for errors in own]))
+            curves = [1 - errors / errors[0] for errors in own]
+            found[signal] = StepResponse.of("episodes", size, curves, longest)
+        with suppress(Refused):
+            if probe:
+                found[signal] = StepResponse.of(*_clean(probe, place, like, longest), longest)
+    return found
+
+
+def _clean(
+    probe: Probe, place: int, like: Sequence[Trace], own: Trace
+) -> tuple[str, float, list[np.ndarray]]:
+    """Step what the controller sees in one of two twins, and return their differences."""
+    probe.require_simulator()
+    interface, (signal, target) = probe.description.interface, probe.description.follows[place]
+    is_seen = isinstance(target, Signal) and not (target.in_info or target.choices)
+    moved = target if isinstance(target, Signal) and is_seen else signal
+    is_plain = not (interface.layout.pixels or interface.mask or moved.in_info or moved.choices)
+    if not (is_plain and probe.repeats):
+        raise Refused
+    actual, wanted = (np.concatenate([t.signal(x) for t in like]) for x in own.follows[place])
+    jumps = np.concatenate([abs(np.diff(t.signal(own.follows[place][1]))) for t in like])
+    is_stepped = 0 < np.count_nonzero(jumps) < len(jumps) / SHORTEST
+    sizes = [np.median(jumps[jumps > 0])] if is_stepped else []
+    sizes += [np.ptp(wanted) and np.std(wanted), np.std(actual)]
+    size = float(next((each for each in sizes if each > 0), 0))
+    if not size:
+        raise Refused
+    shift = _errors_seen(probe, like, wanted - actual)
+    shift[moved.column] = 1 if is_seen else -1
+    length, curves = min(len(own.steps), LONGEST), []
+    for number in range(TWINS):
+        # The times are spread, so that a disturbance on a schedule falls out of the median.
+        start = 1 + int(length * (0.1 + 0.2 * number / TWINS))
+        theirs = like[number % len(like)]
+        now = theirs.signal(own.follows[place][1])[theirs.steps <= own.steps[start - 1]][-1]
+        step = size if now <= np.mean(wanted) else -size  # It stays among the usual targets.
+        plain, stepped = (
+            probe.play(number, length, shift=lambda n, by=by, at=start: shift * by * (n >= at))
+            for by in (0, step)
+        )
+        if len(stepped.followed) < len(plain.followed) and not plain.terminated:
+            raise Refused  # The step lost the plant, which a median would hide.
+        if (count := min(len(plain.followed), len(stepped.followed))) >= start + SHORTEST:
+            change = stepped.followed[:count, place] - plain.followed[:count, place]
+            curves.append(change[start - 1 :] / step)
+    # A controller may take its target from elsewhere, and then does not answer.
+    if not curves or not np.median([each.max() for each in curves]) > 2 * BAND:
+        raise Refused
+    return "target" if is_seen else "measurement", size, curves
+
+
+def _errors_seen(probe: Probe, traces: Sequence[Trace], errors: np.ndarray) -> np.ndarray:
+    """Return how much each observed number [F] moves with the error, if it is only the error."""
+    description, errors = probe.description, errors - errors.mean()
+    slopes = np.zeros(description.interface.fields_size)
+    for signal in Signals(description.interface, description.observation_names).observed:
+        values = np.concatenate([trace.signal(signal.name) for trace in traces])
+        if errors.any() and (values := values - values.mean()).any():
+            slope = values @ errors / (errors @ errors)
+            slopes[signal.column] = slope * (
+                np.std(values - slope * errors) < 1e-3 * np.std(values)
+            )
+    return slopes
+
+
+def response_rows(
+    responses: Mapping[str, Mapping[str, StepResponse]], traces: Mapping[str, Sequence[Trace]]
+) -> list[list[str]]:
+    """Make a table row for each figure of each signal, with a cell for each controller."""
+    rows = []
+    for signal, _ in next(iter(traces.values()))[0].follows:
+        columns = [_cells(each.get(signal), traces[name][0]) for name, each in responses.items()]
+        names = (f"{kind} of {signal}" for kind in ("overshoot", "settling time", "step reached"))
+        rows += [list(row) for row in zip(names, *columns, strict=True)]
+    return rows
+
+
+def _cells(response: StepResponse | None, trace: Trace) -> list[str]:
+    if response is None:
+        return ["no step"] * 3
+    watched = int(response.steps[-1])
+    settling = f"not within {duration(watched, trace.seconds(watched))}"
+    if response.settling_steps is not None:
+        settling = duration(response.settling_steps, response.settling_seconds)
+        settling += f" (to {response.band:.0%})" * (response.band > BAND)
+    return [f"{response.overshoot:.1%}", settling, f"{response.final:.0%}"]
+
+
+def response_notes(responses: Mapping[str, Mapping[str, StepResponse]]) -> list[str]:
+    """Say which kind of step each response is to, and whose it is if the controllers differ."""
+    whose: dict[tuple[str, str], list[str]] = {}
+    for name, each in responses.items():
+        for signal, found in each.items():
+            whose.setdefault((signal, KINDS[found.kind].format(size=found.size)), []).append(name)
+    notes = []
+    for (signal, kind), names in whose.items():
+        under = f" under {' and '.join(names)}" * (len(names) < len(responses))
+        notes.append(f"The response of {signal}{under} is to {kind}.")
+    return notes
