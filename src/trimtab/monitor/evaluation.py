@@ -10,7 +10,7 @@ import numpy as np
 
 from trimtab.core.errors import EpisodeFailure, RunError, SimulatorError
 from trimtab.core.randomness import Stream, episode_seed
-from trimtab.envs.playing import Played, Player
+from trimtab.envs.playing import Act, Played, Player
 from trimtab.envs.simulators.base import Description, Simulators
 from trimtab.monitor.traces import Trace
 from trimtab.nets.kernels.routine import Routine
@@ -148,6 +148,22 @@ def episode_seeds(seed: int, stream: Stream, count: int, first: int = 0) -> list
     return [episode_seed(seed, stream, episode) for episode in range(first, first + count)]
 
 
+def acting(policy: Actor, player: Player, each_step: Callable[[], None]) -> Act:
+    """Return what gives this player the policy's output at each step."""
+    routine = Routine(lambda _, x: policy.act_in(player.interface, x), player.observation)
+
+    def act(step: int, observation: np.ndarray) -> np.ndarray:
+        each_step()
+        if not getattr(policy, "is_traceable", False):
+            return policy.act_in(player.interface, observation)
+        output: np.ndarray = routine()
+        if math.isnan(np.vdot(output, output)):
+            raise RunError(NAN_ACTION)
+        return output
+
+    return act
+
+
 def evaluate(
     policy: Actor,
     simulators: Simulators,
@@ -167,17 +183,7 @@ def evaluate(
     parts, retries = [], 3 + len(seeds) // 2
 
     player = Player(simulators, policy.chain)
-    acting = Routine(lambda _, x: policy.act_in(player.interface, x), player.observation)
-
-    def act(step: int, observation: np.ndarray) -> np.ndarray:
-        each_step()
-        if not getattr(policy, "is_traceable", False):
-            return policy.act_in(player.interface, observation)
-        output: np.ndarray = acting()
-        if math.isnan(np.vdot(output, output)):
-            raise RunError(NAN_ACTION)
-        return output
-
+    act = acting(policy, player, each_step)
     for first in range(0, len(seeds), count):
         batch = list(seeds[first : first + count])
         while True:
@@ -189,14 +195,14 @@ def evaluate(
                     batch[index] = episode_seed(batch[index], Stream.SIMULATE, 0)
                     if (retries := retries - 1) < 0:
                         raise
-        parts.append(_as_evaluation(played, batch, description, record))
+        parts.append(as_evaluation(played, batch, description, record))
     result = Evaluation.joined(parts)
     if not any(result.lengths) and (record or len(seeds) > 3):  # The simulator is down.
         raise SimulatorError(result.errors[0])
     return result
 
 
-def _as_evaluation(
+def as_evaluation(
     played: Played, seeds: list[int], description: Description, record: bool
 ) -> Evaluation:
     finals, names = played.final_info, [member.name for member in description.interface.team]

@@ -1,16 +1,16 @@
 """The gains and the added delay at which a controller stops holding its plant."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
 import numpy as np
 
-from trimtab.envs.simulators.tampered import Actuator
+from trimtab.envs.simulators.tampered import Actuator, Tampering
+from trimtab.monitor.linear import LinearLoop
 from trimtab.monitor.probing import Episode, Probe, Refused
-from trimtab.monitor.stability import KICKS, Twin
+from trimtab.monitor.stability import KICKS, USUAL, Twin
 from trimtab.monitor.traces import duration
 from trimtab.spaces.actions import Bounds, Choices
 
@@ -18,8 +18,8 @@ GAINS = 1.3, 1.7, 2.3, 3, 4.5, 7, 10, 14, 20
 LOWER_GAINS = 0.7, 0.5, 0.3, 0.2, 0.1
 TWINS, EPISODES = 3, 6
 """The episodes that must each be stable, and those whose mean return is judged."""
-FEWEST_PLAYS = 15
-"""A search takes at least as long as this many episodes."""
+USUAL_TRIES = 20
+"""The gains and delays that a search tries, at a guess."""
 PRECISION = 0.02
 
 Holds = Callable[..., bool]
@@ -63,30 +63,27 @@ def find_margins(probe: Probe) -> Margins:
     try:
         if probe.description.interface.team:
             raise Refused("Margins are for one agent.")
-        probe.require_simulator()
-        began, plain = time.perf_counter(), [probe.play(0)]
-        seconds = time.perf_counter() - began
-        probe.require_time(FEWEST_PLAYS * seconds * min(1, 2000 / (len(plain[0].commands) or 1)))
-        plain += [probe.play(number) for number in range(1, TWINS)]
-        _require_sound(plain)
-        if not isinstance(twins := _stable_twins(probe, plain), str):
-            longest = min(twin.stop - twin.start for twin in twins) // 3
-            return Margins(_search(probe, [twin.holds for twin in twins], longest, False))
-        note = twins
-        probe.require_time(FEWEST_PLAYS * EPISODES * seconds)
-        plain += [probe.play(number) for number in range(TWINS, EPISODES)]
-        _require_sound(plain)
-        longest = max(len(each.commands) for each in plain) // 3
-        return Margins(None, _search(probe, [_by_return(probe, plain)], longest, True), note)
+        probe.begin()
+        plain = _plain_episodes(probe, range(TWINS))
+        if not isinstance(loops := _stable_loops(probe, plain), str):
+            probe.require_time(USUAL_TRIES * sum(x.stop for x in loops[:1] if isinstance(x, Twin)))
+            longest = min(each.longest for each in loops)
+            return Margins(_search(probe, [each.holds for each in loops], longest, False))
+        note, longest = loops, max(len(each.commands) for each in plain)
+        probe.require_time(USUAL_TRIES * EPISODES * longest // 2)
+        plain += _plain_episodes(probe, range(TWINS, EPISODES))
+        return Margins(None, _search(probe, [_by_return(probe, plain)], longest // 3, True), note)
     except Refused as reason:
         return Margins(note=f"{note} By return: {reason}" if note else str(reason))
 
 
-def _require_sound(plain: Sequence[Episode]) -> None:
+def _plain_episodes(probe: Probe, numbers: range) -> list[Episode]:
+    plain = [probe.play(number) for number in numbers]
     if any(each.failed for each in plain):
         raise Refused("The simulator fails even in the unaltered loop.")
     if fmean(each.is_lost for each in plain) > 0.5:
         raise Refused("It does not hold the plant as it is: most episodes end in a failure.")
+    return plain
 
 
 def _is_continuous(probe: Probe) -> bool:
@@ -94,18 +91,25 @@ def _is_continuous(probe: Probe) -> bool:
     return isinstance(bounds, Bounds) and not bounds.is_whole
 
 
-def _stable_twins(probe: Probe, plain: Sequence[Episode]) -> list[Twin] | str:
-    """Return the twins in which the unaltered loop is stable, or why stability has no margins."""
+def _stable_loops(probe: Probe, plain: Sequence[Episode]) -> Sequence[Twin | LinearLoop] | str:
+    """Return the loop of each episode that shows it stable, or why stability has no margins."""
     if not _is_continuous(probe):
         return "Discrete actions have no gain, and cannot be upset a little."
     if not probe.repeats:
         return "A seed does not repeat an episode, so a small upset cannot be traced."
-    found = []
-    for number, episode in enumerate(plain):
+    twins = [Twin.unsaturated(probe, *each) for each in enumerate(plain)]
+    models = [twin.as_linear() for twin in twins]
+    found: list[Twin | LinearLoop] = [model for model in models if model]
+    others = [twin for twin, model in zip(twins, models, strict=True) if not model]
+    # A bound opens the loop, so saturated episodes count only if there are no others.
+    closed = [twin for twin in others if twin.length >= min(len(twin.plain.commands) / 2, USUAL)]
+    if not (found or closed):
+        closed = [replace(twin, start=0, stop=len(twin.plain.commands)) for twin in others]
+    for twin in closed:
         is_unstable = False
-        for twin in filter(None, (Twin.of(probe, number, episode, kick) for kick in KICKS)):
-            if not (is_unstable := not twin.holds()):
-                found.append(twin)
+        for timed in filter(None, map(twin.timed, KICKS)):
+            if not (is_unstable := not timed.holds()):
+                found.append(timed)
                 break
         if is_unstable:
             return "A small upset does not die out as it is: the loop is unstable or chaotic."
@@ -118,7 +122,7 @@ def _by_return(probe: Probe, plain: Sequence[Episode]) -> Holds:
     center = center.round() if isinstance(probe.description.interface.bounds, Choices) else center
 
     def played(gain: float, delay: float) -> list[Episode]:
-        return [probe.play(n, actuator=Actuator(center, gain, delay)) for n in range(len(plain))]
+        return [probe.play(n, 0, Tampering(Actuator(center, gain, delay))) for n in range(EPISODES)]
 
     def ends_sooner(episodes: Sequence[Episode]) -> bool:
         ours, theirs = (sum(e.terminated or e.failed for e in x) for x in (episodes, plain))

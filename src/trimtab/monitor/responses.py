@@ -3,17 +3,19 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
+from trimtab.envs.simulators.tampered import Tampering
 from trimtab.monitor.probing import Probe, Refused
 from trimtab.monitor.traces import BAND, SHORTEST, TAIL, Trace, duration, windows
 from trimtab.spaces.signals import Signal, Signals
 
 TWINS, LONGEST = 15, 2000
 """The pairs of episodes for a clean step, and the most steps of each."""
+WIDEST_BAND = 0.25
 KINDS = {
     "target": "a clean step of {size:.3g} in the target",
     "measurement": "a clean step of {size:.3g} in the measurement",
@@ -43,12 +45,15 @@ class StepResponse:
     def of(
         cls, kind: Any, size: float, curves: Sequence[np.ndarray], trace: Trace
     ) -> "StepResponse":
-        length = int(np.median([len(each) for each in curves]))
-        curve = np.median([each[:length] for each in curves if len(each) >= length], axis=0)
+        length = int(np.median(list(map(len, curves))))
+        each = np.array([curve[:length] for curve in curves if len(curve) >= length])
+        curve = np.median(each, axis=0)
         final = float(curve[-round(TAIL * length) :].mean())
-        # Second differences tell noise from a slow swing. This is 3.5 standard deviations of it.
-        noise = 2.1 * float(np.median(abs(np.diff(curve[length // 2 :], 2))))
-        band = max(BAND, noise) if noise < 4 * BAND else BAND
+        # Noise shows in the spread of the responses, or in one's roughness, where a swing does not.
+        # Both are 3.5 standard deviations of the median.
+        spread = 6.5 * np.median(abs(each - curve)[:, length // 2 :]) / len(each) ** 0.5
+        noise = float(max(spread, 2.1 * np.median(abs(np.diff(curve[length // 2 :], 2)))))
+        band = min(max(BAND, noise), WIDEST_BAND)
         # A signal that ends near its target is measured against that, and else against its end.
         left = curve / (1 if abs(final - 1) < BAND or final < BAND else final) - 1
         last = int(np.flatnonzero(abs(np.r_[1, left]) > band)[-1])
@@ -86,7 +91,7 @@ def _clean(
     probe: Probe, place: int, like: Sequence[Trace], own: Trace
 ) -> tuple[str, float, list[np.ndarray]]:
     """Step what the controller sees in one of two twins, and return their differences."""
-    probe.require_simulator()
+    probe.begin()
     interface, (signal, target) = probe.description.interface, probe.description.follows[place]
     is_seen = isinstance(target, Signal) and not (target.in_info or target.choices)
     moved = target if isinstance(target, Signal) and is_seen else signal
@@ -111,9 +116,10 @@ def _clean(
         now = theirs.signal(own.follows[place][1])[theirs.steps <= own.steps[start - 1]][-1]
         step = size if now <= np.mean(wanted) else -size  # It stays among the usual targets.
         plain, stepped = (
-            probe.play(number, length, shift=lambda n, by=by, at=start: shift * by * (n >= at))
+            probe.play(number, length, Tampering(shift=partial(_from, start, by * shift)))
             for by in (0, step)
         )
+        probe.require_time(length * (TWINS - 1 - number))
         if len(stepped.followed) < len(plain.followed) and not plain.terminated:
             raise Refused  # The step lost the plant, which a median would hide.
         if (count := min(len(plain.followed), len(stepped.followed))) >= start + SHORTEST:
@@ -123,6 +129,10 @@ def _clean(
     if not curves or not np.median([each.max() for each in curves]) > 2 * BAND:
         raise Refused
     return "target" if is_seen else "measurement", size, curves
+
+
+def _from(start: int, shift: np.ndarray, step: int) -> np.ndarray:
+    return shift * (step >= start)
 
 
 def _errors_seen(probe: Probe, traces: Sequence[Trace], errors: np.ndarray) -> np.ndarray:

@@ -144,7 +144,7 @@ class Assessor:
                 with run._probe(baseline, seconds, **options) as probe:
                     if has_targets:
                         responses[name] = step_responses(traces, probe, like)
-                    margins[name] = find_margins(replace(probe))  # A copy has its time anew.
+                    margins[name] = find_margins(probe)
             elif has_targets:
                 responses[name] = step_responses(traces, None, like)
         return replace(found, margins=margins, responses=responses)

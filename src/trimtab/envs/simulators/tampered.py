@@ -1,6 +1,7 @@
 """Changes what passes between a controller and its simulators, without the knowledge of either."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,45 +36,45 @@ class Actuator:
         return np.asarray(center + self._gain * self._late + self._kicks.get(step, 0), np.float32)
 
 
-class Tampered:
-    """One episode of these simulators, with an actuator before them and a shift of their readings.
+class Tampering(NamedTuple):
+    actuator: Actuator | None = None
+    shift: Callable[[int], np.ndarray] | None = None
+    """Gives what to add to the observed numbers [F] after so many steps."""
+    is_over: Callable[[int, np.ndarray], bool] | None = None
+    """Whether to cut the episode off after this step, at which the controller asked for this."""
 
-    `shift` gives what to add to the observed numbers [F] after so many steps, and `baseline` then
-    acts on those. Of the first simulator it keeps the `commands` as the controller gave them, and
-    under a shift the true values of the signals that are `followed`.
+
+class Tampered:
+    """Simulators under a `tampering`, of which the first is watched.
+
+    It keeps the episode's `commands` as the controller gave them, and under a shift the true values
+    of the signals that are `followed`. A shifted reading gets its action from one of `baselines`.
     """
 
-    def __init__(
-        self,
-        inner: Simulators,
-        actuator: Actuator | None = None,
-        shift: Callable[[int], np.ndarray] | None = None,
-        baseline: Baseline | None = None,
-        is_over: Callable[[int, np.ndarray], bool] = lambda step, command: False,
-    ) -> None:
-        self._inner, self._actuator, self._shift = inner, actuator, shift
-        self._baseline, self._is_over = baseline, is_over
+    def __init__(self, inner: Simulators, baselines: Callable[[int], list[Baseline]]) -> None:
+        self._inner, self._make_baselines, self.tampering = inner, baselines, Tampering()
         self.description, self.count = inner.description, inner.count
         self.independent, self.gaps = inner.independent, inner.gaps
         self.commands: list[np.ndarray] = []
         self.followed: list[list[float]] = []
 
     def reset(self, indices: list[int], seeds: list[int]) -> np.ndarray | None:
+        self.commands, self.followed = [], []
+        self._baselines = self._make_baselines(1) if self.tampering.shift else []
         first = self._inner.reset(indices, seeds)
         return first if first is None else self._seen(first)
 
     def step(self, actions: np.ndarray, running: np.ndarray | None = None) -> Outcome:
         if running is not None and not running[0]:
             return self._inner.step(actions, running)
-        step, command = len(self.commands), actions[0].astype(float)
-        sent = self._actuator(step, actions) if self._actuator else actions
-        outcome = self._inner.step(sent, running)
-        self.commands.append(command)
-        if self._shift:
+        (actuator, shift, is_over), step = self.tampering, len(self.commands)
+        outcome = self._inner.step(actuator(step, actions) if actuator else actions, running)
+        self.commands.append(actions[0].astype(float))
+        if shift:
             frame, info, pairs = outcome.frame[0], outcome.info[0, 1:], self.description.follows
             self.followed.append([float(signal.offset(frame, info)) for signal, _ in pairs])
             outcome = outcome._replace(frame=self._seen(outcome.frame))
-        if self._is_over(step, command):
+        if is_over and is_over(step, self.commands[-1]):
             outcome = outcome._replace(truncated=np.ones(self.count, bool))
         return outcome
 
@@ -81,11 +82,11 @@ class Tampered:
         self._inner.close()
 
     def _seen(self, readings: np.ndarray) -> np.ndarray:
-        if not self._shift:
+        if not self.tampering.shift:
             return readings
         interface, step, seen = self.description.interface, len(self.commands), readings.copy()
-        seen[:, : interface.fields_size] += self._shift(step)
-        if self._baseline:
-            fields = seen[0, : interface.fields_size]
-            seen[0] = self._baseline.completed(fields, interface.observed(fields), not step)
+        fields = seen[0, : interface.fields_size]
+        fields += self.tampering.shift(step)
+        for baseline in self._baselines:
+            seen[0] = baseline.completed(fields, interface.observed(fields), not step)
         return seen

@@ -1,0 +1,70 @@
+"""The poles of a loop's answer to a kick, and the stability of a loop that has proved linear."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.monitor.probing import ROUNDING
+
+MOST_POLES = 12
+
+
+class Modes(NamedTuple):
+    """A series as a sum of exponentials: n steps after its end it is `poles**n @ ends`."""
+
+    poles: np.ndarray
+    ends: np.ndarray
+
+    @classmethod
+    def of(cls, series: np.ndarray) -> "Modes | None":
+        """Fit a series [T, N]. None if a few exponentials do not describe it."""
+        # Uneven lags, so that no period fits them all.
+        lags = np.unique((np.linspace(0, 1, 40) ** 1.5 * 0.4 * len(series)).astype(int))
+        rows = series[np.arange(len(series) - lags[-1])[:, None] + lags].swapaxes(1, 2)
+        before, after = (x.reshape(-1, len(lags)) for x in (rows[:-1], rows[1:]))
+        left, sizes, right = np.linalg.svd(before, full_matrices=False)
+        rank = int((sizes > max(1e-3 * sizes[0], ROUNDING * len(before) ** 0.5)).sum())
+        if rank > min(MOST_POLES, len(lags) - 2):
+            return None
+        inward = right[:rank].T / sizes[:rank]
+        poles, shapes = np.linalg.eig(left[:, :rank].T @ after @ inward)
+        outward = np.linalg.solve(shapes, sizes[:rank] * right[:rank, -1])
+        return cls(poles, (rows[-1] @ inward @ shapes * outward).T)
+
+    @property
+    def telling(self) -> np.ndarray:
+        """The poles, without those that are too faint at the end to be more than a misfit."""
+        sizes = abs(self.ends).max(1)
+        return np.asarray(self.poles[sizes > 0.02 * sizes.max(initial=0)])
+
+
+class LinearLoop(NamedTuple):
+    """A stable loop's frequency response, which also tells of swings too slow for an episode."""
+
+    speeds: np.ndarray
+    """[W] frequencies, in radians a step."""
+    responses: np.ndarray
+    """[W, A] the eigenvalues of the closed loop, from a kick to the commands."""
+    longest: int
+    """The longest delay that it can judge."""
+
+    @classmethod
+    def of(cls, answers: np.ndarray) -> "LinearLoop | None":
+        """Take the answers [T, A, A] to a unit kick of each action. None unless they die out."""
+        steps, flat = len(answers), answers.reshape(len(answers), -1)
+        modes = Modes.of(flat[steps // 2 :] / 100)  # Near the size at which they were measured.
+        if modes is None or (abs(modes.telling) ** steps > 0.9).any():
+            return None
+        size = 2 ** max(12, (16 * steps).bit_length())
+        speeds, is_kept = 2 * np.pi * np.fft.rfftfreq(size), abs(modes.poles) < 1
+        onward = modes.poles[is_kept] * np.exp(-1j * speeds)[:, None]
+        tail = onward / (1 - onward) @ modes.ends[is_kept] * 100
+        whole = np.fft.rfft(flat, size, 0) + np.exp(-1j * speeds * (steps - 1))[:, None] * tail
+        return cls(speeds, np.linalg.eigvals(whole.reshape(-1, *answers.shape[1:])), steps)
+
+    def holds(self, gain: float = 1.0, delay: float = 0.0) -> bool:
+        """Apply Nyquist's criterion."""
+        change = gain * np.exp(-1j * self.speeds * delay) - 1
+        turns = np.unwrap(np.angle((1 - change[:, None] * self.responses).prod(1)))
+        is_upright = (1 - change[0] * self.responses[0]).real.min() > 0
+        return bool(is_upright and abs(turns[-1]) < 0.9 * np.pi)
