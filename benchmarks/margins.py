@@ -6,11 +6,12 @@ python benchmarks/margins.py [LOOPS] [SEED]
 import sys
 import time
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from trimtab.monitor.margins import GAINS, LOWER_GAINS, find_margins
+from trimtab.monitor.margins import GAINS, LOWER_GAINS, TWINS, find_margins, stable_loops
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from linear_loops import Loop, probe_of_loops
@@ -39,6 +40,21 @@ def draw_case(rng):
     plant["rest"] = float(rng.choice([8, 30, 50, 85]))
     sizes = {"noise": [0, 0.1, 1], "steps": [0, 3, 20], "load": [0, 1, 3]}
     return loops, plant | {name: float(rng.choice(each)) for name, each in sizes.items()}
+
+
+def unstable(count, seed):
+    """Count the loops that get margins of stability though their gain is 10% to 200% too high."""
+    wrong = 0
+    for number in range(count):
+        (loop, *others), plant = draw_case(rng := np.random.default_rng([seed, number]))
+        factor = loop.edge(100) * np.exp(rng.uniform(0.1, 1.1))
+        loop = replace(loop, p=factor * loop.p, i=factor * loop.i, d=factor * loop.d)
+        with probe_of_loops([loop, *others], **plant) as probe:
+            probe.begin()
+            if not isinstance(stable_loops(probe, [probe.play(n) for n in range(TWINS)]), str):
+                wrong += 1
+                print(number, "is taken for stable", [loop, *others], plant)
+    print(f"{wrong} of {count} unstable loops are taken for stable.")
 
 
 def main(count=200, seed=0):
@@ -71,6 +87,7 @@ def main(count=200, seed=0):
         print(f"{name}: {within} of {len(each)} within 10%, median error {median:.1%}, ", end="")
         print(f"from {min(each):+.1%} to {max(each):+.1%}")
     print(f"No margins for {missing} of {count}. The median loop took {np.median(seconds):.1f} s.")
+    unstable(count // 3, seed)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.monitor.probing import ROUNDING
-
 MOST_POLES = 12
 
 
@@ -16,14 +14,14 @@ class Modes(NamedTuple):
     ends: np.ndarray
 
     @classmethod
-    def of(cls, series: np.ndarray) -> "Modes | None":
-        """Fit a series [T, N]. None if a few exponentials do not describe it."""
+    def of(cls, series: np.ndarray, noise: float, faintest: float) -> "Modes | None":
+        """Fit a series [T, N] down to its noise, or to a share of it. None if that needs many."""
         # Uneven lags, so that no period fits them all.
         lags = np.unique((np.linspace(0, 1, 40) ** 1.5 * 0.4 * len(series)).astype(int))
         rows = series[np.arange(len(series) - lags[-1])[:, None] + lags].swapaxes(1, 2)
         before, after = (x.reshape(-1, len(lags)) for x in (rows[:-1], rows[1:]))
         left, sizes, right = np.linalg.svd(before, full_matrices=False)
-        rank = int((sizes > max(1e-3 * sizes[0], ROUNDING * len(before) ** 0.5)).sum())
+        rank = int((sizes > max(faintest * sizes[0], noise * len(before) ** 0.5)).sum())
         if rank > min(MOST_POLES, len(lags) - 2):
             return None
         inward = right[:rank].T / sizes[:rank]
@@ -49,16 +47,17 @@ class LinearLoop(NamedTuple):
     """The longest delay that it can judge."""
 
     @classmethod
-    def of(cls, answers: np.ndarray) -> "LinearLoop | None":
+    def of(cls, answers: np.ndarray, noise: float) -> "LinearLoop | None":
         """Take the answers [T, A, A] to a unit kick of each action. None unless they die out."""
         steps, flat = len(answers), answers.reshape(len(answers), -1)
-        modes = Modes.of(flat[steps // 2 :] / 100)  # Near the size at which they were measured.
+        fits = (Modes.of(flat[steps // 2 :], noise, share) for share in (1e-4, 1e-3, 1e-2))
+        modes = next(filter(None, fits), None)
         if modes is None or (abs(modes.telling) ** steps > 0.9).any():
             return None
         size = 2 ** max(12, (16 * steps).bit_length())
         speeds, is_kept = 2 * np.pi * np.fft.rfftfreq(size), abs(modes.poles) < 1
         onward = modes.poles[is_kept] * np.exp(-1j * speeds)[:, None]
-        tail = onward / (1 - onward) @ modes.ends[is_kept] * 100
+        tail = onward / (1 - onward) @ modes.ends[is_kept]
         whole = np.fft.rfft(flat, size, 0) + np.exp(-1j * speeds * (steps - 1))[:, None] * tail
         return cls(speeds, np.linalg.eigvals(whole.reshape(-1, *answers.shape[1:])), steps)
 

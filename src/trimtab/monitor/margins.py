@@ -10,7 +10,7 @@ import numpy as np
 from trimtab.envs.simulators.tampered import Actuator, Tampering
 from trimtab.monitor.linear import LinearLoop
 from trimtab.monitor.probing import Episode, Probe, Refused
-from trimtab.monitor.stability import KICKS, USUAL, Twin
+from trimtab.monitor.stability import Twin
 from trimtab.monitor.traces import duration
 from trimtab.spaces.actions import Bounds, Choices
 
@@ -20,7 +20,8 @@ TWINS, EPISODES = 3, 6
 """The episodes that must each be stable, and those whose mean return is judged."""
 USUAL_TRIES = 20
 """The gains and delays that a search tries, at a guess."""
-PRECISION = 0.02
+PRECISION, MOST_LEFT = 0.02, 0.3
+"""How closely an edge is found, and the share of an upset that the unaltered loop may leave."""
 
 Holds = Callable[..., bool]
 """Whether the plant is held with this `gain` or this `delay`."""
@@ -65,7 +66,7 @@ def find_margins(probe: Probe) -> Margins:
             raise Refused("Margins are for one agent.")
         probe.begin()
         plain = _plain_episodes(probe, range(TWINS))
-        if not isinstance(loops := _stable_loops(probe, plain), str):
+        if not isinstance(loops := stable_loops(probe, plain), str):
             probe.require_time(USUAL_TRIES * sum(x.stop for x in loops[:1] if isinstance(x, Twin)))
             longest = min(each.longest for each in loops)
             return Margins(_search(probe, [each.holds for each in loops], longest, False))
@@ -91,28 +92,24 @@ def _is_continuous(probe: Probe) -> bool:
     return isinstance(bounds, Bounds) and not bounds.is_whole
 
 
-def _stable_loops(probe: Probe, plain: Sequence[Episode]) -> Sequence[Twin | LinearLoop] | str:
+def stable_loops(probe: Probe, plain: Sequence[Episode]) -> Sequence[Twin | LinearLoop] | str:
     """Return the loop of each episode that shows it stable, or why stability has no margins."""
     if not _is_continuous(probe):
         return "Discrete actions have no gain, and cannot be upset a little."
     if not probe.repeats:
         return "A seed does not repeat an episode, so a small upset cannot be traced."
     twins = [Twin.unsaturated(probe, *each) for each in enumerate(plain)]
-    models = [twin.as_linear() for twin in twins]
-    found: list[Twin | LinearLoop] = [model for model in models if model]
-    others = [twin for twin, model in zip(twins, models, strict=True) if not model]
+    pairs = [(twin, twin.as_linear()) for twin in twins]
     # A bound opens the loop, so saturated episodes count only if there are no others.
-    closed = [twin for twin in others if twin.length >= min(len(twin.plain.commands) / 2, USUAL)]
-    if not (found or closed):
-        closed = [replace(twin, start=0, stop=len(twin.plain.commands)) for twin in others]
-    for twin in closed:
-        is_unstable = False
-        for timed in filter(None, map(twin.timed, KICKS)):
-            if not (is_unstable := not timed.holds()):
-                found.append(timed)
-                break
-        if is_unstable:
-            return "A small upset does not die out as it is: the loop is unstable or chaotic."
+    if not (pairs := [(twin, model) for twin, model in pairs if model or twin.is_long]):
+        pairs = [(replace(twin, start=0, stop=len(twin.plain.commands)), None) for twin in twins]
+    if any(twin.swings for twin, _ in pairs):
+        return "As it is, an action swings to a bound and back, as in an unstable loop."
+    found: list[Twin | LinearLoop] = [model for _, model in pairs if model]
+    for kicked in filter(None, (twin.kicked() for twin, model in pairs if not model)):
+        if not (kicked.leftover < MOST_LEFT and kicked.holds()):
+            return "As it is, a small upset outlasts an episode: the loop is unstable, chaotic or slow."
+        found.append(kicked)
     return found or "No upset gets an answer: episodes are too short, or actions stay as they are."
 
 

@@ -13,9 +13,10 @@ from trimtab.monitor.probing import Probe, Refused
 from trimtab.monitor.traces import BAND, SHORTEST, TAIL, Trace, duration, windows
 from trimtab.spaces.signals import Signal, Signals
 
-TWINS, LONGEST = 15, 2000
-"""The pairs of episodes for a clean step, and the most steps of each."""
+TWINS, USUAL, RISE_TIMES = 15, 400, 40
+"""The pairs of episodes for a clean step, and their length: in steps, or more for a slow loop."""
 WIDEST_BAND = 0.25
+Kind = Literal["target", "measurement", "episodes"]
 KINDS = {
     "target": "a clean step of {size:.3g} in the target",
     "measurement": "a clean step of {size:.3g} in the measurement",
@@ -27,7 +28,7 @@ KINDS = {
 class StepResponse:
     """The figures of the median of several responses, each as a share of its step."""
 
-    kind: Literal["target", "measurement", "episodes"]
+    kind: Kind
     """What was stepped in a twin episode, or else that the steps are the episodes' own."""
     size: float
     final: float
@@ -43,7 +44,7 @@ class StepResponse:
 
     @classmethod
     def of(
-        cls, kind: Any, size: float, curves: Sequence[np.ndarray], trace: Trace
+        cls, kind: Kind, size: float, curves: Sequence[np.ndarray], trace: Trace
     ) -> "StepResponse":
         length = int(np.median(list(map(len, curves))))
         each = np.array([curve[:length] for curve in curves if len(curve) >= length])
@@ -56,7 +57,7 @@ class StepResponse:
         band = min(max(BAND, noise), WIDEST_BAND)
         # A signal that ends near its target is measured against that, and else against its end.
         left = curve / (1 if abs(final - 1) < BAND or final < BAND else final) - 1
-        last = int(np.flatnonzero(abs(np.r_[1, left]) > band)[-1])
+        last = _settled(abs(left) - band, 4 * each.std(0) / len(each) ** 0.5)
         settling = int(trace.steps[last]) if last < 0.8 * length else None
         seconds = trace.seconds(settling)
         overshoot = float(left.max()) if left.max() > (band > BAND) * band else 0.0
@@ -65,6 +66,15 @@ class StepResponse:
 
     def as_dict(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if not isinstance(x, np.ndarray)}
+
+
+def _settled(excess: np.ndarray, doubt: np.ndarray) -> int:
+    """Count the samples until there is no more excess, but for late ones that are within doubt."""
+    count = 1 + int(np.flatnonzero(excess > doubt).max(initial=0))
+    for place in np.flatnonzero(excess > 0).tolist():
+        if count <= place < 1.5 * count + SHORTEST:
+            count = place + 1
+    return count
 
 
 def step_responses(
@@ -81,23 +91,23 @@ def step_responses(
             size = float(np.median([abs(errors[0]) for errors in own]))
             curves = [1 - errors / errors[0] for errors in own]
             found[signal] = StepResponse.of("episodes", size, curves, longest)
-        with suppress(Refused):
-            if probe:
-                found[signal] = StepResponse.of(*_clean(probe, place, like, longest), longest)
+    with suppress(Refused):
+        if probe:
+            probe.begin()
+            for place, (signal, _) in enumerate(longest.follows):
+                if clean := _clean(probe, place, like, longest):
+                    found[signal] = clean
     return found
 
 
-def _clean(
-    probe: Probe, place: int, like: Sequence[Trace], own: Trace
-) -> tuple[str, float, list[np.ndarray]]:
-    """Step what the controller sees in one of two twins, and return their differences."""
-    probe.begin()
+def _clean(probe: Probe, place: int, like: Sequence[Trace], own: Trace) -> StepResponse | None:
+    """Step what the controller sees in one of two twins, and take their difference."""
     interface, (signal, target) = probe.description.interface, probe.description.follows[place]
     is_seen = isinstance(target, Signal) and not (target.in_info or target.choices)
     moved = target if isinstance(target, Signal) and is_seen else signal
     is_plain = not (interface.layout.pixels or interface.mask or moved.in_info or moved.choices)
     if not (is_plain and probe.repeats):
-        raise Refused
+        return None
     actual, wanted = (np.concatenate([t.signal(x) for t in like]) for x in own.follows[place])
     jumps = np.concatenate([abs(np.diff(t.signal(own.follows[place][1]))) for t in like])
     is_stepped = 0 < np.count_nonzero(jumps) < len(jumps) / SHORTEST
@@ -105,10 +115,10 @@ def _clean(
     sizes += [np.ptp(wanted) and np.std(wanted), np.std(actual)]
     size = float(next((each for each in sizes if each > 0), 0))
     if not size:
-        raise Refused
+        return None
     shift = _errors_seen(probe, like, wanted - actual)
     shift[moved.column] = 1 if is_seen else -1
-    length, curves = min(len(own.steps), LONGEST), []
+    length, curves = len(own.steps), []
     for number in range(TWINS):
         # The times are spread, so that a disturbance on a schedule falls out of the median.
         start = 1 + int(length * (0.1 + 0.2 * number / TWINS))
@@ -119,16 +129,19 @@ def _clean(
             probe.play(number, length, Tampering(shift=partial(_from, start, by * shift)))
             for by in (0, step)
         )
-        probe.require_time(length * (TWINS - 1 - number))
         if len(stepped.followed) < len(plain.followed) and not plain.terminated:
-            raise Refused  # The step lost the plant, which a median would hide.
+            return None  # The step lost the plant, which a median would hide.
         if (count := min(len(plain.followed), len(stepped.followed))) >= start + SHORTEST:
             change = stepped.followed[:count, place] - plain.followed[:count, place]
             curves.append(change[start - 1 :] / step)
+            if not number:
+                rise = int(np.argmax(curves[0] >= curves[0].max() / 2))
+                length = min(length, max(USUAL, RISE_TIMES * rise))
+        probe.require_time(length * (TWINS - 1 - number))
     # A controller may take its target from elsewhere, and then does not answer.
     if not curves or not np.median([each.max() for each in curves]) > 2 * BAND:
-        raise Refused
-    return "target" if is_seen else "measurement", size, curves
+        return None
+    return StepResponse.of("target" if is_seen else "measurement", size, curves, own)
 
 
 def _from(start: int, shift: np.ndarray, step: int) -> np.ndarray:

@@ -4,6 +4,7 @@ A gain or a delay acts on the twin's distance from the plain episode. So noise, 
 setpoints cancel, and the operating point is wherever the plain episode is at each step.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,6 +32,8 @@ class Twin:
     kick: float = KICKS[0]
     size: float = 1.0
     """The kick, or the unaltered controller's answer to it if that is larger."""
+    leftover: float = math.inf
+    """The share of that answer that is left in the end."""
 
     @classmethod
     def unsaturated(cls, probe: Probe, number: int, plain: Episode) -> "Twin":
@@ -46,9 +49,13 @@ class Twin:
         return self.stop - self.start
 
     @property
+    def is_long(self) -> bool:
+        return self.length >= min(len(self.plain.commands) / 2, USUAL)
+
+    @property
     def longest(self) -> int:
         """The longest delay that leaves time for more than one swing."""
-        return self.length // 6
+        return self.length // 8
 
     def as_linear(self) -> LinearLoop | None:
         """Return a model of the loop, if a later and opposite kick gets the opposite answer."""
@@ -59,14 +66,38 @@ class Twin:
         later = replace(self, start=self.start + self.length // 4)._answer(-kicks)
         if first is None or later is None or abs(later).max() < 100 * ROUNDING:
             return None
+        if len(first) < 4 * np.argmax(abs(first).max(1) > 10 * ROUNDING):
+            return None  # The kick has to go round the loop several times.
         later = later[: len(first)]
-        if abs(first[: len(later)] + later).max() > LINEAR * abs(later).max():
+        if (misfit := abs(first[: len(later)] + later).max()) > LINEAR * abs(later).max():
             return None
         each = [self._answer(kick) for kick in np.diag(kicks)] if kicks[1:].size else [first]
         whole = [answer for answer in each if answer is not None and len(answer) == len(first)]
-        return LinearLoop.of(np.stack(whole, 2) / kicks) if len(whole) == len(each) else None
+        noise = 2 * max(misfit, ROUNDING / 20) / abs(kicks).min()
+        return LinearLoop.of(np.stack(whole, 2) / kicks, noise) if len(whole) == len(each) else None
 
-    def timed(self, kick: float) -> "Twin | None":
+    @property
+    def swings(self) -> bool:
+        """Whether an action goes to a bound and back in a rhythm, which no kick may disturb."""
+        for action in self.plain.commands[self.start : self.stop].T:
+            if np.count_nonzero(np.diff(abs(action) > NEAR_BOUND)) > 4:
+                power = abs(np.fft.rfft(np.diff(action), 2 * len(action))) ** 2
+                likeness = np.fft.irfft(power)[: len(action) // 2]
+                # Noise alone gives differences a likeness of -0.5 at one step, and none later.
+                if likeness[np.argmax(likeness < 0) :].max() > 0.4 * likeness[0]:
+                    return True
+        return False
+
+    def kicked(self) -> "Twin | None":
+        """Return the twin with the small kick, or the large one if less is left of that."""
+        found = []
+        for twin in filter(None, map(self._timed, KICKS)):
+            found.append(twin)
+            if twin.leftover < 0.02:
+                break
+        return min(found, key=lambda twin: twin.leftover, default=None)
+
+    def _timed(self, kick: float) -> "Twin | None":
         """Choose when to kick and how long to watch. None if no kick gets an answer in time."""
         if self.length < SHORTEST:
             return None
@@ -79,14 +110,17 @@ class Twin:
                 energy = np.square(answer / np.maximum(peaks, 0.01 * peaks.max())).cumsum(0)
                 lasts = int((energy < 0.95 * energy[-1]).sum(0).max())
             if 5 * lasts < twin.length or not wait:
-                size = kick if answer is None else max(kick, float(abs(answer[:USUAL]).max()))
-                stop = min(self.stop, twin.start + max(USUAL, 15 * lasts))
-                return replace(twin, stop=stop, size=size)
+                twin = replace(twin, stop=min(self.stop, twin.start + max(USUAL, 15 * lasts)))
+                if answer is None:
+                    return replace(twin, size=kick)
+                early, _, late = _thirds(answer[: twin.length])
+                size = max(kick, float(abs(answer[: twin.length // 3]).max()))
+                return replace(twin, size=size, leftover=late / max(early, ROUNDING))
         return None
 
     def holds(self, gain: float = 1.0, delay: float = 0.0) -> bool:
         answer = self._answer(self._kicks, gain, delay)
-        return answer is not None and dies_out(answer[int(delay) :], self.size)
+        return answer is not None and dies_out(answer[int(delay) :], self.size, gain < 1)
 
     @property
     def _kicks(self) -> np.ndarray:
@@ -111,15 +145,25 @@ class Twin:
         return np.asarray(twin.commands - plain[:count])[self.start :]
 
 
-def dies_out(answer: np.ndarray, size: float) -> bool:
-    """Judge the answer [T, A] to a kick of this size: by its poles if it has few, or its decay."""
-    early, middle, late = (np.sqrt(np.square(x).mean(0).max()) for x in np.array_split(answer, 3))
+def _thirds(answer: np.ndarray) -> list[float]:
+    return [float(np.square(each).mean(0).max() ** 0.5) for each in np.array_split(answer, 3)]
+
+
+def dies_out(answer: np.ndarray, size: float, is_slowed: bool) -> bool:
+    """Judge the answer [T, A] to a kick of this size: by its poles if it has few, or its decay.
+
+    A loop that `is_slowed` by a low gain may outlast its episode, and so need only not grow.
+    """
+    (early, middle, late), tail = _thirds(answer), answer[len(answer) // 4 :]
     if late > 2 * size:
         return False
-    is_gone = late < max(ROUNDING, min(0.01 * early, 2 * middle))
-    tail = answer[len(answer) // 4 :]
-    if is_gone or late < 0.2 * middle or (modes := Modes.of(tail)) is None:
-        return bool(is_gone or late < 0.5 * early)
+    if late < max(ROUNDING, min(0.01 * early, 2 * middle)):
+        return True
+    is_fading = late < max(0.2 * middle, min(0.1 * early, 0.5 * middle))
+    modes = None if is_fading else Modes.of(tail, ROUNDING, 1e-3)
+    angles = abs(np.angle(modes.telling if modes else [])) * len(tail)
+    if modes is None or (is_slowed and not (angles > np.pi).any()):
+        return late < 0.5 * early or (is_slowed and late < 1.5 * middle)
     # An integrator may keep a trace of the kick, but an oscillation has to shrink.
-    most = np.where(abs(np.angle(modes.telling)) * len(tail) < 0.1, 1.01, 0.99)
+    most = np.where(angles < 0.1, 1.01, 0.99)
     return bool((abs(modes.telling) < most ** (1 / len(tail))).all())
