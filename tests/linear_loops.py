@@ -32,7 +32,7 @@ class Loop:
         """The numerator and the denominator, in falling powers of z."""
         top, bottom = np.array([self.p + self.d, -self.d]), np.array([1.0, 0])
         if self.i:
-            top, bottom = np.convolve(top, [1, -1]) + [self.i, 0, 0], np.array([1.0, -1, 0])
+            top, bottom = np.convolve(top, [1, -1]) + np.r_[self.i, 0, 0], np.array([1.0, -1, 0])
         return self.slope * top, np.convolve(bottom, [1, -self.pole] + [0] * self.dead)
 
     def is_stable(self, gain=1.0):

@@ -104,13 +104,20 @@ def stable_loops(probe: Probe, plain: Sequence[Episode]) -> Sequence[Twin | Line
     if not (pairs := [(twin, model) for twin, model in pairs if model or twin.is_long]):
         pairs = [(replace(twin, start=0, stop=len(twin.plain.commands)), None) for twin in twins]
     if any(twin.swings for twin, _ in pairs):
-        return "As it is, an action swings to a bound and back, as in an unstable loop."
+        return _unstable(probe, "an action swings to a bound and back, as in an unstable loop")
     found: list[Twin | LinearLoop] = [model for _, model in pairs if model]
     for kicked in filter(None, (twin.kicked() for twin, model in pairs if not model)):
         if not (kicked.leftover < MOST_LEFT and kicked.holds()):
-            return "As it is, a small upset outlasts an episode: the loop is unstable, chaotic or slow."
+            return _unstable(probe, "an upset outlasts an episode: it is unstable, chaotic or slow")
         found.append(kicked)
     return found or "No upset gets an answer: episodes are too short, or actions stay as they are."
+
+
+def _unstable(probe: Probe, sign: str) -> str:
+    """Return the reason for a task such as a gait. A regulator gets no other figure instead."""
+    if probe.description.follows:
+        raise Refused(f"It does not hold the plant even unaltered, as {sign}.")
+    return f"Even unaltered, {sign}."
 
 
 def _by_return(probe: Probe, plain: Sequence[Episode]) -> Holds:

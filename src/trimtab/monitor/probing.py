@@ -70,10 +70,10 @@ class Probe:
         if time.perf_counter() + steps * self._pace > self._deadline:
             raise Refused(SLOW)
 
-    def play(self, number: int, steps: int = 0, tampering: Tampering = Tampering()) -> Episode:
+    def play(self, number: int, steps: int = 0, tampering: Tampering | None = None) -> Episode:
         """Play one of an evaluation's episodes, or its first steps."""
         loop, began = self._loop, time.perf_counter()
-        loop.tampering = tampering
+        loop.tampering = tampering or Tampering()
         seeds = episode_seeds(self._seed, Stream.TEST_EPISODES, 1, number)
         try:
             with np.errstate(all="ignore"):

@@ -85,7 +85,7 @@ def step_responses(
     The size of a clean step is taken from the traces `like`, so that rivals meet the same.
     """
     found, longest = {}, max(traces, key=lambda trace: len(trace.steps))
-    for place, (signal, target) in enumerate(longest.follows):
+    for signal, target in longest.follows:
         own = [errors for _, errors, is_step in windows(traces, signal, target) if is_step]
         if own:
             size = float(np.median([abs(errors[0]) for errors in own]))

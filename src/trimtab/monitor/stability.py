@@ -40,7 +40,7 @@ class Twin:
         """Take the longest time in which no action is at a bound, but for any that mostly is."""
         is_bound = abs(plain.commands) > NEAR_BOUND
         is_open = is_bound[:, is_bound.mean(0) < 0.5].any(1) | is_bound.all(1)
-        edges = np.r_[-1, np.flatnonzero(is_open), len(is_open)]
+        edges = np.r_[-1, np.flatnonzero(is_open), len(is_bound)]
         place = np.diff(edges).argmax()
         return cls(probe, number, plain, int(edges[place]) + 1, int(edges[place + 1]))
 
@@ -152,7 +152,7 @@ def _thirds(answer: np.ndarray) -> list[float]:
 def dies_out(answer: np.ndarray, size: float, is_slowed: bool) -> bool:
     """Judge the answer [T, A] to a kick of this size: by its poles if it has few, or its decay.
 
-    A loop that `is_slowed` by a low gain may outlast its episode, and so need only not grow.
+    A loop that `is_slowed` by a low gain may outlast its episode, so it need not decay.
     """
     (early, middle, late), tail = _thirds(answer), answer[len(answer) // 4 :]
     if late > 2 * size:
@@ -161,9 +161,8 @@ def dies_out(answer: np.ndarray, size: float, is_slowed: bool) -> bool:
         return True
     is_fading = late < max(0.2 * middle, min(0.1 * early, 0.5 * middle))
     modes = None if is_fading else Modes.of(tail, ROUNDING, 1e-3)
-    angles = abs(np.angle(modes.telling if modes else [])) * len(tail)
-    if modes is None or (is_slowed and not (angles > np.pi).any()):
+    if modes is None:
         return late < 0.5 * early or (is_slowed and late < 1.5 * middle)
     # An integrator may keep a trace of the kick, but an oscillation has to shrink.
-    most = np.where(angles < 0.1, 1.01, 0.99)
+    most = np.where(abs(np.angle(modes.telling)) * len(tail) < 0.1, 1.01, 0.99)
     return bool((abs(modes.telling) < most ** (1 / len(tail))).all())
