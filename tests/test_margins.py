@@ -133,6 +133,7 @@ class OnError(PID):
         ("target", partial(Plant, **BUSY), PID, "obs[1]"),
         ("target", partial(ShowsError, **BUSY), OnError, "obs[2]"),
         ("measurement", partial(Plant, noise=0.3, load=2), PID, 0),
+        ("measurement", partial(Plant, noise=0.3, load=2), PID, "obs[1]"),
         ("episodes", partial(Plant, noise=1, steps=20), PID, "obs[1]"),
     ],
 )

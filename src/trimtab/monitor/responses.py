@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from trimtab.envs.simulators.tampered import Tampering
-from trimtab.monitor.probing import Probe, Refused
+from trimtab.monitor.probing import ROUNDING, Probe, Refused
 from trimtab.monitor.traces import BAND, SHORTEST, TAIL, Trace, duration, windows
 from trimtab.spaces.signals import Signal, Signals
 
@@ -102,28 +102,28 @@ def step_responses(
 
 def _clean(probe: Probe, place: int, like: Sequence[Trace], own: Trace) -> StepResponse | None:
     """Step what the controller sees in one of two twins, and take their difference."""
-    interface, (signal, target) = probe.description.interface, probe.description.follows[place]
-    is_seen = isinstance(target, Signal) and not (target.in_info or target.choices)
-    moved = target if isinstance(target, Signal) and is_seen else signal
-    is_plain = not (interface.layout.pixels or interface.mask or moved.in_info or moved.choices)
-    if not (is_plain and probe.repeats):
+    names, description = own.follows[place], probe.description
+    actual, wanted = (np.concatenate([trace.signal(name) for trace in like]) for name in names)
+    observed = Signals(description.interface, description.observation_names).observed
+    signal, target = description.follows[place]
+    seen = {each.name: each for each in observed if not each.choices}
+    # A policy has not learned to answer a target that never moves.
+    is_target = isinstance(target, Signal) and target.name in seen and np.ptp(wanted) > 0
+    moved = seen.get(str(names[1]) if is_target else signal.sensor or signal.name)
+    is_plain = not (description.interface.layout.pixels or description.interface.mask)
+    if not (moved and is_plain and probe.repeats and (size := _size(like, *names))):
         return None
-    actual, wanted = (np.concatenate([t.signal(x) for t in like]) for x in own.follows[place])
-    jumps = np.concatenate([abs(np.diff(t.signal(own.follows[place][1]))) for t in like])
-    is_stepped = 0 < np.count_nonzero(jumps) < len(jumps) / SHORTEST
-    sizes = [np.median(jumps[jumps > 0])] if is_stepped else []
-    sizes += [np.ptp(wanted) and np.std(wanted), np.std(actual)]
-    size = float(next((each for each in sizes if each > 0), 0))
-    if not size:
-        return None
-    shift = _errors_seen(probe, like, wanted - actual)
-    shift[moved.column] = 1 if is_seen else -1
+    shift = np.zeros(description.interface.fields_size)
+    for each in seen.values():
+        values = np.concatenate([trace.signal(each.name) for trace in like])
+        shift[each.column] = _slope(values, wanted - actual)  # An observed error moves too.
+    shift[moved.column] = 1 if is_target else -1
     length, curves = len(own.steps), []
     for number in range(TWINS):
         # The times are spread, so that a disturbance on a schedule falls out of the median.
         start = 1 + int(length * (0.1 + 0.2 * number / TWINS))
         theirs = like[number % len(like)]
-        now = theirs.signal(own.follows[place][1])[theirs.steps <= own.steps[start - 1]][-1]
+        now = theirs.signal(names[1])[theirs.steps <= own.steps[start - 1]][-1]
         step = size if now <= np.mean(wanted) else -size  # It stays among the usual targets.
         plain, stepped = (
             probe.play(number, length, Tampering(shift=partial(_from, start, by * shift)))
@@ -135,31 +135,36 @@ def _clean(probe: Probe, place: int, like: Sequence[Trace], own: Trace) -> StepR
             change = stepped.followed[:count, place] - plain.followed[:count, place]
             curves.append(change[start - 1 :] / step)
             if not number:
+                if abs(stepped.commands[:count] - plain.commands[:count]).max() < 100 * ROUNDING:
+                    return None  # The answer would be lost in rounding.
                 rise = int(np.argmax(curves[0] >= curves[0].max() / 2))
                 length = min(length, max(USUAL, RISE_TIMES * rise))
         probe.require_time(length * (TWINS - 1 - number))
     # A controller may take its target from elsewhere, and then does not answer.
     if not curves or not np.median([each.max() for each in curves]) > 2 * BAND:
         return None
-    return StepResponse.of("target" if is_seen else "measurement", size, curves, own)
+    return StepResponse.of("target" if is_target else "measurement", size, curves, own)
 
 
 def _from(start: int, shift: np.ndarray, step: int) -> np.ndarray:
     return shift * (step >= start)
 
 
-def _errors_seen(probe: Probe, traces: Sequence[Trace], errors: np.ndarray) -> np.ndarray:
-    """Return how much each observed number [F] moves with the error, if it is only the error."""
-    description, errors = probe.description, errors - errors.mean()
-    slopes = np.zeros(description.interface.fields_size)
-    for signal in Signals(description.interface, description.observation_names).observed:
-        values = np.concatenate([trace.signal(signal.name) for trace in traces])
-        if errors.any() and (values := values - values.mean()).any():
-            slope = values @ errors / (errors @ errors)
-            slopes[signal.column] = slope * (
-                np.std(values - slope * errors) < 1e-3 * np.std(values)
-            )
-    return slopes
+def _size(traces: Sequence[Trace], signal: str, target: str | float) -> float:
+    """Return the target's usual step, or else its spread, or else the signal's. It may be 0."""
+    jumps = np.concatenate([abs(np.diff(trace.signal(target))) for trace in traces])
+    if 0 < np.count_nonzero(jumps) < len(jumps) / SHORTEST:
+        return float(np.median(jumps[jumps > 0]))
+    actual, wanted = (np.concatenate([t.signal(x) for t in traces]) for x in (signal, target))
+    spread = np.std(wanted if np.ptp(wanted) else actual)
+    return float(np.nan_to_num(max(spread, 1e-3 * abs(wanted.mean()))))
+
+
+def _slope(values: np.ndarray, errors: np.ndarray) -> float:
+    """Return how much these values move with the errors, or 0 unless that is all that moves them."""
+    values, errors = values - values.mean(), errors - errors.mean()
+    slope = values @ errors / (errors @ errors) if errors.any() else 0
+    return float(slope) if np.std(values - slope * errors) < 1e-3 * np.std(values) else 0
 
 
 def response_rows(

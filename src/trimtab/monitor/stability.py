@@ -13,6 +13,7 @@ from trimtab.envs.simulators.tampered import Actuator, Tampering
 from trimtab.monitor.linear import LinearLoop, Modes
 from trimtab.monitor.probing import ROUNDING, Episode, Probe
 
+FEW_POLES = 6
 KICKS = 0.01, 0.2
 """Upsets of one step, in [-1, 1] units. The larger gets past a dead band or a coarse sensor."""
 SHORTEST, USUAL, LONGEST_WAIT = 20, 400, 200
@@ -161,7 +162,7 @@ def dies_out(answer: np.ndarray, size: float, is_slowed: bool) -> bool:
         return True
     is_fading = late < max(0.2 * middle, min(0.1 * early, 0.5 * middle))
     modes = None if is_fading else Modes.of(tail, ROUNDING, 1e-3)
-    if modes is None:
+    if modes is None or len(modes.poles) > FEW_POLES:  # More only mimic a loop that varies.
         return late < 0.5 * early or (is_slowed and late < 1.5 * middle)
     # An integrator may keep a trace of the kick, but an oscillation has to shrink.
     most = np.where(abs(np.angle(modes.telling)) * len(tail) < 0.1, 1.01, 0.99)
