@@ -49,17 +49,19 @@ class LinearLoop(NamedTuple):
     @classmethod
     def of(cls, answers: np.ndarray, noise: float) -> "LinearLoop | None":
         """Take the answers [T, A, A] to a unit kick of each action. None unless they die out."""
-        steps, flat = len(answers), answers.reshape(len(answers), -1)
-        fits = (Modes.of(flat[steps // 2 :], noise, share) for share in (1e-4, 1e-3, 1e-2))
-        modes = next(filter(None, fits), None)
-        if modes is None or (abs(modes.telling) ** steps > 0.9).any():
-            return None
-        size = 2 ** max(12, (16 * steps).bit_length())
-        speeds, is_kept = 2 * np.pi * np.fft.rfftfreq(size), abs(modes.poles) < 1
-        onward = modes.poles[is_kept] * np.exp(-1j * speeds)[:, None]
-        tail = onward / (1 - onward) @ modes.ends[is_kept]
-        whole = np.fft.rfft(flat, size, 0) + np.exp(-1j * speeds * (steps - 1))[:, None] * tail
-        return cls(speeds, np.linalg.eigvals(whole.reshape(-1, *answers.shape[1:])), steps)
+        steps, size = len(answers), 2 ** max(12, (16 * len(answers)).bit_length())
+        speeds, whole = 2 * np.pi * np.fft.rfftfreq(size), np.fft.rfft(answers, size, 0)
+        for kick, tail in enumerate(answers[steps // 2 :].transpose(2, 0, 1)):
+            fits = (Modes.of(tail, noise, share) for share in (1e-4, 1e-3, 1e-2))
+            modes = next(filter(None, fits), None)
+            if modes is None or (abs(modes.telling) ** steps > 0.9).any():
+                return None
+            # The modes carry the answer on past the episode's end, as a geometric series.
+            is_kept = abs(modes.poles) < 1
+            onward = modes.poles[is_kept] * np.exp(-1j * speeds)[:, None]
+            rest = onward / (1 - onward) @ modes.ends[is_kept]
+            whole[..., kick] += np.exp(-1j * speeds * (steps - 1))[:, None] * rest
+        return cls(speeds, np.linalg.eigvals(whole), steps)
 
     def holds(self, gain: float = 1.0, delay: float = 0.0) -> bool:
         """Apply Nyquist's criterion."""

@@ -100,8 +100,10 @@ def stable_loops(probe: Probe, plain: Sequence[Episode]) -> Sequence[Twin | Line
         return "A seed does not repeat an episode, so a small upset cannot be traced."
     twins = [Twin.unsaturated(probe, *each) for each in enumerate(plain)]
     pairs = [(twin, twin.as_linear()) for twin in twins]
-    # A bound opens the loop, so saturated episodes count only if there are no others.
-    if not (pairs := [(twin, model) for twin, model in pairs if model or twin.is_long]):
+    # A bound opens the loop, so saturated episodes count only if there are no better ones.
+    pairs = [(twin, model) for twin, model in pairs if model or twin.is_long]
+    best = max((twin.length for twin, model in pairs if model), default=0)
+    if not (pairs := [(twin, model) for twin, model in pairs if twin.length >= 0.8 * best]):
         pairs = [(replace(twin, start=0, stop=len(twin.plain.commands)), None) for twin in twins]
     if any(twin.swings for twin, _ in pairs):
         return _unstable(probe, "an action swings to a bound and back, as in an unstable loop")

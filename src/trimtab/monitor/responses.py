@@ -54,7 +54,7 @@ class StepResponse:
         # Both are 3.5 standard deviations of the median.
         spread = 6.5 * np.median(abs(each - curve)[:, length // 2 :]) / len(each) ** 0.5
         noise = float(max(spread, 2.1 * np.median(abs(np.diff(curve[length // 2 :], 2)))))
-        band = min(max(BAND, noise), WIDEST_BAND)
+        band = min(max(BAND, round(noise, 2)), WIDEST_BAND)
         # A signal that ends near its target is measured against that, and else against its end.
         left = curve / (1 if abs(final - 1) < BAND or final < BAND else final) - 1
         last = _settled(abs(left) - band, 4 * each.std(0) / len(each) ** 0.5)

@@ -81,7 +81,7 @@ class Twin:
     def swings(self) -> bool:
         """Whether an action goes to a bound and back in a rhythm, which no kick may disturb."""
         for action in self.plain.commands[self.start : self.stop].T:
-            if np.count_nonzero(np.diff(abs(action) > NEAR_BOUND)) > 4:
+            if np.count_nonzero(np.diff(np.trunc(action / NEAR_BOUND))) > 4:
                 power = abs(np.fft.rfft(np.diff(action), 2 * len(action))) ** 2
                 likeness = np.fft.irfft(power)[: len(action) // 2]
                 # Noise alone gives differences a likeness of -0.5 at one step, and none later.
