@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-MOST_POLES = 12
-
 
 class Modes(NamedTuple):
     """A series as a sum of exponentials: n steps after its end it is `poles**n @ ends`."""
@@ -22,7 +20,7 @@ class Modes(NamedTuple):
         before, after = (x.reshape(-1, len(lags)) for x in (rows[:-1], rows[1:]))
         left, sizes, right = np.linalg.svd(before, full_matrices=False)
         rank = int((sizes > max(faintest * sizes[0], noise * len(before) ** 0.5)).sum())
-        if rank > min(MOST_POLES, len(lags) - 2):
+        if rank > 0.8 * len(lags):
             return None
         inward = right[:rank].T / sizes[:rank]
         poles, shapes = np.linalg.eig(left[:, :rank].T @ after @ inward)

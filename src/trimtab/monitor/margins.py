@@ -137,7 +137,7 @@ def _by_return(probe: Probe, plain: Sequence[Episode]) -> Holds:
     still = played(0, 0)
     gains = [ours.total - theirs.total for ours, theirs in zip(plain, still, strict=True)]
     if not (ends_sooner(still) or (fmean(gains) > 0 and sum(x <= 0 for x in gains) < 2)):
-        raise Refused("It does not hold the plant, as a constant action does about as well.")
+        raise Refused("A constant action does as well, so it does not hold the plant by feedback.")
     # Where the constant action gains by ending early, only the endings count.
     least = fmean(each.total for each in plain) - (fmean(gains) / 2 if fmean(gains) > 0 else np.inf)
 

@@ -161,7 +161,7 @@ def _size(traces: Sequence[Trace], signal: str, target: str | float) -> float:
 
 
 def _slope(values: np.ndarray, errors: np.ndarray) -> float:
-    """Return how much these values move with the errors, or 0 unless that is all that moves them."""
+    """Return how much these values move with the errors, or 0 if anything else moves them."""
     values, errors = values - values.mean(), errors - errors.mean()
     slope = values @ errors / (errors @ errors) if errors.any() else 0
     return float(slope) if np.std(values - slope * errors) < 1e-3 * np.std(values) else 0

@@ -65,7 +65,7 @@ class Twin:
         kicks = self._kicks
         first = self._answer(kicks)
         later = replace(self, start=self.start + self.length // 4)._answer(-kicks)
-        if first is None or later is None or abs(later).max() < 100 * ROUNDING:
+        if first is None or later is None or abs(later).max() < 10 * ROUNDING:
             return None
         if len(first) < 4 * np.argmax(abs(first).max(1) > 10 * ROUNDING):
             return None  # The kick has to go round the loop several times.
