@@ -85,8 +85,9 @@ def tutorial(train) -> str:
     return f"{against_baseline(run)}; {time.perf_counter() - began:.0f} s"
 
 
-def tanks(hidden: bool, train) -> str:
+def tanks(hidden: bool, smoothness: float, train) -> str:
     options = {"limits": ["h3 < 4", "h4 < 4"], "follow": {"h1": "r1", "h2": "r2"}, "memory": True}
+    options |= {"smoothness": smoothness} if smoothness else {}
     run = train("auto", named("Tanks"), steps=STEPS, env_kwargs={"hidden": hidden}, **options)
     policy = run.policy()
 
@@ -111,7 +112,12 @@ ROWS = {
     f"{plant.lower()}-{setting}": partial(regulator, plant, setting)
     for plant in FOLLOW
     for setting in ("memory", "residual")
-} | {"tutorial": tutorial, "tanks": partial(tanks, False), "tanks-hidden": partial(tanks, True)}
+} | {"tutorial": tutorial}
+ROWS |= {
+    "tanks" + "-hidden" * hidden + "-calm" * bool(smoothness): partial(tanks, hidden, smoothness)
+    for smoothness in (0, 2)
+    for hidden in (False, True)
+}
 
 
 def main() -> None:
