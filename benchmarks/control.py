@@ -1,4 +1,4 @@
-"""Trains controllers for plants that have a PID, and prints each beside it.
+"""Trains controllers for tasks with hidden speeds or a limit.
 
     python benchmarks/control.py [ROW ...] [--seeds 0 1 2] [--out FOLDER]
     python benchmarks/control.py --tune    # The gains of the heater's PID.
@@ -15,7 +15,6 @@ import numpy as np
 from scipy import optimize
 
 import trimtab
-from trimtab.monitor.traces import travel
 
 HEATER = Path(__file__).resolve().parent.parent / "examples" / "tutorial" / "heater.py"
 
@@ -42,10 +41,7 @@ def own(function: str) -> str:
     return f"{Path(__file__).resolve()}:{function}"
 
 
-_HEATER = {"env": f"{HEATER}:Heater", "baseline": f"{HEATER}:PID", "smoothness": 1, "steps": 50_000}
 ROWS = {
-    "heater-memory": _HEATER | {"memory": True},
-    "heater-residual": _HEATER | {"residual": True},
     "pendulum-angle": {"env": own("pendulum_angle"), "memory": True, "steps": 20_000},
     "pendulum-speed": {"env": own("pendulum_speed"), "memory": True, "steps": 50_000},
     "cheetah-positions": {"env": own("cheetah_positions"), "memory": True, "steps": 150_000},
@@ -70,13 +66,9 @@ def tune() -> None:
     print(f"Gain, integral time and derivative time: {np.exp(found.x)}. Cost: {found.fun:,.0f}")
 
 
-def figures(run: trimtab.Run, has_baseline: bool, episodes: int) -> str:
-    ours = run.evaluate(episodes, trace=has_baseline)
+def figures(run: trimtab.Run, episodes: int) -> str:
+    ours = run.evaluate(episodes)
     text = f"cost {-ours.mean:,.0f}"
-    if has_baseline:
-        theirs = run.evaluate_baseline(trace=True)
-        moved = [sum(travel(each.traces).values()) for each in (ours, theirs)]
-        text += f", {ours.mean / theirs.mean:.2f} of the PID's; travel {moved[0] / moved[1]:.2f}"
     if ours.breaches:
         text += f"; breaches {ours.breach_rate:.2%}"
     return f"{text}; {run.record['steps']:,} steps, {run.record['seconds']['total']:.0f} s"
@@ -97,7 +89,7 @@ def main() -> None:
         for seed in arguments.seeds:
             out = arguments.out / f"{name}-{seed}"
             run = trimtab.train("auto", seed=seed, out=out, quiet=True, **ROWS[name])
-            text = figures(run, "baseline" in ROWS[name], 100 if "pendulum" in name else 20)
+            text = figures(run, 100 if "pendulum" in name else 20)
             print(f"{name}, seed {seed}: {text}", flush=True)
     return None
 
