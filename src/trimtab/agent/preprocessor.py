@@ -1,16 +1,18 @@
 """What a learner sees of raw rows: standardized numbers, and features in place of pictures.
 
-A learner never meets a picture. The encoder is trained here, by the slope of the learner's own
+A learner never meets a picture. The encoder and any GRU are trained here, by the slope of the learner's own
 loss with respect to the features that it was handed.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from trimtab.agent.observation_statistics import ObservationStatistics
+from trimtab.agent.recurrence import Recurrence
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import setting
 from trimtab.core.protocols import Layer, Learner
@@ -22,6 +24,9 @@ from trimtab.nets.vision import Encoder
 from trimtab.policy.ranges import EXTREMES, TRAINED
 from trimtab.spaces.layout import Layout
 
+Traced = tuple[Array, Callable[[Array], Tree], Callable[[Array, Array], Batch]]
+"""Features, the map from a loss's slope in them to a gradient, and the batch that they make."""
+
 
 class PreprocessorState(NamedTuple):
     """The part of an agent's state that the preprocessor reads."""
@@ -29,6 +34,7 @@ class PreprocessorState(NamedTuple):
     moments: Tree
     """`ObservationStatistics`, if any numbers are standardized."""
     encoder: Tree
+    """The `Trainable` of the pictures' encoder, or of the GRU."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Preprocessor:
     encoder: Encoder | None
     focus: Focus | None = None
     """Rows hold actions as they were sent, and a learner sees them as it would have output them."""
+    recurrence: Recurrence | None = None
     normalize_observations: bool = setting(
         False, "Standardize observations by running statistics.", shapes_weights=True
     )
@@ -70,14 +77,18 @@ class Preprocessor:
     def init(self, rng: np.random.Generator, learner: Learner) -> PreprocessorState:
         size = self.layout.stack * self.layout.all_numbers
         moments = ObservationStatistics.empty(size) if self.normalize_observations and size else ()
-        if not self.encoder:
+        if recurrence := self.recurrence:
+            inputs = self.layout.numbers - recurrence.gru.width
+            weights = recurrence.gru.init(rng, inputs, recurrence.readings)
+        elif self.encoder:
+            weights = self.encoder.layer.init(rng, 0)[0]
+        else:
             return PreprocessorState(moments, ())
-        weights = self.encoder.layer.init(rng, 0)[0]
         return PreprocessorState(moments, value_network(learner).trainable(weights))
 
     def weights(self, preprocessing: PreprocessorState) -> Weights:
-        """Return the weights that `layers` read."""
-        weights = dict(preprocessing.encoder.weights) if self.encoder else {}
+        """Return the weights that `layers` and any GRU read."""
+        weights = dict(preprocessing.encoder.weights) if preprocessing.encoder else {}
         if self._standardize in self.layers:
             statistics = self._statistics(preprocessing.moments)
             weights |= self._standardize.weights(*map(self.layout.public, statistics))
@@ -123,27 +134,59 @@ class Preprocessor:
     ) -> tuple[tuple[Tree, Array, Metrics], Tree]:
         """Update the learner on a raw batch. Return its results and the encoder's new state."""
         batch = batch._replace(raw_next_observation=batch.next_observation)
-        if not self.encoder:
+        if not preprocessing.encoder:
             return learner.update(state, self.prepared(preprocessing, batch), key, clock), ()
-        layer, weights = self.encoder.layer, preprocessing.encoder.weights
-        key, *keys = jax.random.split(key, 3)
-        now, later = (self.encoder.shifted(batch.pictures[:, at], keys[at]) for at in (0, 1))
-        features, pull_back = jax.vjp(lambda weights: layer.features(weights, now), weights)
-        successors = (layer.features(weights, later),) * 2
+        optimizer = value_network(learner)
+        if self.recurrence:
+            features, pull_back, view = self._unrolled(self.recurrence, preprocessing, batch)
+            rate = optimizer.learning_rate * self.recurrence.recurrent_rate
+            optimizer = replace(optimizer, learning_rate=rate)
+        else:
+            key, *keys = jax.random.split(key, 3)
+            features, pull_back, view = self._encoded(preprocessing, batch, keys)
 
         def loss(name: str, actors: Array, critics: Array) -> tuple[Array, Tree]:
-            seen = self._viewed(preprocessing, batch, (actors, critics), successors)
-            results = learner.update(state, seen, key, clock)
+            results = learner.update(state, view(actors, critics), key, clock)
             return results[2][name], results
 
         critics_view = 2 if self.layout.privileged else 1
-        slope, results = jax.grad(loss, critics_view, has_aux=True)("critic_loss", *[features] * 2)
-        # A critic that is told the state has no use for pictures, and PPO's learns too little.
+        both = features, features
+        slope, results = jax.grad(loss, critics_view, has_aux=True)("critic_loss", *both)
+        # A critic that is told the state has no use for features, and PPO's learns too little.
         if self.layout.privileged or learner.on_policy:
-            slope += jax.grad(loss, 1, has_aux=True)("actor_loss", features, features)[0]
-        optimizer = value_network(learner)
+            slope += jax.grad(loss, 1, has_aux=True)("actor_loss", *both)[0]
         (gradient,) = pull_back(slope)
         return results, optimizer.descend(preprocessing.encoder, gradient, clock.progress)
+
+    def _encoded(self, preprocessing: PreprocessorState, batch: Batch, keys: list[Array]) -> Traced:
+        assert self.encoder
+        layer, weights = self.encoder.layer, preprocessing.encoder.weights
+        now, later = (self.encoder.shifted(batch.pictures[:, at], keys[at]) for at in (0, 1))
+        features, pull_back = jax.vjp(lambda weights: layer.features(weights, now), weights)
+        successors = (layer.features(weights, later),) * 2
+        return features, pull_back, lambda *own: self._viewed(preprocessing, batch, own, successors)
+
+    def _unrolled(
+        self, recurrence: Recurrence, preprocessing: PreprocessorState, batch: Batch
+    ) -> Traced:
+        weights, own = self.weights(preprocessing), preprocessing.encoder.weights
+        states, pull_back = jax.vjp(lambda own: recurrence.states(weights | own, batch), own)
+        later = recurrence.within(
+            batch.next_observation, recurrence.successors(weights, batch, states)
+        )
+
+        def view(actors: Array, critics: Array) -> Batch:
+            rows = (
+                batch._replace(
+                    observation=recurrence.within(batch.observation, x), next_observation=later
+                )
+                for x in (actors, critics)
+            )
+            seen, other = (self.prepared(preprocessing, each) for each in rows)
+            parts = seen.observation[:, : self.actor_size], other.observation[:, self.actor_size :]
+            return seen._replace(observation=jnp.concatenate(parts, -1))
+
+        return states, pull_back, view
 
     @cached_property
     def _standardize(self) -> Standardize:

@@ -7,6 +7,7 @@ from trimtab.agent.actor_learner import ActorLearner
 from trimtab.agent.forgetting import Forgetting
 from trimtab.agent.penalties import Penalties
 from trimtab.agent.preprocessor import Preprocessor
+from trimtab.agent.recurrence import Recurrence
 from trimtab.agent.rewards import RewardScaler
 from trimtab.assembly.action_search import build_search
 from trimtab.assembly.datasets import Experience
@@ -25,6 +26,7 @@ from trimtab.nets.atoms import reach_for
 from trimtab.nets.chooser import ActionSet
 from trimtab.nets.critic import Critic, checked_range
 from trimtab.nets.focus import Focus
+from trimtab.nets.gru import GRU
 from trimtab.nets.layers import Columns
 from trimtab.nets.network import Network, networks_of
 from trimtab.nets.vision import Encoder
@@ -64,11 +66,13 @@ def build_agent(
         notices += found
     learner, preprocessor, scaler = build_learner(config, spec, description.interface, **wiring)
     replay: Replay
+    sequence = preprocessor.recurrence.sequence if preprocessor.recurrence else 1
     exploration: dict[str, Any] = {"explorers": ()}
     if learner.on_policy:
-        replay = config.build(Rollout, spec=spec, discount=learner.discount)
+        replay = config.build(Rollout, spec=spec, discount=learner.discount, sequence=sequence)
     else:
         replay = _buffer(config, learner, description, experience or {}, goals, margin)
+        replay = dataclasses.replace(replay, sequence=min(sequence, replay.batch_size))
         exploration["explorers"] = _explorers(config, spec, replay.schedule)
         exploration["holding"] = config.build(Holding, spec=spec, block=replay.block)
     _check_budget(config, learner, replay, description.limit)
@@ -90,12 +94,22 @@ def build_learner(
 ) -> tuple[Learner, Preprocessor, RewardScaler]:
     layout, focus = interface.layout, _focus(config, interface)
     encoder = config.build(Encoder, layout=layout) if layout.pictures else None
-    preprocessor = config.build(Preprocessor, layout=layout, encoder=encoder, focus=focus)
+    parts = {"encoder": encoder, "focus": focus, "recurrence": _recurrence(config, interface)}
+    preprocessor = config.build(Preprocessor, layout=layout, **parts)
     seen = dataclasses.replace(spec, observations=preprocessor.size)
     config, fixed = _with_atoms_placed(config)
     learner = _fitted(config.build(config.schema.learner, spec=seen, **wiring), preprocessor)
     units = {"discount": learner.discount, "shape": spec.rewards, "fixed": fixed}
     return learner, preprocessor, config.build(RewardScaler, is_finite=config["clock"], **units)
+
+
+def _recurrence(config: Config, interface: Interface) -> Recurrence | None:
+    if not config["recurrent"]:
+        return None
+    layout, gru = interface.layout, GRU(config["recurrent_width"])
+    return config.build(
+        Recurrence, gru=gru, first=layout.privileged, readings=layout.numbers - interface.added
+    )
 
 
 def _focus(config: Config, interface: Interface) -> Focus | None:
@@ -135,8 +149,11 @@ def _with_atoms_placed(config: Config) -> tuple[Config, Units | None]:
 
 def _fitted(learner: Any, preprocessor: Preprocessor) -> Learner:
     name = type(learner).__name__
-    if preprocessor.encoder and not (networks_of(learner) and "critic_loss" in learner.metrics):
-        raise UsageError(f"To train an encoder, {name} needs a Network and a metric critic_loss.")
+    has_features = preprocessor.encoder or preprocessor.recurrence
+    if has_features and not (networks_of(learner) and "critic_loss" in learner.metrics):
+        raise UsageError(
+            f"To train an encoder or a GRU, {name} needs a Network and a metric critic_loss."
+        )
     if isinstance(getattr(learner, "critic", None), Critic):
         critic = dataclasses.replace(learner.critic, reach=reach_for(learner.discount))
         learner = dataclasses.replace(learner, critic=critic)

@@ -48,7 +48,7 @@ def dry_run(agent: ActorLearner, rows: int) -> ActorLearner:
 
     results, arguments = None, (state, block, Clock(0, 0, 0.0))
     # An encoder's gradient passes through the whole update, which is not tried here.
-    if agent.c_kernels and not agent.preprocessor.encoder:
+    if agent.c_kernels and not (agent.preprocessor.encoder or agent.preprocessor.recurrence):
         with suppress(Exception), fusing():
             results = jax.eval_shape(partial(update), *arguments)  # Apart in JAX's cache.
     with _naming("update"):

@@ -18,7 +18,7 @@ from trimtab.spaces.interface import Interface
 LEAST_CHEAP_STEPS = 1_000_000
 """With fewer, PPO's policy is as a rule far behind SAC's, and SAC takes only minutes."""
 MOST_MODELED_STEPS = 5_000
-NOT_WITH_A_MODEL = "episodes", "solve_at", "curriculum", "elite.episodes", "elite.load"
+NOT_WITH_A_MODEL = "episodes", "solve_at", "curriculum", "elite.episodes", "elite.load", "recurrent"
 MOST_CENTRALIZED = 8
 """Agents. The cost of centralized critics grows as the square of their number."""
 
@@ -83,7 +83,9 @@ def has_goals(interface: Interface) -> bool:
 def wants_hindsight(asked: Config, config: Config, interface: Interface) -> bool:
     """Tell whether `auto` has a task with goals, and no setting that rules hindsight out."""
     is_open = "hindsight.kind" in config.given and "hindsight.kind" not in asked.given
-    others = map(asked.given.get, ("adapt", "model_based", "demonstrations.load", "elite.load"))
+    others = map(
+        asked.given.get, ("adapt", "model_based", "demonstrations.load", "elite.load", "recurrent")
+    )
     is_ruled_out = config["action_repeat"] > 1 or any(others)
     return is_auto(asked) and has_goals(interface) and is_open and not is_ruled_out
 
@@ -107,7 +109,7 @@ def _obstacle(config: Config, interface: Interface, is_single: bool) -> str | No
         "a vector environment": not is_single,
         "hindsight": config.given.get("hindsight.kind", "none") != "none",
     }
-    names = "offline", "init_from", "curriculum", "residual", "limits"
+    names = "offline", "init_from", "curriculum", "residual", "limits", "recurrent"
     kinds |= {
         name: config.given.get(name) for name in (*names, "demonstrations.load", "elite.episodes")
     }

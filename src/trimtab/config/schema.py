@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from trimtab.agent.actor_learner import ActorLearner
 from trimtab.agent.preprocessor import Preprocessor
+from trimtab.agent.recurrence import Recurrence
 from trimtab.agent.rewards import RewardScaler
 from trimtab.config import values
 from trimtab.config.settings import RunSettings, Watching
@@ -39,6 +40,7 @@ Part = TypeVar("Part")
 
 COMMON_PARTS: dict[type, str] = {
     **dict.fromkeys((RunSettings, Watching, Source, ActorLearner, Preprocessor, RewardScaler), ""),
+    Recurrence: "",
     Encoder: "encoder.",
 }
 """The parts of every algorithm, each with the prefix of its settings."""

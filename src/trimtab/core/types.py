@@ -6,6 +6,7 @@ size of a flat observation and A for the size of an action.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -136,6 +137,15 @@ class Units(NamedTuple):
     scale: Array = 1.0
 
 
+class Link(IntEnum):
+    """How a row of a sequence follows the row before it."""
+
+    NONE = 0
+    NEXT = 1
+    START = 2
+    """It begins an episode."""
+
+
 class Batch(NamedTuple):
     """What one update learns from, with leading axis [B]. Observations are normalized."""
 
@@ -158,6 +168,8 @@ class Batch(NamedTuple):
     units: Units = Units()
     has_terminated: Array = True
     """Whether any episode of the run may have ended by termination."""
+    links: Array = ()
+    """[L, B / L] each row's `Link`, if the rows are sequences of L steps, in this layout."""
 
 
 class Clock(NamedTuple):

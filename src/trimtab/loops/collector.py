@@ -11,7 +11,7 @@ import numpy as np
 from trimtab.agent.team import AnyAgent
 from trimtab.core.errors import RunError
 from trimtab.core.trees import assign
-from trimtab.core.types import Array, Transition, Tree
+from trimtab.core.types import Array, Transition, Tree, Weights
 from trimtab.envs.simulators.base import Outcome
 from trimtab.nets.kernels.routine import NEVER, Routine, is_traceable
 from trimtab.policy.chain import Chain, RunningChain
@@ -41,7 +41,8 @@ class Collector:
         chooser, self._has_kernels = agent.learner.chooser, agent.c_kernels
         self._act = agent.act if not chooser or chooser.is_pure else partial(outside, agent.act)
         self._is_traceable = agent.c_kernels and is_traceable(agent.learner, chooser)
-        self.stages = RunningChain.of(Chain(interface), agent.spec.envs)
+        self._weights: Weights = {}
+        self.stages = RunningChain.of(Chain(interface, weights=self._weights), agent.spec.envs)
         self.observation, self.outcome = self.stages.observation, outcome
         self.position = np.zeros(agent.spec.envs, np.int32)
         self.carry: Tree = agent.start()
@@ -50,6 +51,7 @@ class Collector:
 
     def connect(self, plan: Tree, block: Transition) -> None:
         """Give the arrays that will hold each block and its plan."""
+        self._weights.update(getattr(plan, "weights", {}))  # A team has a plan for each group.
         self._block, self._now = block, (self.stages, self.position, self.carry)
         after = 0 if self._is_traceable else NEVER
         self._deciding = Routine(self._decided, plan, *self._now, after=after)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from trimtab.assembly.machine.hardware import compiler_options
 from trimtab.core.backend import jax, jnp
 from trimtab.core.errors import UsageError
 from trimtab.core.randomness import Stream
-from trimtab.core.types import Array, Clock, Transition, Tree
+from trimtab.core.types import Array, Clock, Transition, Tree, Weights
 from trimtab.envs.episodes import LENGTH, Totals, episode_columns
 from trimtab.envs.simulators.device import DeviceBatch, EpisodeState
 from trimtab.loops.base import Report, Start
@@ -102,10 +103,11 @@ class DeviceLoop:
 
     def _world_at(self, start: Start) -> World:
         count = self._agent.spec.envs
+        own = start.state.keys, self._agent.preprocessor.weights(start.state.preprocessing)
         if start.saved is None:
-            world: World = self._new_world(start.state.keys, np.arange(count, dtype=np.uint32))
+            world: World = self._new_world(*own, np.arange(count, dtype=np.uint32))
             return world
-        world = self._new_world(start.state.keys, start.saved["episodes/key"][:, 1] + count)
+        world = self._new_world(*own, start.saved["episodes/key"][:, 1] + count)
         try:
             # Making the world has called the baselines, which must end before they are restored.
             world = jax.device_put(fill(jax.block_until_ready(world), start.saved))
@@ -115,7 +117,7 @@ class DeviceLoop:
             self.episodes_cut = count
         return world
 
-    def _first_world(self, keys: Array, numbers: Array) -> World:
+    def _first_world(self, keys: Array, weights: Weights, numbers: Array) -> World:
         count, description = self._agent.spec.envs, self._envs.description
         # An episode's key is a word of the seed's, and the episode's number.
         word = jnp.full(count, keys[int(Stream.SIMULATE), 0])
@@ -123,7 +125,7 @@ class DeviceLoop:
         readings = self._readings(frames, episodes, np.ones(count, bool))
         return World(
             episodes,
-            *self._chain.observe(self._chain.start(count), readings),
+            *replace(self._chain, weights=weights).observe(self._chain.start(count), readings),
             np.zeros(count, np.int32),
             Totals.zeros(count, description, np.float32),
             self._agent.start(),
@@ -152,7 +154,7 @@ class DeviceLoop:
         return (state, world), (tables, sums, world.fault)
 
     def _step(self, world: World, plan: Plan, t: Array, tick: Array) -> tuple[World, Tree]:
-        chain = self._chain
+        chain = replace(self._chain, weights=plan.weights)
         action, output, carry = self._agent.act(
             plan, t, world.carry, world.observation, world.position
         )

@@ -172,6 +172,7 @@ class EpisodeRunner:
             stages.advance(actions, outcome.frame, running)
             returns[running] += outcome.reward[running]
             chosen = chosen & ~(running & (outcome.terminated | outcome.truncated))
+        stages.recall(saved)
         same = (saved == self.observation).all(1) & (returns == self._totals.reward)
         return np.logical_and(chosen, same)
 

@@ -3,7 +3,7 @@
 A step is `observe`, the network, `act` and `track`. Training explores between the second and third.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,11 +11,12 @@ import numpy as np
 
 from trimtab.core.backend import jax
 from trimtab.core.trees import assign
-from trimtab.core.types import Array, clip, namespace
+from trimtab.core.types import Array, Weights, clip, namespace
 from trimtab.policy.ranges import TrainedRanges
 from trimtab.policy.stages.handover import SAME, Handover
 from trimtab.policy.stages.integral import Integral
 from trimtab.policy.stages.rate_limit import RateLimit
+from trimtab.policy.stages.recurrent import Recurrent
 from trimtab.policy.stages.screen import Screen
 from trimtab.policy.stages.stack import Stack
 from trimtab.spaces.actions import Bounds
@@ -36,6 +37,8 @@ class Chain:
     integral: Integral | None = None
     hands_over: bool = False
     """Whether another controller may be in charge at times."""
+    weights: Weights | None = field(default=None, compare=False)
+    """The policy's weights, for a stage that has learned."""
 
     @property
     def has_state(self) -> bool:
@@ -45,7 +48,11 @@ class Chain:
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
         """The stages that work on the public numbers, which are all but the stack."""
-        stages, bounds = list(self.interface.stages), self.interface.bounds
+        bounds = self.interface.bounds
+        stages = [
+            replace(stage, weights=self.weights) if isinstance(stage, Recurrent) else stage
+            for stage in self.interface.stages
+        ]
         if self.hands_over and isinstance(bounds, Bounds) and not bounds.is_whole:
             # A rate limit must hold for the sum, so it stays nearer to the plant.
             limits = (n + 1 for n, stage in enumerate(stages) if isinstance(stage, RateLimit))
@@ -193,6 +200,12 @@ class RunningChain(NamedTuple):
         self.observation[rows], fresh = self.chain.observe(start, readings)
         for name, array in self.state.items():
             array[rows] = fresh[name]
+
+    def recall(self, observation: np.ndarray) -> None:
+        """Take a GRU's state from saved observations, as the weights that made it are gone."""
+        if "hidden" in self.state:
+            own = np.s_[:, -self.chain.sizes["hidden"] :]
+            self.state["hidden"][...] = self.observation[own] = observation[own]
 
     def act(self, output: np.ndarray) -> np.ndarray:
         """Return the actions [E, A] to apply. Nothing changes, so a failed step can be retried."""

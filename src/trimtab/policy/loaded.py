@@ -57,7 +57,7 @@ class Policy:
         """The algorithm, the step and, if it was evaluated there, the return."""
         self.ranges = TrainedRanges(interface, weights, about)
         integral = None if chooser else Integral.of(about, self.ranges, interface.bounds)
-        self.chain = Chain(interface, self.ranges, integral, hands_over=True)
+        self.chain = Chain(interface, self.ranges, integral, hands_over=True, weights=weights)
         self._own_arrays(self.chain.start_with_flags(1))
         self._baseline: Baseline | None = None
         self._far = [field for field in interface.fields if field.origin]

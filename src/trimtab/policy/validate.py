@@ -12,6 +12,7 @@ from trimtab.core.stored import typed
 from trimtab.core.types import Weights
 from trimtab.nets.chooser import Chooser, critic_weights
 from trimtab.nets.focus import FINEST
+from trimtab.nets.gru import GRU
 from trimtab.nets.hybrid import Choose
 from trimtab.nets.layers import Dense, LayerNorm, Residual, Standardize
 from trimtab.nets.search import MOST_ON_AN_AXIS, MOST_RATED, GridSearch
@@ -19,6 +20,7 @@ from trimtab.nets.vision import Vision
 from trimtab.policy.layers import BODY_LAYERS, flattened
 from trimtab.policy.loaded import Policy
 from trimtab.policy.ranges import EXTREMES, MIXES, NEAR, TRAINED
+from trimtab.policy.stages.recurrent import Recurrent
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.camera import LONGEST_SIDE, Camera
 from trimtab.spaces.interface import MOST_ACTIONS, MOST_AGENTS, MOST_OBSERVED, Actions, Interface
@@ -101,6 +103,11 @@ def check_policy(policy: Policy) -> None:
     for name in sorted({*TRAINED, *EXTREMES} & weights.keys()):
         fits = weights[name].shape == (layout.stack * layout.numbers,)
         require(fits and np.isfinite(weights[name]).all(), f"{name} does not fit")
+    for stage in (each for each in interface.stages if isinstance(each, Recurrent)):
+        require(interface.stack == 1 and not layout.pictures, "its GRU does not fit")
+        sizes = stage.signals, stage.recurrent_width
+        for layer, size in zip(GRU(stage.recurrent_width).layers, sizes, strict=True):
+            _output([layer], weights, size)
     require(not (policy.chooser and interface.stages), "it has a chooser and stages")
     if policy.chooser:
         _check_chooser(policy.chooser, critic_weights(weights), seen, interface.bounds)

@@ -43,6 +43,8 @@ class Buffer(Replay):
     """The frames in a stack of pictures, or 0 if there are none."""
     margin: int = 0
     """The oldest ticks of a full ring, which serve only as the history of later stacks."""
+    sequence: int = 1
+    """The steps of each sequence in a batch."""
     capacity: int = setting(
         1_000_000, "The most transitions to keep.", least=1, most=5e8, counts_steps=True
     )
@@ -139,6 +141,9 @@ class Buffer(Replay):
                 key, other = jax.random.split(key)
                 numbers = self._from_ring(key, (*shape, CANDIDATES), clock)
                 numbers = self.hindsight.favoring_moves(self._ring(stores, clock), numbers, other)
+            elif self.sequence > 1:
+                shape = updates, 1, self.counts[0] // self.sequence
+                numbers = self._from_ring(key, shape, clock).reshape(updates, -1)
             else:
                 numbers = self._from_ring(key, shape, clock)
             dice["ring"] = without_gaps(stores.rows, numbers) if self.spec.gaps else numbers
@@ -163,6 +168,9 @@ class Buffer(Replay):
         if self.hindsight:
             window = self.hindsight.relabel(window, goal, whether)
         batch, last = self.returns.fold(window._replace(rows=scaled(window.rows)))
+        if self.sequence > 1:
+            links = self._ring(stores, clock).links(numbers.reshape(self.sequence, -1))
+            batch = batch._replace(links=links)
         if self.picture_stack:
             read = partial(frames.stacks, last=last, stack=self.picture_stack)
             batch = batch._replace(pictures=self._from_stores(read, stores, numbers, clock))
@@ -194,7 +202,9 @@ class Buffer(Replay):
             ranks = below(jax.random.uniform(key, shape) ** (1 / (1 + self.recency)), filled)
         else:
             ranks = jax.random.randint(key, shape, 0, filled)
-        if not (self.margin or self.recency):
+        if self.sequence > 1:  # One that reaches the newest row goes on at the oldest.
+            ranks = (ranks + self.spec.envs * np.arange(self.sequence)[:, None]) % filled
+        elif not (self.margin or self.recency):
             return ranks  # Any order will do.
         newest = (clock.tick + self.block) % self.ticks * self.spec.envs
         return (newest - filled + ranks) % super().size

@@ -16,6 +16,8 @@ from trimtab.replay.rows import Store, take, without_gaps
 class Rollout(Replay):
     spec: Spec
     discount: float
+    sequence: int = 1
+    """The most steps of a sequence in a batch."""
     block: int = setting(2048, "Steps of each environment in a rollout.", least=2, most=2**20)
     epochs: int = setting(10, "Passes over each rollout.", least=1, most=1_000)
     batch_size: int = setting(
@@ -30,11 +32,18 @@ class Rollout(Replay):
     def _minibatches(self) -> int:
         return max(self.block * self.spec.envs // self.batch_size, 1)
 
+    @property
+    def _length(self) -> int:
+        """The steps of each sequence, so that sequences fill the rollout."""
+        most = min(self.sequence, self.batch_size)
+        return max(length for length in range(1, most + 1) if self.block % length == 0)
+
     def updates_between(self, before: int, after: int) -> int:
         return self.epochs * self._minibatches
 
     def draw(self, stores: ReplayState, key: Array, clock: Clock) -> Array:
-        size = self.block * self.spec.envs
+        length, envs = self._length, self.spec.envs
+        size = self.block * envs // length
         # Shuffle by sorting row numbers that carry random high bits. On a CPU, this is ten times as
         # fast as `jax.random.permutation`.
         low = np.uint32(2 ** (size - 1).bit_length() - 1)
@@ -42,8 +51,11 @@ class Rollout(Replay):
         tickets = random & ~low | np.arange(size, dtype=np.uint32)
         orders = (jax.lax.sort(tickets, is_stable=False) & low).astype(np.int32)
         # Drop the leftover rows, which differ by epoch: a tiny minibatch would give a wild update.
-        used = orders[:, : self._minibatches * self.batch_size]
+        used = orders[:, : self._minibatches * (self.batch_size // length)]
         numbers = used.reshape(self.epochs * self._minibatches, -1)
+        if length > 1:
+            ticks = numbers[:, None] // envs * length + np.arange(length)[:, None]
+            numbers = (ticks * envs + numbers[:, None] % envs).reshape(len(numbers), -1)
         return without_gaps(stores.rows, numbers) if self.spec.gaps else numbers
 
     def found_rows(self, stores: ReplayState, drawn: Array) -> Array:
@@ -55,4 +67,7 @@ class Rollout(Replay):
         returns = Returns(self.discount)
         window = returns.window(Store.full(stores.rows), drawn)
         batch, _ = returns.fold(window._replace(rows=scaled(window.rows)))
+        if self.sequence > 1:
+            links = Store.full(stores.rows).links(drawn.reshape(self._length, -1))
+            batch = batch._replace(links=links)
         return batch._replace(pictures=take(stores.rows.pictures, drawn)), drawn

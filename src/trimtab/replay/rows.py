@@ -6,7 +6,7 @@ Row number n is slot n // E of column n % E. A column holds one episode after an
 from typing import NamedTuple
 
 from trimtab.core.backend import jax, jnp
-from trimtab.core.types import Array, Transition, Tree
+from trimtab.core.types import Array, Link, Transition, Tree
 
 
 def take(rows: Tree, numbers: Array) -> Tree:
@@ -36,6 +36,13 @@ class Store(NamedTuple):
         """Return whether the row `ticks` later has been written, and is of the same episode."""
         later = take(self.rows.position, self.shifted(numbers, ticks))
         return (ticks <= self._age(numbers)) & (later == take(self.rows.position, numbers) + ticks)
+
+    def links(self, numbers: Array) -> Array:
+        """Return the `Link` of each row in sequences [L, B]. A first row has none."""
+        before, rest = numbers[:-1], numbers[1:]
+        is_next = (rest == self.shifted(before, 1)) & self.same_episode(before, 1)
+        links = jnp.where(take(self.rows.position, rest) == 0, Link.START, is_next * Link.NEXT)
+        return jnp.concatenate([jnp.zeros_like(links[:1]), links])
 
     def rows_before(self, numbers: Array) -> Array:
         """Count, for each row, the earlier rows of its episode that are still in the store."""

@@ -8,10 +8,18 @@ from trimtab.policy.stages.correction import Correction
 from trimtab.policy.stages.filters import Filters
 from trimtab.policy.stages.last_action import LastAction
 from trimtab.policy.stages.rate_limit import RateLimit
+from trimtab.policy.stages.recurrent import Recurrent
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.stage import Stage
 
-STAGES: tuple[Stage, ...] = (LastAction(), RateLimit(), Correction(), Filters(), Clock())
+STAGES: tuple[Stage, ...] = (
+    LastAction(),
+    RateLimit(),
+    Correction(),
+    Filters(),
+    Clock(),
+    Recurrent(),
+)
 """From the plant to the network. Readings pass them in this order, and actions in the reverse."""
 
 

@@ -1,0 +1,57 @@
+"""Recomputes a GRU's states along the sequences of a batch, so that a loss can train it.
+
+Replay holds each state as it was when acting. A sequence starts from that, as in R2D2.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trimtab.core.backend import jnp
+from trimtab.core.fields import Settings, setting
+from trimtab.core.types import Array, Batch, Weights
+from trimtab.nets.gru import GRU
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    gru: GRU
+    first: int
+    """The column of a frame at which the GRU's inputs begin. Its state ends the frame."""
+    readings: int
+    """How many of those inputs come from the plant."""
+    sequence: int = setting(
+        16,
+        "The steps of a sequence, through which the GRU's gradient flows.",
+        least=2,
+        most=4_096,
+        idle_if={"recurrent": [False]},
+    )
+    recurrent_rate: float = setting(
+        0.1,
+        "The GRU's learning rate, as a share of the critic's.",
+        least=0,
+        tunable=True,
+        idle_if={"recurrent": [False]},
+    )
+
+    @staticmethod
+    def implied(settings: Settings) -> dict[str, Any]:
+        if not settings["recurrent"]:
+            return {}
+        if not settings.on_policy:
+            return {"n_step": 1}
+        own = {"block": 128, "batch_size": 512, "epochs": 4} if settings.is_fast else {}
+        return own | {"sequence": 64}
+
+    def states(self, weights: Weights, batch: Batch) -> Array:
+        """Return the GRU's states [B, H] for a raw batch."""
+        rows = batch.observation.reshape((*batch.links.shape, -1))
+        parts = rows[..., self.first : -self.gru.width], rows[..., -self.gru.width :]
+        return self.gru.unrolled(weights, *parts, batch.links).reshape((-1, self.gru.width))
+
+    def successors(self, weights: Weights, batch: Batch, states: Array) -> Array:
+        """Return the states [B, H] after the next observations."""
+        return self.gru(weights, batch.next_observation[:, self.first : -self.gru.width], states)
+
+    def within(self, observations: Array, states: Array) -> Array:
+        return jnp.concatenate([observations[:, : -self.gru.width], states], -1)
