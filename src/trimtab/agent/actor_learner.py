@@ -14,6 +14,7 @@ from trimtab.agent.penalties import Penalties
 from trimtab.agent.preprocessor import Preprocessor, PreprocessorState
 from trimtab.agent.reward_statistics import SIGHTINGS
 from trimtab.agent.rewards import RewardScaler
+from trimtab.agent.teaching import Teaching
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import Needs, setting
 from trimtab.core.protocols import Explorer, Layer, Learner, Replay, Scaling, forward, unscaled
@@ -54,6 +55,8 @@ class AgentState(NamedTuple):
     stores: ReplayState
     encoder: Tree
     multipliers: Tree = ()
+    teacher: Tree = ()
+    """The state of a teacher's stages."""
 
     @property
     def preprocessing(self) -> PreprocessorState:
@@ -86,6 +89,7 @@ class ActorLearner:
     holding: Holding | None = None
     penalties: Penalties | None = None
     forgetting: Forgetting | None = None
+    teaching: Teaching | None = None
     setpoints: tuple[int, ...] = ()
     """Columns of the observation. Values do not learn from a row in which one of them steps."""
     actuator_noise: float = setting(
@@ -117,7 +121,9 @@ class ActorLearner:
         explorers = tuple(explorer.init(weights, rng) for explorer in self.explorers)
         moments, rewards = self._with_given(preprocessing.moments, rewards)
         parts = learner, moments, rewards, explorers, stores, preprocessing.encoder
-        return AgentState(key_table(seed), *parts, self.penalties.init() if self.penalties else ())
+        multipliers = self.penalties.init() if self.penalties else ()
+        teacher = self.teaching.init(self.spec.envs) if self.teaching else ()
+        return AgentState(key_table(seed), *parts, multipliers, teacher)
 
     @property
     def block(self) -> int:
@@ -184,6 +190,9 @@ class ActorLearner:
         self, state: AgentState, block: Transition, clock: Clock, updates: Array, sums: Array
     ) -> tuple[AgentState, Array]:
         """Record a block [T, E, ...], make that many updates, and add their metrics to `sums`."""
+        if self.teaching:
+            teacher, block = self.teaching.labeled(state.teacher, block)
+            state = state._replace(teacher=teacher)
         shown = self._as_shown(self.preprocessor.layout.set_apart(block))
         rewards = self._count_rewards(state.rewards, shown)
         state = state._replace(rewards=rewards)

@@ -1,7 +1,7 @@
 """What a learner sees of raw rows: standardized numbers, and features in place of pictures.
 
-A learner never meets a picture. The encoder and any GRU are trained here, by the slope of the learner's own
-loss with respect to the features that it was handed.
+A learner never meets a picture. The encoder, or a GRU, is trained here, by the slope of the
+learner's own loss with respect to the features that it was handed.
 """
 
 from collections.abc import Callable
@@ -152,6 +152,7 @@ class Preprocessor:
         critics_view = 2 if self.layout.privileged else 1
         both = features, features
         slope, results = jax.grad(loss, critics_view, has_aux=True)("critic_loss", *both)
+        slope = 0 if getattr(learner, "imitates", False) else slope
         # A critic that is told the state has no use for features, and PPO's learns too little.
         if self.layout.privileged or learner.on_policy:
             slope += jax.grad(loss, 1, has_aux=True)("actor_loss", *both)[0]

@@ -12,13 +12,14 @@ from trimtab.assembly.agent import build_agent
 from trimtab.assembly.agreement import check_start
 from trimtab.assembly.control import integral_notices, require_signals, unforeseen_setpoints
 from trimtab.assembly.curriculum import check_stages
-from trimtab.assembly.datasets import Gathered, Reader
+from trimtab.assembly.datasets import Gathered, Reader, keep
 from trimtab.assembly.environment import Opened, playable
 from trimtab.assembly.from_logs import Logs
 from trimtab.assembly.machine import hardware, workers
 from trimtab.assembly.machine.host_state import use_compilation_cache
 from trimtab.assembly.modeling import batch_of
 from trimtab.assembly.multi_agent import build_team
+from trimtab.assembly.teacher import keep_teacher, open_teacher
 from trimtab.assembly.warm_start import require_same_networks, with_weights_of
 from trimtab.config.request import Config
 from trimtab.config.settings import Watching
@@ -61,6 +62,13 @@ class Setup:
         stated = self.experience.stated.public(description.interface).as_about()
         return {name: value for name, value in about.items() if value} | stated
 
+    def keep_inputs(self, interface: Interface, folder: Path) -> None:
+        """Copy into a run's folder what it was given, so that it can go on without those files."""
+        keep(self.experience, interface, folder)
+        keep_teacher(getattr(self.agent, "teaching", None), folder)
+        if self.logs:
+            self.logs.keep(folder)
+
 
 def assemble(
     config: Config,
@@ -92,6 +100,9 @@ def assemble(
     agent: AnyAgent
     if interface.team:
         agent = build_team(config, description, notices)
+    elif config["teacher"]:
+        agent = build_agent(config, spec, description, notices, imitates=True)
+        agent = replace(agent, teaching=open_teacher(config, description, folder))
     else:
         agent = build_agent(
             config, spec, description, notices, learned, task.goals() if task else None

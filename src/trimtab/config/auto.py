@@ -18,7 +18,9 @@ from trimtab.spaces.interface import Interface
 LEAST_CHEAP_STEPS = 1_000_000
 """With fewer, PPO's policy is as a rule far behind SAC's, and SAC takes only minutes."""
 MOST_MODELED_STEPS = 5_000
-NOT_WITH_A_MODEL = "episodes", "solve_at", "curriculum", "elite.episodes", "elite.load", "recurrent"
+NOT_WITH_A_MODEL = (
+    *("episodes", "solve_at", "curriculum", "elite.episodes", "elite.load", "recurrent", "teacher"),
+)
 MOST_CENTRALIZED = 8
 """Agents. The cost of centralized critics grows as the square of their number."""
 
@@ -119,7 +121,9 @@ def _obstacle(config: Config, interface: Interface, is_single: bool) -> str | No
 def _suitable(asked: Config, description: Description, device_loop: bool) -> Iterator[str]:
     job, interface = job_of(asked, description, device_loop), description.interface
     is_large = asked["preset"].lower() == "large"
-    if job.picture_side:
+    if asked["teacher"]:
+        yield "ppo"
+    elif job.picture_side:
         yield USUAL if job.has_choices else "td3"
     elif interface.team:
         # Unity's agents may decide at different times, which a centralized critic cannot follow.

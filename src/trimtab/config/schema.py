@@ -13,6 +13,7 @@ from trimtab.agent.actor_learner import ActorLearner
 from trimtab.agent.preprocessor import Preprocessor
 from trimtab.agent.recurrence import Recurrence
 from trimtab.agent.rewards import RewardScaler
+from trimtab.agent.teaching import Teaching
 from trimtab.config import values
 from trimtab.config.settings import RunSettings, Watching
 from trimtab.core.errors import UsageError
@@ -40,7 +41,7 @@ Part = TypeVar("Part")
 
 COMMON_PARTS: dict[type, str] = {
     **dict.fromkeys((RunSettings, Watching, Source, ActorLearner, Preprocessor, RewardScaler), ""),
-    Recurrence: "",
+    **dict.fromkeys((Recurrence, Teaching), ""),
     Encoder: "encoder.",
 }
 """The parts of every algorithm, each with the prefix of its settings."""

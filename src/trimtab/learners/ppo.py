@@ -78,6 +78,8 @@ class PPO(Learner):
     entropy_bonus: float = setting(0.0, "The weight of the policy's entropy.", least=0)
     initial_std: float = setting(1.0, "The policy's first deviation, in [-1, 1] units.", above=0)
     normalize_rewards: bool = setting(True, "Divide rewards by the deviation of the return.")
+    imitates: bool = False
+    """Whether the actions of its rows are a teacher's, whose likelihood is then the actor's aim."""
 
     on_policy = takes_choices = True
     metrics = ("critic_loss", "actor_loss", "entropy", "kl", "clip_fraction")
@@ -148,10 +150,12 @@ class PPO(Learner):
         old_log_density, advantage, _ = batch.extras
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
         distribution = self.distribution(weights, batch.observation)
-        log_ratio = distribution.log_density(batch.action) - old_log_density
+        log_density = distribution.log_density(batch.action)
+        log_ratio = 0 * log_density if self.imitates else log_density - old_log_density
         ratio = jnp.exp(log_ratio)
         clipped = 1 + clip(ratio - 1, self.clip_range)
         loss = -jnp.minimum(ratio * advantage, clipped * advantage).mean()
+        loss = -log_density.mean() if self.imitates else loss
         entropy = distribution.entropy()
         return loss - self.entropy_bonus * entropy, {
             "actor_loss": loss,

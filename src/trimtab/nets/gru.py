@@ -12,7 +12,7 @@ from trimtab.nets.layers import Dense, Standardize
 LIMIT = 10.0
 """The bound of standardized inputs."""
 OPEN, RADIUS, DRIVE = 4.0, 1.0, 0.08
-"""At first: the gates' bias, the gain of the state on itself, and the size of what an input adds."""
+"""At first: the gates' bias, the state's gain on itself, and the size of what an input adds."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class GRU:
         return forward(self.layers[:1], weights, x)
 
     def _advanced(self, weights: Weights, driven: Array, state: Array) -> Array:
-        xp, width = namespace(state), self.width
+        xp, width = namespace(driven), self.width
         own = forward(self.layers[1:], weights, state)
         # The sigmoid as a tanh, which cannot overflow.
         gates = 0.5 + 0.5 * xp.tanh(0.5 * (driven[..., : 2 * width] + own[..., : 2 * width]))

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trimtab.assembly import datasets
 from trimtab.assembly.setup import Setup
 from trimtab.assembly.variants import Variant, variant
 from trimtab.config.stored import changes_from
@@ -46,7 +45,7 @@ class AgentFolders:
         with folder.claimed():
             if not (stored := folder.stored_config()) or changes_from(config, stored):
                 folder.write_config(config.for_file())
-            datasets.keep(self._setup.experience, interface, path)
+            self._setup.keep_inputs(interface, path)
             try:
                 yield checkpoints
             finally:

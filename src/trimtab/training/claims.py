@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from trimtab.assembly import datasets
 from trimtab.assembly.setup import Setup
 from trimtab.config.request import Config
 from trimtab.config.stored import changes_from
@@ -72,9 +71,7 @@ class Claims:
         config, stored, record = self._waiting.pop(folder), folder.stored_config(), folder.record()
         changes = changes_from(config, stored).items() if stored else ()
         folder.write_config(config.for_file())
-        datasets.keep(self._setup.experience, self._interface, folder.path)
-        if self._setup.logs:
-            self._setup.logs.keep(folder.path)
+        self._setup.keep_inputs(self._interface, folder.path)
         first = {key: value for key, value in record.items() if key == "git"}
         folder.update_record(status="running", error=None, failed_at=None, **self._entries | first)
         tuned = {name: pair for name, pair in changes if config.schema.entries[name].rules.tunable}

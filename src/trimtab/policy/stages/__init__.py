@@ -20,7 +20,10 @@ STAGES: tuple[Stage, ...] = (
     Clock(),
     Recurrent(),
 )
-"""From the plant to the network. Readings pass them in this order, and actions in the reverse."""
+"""From the plant to the network. Readings pass them in this order, and actions in the reverse.
+
+A GRU comes last, since it reads what the others add, and learning looks for it at a frame's end.
+"""
 
 
 def with_stages(interface: Interface, stages: Sequence[Stage]) -> Interface:

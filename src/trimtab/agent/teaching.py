@@ -1,0 +1,73 @@
+"""Labels a student's own steps with what a teacher would have done, as DAgger does."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.backend import jax, jnp
+from trimtab.core.fields import Needs, Settings, setting
+from trimtab.core.types import Array, Transition, clip
+from trimtab.policy.chain import Chain
+from trimtab.policy.loaded import Policy
+from trimtab.spaces.interface import Interface
+from trimtab.spaces.stage import State
+
+
+@dataclass(frozen=True, eq=False)
+class Teaching:
+    policy: Policy
+    student: Interface
+    columns: np.ndarray
+    """[R] where the student's frame has each number of the teacher's reading."""
+    shifts: np.ndarray
+    """[R] what to add to those, where the two measure from other origins."""
+    teacher: str | None = setting(
+        None,
+        "A run folder or a policy file to imitate, on the new policy's own episodes.",
+        needs=Needs.SIMULATOR | Needs.ONE_AGENT,
+        is_path=True,
+    )
+
+    @staticmethod
+    def implied(settings: Settings) -> dict[str, Any]:
+        if not (settings["teacher"] and settings.on_policy):
+            return {}
+        # Labels are exact, so far larger steps are safe than under a policy gradient.
+        return {"initial_std": 0.3, "learning_rate": 3e-3, "final_rate": 0.02, "recurrent_rate": 1}
+
+    @staticmethod
+    def refusals(settings: Settings) -> Iterator[str]:
+        if settings["teacher"] and "clip_range" not in settings:
+            yield "teacher needs the algorithm auto or ppo, and no setting that ppo lacks."
+        if settings["teacher"] and settings["residual"]:
+            yield "teacher does not work with residual. The student learns the whole action."
+
+    def init(self, envs: int) -> State:
+        return self._chain.start(envs)
+
+    def labeled(self, state: State, block: Transition) -> tuple[State, Transition]:
+        """Put the teacher's actions into a raw block. Its state follows what the student did."""
+        chain, student = self._chain, self.student
+        now, later = (
+            x[..., -student.frame_size :] for x in (block.observation, block.next_observation)
+        )
+        applied = later[..., student.last_action] if student.added else clip(block.action, 1)
+
+        def step(state: State, row: tuple[Array, ...]) -> tuple[State, tuple[Array, State]]:
+            reading, action, position = row
+            state = {name: jnp.where(position[:, None] > 0, x, 0) for name, x in state.items()}
+            observation, state = chain.observe(state, reading)
+            return chain.track(state, action), (observation, state)
+
+        rows = now[..., self.columns] + self.shifts, applied, block.position
+        state, (observations, states) = jax.lax.scan(step, state, rows)
+        actions = chain.act(states, self.policy.unit_actions(observations))
+        return state, block._replace(action=clip(actions, 1))
+
+    @cached_property
+    def _chain(self) -> Chain:
+        """The teacher's stages as they were in its training, with no screening and no trim."""
+        return Chain(self.policy.interface, weights=self.policy.weights)
