@@ -203,7 +203,9 @@ def test_a_teachers_memory_follows_the_students_actions_across_blocks():
         labels += list(block.action[:, 0])
     plain = Chain(teacher.interface)
     for (x,), (action,), (step,), label in zip(seen, actions, position, labels, strict=True):
-        observation, state = plain.observe(state if step else plain.start(), x[::-1] + [0, 0.5])
+        observation, state = plain.observe(
+            state if step else plain.start(), np.add(x[::-1], [0, 0.5])
+        )
         np.testing.assert_allclose(label, teacher.unit_actions(observation).clip(-1, 1), atol=1e-5)
         state = plain.track(state, action)
     assert np.ptp(labels) > 0.05
