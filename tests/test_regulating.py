@@ -1,6 +1,7 @@
 """Integral action, taking over, and the flag for unseen combinations and near limits."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,10 @@ from trimtab.nets.layers import Dense
 from trimtab.policy.envelope import envelope
 from trimtab.policy.file import save_policy
 from trimtab.policy.loaded import Policy
-from trimtab.policy.ranges import TrainedRanges
+from trimtab.policy.ranges import TRAINED, TrainedRanges
 from trimtab.policy.stages import Clock, Correction, Filters, LastAction, RateLimit, with_stages
 from trimtab.policy.stages.handover import FADING
+from trimtab.policy.stages.integral import Integral
 from trimtab.spaces.actions import Bounds
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import Field
@@ -37,7 +39,7 @@ def proportional(stages=(), targets=(2, 8), sample=None, **about):
         weights |= {f"observation.{name}": np.float32([*ends, *zeros]) for name in names}
     about |= {"algorithm": "td3", "step": 1, "observation_names": ["level", "target"]}
     if sample is not None:
-        weights |= envelope(np.float32(sample), TrainedRanges(interface, weights, about))
+        weights |= envelope(np.float32(sample), TrainedRanges(interface, weights, about), about)
     return Policy(interface, [Dense("out", 1)], weights, about)
 
 
@@ -72,12 +74,33 @@ def test_a_target_out_of_reach_winds_nothing_up():
     assert found[1_010] == pytest.approx(plain[1_010], abs=0.05)
 
 
+def test_a_trim_does_not_push_against_a_limit():
+    limited = FOLLOWS | {"limits": [["level", "<", 6.0]]}
+    assert levels(proportional(**limited), [7] * 500, 0.7, 5.7)[-1] == pytest.approx(9.8 / 1.7)
+    assert levels(proportional(**limited), [5.4] * 500, 1.2, 5.7)[-1] == pytest.approx(
+        5.4, abs=0.01
+    )
+    blind = proportional(**FOLLOWS | {"binding": ["info.spill"]})
+    assert levels(blind, [7] * 900, 0.7)[-1] == pytest.approx(1.4 * 7.3 / 1.7)
+
+
+def test_an_observed_error_moves_with_its_setpoint():
+    interface = Interface((Field((), (4,)),), PLAIN.bounds)
+    level, target, other = np.random.default_rng(0).uniform(0, 9, (3, 500))
+    sample = np.float32(np.c_[level, target, 2 * (target - level), other + target])
+    weights = dict(zip(TRAINED, (sample.min(0), sample.max(0)), strict=True))
+    about = FOLLOWS | {"observation_names": ["level", "target", "error", "other"]}
+    weights |= envelope(sample, TrainedRanges(interface, weights, about), about)
+    integral = Integral.of(about, TrainedRanges(interface, weights, about), PLAIN.bounds)
+    np.testing.assert_allclose(integral.shifts, [[0, 1, 2, 0]], atol=1e-4)
+
+
 def test_taking_over_starts_from_the_applied_action_and_the_gap_fades():
     policy = proportional()
     policy.track([5, 5], [7.5])
     actions = [policy([5, 5])[0] for _ in range(3)]
-    assert actions == pytest.approx(5 + 2.5 * FADING ** np.arange(3))
-    assert policy([4, 5])[0] == pytest.approx(6 + 2.5 * FADING**3)  # Its feedback is whole.
+    assert actions == pytest.approx(5 + 2.42 * FADING ** np.arange(3))
+    assert policy([4, 5])[0] == pytest.approx(6 + 2.42 * FADING**3)  # Its feedback is whole.
     policy.reset()
     assert policy([5, 5])[0] == pytest.approx(5)
 
@@ -85,7 +108,7 @@ def test_taking_over_starts_from_the_applied_action_and_the_gap_fades():
 def test_a_rate_limit_holds_while_taking_over():
     policy = proportional([LastAction(), RateLimit(rate_limit=(0.5,))])
     policy.track([5, 5], [9])
-    assert [policy([level, 5])[0] for level in (5, 9, 9)] == pytest.approx([9, 8.5, 8])
+    assert [policy([level, 5])[0] for level in (5, 9, 9)] == pytest.approx([8.92, 8.42, 7.92])
 
 
 def test_tracking_keeps_the_memory_that_acting_would_and_holds_the_integral():
@@ -109,10 +132,22 @@ def test_a_limiter_is_in_charge_only_when_it_changes_the_action(stages):
     policy.track([5, 5], policy([5, 5]) + 0.04)
     assert policy([3, 5])[0] == pytest.approx(7)
     policy.track([3, 5], [6])
-    assert policy([2.9, 5])[0] == pytest.approx(6)
+    assert policy([2.9, 5])[0] == pytest.approx(6.08)
     for action in np.arange(6, 7.01, 0.02):  # An operator who creeps is in charge all the same.
         policy.track([2.9, 5], [action])
-    assert policy([5, 5])[0] == pytest.approx(7)
+    assert policy([5, 5])[0] == pytest.approx(6.92)
+
+
+def test_a_policy_that_is_asked_and_overruled_at_every_step_is_always_ready():
+    policy, rng = proportional([LastAction()], **FOLLOWS), np.random.default_rng(0)
+    policy.track([3, 5], [2])
+    for level in rng.normal(3, 0.3, 50):
+        assert policy([level, 5])[0] == pytest.approx(2.08)
+        policy.track([level, 5], [2])
+    assert policy._state["trim"] == 0
+    for _ in range(100):  # A limiter that lets everything pass gives the plant back.
+        policy.track([5, 5], action := policy([5, 5]))
+    assert action == pytest.approx(5, abs=0.2)
 
 
 def test_a_residuals_baseline_takes_each_step_once():
@@ -185,8 +220,24 @@ def test_at_its_defaults_a_run_with_a_baseline_is_calm_and_has_no_offset():
     assert (
         json.dumps(policy.about["limits"]) == '[["level (m)", "<", 9.0], ["info.spill", "<", 9.0]]'
     )
+    assert "info.spill" not in policy.about["binding"]
     observations, *_ = episode(Tank(gain=0.8, length=600), policy, 0)
     assert abs(np.subtract(*observations[-100:].T).mean()) < 0.005
     bare = trimtab.resume(run.path, steps=2_001, integral_time=None, quiet=True).policy()
     observations, *_ = episode(Tank(gain=0.8, length=600), bare, 0)
     assert abs(np.subtract(*observations[-100:].T).mean()) > 0.05
+
+
+def test_ppo_a_bare_file_and_whatever_starts_from_it_keep_the_aims(train):
+    aims = {"follow": {"level": "target"}, "limits": ["level < 9", "spill < -9"]}
+    shutil.copy(
+        train("ppo", Tank, baseline=PI, **aims).path / "policy.safetensors", "p.safetensors"
+    )
+    assert trimtab.load_policy("p.safetensors").about["smoothness"] == 1
+    assert "info.spill" in trimtab.load_policy("p.safetensors").about["binding"]
+    played = trimtab.Run("p.safetensors").evaluate(1, env=Tank, trace=True)
+    assert played.breaches == [0]
+    assert played.traces[0].follows == (("level (m)", "target (m)"),)
+    assert train("ppo", Tank, "again", init_from="p.safetensors").policy().chain.integral
+    agent = trimtab.Agent("ppo", Tank.observation_space, Tank.action_space, init_from="run")
+    assert agent.policy().chain.integral

@@ -27,7 +27,7 @@ class Recurrence:
         idle_if={"recurrent": [False]},
     )
     recurrent_rate: float = setting(
-        0.1,
+        0.5,
         "The GRU's learning rate, as a share of the critic's.",
         least=0,
         tunable=True,
@@ -39,9 +39,10 @@ class Recurrence:
         if not settings["recurrent"]:
             return {}
         if not settings.on_policy:
-            return {"n_step": 1}
-        own = {"block": 128, "batch_size": 512, "epochs": 4} if settings.is_fast else {}
-        return own | {"sequence": 64}
+            return {"n_step": 1, "recurrent_width": 64}
+        # A memory has to be learned from faint signs, which later rewards' noise would drown.
+        own = {"block": 128, "batch_size": 512, "epochs": 4, "gae_lambda": 0.6, "steps": 2_000_000}
+        return (own if settings.is_fast else {}) | {"sequence": 64, "recurrent_rate": 0.05}
 
     def states(self, weights: Weights, batch: Batch) -> Array:
         """Return the GRU's states [B, H] for a raw batch."""

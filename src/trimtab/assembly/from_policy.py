@@ -16,9 +16,9 @@ from trimtab.core.files import reading
 from trimtab.core.stored import typed
 from trimtab.core.types import Tree, Weights
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
-from trimtab.policy.file import load_policy
+from trimtab.policy.file import load_policy, needs_candidates
 from trimtab.policy.loaded import Policy
-from trimtab.policy.ranges import EXTREMES
+from trimtab.policy.ranges import EXTREMES, TrainedRanges
 from trimtab.policy.stages import STAGES
 from trimtab.spaces.interface import Interface
 from trimtab.store.trees import fill, flatten
@@ -41,6 +41,25 @@ def task_settings(interface: Interface, about: dict[str, Any]) -> dict[str, Any]
         own = (each.name for each in dataclasses.fields(stage) if "rules" in each.metadata)
         settings |= {name: getattr(stage, name) for name in own}
     return settings | {"smoothness": about.get("smoothness", 0.0)}
+
+
+def aims_in(path: Path) -> dict[str, Any]:
+    """Return the `follow` and `limits` that a policy's inputs can show, by their usual names."""
+    policy = None if needs_candidates(path, best=False) else load_policy(path)
+    if not isinstance(policy, Policy):
+        return {}
+    about, unnamed = policy.about, TrainedRanges(policy.interface, {}).inputs
+
+    def usual(name: Any) -> Any:
+        found = policy.ranges.find(name) if isinstance(name, str) else None
+        return unnamed[policy.ranges.inputs.index(found)].name if found else None
+
+    pairs = [
+        (usual(x), usual(to) if isinstance(to, str) else to) for x, to in about.get("follow", ())
+    ]
+    limits = [f"{usual(x)} {sign} {to!r}" for x, sign, to in about.get("limits", ()) if usual(x)]
+    follow = {name: to for name, to in pairs if None not in (name, to)}
+    return {"follow": follow, "limits": limits, "integral_time": about.get("integral_time")}
 
 
 def with_actor_of(path: Path, config: Config) -> Config:

@@ -17,7 +17,7 @@ from trimtab.core import references
 from trimtab.core.errors import UsageError
 from trimtab.envs.source import Source
 from trimtab.learners.presets import ONLINE_AFTER_OFFLINE
-from trimtab.policy.file import stored_interface
+from trimtab.policy.file import LATEST, is_whole, stored_interface
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.choices import chosen_in
@@ -32,6 +32,11 @@ _OPTIONAL = r"/change\.|^agent/learner/(\d+/)?\w+$"
 
 def with_networks_of(run: Path, config: Config) -> Config:
     """Take networks and units from the other run, unless they are set. Never take code."""
+    is_open = not config.complete and "follow" not in config.given
+    if is_open and (run.is_file() or is_whole(run / LATEST)):
+        aims = from_policy.aims_in(run)  # Or the new policy would lose its integral action.
+        kept = {name: aims[name] for name in ("follow", "integral_time") if aims.get("follow")}
+        config = config.under(SetBy.IMPLIED, kept)
     if run.is_file() and not config.complete:
         return from_policy.with_actor_of(run, config)
     stored = RunFolder(run).stored_config() if (run / CONFIG).is_file() else None

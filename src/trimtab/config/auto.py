@@ -17,6 +17,8 @@ from trimtab.spaces.interface import Interface
 
 LEAST_CHEAP_STEPS = 1_000_000
 """With fewer, PPO's policy is as a rule far behind SAC's, and SAC takes only minutes."""
+LEAST_RECURRENT_STEPS = 200_000
+"""With a GRU and discrete actions, PPO passes SAC at about this many, and is far quicker."""
 MOST_MODELED_STEPS = 5_000
 NOT_WITH_A_MODEL = (
     *("episodes", "solve_at", "curriculum", "elite.episodes", "elite.load", "recurrent", "teacher"),
@@ -121,7 +123,8 @@ def _obstacle(config: Config, interface: Interface, is_single: bool) -> str | No
 def _suitable(asked: Config, description: Description, device_loop: bool) -> Iterator[str]:
     job, interface = job_of(asked, description, device_loop), description.interface
     is_large = asked["preset"].lower() == "large"
-    if asked["teacher"]:
+    is_short = 0 < (asked.given.get("steps") or 0) < LEAST_RECURRENT_STEPS
+    if asked["teacher"] or (asked["recurrent"] and job.has_choices and not is_short):
         yield "ppo"
     elif job.picture_side:
         yield USUAL if job.has_choices else "td3"

@@ -57,7 +57,9 @@ class ControlTask:
         idle_if={"randomize": [{}]},
     )
     follow: dict[str, Any] = setting(
-        {}, "Which signal should follow which, or a number, as in temperature=setpoint."
+        {},
+        "Which signal should follow which, or a number, as in temperature=setpoint.",
+        needs=Needs.NOTHING,
     )
     integral_time: float | None = setting(
         None,
@@ -66,6 +68,7 @@ class ControlTask:
         most=1e6,
         adjustable=True,
         idle_if={"follow": [{}]},
+        needs=Needs.NOTHING,
     )
     observation_names: tuple[str, ...] = setting(
         (),

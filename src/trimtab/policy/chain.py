@@ -13,7 +13,7 @@ from trimtab.core.backend import jax
 from trimtab.core.trees import assign
 from trimtab.core.types import Array, Weights, clip, namespace
 from trimtab.policy.ranges import TrainedRanges
-from trimtab.policy.stages.handover import SAME, Handover
+from trimtab.policy.stages.handover import Handover
 from trimtab.policy.stages.integral import Integral
 from trimtab.policy.stages.rate_limit import RateLimit
 from trimtab.policy.stages.recurrent import Recurrent
@@ -142,7 +142,7 @@ class Chain:
         again = state | {name: applied for name in ("last", "applied") if name in state}
         # A limiter that has let the policy's action pass is not in charge.
         change = abs(applied - state.get("applied", applied)).max(axis=-1, keepdims=True)
-        again["tracking"] = xp.where(change > SAME, on, -on)
+        again["tracking"] = xp.where(change > state.get("slack", 0), on, -on)
         return after | {name: xp.where(is_again, again[name], after[name]) for name in self.sizes}
 
     def along(self, readings: np.ndarray, applied: np.ndarray) -> np.ndarray:

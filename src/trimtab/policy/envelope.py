@@ -1,26 +1,46 @@
 """Finds which readings training saw together, and how near a limit it ran."""
 
+from typing import Any
+
 import numpy as np
 
 from trimtab.core.types import Weights
-from trimtab.policy.ranges import MARGIN, MIXES, NEAR, TrainedRanges
-from trimtab.spaces.observations import LARGEST
+from trimtab.policy.ranges import COPIES, MARGIN, MIXES, NEAR, Input, TrainedRanges
+from trimtab.policy.stages.integral import Loop, loops_in
 
+FEWEST_ROWS = 100
 MOST_INPUTS, MOST_PAIRS, MOST_MIXES = 64, 120, 16
 THINNEST = 0.02
 """The least width of a mix, as a share of the width that its inputs' own ranges allow."""
+EXACT = 0.02
+"""The share of its spread that a copy may differ by, as where it is computed without noise."""
 CELLS, OUTERMOST = 50, 3
 """A mix's range is cut into cells, and each end grows by the span of its outermost filled ones."""
 NEAR_SHARE, NEAREST, FARTHEST = 0.005, 0.002, 0.05
 """Near a limit lie this share of the readings that kept it, within these shares of the range."""
 
 
-def envelope(sample: np.ndarray, ranges: TrainedRanges) -> Weights:
-    """Return the weights that screening needs beside each input's range, from readings [S, F]."""
-    if not (ranges.are_known and sample.size) or (sample == np.float32(LARGEST)).all(1).any():
-        return {}
+def envelope(sample: np.ndarray, ranges: TrainedRanges, about: dict[str, Any]) -> Weights:
+    """Return the weights that a policy needs beside each input's range, from readings [S, F]."""
+    # This also drops the rows that are unknown, in a run that began from a policy file.
     sample = sample[((sample >= ranges.usual[0]) & (sample <= ranges.usual[1])).all(1)]
-    return _mixes(sample.astype(float), ranges) | _near(sample, ranges) if len(sample) else {}
+    if not (ranges.are_known and sample.size) or len(sample) < FEWEST_ROWS:
+        return {}
+    exact = sample.astype(float)
+    return _mixes(exact, ranges) | _near(sample, ranges) | _copies(exact, loops_in(about, ranges))
+
+
+def _copies(sample: np.ndarray, loops: list[Loop]) -> Weights:
+    """Find the inputs that a loop's two signals determine, as they do an observed error."""
+    copies, centered = np.eye(sample.shape[1], dtype=np.float32), sample - sample.mean(0)
+    named = [[x.column for x in loop if isinstance(x, Input) and x.width] for loop in loops]
+    others = np.setdiff1d(np.flatnonzero(centered.std(0)), [n for own in named for n in own])
+    for own in named:
+        given, wanted = centered[:, own], centered[:, others]
+        slopes = np.linalg.lstsq(given, wanted)[0]
+        is_exact = (wanted - given @ slopes).std(0) < EXACT * wanted.std(0)
+        copies[np.ix_(own, others[is_exact])] = slopes[:, is_exact]
+    return {COPIES: copies} if np.count_nonzero(copies) > len(copies) else {}
 
 
 def _mixes(sample: np.ndarray, ranges: TrainedRanges) -> Weights:

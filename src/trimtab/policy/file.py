@@ -63,7 +63,7 @@ def load_policy(
             tensors |= known_extremes(tensors, header["layers"])
         json.dumps(about, ensure_ascii=False).encode()
         typed(tuple[str, int], [about["algorithm"], about["step"]])
-        for key in "wrappers", "observation_names", "action_names":
+        for key in "binding", "wrappers", "observation_names", "action_names":
             typed(tuple[str, ...], about.get(key, []))
         if not interface.team:
             if agent is not None:

@@ -23,6 +23,8 @@ MIXES = "observation.mixes", "observation.mix_ends"
 """The weights [F, K] of sums of readings less their typical values, and their bounds [2, K]."""
 NEAR = "observation.near"
 """The weight [2, F] that holds the readings from which a limit counts as near."""
+COPIES = "observation.copies"
+"""The weight [F, F] that says how far each input moves with each signal that `follow` names."""
 
 
 class Input(NamedTuple):
@@ -103,6 +105,7 @@ class TrainedRanges:
         possible = np.where(widths, of_newest_frame(EXTREMES) + IMPOSSIBLE * widths, unbounded)
         self.possible = (possible + rounding).astype(np.float32)
         self.typical = ends.mean(0).astype(np.float32)
+        self.trained, self.copies = ends, weights.get(COPIES)
         self.mixes = [weights[name] for name in MIXES if name in weights]
         self.limits = unbounded.astype(np.float32)
         for name, sign, bound in about.get("limits", ()):

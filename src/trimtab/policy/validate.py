@@ -19,7 +19,7 @@ from trimtab.nets.search import MOST_ON_AN_AXIS, MOST_RATED, GridSearch
 from trimtab.nets.vision import Vision
 from trimtab.policy.layers import BODY_LAYERS, flattened
 from trimtab.policy.loaded import Policy
-from trimtab.policy.ranges import EXTREMES, MIXES, NEAR, TRAINED
+from trimtab.policy.ranges import COPIES, EXTREMES, MIXES, NEAR, TRAINED
 from trimtab.policy.stages.recurrent import Recurrent
 from trimtab.spaces.actions import Bounds, Choices
 from trimtab.spaces.camera import LONGEST_SIDE, Camera
@@ -63,6 +63,7 @@ def check_screening(interface: Interface, weights: Weights, about: dict[str, Any
     shapes = dict(
         zip((*MIXES, NEAR), [(size, count // 2), (2, count // 2), (2, size)], strict=True)
     )
+    shapes[COPIES] = size, size
     require((MIXES[0] in weights) == bool(count), f"{MIXES[0]} does not fit")
     for name in sorted(shapes.keys() & weights.keys()):
         fits = (weights[name].shape, weights[name].dtype) == (shapes[name], np.float32)

@@ -14,7 +14,7 @@ from typing import Any
 
 from trimtab.assembly.agreement import require_fit
 from trimtab.assembly.control import require_signals
-from trimtab.assembly.from_policy import task_settings
+from trimtab.assembly.from_policy import aims_in, task_settings
 from trimtab.assembly.machine.host_state import as_guest, use_compilation_cache
 from trimtab.config.request import Config
 from trimtab.config.schema import settings_of
@@ -66,6 +66,7 @@ class Run:
         if self.path.is_file():
             policy = load_policy(self.path)
             self._settings = {"seed": 0, **task_settings(policy.interface, policy.about)}
+            self._settings |= aims_in(self.path)
         else:
             self._settings = self._folder.config()
         self._critic: tuple[Any, StoredCritic] | None = None

@@ -11,6 +11,9 @@ from trimtab.policy.loaded import Policy, TeamPolicy
 from trimtab.policy.ranges import TrainedRanges
 from trimtab.spaces.interface import Interface
 
+BINDING = 1e-5
+"""A limit binds if this share of training's recent steps breached it."""
+
 
 def policy_of(
     agent: ActorLearner | Team, interface: Interface, state: AgentState, about: dict[str, Any]
@@ -18,10 +21,13 @@ def policy_of(
     if isinstance(agent, ActorLearner):
         ((layers, weights),) = agent.learner.exported(agent.policy_weights(state))
         chooser = agent.learner.chooser
+        if state.multipliers and about.get("limits"):
+            pairs = zip(about["limits"], np.array(state.multipliers.share) > BINDING, strict=True)
+            about = about | {"binding": [name for (name, *_), binds in pairs if binds]}
         if state.moments and len(state.moments.sample):
             ranges, layout = TrainedRanges(interface.public, weights, about), interface.layout
             newest = layout.public(np.array(state.moments.sample))[:, -layout.numbers :]
-            weights = weights | envelope(newest[:, : len(ranges.owners)], ranges)
+            weights = weights | envelope(newest[:, : len(ranges.owners)], ranges, about)
         return Policy(interface.public, agent.from_raw(layers), weights, about, chooser)
     groups = [(group.agent, its_state) for group, its_state in agent.with_states(state)]
     policies: dict[str | int, Policy] = {}

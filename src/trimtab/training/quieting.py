@@ -21,9 +21,11 @@ def quieted(opened: Opened) -> tuple[Opened, list[str]]:
     """Settle the smoothness that a baseline has implied. Return the job, and a notice."""
     config, source, interface = opened.config, opened.source, opened.probe.description.interface
     is_open = config.set_by.get("smoothness") is SetBy.IMPLIED and source.baseline is not None
-    if not is_open or config["init_from"] or config["model_based"]:
+    if not is_open or config["init_from"] or config.given.get("model_based"):
         return opened, []
-    if playable(source, opened.probe) and source.env and isinstance(interface.bounds, Bounds):
+    # A rollout's noise is so wide that a higher price on moves drowns the task's rewards.
+    may_rise = not config.schema.learner.on_policy and source.env and playable(source, opened.probe)
+    if may_rise and isinstance(interface.bounds, Bounds):
         alone = replace(source.usual(), reading=interface, workers=0)
         played = evaluate_baseline(alone, [0], STEPS, record=True, most_steps=STEPS)
         if played.lengths[0] > 1:
@@ -32,7 +34,7 @@ def quieted(opened: Opened) -> tuple[Opened, list[str]]:
             chosen = round(max(PRICE / max(float(move), PRICE / MOST), LEAST), 1)
             config = config.changed(SetBy.IMPLIED, smoothness=chosen)
     notice = (
-        f"For a policy nearly as calm as the baseline, smoothness is {config['smoothness']:g}. "
+        f"With this baseline, smoothness is {config['smoothness']:g}. "
         "The policy sees its last action, so it has a state."
     )
     return opened._replace(config=config), [notice]

@@ -1,93 +1,107 @@
 """Integral action, which removes the offset that a network leaves."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trimtab.core.types import Array, clip, namespace
-from trimtab.policy.ranges import TrainedRanges
+from trimtab.policy.ranges import Input, TrainedRanges
 from trimtab.spaces.stage import Stage, State
 
-REACH = 0.25
-"""The largest trim, as a share of the range that the measurement had in training."""
+REACH, BLIND_REACH = 0.15, 0.03
+"""The largest trim, as a share of the measurement's range in training. It is the smaller one where
+a binding limit is unseen, as the network may be leaving its offset in order to keep that."""
+NEAR_A_LIMIT = 0.05
+"""Within this share of its range from a limit, a reading is taken to be held back on purpose."""
 SMOOTHING = 0.25
 """The rate of the filter that keeps a sensor's noise and steps from being clipped."""
-GROWTH, LEAST = 1.08, 0.002
+GROWTH, LEAST = 1.08, 0.003
 """How fast the usual error follows the error's size, and its floor as a share of the reach."""
-SATURATED = 0.98
+SATURATED = 0.9
+"""An action beyond this counts as at its bound, which a network's tanh only comes near."""
 
 
-class Loops(NamedTuple):
-    """P loops on F signals."""
-
-    measured: np.ndarray
-    """[P] columns."""
-    target: np.ndarray
-    """[P] columns, which for a constant target are those of `measured`."""
-    constant: np.ndarray
-    """[P] what to add to the difference of the two columns, or else the constant target."""
-    shifted: np.ndarray
-    """[F] for each signal, the loop whose trim moves it."""
-    signs: np.ndarray
-    """[F] 1, −1, or 0 for a signal that stays."""
-    reach: np.ndarray
+class Loop(NamedTuple):
+    measured: Input
+    target: Input | float
 
 
-@dataclass(frozen=True)
+def loops_in(about: dict[str, Any], ranges: TrainedRanges) -> list[Loop]:
+    """Return the pairs of `follow` in a policy's `about` whose error its inputs can show."""
+    pairs = (
+        (ranges.find(name), ranges.find(to) if isinstance(to, str) else to)
+        for name, to in about.get("follow", ())
+    )
+    return [Loop(own, to) for own, to in pairs if own and own.width and to is not None]
+
+
+@dataclass(frozen=True, eq=False)
 class Integral(Stage):
-    """Sums each error of `follow` into a trim, and shows the network a setpoint moved by that.
+    """Sums each of P errors into a trim, and shows the network a setpoint moved by that.
 
     The network already knows how to follow a setpoint, so the loop's sign and gain are known
     for any plant, and loops do not upset each other. Training goes without this stage, since a
     network would learn to undo it.
     """
 
-    loops: Any
     integral_time: float
+    errors: np.ndarray
+    """[F, P] the errors are the signals times this, plus `constants` [P]."""
+    constants: np.ndarray
+    shifts: np.ndarray
+    """[P, F] how far each trim moves each signal."""
+    reach: np.ndarray
+    free: np.ndarray
+    """[2, F] the readings that are not near a limit."""
+    held_back: np.ndarray
+    """[2 F, 2 P] whether a signal below or above those keeps a trim from falling or rising."""
 
     @classmethod
     def of(cls, about: dict[str, Any], ranges: TrainedRanges, bounds: Any) -> "Integral | None":
-        """Return the stage for the pairs in a policy's `about` that its inputs can show, if any."""
-        rows, size = list[tuple[int, int, float, float]](), len(ranges.owners)
-        shifted, signs = np.zeros(size, int), np.zeros(size, np.float32)
-        for name, to in about.get("follow", ()) if about.get("integral_time") else ():
-            own, other = ranges.find(name), ranges.find(to) if isinstance(to, str) else None
-            if not (own and own.width and (other or not isinstance(to, str))):
-                continue
-            # A network ignores a setpoint that never moved. The measurement is moved instead.
-            moved = other if other and other.width and not signs[other.column] else own
-            shifted[moved.column], signs[moved.column] = len(rows), -1 if moved is own else 1
-            constant = (other.origin if other else to) - own.origin
-            rows.append((own.column, (other or own).column, constant, REACH * own.width))
-        if not rows:
+        if not (about.get("integral_time") and (loops := loops_in(about, ranges))):
             return None
-        measured, target, constant, reach = map(np.array, zip(*rows, strict=True))
-        loops = Loops(measured, target, constant.astype("f"), shifted, signs, reach.astype("f"))
-        return cls(loops, about["integral_time"], signals=size, bounds=bounds)
+        size, count = len(ranges.owners), len(loops)
+        errors, shifts = np.zeros((size, count), "f"), np.zeros((count, size), "f")
+        constants, held_back = np.zeros(count, "f"), np.ones((2, size, 2, count), "f")
+        for n, (own, to) in enumerate(loops):
+            errors[own.column, n], constants[n] = -1, -own.origin + getattr(to, "origin", to)
+            held_back[:, own.column, :, n] = np.eye(2)
+            if isinstance(to, Input):
+                errors[to.column, n] += 1
+            # A network ignores a setpoint that never moved. The measurement is moved instead.
+            moved = to if isinstance(to, Input) and to.width else own
+            if shifts[:, moved.column].any():
+                moved = own
+            shifts[n, moved.column] = -1 if moved is own else 1
+        if ranges.copies is not None:  # Such as an error that is observed too.
+            shifts = shifts @ ranges.copies
+        is_blind = any(not ranges.find(name) for name in about.get("binding", ()))
+        reach = (BLIND_REACH if is_blind else REACH) * np.array([x.width for x, _ in loops], "f")
+        widths = ranges.is_limited * (ranges.trained[1] - ranges.trained[0])
+        free = (ranges.limits + NEAR_A_LIMIT * np.array([[1], [-1]]) * widths).astype("f")
+        parts = errors, constants, shifts, reach, free, held_back.reshape(2 * size, -1)
+        return cls(about["integral_time"], *parts, signals=size, bounds=bounds)
 
     @property
     def sizes(self) -> dict[str, int]:
-        count = len(self.loops.reach)
+        count = len(self.reach)
         return {"trim": count, "error": count, "usual": count, "saturated": 1}
 
     def observe(self, state: State, signals: Array) -> tuple[Array, State]:
-        xp, loops, trim = namespace(signals), self.loops, state["trim"]
-        target = self._has_target * signals[..., loops.target] + loops.constant
-        error = state["error"]
-        error = error + SMOOTHING * (target - signals[..., loops.measured] - error)
+        xp, trim, error, usual = namespace(signals), state["trim"], state["error"], state["usual"]
+        error = error + SMOOTHING * (signals @ self.errors + self.constants - error)
         # The network deals with a transient, so an error counts in full only once it has lasted.
-        usual = state["usual"]
         usual = xp.where(abs(error) > usual, usual * GROWTH, usual / GROWTH)
-        usual = xp.maximum(usual, LEAST * loops.reach)
-        moved = clip(trim + clip(error, 3 * usual) / self.integral_time, loops.reach)
-        is_blocked = (state["saturated"] > 0) & (abs(moved) > abs(trim))
+        usual = xp.maximum(usual, LEAST * self.reach)
+        moved = clip(trim + clip(error, 3 * usual) / self.integral_time, self.reach)
+        is_stuck = (state["saturated"] > 0) | self._is_held_back(signals, error)
+        is_resting = is_stuck & (abs(moved) > abs(trim))
         if "tracking" in state:
-            is_blocked = is_blocked | (state["tracking"] > 0)
-        trim = xp.where(is_blocked, trim, moved)
-        changes = {"trim": trim, "error": error, "usual": xp.where(is_blocked, 0, usual)}
-        return signals + loops.signs * trim[..., loops.shifted], changes
+            is_resting = is_resting | (state["tracking"] > 0)
+        trim = xp.where(is_resting, trim, moved)
+        changes = {"trim": trim, "error": error, "usual": xp.where(is_resting, 0, usual)}
+        return signals + trim @ self.shifts, changes
 
     def track(self, state: State, applied: Array) -> State:
         """Note whether fewer actions are free to move than there are errors to remove."""
@@ -95,9 +109,11 @@ class Integral(Stage):
         if not numbers.shape[-1]:
             return {}
         free = (abs(numbers) < SATURATED).astype(np.float32).sum(axis=-1, keepdims=True)
-        needed = min(len(self.loops.reach), numbers.shape[-1])
-        return {"saturated": (free < needed).astype(np.float32)}
+        is_short = free < min(len(self.reach), numbers.shape[-1])
+        return {"saturated": is_short.astype(np.float32)}
 
-    @cached_property
-    def _has_target(self) -> np.ndarray:
-        return np.array(self.loops.target != self.loops.measured, np.float32)
+    def _is_held_back(self, signals: Array, error: Array) -> Array:
+        xp, count = namespace(signals), len(self.reach)
+        near = xp.concatenate([signals < self.free[0], signals > self.free[1]], axis=-1)
+        votes = near.astype(np.float32) @ self.held_back
+        return xp.where(error < 0, votes[..., :count], votes[..., count:]) > 0
