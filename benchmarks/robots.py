@@ -23,7 +23,9 @@ class Arm(gymnasium.Env):
 
     metadata = {"dt": 0.02}  # noqa: RUF012
     action_space = Box(np.float32([-8, -4, -1.5]), np.float32([8, 4, 1.5]))
-    observation_space = Dict(sensors=Box(-np.inf, np.inf, (10,)), secret=Box(-np.inf, np.inf, (11,)))
+    observation_space = Dict(
+        sensors=Box(-np.inf, np.inf, (10,)), secret=Box(-np.inf, np.inf, (11,))
+    )
 
     def __init__(self):
         self.plants = [

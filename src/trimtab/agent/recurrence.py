@@ -39,9 +39,9 @@ class Recurrence:
         if not settings["recurrent"]:
             return {}
         if not settings.on_policy:
-            return {"n_step": 1, "recurrent_width": 64}
+            return {"n_step": 1}
         # A memory has to be learned from faint signs, which later rewards' noise would drown.
-        own = {"block": 128, "batch_size": 512, "epochs": 4, "gae_lambda": 0.6, "steps": 2_000_000}
+        own = {"block": 128, "batch_size": 512, "epochs": 4, "gae_lambda": 0.6}
         return (own if settings.is_fast else {}) | {"sequence": 64, "recurrent_rate": 0.05}
 
     def states(self, weights: Weights, batch: Batch) -> Array:

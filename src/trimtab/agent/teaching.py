@@ -36,8 +36,7 @@ class Teaching:
         if not (settings["teacher"] and settings.on_policy):
             return {}
         # Labels are exact, so far larger steps are safe than under a policy gradient.
-        rates = {"learning_rate": 3e-3, "final_rate": 0.02, "recurrent_rate": 1}
-        return rates | {"initial_std": 0.3, "steps": 200_000}
+        return {"initial_std": 0.3, "learning_rate": 3e-3, "final_rate": 0.02, "recurrent_rate": 1}
 
     @staticmethod
     def refusals(settings: Settings) -> Iterator[str]:
