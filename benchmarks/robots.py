@@ -19,7 +19,7 @@ ARM = """<mujoco><option timestep="0.005" integrator="implicitfast"/>
 
 
 class Arm(gymnasium.Env):
-    """Three links under gravity at 50 Hz. `secret` has the payload, the delay and what is queued."""
+    """Three links under gravity at 50 Hz. `secret` has the payload, the delay and its queue."""
 
     metadata = {"dt": 0.02}  # noqa: RUF012
     action_space = Box(np.float32([-8, -4, -1.5]), np.float32([8, 4, 1.5]))

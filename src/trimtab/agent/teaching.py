@@ -9,7 +9,7 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import Needs, Settings, setting
-from trimtab.core.types import Array, Transition, clip
+from trimtab.core.types import Transition, Tree, clip
 from trimtab.policy.chain import Chain
 from trimtab.policy.loaded import Policy
 from trimtab.spaces.interface import Interface
@@ -56,7 +56,7 @@ class Teaching:
         )
         applied = later[..., student.last_action] if student.added else clip(block.action, 1)
 
-        def step(state: State, row: tuple[Array, ...]) -> tuple[State, tuple[Array, State]]:
+        def step(state: State, row: Tree) -> tuple[State, Tree]:
             reading, action, position = row
             state = {name: jnp.where(position[:, None] > 0, x, 0) for name, x in state.items()}
             observation, state = chain.observe(state, reading)

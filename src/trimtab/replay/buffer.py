@@ -142,8 +142,8 @@ class Buffer(Replay):
                 numbers = self._from_ring(key, (*shape, CANDIDATES), clock)
                 numbers = self.hindsight.favoring_moves(self._ring(stores, clock), numbers, other)
             elif self.sequence > 1:
-                shape = updates, 1, self.counts[0] // self.sequence
-                numbers = self._from_ring(key, shape, clock).reshape(updates, -1)
+                starts = updates, 1, self.counts[0] // self.sequence
+                numbers = self._from_ring(key, starts, clock).reshape(updates, -1)
             else:
                 numbers = self._from_ring(key, shape, clock)
             dice["ring"] = without_gaps(stores.rows, numbers) if self.spec.gaps else numbers

@@ -65,7 +65,8 @@ class Integral(Stage):
         errors, shifts = np.zeros((size, count), "f"), np.zeros((count, size), "f")
         constants, held_back = np.zeros(count, "f"), np.ones((2, size, 2, count), "f")
         for n, (own, to) in enumerate(loops):
-            errors[own.column, n], constants[n] = -1, -own.origin + getattr(to, "origin", to)
+            errors[own.column, n] = -1
+            constants[n] = (to.origin if isinstance(to, Input) else to) - own.origin
             held_back[:, own.column, :, n] = np.eye(2)
             if isinstance(to, Input):
                 errors[to.column, n] += 1
