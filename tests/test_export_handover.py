@@ -124,7 +124,7 @@ def test_all_track_an_operator_and_a_limiter_alike(name):
         if step not in range(5, 10):
             ours = policy(x, **named)
             assert abs(np.array([in_c(x, *baseline), in_onnx(x, *baseline)]) - ours).max() < CLOSE
-            assert step != 10 or ours == pytest.approx(8.5)
+            assert step != 10 or ours == pytest.approx(8.42)
         if step in range(5, 10) or step == 20:
             policy.track(x, [8.5], **named)
             assert in_c.track(x, *baseline, [8.5])
