@@ -61,9 +61,10 @@ class BatchedVector(Batched, VectorEnv): ...
 class BatchedEnv(Batched, gymnasium.Env): ...
 
 
+@pytest.mark.parametrize("kind", [BatchedVector, BatchedEnv])
 @pytest.mark.parametrize("key", ["final_obs", "final_observation"])
-def test_final_observations_may_come_as_a_batch(key):
-    simulators = Source(BatchedVector(AutoresetMode.SAME_STEP, key)).open(2)
+def test_final_observations_may_come_as_a_batch(key, kind):
+    simulators = Source(kind(AutoresetMode.SAME_STEP, key)).open(2)
     simulators.reset([0, 1], [0, 0])
     frames = [simulators.step(np.zeros((2, 1))).frame[:, 0].tolist() for _ in range(4)]
     assert frames == [[1, 1], [2, 2], [1, 3], [2, 1]]
@@ -75,7 +76,8 @@ def test_final_observations_may_come_as_a_batch(key):
         (BatchedVector(), r"does not say when it resets. metadata\['autoreset_mode'\]"),
         (BatchedVector("whenever"), "does not say when it resets"),
         (BatchedVector(AutoresetMode.SAME_STEP, "other"), "last observation is lost"),
-        (BatchedEnv(AutoresetMode.SAME_STEP), "steps a batch of 2, but is no .*VectorEnv"),
+        (BatchedEnv(), "does not say when it resets"),
+        (BatchedEnv(AutoresetMode.SAME_STEP, "other"), "last observation is lost"),
     ],
 )
 def test_a_vector_whose_rows_would_be_false_is_refused(env, message):

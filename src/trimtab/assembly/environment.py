@@ -106,7 +106,9 @@ def open_job(
         env, source = preflight.finish(), preflight.source
         if preflight.is_alone:
             stack.callback(getattr(env, "close", lambda: None))
-            if asked.given.get("envs", 1) > 1 or config.run.seeds:
+            if config.run.seeds and not probe.independent:
+                raise UsageError("A process can hold one such simulator. Train one seed at a time.")
+            if probe.independent and (asked.given.get("envs", 1) > 1 or config.run.seeds):
                 raise UsageError(f"{ONE_COPY.problem} Train with envs = 1, and one seed at a time.")
             with closing(source.around(env)) as probe:
                 job, config = settle(asked, source, probe)
@@ -198,6 +200,7 @@ def with_inputs(asked: Config, folder: Path | None) -> tuple[Config, dict[str, A
         asked = asked if folder else with_networks_of(Path(init_from), asked)
     table = action_table(asked, folder)
     wiring = {"reading": reading, "action_table": table, "seed": asked["seed"]}
+    wiring["copies"] = asked.given.get("envs")
     # The user's own candidates can obey a mask.
     return asked, wiring | {"refuses_masks": not (folder or asked.given.get("candidates"))}
 

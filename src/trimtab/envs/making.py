@@ -20,16 +20,17 @@ from trimtab.core.fields import Reference
 from trimtab.envs.plants.model import PlantModel
 from trimtab.envs.plants.model_env import ModelEnv
 from trimtab.envs.plants.system import is_system
-from trimtab.envs.suites import catalog
+from trimtab.envs.suites import catalog, in_torch
 from trimtab.envs.suites.in_jax import BraxEnv, GymnaxEnv, PlaygroundEnv
 from trimtab.envs.tasks import TASKS
 from trimtab.envs.tasks.task import DeviceTask
 from trimtab.spaces.observations import show
 
 _IN_JAX: dict[str, Any] = {"playground": PlaygroundEnv, "gymnax": GymnaxEnv, "brax": BraxEnv}
+IN_TORCH: dict[str, Any] = {"maniskill": in_torch.maniskill, "mjlab": in_torch.mjlab}
 
 
-def find(env: Reference, time_limit: int | None, on_device: bool) -> Any:
+def find(env: Reference, time_limit: int | None, on_device: bool, copies: int | None) -> Any:
     """Return an environment, or what makes one from keyword arguments."""
     if env is None:
         raise UsageError("Name an environment, as in: trimtab train td3 Pendulum-v1")
@@ -41,6 +42,8 @@ def find(env: Reference, time_limit: int | None, on_device: bool) -> Any:
         suite, slash, task = env.partition("/")
         if slash and suite in _IN_JAX and ":" not in task:
             return partial(_IN_JAX[suite], task)
+        if slash and suite in IN_TORCH and ":" not in task:
+            return partial(IN_TORCH[suite], task, copies)
         if not _names_code(env) and _is_in_the_zoo(env):
             # The particle tasks have both kinds of action, and default to discrete ones.
             options = {"continuous_actions": True} if env.startswith("mpe/") else {}

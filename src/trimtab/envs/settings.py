@@ -10,6 +10,7 @@ from gymnasium.vector import VectorEnv
 from trimtab.core.errors import UsageError
 from trimtab.core.fields import Needs, Reference, setting
 from trimtab.envs import masks
+from trimtab.envs.batched import Batched
 from trimtab.envs.control_task import ControlTask
 from trimtab.envs.multi_agent.adapter import TeamAdapter, adapted, is_team
 from trimtab.envs.multi_agent.team import Teamwork
@@ -18,8 +19,7 @@ from trimtab.envs.pixels import Pixels
 from trimtab.envs.plants.plant import Plant
 from trimtab.envs.simulators.base import Description, Meter
 from trimtab.envs.simulators.device import DeviceEnv, Hosted
-from trimtab.envs.simulators.vector import require_not_batched
-from trimtab.envs.spaces import ActionTable, action_set, observation_fields
+from trimtab.envs.spaces import ActionTable, action_set, is_unbounded, observation_fields
 from trimtab.envs.wrappers import changing_wrappers, time_limit
 from trimtab.spaces.interface import MOST_OBSERVED, Interface
 from trimtab.spaces.observations import ABSENT
@@ -138,11 +138,11 @@ class EnvSettings(ControlTask):
         for name in ("observation_space", "action_space"):
             if getattr(env, prefix + name, None) is None:
                 raise UsageError(f"The environment has no {prefix}{name}. Set it in __init__.")
-        require_not_batched(env)
         if isinstance(env, DeviceEnv | VectorEnv) and self.pixels.render != "none":
             raise UsageError("pixels.render needs single environments that run in Python.")
         observed, acted = self.observation_spaces(env)[None], getattr(env, f"{prefix}action_space")
-        interface = self.interface(observed, acted, env=env, info=self._first_info(env))
+        own = replace(self, **self.implied_by(env))
+        interface = own.interface(observed, acted, env=env, info=self._first_info(env))
         if isinstance(env, DeviceEnv):
             limit, threshold = self.max_episode_steps or env.max_episode_steps, env.reward_threshold
         else:
@@ -156,6 +156,16 @@ class EnvSettings(ControlTask):
             raise UsageError("limits needs action_repeat = 1, or a breach could pass unseen.")
         plain = Description(interface, decisions, threshold, self.log_info, wrappers=wrappers)
         return self.with_signals(replace(plain, observation_space=observed), env)
+
+    def implied_by(self, env: Any) -> dict[str, Any]:
+        """Return the settings that follow from a simulator's own conventions."""
+        implied: dict[str, Any] = {}
+        if groups := getattr(env, "_critic_groups", ()):
+            implied["privileged"] = (*self.privileged, *groups)
+        if isinstance(env, Batched) and is_unbounded(env.single_action_space):
+            usual = {"action_low": (-1.0,), "action_high": (1.0,)}
+            implied |= {name: end for name, end in usual.items() if getattr(self, name) is None}
+        return implied
 
     def observation_spaces(self, env: Any) -> dict[Any, Any]:
         """Return the observation spaces by agent, or under None for the only one."""

@@ -16,6 +16,7 @@ from trimtab.core.errors import TrimtabError, UsageError
 from trimtab.core.fields import Reference
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs import making, randomizing
+from trimtab.envs.batched import as_vector
 from trimtab.envs.multi_agent.adapter import adapted
 from trimtab.envs.multi_agent.team import TeamSimulators
 from trimtab.envs.multi_agent.unity import UnityAdapter
@@ -28,6 +29,7 @@ from trimtab.envs.simulators.device import DeviceBatch, DeviceEnv, DeviceSimulat
 from trimtab.envs.simulators.local import LocalSimulators
 from trimtab.envs.simulators.vector import VectorSimulators
 from trimtab.envs.simulators.workers import WorkerSimulators
+from trimtab.envs.suites.in_jax import PlaygroundEnv
 from trimtab.envs.tasks import TASKS
 from trimtab.policy.baseline import Baseline
 from trimtab.spaces.interface import Interface
@@ -39,6 +41,10 @@ class Source(EnvSettings):
     """Whether each copy needs a process of its own."""
     seed: int = 0
     """The seed of a simulator that takes one only when it starts."""
+    copies: int | None = None
+    """How many environments a batched task gets, if it is made by name."""
+    is_nominal: bool = False
+    """Whether a task's own randomizer is left off."""
     is_hosted: bool | None = None
     """Whether an environment in JAX is stepped as one in Python is, which gives other episodes.
 
@@ -72,7 +78,8 @@ class Source(EnvSettings):
             raise UsageError("Workers make their own environments. Pass a class or a factory.")
         workers = count if self.isolated else self.workers
         if not (workers and in_workers):
-            return self.around(self.make(), count)
+            is_resized = count > 1 and str(self.env).partition("/")[0] in making.IN_TORCH
+            return self.around((replace(self, copies=count) if is_resized else self).make(), count)
         opener = partial(_open_in_worker, self.for_child())
         return WorkerSimulators(opener, count, workers, self.worker_timeout, not self.workers)
 
@@ -100,6 +107,7 @@ class Source(EnvSettings):
         """Return the same settings on another environment, or on this one with other arguments."""
         if env is not None:
             other = replace(self, env=env, env_kwargs=env_kwargs or {}, randomize={})
+            other = replace(other, is_nominal=True)
             return replace(other, loop="auto", workers=0, isolated=False, meter=Meter())
         if not env_kwargs:
             return self
@@ -126,10 +134,10 @@ class Source(EnvSettings):
     def usual(self) -> "Source":
         """Return this with nothing drawn. An argument with no default gets its range's middle."""
         if not self.randomize:
-            return self
+            return replace(self, is_nominal=True)
         known = [name for name, each in self._arguments.items() if each.has_default]
         middles = {name: middle(ends) for name, ends in self.ranges.items() if name not in known}
-        return replace(self, env_kwargs=middles | self.env_kwargs, randomize={})
+        return replace(self, env_kwargs=middles | self.env_kwargs, randomize={}, is_nominal=True)
 
     def around(
         self, env: Any, count: int = 1, first_index: int = 0, borrowed: bool = False
@@ -197,7 +205,7 @@ class Source(EnvSettings):
             raise UsageError(f"{name} cannot change an environment that is already made.")
         for wrapper in () if isinstance(env, DeviceEnv) else self.wrappers:
             env = making.call(references.load(wrapper), f"The wrapper {wrapper}", env)
-        return env
+        return as_vector(env)
 
     def baselines_for(self, description: Description) -> Callable[[int], list[Baseline]]:
         return partial(self._baselines, description)
@@ -242,7 +250,13 @@ class Source(EnvSettings):
             return self.env
         needs_host = self.workers or self.wrappers or self.is_hosted or self.pixels.render != "none"
         on_device = self.loop == "device" or (self.loop == "auto" and not needs_host)
-        return making.find(self.env, self.max_episode_steps, on_device)
+        found = making.find(self.env, self.max_episode_steps, on_device, self.copies)
+        if getattr(found, "func", None) is not PlaygroundEnv:
+            return found
+        # A run or policy that reads one bare array began with neither of these.
+        is_bare = self.reading is not None and not self.reading.fields[0].path
+        is_drawn = not (is_bare or self.is_nominal)
+        return partial(found, privileged_state=not is_bare, domain_randomization=is_drawn)
 
     def _require_new(self, env: Any) -> None:
         inner = getattr(env, "unwrapped", env)

@@ -161,6 +161,10 @@ def declared_range(space: Any, fields: Sequence[Field]) -> np.ndarray:
     return np.hstack(parts)
 
 
+def is_unbounded(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and abs(np.r_[space.low, space.high]).min() >= UNBOUNDED
+
+
 def action_bounds(
     space: Any, low: tuple[float, ...] | None = None, high: tuple[float, ...] | None = None
 ) -> Bounds:

@@ -8,14 +8,16 @@ import gymnasium
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv, VectorRewardWrapper, VectorWrapper
 
+from trimtab.envs.batched import Batched
 from trimtab.envs.randomizing import Randomized
 
 _TRANSPARENT = {
     "Autoreset", "ClipAction", "DictInfoToList", "HumanRendering", "NormalizeReward",
     "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo",
-    "RenderCollection", "TimeLimit",
+    "RenderCollection", "TimeLimit", "TimeLimitWrapper", "PastSuccess",
 }  # fmt: skip
-"""Gymnasium's wrappers that change neither observations nor actions that are within bounds."""
+"""Known wrappers that change neither observations nor actions that are within bounds."""
+_KNOWN = "gymnasium.", "mani_skill.", "trimtab."
 _NORMALIZERS = wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation
 
 
@@ -34,6 +36,8 @@ def time_limit(env: Any) -> int | None:
     inner, name = getattr(env, "unwrapped", env), "_max_episode_steps"
     if hasattr(inner, "all_env_ids"):
         return int(inner.config["max_episode_steps"])
+    if isinstance(inner, Batched):
+        return inner.time_limit
     if isinstance(inner, VectorEnv):
         ask = getattr(inner, "call", None)
         return max(ask(name)) if ask and all(ask("has_wrapper_attr", name)) else None
@@ -43,7 +47,7 @@ def time_limit(env: Any) -> int | None:
 
 def _chain(env: Any) -> Iterator[Any]:
     """Yield the wrappers around an environment, from the outermost in."""
-    env = env.env if isinstance(env, Randomized) else env
+    env = env.env if isinstance(env, Randomized | Batched) else env
     while isinstance(env, gymnasium.Wrapper | VectorWrapper) or _wraps_a_team(env):
         yield env
         env = env.env
@@ -60,7 +64,7 @@ def _wraps_a_team(env: Any) -> bool:
 
 def _may_change(wrapper: Any) -> bool:
     kind = type(wrapper)
-    if kind.__module__.startswith("gymnasium.") and kind.__name__ in _TRANSPARENT:
+    if kind.__module__.startswith(_KNOWN) and kind.__name__ in _TRANSPARENT:
         return False
     harmless = gymnasium.Wrapper, VectorWrapper, gymnasium.RewardWrapper, VectorRewardWrapper
     return not all(

@@ -41,6 +41,11 @@ SHARED_STATE = Finding(
     "That is slower, and imports your modules anew. To avoid it, keep all state, random numbers "
     "included, in the instance.",
 )
+NO_BOUNDS = Finding(
+    "no bounds",
+    "The simulator's actions have no bounds, so the policy's end at ±1.",
+    "If the task needs more, set action_low and action_high.",
+)
 ONE_COPY = Finding(
     "shared state",
     "Copies of the environment seem to disturb one another, and separate processes are no remedy.",

@@ -15,6 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from trimtab.core.errors import EpisodeFailure, RunError, SimulatorError, TrimtabError, UsageError
 from trimtab.envs import masks
+from trimtab.envs.batched import Batched
 from trimtab.envs.checks import faults, reading
 from trimtab.envs.checks.faults import Finding
 from trimtab.envs.checks.sharing import STEPS, TRIES, Sharing, repeats, share_state
@@ -106,6 +107,10 @@ class Preflight:
         source, env = self.source, self.env
         if isinstance(env, VectorEnv):
             self._check_vector(env.unwrapped)
+        if source.implied_by(env).keys() & {"action_low", "action_high"}:
+            self.findings.append(faults.NO_BOUNDS)
+        if isinstance(env, Batched) and not (env.allows_copies or source.is_instance):
+            return self._alone()
         if not self._applies or source.is_instance or isinstance(env, VectorEnv):
             return env
         try:
@@ -122,8 +127,7 @@ class Preflight:
         if self._processes_help():
             self.findings.append(faults.SHARED_STATE)
         else:  # One copy is right whether copies share anything or not.
-            bare = replace(source, env_kwargs={}, wrappers=(), randomize={}, plant=Plant())
-            self.source, self.is_alone = replace(bare, env=self.env, workers=0), True
+            self._alone()
             self.findings.append(faults.ONE_COPY)
         return self.env
 
@@ -131,6 +135,12 @@ class Preflight:
         if not self.source.is_given:
             with suppress(Exception):
                 self.env.close()
+
+    def _alone(self) -> Any:
+        """Go on with the one environment that has been made, as with an instance."""
+        bare = replace(self.source, env_kwargs={}, wrappers=(), randomize={}, plant=Plant())
+        self.source, self.is_alone = replace(bare, env=self.env, workers=0, isolated=False), True
+        return self.env
 
     def _processes_help(self) -> bool:
         """Tell whether copies in their own processes are independent, and act as they do here."""

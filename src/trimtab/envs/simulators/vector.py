@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 
 from trimtab.core.errors import RunError, UsageError
@@ -19,20 +19,6 @@ _MODES = (
     "step after an episode's end resets it, SAME_STEP if the last step does and gives "
     "info['final_obs'], or DISABLED if only reset() does."
 )
-
-
-def require_not_batched(env: Any) -> None:
-    """Refuse several environments behind the interface of one, as Isaac Lab's are."""
-    inner = getattr(env, "unwrapped", env)
-    if isinstance(env, VectorEnv) or not getattr(inner, "is_vector_env", False):
-        return
-    single = getattr(getattr(inner, "single_action_space", None), "shape", None)
-    count = getattr(inner, "num_envs", None)
-    if single is not None and env.action_space.shape == (count, *single):
-        raise UsageError(
-            f"The environment steps a batch of {count}, but is no gymnasium.vector.VectorEnv. Wrap "
-            f"it in one that takes and gives NumPy arrays. Its {_MODES}"
-        )
 
 
 class VectorSimulators:

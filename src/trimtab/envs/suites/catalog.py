@@ -20,6 +20,8 @@ _PREFIXES = {
     r"\w+BulletEnv-v\d": "pybullet_envs_gymnasium:",
     r"(highway|merge|roundabout|parking|intersection|racetrack)(-fast)?-v\d": "highway_env:",
     r"(MiniGrid|BabyAI)-.+": "minigrid:",
+    r"Mjlab-.+": "mjlab/",
+    r"(Push|Pick|Pull|Stack|Poke)Cube\w*-v\d|MS-.+": "maniskill/",
     r"ALE/.+": "ale_py:",
     r"PyFlyt/.+": "PyFlyt.gym_envs:",
     r"myo\w+-v\d": "myosuite:",
