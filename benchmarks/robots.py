@@ -1,11 +1,20 @@
-"""Tasks that need a learned memory or a teacher. `repeat_previous` needs the popgym package."""
+"""Trains policies that need a learned memory or a teacher. `repeat` needs the popgym package.
 
+    python benchmarks/robots.py [ROW ...] [--seeds 0 1 2] [--out FOLDER]
+
+Finished runs are kept in FOLDER.
+"""
+
+import argparse
 from collections import deque
+from pathlib import Path
 
 import gymnasium
 import mujoco
 import numpy as np
 from gymnasium.spaces import Box, Dict
+
+import trimtab
 
 ARM = """<mujoco><option timestep="0.005" integrator="implicitfast"/>
 <default><joint axis="0 1 0" damping="0.3" armature="0.02" range="-150 150"/>
@@ -65,3 +74,35 @@ def repeat_previous() -> gymnasium.Env:
     from popgym.envs.repeat_previous import RepeatPreviousMedium
 
     return RepeatPreviousMedium()
+
+
+HERE = Path(__file__).resolve()
+STUDENT = {"privileged": ["secret"], "recurrent": True, "recurrent_width": 16, "actor.hidden": [32]}
+ROWS = {
+    "repeat": {"env": f"{HERE}:repeat_previous", "recurrent": True},
+    "cheetah": {"env": f"{HERE.with_name('control.py')}:cheetah_positions", "recurrent": True},
+    "teacher": {"env": f"{HERE}:Arm"},
+    "student": {"env": f"{HERE}:Arm", **STUDENT},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--out", type=Path, default=Path("runs/robots"))
+    arguments = parser.parse_args()
+    for name in arguments.rows:
+        for seed in arguments.seeds:
+            taught = {"teacher": arguments.out / f"teacher-{seed}"} if name == "student" else {}
+            out = arguments.out / f"{name}-{seed}"
+            run = trimtab.train("auto", seed=seed, out=out, quiet=True, **ROWS[name], **taught)
+            weights = sum(array.size for array in run.policy().weights.values())
+            played, seconds = run.evaluate(20 if name == "cheetah" else 100), run.record["seconds"]
+            print(f"{name}, seed {seed}: {played}; {weights:,} weights; {seconds['total']:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -27,7 +27,7 @@ class Recurrence:
         idle_if={"recurrent": [False]},
     )
     recurrent_rate: float = setting(
-        0.5,
+        0.1,
         "The GRU's learning rate, as a share of the critic's.",
         least=0,
         tunable=True,
