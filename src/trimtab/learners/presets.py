@@ -150,7 +150,7 @@ IN_A_MODEL: dict[str, Any] = {
 }
 # Each episode on the plant is a trial, so there is no need of evaluations.
 ON_A_PLANT: dict[str, Any] = {**_MODELED, "steps": 3_000, "envs": 1, "block": 32, "eval_every": 0}
-STUDENTS_STEPS, RECURRENT_STEPS = 200_000, {True: 2_000_000, False: 500_000}
+STUDENTS_STEPS, RECURRENT_STEPS = 600_000, {True: 2_000_000, False: 500_000}
 """The budget with a teacher, and with a GRU by whether the learner is on-policy."""
 ONLINE_AFTER_OFFLINE: dict[str, Any] = {"imitation_fade": 0.3, "demonstrations.share": 0.25}
 
