@@ -9,6 +9,7 @@ from trimtab.policy.ranges import COPIES, MARGIN, MIXES, NEAR, Input, TrainedRan
 from trimtab.policy.stages.integral import Loop, loops_in
 
 FEWEST_ROWS = 100
+"""Different readings. Fewer would make most others look new."""
 MOST_INPUTS, MOST_PAIRS, MOST_MIXES = 64, 120, 16
 THINNEST = 0.02
 """The least width of a mix, as a share of the width that its inputs' own ranges allow."""
@@ -24,7 +25,7 @@ def envelope(sample: np.ndarray, ranges: TrainedRanges, about: dict[str, Any]) -
     """Return the weights that a policy needs beside each input's range, from readings [S, F]."""
     # This also drops the rows that are unknown, in a run that began from a policy file.
     sample = sample[((sample >= ranges.usual[0]) & (sample <= ranges.usual[1])).all(1)]
-    if not (ranges.are_known and sample.size) or len(sample) < FEWEST_ROWS:
+    if not (ranges.are_known and sample.size) or len(set(map(bytes, sample))) < FEWEST_ROWS:
         return {}
     exact = sample.astype(float)
     return _mixes(exact, ranges) | _near(sample, ranges) | _copies(exact, loops_in(about, ranges))
