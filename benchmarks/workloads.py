@@ -1,6 +1,6 @@
 """The settings that every library is timed at, and the arithmetic those settings need."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
@@ -71,6 +71,8 @@ class Workload:
     hindsight: bool = False
     """Relabels 80% of rows with future goals, in a replay that is full from the start."""
     eyes: Eyes | None = None
+    memory: int = 0
+    """The units of one recurrent layer that actor and critic share: a GRU, or the peer's LSTM."""
 
     @property
     def warmup(self) -> int:
@@ -89,8 +91,9 @@ class Workload:
         """
         observation, action = self.task.observation_size, self.task.action_size
         if self.algorithm == "ppo":
-            policy, value = self._forward(observation, action), self._forward(observation, 1)
-            return self.epochs * 3 * (policy + value)
+            inputs = observation + self.memory
+            policy, value = self._forward(inputs, action), self._forward(inputs, 1)
+            return self.epochs * 3 * (policy + value + 2 * inputs * 3 * self.memory)
         critic = self._forward(observation + action, 1)
         if self.algorithm == "sac":
             actor = self._forward(observation, 2 * action)
@@ -106,6 +109,11 @@ class Workload:
         return sum(2 * m * n for m, n in pairwise((inputs, *self.hidden, outputs)))
 
 
+def _recurrent(task: Task) -> Workload:
+    schedule = {"chunk": 1024, "envs": 8, "rollout": 128, "epochs": 4}
+    return Workload("ppo", replace(task, peers=("sb3",)), (64, 64), 512, **schedule, memory=128)
+
+
 WORKLOADS = {
     "standard": Workload("td3", HALF_CHEETAH, (256, 256), batch_size=256, chunk=100),
     "small": Workload("td3", PENDULUM, (64, 64), batch_size=256, chunk=200),
@@ -113,6 +121,8 @@ WORKLOADS = {
     "ppo": Workload(
         "ppo", HALF_CHEETAH, (64, 64), batch_size=64, chunk=2048, rollout=2048, epochs=10
     ),
+    "recurrent": _recurrent(PENDULUM),
+    "recurrent-cheetah": _recurrent(HALF_CHEETAH),
     "hindsight": Workload("td3", FETCH_REACH, (256, 256), 256, chunk=100, hindsight=True),
     "pixels": Workload("td3", SCREEN, (1024, 1024), 256, chunk=2, eyes=Eyes(84, 32, (2, 1, 1, 1))),
     "pixels-fast": Workload("td3", SCREEN, (128, 128), 64, chunk=20, eyes=Eyes(48, 16, (2, 2, 2))),

@@ -26,8 +26,9 @@ RUNNERS = {
 
 _SIMULATORS = ("gymnasium[mujoco]==1.4.0", "mujoco==3.11.0", "gymnasium-robotics==1.4.2")
 _JAX = ("jax==0.10.2", "flax==0.12.8", "optax==0.2.9")
+_BASELINES = ("stable-baselines3==2.9.2", "sb3-contrib==2.9.2", "sbx-rl==0.28.0")
 REQUIREMENTS = {
-    "peers": ("torch==2.13.0", "stable-baselines3==2.9.2", "sbx-rl==0.28.0", *_JAX, *_SIMULATORS),
+    "peers": ("torch==2.13.0", *_BASELINES, *_JAX, *_SIMULATORS),
     # Apart from the others, because RLtools refuses to load MKL beside PyTorch.
     "rltools": ("rltools[mkl]==2.2.1", "mkl==2026.2.2", "setuptools", *_SIMULATORS),
     # Rejax cannot unpack what `step` returns in the newest gymnax.

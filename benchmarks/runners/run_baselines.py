@@ -55,8 +55,13 @@ def measure(job: Job) -> float:
         }
 
     algorithm = getattr(importlib.import_module(MODULES[job.library]), workload.algorithm.upper())
+    policy = "MultiInput" if workload.hindsight else "Cnn" if workload.eyes else "Mlp"
+    if workload.memory:
+        algorithm, policy = importlib.import_module("sb3_contrib").RecurrentPPO, "MlpLstm"
+        networks |= {"lstm_hidden_size": workload.memory}
+        networks |= {"shared_lstm": True, "enable_critic_lstm": False}
     model = algorithm(
-        "MultiInputPolicy" if workload.hindsight else "CnnPolicy" if workload.eyes else "MlpPolicy",
+        f"{policy}Policy",
         env,
         learning_rate=LEARNING_RATE,
         batch_size=workload.batch_size,
@@ -106,4 +111,4 @@ def _fill(buffer: Any) -> None:
 
 
 if __name__ == "__main__":
-    serve(measure, "stable-baselines3", "sbx-rl", "torch", "jax", "gymnasium")
+    serve(measure, "stable-baselines3", "sb3-contrib", "sbx-rl", "torch", "jax", "gymnasium")

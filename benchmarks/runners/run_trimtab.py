@@ -48,6 +48,9 @@ def _steady_state(job: Job, timed_chunks: int) -> tuple[float, float]:
         schedule = {"block": workload.rollout, "epochs": workload.epochs, "envs": workload.envs}
     else:
         schedule = {"warmup": workload.warmup} | ({"block": job.block} if job.block else {})
+    if workload.memory:
+        schedule |= {"recurrent": True, "recurrent_width": workload.memory}
+        schedule |= {"sequence": workload.rollout}
     if eyes := workload.eyes:  # TD3's own schedule, as the peer has it, in place of DrQ-v2's.
         shape = {"depth": len(eyes.strides), "strided": eyes.strides.count(2)}
         schedule |= {"encoder": shape | {"width": eyes.channels / 32}, "action_repeat": 1}
