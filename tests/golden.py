@@ -33,7 +33,8 @@ def load(path):
 
 
 def policy_files():
-    return sorted(file for name in ("policy", "best") for file in Path().rglob(f"{name}.safet*"))
+    found = (file for name in ("policy", "best") for file in Path().rglob(f"{name}.safet*"))
+    return sorted(file for file in found if "larger" not in file.parts)
 
 
 def rows(folder):

@@ -4,20 +4,26 @@ A new format gets its fixture from: python tests/stored_runs.py tests/formats/ru
 That also writes golden-N.json.xz, which holds what the same release did with those runs.
 """
 
+import contextlib
 import json
 import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import golden
 import gymnasium
 import numpy as np
+import toy_process
 from toys import Spot, Toy, box
 
 import trimtab
+from trimtab.adapt.remedies import Remedy
 from trimtab.cli.main import main
+from trimtab.training.adapting import Adapter
+from trimtab.training.on_plant import coach
 
 _BRIEF = "--steps 70 --hidden 4 --batch-size 8 --eval-episodes 1"
 _OFF_POLICY = f"{_BRIEF} --warmup 16 --block 4 --replay.capacity 200"
@@ -48,7 +54,9 @@ _MIDWAY = f"{_SHORT} --warmup 16 --block 4 --replay.capacity 64"
 _TEN = "--max-episode-steps 10"
 _SLIDE = f"toys:Slide {_TEN} {_MIDWAY}"
 _LOG = "--offline --demonstrations.load log.csv --action-low -1 --action-high 1"
-_PPO = f"ppo toys:Slide {_TEN} {_SHORT} --envs 2 --block 8 --epochs 2 --learning-rate 0.01"
+_ROLLOUT = "--envs 2 --block 8 --epochs 2 --learning-rate 0.01"
+_PPO = f"ppo toys:Slide {_TEN} {_SHORT} {_ROLLOUT}"
+_GRU = "--recurrent --recurrent-width 3 --sequence 4"
 MIDWAY = {
     "stack": f"td3 {_SLIDE} --stack 3",
     "stack-device": f"ddpg trimtab/Pendulum-v0 --max-episode-steps 15 {_MIDWAY} --stack 2",
@@ -63,7 +71,13 @@ MIDWAY = {
     "mask-info": f"sac stored_runs:InfoMask {_MIDWAY}",
     "weigh-actor": f"ddpg {_SLIDE} --priority.kind per --priority.weigh-actor",
     "action-embedding": f"ddpg {_SLIDE} --action-embedding 3",
+    # From format 3 on.
+    "gru": f"sac {_SLIDE} {_GRU}",
+    "student": f"ppo stored_runs:Hinted {_SHORT} {_ROLLOUT} {_GRU} --teacher memory-privileged",
+    "paced": f"sac {_SLIDE} --clock --decide-every 2 --focus.scale 0.1 --terminal-floor 0",
+    "follow": f"sac toy_plants:Tank {_MIDWAY} --follow level=target --limits level<9",
 }
+_TINY = {"hidden": [4], "batch_size": 8, "warmup": 32, "quiet": True}
 CONTINUED = ["control", "stack-agent", *MIDWAY, "preset-version"]
 """The last is only in format 2, which had that setting."""
 SWEEP = """
@@ -218,8 +232,13 @@ def write_log():
 def train(commands):
     for name, command in commands.items():
         assert main(["train", *command.split(), "--out", name, "--quiet"]) == 0
-        config = Path(name, "config.toml")  # It names its data by a path of this machine.
-        config.write_text(config.read_text().replace(os.getcwd(), ""))
+        without_this_folder(name)
+
+
+def without_this_folder(run):
+    """A run names its data by a path of this machine."""
+    for file in Path(run, "config.toml"), Path(run, "log.txt"):
+        file.write_text(file.read_text().replace(os.getcwd(), ""))
 
 
 def save_agent(name, steps, **settings):
@@ -229,7 +248,44 @@ def save_agent(name, steps, **settings):
     agent.save(name)
 
 
+def brief_rounds():
+    return patch.multiple(coach, EARLY_STEPS=64, LATE_STEPS=64)
+
+
+def make_with_models():
+    """Store a plant's model, a run in one, and a run that is in mid-trial on its plant."""
+    data = toy_process.write_log(rows=600)
+    trimtab.fit(out="plant.safetensors", demonstrations=data, quiet=True, **toy_process.BOUNDS)
+    offline = {"offline": True, "model_based": True, "demonstrations": data, **toy_process.BOUNDS}
+    trimtab.train("auto", out="in-model", steps=128, eval_episodes=1, **offline, **_TINY)
+    without_this_folder("in-model")
+
+    def stop(event):
+        if event.kind == "step" and event.step == 130:
+            event.stop()
+
+    real = {"model_based": True, "baseline": "toy_process:PI", "steps": 200, "callback": stop}
+    with brief_rounds():
+        trimtab.train("auto", "toy_process:Process", out="on-plant", **real, **_TINY)
+
+
+def make_in_mid_trial():
+    remedies = iter([[Remedy("memory", "A test asks for it", {"memory": True})]])
+
+    def called_for(adapter, real=Adapter._called_for):
+        list(real(adapter))  # It notes the warm-up's level.
+        return next(remedies, [])
+
+    budget = {"steps": 3_000, "horizon": 6_400, "updates_per_step": 0.1}
+    with patch.object(Adapter, "_called_for", called_for):
+        trimtab.train("auto", "stored_runs:Wave", out="mid-trial", **budget, **_TINY)
+
+
 def make():
+    Path("larger").mkdir()
+    with contextlib.chdir("larger"):
+        make_with_models()
+        make_in_mid_trial()
     write_log()
     train(COMMANDS | MIDWAY)
     Path("sweep.toml").write_text(SWEEP)

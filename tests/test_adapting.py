@@ -213,6 +213,9 @@ def test_goals_bring_hindsight_unless_it_would_learn_wrong_rewards():
     found, said = kind(Shaped)
     assert found == "none"
     assert "auto uses no hindsight: step() gave the reward" in said
+    found, said = kind(Reach, recurrent=True, recurrent_width=2)
+    assert found == "none"
+    assert "recurrent keeps auto from using hindsight" in said
 
 
 def test_a_floor_lifts_only_terminations_and_a_clock_ends_the_task_at_its_limit():

@@ -1,5 +1,6 @@
 """Simulators of tensors give true rows, and their critic's observations stay out of the policy."""
 
+import shutil
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -9,8 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
+import toy_batches
+from gymnasium.vector import AutoresetMode
 from helpers import replay
-from toy_batches import EDGE, LIMIT, Isaac, ManiSkill, ManiSkillVector, Mjlab, Tensor
+from test_auto import resolved
+from toy_batches import EDGE, LIMIT, Carts, Isaac, ManiSkill, ManiSkillVector, Mjlab, Tensor
 
 import trimtab
 from trimtab.core.backend import jax, jnp
@@ -83,6 +87,57 @@ def test_a_task_that_resets_in_its_own_way_is_refused():
 
     with pytest.raises(trimtab.UsageError, match="last observation is lost"):
         returns_at_rest(Bypassing)
+
+
+class Own(Carts):
+    """A simulator of one's own, with only the spaces of a single cart."""
+
+    def __init__(self, mode="SAME_STEP", fault=None, num_envs=3):
+        super().__init__(num_envs)
+        del self.action_space
+        self.metadata, self.fault = {"autoreset_mode": AutoresetMode[mode]}, fault
+        self.resets_itself = mode == "SAME_STEP"
+
+    def reset(self, seed=None, options=None):
+        chosen = options and not self.fault and np.flatnonzero(options["reset_mask"].array)
+        self.restart(Tensor(chosen) if options and not self.fault else self.everyone, seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        reward, terminated, truncated = self.move(action)
+        seen, ended = self.observe(), np.flatnonzero(terminated.array | truncated.array)
+        is_shared = self.fault and self.resets_itself
+        final = seen if is_shared else {k: Tensor(x.array.copy()) for k, x in seen.items()}
+        self.restart(Tensor(ended[: len(ended) * self.resets_itself]))
+        return seen, reward, terminated, truncated, {"final_obs": final} if len(ended) else {}
+
+
+@pytest.mark.parametrize(("mode", "said"), [("SAME_STEP", "overwrites"), ("DISABLED", "ignores")])
+def test_a_simulator_of_ones_own_is_refused_only_if_it_would_give_false_rows(train, mode, said):
+    assert train(env=lambda: Own(mode)).record["episodes"] > 3
+    with pytest.raises(trimtab.UsageError, match=said):
+        train(env=lambda: Own(mode, fault=True), out="faulty")
+
+
+def test_at_its_defaults_a_large_batch_gets_ppo_and_sees_its_episodes_end(monkeypatch):
+    config = resolved(Own(num_envs=1_024))
+    assert (config.algorithm, config["steps"]) == ("ppo", 2_048_000)
+    assert resolved(Own(num_envs=4_096), recurrent=True, steps=1_100_000)["block"] == 32
+
+    monkeypatch.setattr(toy_batches, "LIMIT", 100)
+    monkeypatch.setattr(toy_batches, "EDGE", np.inf)
+    monkeypatch.setattr(Own, "max_episode_length", 100)
+    run = trimtab.train("ppo", lambda: Own(num_envs=64), steps=30_000, epochs=1, quiet=True)
+    assert run.record["episodes"] >= 4 * 64
+
+
+def test_a_teacher_may_see_the_critics_group_that_its_student_must_do_without(train):
+    teacher = train("ppo", lambda: Own(), "teacher", privileged=None, envs=3)
+    assert [field.path for field in teacher.policy().interface.fields] == [("critic",), ("policy",)]
+    shutil.copy(teacher.path / "policy.safetensors", "alone.safetensors")
+    assert len(trimtab.Run("alone.safetensors").evaluate(2, env=lambda: Own()).returns) == 2
+    student = train("ppo", lambda: Own(), "student", teacher="alone.safetensors", envs=3)
+    assert [field.path for field in student.policy().interface.fields] == [("policy",)]
 
 
 def test_seeds_cannot_share_a_simulator_that_allows_one_instance(train):

@@ -25,6 +25,7 @@ LENGTH, STEPS, KILLED_AT = 11, 96, 48
 SETTINGS = {
     "residual": {"residual": True},
     "memory": {"memory": True},
+    "recurrent": {"recurrent": True, "recurrent_width": 3, "sequence": 4},
     "smoothness": {"smoothness": 1},
     "rate_limit": {"rate_limit": [0.5]},
     "limits": {"limits": ["heat < 0.5"]},
@@ -34,27 +35,32 @@ SETTINGS = {
     "baseline": {},
     "masks": {},
 }
-LOOPS = "host", "vector", "device", "agent"
+LOOPS, LEARNERS = ("host", "vector", "device", "agent"), ("td3", "sac", "ppo")
 MEANINGLESS = [
     {"masks", "residual"},  # A choice can be neither corrected by a share nor moved slowly.
     {"masks", "rate_limit"},
     {"masks", "td3"},
     {"hindsight", "ppo"},  # It has no replay to relabel.
+    *({"recurrent", other} for other in ("pictures", "stack", "hindsight")),  # These are refused.
 ]
 
 
 def draw_sets(seed=0):
-    """Draw random sets until every pair that has a meaning is in one."""
-    rng, names = random.Random(seed), [*SETTINGS, *LOOPS]
-    missing = [{*pair} for pair in itertools.combinations(names, 2) if not {*pair} <= {*LOOPS}]
-    missing = [pair for pair in missing if pair not in MEANINGLESS]
+    """Take the random set that adds the most, until every pair that has a meaning is in one."""
+    rng, names = random.Random(seed), [*SETTINGS, *LOOPS, *LEARNERS]
+    pairs = [{*pair} for pair in itertools.combinations(names, 2) if {*pair} not in MEANINGLESS]
+    missing = [pair for pair in pairs if not (pair <= {*LOOPS} or pair <= {*LEARNERS})]
+    drawn = (
+        {name for name in SETTINGS if rng.random() < 0.5}
+        | {rng.choice(LOOPS), rng.choice(LEARNERS)}
+        for _ in range(4_000)
+    )
+    sets = [own for own in drawn if not any(pair <= own for pair in MEANINGLESS)]
     while missing:
-        own = {name for name in SETTINGS if rng.random() < 0.6}
-        own |= {rng.choice(LOOPS), rng.choice(["td3", "sac", "ppo"])}
-        is_new = any(pair <= own for pair in missing)
-        if is_new and not any(pair <= own for pair in MEANINGLESS):
-            missing = [pair for pair in missing if not pair <= own]
-            yield sorted(own)
+        own = max(sets, key=lambda own: sum(pair <= own for pair in missing))
+        assert any(pair <= own for pair in missing)
+        missing = [pair for pair in missing if not pair <= own]
+        yield sorted(own)
 
 
 class Rules:
@@ -131,7 +137,7 @@ class Geared(Integral):
 
 
 def settings_of(features):
-    algorithm = next(name for name in features if name in ("td3", "sac", "ppo"))
+    algorithm = next(name for name in features if name in LEARNERS)
     own = SMALL["ppo" if algorithm == "ppo" else "off-policy"] | {"steps": STEPS, "stack": 1}
     own |= {"block": 8, "epochs": 1, "batch_size": 8} if algorithm == "ppo" else {"warmup": 16}
     for name in features:

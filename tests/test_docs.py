@@ -19,6 +19,11 @@ def test_the_generated_pages_are_current():
         assert (DOCS / name).read_text(encoding="utf-8") == text
 
 
+def test_the_results_are_the_stored_ones():
+    page = runpy.run_path(str(ROOT / "benchmarks" / "stored.py"))["page"]()
+    assert (DOCS / "results.md").read_text(encoding="utf-8") == page
+
+
 @pytest.mark.parametrize(
     "page", [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md"))], ids=lambda p: p.name
 )

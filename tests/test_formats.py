@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, assert_same_agent, learning_metrics, replay
 from safetensors.numpy import load_file
-from stored_runs import COMMANDS, SWEEP, drive
+from stored_runs import COMMANDS, SWEEP, brief_rounds, drive
 
 import trimtab
 from trimtab.cli.main import main
@@ -115,3 +115,22 @@ def test_a_saved_agent_goes_on(version):
     drive(agent, 10)
     agent.save("agent")
     assert trimtab.Agent.load("agent").steps == 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", range(3, FORMATS["checkpoint"] + 1), indirect=True)
+def test_a_model_and_runs_in_mid_trial_go_on(version, monkeypatch):
+    monkeypatch.chdir("larger")
+    model = trimtab.Run("in-model").evaluate(2, env="plant.safetensors", accept_changed_env=True)
+    assert np.isfinite(model.mean)
+    assert trimtab.resume("in-model", steps=256, quiet=True).record["steps"] == 256
+
+    before = trimtab.Run("on-plant").transitions()["action"]
+    with brief_rounds():
+        after = trimtab.resume("on-plant", quiet=True, trust=True).transitions()["action"]
+    assert (len(before), len(after)) == (130, 200)
+    np.testing.assert_array_equal(after[:130], before)
+
+    assert [each["outcome"] for each in trimtab.Run("mid-trial").record["choices"]] == ["on trial"]
+    run = trimtab.resume("mid-trial", steps=6_400, quiet=True, trust=True)
+    assert run.record["choices"][0]["outcome"] in ("kept", "dropped")

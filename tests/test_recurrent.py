@@ -16,7 +16,7 @@ from toys import Toy, box
 import trimtab
 from trimtab.agent.preprocessor import Preprocessor
 from trimtab.agent.recurrence import Recurrence
-from trimtab.agent.teaching import Teaching
+from trimtab.agent.teaching import Teacher, Teaching
 from trimtab.core.backend import jax, jnp
 from trimtab.core.types import Batch, Clock, Link, Spec, Transition
 from trimtab.export import export
@@ -26,6 +26,7 @@ from trimtab.nets.network import Network
 from trimtab.policy.chain import Chain
 from trimtab.policy.file import save_policy
 from trimtab.policy.stages import Filters, LastAction, with_stages
+from trimtab.replay.rollout import Rollout
 from trimtab.replay.rows import Store
 from trimtab.spaces.layout import Layout
 
@@ -187,8 +188,18 @@ def test_at_its_defaults_a_student_learns_from_a_teacher_that_sees_more(train):
     run = trimtab.train("auto", Cue, steps=12_000, out="run", quiet=True, **options)
     assert run.evaluate().mean > 11.5
     assert run.policy()({"cue": [0.5]}) == pytest.approx(0.5, abs=0.1)
+    assert run.record["verdict"]["against"]["teacher"]["return"] == pytest.approx(12, abs=0.01)
+    assert 0.07 < np.exp(run.policy().weights["log_std"]) < 0.3  # PPO can go on from that.
     file.unlink()
     assert trimtab.resume(run.path, steps=12_100, quiet=True).record["status"] == "finished"
+
+
+@pytest.mark.parametrize(("block", "length"), [(128, 64), (100, 50), (127, 127), (134, 67)])
+def test_sequences_of_about_the_wanted_length_fill_any_rollout(block, length):
+    rollout = Rollout(Spec(1, 1, envs=2), 0.99, sequence=64, block=block, batch_size=2 * block)
+    numbers = rollout.draw(None, jax.random.key(0), None)[0].reshape(length, -1)
+    assert sorted(numbers.ravel().tolist()) == list(range(2 * block))
+    assert (np.diff(numbers, axis=0) == 2).all()
 
 
 def test_a_teachers_memory_follows_the_students_actions_across_blocks():
@@ -210,11 +221,18 @@ def test_a_teachers_memory_follows_the_students_actions_across_blocks():
         state = plain.track(state, action)
     assert np.ptp(labels) > 0.05
 
+    playing, state = Teacher(teaching), plain.start()
+    for (x,) in seen:  # In a verdict, it follows its own actions.
+        observation, state = plain.observe(state, np.add(x[::-1], [0, 0.5]))
+        state = plain.track(state, action := teacher.unit_actions(observation).clip(-1, 1))
+        np.testing.assert_allclose(playing.act_in(PLAIN, x[None])[0], action, atol=1e-5)
+
 
 @pytest.mark.parametrize(
     ("algorithm", "env", "options", "said"),
     [
         ("sac", Tank, {"teacher": "teacher"}, "teacher needs the algorithm auto or ppo"),
+        ("auto", Tank, {"teacher": "teacher"}, "ppo, which has no setting"),
         ("ppo", Cue, {"teacher": "teacher"}, "gives actions in"),
         ("ppo", Tank, {"teacher": "teacher", "action_repeat": 2}, "needs action_repeat = 1"),
         ("ppo", Tank, {"teacher": "nobody"}, "nobody"),

@@ -8,7 +8,8 @@ from trimtab.core.errors import RunError, UsageError
 from trimtab.core.protocols import Learner
 from trimtab.core.version import __version__
 from trimtab.policy.file import load_policy
-from trimtab.policy.loaded import Policy, TeamPolicy
+from trimtab.policy.loaded import Policy
+from trimtab.policy.team import TeamPolicy
 
 if TYPE_CHECKING:
     from trimtab.envs.simulators.device import DeviceEnv

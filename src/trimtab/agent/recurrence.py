@@ -41,7 +41,10 @@ class Recurrence:
         if not settings.on_policy:
             return {"n_step": 1}
         # A memory has to be learned from faint signs, which later rewards' noise would drown.
-        own = {"block": 128, "batch_size": 512, "epochs": 4, "gae_lambda": 0.6}
+        own: dict[str, Any] = {"epochs": 4, "gae_lambda": 0.6}
+        job = settings.job  # A large batch of environments still has to give many rollouts.
+        own["block"] = next((n for n in (128, 64, 32) if 8 * n * job.envs <= job.steps), 16)
+        own["batch_size"] = max(512, 4 * job.envs)
         return (own if settings.is_fast else {}) | {"sequence": 64, "recurrent_rate": 0.05}
 
     def states(self, weights: Weights, batch: Batch) -> Array:

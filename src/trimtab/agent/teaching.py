@@ -9,7 +9,7 @@ import numpy as np
 
 from trimtab.core.backend import jax, jnp
 from trimtab.core.fields import Needs, Settings, setting
-from trimtab.core.types import Transition, Tree, clip
+from trimtab.core.types import Array, Transition, Tree, clip
 from trimtab.policy.chain import Chain
 from trimtab.policy.loaded import Policy
 from trimtab.spaces.interface import Interface
@@ -41,16 +41,16 @@ class Teaching:
     @staticmethod
     def refusals(settings: Settings) -> Iterator[str]:
         if settings["teacher"] and "clip_range" not in settings:
-            yield "teacher needs the algorithm auto or ppo, and no setting that ppo lacks."
+            yield "teacher needs the algorithm auto or ppo."
         if settings["teacher"] and settings["residual"]:
             yield "teacher does not work with residual. The student learns the whole action."
 
     def init(self, envs: int) -> State:
-        return self._chain.start(envs)
+        return self.chain.start(envs)
 
     def labeled(self, state: State, block: Transition) -> tuple[State, Transition]:
         """Put the teacher's actions into a raw block. Its state follows what the student did."""
-        chain, student = self._chain, self.student
+        chain, student = self.chain, self.student
         now, later = (
             x[..., -student.frame_size :] for x in (block.observation, block.next_observation)
         )
@@ -62,12 +62,33 @@ class Teaching:
             observation, state = chain.observe(state, reading)
             return chain.track(state, action), (observation, state)
 
-        rows = now[..., self.columns] + self.shifts, applied, block.position
+        rows = self.readings(now), applied, block.position
         state, (observations, states) = jax.lax.scan(step, state, rows)
         actions = chain.act(states, self.policy.unit_actions(observations))
         return state, block._replace(action=clip(actions, 1))
 
+    def readings(self, frames: Array) -> Array:
+        """Map the student's frames [..., F] to the teacher's readings [..., R]."""
+        return frames[..., self.columns] + self.shifts
+
     @cached_property
-    def _chain(self) -> Chain:
+    def chain(self) -> Chain:
         """The teacher's stages as they were in its training, with no screening and no trim."""
         return Chain(self.policy.interface, weights=self.policy.weights)
+
+
+class Teacher:
+    """Plays one batch of episodes as the teacher, from the student's observations."""
+
+    chain = None
+
+    def __init__(self, teaching: Teaching) -> None:
+        self._teaching, self._state = teaching, State()
+
+    def act_in(self, theirs: Interface, stacked: np.ndarray) -> np.ndarray:
+        teaching, chain = self._teaching, self._teaching.chain
+        reading = teaching.readings(stacked[:, -theirs.frame_size :])
+        observation, state = chain.observe(self._state or chain.start(len(stacked)), reading)
+        action = chain.act(state, teaching.policy.unit_actions(observation))
+        self._state = chain.track(state, action)
+        return np.asarray(action)

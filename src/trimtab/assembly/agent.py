@@ -76,6 +76,11 @@ def build_agent(
         exploration["explorers"] = _explorers(config, spec, replay.schedule)
         exploration["holding"] = config.build(Holding, spec=spec, block=replay.block)
     _check_budget(config, learner, replay, description.limit)
+    if learner.on_policy and 0 < (config.run.steps or 0) < (rollout := replay.block * spec.envs):
+        notices.append(
+            f"Warning: a rollout takes {rollout:,} steps, so this budget ends before any update. "
+            "Raise steps, or lower envs or block."
+        )
     parts = {"learner": learner, "replay": replay, "preprocessor": preprocessor, "scaler": scaler}
     interface = description.interface
     forgets = interface.added and replay.is_offline

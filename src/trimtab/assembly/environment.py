@@ -17,6 +17,7 @@ from trimtab.assembly.multi_agent import check_for_team, needs_lockstep
 from trimtab.assembly.warm_start import with_networks_of
 from trimtab.config import validate
 from trimtab.config.auto import (
+    against_hindsight,
     free_settings,
     wants_a_model,
     wants_hindsight,
@@ -123,6 +124,9 @@ def open_job(
     found = preflight.repeats, preflight.longest, bool(preflight.has_clock)
     opened = Opened(job, config, source, probe, warnings, *found)
     if stored or not wants_hindsight(asked, config, probe.description.interface):
+        return opened
+    if setting := against_hindsight(config):
+        warnings.append(f"The task has goals, but {setting} keeps auto from using hindsight.")
         return opened
     job, aimed = settle(asked.changed(**{"hindsight.kind": "future"}), source, probe)
     return opened._replace(job=job, config=aimed, without_hindsight=config)

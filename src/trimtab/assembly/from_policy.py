@@ -15,6 +15,7 @@ from trimtab.core.errors import UsageError
 from trimtab.core.files import reading
 from trimtab.core.stored import typed
 from trimtab.core.types import Tree, Weights
+from trimtab.envs.batched import FOR_CRITICS
 from trimtab.nets.layers import Activation, Dense, LayerNorm, Standardize
 from trimtab.policy.file import load_policy, needs_candidates
 from trimtab.policy.loaded import Policy
@@ -37,6 +38,8 @@ def task_settings(interface: Interface, about: dict[str, Any]) -> dict[str, Any]
     for camera in (field.camera for field in first.fields if field.camera):
         settings |= {"pixels.size": camera.size, "pixels.crop": camera.crop}
         settings["pixels.grey"] = camera.grey
+    if any(field.is_under(group) for field in first.fields for group in FOR_CRITICS):
+        settings["privileged"] = None
     for stage in (*STAGES, *first.stages) if first.stages else ():  # What it lacks is off.
         own = (each.name for each in dataclasses.fields(stage) if "rules" in each.metadata)
         settings |= {name: getattr(stage, name) for name in own}

@@ -17,6 +17,8 @@ from trimtab.spaces.interface import Interface
 
 LEAST_CHEAP_STEPS = 1_000_000
 """With fewer, PPO's policy is as a rule far behind SAC's, and SAC takes only minutes."""
+LEAST_BATCH = 256
+"""So many environments are a batched simulator, whose steps are cheap."""
 LEAST_RECURRENT_STEPS = 200_000
 """With a GRU and discrete actions, PPO passes SAC at about this many, and is far quicker."""
 MOST_MODELED_STEPS = 5_000
@@ -85,13 +87,17 @@ def has_goals(interface: Interface) -> bool:
 
 
 def wants_hindsight(asked: Config, config: Config, interface: Interface) -> bool:
-    """Tell whether `auto` has a task with goals, and no setting that rules hindsight out."""
+    """Tell whether `auto` has a task with goals, and is free to choose hindsight."""
     is_open = "hindsight.kind" in config.given and "hindsight.kind" not in asked.given
-    others = map(
-        asked.given.get, ("adapt", "model_based", "demonstrations.load", "elite.load", "recurrent")
-    )
-    is_ruled_out = config["action_repeat"] > 1 or any(others)
-    return is_auto(asked) and has_goals(interface) and is_open and not is_ruled_out
+    return is_auto(asked) and has_goals(interface) and is_open and not asked.given.get("adapt")
+
+
+def against_hindsight(config: Config) -> str | None:
+    """Name a setting that rules hindsight out."""
+    names = "model_based", "demonstrations.load", "elite.load", "recurrent"
+    if config["action_repeat"] > 1:
+        return "action_repeat"
+    return next(filter(config.given.get, names), None)
 
 
 def is_auto(asked: Config) -> bool:
@@ -125,6 +131,9 @@ def _suitable(asked: Config, description: Description, device_loop: bool) -> Ite
     is_large = asked["preset"].lower() == "large"
     is_short = 0 < (asked.given.get("steps") or 0) < LEAST_RECURRENT_STEPS
     if asked["teacher"] or (asked["recurrent"] and job.has_choices and not is_short):
+        lacking = asked.given.keys() - schema_of(LEARNERS["ppo"]).entries.keys()
+        if asked["teacher"] and lacking:
+            raise UsageError(f"A student learns by ppo, which has no setting {min(lacking)}.")
         yield "ppo"
     elif job.picture_side:
         yield USUAL if job.has_choices else "td3"
@@ -133,6 +142,6 @@ def _suitable(asked: Config, description: Description, device_loop: bool) -> Ite
         is_joint = asked["env"] != "unity" and not asked["privileged"] and not is_large
         if is_joint and not job.has_choices and 1 < len(interface.team) <= MOST_CENTRALIZED:
             yield "maddpg"
-    elif device_loop and job.steps >= LEAST_CHEAP_STEPS:
+    elif (device_loop or job.envs >= LEAST_BATCH) and job.steps >= LEAST_CHEAP_STEPS:
         yield "ppo"
     yield USUAL

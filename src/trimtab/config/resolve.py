@@ -21,8 +21,7 @@ from trimtab.learners.presets import (
     IN_A_MODEL,
     OFFLINE,
     ON_A_PLANT,
-    RECURRENT_STEPS,
-    STUDENTS_STEPS,
+    fast_budget,
     for_every_learner,
     for_pictures,
 )
@@ -102,11 +101,12 @@ def _preset(asked: Config, job: Job) -> dict[str, Any]:
         OFFLINE if asked.learns_from_rows else IN_A_MODEL if asked.given.get("offline") else {}
     )
     own = ON_A_PLANT if asked.learns_between_episodes else offline
-    if name == "fast" and asked.given.get("teacher"):
-        own = {"steps": STUDENTS_STEPS}
-    elif name == "fast" and asked.given.get("recurrent"):
-        own = {"steps": RECURRENT_STEPS[asked.schema.learner.on_policy]}
-    return {**for_every_learner(name), **preset, **earlier, **_known(asked, own)}
+    layers = {**for_every_learner(name), **preset, **earlier, **_known(asked, own)}
+    if name == "fast" and asked.defaults >= 3 and not own:
+        layers["steps"] = fast_budget(
+            layers.get("steps", 100_000), asked.given, asked.schema.learner.on_policy
+        )
+    return layers
 
 
 def _over(asked: Config, lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:

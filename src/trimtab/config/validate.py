@@ -32,7 +32,7 @@ def check_switches(config: Config) -> None:
 def check_needs(config: Config, interface: Interface) -> None:
     """Refuse settings for what the environment does not have."""
     fields = [field for member in interface.each for field in member.fields]
-    for key in config["privileged"]:
+    for key in config["privileged"] or ():
         if not any(field.is_under(key) for field in fields):
             there = interface.each[0].describe_fields()
             raise UsageError(f"privileged names {key}, which is no key of {there}.")

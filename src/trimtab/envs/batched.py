@@ -1,5 +1,6 @@
 """Simulators that step a batch of tensors, as Gymnasium vector environments of NumPy arrays."""
 
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,13 +56,13 @@ class Batched(VectorEnv[Any, Any, Any]):
             observation, info = self._reset_some(seed, options["reset_mask"])
         else:
             observation, info = self._reset_all(seed)
-        self._example = observation
-        while isinstance(self._example, Mapping):
-            self._example = next(iter(self._example.values()))
+        self._example = _first_tensor(observation)
         return to_numpy(observation), _info(info)
 
     def step(self, actions: Any) -> Step:
         *results, info = self._step(like(self._example, actions))
+        if _first_tensor(info.get("final_obs")) is _first_tensor(results[0]):
+            raise UsageError("info['final_obs'] is the buffer that the reset overwrites. Copy it")
         observation, reward, terminated, truncated = map(to_numpy, results)
         if getattr(getattr(self._inner, "cfg", None), "is_finite_horizon", False):
             terminated = terminated | truncated
@@ -83,7 +84,11 @@ class Batched(VectorEnv[Any, Any, Any]):
         return self.env.reset(seed=seed)
 
     def _reset_some(self, seed: int | None, chosen: np.ndarray) -> tuple[Any, Any]:
-        return self.env.reset(seed=seed, options={"reset_mask": like(self._example, chosen)})
+        options = _Options(reset_mask=like(self._example, chosen))
+        start = self.env.reset(seed=seed, options=options)
+        if not (options.was_read or chosen.all()):
+            raise UsageError("reset() ignores options['reset_mask'], and so resets every episode")
+        return start
 
     def _step(self, actions: Any) -> Step:
         return self.env.step(actions)
@@ -96,6 +101,19 @@ class Batched(VectorEnv[Any, Any, Any]):
         if seed is not None:
             library_of(self._example).manual_seed(seed)
         return like(self._example, np.flatnonzero(chosen))
+
+
+class _Options(UserDict[str, Any]):
+    """The options of a reset. Noisy readings cannot tell whether a simulator has obeyed them."""
+
+    was_read = False
+
+    def __getitem__(self, name: str) -> Any:
+        self.was_read = True
+        return super().__getitem__(name)
+
+    def __deepcopy__(self, _: Any) -> dict[str, Any]:
+        return dict(self)
 
 
 class ManiSkill(Batched):
@@ -184,7 +202,14 @@ def _is_batched(env: Any, inner: Any) -> bool:
 
     # A wrapper may have made a batch of one into a single environment.
     names = "action_space", "observation_space"
-    return any(is_batch(_found(env, name), _found(env, f"single_{name}")) for name in names)
+    pairs = [(_found(env, name), _found(env, f"single_{name}")) for name in names]
+    return any(is_batch(*pair) for pair in pairs) or all(space is None for space, _ in pairs)
+
+
+def _first_tensor(observation: Any) -> Any:
+    while isinstance(observation, Mapping):
+        observation = next(iter(observation.values()))
+    return observation
 
 
 def _is_from(env: Any, package: str) -> bool:

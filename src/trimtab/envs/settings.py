@@ -31,8 +31,8 @@ class EnvSettings(ControlTask):
 
     env: Reference | None = setting(
         None,
-        "A Gymnasium or PettingZoo id, file.py:name, module:name, an FMU, playground/NAME "
-        "or unity.",
+        "A Gymnasium or PettingZoo id, file.py:name, module:name, an FMU, unity, or a suite's "
+        "task, as in playground/NAME or maniskill/NAME.",
         defines_task=True,
     )
     env_kwargs: dict[str, Any] = setting(
@@ -64,9 +64,10 @@ class EnvSettings(ControlTask):
         needs=Needs.NOTHING,
         shapes_weights=True,
     )
-    privileged: tuple[str, ...] = setting(
+    privileged: tuple[str, ...] | None = setting(
         (),
-        "Keys of the observation that only critics see.",
+        "Keys of the observation that only critics see, beside a simulator's own group for them. "
+        "Give none for a policy that sees that too.",
         needs=Needs.NOTHING,
         shapes_weights=True,
     )
@@ -160,7 +161,7 @@ class EnvSettings(ControlTask):
     def implied_by(self, env: Any) -> dict[str, Any]:
         """Return the settings that follow from a simulator's own conventions."""
         implied: dict[str, Any] = {}
-        if groups := getattr(env, "_critic_groups", ()):
+        if self.privileged is not None and (groups := getattr(env, "_critic_groups", ())):
             implied["privileged"] = (*self.privileged, *groups)
         if isinstance(env, Batched) and is_unbounded(env.single_action_space):
             usual = {"action_low": (-1.0,), "action_high": (1.0,)}
@@ -200,7 +201,7 @@ class EnvSettings(ControlTask):
         members = {member.name: member.interface for member in team}
         like = self.reading if agent is None else members.get(agent)
         known = like.fields if like else ()
-        fields = observation_fields(observed, self.pixels, self.privileged, known)
+        fields = observation_fields(observed, self.pixels, self.privileged or (), known)
         actions = action_set(acted, self.action_table, self.action_low, self.action_high)
         interface = Interface(fields, actions, self.stack, self.action_repeat)
         # A picture is judged once the preset has shrunk it.

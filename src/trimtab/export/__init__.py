@@ -9,7 +9,8 @@ from trimtab.export.c_source import c_files, c_name
 from trimtab.export.fmu import fmu_file
 from trimtab.export.onnx_model import OnnxOptions
 from trimtab.export.verification import onnx_files
-from trimtab.policy.loaded import AnyPolicy, Policy, TeamPolicy
+from trimtab.policy.loaded import Policy
+from trimtab.policy.team import AnyPolicy, TeamPolicy
 from trimtab.spaces.stated import Stated, same_period
 
 COMPANIONS = {".onnx": ("_check.py", "_check.npz"), ".c": (".h", "_check.c"), ".fmu": ()}

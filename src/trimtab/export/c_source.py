@@ -240,7 +240,7 @@ def _step(policy: Policy, given: dict[str, Array]) -> dict[str, Array]:
 def _track(policy: Policy, given: dict[str, Array]) -> dict[str, Array]:
     applied, is_valid = encode_action(policy.interface.bounds, given["applied"].astype(float))
     fused(Node("refuse", 0), ~is_valid)
-    return _written(policy, policy.tracked(*_read(policy, given), applied))
+    return _written(policy, policy.chain.overridden(*_read(policy, given), applied))
 
 
 def _read(policy: Policy, given: dict[str, Array]) -> tuple[State, Array]:

@@ -158,7 +158,7 @@ def _step(policy: Policy, given: dict[str, Array], has_flags: bool) -> dict[str,
     if "applied" in given:
         applied, is_valid = encode_action(policy.interface.bounds, given["applied"])
         is_given = ~jnp.isnan(given["applied"]).all()
-        tracked = policy.tracked(before, reading, applied)
+        tracked = policy.chain.overridden(before, reading, applied)
         after = {name: jnp.where(is_given, tracked[name], x) for name, x in after.items()}
         last = len(policy.ranges.inputs) + len(given.get("baseline", ())) + 1
         last += bool(policy.interface.layout.pictures)

@@ -61,7 +61,7 @@ def play(policy: Policy, episodes: int, tracks: bool) -> Trials:
         sent, after = policy.step(state, reading)
         is_theirs = (np.arange(episodes)[:, None] % 2 == 0) & (tracks and step == TRACKED)
         if is_theirs.any():
-            tracked = policy.tracked(state, reading, np.float32(bounds.encode(theirs)))
+            tracked = policy.chain.overridden(state, reading, np.float32(bounds.encode(theirs)))
             after = {name: np.where(is_theirs, tracked[name], x) for name, x in after.items()}
         action, is_clear = flat(sent), np.ones(episodes, bool)
         for each in nudged:

@@ -18,6 +18,8 @@ from trimtab.nets.moments import Moments
 from trimtab.nets.network import Network, Trainable
 
 NORMALIZED_REWARD_LIMIT = 10.0
+LEAST_STUDENT_STD = 0.1
+"""Exact labels would shrink a student's deviation until no policy gradient could go on from it."""
 
 _PAPER: dict[str, Any] = {
     "steps": 1_000_000,
@@ -149,6 +151,10 @@ class PPO(Learner):
     def actor_loss(self, weights: Weights, batch: Batch) -> tuple[Array, Metrics]:
         old_log_density, advantage, _ = batch.extras
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        if self.imitates:
+            weights = weights | {
+                "log_std": jnp.maximum(weights["log_std"], np.log(LEAST_STUDENT_STD))
+            }
         distribution = self.distribution(weights, batch.observation)
         log_density = distribution.log_density(batch.action)
         log_ratio = 0 * log_density if self.imitates else log_density - old_log_density

@@ -43,6 +43,15 @@ def for_every_learner(preset: str) -> dict[str, Any]:
     }
 
 
+def fast_budget(usual: int, given: Mapping[str, Any], on_policy: bool) -> int:
+    """Return the default steps. They grow with a batch, so that each copy ends some episodes."""
+    if given.get("teacher"):
+        usual = 600_000
+    elif given.get("recurrent"):
+        usual = 2_000_000 if on_policy else 500_000
+    return max(usual, 2_000 * given.get("envs", 1))
+
+
 def _envs(job: Job) -> int:
     """Use up to four environments, as long as each gets through 25 episodes."""
     return min(max(job.steps // (25 * _episode_steps(job)), 1), 4)
@@ -150,8 +159,6 @@ IN_A_MODEL: dict[str, Any] = {
 }
 # Each episode on the plant is a trial, so there is no need of evaluations.
 ON_A_PLANT: dict[str, Any] = {**_MODELED, "steps": 3_000, "envs": 1, "block": 32, "eval_every": 0}
-STUDENTS_STEPS, RECURRENT_STEPS = 600_000, {True: 2_000_000, False: 500_000}
-"""The budget with a teacher, and with a GRU by whether the learner is on-policy."""
 ONLINE_AFTER_OFFLINE: dict[str, Any] = {"imitation_fade": 0.3, "demonstrations.share": 0.25}
 
 # After FastTD3 (Seo et al. 2025).

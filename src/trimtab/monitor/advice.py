@@ -12,7 +12,8 @@ from trimtab.agent.team import AnyAgent, Team
 from trimtab.agent.views import PerAgentView
 from trimtab.envs.checks.reward_size import scale_advice
 from trimtab.envs.simulators.base import Description
-from trimtab.policy.loaded import AnyPolicy, Policy
+from trimtab.policy.loaded import Policy
+from trimtab.policy.team import AnyPolicy
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.signals import Signal
 

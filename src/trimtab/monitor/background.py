@@ -17,7 +17,7 @@ from trimtab.core.errors import TrimtabError
 from trimtab.core.references import blame
 from trimtab.envs.source import Source
 from trimtab.monitor import video
-from trimtab.policy.loaded import AnyPolicy
+from trimtab.policy.team import AnyPolicy
 from trimtab.store.trackers import TRACKERS, Mirror, Subject
 
 PATIENCE_SECONDS = 120.0

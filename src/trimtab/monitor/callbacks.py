@@ -15,7 +15,7 @@ from trimtab.envs.simulators.base import Description
 from trimtab.monitor.evaluation import Evaluation
 from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.progress import Display
-from trimtab.policy.loaded import AnyPolicy
+from trimtab.policy.team import AnyPolicy
 from trimtab.spaces.interface import Interface
 from trimtab.store.metrics import OWN
 

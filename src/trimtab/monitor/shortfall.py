@@ -44,7 +44,7 @@ def shortfall(folder: Path) -> str | None:
     elif last.escapes(best):
         problem = f"The last policy ends its episodes early, and only so outscores {other}."
     else:
-        progress = best.score - _score(rows[0]) if step else math.inf
+        progress = math.inf if is_untrained else best.score - _score(rows[0])
         margin = min(OF_RETURN * abs(best.score), OF_PROGRESS * progress)
         if best.score - last.score <= max(margin, rows[-1].get("eval_std", 0) / 2):
             return None

@@ -25,6 +25,7 @@ RIVALS = {
     "nothing": "doing nothing",
     "midpoint": "midpoint actions",
     "baseline": "the baseline",
+    "teacher": "its teacher",
 }
 _VERBS = {
     "beats": "beats",

@@ -16,7 +16,7 @@ from trimtab.envs.pixels import film
 from trimtab.envs.source import Source
 from trimtab.envs.tasks.drawing import PictureWindow
 from trimtab.monitor.evaluation import Evaluation, evaluate
-from trimtab.policy.loaded import AnyPolicy
+from trimtab.policy.team import AnyPolicy
 
 Screen = Callable[[np.ndarray], None]
 GIF_BYTES = 2**30

@@ -14,8 +14,9 @@ from trimtab.core.files import load_tensors, reading, save_tensors
 from trimtab.core.stored import typed
 from trimtab.core.types import Weights
 from trimtab.policy.layers import read_chooser, read_layers, write_chooser, write_layers
-from trimtab.policy.loaded import AnyPolicy, Policy, TeamPolicy
+from trimtab.policy.loaded import Policy
 from trimtab.policy.stored import known_extremes, read_interface
+from trimtab.policy.team import AnyPolicy, TeamPolicy
 from trimtab.policy.validate import check_interface, check_policy, check_screening
 from trimtab.spaces.actions import Choices
 from trimtab.spaces.interface import Interface

@@ -17,7 +17,7 @@ class Rollout(Replay):
     spec: Spec
     discount: float
     sequence: int = 1
-    """The most steps of a sequence in a batch."""
+    """About how many steps a sequence in a batch has."""
     block: int = setting(2048, "Steps of each environment in a rollout.", least=2, most=2**20)
     epochs: int = setting(10, "Passes over each rollout.", least=1, most=1_000)
     batch_size: int = setting(
@@ -34,9 +34,9 @@ class Rollout(Replay):
 
     @property
     def _length(self) -> int:
-        """The steps of each sequence, so that sequences fill the rollout."""
-        most = min(self.sequence, self.batch_size)
-        return max(length for length in range(1, most + 1) if self.block % length == 0)
+        """The length nearest to `sequence` whose sequences fill the rollout."""
+        lengths = (n for n in range(1, min(self.block, self.batch_size) + 1) if self.block % n == 0)
+        return min(lengths, key=lambda length: abs(np.log(length / self.sequence)))
 
     def updates_between(self, before: int, after: int) -> int:
         return self.epochs * self._minibatches

@@ -42,7 +42,7 @@ class Store(NamedTuple):
         before, rest = numbers[:-1], numbers[1:]
         is_next = (rest == self.shifted(before, 1)) & self.same_episode(before, 1)
         links = jnp.where(take(self.rows.position, rest) == 0, Link.START, is_next * Link.NEXT)
-        return jnp.concatenate([jnp.zeros_like(links[:1]), links])
+        return jnp.concatenate([jnp.zeros_like(numbers[:1], links.dtype), links])
 
     def rows_before(self, numbers: Array) -> Array:
         """Count, for each row, the earlier rows of its episode that are still in the store."""

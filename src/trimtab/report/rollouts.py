@@ -14,7 +14,7 @@ from trimtab.assembly.machine.host_state import as_guest, use_compilation_cache
 from trimtab.core.randomness import Stream, episode_seed
 from trimtab.envs.playing import Player
 from trimtab.envs.simulators.base import Simulators
-from trimtab.policy.loaded import AnyPolicy
+from trimtab.policy.team import AnyPolicy
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.choices import chosen_in

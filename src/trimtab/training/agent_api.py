@@ -34,10 +34,11 @@ from trimtab.monitor.advice import Advisor
 from trimtab.nets.network import networks_of
 from trimtab.policy.baseline import RewindingBaseline
 from trimtab.policy.file import stored_table
-from trimtab.policy.loaded import AnyPolicy, Policy
+from trimtab.policy.loaded import Policy
 from trimtab.policy.ranges import TrainedRanges
 from trimtab.policy.stages.screen import with_stand_ins
 from trimtab.policy.stored import read_interface
+from trimtab.policy.team import AnyPolicy
 from trimtab.spaces.interface import Interface
 from trimtab.spaces.observations import ABSENT
 from trimtab.store.checkpoint import Checkpoint

@@ -15,7 +15,7 @@ from trimtab.core.types import Tree, Weights
 from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.loops.base import Start
 from trimtab.loops.collector import Collector, Decision
-from trimtab.policy.loaded import AnyPolicy
+from trimtab.policy.team import AnyPolicy
 from trimtab.spaces.interface import Interface
 from trimtab.store.trees import fill, flatten
 from trimtab.training.backlog import Backlog

@@ -42,7 +42,8 @@ from trimtab.monitor.progress import choose_display
 from trimtab.monitor.references import evaluate_baseline, for_baseline, no_correction
 from trimtab.monitor.responses import StepResponse, step_responses
 from trimtab.policy.file import BEST, LATEST, load_policy, needs_candidates, stored_table
-from trimtab.policy.loaded import AnyPolicy, Policy
+from trimtab.policy.loaded import Policy
+from trimtab.policy.team import AnyPolicy
 from trimtab.store.checkpoint import stored_reading
 from trimtab.store.folder import CONFIG, ENDED, RunFolder
 from trimtab.store.secrets import scrubbed

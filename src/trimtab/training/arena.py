@@ -16,7 +16,7 @@ from trimtab.envs.source import Source
 from trimtab.monitor.evaluation import Actor, Evaluation, episode_seeds, evaluate
 from trimtab.monitor.interruption import Interruption
 from trimtab.monitor.references import blind_actors, evaluate_baseline
-from trimtab.policy.loaded import AnyPolicy
+from trimtab.policy.team import AnyPolicy
 from trimtab.training.allowance import Allowance
 from trimtab.training.checkpointing import RunState
 
@@ -39,6 +39,10 @@ class Evaluator:
     """The settings that the user gave."""
     estimate: Callable[[Actor], Any] | None = None
     """Makes an `Estimate` of an offline run's policy."""
+    teacher: Callable[[], Actor] | None = None
+    """Makes a student's teacher, ready for one batch of episodes."""
+    steps_between: int = 0
+    """The fewest steps of training between evaluations, unless the user gave `eval_every`."""
     is_free: Callable[[], bool] = lambda: True
     give_back: Callable[[], None] = lambda: None
 
@@ -124,6 +128,13 @@ class Arena:
                 return self._within_budget(partial(evaluate, actor, simulators, cap=cap), seeds)
             return None
 
+        def as_teacher(make: Callable[[], Actor], seeds: Sequence[int]) -> Evaluation | None:
+            count = simulators.count
+            parts = [play(make(), seeds[at : at + count]) for at in range(0, len(seeds), count)]
+            return Evaluation.joined([*filter(None, parts)]) if all(parts) else None
+
+        if self.evaluator.teacher:
+            rivals["teacher"] = partial(as_teacher, self.evaluator.teacher)
         actors = blind_actors(simulators, self.run.seed)
         return rivals | {name: partial(play, actor) for name, actor in actors.items()}
 

@@ -23,7 +23,7 @@ from trimtab.monitor.metrics import ACTIVITIES
 from trimtab.monitor.shortfall import best_standing
 from trimtab.monitor.standing import Standing
 from trimtab.policy.file import BEST, LATEST, is_whole, save_policy
-from trimtab.policy.loaded import AnyPolicy
+from trimtab.policy.team import AnyPolicy
 from trimtab.replay.elite import kept_episodes
 from trimtab.spaces.interface import Interface
 from trimtab.store.checkpoint import Checkpoint, stored_reading

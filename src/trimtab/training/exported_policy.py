@@ -7,8 +7,9 @@ import numpy as np
 from trimtab.agent.actor_learner import ActorLearner, AgentState
 from trimtab.agent.team import Team
 from trimtab.policy.envelope import envelope
-from trimtab.policy.loaded import Policy, TeamPolicy
+from trimtab.policy.loaded import Policy
 from trimtab.policy.ranges import TrainedRanges
+from trimtab.policy.team import TeamPolicy
 from trimtab.spaces.interface import Interface
 
 BINDING = 1e-5

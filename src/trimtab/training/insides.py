@@ -10,7 +10,7 @@ from trimtab.assembly import from_spaces
 from trimtab.assembly.agent import build_learner
 from trimtab.assembly.machine.host_state import as_guest, use_compilation_cache
 from trimtab.core.errors import TrimtabError, UsageError
-from trimtab.policy.loaded import AnyPolicy
+from trimtab.policy.team import AnyPolicy
 from trimtab.spaces.observations import show
 from trimtab.store.checkpoint import Checkpoint
 from trimtab.store.choices import chosen_in

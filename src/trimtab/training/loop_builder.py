@@ -25,6 +25,9 @@ from trimtab.training.on_plant.coach import Coach
 from trimtab.training.on_plant.loop import PlantLoop
 from trimtab.training.session import Session
 
+UNCUT_EPISODES = 4
+"""Between evaluations on training's own batch. With none, it would never see an episode's end."""
+
 
 @dataclass(frozen=True)
 class LoopBuilder:
@@ -96,6 +99,8 @@ class LoopBuilder:
             if training.count == 1:
                 evaluator.is_free = lambda: not runner.position[0]
             else:
+                limit = training.description.limit or 0
+                evaluator.steps_between = UNCUT_EPISODES * limit * training.count
                 session.show(
                     "Each evaluation cuts the running episodes short. eval_env avoids that."
                 )

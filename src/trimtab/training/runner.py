@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from trimtab.agent.teaching import Teacher
 from trimtab.assembly.agreement import check_new_run
 from trimtab.assembly.environment import Opened
 from trimtab.assembly.setup import Setup
@@ -57,6 +58,9 @@ def train_here(
     # A vector of copies is no real plant, and an offline run's steps are updates.
     if opened.source.is_instance and training.independent and not config.given.get("offline"):
         evaluator.instance, evaluator.is_borrowed = training.description, evaluation is training
+    teaching = getattr(setup.agent, "teaching", None)
+    if teaching and evaluation.description.interface.fields == teaching.student.fields:
+        evaluator.teacher = partial(Teacher, teaching)
     wrappers = _wrapper_names(opened.source, training.description)
     about = setup.about(training.description, wrappers)
     is_new = not any((folder.path / "checkpoint").exists() for folder in folders.values())

@@ -27,7 +27,7 @@ from trimtab.monitor.progress import Progress
 from trimtab.monitor.shortfall import shortfall
 from trimtab.monitor.verdict import Verdict
 from trimtab.policy.file import LATEST, is_whole
-from trimtab.policy.loaded import AnyPolicy
+from trimtab.policy.team import AnyPolicy
 from trimtab.store.folder import METRICS, RunFolder
 from trimtab.store.metrics import MetricsFile, read_rows
 from trimtab.training import closing
@@ -162,6 +162,8 @@ class Session:
         is_first = run_state.evaluated_at < 0 < run.eval_every
         is_due = is_first or self._due(run.eval_every, run_state.evaluated_at)
         is_due = is_due and self._allowance.affords_evaluation(step)
+        if not is_first and "eval_every" not in self._evaluator.given:
+            is_due = is_due and step >= run_state.evaluated_at + self._evaluator.steps_between
         if is_due := is_due and self._evaluator.is_free():
             evaluation = self._evaluate()
         if is_due or self._due(run.log_every, run_state.logged_at):

@@ -17,7 +17,7 @@ from trimtab.core.types import Weights
 from trimtab.envs.simulators.base import Description, Outcome
 from trimtab.envs.source import Source
 from trimtab.loops.base import Counters, Start
-from trimtab.policy.loaded import AnyPolicy
+from trimtab.policy.team import AnyPolicy
 from trimtab.spaces.interface import Interface
 from trimtab.training.checkpointing import CheckpointManager, RunState
 from trimtab.training.on_plant import saving
