@@ -1,17 +1,15 @@
 """Trains controllers for tasks with hidden speeds or a limit.
 
-    python benchmarks/control.py [ROW ...] [--seeds 0 1 2] [--out FOLDER]
-    python benchmarks/control.py --tune    # The gains of the heater's PID.
-
-Finished runs are kept in FOLDER. A cost is a negated return.
+python benchmarks/control.py [ROW ...] [--seeds 0 1 2] [--out FOLDER]
+python benchmarks/control.py --tune    # The gains of the heater's PID.
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
 import gymnasium
 import numpy as np
+import stored
 from scipy import optimize
 
 import trimtab
@@ -45,7 +43,6 @@ ROWS = {
     "pendulum-angle": {"env": own("pendulum_angle"), "memory": True, "steps": 20_000},
     "pendulum-speed": {"env": own("pendulum_speed"), "memory": True, "steps": 50_000},
     "cheetah-positions": {"env": own("cheetah_positions"), "memory": True, "steps": 150_000},
-    "cheetah-whole": {"env": "HalfCheetah-v5", "steps": 150_000},
     "pendulum-limit": {"env": "Pendulum-v1", "limits": ["-6 < obs[2] < 6"], "steps": 20_000},
 }
 
@@ -66,33 +63,17 @@ def tune() -> None:
     print(f"Gain, integral time and derivative time: {np.exp(found.x)}. Cost: {found.fun:,.0f}")
 
 
-def figures(run: trimtab.Run, episodes: int) -> str:
-    ours = run.evaluate(episodes)
-    text = f"cost {-ours.mean:,.0f}"
-    if ours.breaches:
-        text += f"; breaches {ours.breach_rate:.2%}"
-    return f"{text}; {run.record['steps']:,} steps, {run.record['seconds']['total']:.0f} s"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--out", type=Path, default=Path("runs/control"))
-    parser.add_argument("--tune", action="store_true")
-    arguments = parser.parse_args()
-    if arguments.tune:
-        return tune()
-    for name in arguments.rows:
-        for seed in arguments.seeds:
-            out = arguments.out / f"{name}-{seed}"
-            run = trimtab.train("auto", seed=seed, out=out, quiet=True, **ROWS[name])
-            text = figures(run, 100 if "pendulum" in name else 20)
-            print(f"{name}, seed {seed}: {text}", flush=True)
-    return None
+def measure(row: str, seed: int, out: Path) -> stored.Figures:
+    run = trimtab.train("auto", seed=seed, out=out / f"{row}-{seed}", quiet=True, **ROWS[row])
+    played = run.evaluate(100 if "pendulum" in row else 20)
+    breaches = {"breaches, %": 100 * played.breach_rate} if "limits" in ROWS[row] else {}
+    return {"steps": run.record["steps"], "return": played.mean, **breaches}
 
 
 if __name__ == "__main__":
-    main()
+    parser = stored.parser(__doc__, ROWS, "control")
+    parser.add_argument("--tune", action="store_true")
+    if (arguments := parser.parse_args()).tune:
+        tune()
+    else:
+        stored.measure_each(arguments, measure, {"control": ROWS})

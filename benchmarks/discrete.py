@@ -1,6 +1,6 @@
 """Discrete and mixed actions at the defaults: the return, and the time to a target.
 
-    python benchmarks/discrete.py [TASK ...] [--learners auto ppo sb3] [--seeds 0 1 2]
+    python benchmarks/discrete.py [TASK:LEARNER ...] [--seeds 0 1 2]
 
 sb3 is Stable-Baselines3's PPO at the settings of the RL Baselines3 Zoo. Each run is a process of
 its own, and stops when fresh episodes reach the target: trimtab's as `solve_at` says, and sb3's
@@ -8,18 +8,21 @@ by the mean of 20. trimtab's return is that of 20 more.
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
 import time
 from functools import cache
-from itertools import product
 
 import gymnasium
 import numpy as np
+import stored
 from gymnasium import spaces
 
 EPISODES = 20
+LIMIT = 300
+"""The seconds that a run of sb3 may take."""
 
 
 class Pumps(gymnasium.Env):
@@ -103,7 +106,7 @@ def rehearse(learner: str, task: str) -> None:
         train(learner, task, 0, -100_000, out)
 
 
-def ours(learner: str, task: str, seed: int) -> tuple[float, str]:
+def ours(learner: str, task: str, seed: int) -> stored.Figures:
     import trimtab
 
     rehearse(learner, task)
@@ -111,19 +114,19 @@ def ours(learner: str, task: str, seed: int) -> tuple[float, str]:
     with tempfile.TemporaryDirectory() as out:
         seconds, run = train(learner, task, seed, target, out), trimtab.Run(out)
         result = run.evaluate(EPISODES if target else 100)
-        return seconds, f"{run.record['steps']:,} steps, return {result.mean:.1f}"
+        return {"seconds": round(seconds, 1), "steps": run.record["steps"], "return": result.mean}
 
 
-def race_sb3(python: str, task: str, seed: int, limit: float) -> tuple[float, str]:
+def race_sb3(python: str, task: str, seed: int) -> stored.Figures:
     began, words = time.perf_counter(), [python, __file__, "--sb3", task, str(seed)]
     try:
-        text = subprocess.check_output(words, text=True, timeout=limit)
+        figures = json.loads(subprocess.check_output(words, text=True, timeout=LIMIT))
     except subprocess.TimeoutExpired:
-        text = "stopped short of the target"
-    return time.perf_counter() - began, text.strip()
+        return {"seconds": f"over {LIMIT}"}
+    return {"seconds": round(time.perf_counter() - began, 1), **figures}
 
 
-def theirs(task: str, seed: int) -> str:
+def theirs(task: str, seed: int) -> stored.Figures:
     from stable_baselines3 import PPO
     from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
     from stable_baselines3.common.env_util import make_vec_env
@@ -134,32 +137,30 @@ def theirs(task: str, seed: int) -> str:
         make_vec_env(task), stop, n_eval_episodes=EPISODES, eval_freq=every, verbose=0
     )
     model = PPO("MlpPolicy", make_vec_env(task, envs, seed), seed=seed, **settings)
-    return f"{model.learn(steps, judge).num_timesteps:,} steps, return {judge.last_mean_reward:.1f}"
+    done = model.learn(steps, judge).num_timesteps
+    return {"steps": done, "return": float(judge.last_mean_reward)}
+
+
+ROWS = [f"{task}:{learner}" for task in TASKS for learner in ("auto", "ppo")]
+ROWS += [f"{task}:sb3" for task in ZOO]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("tasks", nargs="*", default=list(TASKS))
-    parser.add_argument("--learners", nargs="+", default=["auto", "ppo"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser = stored.parser(__doc__, ROWS, "discrete")
     parser.add_argument("--python", default=sys.executable, help="one that has sb3 and Box2D")
-    parser.add_argument("--limit", type=float, default=300, help="seconds for a run of sb3")
     parser.add_argument("--sb3", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+
+    def measure(row: str, seed: int, _: object) -> stored.Figures:
+        task, learner = row.split(":")
+        if learner == "sb3":
+            return race_sb3(arguments.python, task, seed)
+        return ours(learner, task, seed)
+
     if arguments.sb3:
-        task, seed = arguments.sb3
-        return print(theirs(task, int(seed)))
-    for task, seed, learner in product(arguments.tasks, arguments.seeds, arguments.learners):
-        if learner != "sb3":
-            seconds, text = ours(learner, task, seed)
-        elif task in ZOO:
-            seconds, text = race_sb3(arguments.python, task, seed, arguments.limit)
-        else:
-            continue
-        print(f"{task}, {learner}, seed {seed}: {text}, {seconds:.1f} s", flush=True)
-    return None
+        print(json.dumps(theirs(arguments.sb3[0], int(arguments.sb3[1]))))
+    else:
+        stored.measure_each(arguments, measure, {"discrete": ROWS})
 
 
 if __name__ == "__main__":

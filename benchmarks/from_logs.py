@@ -7,25 +7,28 @@ drift, as in Kiln-spd. It may also be file.py:Plant:Controller, which gets a tes
 finished runs are kept in FOLDER. Costs are shares of the controller's, which has no test signal.
 """
 
-import argparse
 import runpy
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import logged_plants
+import stored
 from logged_plants import PLANTS, Shaken, names_of, write_log
 
 import trimtab
 from trimtab.monitor.traces import travel
 
 HEATER = Path(__file__).resolve().parent.parent / "examples" / "tutorial" / "heater.py"
-LOGS = [f"{plant.__name__}-{has}" for plant in PLANTS for has in ("spd", "sd", "p", "d")]
+LOGS = ["Heater"] + [
+    f"{plant.__name__}-{has}" for plant in PLANTS for has in ("spd", "sd", "p", "d")
+]
 SIGNAL, ROWS = 0.02, 20_000
 
 
 def logged(name: str, out: Path) -> tuple[Path, Callable, Shaken]:
     """Return the log, what makes its plant, and its controller."""
+    name = f"{HEATER}:Heater:PID" if name == "Heater" else name
     if ":" in name:
         file, *names = name.rsplit(":", 2)
         plant, controller = map(runpy.run_path(file).get, names)
@@ -40,7 +43,7 @@ def logged(name: str, out: Path) -> tuple[Path, Callable, Shaken]:
     return path, plant, shaken()
 
 
-def measure(name: str, seed: int, out: Path) -> str:
+def measure(name: str, seed: int, out: Path) -> stored.Figures:
     log, plant, controller = logged(name, out)
     (observed, acted), space = names_of(plant()), plant().action_space
     data = {"load": log, "observation_columns": observed, "action_columns": acted}
@@ -51,39 +54,25 @@ def measure(name: str, seed: int, out: Path) -> str:
             "auto", offline=True, demonstrations=data, seed=seed, out=folder, quiet=True, **bounds
         )
     except trimtab.UsageError as error:
-        return f"refused: {str(error)[:60]}…"
+        print(error)
+        return {"cost": "refused"}
     ours = run.evaluate(env=plant, trace=True)
     theirs = run.evaluate_baseline(env=plant, baseline=controller.controller, trace=True)
     moved = [sum(travel(each.traces).values()) for each in (ours, theirs)]
-    text = f"cost {ours.mean / theirs.mean:.2f}, travel {moved[0] / moved[1]:.1f}"
-    estimate, seconds = run.record["estimate"], run.record["seconds"]["total"]
-    if estimate["why_no_estimate"]:
-        return f"{text}; no estimate, as {estimate['why_no_estimate']}; {seconds:.0f} s"
-    low, high = (
-        estimate[f"estimated_{end}"] / estimate["logged_return"] for end in ("high", "low")
-    )
-    share = ours.mean / run.evaluate_baseline(env=plant, baseline=controller).mean
-    verdict = (
-        f"{share:.2f} is {'in' if low <= share <= high else 'outside'} {low:.2f} to {high:.2f}"
-    )
-    return f"{text}; beside the controller as logged, {verdict}; {seconds:.0f} s"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("logs", nargs="*", default=[f"{HEATER}:Heater:PID", *LOGS])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--out", type=Path, default=Path("runs/from-logs"))
-    arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    for name in arguments.logs:
-        for seed in arguments.seeds:
-            print(
-                f"{Path(name).name}, seed {seed}: {measure(name, seed, arguments.out)}", flush=True
-            )
+    estimate, stated = run.record["estimate"], "none"
+    if not estimate["why_no_estimate"]:
+        ends = (estimate[f"estimated_{end}"] / estimate["logged_return"] for end in ("high", "low"))
+        stated = "{:.2f}–{:.2f}".format(*ends)
+    as_logged = run.evaluate_baseline(env=plant, baseline=controller)
+    return {
+        "cost": ours.mean / theirs.mean,
+        "travel": moved[0] / moved[1],
+        "cost as logged": ours.mean / as_logged.mean,
+        "its stated range": stated,
+        "seconds": round(run.record["seconds"]["total"]),
+    }
 
 
 if __name__ == "__main__":
-    main()
+    arguments = stored.parser(__doc__, LOGS, "from-logs").parse_args()
+    stored.measure_each(arguments, measure, {"from-logs": LOGS})

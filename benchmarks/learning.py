@@ -1,12 +1,8 @@
-"""Trains each row of docs/results.md and prints what it reaches, seed by seed.
+"""Trains each algorithm and feature, mostly as its example does.
 
-    python benchmarks/learning.py [ROW ...] [--out runs/learning]
-
-A row that was stopped is continued, and a finished one is only evaluated again. Its evaluations
-are kept in benchmarks/curves, for curves.py to draw.
+python benchmarks/learning.py [ROW ...] [--seeds 0 1 2] [--out FOLDER]
 """
 
-import argparse
 import csv
 import runpy
 from collections.abc import Callable
@@ -15,9 +11,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import curves
 import gymnasium
 import numpy as np
+import stored
 
 import trimtab
 from trimtab.learners import MADDPG
@@ -39,18 +35,7 @@ def gain_error(run: trimtab.Run) -> float:
     best = gymnasium.make("trimtab/LinearQuadratic-v0").unwrapped.task.optimal_gain()
     states, policy = np.random.default_rng(0).uniform(-1, 1, (1_000, 4)), run.policy()
     gain = -np.linalg.lstsq(states, np.array([policy(state) for state in states]))[0].T
-    return float(np.linalg.norm(gain - best) / np.linalg.norm(best))
-
-
-def standing_still(run: trimtab.Run) -> float:
-    env, total = gymnasium.make("BipedalWalkerHardcore-v3"), 0.0
-    for seed in range(20):
-        env.reset(seed=seed)
-        ends = []
-        while not any(ends):
-            _, reward, *ends, _ = env.step(np.zeros(4))
-            total += float(reward)
-    return total / 20
+    return 100 * float(np.linalg.norm(gain - best) / np.linalg.norm(best))
 
 
 def muted_speaker() -> Any:
@@ -107,15 +92,7 @@ def shop(**settings: Any) -> "Row":
 
     env = f"{EXAMPLES}/recommender.py:Shop"
     own = task("wolpertinger", env, **RECOMMENDER["SETTINGS"] | settings)
-    return Row(own, OVER_100 | {"random choice": random_choice}, inputs=embeddings)
-
-
-def random_choice(run: trimtab.Run) -> float:
-    env, rng, total = RECOMMENDER["Shop"](), np.random.default_rng(0), 0.0
-    for seed in range(100):
-        env.reset(seed=seed)
-        total += sum(env.step(item)[1] for item in rng.integers(env.action_space.n, size=20))
-    return total / 100
+    return Row(own, OVER_100, inputs=embeddings)
 
 
 @dataclass(frozen=True)
@@ -124,7 +101,6 @@ class Row:
     measures: dict[str, Callable[[trimtab.Run], float]] = field(
         default_factory=lambda: {"return": mean_return(20)}
     )
-    seeds: int = 3
     inputs: Callable[[Path], dict[str, Any]] = lambda out: {}
     """Makes the files that the row loads, and gives the settings that name them."""
 
@@ -148,23 +124,17 @@ AS_MADDPG = {
 NO_LOG = {"load": [], "share": None, "observation_columns": [], "action_columns": []}
 NO_ELITE, NO_RANDOM = {"elite.episodes": 0}, {"random": {"phase": 0, "during_warmup": False}}
 ROWS = {
-    "td3-pendulum": Row(task("td3", "Pendulum-v1", steps=20_000), OVER_100, seeds=5),
+    "td3-pendulum": Row(task("td3", "Pendulum-v1", steps=20_000), OVER_100),
     "naf-pendulum": Row(task("naf", "Pendulum-v1", steps=20_000), OVER_100),
     "naf": Row(example("naf"), OVER_100),
     "td3-cheetah": Row(task("td3", "HalfCheetah-v5", steps=300_000)),
     "td3-paper": Row(task("td3", "HalfCheetah-v5", preset="paper", steps=300_000)),
     "sac-paper": Row(task("sac", "HalfCheetah-v5", preset="paper", steps=100_000)),
-    "td3-inverted": Row(
-        task("td3", "InvertedPendulum-v5", preset="paper", solve_at="env"), seeds=1
-    ),
+    "td3-inverted": Row(task("td3", "InvertedPendulum-v5", preset="paper", solve_at="env")),
     "ppo-cartpole": Row(example("ppo-cartpole"), OVER_100),
     "ppo-hopper": Row(task("ppo", "Hopper-v5", preset="paper")),
-    "ppo-bipedal-hardcore": Row(
-        example("ppo-bipedal-hardcore"),
-        {"return": mean_return(20), "standing still": standing_still},
-        seeds=1,
-    ),
-    "naf-riccati": Row(example("naf-linear-quadratic"), {"gain error": gain_error}),
+    "ppo-bipedal-hardcore": Row(example("ppo-bipedal-hardcore")),
+    "naf-riccati": Row(example("naf-linear-quadratic"), {"gain error in %": gain_error}),
     "ddpg-ou": Row(example("ddpg-ou")),
     "ddpg-double-link": Row(example("ddpg-double-link"), {"success": success_rate}),
     "parameter-noise": Row(
@@ -173,21 +143,21 @@ ROWS = {
     "ppo-device-pendulum": Row(task("ppo", "trimtab/Pendulum-v0"), OVER_100),
     "ddpg-per": Row(example("ddpg-per")),
     "her-reach": Row(example("her-reach"), {"success": success_rate}),
-    "her-push": Row(example("her-push"), {"success": success_rate}, seeds=1),
+    "her-push": Row(example("her-push"), {"success": success_rate}),
     "elite": Row(example("elite")),
     "elite-without": Row(example("elite", **NO_ELITE)),
     "noise-alone": Row(example("elite", **NO_ELITE, **NO_RANDOM)),
     "noise-and-archive": Row(example("elite", **NO_RANDOM), inputs=earlier_elite),
     "noise-and-log": Row(example("elite", **NO_ELITE, **NO_RANDOM), inputs=controller_log),
     "ppo-playground": Row(task("ppo", "playground/CartpoleBalance", steps=1_000_000)),
-    "pixels": Row(example("pixels"), OVER_100, seeds=2),
+    "pixels": Row(example("pixels"), OVER_100),
     "wolpertinger": Row(example("wolpertinger")),
     "maddpg-speaker-listener": Row(example("maddpg-speaker-listener"), LISTENING),
     "independent-speaker-listener": Row(
         example("maddpg-speaker-listener", algorithm="ddpg", **AS_MADDPG), LISTENING
     ),
-    "maddpg-spread": Row(example("maddpg-spread"), OVER_1000, seeds=2),
-    "shared-ddpg": Row(example("shared-ddpg"), OVER_1000, seeds=2),
+    "maddpg-spread": Row(example("maddpg-spread"), OVER_1000),
+    "shared-ddpg": Row(example("shared-ddpg"), OVER_1000),
     "drone": Row(example("drone/drone"), inputs=pid_log),
     "drone-without-log": Row(example("drone/drone", demonstrations=NO_LOG)),
     "recommender": shop(),
@@ -195,25 +165,16 @@ ROWS = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}")
-    parser.add_argument("--out", type=Path, default=Path("runs/learning"))
-    arguments = parser.parse_args()
-    for name in arguments.rows or ROWS:
-        row = ROWS[name]
-        settings = row.settings | row.inputs(arguments.out)
-        runs = trimtab.train(**settings, seeds=row.seeds, out=arguments.out / name, quiet=True)
-        curves.keep(name, runs.seeds)
-        columns = row.measures | {
-            "steps": lambda run: run.record["steps"],
-            "seconds": lambda run: run.record["seconds"]["total"],
-        }
-        for label, measure in columns.items():
-            values = [measure(run) for run in runs.seeds]
-            each = ", ".join(f"{value:.5g}" for value in values)
-            print(f"| {name} | {label} | {fmean(values):.5g} | {each} |", flush=True)
+def measure(name: str, seed: int, out: Path) -> stored.Figures:
+    row = ROWS[name]
+    settings = row.settings | row.inputs(out)
+    run = trimtab.train(**settings, seed=seed, out=out / f"{name}-{seed}", quiet=True)
+    figures = {label: measure(run) for label, measure in row.measures.items()}
+    result = figures.pop("return", "–")
+    others = ", ".join(f"{label} {stored.number(value)}" for label, value in figures.items())
+    return {"steps": run.record["steps"], "return": result, "other figures": others or "–"}
 
 
 if __name__ == "__main__":
-    main()
+    arguments = stored.parser(__doc__, ROWS, "learning").parse_args()
+    stored.measure_each(arguments, measure, {"learning": ROWS})

@@ -1,12 +1,11 @@
 """Learns from the logs of a half-trained, noisy policy, and then goes on in the simulator.
 
-    python benchmarks/offline.py [TASK ...] [--seeds 0 1 2] [--online] [--out FOLDER]
+    python benchmarks/offline.py [TASK ...] [--seeds 0 1 2] [--out FOLDER]
     python benchmarks/offline.py --reading    # The time and memory for ten million rows.
 
 A task may also be file.py:Plant:Controller. Logs and finished runs are kept in FOLDER.
 """
 
-import argparse
 import csv
 import resource
 import runpy
@@ -14,11 +13,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import polars as pl
+import stored
 from logged_plants import Shaken
 
 import trimtab
@@ -27,6 +28,8 @@ LOGGING_SEED = 1_000
 HALF_WAY = {"Pendulum-v1": -700, "Hopper-v5": 1_500, "HalfCheetah-v5": 4_500}
 """A policy is logged as soon as its evaluation passes this."""
 ROWS = {"Pendulum-v1": 20_000, "Hopper-v5": 100_000, "HalfCheetah-v5": 100_000}
+NOISE = 0.05
+"""As a share of each action's range."""
 ONLINE_STEPS = {"Pendulum-v1": 10_000, "Hopper-v5": 150_000, "HalfCheetah-v5": 150_000}
 
 
@@ -63,7 +66,7 @@ def half_trained(task: str, out: Path) -> Callable:
         seed += 1
 
 
-def logged(task: str, out: Path, noise: float) -> tuple[str, Path, Shaken]:
+def logged(task: str, out: Path) -> tuple[str, Path, Shaken]:
     """The environment's name, its log and the controller that made that."""
     if task in HALF_WAY:
         name, env, controller = task, gymnasium.make(task), half_trained(task, out)
@@ -71,47 +74,38 @@ def logged(task: str, out: Path, noise: float) -> tuple[str, Path, Shaken]:
         file, plant, pid = task.rsplit(":", 2)
         module = runpy.run_path(file)
         name, env, controller = f"{file}:{plant}", module[plant](), module[pid]()
-    log = out / f"{name.rpartition(':')[2]}-{noise:g}.csv"
+    log = out / f"{name.rpartition(':')[2]}.csv"
+    shaken = partial(Shaken, controller, env.action_space, NOISE, LOGGING_SEED)
     if not log.exists():
-        write_log(
-            log,
-            env,
-            Shaken(controller, env.action_space, noise / 2, LOGGING_SEED),
-            ROWS.get(task, 50_000),
-        )
-    return name, log, Shaken(controller, env.action_space, noise / 2, LOGGING_SEED)
+        write_log(log, env, shaken(), ROWS.get(task, 50_000))
+    return name, log, shaken()
 
 
-def measure(task: str, seed: int, out: Path, noise: float, memory: bool, online: bool) -> str:
-    name, log, controller = logged(task, out, noise)
-    shared, folder = {"seed": seed, "quiet": True}, out / f"{log.stem}{'-memory' * memory}-{seed}"
-    settings = {"offline": True, "memory": memory, "demonstrations": {"load": log}}
+def measure(task: str, seed: int, out: Path) -> stored.Figures:
+    name, log, controller = logged(task, out)
+    shared, folder = {"seed": seed, "quiet": True}, out / f"{log.stem}-{seed}"
+    settings = {"offline": True, "demonstrations": {"load": log}}
     run = trimtab.train("auto", name, out=folder, eval_every=0, **settings, **shared)
     episodes, estimate = 100 if task == "Pendulum-v1" else 20, run.record["estimate"]
-    real = run.evaluate(episodes).mean
-    theirs = run.evaluate_baseline(episodes, baseline=controller).mean
-    low, high, held_out = (
-        estimate[k] for k in ("estimated_low", "estimated_high", "logged_return")
-    )
-    estimated = f"no estimate, as {estimate['why_no_estimate']}"
-    if low is not None:
-        gains = [(each - held_out) / abs(held_out) for each in (low, high)]
-        estimated = "an estimated gain of {:+.0%} to {:+.0%}".format(*gains)
-    text = (
-        f"{real:,.0f} against {theirs:,.0f} ({(real - theirs) / abs(theirs):+.0%}); {estimated}; "
-        f"stray {estimate['stray']:.1%}; {run.record['seconds']['total']:.0f} s"
-    )
-    if not online or task not in ONLINE_STEPS:
-        return text
-    shared |= {"steps": ONLINE_STEPS[task], "init_from": folder, "out": f"{folder}-online"}
-    later = trimtab.train("auto", task, **shared)
-    curve = pl.read_csv(later.path / "metrics.csv", infer_schema_length=None)["eval_return"]
-    shown = ", ".join(f"{each:,.0f}" for each in curve.drop_nulls())
-    return f"{text}\n  online: {shown}; at the end {later.evaluate(20).mean:,.0f}"
+    ends, stated = [estimate[f"estimated_{end}"] for end in ("low", "high")], "none"
+    if None not in ends:
+        stated = " to ".join(map(stored.number, ends))
+    figures = {
+        "logged return": run.evaluate_baseline(episodes, baseline=controller).mean,
+        "the policy's": run.evaluate(episodes).mean,
+        "its stated range": stated,
+    }
+    if steps := ONLINE_STEPS.get(task):
+        shared |= {"steps": steps, "init_from": folder, "out": f"{folder}-online"}
+        later = trimtab.train("auto", task, **shared)
+        curve = pl.read_csv(later.path / "metrics.csv", infer_schema_length=None)["eval_return"]
+        figures |= {"online: lowest": curve.min(), "at the end": later.evaluate(episodes).mean}
+    return figures
 
 
 def reading(out: Path, rows: int = 10_000_000) -> None:
     """A historian's export: dates, semicolons and decimal commas."""
+    out.mkdir(parents=True, exist_ok=True)
     if not (path := out / "historian.csv").exists():
         rng = np.random.default_rng(0)
         times = np.datetime64("2024-03-01", "ms") + np.arange(rows) * np.timedelta64(1, "s")
@@ -129,29 +123,10 @@ def reading(out: Path, rows: int = 10_000_000) -> None:
     print(f"{rows:,} rows, {size:.2f} GB: a run of one update took {seconds:.0f} s, {peak:.1f} GB")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("tasks", nargs="*", default=list(HALF_WAY))
-    parser.add_argument("--noise", type=float, default=0.1, help="a share of half the range")
-    parser.add_argument("--memory", action="store_true")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--online", action="store_true")
-    parser.add_argument("--reading", action="store_true")
-    parser.add_argument("--out", type=Path, default=Path("runs/offline"))
-    arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    if arguments.reading:
-        return reading(arguments.out)
-    for task in arguments.tasks:
-        for seed in arguments.seeds:
-            text = measure(
-                task, seed, arguments.out, arguments.noise, arguments.memory, arguments.online
-            )
-            print(f"{Path(task).name}, seed {seed}: {text}", flush=True)
-    return None
-
-
 if __name__ == "__main__":
-    main()
+    parser = stored.parser(__doc__, HALF_WAY, "offline")
+    parser.add_argument("--reading", action="store_true")
+    if (arguments := parser.parse_args()).reading:
+        reading(arguments.out)
+    else:
+        stored.measure_each(arguments, measure, {"offline": HALF_WAY})

@@ -1,17 +1,15 @@
 """Trains policies that need a learned memory or a teacher. `repeat` needs the popgym package.
 
-    python benchmarks/robots.py [ROW ...] [--seeds 0 1 2] [--out FOLDER]
-
-Finished runs are kept in FOLDER.
+python benchmarks/robots.py [ROW ...] [--seeds 0 1 2] [--out FOLDER]
 """
 
-import argparse
 from collections import deque
 from pathlib import Path
 
 import gymnasium
 import mujoco
 import numpy as np
+import stored
 from gymnasium.spaces import Box, Dict
 
 import trimtab
@@ -86,23 +84,21 @@ ROWS = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--out", type=Path, default=Path("runs/robots"))
-    arguments = parser.parse_args()
-    for name in arguments.rows:
-        for seed in arguments.seeds:
-            taught = {"teacher": arguments.out / f"teacher-{seed}"} if name == "student" else {}
-            out = arguments.out / f"{name}-{seed}"
-            run = trimtab.train("auto", seed=seed, out=out, quiet=True, **ROWS[name], **taught)
-            weights = sum(array.size for array in run.policy().weights.values())
-            played, seconds = run.evaluate(20 if name == "cheetah" else 100), run.record["seconds"]
-            print(f"{name}, seed {seed}: {played}; {weights:,} weights; {seconds['total']:.0f} s")
+def measure(row: str, seed: int, out: Path) -> stored.Figures:
+    taught = {"teacher": out / f"teacher-{seed}"} if row == "student" else {}
+    shared = {"seed": seed, "out": out / f"{row}-{seed}", "quiet": True}
+    run = trimtab.train("auto", **shared, **ROWS[row], **taught)
+    played = run.evaluate(20 if row == "cheetah" else 100)
+    return {
+        "steps": run.record["steps"],
+        "weights": sum(array.size for array in run.policy().weights.values()),
+        "return": played.mean,
+        "success": "–" if played.success_rate is None else played.success_rate,
+        "seconds": round(run.record["seconds"]["total"]),
+    }
 
 
 if __name__ == "__main__":
-    main()
+    stored.measure_each(
+        stored.parser(__doc__, ROWS, "robots").parse_args(), measure, {"robots": ROWS}
+    )

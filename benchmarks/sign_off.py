@@ -2,17 +2,16 @@
 
     python benchmarks/sign_off.py [ROW ...] [--seeds 0 1 2] [--out FOLDER]
 
-Finished runs are kept in FOLDER. docs/results.md says what each figure is.
+docs/results.md says what each figure is.
 """
 
-import argparse
-import time
-import warnings
 from functools import partial
 from pathlib import Path
 
 import control_plants as plants
 import numpy as np
+import stored
+from stored import Figures
 
 import trimtab
 from trimtab.monitor.traces import travel
@@ -62,30 +61,29 @@ def bump(plant: str, policy: Policy) -> float:
     return float(np.max(moves))
 
 
-def against_baseline(run: trimtab.Run) -> str:
+def against_baseline(run: trimtab.Run) -> Figures:
     ours, theirs = run.evaluate(trace=True), run.evaluate_baseline(trace=True)
     moved = [sum(travel(each.traces).values()) for each in (ours, theirs)]
-    return f"cost {ours.mean / theirs.mean:.2f} and travel {moved[0] / moved[1]:.2f} of the PI's"
+    return {"cost": ours.mean / theirs.mean, "travel": moved[0] / moved[1]}
 
 
-def regulator(plant: str, setting: str, train) -> str:
+def regulator(plant: str, setting: str, train) -> Figures:
     options = {"baseline": named(f"{plant}PI"), "follow": FOLLOW[plant], setting: True}
     run = train("auto", named(plant), steps=STEPS, **options)
     policy = run.policy()
     bare = Policy(policy.interface, policy.layers, policy.weights, policy.about | {"follow": []})
     pi = getattr(plants, f"{plant}PI")
     controllers = policy, bare.correcting(pi) if bare.is_residual else bare, pi()
-    offsets = "offset {:.4f}, without integral action {:.4f}, the PI's {:.4f}"
-    text = offsets.format(*(offset(plant, each) for each in controllers))
-    return f"{against_baseline(run)}; {text}; bump {bump(plant, policy):.2%}"
+    names = "offset", "without integral action", "the baseline's"
+    offsets = {name: offset(plant, each) for name, each in zip(names, controllers, strict=True)}
+    return against_baseline(run) | offsets | {"bump, %": 100 * bump(plant, policy)}
 
 
-def tutorial(train) -> str:
-    began, run = time.perf_counter(), train(config=plants.TUTORIAL / "heater.toml")
-    return f"{against_baseline(run)}; {time.perf_counter() - began:.0f} s"
+def tutorial(train) -> Figures:
+    return against_baseline(train(config=plants.TUTORIAL / "heater.toml"))
 
 
-def tanks(hidden: bool, smoothness: float, train) -> str:
+def tanks(hidden: bool, smoothness: float, train) -> Figures:
     options = {"limits": ["h3 < 4", "h4 < 4"], "follow": {"h1": "r1", "h2": "r2"}, "memory": True}
     options |= {"smoothness": smoothness} if smoothness else {}
     run = train("auto", named("Tanks"), steps=STEPS, env_kwargs={"hidden": hidden}, **options)
@@ -105,37 +103,29 @@ def tanks(hidden: bool, smoothness: float, train) -> str:
     # A policy that sees the upper tanks keeps them down, unless its pumps are too strong.
     odd = (played(seed, 12, 1 if hidden else 1.4) for seed in range(100))
     warned = [flags[: breaches.argmax() + 1].any() for flags, breaches in odd if breaches.any()]
-    return f"flags {sum(warned)} of {len(warned)} breaches, and {ordinary:.2%} of ordinary steps"
+    return {
+        "first breaches flagged": f"{sum(warned)} of {len(warned)}",
+        "ordinary steps flagged, %": 100 * ordinary,
+    }
 
 
-ROWS = {
+REGULATORS = {
     f"{plant.lower()}-{setting}": partial(regulator, plant, setting)
     for plant in FOLLOW
     for setting in ("memory", "residual")
 } | {"tutorial": tutorial}
-ROWS |= {
+TANKS = {
     "tanks" + "-hidden" * hidden + "-calm" * bool(smoothness): partial(tanks, hidden, smoothness)
     for smoothness in (0, 2)
     for hidden in (False, True)
 }
+ROWS = REGULATORS | TANKS
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--out", type=Path, default=Path("runs/sign-off"))
-    arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
-    for name in arguments.rows:
-        for seed in arguments.seeds:
-            train = partial(
-                trimtab.train, seed=seed, out=arguments.out / f"{name}-{seed}", quiet=True
-            )
-            print(f"{name}, seed {seed}: {ROWS[name](train)}", flush=True)
+def measure(row: str, seed: int, out: Path) -> Figures:
+    return ROWS[row](partial(trimtab.train, seed=seed, out=out / f"{row}-{seed}", quiet=True))
 
 
 if __name__ == "__main__":
-    main()
+    arguments = stored.parser(__doc__, ROWS, "sign-off").parse_args()
+    stored.measure_each(arguments, measure, {"sign-off": REGULATORS, "outside": TANKS})

@@ -4,8 +4,8 @@
 
 All that follows -- goes to `trimtab train`. Results are kept in OUT/NAME, so that a repeated
 command does only what is missing, and one without -- only prints. A score is the return of 20 fresh
-episodes, on a scale from `floor` to `best`. The last column is the time of a run's first evaluation
-to pass plain SAC's published return. OUT/NAME/curves.png shows the large tasks.
+episodes, on a scale from `floor` to `best`. The figures of plain `auto` at the tasks' own budgets
+are stored for docs/results.md. OUT/NAME/curves.png shows the large tasks.
 """
 
 import argparse
@@ -17,14 +17,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import fmean
 from typing import NamedTuple
 
 import matplotlib
 import numpy as np
 import posed_tasks
 import small_tasks
-from scipy import stats
+import stored
 
 from trimtab.core.cores import allocated_cores
 from trimtab.core.randomness import Stream
@@ -151,12 +150,12 @@ def measure(folder: Path, task: Task, seed: int, steps: int | None, words: list[
     flags = *task.flags, "--seed", seed, "--steps", steps, "--out", folder
     try:
         record = trimtab("train", words[0], task.env, *flags, *words[1:])
-        last, best = (trimtab("eval", folder, *which)[task.figure] for which in ([], ["--best"]))
+        last = trimtab("eval", folder)[task.figure]
     except RuntimeError as error:
         print(f"{folder} failed: {error}", file=sys.stderr)
         return
     seconds = record["seconds"]["total"]
-    result.write_text(json.dumps({"steps": steps, "last": last, "best": best, "seconds": seconds}))
+    result.write_text(json.dumps({"steps": steps, "last": last, "seconds": seconds}))
 
 
 def evaluations(folder: Path, *columns: str) -> list[list[float]]:
@@ -165,43 +164,29 @@ def evaluations(folder: Path, *columns: str) -> list[list[float]]:
     return [[float(row[name]) for row in rows] for name in columns]
 
 
-def seconds_to(target: float | None, folder: Path) -> str:
-    if target is None:
-        return "–"
-    pairs = zip(*evaluations(folder, "step", "seconds", "eval_return"), strict=True)
-    return next((f"{at:,.0f}" for step, at, got in pairs if step and got >= target), "never")
+def figures(folder: Path, task: Task) -> stored.Figures:
+    result = json.loads(folder.with_suffix(".json").read_text())
+    found = {"steps": result["steps"], "result": result["last"], "reference": task.best}
+    found["score"] = (result["last"] - task.floor) / (task.best - task.floor)
+    found["seconds"] = round(result["seconds"])
+    if task.plain_sac:
+        rows = zip(*evaluations(folder, "step", "seconds", "eval_return"), strict=True)
+        passing = (round(at) for step, at, got in rows if step and got >= task.plain_sac)
+        found |= {"plain SAC": task.plain_sac, "seconds to pass it": next(passing, "never")}
+    return found
 
 
-def report(out: Path) -> None:
-    print("| task | steps | returns, by seed | score | best policy's | seconds | to plain SAC's |")
-    print("| --- " * 7 + "|")
-    scores: dict[str, dict[str, float]] = {}
-    for name, task in TASKS.items():
-        runs = {p.stem: json.loads(p.read_text()) for p in sorted((out / name).glob("*.json"))}
-        if not runs:
-            continue
-        last, best = (
-            {k: (run[key] - task.floor) / (task.best - task.floor) for k, run in runs.items()}
-            for key in ("last", "best")
-        )
-        scores[name] = last
-        steps = ", ".join(sorted({f"{run['steps']:,}" for run in runs.values()}))
-        returns = "; ".join(
-            f"{run['last']:,.{0 if abs(task.best) > 99 else 2}f}" for run in runs.values()
-        )
-        means = " | ".join(f"{fmean(each.values()):.2f}" for each in (last, best))
-        seconds = fmean(run["seconds"] for run in runs.values())
-        passed = "; ".join(seconds_to(task.plain_sac, out / name / seed) for seed in runs)
-        print(f"| {name} | {steps} | {returns} | {means} | {seconds:,.0f} | {passed} |")
+def report(out: Path, is_stored: bool) -> None:
     for group, tasks in GROUPS.items():
-        if found := [scores[name] for name in tasks if name in scores]:
-            text = f"{fmean(fmean(each.values()) for each in found):.2f}"
-            seeds = set.intersection(*map(set, found))
-            if len(seeds) > 1:
-                by_seed = [fmean(each[seed] for each in found) for seed in seeds]
-                low, high = stats.ttest_1samp(by_seed, 0).confidence_interval()
-                text += f" (95% interval over seeds {low:.2f} to {high:.2f})"
-            print(f"\nMean score on {len(found)} of the {len(tasks)} {group} tasks: {text}")
+        runs = [
+            stored.record(name, int(path.stem[5:]), figures(path.with_suffix(""), task))
+            for name, task in tasks.items()
+            for path in sorted((out / name).glob("seed-*.json"))
+        ]
+        if runs:
+            print(*stored.markdown(runs), sep="\n", end="\n\n")
+        for run in runs * is_stored:
+            stored.store(f"suite-{group}", run)
 
 
 def draw(out: Path) -> None:
@@ -240,7 +225,7 @@ def main() -> None:
         ]
     for run in runs:
         run.result()
-    report(out)
+    report(out, words == ["auto"] and not arguments.steps)
     with matplotlib.rc_context(STYLE):
         draw(out)
 

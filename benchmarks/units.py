@@ -1,20 +1,20 @@
-"""Trains on the pendulum with its rewards in other units, and prints Markdown rows.
+"""Trains on the pendulum with its rewards in other units.
 
-    python benchmarks/units.py [ALGORITHM ...] [--out runs/units]
+    python benchmarks/units.py [ALGORITHM ...] [--seeds 0 1 2] [--out FOLDER]
 
-Returns are in the plain task's units. A run that was stopped is continued.
+Returns are in the plain task's units.
 """
 
-import argparse
 from pathlib import Path
 
 import gymnasium
+import stored
 
 import trimtab
 
 UNITS = {"×10⁻⁶": (1e-6, 0), "×10⁶": (1e6, 0), "+1,000": (1, 1e3), "−1,000": (1, -1e3)}
 BUDGETS = {"td3": {"steps": 10_000}, "sac": {"steps": 10_000}, "ppo": {}}
-SEEDS, EPISODES = 3, 50
+EPISODES = 50
 
 
 def pendulum(scale: float, offset: float) -> gymnasium.Env:
@@ -35,21 +35,10 @@ def score(algorithm: str, scale: float, offset: float, seed: int, out: Path) -> 
     return run.evaluate(EPISODES, env="Pendulum-v1").mean
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("algorithms", nargs="*", metavar="ALGORITHM", default=list(BUDGETS))
-    parser.add_argument("--out", type=Path, default=Path("runs/units"))
-    arguments = parser.parse_args()
-    print("| |", " | ".join(UNITS), "|")
-    for algorithm in arguments.algorithms:
-        cells = (
-            ", ".join(
-                f"{score(algorithm, *units, seed, arguments.out):.0f}" for seed in range(SEEDS)
-            )
-            for units in UNITS.values()
-        )
-        print(f"| `{algorithm}` |", " | ".join(cells), "|", flush=True)
+def measure(algorithm: str, seed: int, out: Path) -> stored.Figures:
+    return {name: score(algorithm, *units, seed, out) for name, units in UNITS.items()}
 
 
 if __name__ == "__main__":
-    main()
+    arguments = stored.parser(__doc__, BUDGETS, "units").parse_args()
+    stored.measure_each(arguments, measure, {"units": BUDGETS})
