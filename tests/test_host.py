@@ -86,6 +86,7 @@ def test_without_a_cache_the_kernels_still_run_and_the_message_is_true(tmp_path)
     (tmp_path / "file").touch()
     said = train_with_cache(tmp_path / "file" / "cache", "run")
     assert "cannot be written" in said
+    assert "JAX_COMPILATION_CACHE_DIR" in said  # Windows ignores XDG_CACHE_HOME.
     assert "kernels" not in said
 
 

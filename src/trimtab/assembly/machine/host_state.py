@@ -51,7 +51,7 @@ def use_compilation_cache() -> str | None:
         except OSError as error:
             return (
                 f"Every start compiles again, as {folder} cannot be written ({error.strerror}). "
-                "XDG_CACHE_HOME names another place."
+                "JAX_COMPILATION_CACHE_DIR names another place."
             )
         _undo.callback(reset_cache)
         for name, value in {
