@@ -7,7 +7,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-from helpers import SMALL
+from helpers import CACHE_HOME, DATA_HOME, SMALL
 
 import trimtab
 from trimtab.assembly.machine import hardware
@@ -47,8 +47,8 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def _away_from_home(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp().parent / "cache")
-    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+    os.environ[CACHE_HOME] = str(tmp_path_factory.getbasetemp().parent / "cache")
+    os.environ[DATA_HOME] = str(tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture(autouse=True)

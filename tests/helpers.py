@@ -14,6 +14,9 @@ EXAMPLES = ROOT / "examples"
 TOYS = ROOT / "tests" / "toys.py"
 COMMAND = [sys.executable, "-m", "trimtab"]
 LEARNERS = ["td3", "ddpg", "sac", "naf", "ppo"]
+CACHE_HOME, DATA_HOME = "XDG_CACHE_HOME", "XDG_DATA_HOME"
+if os.name == "nt":
+    CACHE_HOME = DATA_HOME = "WIN_PD_OVERRIDE_LOCAL_APPDATA"
 
 _SMALL = {"steps": 200, "hidden": [16], "batch_size": 16, "eval_every": 0, "eval_episodes": 1}
 SMALL = {
@@ -26,7 +29,7 @@ def with_own_cache(folder):
     """The variables for a process that keeps compiled programs there, as it would for a user."""
     shared = "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
     variables = {name: value for name, value in os.environ.items() if name not in shared}
-    return variables | {"XDG_CACHE_HOME": str(Path(folder).absolute())}
+    return variables | {CACHE_HOME: str(Path(folder).absolute())}
 
 
 def flags(**settings):

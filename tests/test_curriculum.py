@@ -1,11 +1,11 @@
 """Curricula, and callbacks that read and change a run."""
 
 import os
-import signal
 import subprocess
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from helpers import COMMAND, assert_same_agent, flags, learning_metrics, metrics, replay
 from toy_teams import Shifts
@@ -29,7 +29,7 @@ class Slope(Toy):
 
     def pay(self, action):
         if self.grade == 2 and self.total == 30 and os.environ.get("KILL"):
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
         return -float(self.grade)
 
 
@@ -72,7 +72,8 @@ def test_a_killed_curriculum_continues_bit_for_bit(own):
     words += [*flags(steps=400, log_every=20, checkpoint_every=20, **own), "--quiet"]
     words = [word.replace("_", "-") if word.startswith("--") else word for word in words]
     killed = subprocess.run([*COMMAND, *words, "--out", "cut"], env=os.environ | {"KILL": "1"})
-    assert killed.returncode == -signal.SIGKILL
+    assert killed.returncode
+    assert trimtab.Run("cut").record["status"] == "killed"
     assert 0 < trimtab.Run("cut").record["steps"] < 400
     assert main(["resume", "cut", "--quiet"]) == 0
     assert main([*words, "--out", "whole"]) == 0

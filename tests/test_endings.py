@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import pty
 import random
 import signal
 import subprocess
@@ -149,7 +148,7 @@ class Slow(Slide):
 
 
 def test_a_terminal_that_closes_and_a_kill():
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     with start("Slow", stdout=theirs, stderr=theirs) as process:
         wait_until(Path("midway").exists)
         assert trimtab.Run("run").record["status"] == "running"

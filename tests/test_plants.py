@@ -8,7 +8,7 @@ from pathlib import Path
 import control
 import numpy as np
 import pytest
-from helpers import flags
+from helpers import DATA_HOME, flags
 
 import trimtab
 from trimtab.cli.main import main
@@ -84,7 +84,7 @@ def test_an_fmu_from_the_command_line(capsys, tmp_path, monkeypatch):
         rows = [row for row in csv.DictReader(file) if row["episode"] == "1"]
     names = "y", "target", "u", "load", "reward"
     assert_is_the_lag(*(np.array([float(row[name]) for row in rows]) for name in names))
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another user"))
+    monkeypatch.setenv(DATA_HOME, str(tmp_path / "another user"))
     assert main(["eval", folder]) == 2
     assert "names code that you have not" in capsys.readouterr().err
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import tomli_w
-from helpers import assert_same_agent, contents
+from helpers import DATA_HOME, assert_same_agent, contents
 from toys import Slide
 
 import trimtab
@@ -188,6 +188,6 @@ def test_trust_is_remembered_and_a_repeated_command_needs_none(received, train, 
     shutil.copy("theirs/trap.py", "mine.py")
     train(env="mine.py:Env", steps=48)
     monkeypatch.setattr(trust, "_named_here", set())
-    monkeypatch.setenv("XDG_DATA_HOME", str(Path("another node").absolute()))
+    monkeypatch.setenv(DATA_HOME, str(Path("another node").absolute()))
     assert main(["eval", "run"]) == 2
     assert train(env="mine.py:Env", steps=60).record["steps"] == 60
