@@ -68,10 +68,16 @@ arm() {
     from_debian qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
     from_conda "$PWD/python" linux-aarch64
     install_trimtab python/lib/python3.11/site-packages aarch64-manylinux_2_36 linux-aarch64
+    # ONNX Runtime crashes on this machine's /proc/cpuinfo. QEMU looks below its -L folder first.
+    mkdir -p python/bin/root/proc
+    ln -s /usr/aarch64-linux-gnu/lib python/bin/root
+    printf 'processor : %s\nFeatures : fp asimd\nCPU implementer : 0x41\nCPU architecture: 8
+CPU variant : 0x4\nCPU part : 0xd0c\nCPU revision : 1\n\n' $(seq 0 $(($(nproc --all) - 1))) \
+        > python/bin/root/proc/cpuinfo
     # Python takes this script for itself, so that its children are emulated too.
     cat > python/bin/emulated <<'END'
 #!/bin/sh
-exec qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu -0 "$0" "${0%/*}/python3.11" "$@"
+exec qemu-aarch64 -cpu neoverse-n1 -L "${0%/*}/root" -0 "$0" "${0%/*}/python3.11" "$@"
 END
     chmod +x python/bin/emulated
     "$PWD/python/bin/emulated" "$check" check runs --peer ../peer --brief
