@@ -142,6 +142,18 @@ def test_a_run_with_a_gru_resumes_exactly_and_exports(train, algorithm):
         np.testing.assert_allclose([controller(x) for x in observations], actions, atol=1e-4)
 
 
+def test_long_episodes_are_cut_short_at_first_in_all_copies_but_one(train):
+    options = SMALL | {"preset": "fast", "envs": 2, "horizon": 5_000, "warmup": 800, "steps": 900}
+    options |= {"env_kwargs": {"length": 500}, "max_episode_steps": 500}
+    whole = train("sac", Toy, "whole", **options)
+    position = replay(whole.path)["position"][:448]
+    assert position[:, 0].tolist() == list(range(448))
+    assert position[:, 1].tolist() == [*range(100), *range(100), *range(248)]
+    part = train("sac", Toy, "part", **options | {"steps": 200})
+    trimtab.resume(part.path, steps=900, quiet=True)
+    assert_same_agent(whole.path, part.path)
+
+
 def test_an_agent_with_a_gru_acts_as_its_policy_does():
     options = SMALL | {"hidden": [8], "block": 8, "batch_size": 8, "initial_std": 1e-6}
     agent = trimtab.Agent("ppo", box(2, np.inf), box(1), **options)

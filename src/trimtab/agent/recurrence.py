@@ -38,11 +38,15 @@ class Recurrence:
     def implied(settings: Settings) -> dict[str, Any]:
         if not settings["recurrent"]:
             return {}
+        job = settings.job
         if not settings.on_policy:
-            return {"n_step": 1}
+            # While the GRU is untrained, a body falls early, and would learn to move as it lies.
+            is_long = (job.time_limit or 0) >= 500 and not job.has_choices
+            is_cut = settings.is_fast and is_long and not job.device_loop
+            return {"n_step": 1} | ({"short_episodes": 100} if is_cut else {})
         # A memory has to be learned from faint signs, which later rewards' noise would drown.
         own: dict[str, Any] = {"epochs": 4, "gae_lambda": 0.6}
-        job = settings.job  # A large batch of environments still has to give many rollouts.
+        # A large batch of environments still has to give many rollouts.
         own["block"] = next((n for n in (128, 64, 32) if 8 * n * job.envs <= job.steps), 16)
         own["batch_size"] = max(512, 4 * job.envs)
         return (own if settings.is_fast else {}) | {"sequence": 64, "recurrent_rate": 0.05}

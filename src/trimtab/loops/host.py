@@ -29,8 +29,10 @@ class HostLoop:
         start: Start,
         on_step: Callable[[int, Transition, np.ndarray], None] | None = None,
         overlap: bool = False,
+        short_episodes: int | None = None,
     ) -> None:
-        self.counters = start.counters
+        self.counters, self._short_episodes = start.counters, short_episodes or 0
+        self._short_until = horizon // 10 if short_episodes and runner.simulators.independent else 0
         self._runner, self._collector = runner, runner.collector
         self._agent, self._on_step = agent, on_step
         self._train_step = TrainStep(agent, start.state, start.counters, horizon, overlap)
@@ -84,6 +86,10 @@ class HostLoop:
             is_changed = self._agent.learner.chooser or collector.stages.chain.interface.stages
             told = decision.applied if is_changed else decision.action
             self._on_step(self.counters.step, row, told)
+        if self.counters.step < self._short_until:
+            is_due = runner.position >= self._short_episodes
+            is_due[0] = False  # Whole episodes show late rewards, and give returns to report.
+            runner.cut(is_due)
         return episodes
 
     def _in_hand(self) -> dict[str, Any]:

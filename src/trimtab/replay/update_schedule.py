@@ -26,6 +26,13 @@ class UpdateSchedule:
         "Step a Python simulator while learning, on weights that are one block older.",
         needs=Needs.SIMULATOR,
     )
+    short_episodes: int | None = setting(
+        None,
+        "For a tenth of the budget, cut episodes at this length, in all copies of a Python "
+        "simulator but the first. A vector environment is not cut.",
+        least=1,
+        needs=Needs.SIMULATOR,
+    )
     offline: bool = setting(
         False,
         "Learn from demonstrations.load alone. Steps then count updates, or steps in a model.",

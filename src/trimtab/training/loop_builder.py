@@ -86,8 +86,8 @@ class LoopBuilder:
         on_step = None
         if self.callbacks.callback and isinstance(agent, ActorLearner):
             on_step = partial(session.listener.on_step, session.checkpoints.interface)
-        overlap = config.given.get("overlap", False)
-        loop = HostLoop(agent, runner, config["horizon"], start, on_step, overlap)
+        overlap, short = config.given.get("overlap", False), config.given.get("short_episodes")
+        loop = HostLoop(agent, runner, config["horizon"], start, on_step, overlap, short)
         if not loop.counters.step:
             has_clock = opened.has_clock or config["clock"]
             check = EndingCheck(
