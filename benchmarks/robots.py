@@ -79,6 +79,7 @@ STUDENT = {"privileged": ["secret"], "recurrent": True, "recurrent_width": 16, "
 ROWS = {
     "repeat": {"env": f"{HERE}:repeat_previous", "recurrent": True},
     "cheetah": {"env": f"{HERE.with_name('control.py')}:cheetah_positions", "recurrent": True},
+    "cheetah-whole": {"env": "HalfCheetah-v5", "steps": 500_000},
     "teacher": {"env": f"{HERE}:Arm"},
     "student": {"env": f"{HERE}:Arm", **STUDENT},
 }
@@ -88,7 +89,7 @@ def measure(row: str, seed: int, out: Path) -> stored.Figures:
     taught = {"teacher": out / f"teacher-{seed}"} if row == "student" else {}
     shared = {"seed": seed, "out": out / f"{row}-{seed}", "quiet": True}
     run = trimtab.train("auto", **shared, **ROWS[row], **taught)
-    played = run.evaluate(20 if row == "cheetah" else 100)
+    played = run.evaluate(20 if "cheetah" in row else 100)
     return {
         "steps": run.record["steps"],
         "weights": sum(array.size for array in run.policy().weights.values()),

@@ -175,7 +175,7 @@ def train_twice(features):
 
 def drive_twice(features):
     algorithm, own = settings_of(features)
-    own = {name: value for name, value in own.items() if not name.startswith("eval")}
+    own = {name: value for name, value in own.items() if not name.startswith(("eval", "envs"))}
     env = OnHost(features)
     judges = {"compute_reward": env.compute_reward} if "hindsight" in features else {}
     given = algorithm, env.observation_space, env.action_space

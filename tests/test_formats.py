@@ -96,7 +96,7 @@ def test_a_sweep_gives_its_later_runs_the_same_defaults(version):
     assert main(["sweep", "sweep.toml", "--out", "sweep"]) == 0
     (new,) = Path("sweep/runs").glob("tau=0.02*/seed-0")
     assert settings(new)["standardize_rewards"] == (version > 1)
-    assert json.loads(Path("sweep/sweep.json").read_text())["defaults"] == min(version, 2)
+    assert json.loads(Path("sweep/sweep.json").read_text())["defaults"] == version
 
 
 @pytest.mark.parametrize("version", [1], indirect=True)
