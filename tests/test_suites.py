@@ -1,6 +1,7 @@
 """Other people's tasks by name, against their own packages."""
 
 import sys
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,9 +12,12 @@ import pytest
 from helpers import assert_same_agent, metrics
 
 import trimtab
+from trimtab.config.request import Config
 from trimtab.core.backend import jax
+from trimtab.envs.source import Source
 from trimtab.envs.suites.catalog import spec_of, usual_bounds
 from trimtab.envs.suites.in_jax import GymnaxEnv
+from trimtab.sweep.plan import SweepPlan
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="EnvPool is installed on Linux only")
 with_control_suite = pytest.mark.skipif(
@@ -55,6 +59,24 @@ def test_a_task_trains_by_name_and_continues_exactly(name, train):
     trimtab.resume(half.path, steps=200, quiet=True)
     assert_same_agent(whole.path, half.path)
     assert ("eval_success_rate" in metrics(whole.path)[-1]) == name.startswith("MetaWorld")
+
+
+@on_linux
+@pytest.mark.parametrize(("written", "shows"), [("", 1), ("format = 3", 1), ("format = 2", 0)])
+def test_meta_world_shows_its_goal_but_to_a_run_that_began_without_it(written, shows):
+    Path("config.toml").write_text(f'{written}\nalgorithm = "sac"\nenv = "MetaWorld/PickPlace-v3"')
+    env = Config.gather(Path("config.toml"), {}).build(Source).make()
+    first, second = (env.reset(seed=seed)[0][-3:] for seed in (0, 1))
+    assert first.any() == (first != second).any() == shows
+
+
+@on_linux
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_sweep_on_meta_world_goes_on_as_it_began(version):
+    lines = 'algorithm = "sac"', 'env = "MetaWorld/Push-v3"', "steps = 9", "sweep.grid.tau = [1]"
+    Path("sweep.toml").write_text("\n".join(lines))
+    plan = replace(SweepPlan.read(Path("sweep.toml")), defaults=version)
+    assert plan.config({})["env_kwargs"] == ({"partially_observable": True} if version < 3 else {})
 
 
 @pytest.mark.parametrize(

@@ -201,7 +201,7 @@ def test_paths_move_in_a_config_that_has_quotes_in_it():
     settings = {"env_kwargs": {"pipe": '2" \\ steel'}, "env": "/here/sim.py:Pipe"}
     folder.write_config({"Yours": settings})
     _rewrite_config(folder, lambda text: text.replace("/here/", '/"there"/'))
-    assert folder.config() == {"format": 2, **settings, "env": '/"there"/sim.py:Pipe'}
+    assert folder.config() == {"format": 3, **settings, "env": '/"there"/sim.py:Pipe'}
     assert "# Yours" in Path("run/config.toml").read_text()
 
 

@@ -24,7 +24,7 @@ FORMATS = {
     "replay": 1,
     "episodes": 3,
     "plant": 1,
-    "config": 2,
+    "config": 3,
     "run": 1,
     "metrics": 1,
     "sweep": 3,

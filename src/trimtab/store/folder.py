@@ -71,7 +71,17 @@ def read_config(path: Path) -> dict[str, Any]:
             config.setdefault("randomize_whole", "none")
         config.pop(CREDENTIALS, None)
         config.pop("preset_version", None)  # The values that it chose are all in the file.
+        config |= earlier_arguments(config, config["format"])
     return config
+
+
+def earlier_arguments(config: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """Return the `env_kwargs` that keep a task as it was. Before format 3, Meta-World hid goals."""
+    return {
+        f"{env}_kwargs": {"partially_observable": True, **config.get(f"{env}_kwargs", {})}
+        for env in ("env", "eval_env")
+        if version < 3 and str(config.get(env)).startswith("MetaWorld/")
+    }
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

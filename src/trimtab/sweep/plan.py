@@ -19,7 +19,7 @@ from trimtab.core.fields import setting
 from trimtab.core.files import FORMATS
 from trimtab.report.reading import defines_task
 from trimtab.spaces.observations import show
-from trimtab.store.folder import read_config
+from trimtab.store.folder import earlier_arguments, read_config
 from trimtab.store.secrets import masked
 from trimtab.training import parallel
 
@@ -143,6 +143,7 @@ class SweepPlan:
                 place = place.setdefault(table, {})
             place[key] = value
         defaults = written.pop("preset_version", self.defaults)  # Sweeps of 0.2.0 could name it.
+        written |= earlier_arguments(written, self.defaults)
         return replace(Config.of_settings(written, self.file.parent, {}), defaults=defaults)
 
     def require_one_task(self) -> None:

@@ -107,6 +107,8 @@ class ControlSuite(gymnasium.Env[Any, Any]):
 class MetaWorld(gymnasium.Env[Any, Any]):
     def __init__(self, name: str, **options: Any) -> None:
         envpool = require_extra("envpool", "metaworld", name)
+        # EnvPool hides the goal, which is meant for meta-learning. Single tasks are posed with it.
+        options.setdefault("partially_observable", False)
         self._make = partial(envpool.make_gymnasium, name, num_envs=1, num_threads=1, **options)
         self._pool = self._make()
         self.action_space = self._pool.action_space
