@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from controllers import InC, InOnnx
 from gymnasium import spaces
-from helpers import assert_same_agent, replay
+from helpers import assert_same_agent, metrics, replay
 from test_export_targets import PLAIN
 from test_export_targets import by_hand as with_weights
 from toy_plants import Tank, episode
@@ -152,6 +152,34 @@ def test_long_episodes_are_cut_short_at_first_in_all_copies_but_one(train):
     part = train("sac", Toy, "part", **options | {"steps": 200})
     trimtab.resume(part.path, steps=900, quiet=True)
     assert_same_agent(whole.path, part.path)
+
+
+class Uneven(Toy):
+    """Lasts 2 or 20 steps by turns. If `is_flaky`, every 25th episode fails."""
+
+    def __init__(self, is_flaky=False):
+        super().__init__(terminates=True)
+        self.is_flaky = is_flaky
+
+    def step(self, action):
+        self.length = 20 if self.is_flaky or self.episode % 2 else 2
+        if self.is_flaky and self.episode % 25 == 0:
+            raise RuntimeError("The solver diverged.")
+        return super().step(action)
+
+
+CUT = {"short_episodes": 3, "envs": 8, "horizon": 100_000, "steps": 2_000, "warmup": 2_000}
+
+
+def test_cut_episodes_do_not_bias_the_returns_toward_early_ends(train):
+    lengths = [float(row["length"]) for row in metrics(train("sac", Uneven, **CUT).path)]
+    assert lengths[-1] == pytest.approx(11, abs=1)
+
+
+def test_cut_episodes_count_as_good_ones_against_a_simulators_failures(train):
+    record = train("sac", Uneven, env_kwargs={"is_flaky": True}, **CUT).record
+    assert record["steps"] == 2_000
+    assert record["failed_episodes"] >= 20
 
 
 def test_an_agent_with_a_gru_acts_as_its_policy_does():

@@ -86,11 +86,18 @@ class HostLoop:
             is_changed = self._agent.learner.chooser or collector.stages.chain.interface.stages
             told = decision.applied if is_changed else decision.action
             self._on_step(self.counters.step, row, told)
-        if self.counters.step < self._short_until:
-            is_due = runner.position >= self._short_episodes
-            is_due[0] = False  # Whole episodes show late rewards, and give returns to report.
-            runner.cut(is_due)
-        return episodes
+        return self._cut_short(episodes) if self.counters.step < self._short_until else episodes
+
+    def _cut_short(self, ended: np.ndarray | None) -> np.ndarray | None:
+        """Cut the episodes that are due. Return those of the `ended` table that may be reported."""
+        position = self._runner.position
+        is_due = position >= self._short_episodes
+        is_due[0] = False  # Whole episodes show late rewards, and give returns to report.
+        if is_due.any():
+            self._budget.add_good(int(is_due.sum()))
+            self._runner.cut(is_due)
+        # In the other simulators only early ends remain, which would bias the returns.
+        return ended[:1] if ended is not None and position[0] == 0 else None
 
     def _in_hand(self) -> dict[str, Any]:
         return {
