@@ -17,6 +17,7 @@ from trimtab.core.backend import jax
 from trimtab.envs.source import Source
 from trimtab.envs.suites.catalog import spec_of, usual_bounds
 from trimtab.envs.suites.in_jax import GymnaxEnv
+from trimtab.store.folder import CONFIG, read_config
 from trimtab.sweep.plan import SweepPlan
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="EnvPool is installed on Linux only")
@@ -68,6 +69,28 @@ def test_meta_world_shows_its_goal_but_to_a_run_that_began_without_it(written, s
     env = Config.gather(Path("config.toml"), {}).build(Source).make()
     first, second = (env.reset(seed=seed)[0][-3:] for seed in (0, 1))
     assert first.any() == (first != second).any() == shows
+
+
+def test_an_earlier_config_hides_the_goal_of_the_tasks_that_are_named_beside_it():
+    file = Path("config.toml")
+    file.write_text('format = 2\nalgorithm = "sac"\nenv = "MetaWorld/Push-v3"')
+    assert Config.gather(file, {"env": "Pendulum-v1"})["env_kwargs"] == {}
+    both = Config.gather(file, {"eval_env": "MetaWorld/Reach-v3"})
+    assert both["env_kwargs"] == both["eval_env_kwargs"] == {"partially_observable": True}
+
+
+@on_linux
+@pytest.mark.slow
+def test_the_command_of_an_earlier_meta_world_run_continues_it(train):
+    own = {"env": "MetaWorld/Reach-v3", "env_kwargs": {}, "eval_every": 0}
+    file = train(**own | {"env_kwargs": {"partially_observable": True}}, steps=8).path / CONFIG
+    with pytest.raises(trimtab.UsageError, match="partially_observable"):
+        train(**own, steps=16)
+    earlier = file.read_text().replace("format = 3", "format = 2")
+    file.write_text(earlier.replace('"partially_observable" = true', ""))
+    for steps in 16, 24:
+        assert train(**own, steps=steps).record["steps"] == steps
+        assert read_config(file)["env_kwargs"] == {"partially_observable": True}
 
 
 @on_linux

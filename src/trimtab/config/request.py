@@ -76,7 +76,7 @@ class Config:
         """Read a file's settings, which the keywords beat. Both may name `algorithm` and `out`."""
         if file is None:
             return cls.of_settings({}, Path.cwd(), keywords)
-        return cls.of_settings(read_config(file), file.parent, keywords, f"{file}: ")
+        return cls.of_settings(read_config(file, keywords), file.parent, keywords, f"{file}: ")
 
     @classmethod
     def of_settings(

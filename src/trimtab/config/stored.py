@@ -9,6 +9,7 @@ from trimtab.config.auto import as_learner
 from trimtab.config.request import BUDGETS, Config, SetBy, as_written
 from trimtab.core import references
 from trimtab.core.errors import UsageError
+from trimtab.store.folder import earlier_arguments
 from trimtab.store.secrets import masked
 
 
@@ -38,6 +39,10 @@ def with_stored(asked: Config, stored: Mapping[str, Any], record: Mapping[str, A
         return replace(asked, set_by=asked.set_by | dict.fromkeys(theirs, SetBy.USER))
     if stored.get("algorithm") != references.name_of(asked.algorithm):
         return asked
+    for name, earlier in earlier_arguments(asked.given, 2).items():
+        # The run's own command lacks the argument that the upgrade of its config has added.
+        if earlier == stored.get(name) and (stored["format"] < 3 or name not in named_before):
+            asked = asked.changed(SetBy.STORED, **{name: earlier})
     left_out = {*named_before, *BUDGETS, "seed", "seeds", "preset"}
     left_out |= {name for name, entry in asked.schema.entries.items() if entry.is_code}
     before = read_stored(asked, stored).items()

@@ -28,6 +28,7 @@ from trimtab.store.secrets import scrubbed
 
 CONFIG, RECORD, METRICS, LOG, LOCK = "config.toml", "run.json", "metrics.csv", "log.txt", ".lock"
 SWEEP = "sweep.json"
+TASKS = "env", "eval_env"
 CREDENTIALS = "credentials"
 """The key in config.toml for credentials that were passed to `set_env`. It is not a setting."""
 ENDED = ("finished", "unfinished", "solved", "stopped")
@@ -61,8 +62,11 @@ def config_text(sections: Sections) -> str:
     )
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """Read a TOML file of settings. One that trimtab wrote has the key `format`."""
+def read_config(path: Path, beside: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Read a TOML file of settings. One that trimtab wrote has the key `format`.
+
+    The settings that are given `beside` the file may name other tasks than it does.
+    """
     config = _read_toml(path)
     if "format" in config:
         require_readable(path, "config", config["format"])
@@ -71,7 +75,8 @@ def read_config(path: Path) -> dict[str, Any]:
             config.setdefault("randomize_whole", "none")
         config.pop(CREDENTIALS, None)
         config.pop("preset_version", None)  # The values that it chose are all in the file.
-        config |= earlier_arguments(config, config["format"])
+        tasks = {name: task for name, task in (beside or {}).items() if name in TASKS and task}
+        config |= earlier_arguments(config | tasks, config["format"])
     return config
 
 
@@ -79,7 +84,7 @@ def earlier_arguments(config: Mapping[str, Any], version: int) -> dict[str, Any]
     """Return the `env_kwargs` that keep a task as it was. Before format 3, Meta-World hid goals."""
     return {
         f"{env}_kwargs": {"partially_observable": True, **config.get(f"{env}_kwargs", {})}
-        for env in ("env", "eval_env")
+        for env in TASKS
         if version < 3 and str(config.get(env)).startswith("MetaWorld/")
     }
 

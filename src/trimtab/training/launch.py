@@ -57,7 +57,8 @@ def launch(
         simulators = open_simulators(opened, setup.device, stack) if is_here else None
         entries = _provenance(opened, setup)
         if not (stored and asked.complete):
-            entries["named"] = [name for name, by in asked.set_by.items() if by is SetBy.USER]
+            named = (name for name, by in asked.set_by.items() if by is SetBy.USER)
+            entries["named"] = [k for k in named if config.set_by.get(k) is not SetBy.STORED]
         stack.enter_context(callbacks.interruption.listening())
         claims = Claims(setup, opened.probe.description.interface, entries, stack)
         if not asked.out:
